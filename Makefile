@@ -1,0 +1,68 @@
+# make run    set up, build, and run the founding tasks (ARGS="--compile" passes options on)
+# make test   the C tests, plain and under sanitizers, and the Python tests
+# make bench  the speed targets, beside their peers
+# make lint   clang-format, clang-tidy, ruff and mypy
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/*)
+C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/*))
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+
+.PHONY: run build test test-c test-python sanitize-gpu bench lint format clean
+
+run: build
+	$(BIN)/python -m fusewright run $(ARGS)
+
+build: $(VENV)/built
+
+$(VENV)/ready: scripts/environment.py
+	$(PYTHON) scripts/environment.py $(VENV) torch numpy scikit-build-core cmake
+	touch $@
+
+$(VENV)/built: $(VENV)/ready $(NATIVE) CMakeLists.txt cmake/embed.cmake pyproject.toml
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pip install --quiet --no-build-isolation \
+		--no-deps --no-index --config-settings=build-dir=build/python --editable .
+	touch $@
+
+test: test-c test-python
+
+test-c: $(VENV)/ready
+	for sanitize in OFF ON; do \
+		cmake -S . -B build/c-sanitize-$$sanitize --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
+			-DFW_TESTS=ON -DFW_WERROR=ON -DFW_SANITIZE=$$sanitize && \
+		cmake --build build/c-sanitize-$$sanitize --parallel $(JOBS) -- --quiet && \
+		(cd build/c-sanitize-$$sanitize && ctest --output-on-failure --parallel $(JOBS)) || exit 1; \
+	done
+
+test-python: build
+	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
+
+sanitize-gpu: build
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=fw_ $(BIN)/python -m pytest -q -m "gpu and not large" \
+			tests/test_tilings.py || exit 1; \
+	done
+
+bench: build
+	$(BIN)/python bench/run.py $(ARGS)
+
+lint: build
+	$(PYTHON) scripts/environment.py $(VENV) ruff mypy
+	clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/python scripts/tidy.py
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m mypy
+
+format:
+	clang-format -i $(C_FILES)
+	$(BIN)/python -m ruff format
+
+clean:
+	rm -rf build $(VENV)

@@ -1,0 +1,48 @@
+/* What skeletons and generated hooks say to each other. */
+#ifndef FW_PLACE_H
+#define FW_PLACE_H
+
+#define FW_TILE_ELEMENTS (FW_TILE_ROWS * FW_TILE_COLUMNS)
+
+/* Every kernel's arguments start with these, as src/runtime/run.c fills them. */
+#define FW_LAUNCH_ARGUMENTS \
+    fw_i64 batch, launch, splits, threads; \
+    fw_i64 *divided_by_zero; \
+    char *partials;
+
+/* The room for one partial state of any reducer. */
+#define FW_STATE_BYTES 24
+#define FW_PARTIALS(number, type) \
+    ((type *)(a->partials + (fw_u64)(number) * FW_SPLITS * FW_ROWS * FW_STATE_BYTES))
+
+typedef struct fw_place {
+    fw_index row, column; /* of lane 0 */
+    fw_index lane;        /* added to the one that vectors run along */
+    fw_index r, e;        /* the tile's slots for this row and this element */
+    fw_index first_row;   /* the thread's row in group 0 */
+    int group;
+} fw_place;
+
+/* Up to FW_CHUNK terms of one row, which a reducer takes at once. */
+typedef struct fw_chunk {
+    int count;      /* the rest are readable, but mean nothing */
+    int stride;     /* between terms in the tile */
+    fw_index first; /* the terms' columns are runs of `run`, `gap` apart, from here */
+    int run, gap;
+} fw_chunk;
+
+/* A draw's share of a Philox stream. */
+typedef struct fw_stream {
+    fw_u64 key, counter;
+    const fw_u64 *jump; /* in a CUDA graph: a random addend for the counter, new at each replay */
+} fw_stream;
+
+FW_INLINE int fw_inside(fw_index index, fw_index extent) {
+    return (fw_unsigned_index)index < (fw_unsigned_index)extent;
+}
+
+FW_INLINE fw_index fw_guard(fw_index index, fw_index extent) {
+    return fw_inside(index, extent) ? index : 0;
+}
+
+#endif

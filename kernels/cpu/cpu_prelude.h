@@ -1,0 +1,68 @@
+/* What generated hooks may count on, on a CPU. All of it is free of branches, so that the loops
+ * round the hooks vectorise. Kernels are built without contraction, so a multiply and an add are
+ * fused only where the source says fma. */
+#include <math.h>
+
+#define FW_INLINE static inline __attribute__((always_inline))
+#define FW_UNROLL _Pragma("GCC unroll 16")
+#define FW_INFINITY INFINITY
+#define FW_NAN NAN
+
+#include "types.h"
+
+typedef fw_i64 fw_index;
+typedef fw_u64 fw_unsigned_index;
+#define FW_NO_POSITION FW_HIGHEST_i64
+
+#include "cpu_math.h"
+#include "place.h"
+
+/* As in PyTorch, an integer divided by zero is an error. The runtime reports it. */
+#define FW_DIVISOR(divisor) \
+    ((divisor) ? (divisor) : (__atomic_store_n(a->divided_by_zero, 1, __ATOMIC_RELAXED), 1))
+
+FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) { return fw_float_of((fw_u32)stored << 16); }
+
+FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
+    fw_u32 bits = fw_bits_of(held), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (fw_stored_bf16)(held != held ? 0x7fc0 : rounded);
+}
+
+FW_INLINE float fw_widen_f16(fw_stored_f16 stored) {
+    fw_u32 magnitude = stored & 0x7fffU, shifted = magnitude << 13;
+    fw_u32 normal = shifted + (magnitude >= 0x7c00 ? 224U << 23 : 112U << 23);
+    fw_u32 subnormal = fw_bits_of((float)(int)magnitude * 0x1p-24F);
+    return fw_float_of((magnitude < 0x400 ? subnormal : normal) | (stored & 0x8000U) << 16);
+}
+
+FW_INLINE fw_stored_f16 fw_narrow_f16(float held) {
+    fw_u32 bits = fw_bits_of(held), magnitude = bits & 0x7fffffff;
+    /* Adding a half rounds at 2^-24, the spacing of subnormal halves. */
+    fw_u32 subnormal = fw_bits_of(fw_float_of(magnitude) + 0.5F) - fw_bits_of(0.5F);
+    fw_u32 normal = (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    fw_u32 finite = magnitude < 113U << 23 ? subnormal : normal;
+    fw_u32 special = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return (fw_stored_f16)((magnitude >= 143U << 23 ? special : finite) | (bits >> 16 & 0x8000));
+}
+
+#define FW_EXTREMES(type) \
+    FW_INLINE fw_##type fw_max_##type(fw_##type a, fw_##type b) { \
+        fw_##type larger = a > b ? a : b; \
+        return a != a ? a : larger; \
+    } \
+    FW_INLINE fw_##type fw_min_##type(fw_##type a, fw_##type b) { \
+        fw_##type smaller = a < b ? a : b; \
+        return a != a ? a : smaller; \
+    }
+FW_EXTREMES(f32)
+FW_EXTREMES(f64)
+
+#define fw_rsqrt_f32(x) (1 / sqrtf(x))
+#define fw_rsqrt_f64(x) (1 / sqrt(x))
+#define fw_exp_f64 FW_MATH(exp)
+#define fw_decay_f32 fw_exp_f32
+#define fw_decay_f64 fw_exp_f64
+
+FW_INLINE double fw_sine_or_cosine_pi(double half_turns, int takes_cosine) {
+    return sin(3.14159265358979323846 * (half_turns + 0.5 * takes_cosine));
+}

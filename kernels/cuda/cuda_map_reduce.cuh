@@ -1,0 +1,293 @@
+/* The map-and-reduce skeleton on a GPU.
+ *
+ * FW_LANES threads share each row. A thread holds a tile of FW_GROUPS runs of rows by one chunk of
+ * columns, and vectors run along the rows or the columns, whichever memory does. Each phase maps
+ * the rows, sweeps the columns, and merges the lanes' states. Places past an edge are moved to 0
+ * and their results dropped, so that a tile's loads issue together, with no branch between them. */
+
+#define WARP 32
+#define SLOTS (FW_BLOCK / FW_LANES)
+#define ROW_VECTOR (FW_ALONG_ROWS ? FW_VECTOR : 1)
+#define COLUMN_VECTOR (FW_ALONG_ROWS ? 1 : FW_VECTOR)
+#define UNROLL (FW_CHUNK / COLUMN_VECTOR)
+#define CHUNK_COLUMNS (FW_CHUNK * FW_LANES)
+
+/* How a row's lanes lie in the block: some in each warp, LANE_STRIDE threads apart. */
+#define LANE_STRIDE (FW_ALONG_ROWS ? SLOTS : 1)
+#define LANES_THAT_FIT (LANE_STRIDE >= WARP ? 1 : WARP / LANE_STRIDE)
+#define WARP_LANES (FW_LANES < LANES_THAT_FIT ? FW_LANES : LANES_THAT_FIT)
+#define ROW_WARPS (FW_LANES / WARP_LANES)
+
+typedef struct worker {
+    int slot, lane;
+    fw_index first_row, rows[FW_GROUPS];
+    bool live[FW_GROUPS];
+} worker;
+
+#define DECLARE_STATE(at_phase, number, type) type state##number[FW_TILE_ROWS];
+typedef struct states {
+    FW_REDUCERS(DECLARE_STATE)
+    char never_empty;
+} states;
+
+#define VECTOR_OF(type) \
+    struct __align__(sizeof(fw_stored_##type) * FW_VECTOR < 16 ? sizeof(fw_stored_##type) * FW_VECTOR : 16) { \
+        fw_stored_##type lanes[FW_VECTOR]; \
+    }
+
+#define EACH_GROUP FW_UNROLL for (int group = 0; group < FW_GROUPS; group++)
+#define EACH_STEP FW_UNROLL for (int step = 0; step < UNROLL; step++)
+#define EACH_ROW FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
+#define EACH_LANE(count) FW_UNROLL for (int lane = 0; lane < (count); lane++)
+
+/* These two work on `LANE_COUNT` lanes from the place `at`, in the tile's slots named SLOT. */
+#define LOAD(at_phase, field, type, buffer, is_vector) \
+    if (phase == (at_phase) && (is_vector)) { \
+        typedef VECTOR_OF(type) vector; \
+        vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at)); \
+        EACH_LANE(LANE_COUNT) { tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]); } \
+    } else if (phase == (at_phase)) { \
+        EACH_LANE(LANE_COUNT) { \
+            fw_place here = in_lane(at, lane); \
+            tile->field[here.SLOT] = fw_widen_##type(a->buffer[offset_of_##field(a, here)]); \
+        } \
+    }
+
+#define STORE(at_phase, field, type, buffer, is_vector) \
+    if (phase == (at_phase) && (is_vector)) { \
+        typedef VECTOR_OF(type) vector; \
+        vector stored; \
+        EACH_LANE(LANE_COUNT) { stored.lanes[lane] = fw_narrow_##type(tile->field[in_lane(at, lane).SLOT]); } \
+        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored; \
+    } else if (phase == (at_phase)) { \
+        EACH_LANE(LANE_COUNT) { \
+            fw_place here = in_lane(at, lane); \
+            a->buffer[offset_of_##field(a, here)] = fw_narrow_##type(tile->field[here.SLOT]); \
+        } \
+    }
+
+FW_INLINE fw_place place_of(const worker *self, int group, int step, fw_index column) {
+    fw_index r = group * ROW_VECTOR, e = r * FW_CHUNK + step * COLUMN_VECTOR;
+    fw_place at = {self->rows[group], column, 0, r, e, self->first_row, group};
+    return at;
+}
+
+FW_INLINE fw_place in_lane(fw_place at, int lane) {
+    at.lane = lane;
+    at.r += FW_ALONG_ROWS ? lane : 0;
+    at.e += FW_ALONG_ROWS ? lane * FW_CHUNK : lane;
+    return at;
+}
+
+#define SLOT r
+#define LANE_COUNT ROW_VECTOR
+FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
+    EACH_GROUP {
+        fw_place at = place_of(self, group, 0, 0);
+        FW_ROW_LOADS(LOAD)
+    }
+    EACH_GROUP {
+        EACH_LANE(ROW_VECTOR) { fw_map_row(phase, a, tile, in_lane(place_of(self, group, 0, 0), lane)); }
+    }
+    EACH_GROUP {
+        fw_place at = place_of(self, group, 0, 0);
+        if (self->live[group] && self->lane == 0 && blockIdx.y == 0) {
+            FW_ROW_STORES(STORE)
+        }
+    }
+}
+#undef SLOT
+#undef LANE_COUNT
+
+#define SLOT e
+#define LANE_COUNT FW_VECTOR
+/* Maps one chunk of columns, and leaves the reducers' states for it in `found`. */
+FW_INLINE void map_chunk(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
+                         fw_index start, bool whole, states *found) {
+    fw_index first = start + self->lane * COLUMN_VECTOR, columns[UNROLL];
+    int live_steps = 0;
+    EACH_STEP {
+        fw_index column = first + step * FW_LANES * COLUMN_VECTOR;
+        bool live = whole || (step + 1) * FW_LANES * COLUMN_VECTOR + start <= FW_COLUMNS ||
+                    column < FW_COLUMNS;
+        columns[step] = live ? column : 0;
+        live_steps += live;
+    }
+    EACH_STEP EACH_GROUP {
+        fw_place at = place_of(self, group, step, columns[step]);
+        FW_ELEMENT_LOADS(LOAD)
+    }
+    EACH_STEP EACH_GROUP EACH_LANE(FW_VECTOR) {
+        fw_map_element(phase, a, tile, in_lane(place_of(self, group, step, columns[step]), lane));
+    }
+    EACH_STEP EACH_GROUP {
+        fw_place at = place_of(self, group, step, columns[step]);
+        if (self->live[group] && step < live_steps) {
+            FW_ELEMENT_STORES(STORE)
+        }
+    }
+    fw_chunk chunk = {live_steps * COLUMN_VECTOR, 1, first, COLUMN_VECTOR, FW_LANES * COLUMN_VECTOR};
+#define REDUCE(at_phase, number, type) \
+    if (phase == (at_phase)) \
+        found->state##number[r] = type##_of(tile->term##number + r * FW_CHUNK, chunk);
+    EACH_ROW { FW_REDUCERS(REDUCE) }
+}
+
+FW_INLINE void clear(int phase, states *all) {
+#define CLEAR(at_phase, number, type) \
+    if (phase == (at_phase)) \
+        all->state##number[r] = type##_none();
+    EACH_ROW { FW_REDUCERS(CLEAR) }
+}
+
+FW_INLINE void merge(int phase, states *total, const states *more) {
+#define MERGE(at_phase, number, type) \
+    if (phase == (at_phase)) \
+        total->state##number[r] = type##_merge(total->state##number[r], more->state##number[r]);
+    EACH_ROW { FW_REDUCERS(MERGE) }
+}
+
+/* A long sweep sums in two levels, FW_FLUSH chunks at a time, to keep its rounding error small. */
+FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
+                     states *total) {
+    if (FW_KEEPS_ROW) {
+        map_chunk(phase, a, tile, self, 0, false, total);
+        return;
+    }
+    states older, found;
+    clear(phase, total);
+    clear(phase, &older);
+    const fw_index whole_chunks = FW_COLUMNS / CHUNK_COLUMNS;
+    fw_index chunk = FW_SPLITS > 1 ? blockIdx.y : 0;
+#pragma unroll 1
+    for (fw_u32 done = 1; chunk < whole_chunks; chunk += FW_SPLITS, done++) {
+        map_chunk(phase, a, tile, self, chunk * CHUNK_COLUMNS, true, &found);
+        merge(phase, total, &found);
+        if (FW_FLUSH && (done & (FW_FLUSH - 1)) == 0) {
+            merge(phase, &older, total);
+            clear(phase, total);
+        }
+    }
+    if (chunk == whole_chunks && FW_COLUMNS % CHUNK_COLUMNS != 0) {
+        map_chunk(phase, a, tile, self, chunk * CHUNK_COLUMNS, false, &found);
+        merge(phase, total, &found);
+    }
+    if (FW_FLUSH)
+        merge(phase, total, &older);
+}
+
+#define BUTTERFLY(type, state, lanes) \
+    FW_UNROLL for (int distance = 1; distance < (lanes); distance *= 2) { \
+        fw_u32 words[(sizeof(type) + 3) / 4] = {0}; \
+        type other; \
+        memcpy(words, &(state), sizeof(type)); \
+        FW_UNROLL for (int i = 0; i < (int)(sizeof words / 4); i++) { \
+            words[i] = __shfl_xor_sync(~0U, words[i], distance * LANE_STRIDE); \
+        } \
+        memcpy(&other, words, sizeof(type)); \
+        (state) = type##_merge((state), other); \
+    }
+
+/* Gives every lane of a row the merge of all its lanes' states. */
+FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
+#define WITHIN_WARPS(at_phase, number, type) \
+    if (phase == (at_phase)) { \
+        BUTTERFLY(type, total->state##number[r], WARP_LANES) \
+    }
+    EACH_ROW { FW_REDUCERS(WITHIN_WARPS) }
+#if ROW_WARPS > 1
+    __shared__ fw_u64 exchange[ROW_WARPS * SLOTS * FW_STATE_BYTES / 8];
+    const int warp = self->lane / WARP_LANES, place_in_warp = self->lane % WARP_LANES;
+    /* The first barrier keeps this round's writes behind the last round's reads. */
+#define ACROSS_WARPS(at_phase, number, type) \
+    if (phase == (at_phase)) { \
+        type *shared = (type *)exchange + self->slot; \
+        __syncthreads(); \
+        if (place_in_warp == 0) \
+            shared[warp * SLOTS] = total->state##number[r]; \
+        __syncthreads(); \
+        type state = shared[place_in_warp % ROW_WARPS * SLOTS]; \
+        FW_UNROLL for (int next = WARP_LANES; next < ROW_WARPS; next += WARP_LANES) { \
+            state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]); \
+        } \
+        BUTTERFLY(type, state, ROW_WARPS < WARP_LANES ? ROW_WARPS : WARP_LANES) \
+        total->state##number[r] = state; \
+    }
+    EACH_ROW { FW_REDUCERS(ACROSS_WARPS) }
+#endif
+}
+
+FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 split, int r) {
+    return (fw_u64)split * FW_ROWS + self->rows[r / ROW_VECTOR] + r % ROW_VECTOR;
+}
+
+FW_INLINE void save_partials(int phase, const fw_arguments *a, const worker *self,
+                             const states *total) {
+#define SAVE(at_phase, number, type) \
+    if (phase == (at_phase) && self->lane == 0 && self->live[r / ROW_VECTOR]) \
+        FW_PARTIALS(number, type)[partial_at(a, self, blockIdx.y, r)] = total->state##number[r];
+    EACH_ROW { FW_REDUCERS(SAVE) }
+}
+
+FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *self,
+                               states *total) {
+#define FETCH(at_phase, number, type) \
+    if (phase == (at_phase)) \
+        found.state##number[r] = FW_PARTIALS(number, type)[partial_at(a, self, split, r)];
+    clear(phase, total);
+#pragma unroll 4
+    for (fw_u32 split = self->lane; split < FW_SPLITS; split += FW_LANES) {
+        states found;
+        EACH_ROW { FW_REDUCERS(FETCH) }
+        merge(phase, total, &found);
+    }
+}
+
+/* Returns false when this launch is done. With splits, launch n sweeps phase n alone, and takes the
+ * earlier phases' states from the launches before it. */
+FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
+    map_rows(phase, a, tile, self);
+    if (phase >= FW_SWEEPS)
+        return false;
+    states total;
+    bool swept_before = FW_SPLITS > 1 && phase < FW_LAST_PHASE && phase < a->launch;
+    if (swept_before)
+        gather_partials(phase, a, self, &total);
+    else
+        sweep(phase, a, tile, self, &total);
+    merge_lanes(phase, self, &total);
+    if (FW_SPLITS > 1 && !swept_before) {
+        save_partials(phase, a, self, &total);
+        return false;
+    }
+#define PUBLISH(at_phase, number, type) \
+    if (phase == (at_phase)) \
+        tile->state##number[r] = total.state##number[r];
+    EACH_ROW { FW_REDUCERS(PUBLISH) }
+    return true;
+}
+
+extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
+    const fw_arguments *a = &arguments;
+#define JUMP(stream) \
+    if (arguments.stream.jump) \
+        arguments.stream.counter += *arguments.stream.jump;
+    FW_STREAMS(JUMP)
+
+    worker self;
+    self.slot = FW_ALONG_ROWS ? threadIdx.x % SLOTS : threadIdx.x / FW_LANES;
+    self.lane = FW_ALONG_ROWS ? threadIdx.x / SLOTS : threadIdx.x % FW_LANES;
+    fw_index position = ((fw_index)blockIdx.x * SLOTS + self.slot) * ROW_VECTOR;
+    self.first_row = position / FW_GAP * FW_GAP * FW_GROUPS + position % FW_GAP;
+    EACH_GROUP {
+        fw_index row = self.first_row + (fw_index)group * FW_GAP;
+        self.live[group] = row < FW_ROWS;
+        self.rows[group] = self.live[group] ? row : 0;
+    }
+
+    fw_tile tile;
+#define RUN(phase) \
+    if (!run_phase(phase, a, &tile, &self)) \
+        return;
+    FW_PHASES(RUN)
+}

@@ -1,0 +1,94 @@
+/* What generated hooks may count on, on a GPU. Kernels are built without contraction, so a multiply
+ * and an add are fused only where the source says fma. */
+#define FW_INLINE static __device__ __forceinline__
+#define FW_UNROLL _Pragma("unroll")
+#define FW_INFINITY __int_as_float(0x7f800000)
+#define FW_NAN __int_as_float(0x7fffffff)
+
+#include "types.h"
+
+#if FW_WIDE_INDEX
+typedef fw_u64 fw_index;
+#else
+typedef fw_u32 fw_index;
+#endif
+typedef fw_index fw_unsigned_index;
+#define FW_NO_POSITION (~(fw_index)0)
+
+#include "place.h"
+
+#define FW_MATH(name) name
+#define FW_USE_MATH_1(name, type)
+#define FW_USE_MATH_2(name, type)
+/* As in PyTorch, an integer divided by zero is whatever the GPU makes of it. */
+#define FW_DIVISOR(divisor) (divisor)
+
+FW_INLINE float fw_widen_f16(fw_stored_f16 stored) {
+    float held;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(held) : "h"(stored));
+    return held;
+}
+
+FW_INLINE fw_stored_f16 fw_narrow_f16(float held) {
+    fw_stored_f16 stored;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(held));
+    return stored;
+}
+
+FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) { return __uint_as_float((fw_u32)stored << 16); }
+
+#if __CUDA_ARCH__ >= 800
+FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
+    fw_stored_bf16 stored;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(held));
+    return stored;
+}
+
+FW_INLINE float fw_max_f32(float a, float b) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+}
+
+FW_INLINE float fw_min_f32(float a, float b) {
+    float smaller;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+    return smaller;
+}
+#else
+FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
+    fw_u32 bits = __float_as_uint(held);
+    return held != held ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+FW_INLINE float fw_max_f32(float a, float b) { return a != a || b != b ? FW_NAN : fmaxf(a, b); }
+FW_INLINE float fw_min_f32(float a, float b) { return a != a || b != b ? FW_NAN : fminf(a, b); }
+#endif
+
+FW_INLINE double fw_max_f64(double a, double b) { return a != a || b != b ? FW_NAN : fmax(a, b); }
+FW_INLINE double fw_min_f64(double a, double b) { return a != a || b != b ? FW_NAN : fmin(a, b); }
+
+#define fw_fma_f32 fmaf
+#define fw_fma_f64 fma
+#define fw_rsqrt_f32 rsqrtf
+#define fw_rsqrt_f64 rsqrt
+#define fw_exp_f32 expf
+#define fw_exp_f64 exp
+
+/* exp(x) for a term of a sum whose largest term is 1. The approximation's relative error grows
+ * with -x, but more slowly than the term shrinks. */
+FW_INLINE float fw_decay_f32(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041F));
+    return power;
+}
+#define fw_decay_f64 exp
+
+#define FW_DRAW_SINE __sinf
+#define FW_DRAW_COSINE __cosf
+
+FW_INLINE double fw_sine_or_cosine_pi(double half_turns, int takes_cosine) {
+    double sine, cosine;
+    sincospi(half_turns, &sine, &cosine);
+    return takes_cosine ? cosine : sine;
+}

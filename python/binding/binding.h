@@ -1,0 +1,71 @@
+/* The extension module fusewright._native, on Python's stable ABI. libtorch is not linked: tensors
+ * are read through PyTorch's DLPack exchange table. */
+#ifndef FW_BINDING_H
+#define FW_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "runtime/plan.h"
+
+/* tensors.c */
+
+/* Takes the exchange table's capsule, the two tensor types that may be fused, and is_grad_enabled. */
+PyObject *fwpy_configure(PyObject *module, PyObject *arguments);
+bool fwpy_is_plain_tensor(PyObject *object);
+/* -1 on an error. */
+int fwpy_is_grad_enabled(void);
+bool fwpy_address_of(PyObject *tensor, void **data);
+bool fwpy_current_stream(int device, void **stream);
+
+/* All that a plan assumes of a tensor. A tensor that cannot be fused has rank -1. */
+typedef struct fwpy_fingerprint {
+    int32_t rank, device_type, device_id;
+    uint8_t dtype_code, dtype_bits, alignment, needs_grad;
+    int64_t sizes[2 * FW_MAX_RANK]; /* extents, then strides */
+} fwpy_fingerprint;
+
+/* Returns how many of the fingerprint's bytes count. */
+size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint);
+PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *tensor);
+
+/* guards.c */
+
+/* Appends the tensors that the guards bind to `tensors`. Returns 1 if all hold, 0 if not, or -1. */
+int fwpy_guards_hold(PyObject *guards, bool grad_enabled, PyObject *tensors);
+PyObject *fwpy_check_guards(PyObject *module, PyObject *guards);
+
+/* plans.c */
+
+const fw_plan *fwpy_plan_of(PyObject *capsule);
+PyObject *fwpy_raise(fw_status status);
+PyObject *fwpy_compile(PyObject *module, PyObject *arguments);
+PyObject *fwpy_serves(PyObject *module, PyObject *arguments);
+PyObject *fwpy_locate(PyObject *module, PyObject *name);
+
+/* calls.c */
+
+/* The fields of fusewright.calls.Call. */
+enum {
+    CALL_GUARDS,
+    CALL_ADMITS,
+    CALL_PLAN,
+    CALL_BATCH,
+    CALL_INPUTS,
+    CALL_ALLOCATE,
+    CALL_ALLOCATIONS,
+    CALL_WORKSPACE,
+    CALL_EXTERNALS,
+    CALL_RESERVE,
+    CALL_THREADS,
+    CALL_OUTPUTS
+};
+
+PyObject *fwpy_run_call(PyObject *call, PyObject *tensors);
+PyObject *fwpy_run(PyObject *module, PyObject *arguments);
+
+/* dispatcher.c */
+
+extern PyType_Spec fwpy_dispatcher_spec;
+
+#endif

@@ -1,0 +1,166 @@
+/* Runs a plan with PyTorch as its host. The GIL is free except inside the callbacks. */
+#include "binding.h"
+
+enum { STREAMS_ON_STACK = 16 };
+
+typedef struct python_host {
+    fw_host host;
+    PyObject *call;
+    PyObject *buffers; /* a list of tensors, None where there is none yet or any more */
+    PyThreadState *thread;
+} python_host;
+
+static python_host *enter(fw_host *host) {
+    python_host *self = (python_host *)host;
+    PyEval_RestoreThread(self->thread);
+    return self;
+}
+
+static bool leave(python_host *self, bool succeeded) {
+    self->thread = PyEval_SaveThread();
+    return succeeded;
+}
+
+static PyObject *field(const python_host *self, int number) {
+    return PyTuple_GetItem(self->call, number);
+}
+
+/* A borrowed reference. */
+static PyObject *tensor_for(python_host *self, int buffer) {
+    PyObject *tensor = PyList_GetItem(self->buffers, buffer);
+    if (tensor != Py_None)
+        return tensor;
+    tensor = PyObject_Call(field(self, CALL_ALLOCATE),
+                           PyTuple_GetItem(field(self, CALL_ALLOCATIONS), buffer), NULL);
+    return tensor && PyList_SetItem(self->buffers, buffer, tensor) == 0 ? tensor : NULL;
+}
+
+static bool address(fw_host *host, int buffer, void **data) {
+    python_host *self = enter(host);
+    PyObject *tensor = tensor_for(self, buffer);
+    return leave(self, tensor && fwpy_address_of(tensor, data));
+}
+
+static void release(fw_host *host, int buffer) {
+    python_host *self = enter(host);
+    PyList_SetItem(self->buffers, buffer, Py_NewRef(Py_None));
+    leave(self, true);
+}
+
+/* No kernel fills an empty tensor, so nothing has asked for it yet. */
+static bool allocate_all(python_host *self, const fw_ints *buffers) {
+    for (int i = 0; i < buffers->count; i++)
+        if (!tensor_for(self, buffers->items[i]))
+            return false;
+    return true;
+}
+
+static bool run_external(fw_host *host, const fw_plan_step *step) {
+    python_host *self = enter(host);
+    PyObject *external = PyTuple_GetItem(field(self, CALL_EXTERNALS), step->external);
+    PyObject *done = allocate_all(self, &step->buffers)
+                         ? PyObject_CallFunctionObjArgs(external, self->buffers, NULL)
+                         : NULL;
+    Py_XDECREF(done);
+    return leave(self, done);
+}
+
+static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream) {
+    python_host *self = enter(host);
+    PyObject *answer = PyObject_CallFunction(field(self, CALL_RESERVE), "KO", (unsigned long long)blocks,
+                                             capturing ? Py_True : Py_False);
+    PyObject *jump = Py_None;
+    unsigned long long key = 0, counter = 0;
+    void *jump_address = NULL;
+    bool reserved = answer && PyArg_ParseTuple(answer, "KKO", &key, &counter, &jump) &&
+                    (jump == Py_None || (PyList_Append(self->buffers, jump) == 0 &&
+                                         fwpy_address_of(jump, &jump_address)));
+    *stream = (fw_stream){key, counter, jump_address};
+    Py_XDECREF(answer);
+    return leave(self, reserved);
+}
+
+static PyObject *list_buffers(const python_host *self, const fw_plan *plan, PyObject *tensors) {
+    PyObject *buffers = PyList_New(plan->memory.buffers.count), *inputs = field(self, CALL_INPUTS);
+    for (int i = 0; i < plan->memory.buffers.count && buffers; i++) {
+        PyObject *tensor = Py_None;
+        if (i < plan->input_count)
+            tensor = PyList_GetItem(tensors, PyLong_AsSsize_t(PyTuple_GetItem(inputs, i)));
+        if (tensor)
+            PyList_SetItem(buffers, i, Py_NewRef(tensor));
+        else
+            Py_CLEAR(buffers);
+    }
+    return buffers;
+}
+
+static bool prepare(python_host *self, const fw_plan *plan) {
+    self->host.batch = PyLong_AsLongLong(field(self, CALL_BATCH));
+    if (field(self, CALL_WORKSPACE) != Py_None) {
+        PyObject *workspace = PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
+        bool held = workspace && PyList_Append(self->buffers, workspace) == 0 &&
+                    fwpy_address_of(workspace, &self->host.workspace);
+        Py_XDECREF(workspace);
+        if (!held)
+            return false;
+    }
+    if (plan->context)
+        return fwpy_current_stream(plan->device, &self->host.stream);
+    PyObject *threads = PyObject_CallNoArgs(field(self, CALL_THREADS));
+    self->host.threads = threads ? (int)PyLong_AsLong(threads) : 0;
+    Py_XDECREF(threads);
+    return threads;
+}
+
+static bool execute(python_host *self, const fw_plan *plan) {
+    fw_stream few[STREAMS_ON_STACK];
+    fw_stream *many = NULL;
+    if (plan->draws.count > STREAMS_ON_STACK && !(many = PyMem_New(fw_stream, (size_t)plan->draws.count)))
+        return PyErr_NoMemory();
+    self->host.streams = many ? many : few;
+    leave(self, true);
+    fw_status status = fw_plan_execute(plan, &self->host);
+    enter(&self->host);
+    self->host.streams = NULL;
+    PyMem_Free(many);
+    if (status != FW_OK && !PyErr_Occurred())
+        fwpy_raise(status);
+    return status == FW_OK && allocate_all(self, &plan->outputs);
+}
+
+/* `outputs` is a buffer's number, a tuple of them, or a function of the buffers and the tensors. */
+static PyObject *collect(const python_host *self, PyObject *tensors) {
+    PyObject *outputs = field(self, CALL_OUTPUTS);
+    if (PyLong_CheckExact(outputs))
+        return Py_XNewRef(PyList_GetItem(self->buffers, PyLong_AsSsize_t(outputs)));
+    if (!PyTuple_CheckExact(outputs))
+        return PyObject_CallFunctionObjArgs(outputs, self->buffers, tensors, NULL);
+    Py_ssize_t count = PyTuple_Size(outputs);
+    PyObject *results = PyTuple_New(count);
+    for (Py_ssize_t i = 0; i < count && results; i++) {
+        Py_ssize_t buffer = PyLong_AsSsize_t(PyTuple_GetItem(outputs, i));
+        PyTuple_SetItem(results, i, Py_XNewRef(PyList_GetItem(self->buffers, buffer)));
+    }
+    return results;
+}
+
+PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
+    python_host self = {
+        .host = {.address = address, .release = release, .run_external = run_external, .reserve = reserve},
+        .call = call};
+    const fw_plan *plan = fwpy_plan_of(field(&self, CALL_PLAN));
+    self.buffers = plan ? list_buffers(&self, plan, tensors) : NULL;
+    if (!self.buffers)
+        return NULL;
+    PyObject *results = prepare(&self, plan) && execute(&self, plan) ? collect(&self, tensors) : NULL;
+    Py_DECREF(self.buffers);
+    return results;
+}
+
+PyObject *fwpy_run(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *call, *tensors;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &call, &PyList_Type, &tensors))
+        return NULL;
+    return fwpy_run_call(call, tensors);
+}

@@ -1,0 +1,23 @@
+#include "binding.h"
+
+static PyMethodDef functions[] = {
+    {"configure", fwpy_configure, METH_VARARGS, NULL},
+    {"fingerprint", fwpy_fingerprint_bytes, METH_O, NULL},
+    {"check_guards", fwpy_check_guards, METH_O, NULL},
+    {"compile", fwpy_compile, METH_VARARGS, NULL},
+    {"serves", fwpy_serves, METH_VARARGS, NULL},
+    {"locate", fwpy_locate, METH_O, NULL},
+    {"run", fwpy_run, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL}};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewright._native",
+                                        .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *dispatcher = module ? PyType_FromSpec(&fwpy_dispatcher_spec) : NULL;
+    if (!dispatcher || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(dispatcher);
+    return module;
+}

@@ -1,0 +1,142 @@
+/* Compiles plans, and describes them to Python. */
+#include "binding.h"
+
+#include <string.h>
+
+#include "jit/jit.h"
+
+static const char capsule_name[] = "fusewright.plan";
+
+const fw_plan *fwpy_plan_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, capsule_name); }
+
+static void destroy_plan(PyObject *capsule) {
+    fw_plan_destroy(PyCapsule_GetPointer(capsule, capsule_name));
+}
+
+PyObject *fwpy_raise(fw_status status) {
+    PyObject *type = status == FW_INVALID         ? PyExc_ValueError
+                     : status == FW_OUT_OF_MEMORY ? PyExc_MemoryError
+                                                  : PyExc_RuntimeError;
+    return PyErr_Format(type, "fusewright: %s", fw_last_error());
+}
+
+/* Appends and consumes `item`. On an error, consumes the list too. */
+static void append(PyObject **list, PyObject *item) {
+    if (!item || PyList_Append(*list, item) < 0)
+        Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
+static PyObject *list_of(const fw_ints *numbers) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < numbers->count && list; i++)
+        append(&list, PyLong_FromLong(numbers->items[i]));
+    return list;
+}
+
+static PyObject *describe_kernels(const fw_plan *plan) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < plan->steps.count && list; i++) {
+        const fw_plan_step *step = &plan->steps.items[i];
+        if (step->kernel.source)
+            append(&list, Py_BuildValue("sNsis", step->kernel.name, list_of(&step->origins), step->kernel.source, step->kernel.launch_count,
+                                        step->notes ? step->notes : ""));
+    }
+    return list;
+}
+
+static PyObject *describe_externals(const fw_plan *plan) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < plan->steps.count && list; i++) {
+        const fw_plan_step *step = &plan->steps.items[i];
+        if (step->kind == FW_STEP_EXTERNAL)
+            append(&list, Py_BuildValue("NN", list_of(&step->buffers), list_of(&step->results)));
+    }
+    return list;
+}
+
+static bool is_read_by_kernel(const fw_plan *plan, int buffer) {
+    for (int i = 0; i < plan->steps.count; i++)
+        if (plan->steps.items[i].kernel.source && fw_ints_find(&plan->steps.items[i].buffers, buffer) >= 0)
+            return true;
+    return false;
+}
+
+static PyObject *describe_buffers(const fw_plan *plan) {
+    static const char *const kinds[] = {"input", "hosted", "result", "workspace"};
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < plan->memory.buffers.count && list; i++) {
+        const fw_buffer *buffer = &plan->memory.buffers.items[i];
+        append(&list, Py_BuildValue("ss(LL)N", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
+                                    (long long)buffer->elements.fixed,
+                                    (long long)buffer->elements.per_batch,
+                                    PyBool_FromLong(is_read_by_kernel(plan, i))));
+    }
+    return list;
+}
+
+/* compile(text, gpu, batch, inspected): `gpu` is a device number or -1, and `inspected` is None or
+ * (architecture, multiprocessors, threads of each), with architecture 0 for the CPU. */
+PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *text;
+    Py_ssize_t length;
+    long long batch;
+    PyObject *inspected;
+    fw_target target = {0};
+    fw_plan_options options = {0};
+    if (!PyArg_ParseTuple(arguments, "s#iLO", &text, &length, &options.device, &batch, &inspected) ||
+        (inspected != Py_None && !PyArg_ParseTuple(inspected, "iii", &target.architecture, &target.multiprocessors,
+                                                   &target.threads_per_multiprocessor)))
+        return NULL;
+    target.is_gpu = target.architecture != 0;
+    options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
+    options.batch = batch;
+    options.inspected = inspected == Py_None ? NULL : &target;
+
+    fw_graph *graph;
+    fw_plan *plan = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    fw_status status = fw_graph_parse(text, (size_t)length, &graph);
+    if (status == FW_OK)
+        status = fw_plan_create(graph, &options, &plan);
+    fw_graph_destroy(graph);
+    PyEval_RestoreThread(thread);
+    if (status != FW_OK)
+        return fwpy_raise(status);
+    PyObject *capsule = PyCapsule_New(plan, capsule_name, destroy_plan);
+    if (!capsule) {
+        fw_plan_destroy(plan);
+        return NULL;
+    }
+    fw_size workspace = plan->memory.workspace_bytes;
+    return Py_BuildValue("NNNNN(LL)i", capsule, describe_kernels(plan), describe_externals(plan),
+                         describe_buffers(plan), list_of(&plan->outputs), (long long)workspace.fixed,
+                         (long long)workspace.per_batch, plan->compiled_count);
+}
+
+PyObject *fwpy_serves(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *capsule;
+    long long batch;
+    if (!PyArg_ParseTuple(arguments, "OL", &capsule, &batch))
+        return NULL;
+    const fw_plan *plan = fwpy_plan_of(capsule);
+    return plan ? PyBool_FromLong(fw_plan_serves(plan, batch)) : NULL;
+}
+
+/* locate(name) says where "cc", "nvrtc" or "cache" is, or raises what is wrong. */
+PyObject *fwpy_locate(PyObject *module, PyObject *name) {
+    (void)module;
+    if (PyUnicode_CompareWithASCIIString(name, "cache") == 0) {
+        fw_path folder;
+        fw_status status = fw_cache_folder(&folder);
+        return status == FW_OK ? PyUnicode_DecodeFSDefault(folder.text) : fwpy_raise(status);
+    }
+    fw_identity identity;
+    fw_target target = {.is_gpu = PyUnicode_CompareWithASCIIString(name, "nvrtc") == 0};
+    fw_status status = fw_identify(&target, &identity);
+    if (status != FW_OK)
+        return fwpy_raise(status);
+    return PyUnicode_DecodeFSDefaultAndSize(identity.text, (Py_ssize_t)strcspn(identity.text, "\n"));
+}

@@ -1,0 +1,98 @@
+/* Reads PyTorch's tensors. */
+#include "binding.h"
+
+#include <string.h>
+
+/* DLPack's exchange table, major version 1, up to the last entry used here. */
+typedef struct exchange_table {
+    uint32_t major, minor;
+    const struct exchange_table *previous;
+    void *allocate, *export_owned, *import_owned;
+    int (*view)(void *object, fw_tensor *tensor);
+    int (*current_stream)(int device_type, int32_t device, void **stream);
+} exchange_table;
+
+static const exchange_table *exchange;
+static PyObject *tensor_type, *parameter_type, *is_grad_enabled, *requires_grad_name, *is_neg_name;
+
+PyObject *fwpy_configure(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(arguments, "OOOO", &capsule, &tensor_type, &parameter_type, &is_grad_enabled))
+        return NULL;
+    Py_INCREF(arguments);
+    requires_grad_name = PyUnicode_InternFromString("requires_grad");
+    is_neg_name = PyUnicode_InternFromString("is_neg");
+    exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (!exchange || !requires_grad_name || !is_neg_name)
+        return NULL;
+    while (exchange && exchange->major != 1)
+        exchange = exchange->previous;
+    if (!exchange || !exchange->view)
+        return PyErr_Format(PyExc_ImportError, "this PyTorch has no DLPack exchange table of version 1");
+    Py_RETURN_NONE;
+}
+
+bool fwpy_is_plain_tensor(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == tensor_type || type == parameter_type;
+}
+
+/* Consumes the answer. */
+static int truth_of(PyObject *answer) {
+    int truth = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    return truth;
+}
+
+int fwpy_is_grad_enabled(void) { return truth_of(PyObject_CallNoArgs(is_grad_enabled)); }
+
+bool fwpy_address_of(PyObject *tensor, void **data) {
+    fw_tensor view;
+    if (exchange->view(tensor, &view) != 0)
+        return false;
+    *data = view.data ? (char *)view.data + view.byte_offset : NULL;
+    return true;
+}
+
+bool fwpy_current_stream(int device, void **stream) {
+    return exchange->current_stream(FW_DEVICE_CUDA, device, stream) == 0;
+}
+
+size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint) {
+    const size_t head_bytes = offsetof(fwpy_fingerprint, sizes);
+    memset(fingerprint, 0, head_bytes);
+    fingerprint->rank = -1;
+    fw_tensor view;
+    /* A lazily negated tensor's memory holds the opposite of its values. */
+    if (!fwpy_is_plain_tensor(tensor) || exchange->view(tensor, &view) != 0 || view.rank > FW_MAX_RANK ||
+        truth_of(PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL)) != 0) {
+        PyErr_Clear();
+        return head_bytes;
+    }
+    uintptr_t address = ((uintptr_t)view.data + view.byte_offset) | FW_VECTOR_BYTES;
+    fingerprint->rank = view.rank;
+    fingerprint->device_type = view.device_type;
+    fingerprint->device_id = view.device_id;
+    fingerprint->dtype_code = view.dtype_code;
+    fingerprint->dtype_bits = view.dtype_bits;
+    fingerprint->alignment = (uint8_t)(address & (~address + 1));
+    fingerprint->needs_grad = grad_enabled && truth_of(PyObject_GetAttr(tensor, requires_grad_name));
+    for (int axis = 0; axis < view.rank; axis++) {
+        fingerprint->sizes[axis] = view.shape[axis];
+        fingerprint->sizes[view.rank + axis] = view.strides[axis];
+    }
+    return head_bytes + 2 * (size_t)view.rank * sizeof(int64_t);
+}
+
+PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *tensor) {
+    (void)module;
+    int grad_enabled = fwpy_is_grad_enabled();
+    if (grad_enabled < 0)
+        return NULL;
+    fwpy_fingerprint fingerprint;
+    size_t length = fwpy_take_fingerprint(tensor, grad_enabled, &fingerprint);
+    if (fingerprint.rank < 0)
+        Py_RETURN_NONE;
+    return PyBytes_FromStringAndSize((const char *)&fingerprint, (Py_ssize_t)length);
+}

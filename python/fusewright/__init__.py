@@ -1,0 +1,10 @@
+"""Fusewright turns an unmodified PyTorch model into a few fused kernels.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from fusewright.errors import FallbackWarning, FusionError
+from fusewright.report import explain
+from fusewright.wrappers import fuse
+
+__all__ = ["FallbackWarning", "FusionError", "explain", "fuse"]

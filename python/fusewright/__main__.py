@@ -1,0 +1,5 @@
+import sys
+
+from fusewright.cli import main
+
+sys.exit(main())

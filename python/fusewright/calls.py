@@ -1,0 +1,259 @@
+"""Prepares all that a plan needs at one batch size, so that binding/calls.c can run it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo import guards as fast_allocators
+
+from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
+from fusewright.generators import Reserve, reserver
+from fusewright.guards import Guard
+from fusewright.layouts import Batched, Layout, at
+from fusewright.ops import Frame
+from fusewright.plans import Plan
+from fusewright.trees import leaves, map_leaves
+
+_VECTOR_BYTES = 16
+
+Buffers = list[Any]
+Fetch = Callable[[Buffers], Any]
+
+
+class Call(NamedTuple):
+    """The fields are in the order of binding/binding.h. With no plan, the call runs in PyTorch."""
+
+    guards: tuple[Guard, ...]
+    admits: Callable[[list[torch.Tensor]], bool] | None = None
+    plan: object = None
+    batch: int = 0
+    inputs: tuple[int, ...] = ()
+    allocate: Callable[..., torch.Tensor] | None = None
+    allocations: tuple[Any, ...] = ()
+    workspace: tuple[Any, ...] | None = None
+    externals: tuple[Callable[[Buffers], None], ...] = ()
+    reserve: Reserve | None = None
+    threads: Callable[[], int] = torch.get_num_threads
+    outputs: Any = None
+
+
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Inductor's allocators skip the dispatcher, which is a fifth of a small call."""
+    direct = getattr(fast_allocators, f"_empty_strided_{device.type}", None)
+    if direct and (device.type == "cpu" or device.index == torch.cuda.current_device()):
+        return direct  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def _viewed(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset if offset else None)
+
+
+def _conformed(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
+    """A result in the layout that the capture expected, which a backend may not have chosen."""
+    if tensor.data_ptr() % _VECTOR_BYTES == 0 and (
+        tensor.stride() == strides
+        or all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))
+    ):
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def _span(tensor: torch.Tensor) -> range:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return range(tensor.data_ptr(), tensor.data_ptr() + length)
+
+
+def _are_apart(written: list[int], used: list[int], tensors: list[torch.Tensor]) -> bool:
+    """Whether no tensor that the plan changes shares memory with another that it uses."""
+    spans = sorted(
+        (span.start, span.stop, number in written)
+        for number in used
+        if (span := _span(tensors[number]))
+    )
+    end = written_end = 0
+    for start, stop, is_written in spans:
+        if start < (end if is_written else written_end):
+            return False
+        end, written_end = max(end, stop), max(written_end, stop * is_written)
+    return True
+
+
+def _plain_context() -> Callable[[], Any] | None:
+    """Autocast's casts are in the graph already, and the capture found that no gradient is due."""
+    guards: list[Callable[[], Any]] = []
+    if torch._C._is_any_autocast_enabled():
+        guards.append(torch._C._DisableAutocast)
+    if torch.is_grad_enabled():
+        guards.append(torch.no_grad)
+
+    def enter() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for guard in guards:
+            stack.enter_context(guard())
+        return stack
+
+    return enter if guards else None
+
+
+def _within(context: Callable[[], Any] | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    if context is None:
+        return function
+
+    def run(*args: Any) -> Any:
+        with context():
+            return function(*args)
+
+    return run
+
+
+class _Preparation:
+    def __init__(self, capture: Capture, plan: Plan, batch: int) -> None:
+        self.capture, self.plan, self.batch = capture, plan, batch
+        # The layout of the tensor that stands for each buffer.
+        self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
+        # The results that something reads through other strides than their own.
+        self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
+        uses = [(plan.outputs, capture.outputs)]
+        for external, (operands, results) in zip(capture.externals, plan.externals, strict=True):
+            self.layouts.update(zip(results, (r.layout for r in external.results), strict=True))
+            uses.append((operands, (external.args, external.kwargs)))
+        for buffers, templates in uses:
+            for leaf in leaves(templates):
+                view = leaf.operand if isinstance(leaf, Changed) else leaf
+                if isinstance(view, Viewed) and view.source != "tensor":
+                    self._note_use(buffers[view.number], view.layout)
+
+    def _note_use(self, buffer: int, layout: Layout) -> None:
+        elements = self.plan.buffers[buffer].elements
+        whole = layout.is_dense and layout.elements == elements
+        if self.layouts.setdefault(buffer, layout if whole else Layout.dense((elements,))) != layout:
+            self.reinterpreted.add(buffer)
+
+    def allocation(self, number: int) -> tuple[Any, ...] | None:
+        buffer = self.plan.buffers[number]
+        if buffer.kind != "hosted":
+            return None
+        layout = self.layouts.get(number, Layout.dense((buffer.elements,)))
+        return (*layout.at(self.batch)[:2], buffer.dtype)
+
+    def _fetch_view(self, number: int, layout: Layout, natural: Layout | None) -> Fetch:
+        if layout == natural:
+            return operator.itemgetter(number)
+        strided = layout.at(self.batch)
+        return lambda tensors: _viewed(tensors[number], *strided)
+
+    def _fetch(self, buffers: list[int], leaf: Any) -> Fetch:
+        if isinstance(leaf, Viewed):
+            buffer = buffers[leaf.number]
+            return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
+        if isinstance(leaf, Blank):
+            shape, strides, _ = leaf.layout.at(self.batch)
+            return lambda _: torch.empty_strided(shape, strides, dtype=leaf.dtype, device=leaf.device)
+        if isinstance(leaf, Changed):
+            return self._fetch_copy(buffers, leaf.operand)
+        if isinstance(leaf, list | tuple):
+            items = [self._fetch(buffers, item) for item in leaf]
+            return lambda tensors: [item(tensors) for item in items]
+        value = at(leaf, self.batch) if isinstance(leaf, Batched) else leaf
+        return lambda _: value
+
+    def _fetch_copy(self, buffers: list[int], operand: Viewed | Blank | torch.Tensor) -> Fetch:
+        if isinstance(operand, torch.Tensor):
+            return lambda _: operand.clone()
+        dense = Frame.of(operand.layout).layout
+        if isinstance(operand, Blank):
+            return self._fetch(buffers, Blank(dense, operand.dtype, operand.device))
+        original, (shape, strides, _) = self._fetch(buffers, operand), dense.at(self.batch)
+
+        def copy(tensors: Buffers) -> torch.Tensor:
+            source: torch.Tensor = original(tensors)
+            return source.new_empty_strided(shape, strides).copy_(source)
+
+        return copy
+
+    def external(self, step: External, operands: list[int], results: list[int]) -> Any:
+        op = getattr(step.op, "_op", step.op)
+        args = [self._fetch(operands, leaf) for leaf in step.args]
+        kwargs = {key: self._fetch(operands, leaf) for key, leaf in step.kwargs.items()}
+        changed = [isinstance(leaf, Changed) for leaf in leaves((step.args, step.kwargs))]
+        changes = any(changed)
+        stores = [
+            (position, buffer, buffer in self.reinterpreted and layout.at(self.batch)[:2])
+            for (position, layout), buffer in zip(step.results, results, strict=True)
+        ]
+
+        def run(buffers: Buffers) -> None:
+            given = [fetch(buffers) for fetch in args]
+            named = {key: fetch(buffers) for key, fetch in kwargs.items()} if kwargs else kwargs
+            returned = op(*given, **named)
+            made = [returned] if type(returned) is torch.Tensor else leaves(returned)
+            if changes:
+                made += [x for x, copied in zip(leaves((given, named)), changed, strict=True) if copied]
+            for position, buffer, expected in stores:
+                buffers[buffer] = _conformed(made[position], *expected) if expected else made[position]
+
+        return run
+
+    def _plain_output(self, leaf: Any) -> int | None:
+        if isinstance(leaf, Viewed) and leaf.source == "output":
+            buffer = self.plan.outputs[leaf.number]
+            return buffer if self.layouts[buffer] == leaf.layout else None
+        return None
+
+    def outputs(self, written: list[int], context: Callable[[], Any] | None) -> Any:
+        template = self.capture.outputs
+        plain = [self._plain_output(x) for x in (template if type(template) is tuple else [template])]
+        if None not in plain and not written:
+            return tuple(plain) if type(template) is tuple else plain[0]
+        natural = {item.tensor_number: item.layout for item in self.capture.inputs}
+
+        def fetch(leaf: Any) -> Callable[[Buffers, Buffers], Any]:
+            if isinstance(leaf, Viewed) and leaf.source == "tensor":
+                view = self._fetch_view(leaf.number, leaf.layout, natural[leaf.number])
+                return lambda _, tensors: view(tensors)
+            if isinstance(leaf, torch.Tensor):
+                return lambda *_: leaf.clone()
+            value = self._fetch(self.plan.outputs, leaf)
+            return lambda buffers, _: value(buffers)
+
+        fetches = [fetch(leaf) for leaf in leaves(template)]
+
+        def collect(buffers: Buffers, tensors: Buffers) -> Any:
+            if written:
+                torch.autograd.graph.increment_version([tensors[number] for number in written])
+            values = iter([value(buffers, tensors) for value in fetches])
+            return map_leaves(lambda _: next(values), template)
+
+        return _within(context, collect)
+
+
+def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
+    preparation, context = _Preparation(capture, plan, batch), _plain_context()
+    used = [item.tensor_number for item in capture.inputs]
+    written = [item.tensor_number for item in capture.inputs if item.written]
+    workspace = at(plan.workspace_bytes, batch)
+    return Call(
+        capture.guards,
+        functools.partial(_are_apart, written, used) if written and len(used) > 1 else None,
+        plan.handle,
+        batch,
+        tuple(used),
+        _allocator(capture.device),
+        tuple(map(preparation.allocation, range(len(plan.buffers)))),
+        ((workspace,), (1,), torch.uint8) if workspace else None,
+        tuple(
+            _within(context, preparation.external(step, *buffers))
+            for step, buffers in zip(capture.externals, plan.externals, strict=True)
+        ),
+        reserver(capture.device),
+        outputs=preparation.outputs(written, context),
+    )

@@ -1,0 +1,1 @@
+"""Runs a model on fake tensors, and records what it does as a graph."""

@@ -1,0 +1,181 @@
+"""One capture: set the stage, run the model, and undo whatever it did."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+
+from fusewright import ops
+from fusewright.capture.effects import EffectMonitor
+from fusewright.capture.memory import Memory, OtherDeviceError
+from fusewright.capture.records import Capture, Refusal
+from fusewright.capture.state import StateWatcher
+from fusewright.capture.symbols import SYMBOLIC, BatchSymbol, size_of
+from fusewright.capture.tracer import Tracer
+from fusewright.errors import NeedsGradientError, NotLinearError, TransientError, UncapturableError
+from fusewright.guards import CALL, ITEM, SAME, Guard
+from fusewright.targets import Gpu
+from fusewright.trees import ATOMS, flatten, leaves, map_leaves, tensors_in
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    rng: str
+    # Plan for this GPU, though the tensors are on the CPU.
+    pretend: Gpu | None = None
+
+    @functools.cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @functools.cached_property
+    def batch(self) -> int:
+        """The first argument's leading extent."""
+        return next((tensor.shape[0] for tensor in self.tensors if tensor.dim()), 1)
+
+    def is_batched(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor's leading axis is the batch, and outermost, so that it can vary."""
+        if not tensor.dim() or tensor.shape[0] != self.batch or self.batch < 2:
+            return False
+        inner = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+        return tensor.stride(0) > sum((size - 1) * stride for size, stride in inner)
+
+
+@contextlib.contextmanager
+def _quiet_stage() -> Iterator[None]:
+    """Autocast must not cache fake copies of real weights, nor a failed fake op log its error."""
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    log, silence = logging.getLogger("torch._subclasses.fake_tensor"), logging.Filter("nothing")
+    log.addFilter(silence)
+    try:
+        yield
+    finally:
+        log.removeFilter(silence)
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(caching)
+
+
+def _default_device() -> str:
+    return str(torch.get_default_device())
+
+
+def _settings(device: torch.device) -> list[Guard]:
+    """Guards on PyTorch's own settings, beyond those that every call's key holds."""
+    getters: list[Callable[[], object]] = []
+    if torch._C._is_any_autocast_enabled():
+        for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype):
+            getters += [functools.partial(getter, kind) for kind in ("cpu", "cuda")]
+    if torch._C._len_torch_function_stack():
+        getters.append(_default_device)
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        getters.append(torch._C._cuda_getDevice)
+    no_tangents = Guard(ITEM, SAME, vars(forward_ad), "_current_level", -1)
+    return [no_tangents, *(Guard(CALL, SAME, getter, None, getter()) for getter in getters)]
+
+
+def _output_template(memory: Memory, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        if leaf.requires_grad and leaf.grad_fn:
+            raise NeedsGradientError("the call needs gradients, which are not fused")
+        return memory.output(leaf)
+    if isinstance(leaf, torch.SymInt):
+        return size_of(leaf)
+    if isinstance(leaf, SYMBOLIC):
+        raise NotLinearError
+    if not isinstance(leaf, ATOMS):
+        raise UncapturableError(f"the model returns a {type(leaf).__name__}")
+    return leaf
+
+
+def _fake_arguments(request: Request, memory: Memory, symbol: BatchSymbol | None) -> Any:
+    numbers = iter(range(len(request.tensors)))
+
+    def fake(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        leading = symbol.value if symbol and request.is_batched(leaf) else None
+        stand_in = memory.add_input(leaf, next(numbers), leading)
+        return stand_in.requires_grad_() if leaf.requires_grad else stand_in
+
+    return map_leaves(fake, (request.args, request.kwargs))
+
+
+def _trace(
+    request: Request, device: torch.device, symbol: BatchSymbol | None, monitor: EffectMonitor,
+    watcher: StateWatcher,
+) -> Capture:
+    memory = Memory(device, watcher, len(request.tensors))
+    gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
+    tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu))
+    settings = _settings(device)
+    for value in [request.target, *leaves((request.args, request.kwargs))]:
+        watcher.watch(value)
+    with _quiet_stage(), FakeTensorMode(shape_env=symbol.environment if symbol else None):
+        args, kwargs = _fake_arguments(request, memory, symbol)
+        structure, fakes = flatten(args, kwargs)
+        with tracer, monitor.running():
+            returned = request.target(*args, **kwargs)
+        if monitor.failure:
+            raise monitor.failure
+        structure_after, fakes_after = flatten(args, kwargs)
+        if structure_after != structure or list(map(id, fakes_after)) != list(map(id, fakes)):
+            raise UncapturableError("the model changes a container among its arguments")
+        memory.graph.origin = None
+        outputs = map_leaves(functools.partial(_output_template, memory), returned)
+    inputs = memory.write_back()
+    if symbol and symbol.is_pinned:
+        raise NotLinearError
+    return Capture(
+        memory.graph.text(),
+        device,
+        (*settings, *watcher.guards),
+        symbol.conditions() if symbol else None,
+        inputs,
+        tracer.externals,
+        outputs,
+        tracer.op_names,
+    )
+
+
+def _attempt(request: Request, device: torch.device, *, symbolic: bool) -> Capture | Refusal:
+    watcher = StateWatcher()
+    monitor = EffectMonitor(watcher)
+    outcome: Capture | Exception
+    try:
+        symbol = BatchSymbol(request.batch) if symbolic else None
+        outcome = _trace(request, device, symbol, monitor, watcher)
+    except Exception as error:
+        outcome = monitor.failure or error
+    finally:
+        changed = watcher.undo_changes()
+    if isinstance(outcome, OtherDeviceError):
+        return _attempt(request, outcome.device, symbolic=symbolic)
+    if changed and isinstance(outcome, Capture):
+        outcome = UncapturableError(f"the model has a Python side effect: it changes {changed}")
+    if isinstance(outcome, Capture):
+        return outcome
+    guards = None if isinstance(outcome, TransientError) else tuple(watcher.guards)
+    return Refusal(outcome, monitor.line, guards)
+
+
+def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
+    """Captures with a run-time batch size if the model allows one, and otherwise with a constant."""
+    devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
+    device = devices[0] if devices else torch.device("cpu")
+    if symbolic and any(map(request.is_batched, request.tensors)):
+        outcome = _attempt(request, device, symbolic=True)
+        if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
+            return outcome
+    return _attempt(request, device, symbolic=False)

@@ -1,0 +1,90 @@
+"""The symbolic batch size: from PyTorch's SymInts to linear sizes and graph nodes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fusewright.errors import NotLinearError
+from fusewright.graph import Graph, Node
+from fusewright.layouts import Layout, Size, linear
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FOLDS: dict[str, Callable[[Node, Node], Node]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "FloatPow": lambda base, exponent: base.apply("pow", exponent),
+    "ToFloat": operator.add,  # of one argument, so nothing is added
+}
+
+
+class BatchSymbol:
+    """A leading extent that the model sees as a symbol, and what it came to assume of it."""
+
+    def __init__(self, hint: int) -> None:
+        self.environment = ShapeEnv(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
+        self._symbol = self.environment.create_symbol(
+            hint, ConstantSource("batch"), DimDynamic.DYNAMIC
+        )
+        self.value = self.environment.create_symintnode(self._symbol, hint=hint)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.environment.replace(self._symbol) != self._symbol)
+
+    def conditions(self) -> Callable[[int], bool]:
+        """Says whether the model takes the same path at another batch size."""
+        symbol, bounds = self._symbol, self.environment.var_to_range[self._symbol]
+        facts = [guard.expr for guard in self.environment.guards]
+        for checks in self.environment.deferred_runtime_asserts.values():
+            facts += [check.expr for check in checks]
+        return lambda batch: bool(bounds.lower <= batch <= bounds.upper) and all(
+            fact.xreplace({symbol: sympy.Integer(batch)}) == sympy.true for fact in facts
+        )
+
+
+def size_of(size: int | torch.SymInt) -> Size:
+    if isinstance(size, int):
+        return size
+    fixed, rest = size.node.expr.as_coeff_Add()
+    per_batch, symbol = rest.as_coeff_Mul()
+    if not (rest == 0 or (symbol.is_Symbol and per_batch.is_Integer)):
+        raise NotLinearError
+    return linear(int(per_batch), int(fixed))
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(
+        tuple(map(size_of, tensor.shape)),
+        tuple(map(size_of, tensor.stride())),
+        size_of(tensor.storage_offset()),
+    )
+
+
+def _real(graph: Graph, expression: Any) -> Node:
+    if expression.is_Number:
+        return graph.constant(float(expression), torch.float64)
+    if expression.is_Symbol:
+        return graph.size(linear(1, 0), torch.float64)
+    fold = _FOLDS.get(type(expression).__name__)
+    if fold is None:
+        raise NotLinearError
+    return functools.reduce(fold, [_real(graph, argument) for argument in expression.args])
+
+
+def node_of(graph: Graph, number: Any) -> Node:
+    """A symbolic number as a value that arrives at run time."""
+    if isinstance(number, torch.SymInt):
+        return graph.size(size_of(number), torch.int64)
+    return _real(graph, number.node.expr)

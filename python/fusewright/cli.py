@@ -1,0 +1,124 @@
+"""The `fusewright` command."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusewright import doctor, running, task_files
+from fusewright.report import explain
+from fusewright.targets import TARGETS
+from fusewright.task_files import TaskError
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), ast.literal_eval(value.strip())
+    except (SyntaxError, ValueError):
+        message = f"{text!r} is not NAME=VALUE with a Python literal, as in batch=16"
+        raise argparse.ArgumentTypeError(message) from None
+
+
+def _device(text: str) -> torch.device:
+    kind, _, number = text.partition(":")
+    if kind not in ("cpu", "cuda") or not (number.isdecimal() or text == kind):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, cuda or cuda:N")
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"there is no {text}; `fusewright doctor` says more")
+    return torch.device(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fusewright", description="Fuses PyTorch models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--device", type=_device, help="cpu or cuda (default: cuda if present)")
+    common.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="change a module-level size of the task",
+    )
+    run = commands.add_parser("run", parents=[common], help="fuse, check and time tasks")
+    run.add_argument(
+        "tasks",
+        nargs="*",
+        type=Path,
+        metavar="TASK.py",
+        help="files in KernelBench's format (default: the founding tasks)",
+    )
+    run.add_argument("--compile", action="store_true", help="time torch.compile too")
+    run.add_argument("--json", action="store_true", help="print one JSON object a task")
+    show = commands.add_parser("explain", parents=[common], help="show what a task fuses into")
+    show.add_argument("tasks", nargs=1, type=Path, metavar="TASK.py")
+    show.add_argument("--target", choices=TARGETS, help="plan for this GPU, present or not")
+    show.add_argument("--source", action="store_true", help="print each kernel's generated source")
+    commands.add_parser("doctor", help="check the installation")
+    return parser
+
+
+def _tasks(options: argparse.Namespace, device: torch.device) -> list[tuple[Path, dict[str, Any]]]:
+    """Each task with the settings that it has names for."""
+    defaults = [(path, {}) for path in options.tasks] or [
+        (path, sizes if device.type == "cpu" else {})
+        for path, sizes in task_files.founding_tasks().items()
+    ]
+    names = {path: task_files.setting_names(path) for path, _ in defaults}
+    known = list(dict.fromkeys(name for listed in names.values() for name in listed))
+    for name, _ in options.set:
+        if name not in known:
+            raise TaskError(f"no task has a module-level {name}; there is {', '.join(known)}")
+    return [
+        (path, sizes | {name: value for name, value in options.set if name in names[path]})
+        for path, sizes in defaults
+    ]
+
+
+def _run(options: argparse.Namespace, device: torch.device) -> int:
+    tasks, outcomes = _tasks(options, device), []
+    for number, (path, settings) in enumerate(tasks, 1):
+        # What a task prints must not land among the results.
+        with contextlib.redirect_stdout(sys.stderr):
+            label = f"[{number}/{len(tasks)}]"
+            outcome = running.run_task(path, device, settings, compare=options.compile, label=label)
+        outcomes.append(outcome)
+        if options.json:
+            print(json.dumps(outcome.as_json(), default=repr), flush=True)
+    if not options.json:
+        print(running.summary(outcomes, compare=options.compile))
+    return 0 if all(outcome.correct for outcome in outcomes) else 1
+
+
+def _explain(options: argparse.Namespace, device: torch.device) -> int:
+    [(path, settings)] = _tasks(options, device)
+    task = task_files.load(path, device, settings)
+    report = explain(task.model, *task.inputs, target=options.target)
+    print(report)
+    for kernel in report.kernels if options.source else ():
+        print(f"\n/* {kernel.name} */\n{kernel.source}")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if options.command == "doctor":
+        return 0 if doctor.diagnose() else 1
+    device = options.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return (_run if options.command == "run" else _explain)(options, device)
+    except TaskError as error:
+        print(f"fusewright: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

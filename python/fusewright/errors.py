@@ -1,0 +1,33 @@
+"""What Fusewright raises and warns."""
+
+
+class FusionError(RuntimeError):
+    """With `strict=True`, some of the model would run in PyTorch."""
+
+
+class FallbackWarning(UserWarning):
+    """A call ran whole in PyTorch."""
+
+
+class UnsupportedError(Exception):
+    """One op has no translation, so PyTorch runs it between kernels."""
+
+
+class SuppliedDrawError(UnsupportedError):
+    """A random draw cannot be reproduced in a kernel, so PyTorch supplies it."""
+
+
+class UncapturableError(Exception):
+    """The whole call must run in PyTorch."""
+
+
+class NeedsGradientError(UncapturableError):
+    """The call would record a backward pass."""
+
+
+class TransientError(UncapturableError):
+    """This call must run in PyTorch, which will remove the obstacle for the next."""
+
+
+class NotLinearError(Exception):
+    """A size is no plain multiple of the batch size, so the batch size must be a constant."""

@@ -1,0 +1,36 @@
+"""Takes a kernel's share of the random stream from PyTorch's generators."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+# From a count of Philox blocks, and whether a CUDA graph is being captured: the key, the first
+# counter, and perhaps a tensor whose value the kernel adds to the counter.
+Reserve = Callable[[int, bool], tuple[int, int, torch.Tensor | None]]
+
+_WORDS_IN_A_BLOCK = 4
+_lock = threading.Lock()
+
+
+def _random_word(device: torch.device) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64, device=device).random_()
+
+
+def reserver(device: torch.device) -> Reserve:
+    if device.type != "cuda":
+        return lambda _blocks, _capturing: (int(_random_word(device)), 0, None)
+    generator = torch.cuda.default_generators[device.index]
+
+    def reserve(blocks: int, capturing: bool) -> tuple[int, int, torch.Tensor | None]:
+        if capturing:
+            # The offset cannot be read now, and a replay must not repeat it.
+            return 0, 0, _random_word(device)
+        with _lock:
+            offset = generator.get_offset()
+            generator.set_offset(offset + _WORDS_IN_A_BLOCK * blocks)
+        return generator.initial_seed(), offset // _WORDS_IN_A_BLOCK, None
+
+    return reserve

@@ -1,0 +1,19 @@
+"""Translations of ATen ops to graph nodes. Importing a module registers its ops."""
+
+from fusewright.ops import activations, arithmetic, arrangement, losses, norms, reductions
+from fusewright.ops.draws import Draws
+from fusewright.ops.frame import Frame
+from fusewright.ops.registry import Call, find
+
+__all__ = [
+    "Call",
+    "Draws",
+    "Frame",
+    "activations",
+    "arithmetic",
+    "arrangement",
+    "find",
+    "losses",
+    "norms",
+    "reductions",
+]

@@ -1,0 +1,112 @@
+"""Activations, and the gates of recurrent cells, by PyTorch's own formulas."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from fusewright.capture.storage import Array
+from fusewright.graph import Node, Term
+from fusewright.layouts import Size
+from fusewright.ops.arithmetic import clamp
+from fusewright.ops.registry import Call, pointwise, translates
+
+
+@pointwise("sigmoid")
+def sigmoid(x: Node) -> Node:
+    return 1 / (1 + (-x).apply("exp"))
+
+
+def log_sigmoid(x: Node) -> Node:
+    return x.apply("minimum", 0) - (-abs(x)).apply("exp").apply("log1p")
+
+
+@pointwise("softplus")
+def softplus(x: Node, beta: Term, threshold: Term) -> Node:
+    scaled = x * beta
+    return (scaled > threshold).select(x, scaled.apply("exp").apply("log1p") / beta)
+
+
+@pointwise("elu")
+def elu(x: Node, alpha: Term, scale: Term, input_scale: Term) -> Node:
+    return (x > 0).select(x * scale, (x * input_scale).apply("expm1") * (alpha * scale))
+
+
+@pointwise("gelu")
+def gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        inner = math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))
+        return 0.5 * x * (1 + inner.apply("tanh"))
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).apply("erf"))
+
+
+@pointwise("logit")
+def logit(x: Node, eps: float | None) -> Node:
+    x = x if eps is None else (x < eps).select(eps, (x > 1 - x.like(eps)).select(1 - x.like(eps), x))
+    return (x / (1 - x)).apply("log")
+
+
+pointwise("relu")(lambda x: x.apply("maximum", 0))
+pointwise("leaky_relu")(lambda x, slope: (x > 0).select(x, x * slope))
+pointwise("_prelu_kernel", operands=2)(lambda x, slope: (x > 0).select(x, x * slope))
+pointwise("celu")(lambda x, alpha: elu(x, alpha, 1, 1 / alpha))
+pointwise("silu")(lambda x: x / (1 + (-x).apply("exp")))
+pointwise("mish")(lambda x: x * x.apply("exp").apply("log1p").apply("tanh"))
+pointwise("hardtanh")(clamp)
+pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
+pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+pointwise("hardshrink")(lambda x, width: (abs(x) <= width).select(0, x))
+pointwise("softshrink")(lambda x, width: x - clamp(x, -width, width))
+pointwise("threshold")(lambda x, threshold, value: (x <= threshold).select(value, x))
+
+
+@translates("log_sigmoid_forward")
+def log_sigmoid_forward(call: Call, x: torch.Tensor) -> list[Array]:
+    value = log_sigmoid(call.read(call.frame, x, call.dtype))
+    return [call.frame.array(value), call.zeros(1)]
+
+
+def _pieces(call: Call, tensor: torch.Tensor, axis: int, count: int, bias: Any = None) -> list[Node]:
+    """Consecutive pieces of the output's shape along an axis, with a bias added to each."""
+    frame, pieces = call.frame, []
+    width: Size = frame.shape[axis]
+    for number in range(count):
+        parts = [(tensor, axis % tensor.dim())] + ([] if bias is None else [(bias, 0)])
+        arrays = [(call.memory.array(part), along) for part, along in parts]
+        nodes = [
+            call.widen(frame.read(Array(node, layout.sliced(along, number * width, width))))
+            for (node, layout), along in arrays
+        ]
+        pieces.append(sum(nodes[1:], nodes[0]))
+    return pieces
+
+
+@translates("glu")
+def glu(call: Call, x: torch.Tensor, axis: int) -> Array:
+    value, gate = _pieces(call, x, axis, 2)
+    return call.frame.array(value * sigmoid(gate))
+
+
+@translates("_thnn_fused_gru_cell")
+def gru_cell(
+    call: Call, inputs: Any, hiddens: Any, state: Any, input_bias: Any, hidden_bias: Any
+) -> list[Array]:
+    given, held = _pieces(call, inputs, 1, 3, input_bias), _pieces(call, hiddens, 1, 3, hidden_bias)
+    reset, update = sigmoid(given[0] + held[0]), sigmoid(given[1] + held[1])
+    new = (given[2] + reset * held[2]).apply("tanh")
+    value = new + update * (call.read(call.frame, state, call.dtype) - new)
+    return [call.frame.array(value), call.zeros(1)]
+
+
+@translates("_thnn_fused_lstm_cell")
+def lstm_cell(
+    call: Call, inputs: Any, hiddens: Any, cell: Any, input_bias: Any, hidden_bias: Any
+) -> list[Array]:
+    given, held = _pieces(call, inputs, 1, 4, input_bias), _pieces(call, hiddens, 1, 4, hidden_bias)
+    admit, forget, new, emit = (a + b for a, b in zip(given, held, strict=True))
+    kept = sigmoid(forget) * call.read(call.frame, cell, call.dtype)
+    cell = kept + sigmoid(admit) * new.apply("tanh")
+    hidden = sigmoid(emit) * cell.apply("tanh")
+    return [call.frame.array(hidden), call.frame.array(cell), call.zeros(2)]

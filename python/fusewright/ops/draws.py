@@ -1,0 +1,131 @@
+"""Random draws: PyTorch's CUDA stream reproduced in a kernel, or our own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fusewright.capture.storage import Array
+from fusewright.errors import SuppliedDrawError, UnsupportedError
+from fusewright.graph import Graph, Node, working_dtype
+from fusewright.layouts import Layout
+from fusewright.ops.frame import Frame
+from fusewright.ops.registry import Call, translates
+from fusewright.targets import Gpu
+
+_BLOCK_THREADS = 256
+_BLOCK_BYTES = 16
+# The stream that kernels/cpu/cpu_draws.h generates fastest.
+_CPU_THREADS = 8
+# PyTorch splits a draw whose byte offsets do not fit 32 bits, and seeds each part anew.
+_LARGEST_OFFSET = 2**31 - 1
+
+
+class Draws:
+    """The draws of one graph. Each run of them between PyTorch's own shares one seed."""
+
+    def __init__(self, graph: Graph, rng: str, gpu: Gpu | None) -> None:
+        self.gpu = gpu
+        self._graph, self._follows_torch = graph, rng == "torch"
+        self.restart()
+
+    def restart(self) -> None:
+        self._seed = self._graph.add("seed", torch.bool, (), opaque=True)
+
+    def draw(
+        self, op: str, output: torch.Tensor, frame: Frame, dtype: torch.dtype, width: int | None = 1
+    ) -> Node:
+        """Draws for `output`. A `width` of None is a layout that PyTorch alone can follow."""
+        if not self._follows_torch:
+            width, threads = (_BLOCK_BYTES // dtype.itemsize, 1) if self.gpu else (1, _CPU_THREADS)
+        elif not self.gpu:
+            raise SuppliedDrawError('PyTorch\'s CPU generator is serial; rng="fast" fuses draws')
+        elif width is None or (output.numel() - 1) * output.element_size() >= _LARGEST_OFFSET:
+            raise SuppliedDrawError('its order cannot be reproduced; rng="fast" fuses it')
+        else:
+            blocks = self.gpu.threads_per_multiprocessor // _BLOCK_THREADS
+            threads = self.gpu.multiprocessors * blocks * _BLOCK_THREADS
+        attributes = f"width={width} threads={threads}"
+        return self._graph.add(op, dtype, frame.node_shape, [self._seed], attributes)
+
+
+def _draw(call: Call, op: str, generator: Any) -> Node:
+    """Uniform draws lie in (0, 1]."""
+    if generator is not None:
+        raise SuppliedDrawError("it has a generator of its own")
+    dtype = torch.float64 if call.dtype == torch.float64 else torch.float32
+    return call.draws.draw(op, call.outputs[0], call.frame, dtype)
+
+
+def _check_floating(call: Call) -> None:
+    if not call.dtype.is_floating_point:
+        raise UnsupportedError("PyTorch draws no such integers")
+
+
+@translates("uniform")
+def uniform(call: Call, _x: Any, low: float, high: float, generator: Any = None) -> Array:
+    _check_floating(call)
+    if not low <= high:
+        raise UnsupportedError("its bounds are out of order")
+    unit, working = _draw(call, "uniform", generator), working_dtype(call.dtype)
+    bottom, top = (call.graph.constant(bound, call.dtype).to(working) for bound in (low, high))
+    if (low, high) != (0, 1):
+        unit = unit.apply("fma", (top - bottom).to(call.dtype).to(working), bottom)
+    value = unit.to(call.dtype).to(working)
+    return call.frame.array(value.apply("eq", top).select(bottom, value))
+
+
+@translates("normal")
+def normal(call: Call, *args: Any, generator: Any = None) -> Array:
+    _check_floating(call)
+    in_place = call.func.overloadpacket is torch.ops.aten.normal_
+    mean, deviation = args[1:3] if in_place else args[:2]
+    if isinstance(mean, torch.Tensor) or isinstance(deviation, torch.Tensor) or deviation < 0:
+        raise SuppliedDrawError("its mean and deviation need PyTorch's checks")
+    return call.frame.array(_draw(call, "normal", generator).apply("fma", deviation, mean))
+
+
+@translates("randn", "randn_like")
+def randn(call: Call, _shape: Any, generator: Any = None) -> Array:
+    _check_floating(call)
+    return call.frame.array(_draw(call, "normal", generator))
+
+
+translates("rand", "rand_like")(
+    lambda call, shape, generator=None: uniform(call, shape, 0, 1, generator)
+)
+
+
+@translates("bernoulli")
+def bernoulli(call: Call, _x: Any, chance: Any = None, generator: Any = None) -> Array:
+    in_place = call.func.overloadpacket is torch.ops.aten.bernoulli_
+    if not (in_place and isinstance(chance, float) and 0 <= chance <= 1):
+        raise SuppliedDrawError("its probabilities need PyTorch's checks")
+    unit = _draw(call, "uniform", generator)
+    return call.frame.array(unit.like(True) if chance == 1 else unit < chance)
+
+
+def _dropout_width(call: Call, x: torch.Tensor) -> int | None:
+    """How many neighbours a thread of PyTorch's kernel takes: the widest aligned vector."""
+    layout: Layout = call.memory.array(x).layout
+    if not layout._replace(offset=0).is_dense:
+        return None
+    width = min(call.memory.storage(x).alignment, _BLOCK_BYTES) // x.element_size()
+    # On a symbolic size this records a condition on the batch size.
+    while x.numel() % width or x.storage_offset() % width:
+        width //= 2
+    return width if width > 1 or layout._replace(offset=0).is_row_major else None
+
+
+@translates("native_dropout")
+def dropout(call: Call, x: torch.Tensor, chance: float, training: bool | None) -> list[Array]:
+    if training is False or not 0 < chance < 1:
+        raise UnsupportedError("it drops nothing, or everything")
+    frame = call.frame
+    unit = call.draws.draw("uniform", x, frame, torch.float32, _dropout_width(call, x))
+    node = call.read(frame, x, call.dtype)
+    keep = node.like(1 - chance)
+    kept = unit.to(node.dtype) < keep
+    scale = (1 / keep.to(torch.float64)).to(node.dtype)
+    return [frame.array(node * kept.to(node.dtype) * scale), frame.array(kept)]

@@ -1,0 +1,75 @@
+"""Losses that are a pointwise formula and then a sum or a mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusewright.capture.storage import Array
+from fusewright.capture.symbols import layout_of
+from fusewright.errors import UnsupportedError
+from fusewright.graph import Node
+from fusewright.ops.activations import log_sigmoid
+from fusewright.ops.frame import Reduction
+from fusewright.ops.reductions import mean_of
+from fusewright.ops.registry import Call, translates
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _loss(call: Call, formula: Callable[..., Node], kind: int, *operands: Any) -> Array:
+    if operands[0].shape != operands[1].shape:
+        raise UnsupportedError("its operands differ in shape")
+    reduction = Reduction.of(layout_of(operands[0]), None)
+    frame = reduction.frame
+    terms = formula(*(x if x is None else call.read(frame, x, call.dtype) for x in operands))
+    if kind == _NONE:
+        return frame.array(terms)
+    return Array.of(mean_of(reduction, terms) if kind == _MEAN else reduction.reduce("sum", terms))
+
+
+@translates("mse_loss")
+def mse_loss(call: Call, x: torch.Tensor, target: torch.Tensor, kind: int) -> Array:
+    return _loss(call, lambda a, b: (a - b).apply("pow", 2), kind, x, target)
+
+
+@translates("smooth_l1_loss")
+def smooth_l1_loss(call: Call, x: Any, target: Any, kind: int, beta: float) -> Array:
+    def formula(a: Node, b: Node) -> Node:
+        gap = abs(a - b)
+        return (gap < beta).select(0.5 * gap * gap / beta, gap - 0.5 * beta)
+
+    return _loss(call, formula, kind, x, target)
+
+
+@translates("huber_loss")
+def huber_loss(call: Call, x: Any, target: Any, kind: int, delta: float) -> Array:
+    def formula(a: Node, b: Node) -> Node:
+        gap = abs(a - b)
+        return (gap < delta).select(0.5 * gap * gap, delta * (gap - 0.5 * delta))
+
+    return _loss(call, formula, kind, x, target)
+
+
+@translates("binary_cross_entropy")
+def binary_cross_entropy(call: Call, x: Any, target: Any, weight: Any, kind: int) -> Array:
+    def formula(p: Node, y: Node, scale: Node | None) -> Node:
+        hit, miss = (log.apply("maximum", -100) for log in (p.apply("log"), (-p).apply("log1p")))
+        terms = (y - 1) * miss - y * hit
+        return terms if scale is None else terms * scale
+
+    return _loss(call, formula, kind, x, target, weight)
+
+
+@translates("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    call: Call, x: Any, target: Any, weight: Any, positive_weight: Any, kind: int
+) -> Array:
+    def formula(logit: Node, y: Node, scale: Node | None, positive: Node | None) -> Node:
+        hit = log_sigmoid(logit)
+        terms = (1 - y) * logit - (hit if positive is None else hit * ((positive - 1) * y + 1))
+        return terms if scale is None else terms * scale
+
+    return _loss(call, formula, kind, x, target, weight, positive_weight)

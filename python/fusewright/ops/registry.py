@@ -1,0 +1,156 @@
+"""The table from ATen op names to translations."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from fusewright.capture.memory import Memory
+from fusewright.capture.storage import Array
+from fusewright.capture.symbols import SYMBOLIC, layout_of, node_of
+from fusewright.errors import UnsupportedError
+from fusewright.graph import Graph, Node, working_dtype
+from fusewright.layouts import Layout
+from fusewright.ops.frame import Frame
+
+if TYPE_CHECKING:
+    from fusewright.ops.draws import Draws
+
+Translation = Callable[..., Array | Sequence[Array]]
+
+_translations: dict[str, Translation] = {}
+# The fake result already shows what these asked for.
+_PLACEMENT = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
+_LIBRARY_OPS = {
+    "a matrix product": {"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"},
+    "a convolution": {"_convolution", "convolution"},
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One ATen call. A translation takes it, then the op's arguments, tensors as fakes."""
+
+    func: OpOverload
+    memory: Memory
+    draws: Draws
+    outputs: list[torch.Tensor]
+
+    @property
+    def graph(self) -> Graph:
+        return self.memory.graph
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.outputs[0].dtype
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.outputs[0])
+
+    @property
+    def frame(self) -> Frame:
+        return Frame.of(self.layout)
+
+    def read(self, frame: Frame, operand: Any, dtype: torch.dtype) -> Node:
+        """An operand, promoted to `dtype`, in the dtype in which that is computed."""
+        working = working_dtype(dtype)
+        if isinstance(operand, SYMBOLIC):
+            return node_of(self.graph, operand).to(working)
+        if not isinstance(operand, torch.Tensor):
+            return self.graph.constant(operand, working)
+        node = frame.read(self.memory.array(operand))
+        # As in PyTorch, a scalar on the CPU is not rounded to half precision first.
+        return (node if operand.is_cpu and not operand.dim() else node.to(dtype)).to(working)
+
+    @staticmethod
+    def widen(node: Node) -> Node:
+        return node.to(working_dtype(node.dtype))
+
+    def zeros(self, position: int) -> Array:
+        """For an output that is uninitialised, or that only a backward pass reads."""
+        output = self.outputs[position]
+        return Array.of(self.graph.constant(0, output.dtype)).broadcast(layout_of(output).shape)
+
+
+def translates(*names: str) -> Callable[[Translation], Translation]:
+    """Registers a translation for all the overloads of these ops, in place or not."""
+
+    def register(translation: Translation) -> Translation:
+        _translations.update(dict.fromkeys(names, translation))
+        return translation
+
+    return register
+
+
+def promoted(*operands: Any) -> torch.dtype:
+    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def pointwise(
+    *names: str, operands: int = 1, tests: bool = False
+) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
+    """Registers a formula. Its first `operands` arguments arrive promoted, as nodes.
+
+    An op that `tests` its operands promotes them among themselves alone.
+    """
+
+    def register(formula: Callable[..., Node]) -> Callable[..., Node]:
+        def translate(call: Call, *args: Any, **kwargs: Any) -> Array:
+            _check_signature(formula, args, kwargs)
+            frame, dtype = call.frame, promoted(*args[:operands])
+            dtype = dtype if tests else torch.promote_types(dtype, call.dtype)
+
+            def prepare(argument: Any, *, is_operand: bool) -> Any:
+                if argument is None or not (is_operand or isinstance(argument, SYMBOLIC)):
+                    return argument
+                node = call.read(frame, argument, dtype)
+                return node.to(dtype).to(node.dtype) if tests else node
+
+            nodes = [prepare(value, is_operand=i < operands) for i, value in enumerate(args)]
+            settings = {key: prepare(value, is_operand=False) for key, value in kwargs.items()}
+            return frame.array(formula(*nodes, **settings))
+
+        translates(*names)(translate)
+        return formula
+
+    return register
+
+
+def _check_signature(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        raise UnsupportedError("this overload has no translation") from None
+
+
+def _translate(translation: Translation, call: Call, args: Any, kwargs: Any) -> Sequence[Array]:
+    schema = call.func._schema.arguments
+    if kwargs.get("pin_memory"):
+        raise UnsupportedError("it allocates pinned memory")
+    # The dispatcher leaves out trailing arguments that have their default values.
+    args = [*args, *(spec.default_value for spec in schema[len(args) :] if not spec.kwarg_only)]
+    dropped = _PLACEMENT | {spec.name for spec in schema if spec.is_out}
+    kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
+    _check_signature(translation, [call, *args], kwargs)
+    values = translation(call, *args, **kwargs)
+    return [values] if isinstance(values, Array) else values
+
+
+def find(func: OpOverload) -> Callable[[Call, Any, Any], Sequence[Array]]:
+    name = func.overloadpacket.__name__
+    name = name if name.endswith("__") else name.removesuffix("_")
+    if func.namespace == "aten" and name in _translations:
+        return functools.partial(_translate, _translations[name])
+    for kind, names in _LIBRARY_OPS.items():
+        if name in names:
+            raise UnsupportedError(f"{kind} stays with the vendor's library")
+    raise UnsupportedError("no skeleton takes this op")

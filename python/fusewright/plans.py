@@ -1,0 +1,63 @@
+"""A compiled plan, as the C library describes it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusewright import _native
+from fusewright.capture.records import Capture
+from fusewright.graph import DTYPE_NAMES
+from fusewright.layouts import Size, linear
+from fusewright.targets import preload_nvrtc
+
+import torch
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class Kernel(NamedTuple):
+    """One generated kernel, and the ATen ops that it does."""
+
+    name: str
+    ops: list[str]
+    source: str
+    # More than one if the kernel splits long rows among blocks.
+    launches: int
+    # The compiler's account of registers and spills.
+    notes: str
+
+
+class Buffer(NamedTuple):
+    kind: str
+    dtype: torch.dtype | None
+    elements: Size
+    read_by_kernel: bool
+
+
+class Plan:
+    def __init__(
+        self, capture: Capture, batch: int, inspected: tuple[int, int, int] | None = None
+    ) -> None:
+        """With `inspected`, a Gpu or zeros for the CPU, the plan is compiled but cannot run."""
+        gpu = capture.device.index if capture.device.type == "cuda" else -1
+        if gpu >= 0 or (inspected and inspected[0]):
+            preload_nvrtc()
+        self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
+            capture.text, gpu, batch, inspected
+        )
+        self.kernels = [
+            Kernel(name, [capture.op_names[origin] for origin in sorted(origins)], *rest)
+            for name, origins, *rest in kernels
+        ]
+        # The buffers of each external step's operands, and of its results.
+        self.externals: list[tuple[list[int], list[int]]] = externals
+        self.buffers = [
+            Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), read_by_kernel)
+            for kind, dtype, (fixed, per_batch), read_by_kernel in buffers
+        ]
+        self.outputs: list[int] = outputs
+        self.workspace_bytes = linear(workspace[1], workspace[0])
+        self.compiled_count: int = compiled
+
+    def serves(self, batch: int) -> bool:
+        return _native.serves(self.handle, batch)

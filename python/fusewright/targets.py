@@ -1,0 +1,52 @@
+"""The GPUs that kernels are planned for, and where NVRTC is."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fusewright import _native
+
+
+class Gpu(NamedTuple):
+    architecture: int
+    multiprocessors: int
+    threads_per_multiprocessor: int
+
+    @staticmethod
+    def of(device: torch.device) -> Gpu:
+        card = torch.cuda.get_device_properties(device)
+        return Gpu(
+            10 * card.major + card.minor,
+            card.multi_processor_count,
+            card.max_threads_per_multi_processor,
+        )
+
+
+# An A100, an H100 SXM, a B200 and an RTX 5090.
+TARGETS = {
+    "sm_80": Gpu(80, 108, 2048),
+    "sm_90": Gpu(90, 132, 2048),
+    "sm_100": Gpu(100, 148, 2048),
+    "sm_120": Gpu(120, 170, 1536),
+}
+
+
+@functools.cache
+def preload_nvrtc() -> None:
+    """Loads the NVRTC of NVIDIA's wheel, unless the library finds one by itself."""
+    with contextlib.suppress(RuntimeError):
+        _native.locate("nvrtc")
+        return
+    package = importlib.util.find_spec("nvidia")
+    for folder in (package and package.submodule_search_locations) or ():
+        for pattern in ("*/lib/libnvrtc-builtins.so.*", "*/lib/libnvrtc.so.*"):
+            for path in sorted(Path(folder).glob(pattern)):
+                with contextlib.suppress(OSError):
+                    ctypes.CDLL(str(path))

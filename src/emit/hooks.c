@@ -1,0 +1,324 @@
+#include "emit/hooks.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/integer.h"
+
+/* The stream that kernels/cpu/cpu_draws.h fills runs of. */
+enum { CPU_DRAW_THREADS = 8 };
+
+typedef struct emitter {
+    fw_arena *arena;
+    fw_text *out;
+    const fw_program *program;
+    const fw_usage *usage;
+    const fw_hook_options *options;
+    fw_operands operands;
+} emitter;
+
+static const char *const level_names[] = {"ROW", "ELEMENT"};
+static const char *const slot_names[] = {"at.r", "at.e"};
+
+static const char *dtype_name(fw_dtype dtype) { return fw_dtypes[dtype].name; }
+
+static const char *index_text(const emitter *in, int index) {
+    return fw_emit_index(in->arena, in->program, &in->options->lanes, index);
+}
+
+bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index) {
+    const fw_node *buffer = fw_node_at(program->graph, node);
+    int64_t bytes = fw_min(lanes->period * fw_dtypes[buffer->dtype].bytes, FW_VECTOR_BYTES);
+    fw_stride stride;
+    return lanes->period > 1 && fw_lane_stride(program, lanes, index, &stride) &&
+           fw_size_is(stride.step, 1) && stride.alignment % lanes->period == 0 &&
+           (buffer->op != FW_INPUT || buffer->attributes.alignment % bytes == 0);
+}
+
+int64_t fw_sibling_gap(const fw_program *program, const fw_value *draw) {
+    const fw_attributes *stream = &fw_node_at(program->graph, draw->node)->attributes;
+    const fw_index *index = fw_index_at(&program->indexes, draw->index);
+    fw_size columns = program->indexes.columns;
+    if (draw->dtype != FW_F32 || stream->width != 1 || columns.per_batch ||
+        stream->threads % columns.fixed || !fw_size_is(index->offset, 0) ||
+        index->term_count != 1 + (columns.fixed > 1))
+        return 0;
+    /* The index must be row * columns + column. */
+    for (int i = 0; i < index->term_count; i++) {
+        const fw_term *term = &index->terms[i];
+        if (term->source >= 0 || !fw_size_is(term->divisor, 1) ||
+            fw_term_wraps(&program->indexes, term) ||
+            !fw_size_is(term->scale, term->source == FW_ROW ? columns.fixed : 1))
+            return 0;
+    }
+    return stream->threads / columns.fixed;
+}
+
+/* Whether the skeleton fetches the value into the tile before the hook runs. */
+static bool is_staged(const emitter *in, const fw_value *value) {
+    if (in->options->on_gpu)
+        return value->kind == FW_VALUE_LOAD;
+    if (value->kind != FW_VALUE_DRAW || value->dtype != FW_F32)
+        return false;
+    const fw_attributes *stream = &fw_node_at(in->program->graph, value->node)->attributes;
+    fw_stride stride;
+    return stream->width == 1 && stream->threads == CPU_DRAW_THREADS &&
+           fw_lane_stride(in->program, &in->options->lanes, value->index, &stride) &&
+           fw_size_is(stride.step, 1);
+}
+
+static void emit_types(const emitter *in) {
+    bool dtypes[FW_DTYPE_COUNT] = {false}, calls[FW_OP_COUNT][FW_DTYPE_COUNT] = {{false}};
+    for (int i = 0; i < in->program->values.count; i++) {
+        const fw_value *value = fw_value_at(in->program, i);
+        dtypes[fw_dtypes[value->dtype].held_as] = true;
+        calls[value->op][value->dtype] = true;
+    }
+    for (int op = 0; op < FW_OP_COUNT; op++)
+        for (int dtype = FW_F32; dtype <= FW_F64; dtype++)
+            if (calls[op][dtype] && fw_ops[op].class == FW_CLASS_LIBRARY)
+                fw_append(in->out, "FW_USE_MATH_%d(%s%s, %s)\n", fw_ops[op].arity, fw_ops[op].name,
+                          dtype == FW_F32 ? "f" : "", dtype_name(dtype));
+    for (int dtype = 0; dtype < FW_DTYPE_COUNT; dtype++) {
+        if (!dtypes[dtype])
+            continue;
+        fw_append(in->out, "#define FW_T %s\n#include \"%s.h\"\n#undef FW_T\n", dtype_name(dtype),
+                  fw_dtypes[dtype].floating ? "floating" : "integer");
+        if (calls[FW_UNIFORM][dtype] || calls[FW_NORMAL][dtype])
+            fw_append(in->out, "#include \"draws_%s.h\"\n", dtype_name(dtype));
+    }
+}
+
+static void emit_arguments(emitter *in) {
+    const fw_program *program = in->program;
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        if (value->kind == FW_VALUE_LOAD)
+            fw_ints_include(in->arena, &in->operands.buffers, value->node);
+        if (value->kind == FW_VALUE_DRAW)
+            fw_ints_include(in->arena, &in->operands.draws, value->node);
+    }
+    for (int i = 0; i < program->stores.count; i++)
+        fw_ints_include(in->arena, &in->operands.buffers, program->stores.items[i].node);
+    fw_append(in->out, "\ntypedef struct fw_arguments {\n    FW_LAUNCH_ARGUMENTS\n");
+    for (int i = 0; i < in->operands.buffers.count; i++)
+        fw_append(in->out, "    fw_stored_%s *buffer%d;\n",
+                  dtype_name(fw_node_at(program->graph, in->operands.buffers.items[i])->dtype), i);
+    for (int i = 0; i < in->operands.draws.count; i++)
+        fw_append(in->out, "    fw_stream stream%d;\n", i);
+    fw_append(in->out, "} fw_arguments;\n#define FW_STREAMS(X)");
+    for (int i = 0; i < in->operands.draws.count; i++)
+        fw_append(in->out, " X(stream%d)", i);
+    fw_append(in->out, "\n");
+}
+
+static void emit_field(const emitter *in, const char *type, const char *name, int number,
+                       bool per_element) {
+    fw_append(in->out, "    fw_%s %s%d[FW_TILE_%sS];\n", type, name, number,
+              level_names[per_element]);
+}
+
+static void emit_tile(const emitter *in) {
+    const fw_program *program = in->program;
+    fw_append(in->out, "\ntypedef struct fw_tile {\n");
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        if (in->usage->values[i].kept || is_staged(in, value))
+            emit_field(in, dtype_name(value->dtype), "v", i, value->per_element);
+    }
+    for (int i = 0; i < in->usage->reducers.count; i++) {
+        const fw_reducer *reducer = &in->usage->reducers.items[i];
+        emit_field(in, dtype_name(fw_value_at(program, reducer->operand)->dtype), "term", i, true);
+        emit_field(in, reducer->name, "state", i, false);
+    }
+    for (int i = 0; i < program->stores.count; i++) {
+        const fw_store *store = &program->stores.items[i];
+        emit_field(in, dtype_name(fw_value_at(program, store->value)->dtype), "out", i,
+                   store->per_element);
+    }
+    fw_append(in->out, "} fw_tile;\n#define FW_REDUCERS(X)");
+    for (int i = 0; i < in->usage->reducers.count; i++)
+        fw_append(in->out, " X(%d, %d, fw_%s)", in->usage->reducers.items[i].phase, i,
+                  in->usage->reducers.items[i].name);
+    fw_append(in->out, "\n\n");
+}
+
+static void emit_offset(const emitter *in, const char *field, int number, int index) {
+    fw_append(in->out,
+              "FW_INLINE fw_index offset_of_%s%d(const fw_arguments *a, fw_place at) "
+              "{ return %s; }\n",
+              field, number, index_text(in, index));
+}
+
+static void list_access(const emitter *in, fw_text *list, int phase, const char *field, int node,
+                        int index) {
+    fw_append(list, " X(%d, %s, %s, buffer%d, %d)", phase, field,
+              dtype_name(fw_node_at(in->program->graph, node)->dtype),
+              fw_ints_find(&in->operands.buffers, node),
+              in->options->on_gpu &&
+                  fw_is_vector_access(in->program, &in->options->lanes, node, index));
+}
+
+static void emit_staged(const emitter *in, bool per_element) {
+    fw_text list = fw_text_new(in->arena);
+    for (int i = 0; i < in->program->values.count; i++) {
+        const fw_value *value = fw_value_at(in->program, i);
+        if (value->per_element != per_element || !is_staged(in, value))
+            continue;
+        emit_offset(in, "v", i, value->index);
+        for (int phase = 0; phase < in->program->phase_count; phase++) {
+            if (!(in->usage->values[i].computed >> phase & 1))
+                continue;
+            if (value->kind == FW_VALUE_LOAD)
+                list_access(in, &list, phase, fw_format(in->arena, "v%d", i), value->node,
+                            value->index);
+            else
+                fw_append(&list, " X(%d, v%d, %s, stream%d)", phase, i, fw_ops[value->op].name,
+                          fw_ints_find(&in->operands.draws, value->node));
+        }
+    }
+    fw_append(in->out, "#define FW_%s_%s(X)%s\n", level_names[per_element],
+              in->options->on_gpu ? "LOADS" : "DRAWS", list.bytes);
+}
+
+static void emit_stores(const emitter *in, bool per_element) {
+    fw_text list = fw_text_new(in->arena);
+    for (int i = 0; i < in->program->stores.count; i++) {
+        const fw_store *store = &in->program->stores.items[i];
+        if (store->per_element != per_element)
+            continue;
+        emit_offset(in, "out", i, store->index);
+        list_access(in, &list, fw_store_phase(in->program, store), fw_format(in->arena, "out%d", i),
+                    store->node, store->index);
+    }
+    fw_append(in->out, "#define FW_%s_STORES(X)%s\n", level_names[per_element], list.bytes);
+}
+
+/* How the hook of one phase and level names a value. */
+static const char *name_of(const emitter *in, int number, int phase, bool per_element) {
+    const fw_value *value = fw_value_at(in->program, number);
+    if (value->kind == FW_VALUE_CONSTANT)
+        return fw_emit_constant(in->arena, value);
+    if (value->per_element == per_element && in->usage->values[number].computed >> phase & 1 &&
+        !is_staged(in, value))
+        return fw_format(in->arena, "v%d", number);
+    return fw_format(in->arena, "tile->v%d[%s]", number, slot_names[value->per_element]);
+}
+
+static const char *draw_text(const emitter *in, const fw_value *draw) {
+    const fw_attributes *layout = &fw_node_at(in->program->graph, draw->node)->attributes;
+    const char *spot;
+    fw_stride stride;
+    if (in->options->sibling_gap && fw_sibling_gap(in->program, draw) == in->options->sibling_gap) {
+        const char *first = in->options->lanes.variable == FW_ROW
+                                ? "(at.first_row + at.lane) * FW_COLUMNS + at.column"
+                                : "at.first_row * FW_COLUMNS + at.column + at.lane";
+        spot = fw_format(in->arena, "fw_sibling_spot(%s, %" PRId64 ", at.group)", first,
+                         layout->threads);
+    } else {
+        const char *element = index_text(in, draw->index);
+        const fw_lanes *lanes = &in->options->lanes;
+        /* Told that the lanes start aligned, the compiler finds that they share a block. */
+        if (in->options->on_gpu && fw_lane_stride(in->program, lanes, draw->index, &stride) &&
+            fw_size_is(stride.step, 1) && stride.alignment % lanes->period == 0)
+            element = fw_format(in->arena, "(%s - at.lane) / FW_VECTOR * FW_VECTOR + at.lane",
+                                element);
+        spot = fw_format(in->arena, "fw_spot_of(%s, %" PRId64 ", %" PRId64 ", %d)", element,
+                         layout->width, layout->threads,
+                         FW_VECTOR_BYTES / fw_dtypes[draw->dtype].bytes);
+    }
+    return fw_format(in->arena, "fw_%s_%s(a->stream%d, %s)", fw_ops[draw->op].name,
+                     dtype_name(draw->dtype), fw_ints_find(&in->operands.draws, draw->node), spot);
+}
+
+static const char *value_text(const emitter *in, int number, int phase) {
+    const fw_value *value = fw_value_at(in->program, number);
+    switch (value->kind) {
+    case FW_VALUE_INDEX: {
+        const fw_index *index = fw_index_at(&in->program->indexes, value->index);
+        return index->term_count ? index_text(in, value->index)
+                                 : fw_emit_size(in->arena, index->offset, "fw_i64");
+    }
+    case FW_VALUE_INSIDE:
+        return fw_format(in->arena, "fw_inside(%s, %s)", index_text(in, value->index),
+                         fw_emit_size(in->arena, value->extent, "fw_index"));
+    case FW_VALUE_LOAD:
+        return fw_format(in->arena, "fw_widen_%s(a->buffer%d[%s])", dtype_name(value->dtype),
+                         fw_ints_find(&in->operands.buffers, value->node),
+                         index_text(in, value->index));
+    case FW_VALUE_DRAW:
+        return draw_text(in, value);
+    case FW_VALUE_REDUCE: {
+        int reducer = in->usage->values[number].reducer;
+        fw_dtype dtype = fw_value_at(in->program, value->operands[0])->dtype;
+        return fw_format(in->arena, "fw_%s_%s(tile->state%d[at.r])",
+                         in->usage->reducers.items[reducer].name,
+                         strchr(fw_op_form(value->op, dtype), ' ') + 1, reducer);
+    }
+    default: {
+        const char *operands[3];
+        for (int i = 0; i < value->operand_count; i++)
+            operands[i] = name_of(in, value->operands[i], phase, value->per_element);
+        return fw_emit_apply(in->arena, in->program, value, operands);
+    }
+    }
+}
+
+static void emit_phase(const emitter *in, int phase, bool per_element) {
+    const fw_program *program = in->program;
+    const char *slot = slot_names[per_element];
+    fw_text body = fw_text_new(in->arena);
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        const fw_value_usage *use = &in->usage->values[i];
+        if (value->per_element != per_element || !(use->computed >> phase & 1) ||
+            is_staged(in, value))
+            continue;
+        fw_append(&body, "        const fw_%s v%d = %s;\n", dtype_name(value->dtype), i,
+                  value_text(in, i, phase));
+        if (use->kept)
+            fw_append(&body, "        tile->v%d[%s] = v%d;\n", i, slot, i);
+    }
+    for (int i = 0; per_element && i < in->usage->reducers.count; i++)
+        if (in->usage->reducers.items[i].phase == phase)
+            fw_append(&body, "        tile->term%d[at.e] = %s;\n", i,
+                      name_of(in, in->usage->reducers.items[i].operand, phase, true));
+    for (int i = 0; i < program->stores.count; i++) {
+        const fw_store *store = &program->stores.items[i];
+        if (store->per_element == per_element && fw_store_phase(program, store) == phase)
+            fw_append(&body, "        tile->out%d[%s] = %s;\n", i, slot,
+                      name_of(in, fw_stored_value(program, store), phase, per_element));
+    }
+    if (body.length)
+        fw_append(in->out, "    if (phase == %d) {\n%s    }\n", phase, body.bytes);
+}
+
+static void emit_level(const emitter *in, bool per_element) {
+    emit_staged(in, per_element);
+    emit_stores(in, per_element);
+    fw_append(in->out,
+              "FW_INLINE void fw_map_%s(int phase, const fw_arguments *a, fw_tile *tile, "
+              "fw_place at) {\n",
+              per_element ? "element" : "row");
+    for (int phase = 0; phase < in->program->phase_count; phase++)
+        emit_phase(in, phase, per_element);
+    fw_append(in->out, "}\n\n");
+}
+
+fw_operands fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
+                          const fw_hook_options *options) {
+    emitter in = {source->arena, source, program, usage, options, {{0}, {0}}};
+    fw_append(source, "#define FW_ROWS (%s)\n#define FW_COLUMNS (%s)\n#define FW_PHASES(X)",
+              fw_emit_size(in.arena, program->indexes.rows, "fw_index"),
+              fw_emit_size(in.arena, program->indexes.columns, "fw_index"));
+    for (int phase = 0; phase < program->phase_count; phase++)
+        fw_append(source, " X(%d)", phase);
+    fw_append(source, "\n#define FW_LAST_PHASE %d\n#define FW_SWEEPS %d\n",
+              program->phase_count - 1, usage->sweep_count);
+    emit_types(&in);
+    emit_arguments(&in);
+    emit_tile(&in);
+    emit_level(&in, false);
+    emit_level(&in, true);
+    return in.operands;
+}

@@ -1,0 +1,84 @@
+#include "graph/graph.h"
+
+#include <string.h>
+
+fw_graph *fw_graph_new(fw_arena *arena) {
+    fw_graph *graph = FW_NEW(arena, fw_graph, 1);
+    graph->arena = arena;
+    graph->interned.arena = arena;
+    graph->batches = (fw_batches){1, FW_MAX_ELEMENTS};
+    return graph;
+}
+
+/* Nodes that stand for a buffer or an effect stay apart from their equals. */
+static bool has_identity(fw_op op) {
+    return op == FW_INPUT || op == FW_COPY || op == FW_WRITE || fw_is_draw(op) ||
+           fw_ops[op].class == FW_CLASS_HOST;
+}
+
+typedef struct node_key {
+    int op, dtype, operands[4];
+    fw_shape shape;
+    fw_attributes attributes;
+} node_key;
+
+int fw_graph_add(fw_graph *graph, fw_node node) {
+    if (graph->nodes.count >= FW_MAX_NODES)
+        fw_throw(FW_INVALID, "the graph exceeds the limit of %d nodes", FW_MAX_NODES);
+    fw_verify_node(graph, &node);
+    int number = graph->nodes.count;
+    size_t operand_bytes = (size_t)node.operand_count * sizeof(int);
+    node.operands = fw_duplicate(graph->arena, node.operands, operand_bytes);
+    if (!has_identity(node.op)) {
+        node_key key = {node.op, node.dtype, {0}, node.shape, node.attributes};
+        memcpy(key.operands, node.operands, operand_bytes);
+        int equal = fw_table_find(&graph->interned, &key, sizeof key);
+        if (equal >= 0)
+            return equal;
+        fw_table_add(&graph->interned, &key, sizeof key, number);
+    }
+    if (node.op == FW_INPUT)
+        FW_PUSH(graph->arena, graph->inputs, number);
+    FW_PUSH(graph->arena, graph->nodes, node);
+    return number;
+}
+
+void fw_graph_add_output(fw_graph *graph, int node) {
+    fw_op op = fw_node_at(graph, node)->op;
+    if (op == FW_SEED || op == FW_EXTERNAL || op == FW_WRITE)
+        fw_throw(FW_INVALID, "%s has no value to output", fw_ops[op].name);
+    FW_PUSH(graph->arena, graph->outputs, node);
+}
+
+fw_size fw_shape_elements(const fw_shape *shape) {
+    fw_size elements = fw_fixed(1);
+    for (int axis = 0; axis < shape->rank; axis++)
+        elements = fw_size_multiply(elements, shape->extents[axis]);
+    return elements;
+}
+
+bool fw_shape_equal(const fw_shape *a, const fw_shape *b) {
+    return a->rank == b->rank &&
+           memcmp(a->extents, b->extents, (size_t)a->rank * sizeof(fw_size)) == 0;
+}
+
+void fw_shape_strides(const fw_shape *shape, fw_size strides[FW_MAX_RANK]) {
+    fw_size stride = fw_fixed(1);
+    for (int64_t axis = shape->rank - 1; axis >= 0; axis--) {
+        strides[axis] = stride;
+        stride = fw_size_multiply(stride, shape->extents[axis]);
+    }
+}
+
+fw_size fw_node_elements(const fw_graph *graph, int node) {
+    return fw_shape_elements(&fw_node_at(graph, node)->shape);
+}
+
+fw_size fw_reduced_length(const fw_graph *graph, const fw_node *reduction) {
+    const fw_shape *shape = &fw_node_at(graph, reduction->operands[0])->shape;
+    fw_size length = fw_fixed(1);
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (reduction->attributes.axes >> axis & 1)
+            length = fw_size_multiply(length, shape->extents[axis]);
+    return length;
+}

@@ -1,0 +1,79 @@
+/* The graph: immutable, interned nodes in one array, operands before users.
+ *
+ * Every node is a dense row-major array. All layouts are `view` nodes. */
+#ifndef FW_GRAPH_GRAPH_H
+#define FW_GRAPH_GRAPH_H
+
+#include "base/hash.h"
+#include "base/text.h"
+#include "graph/ops.h"
+#include "graph/size.h"
+
+enum { FW_MAX_RANK = 8, FW_MAX_NODES = 1 << 18, FW_NO_ORIGIN = -1 };
+
+/* The widest access that a kernel makes, and so the most alignment that matters. */
+enum { FW_VECTOR_BYTES = 16 };
+
+typedef struct fw_shape {
+    int64_t rank;
+    fw_size extents[FW_MAX_RANK];
+} fw_shape;
+
+/* Fields that an op does not use are zero. There is no padding, since nodes intern as bytes. */
+typedef struct fw_attributes {
+    fw_size strides[FW_MAX_RANK]; /* view, write */
+    fw_size starts[FW_MAX_RANK];  /* insert */
+    fw_size offset;               /* view, write; the value of a size */
+    union {
+        int64_t integer;
+        double real;
+    } value;           /* constant */
+    int64_t axes;      /* reduction: one bit an axis of the operand */
+    int64_t alignment; /* input: bytes */
+    /* A draw's place in the Philox stream: `width` neighbours go to one of `threads` counters in
+     * turn. */
+    int64_t width, threads;
+} fw_attributes;
+
+typedef struct fw_node {
+    fw_op op;
+    fw_dtype dtype;
+    fw_shape shape;
+    fw_attributes attributes;
+    int operand_count;
+    int origin; /* the host's number for the op that this node came from */
+    const int *operands;
+} fw_node;
+
+struct fw_graph {
+    fw_arena *arena;
+    FW_LIST(fw_node) nodes;
+    fw_ints inputs, outputs;
+    fw_batches batches; /* those at which every view is in bounds and no tensor is too large */
+    fw_table interned;
+};
+
+fw_graph *fw_graph_new(fw_arena *arena);
+/* Verifies the node and returns its number, which is an equal node's if there is one. */
+int fw_graph_add(fw_graph *graph, fw_node node);
+void fw_graph_add_output(fw_graph *graph, int node);
+
+static inline const fw_node *fw_node_at(const fw_graph *graph, int node) {
+    return &graph->nodes.items[node];
+}
+
+fw_size fw_shape_elements(const fw_shape *shape);
+bool fw_shape_equal(const fw_shape *a, const fw_shape *b);
+void fw_shape_strides(const fw_shape *shape, fw_size strides[FW_MAX_RANK]);
+fw_size fw_node_elements(const fw_graph *graph, int node);
+/* How many elements a reduction combines into each result. */
+fw_size fw_reduced_length(const fw_graph *graph, const fw_node *reduction);
+
+/* Throws unless the node is well formed. Narrows graph->batches to where it is. */
+void fw_verify_node(fw_graph *graph, const fw_node *node);
+
+/* The text form. Both throw. */
+fw_graph *fw_graph_read(fw_arena *arena, const char *text, size_t length);
+void fw_graph_write(const fw_graph *graph, fw_text *text);
+
+#endif

@@ -1,0 +1,78 @@
+/* The tables of ops and dtypes. */
+#ifndef FW_GRAPH_OPS_H
+#define FW_GRAPH_OPS_H
+
+#include <stdbool.h>
+
+typedef enum fw_dtype {
+    FW_BOOL,
+    FW_U8,
+    FW_I8,
+    FW_I16,
+    FW_I32,
+    FW_I64,
+    FW_F16,
+    FW_BF16,
+    FW_F32,
+    FW_F64,
+    FW_OPAQUE, /* only the host can read it */
+    FW_DTYPE_COUNT
+} fw_dtype;
+
+typedef struct fw_dtype_info {
+    const char *name;
+    int bytes;
+    bool floating;
+    fw_dtype held_as; /* a kernel holds a half in a float */
+    int dlpack_code;
+} fw_dtype_info;
+
+extern const fw_dtype_info fw_dtypes[FW_DTYPE_COUNT];
+
+typedef enum fw_op {
+#define FW_OP(identifier, ...) FW_##identifier,
+#include "graph/ops.def"
+#undef FW_OP
+    FW_OP_COUNT
+} fw_op;
+
+typedef enum fw_op_class {
+    FW_CLASS_SOURCE,
+    FW_CLASS_LAYOUT,
+    FW_CLASS_HOST,
+    FW_CLASS_DRAW,
+    FW_CLASS_POINTWISE,
+    FW_CLASS_LIBRARY,
+    FW_CLASS_REDUCE
+} fw_op_class;
+
+typedef enum fw_dtype_rule {
+    FW_RULE_STATED,  /* the node says */
+    FW_RULE_SAME,    /* operands and result agree */
+    FW_RULE_COMPARE, /* operands agree; the result is bool */
+    FW_RULE_SELECT,  /* a bool, then two operands of the result's dtype */
+    FW_RULE_POSITION /* the result is i64 */
+} fw_dtype_rule;
+
+typedef struct fw_op_info {
+    const char *name;
+    fw_op_class class;
+    int arity; /* -1: any */
+    fw_dtype_rule rule;
+    const char *floating_form, *integer_form;
+} fw_op_info;
+
+extern const fw_op_info fw_ops[FW_OP_COUNT];
+
+static inline bool fw_is_pointwise(fw_op op) {
+    return fw_ops[op].class == FW_CLASS_POINTWISE || fw_ops[op].class == FW_CLASS_LIBRARY;
+}
+static inline bool fw_is_reduce(fw_op op) { return fw_ops[op].class == FW_CLASS_REDUCE; }
+static inline bool fw_is_draw(fw_op op) { return fw_ops[op].class == FW_CLASS_DRAW; }
+
+/* The op's form for operands of `dtype`, or NULL if it has none. */
+static inline const char *fw_op_form(fw_op op, fw_dtype dtype) {
+    return fw_dtypes[dtype].floating ? fw_ops[op].floating_form : fw_ops[op].integer_form;
+}
+
+#endif

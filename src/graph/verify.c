@@ -1,0 +1,171 @@
+/* The rules that every node obeys, checked as it enters a graph. */
+#include "base/integer.h"
+#include "graph/graph.h"
+
+static void require(bool holds, const fw_node *node, const char *complaint) {
+    if (!holds)
+        fw_throw(FW_INVALID, "%s: %s", fw_ops[node->op].name, complaint);
+}
+
+static void require_at_most(fw_graph *graph, const fw_node *node, fw_size value, fw_size bound,
+                            const char *complaint) {
+    int64_t fixed = bound.fixed - value.fixed, slope = bound.per_batch - value.per_batch;
+    fw_batches *batches = &graph->batches;
+    if (slope > 0)
+        batches->low = fw_max(batches->low, fw_ceil_divide(-fixed, slope));
+    else if (slope < 0)
+        batches->high = fw_min(batches->high, fw_floor_divide(fixed, -slope));
+    require(batches->low <= batches->high && (slope || fixed >= 0), node, complaint);
+}
+
+static bool is_monomial(fw_size size) { return !size.fixed || !size.per_batch; }
+
+static const fw_node *operand(const fw_graph *graph, const fw_node *node, int position) {
+    return fw_node_at(graph, node->operands[position]);
+}
+
+static void verify_shape(fw_graph *graph, const fw_node *node) {
+    require(node->shape.rank <= FW_MAX_RANK, node, "the rank exceeds 8");
+    for (int axis = 0; axis < node->shape.rank; axis++) {
+        fw_size extent = node->shape.extents[axis];
+        require(extent.fixed >= 0 && extent.per_batch >= 0 && is_monomial(extent), node,
+                "an extent must be a count or a multiple of the batch size");
+    }
+    require_at_most(graph, node, fw_shape_elements(&node->shape), fw_fixed(FW_MAX_ELEMENTS),
+                    "too many elements");
+}
+
+static void verify_operands(const fw_graph *graph, const fw_node *node) {
+    int arity = fw_ops[node->op].arity;
+    require(arity < 0 || node->operand_count == arity, node, "wrong number of operands");
+    for (int i = 0; i < node->operand_count; i++) {
+        require(node->operands[i] >= 0 && node->operands[i] < graph->nodes.count, node,
+                "an operand must come before its user");
+        const fw_node *used = operand(graph, node, i);
+        require((used->op == FW_SEED) == fw_is_draw(node->op), node,
+                "a seed is the operand of draws alone");
+        require((used->op == FW_EXTERNAL) == (node->op == FW_RESULT), node,
+                "an external node is the operand of results alone");
+        require(used->op != FW_WRITE, node, "a write has no value");
+        require(used->dtype != FW_OPAQUE || fw_ops[node->op].class == FW_CLASS_HOST ||
+                    fw_is_draw(node->op),
+                node, "only the host can read an opaque value");
+    }
+}
+
+static void verify_dtypes(const fw_graph *graph, const fw_node *node) {
+    const fw_op_info *info = &fw_ops[node->op];
+    require(node->dtype != FW_OPAQUE || node->op == FW_INPUT || info->class == FW_CLASS_HOST, node,
+            "only the host can make an opaque value");
+    if (info->rule == FW_RULE_STATED)
+        return;
+    int first = info->rule == FW_RULE_SELECT;
+    fw_dtype common = operand(graph, node, first)->dtype;
+    for (int i = 0; i < node->operand_count; i++)
+        require(operand(graph, node, i)->dtype == (i < first ? FW_BOOL : common), node,
+                "the operands' dtypes disagree");
+    fw_dtype result = info->rule == FW_RULE_COMPARE    ? FW_BOOL
+                      : info->rule == FW_RULE_POSITION ? FW_I64
+                                                       : common;
+    require(node->dtype == result, node, "wrong result dtype");
+    if (info->class != FW_CLASS_LAYOUT && node->op != FW_WHERE)
+        require(fw_dtypes[common].held_as == common && fw_op_form(node->op, common), node,
+                "not defined for this dtype (cast half precision to f32 first)");
+}
+
+/* The elements that the node's shape, strides and offset address must lie in `viewed`. */
+static void verify_window(fw_graph *graph, const fw_node *node, const fw_node *viewed) {
+    if (fw_size_is(fw_shape_elements(&node->shape), 0))
+        return;
+    fw_size lowest = node->attributes.offset, highest = lowest;
+    for (int axis = 0; axis < node->shape.rank; axis++) {
+        fw_size stride = node->attributes.strides[axis];
+        require(is_monomial(stride), node, "a stride must be a count or a multiple of the batch");
+        fw_size *end = stride.fixed + stride.per_batch < 0 ? &lowest : &highest;
+        fw_size last = fw_size_add(node->shape.extents[axis], fw_fixed(-1));
+        *end = fw_size_add(*end, fw_size_multiply(stride, last));
+    }
+    require_at_most(graph, node, fw_fixed(0), lowest, "reaches before its operand");
+    require_at_most(graph, node, fw_size_add(highest, fw_fixed(1)),
+                    fw_shape_elements(&viewed->shape), "reaches past its operand");
+}
+
+static void verify_insert(fw_graph *graph, const fw_node *node) {
+    const fw_shape *piece = &operand(graph, node, 1)->shape;
+    require(fw_shape_equal(&node->shape, &operand(graph, node, 0)->shape) &&
+                piece->rank == node->shape.rank,
+            node, "the shapes disagree");
+    for (int axis = 0; axis < piece->rank; axis++) {
+        fw_size start = node->attributes.starts[axis];
+        require_at_most(graph, node, fw_fixed(0), start, "starts before its base");
+        require_at_most(graph, node, fw_size_add(start, piece->extents[axis]),
+                        node->shape.extents[axis], "ends past its base");
+    }
+}
+
+static void verify_reduction(const fw_graph *graph, const fw_node *node) {
+    const fw_shape *whole = &operand(graph, node, 0)->shape;
+    int64_t axes = node->attributes.axes;
+    require(axes >= 0 && axes >> whole->rank == 0, node, "an axis is out of range");
+    fw_shape kept = {0};
+    for (int axis = 0; axis < whole->rank; axis++)
+        if (!(axes >> axis & 1))
+            kept.extents[kept.rank++] = whole->extents[axis];
+    require(fw_shape_equal(&kept, &node->shape), node, "the shape is not that of the kept axes");
+    bool picks = node->op == FW_AMAX || node->op == FW_AMIN || node->op == FW_ARGMAX ||
+                 node->op == FW_ARGMIN;
+    require(!picks || !fw_size_is(fw_reduced_length(graph, node), 0), node,
+            "cannot reduce an axis of length 0");
+}
+
+static void verify_draw(const fw_node *node) {
+    int64_t width = node->attributes.width, threads = node->attributes.threads;
+    require(node->dtype == FW_F32 || node->dtype == FW_F64, node, "draws are f32 or f64");
+    require(width == 1 || width == 2 || width == 4 || width == 8, node, "width is 1, 2, 4 or 8");
+    require(threads >= 1 && threads <= INT32_MAX, node, "threads is out of range");
+}
+
+void fw_verify_node(fw_graph *graph, const fw_node *node) {
+    verify_shape(graph, node);
+    verify_operands(graph, node);
+    verify_dtypes(graph, node);
+    int64_t alignment = node->attributes.alignment;
+    switch (node->op) {
+    case FW_INPUT:
+        require(alignment > 0 && FW_VECTOR_BYTES % alignment == 0 &&
+                    alignment >= fw_dtypes[node->dtype].bytes,
+                node, "the alignment is a power of two from the element's size to 16");
+        return;
+    case FW_CONSTANT:
+        require(node->shape.rank == 0, node, "must have rank 0");
+        return;
+    case FW_SIZE:
+    case FW_IOTA:
+        require(node->dtype == FW_I64, node, "must be i64");
+        return;
+    case FW_WRITE:
+        require(operand(graph, node, 0)->op == FW_INPUT, node, "the target must be an input");
+        require(fw_shape_equal(&node->shape, &operand(graph, node, 1)->shape), node,
+                "the shape is not the value's");
+        verify_window(graph, node, operand(graph, node, 0));
+        return;
+    case FW_VIEW:
+        verify_window(graph, node, operand(graph, node, 0));
+        return;
+    case FW_INSERT:
+        verify_insert(graph, node);
+        return;
+    default:
+        break;
+    }
+    if (fw_is_draw(node->op))
+        verify_draw(node);
+    if (fw_is_reduce(node->op))
+        verify_reduction(graph, node);
+    if (fw_is_pointwise(node->op) || node->op == FW_COPY)
+        for (int i = 0; i < node->operand_count; i++) {
+            const fw_shape *shape = &operand(graph, node, i)->shape;
+            require(shape->rank == 0 || fw_shape_equal(shape, &node->shape), node,
+                    "an operand must have the result's shape or rank 0");
+        }
+}

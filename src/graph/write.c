@@ -1,0 +1,67 @@
+/* Prints a graph in the text form (docs/graph.md). */
+#include <inttypes.h>
+
+#include "graph/graph.h"
+
+static void write_size(fw_text *text, fw_size size) {
+    if (size.per_batch)
+        fw_append(text, "%" PRId64 "b", size.per_batch);
+    if (size.fixed || !size.per_batch)
+        fw_append(text, size.per_batch ? "%+" PRId64 : "%" PRId64, size.fixed);
+}
+
+static void write_sizes(fw_text *text, const char *prefix, const fw_size *sizes, int64_t count) {
+    fw_append(text, "%s[", prefix);
+    for (int i = 0; i < count; i++) {
+        fw_append(text, "%s", i ? "," : "");
+        write_size(text, sizes[i]);
+    }
+    fw_append(text, "]");
+}
+
+static void write_attributes(fw_text *text, const fw_node *node) {
+    const fw_attributes *attributes = &node->attributes;
+    if (node->op == FW_INPUT) {
+        fw_append(text, " align=%" PRId64, attributes->alignment);
+    } else if (node->op == FW_CONSTANT && fw_dtypes[node->dtype].floating) {
+        fw_append(text, " value=%.17g", attributes->value.real);
+    } else if (node->op == FW_CONSTANT) {
+        fw_append(text, " value=%" PRId64, attributes->value.integer);
+    } else if (node->op == FW_SIZE) {
+        fw_append(text, " value=");
+        write_size(text, attributes->offset);
+    } else if (node->op == FW_VIEW || node->op == FW_WRITE) {
+        write_sizes(text, " strides=", attributes->strides, node->shape.rank);
+        fw_append(text, " offset=");
+        write_size(text, attributes->offset);
+    } else if (node->op == FW_INSERT) {
+        write_sizes(text, " starts=", attributes->starts, node->shape.rank);
+    } else if (fw_is_draw(node->op)) {
+        fw_append(text, " width=%" PRId64 " threads=%" PRId64, attributes->width,
+                  attributes->threads);
+    } else if (fw_is_reduce(node->op)) {
+        fw_size axes[FW_MAX_RANK];
+        int count = 0;
+        for (int axis = 0; axis < FW_MAX_RANK; axis++)
+            if (attributes->axes >> axis & 1)
+                axes[count++] = fw_fixed(axis);
+        write_sizes(text, " axes=", axes, count);
+    }
+}
+
+void fw_graph_write(const fw_graph *graph, fw_text *text) {
+    fw_append(text, "fusewright-graph 1\n");
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        fw_append(text, "%%%d = %s ", number, fw_ops[node->op].name);
+        write_sizes(text, fw_dtypes[node->dtype].name, node->shape.extents, node->shape.rank);
+        for (int i = 0; i < node->operand_count; i++)
+            fw_append(text, " %%%d", node->operands[i]);
+        write_attributes(text, node);
+        if (node->origin != FW_NO_ORIGIN)
+            fw_append(text, " @%d", node->origin);
+        fw_append(text, "\n");
+    }
+    for (int i = 0; i < graph->outputs.count; i++)
+        fw_append(text, "output %%%d\n", graph->outputs.items[i]);
+}

@@ -1,0 +1,91 @@
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/arena.h"
+#include "base/error.h"
+#include "jit/compilers.h"
+#include "jit/embedded.h"
+#include "jit/library.h"
+
+#define FLAG_NO_CONTRACTION "--fmad=false"
+#define FLAG_STANDARD "--std=c++17"
+
+static struct {
+    int (*version)(int *major, int *minor);
+    int (*create)(void **program, const char *source, const char *name, int header_count,
+                  const char *const *headers, const char *const *header_names);
+    int (*compile)(void *program, int flag_count, const char *const *flags);
+    int (*log_size)(void *program, size_t *size);
+    int (*log)(void *program, char *log);
+    int (*cubin_size)(void *program, size_t *size);
+    int (*cubin)(void *program, char *cubin);
+    int (*destroy)(void **program);
+    const char *(*describe)(int result);
+} nvrtc;
+
+static fw_status open_nvrtc(void) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static bool opened;
+    const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so",
+                                 "/usr/local/cuda/lib64/libnvrtc.so"};
+    const fw_symbol symbols[] = {
+        {"nvrtcVersion", &nvrtc.version},        {"nvrtcCreateProgram", &nvrtc.create},
+        {"nvrtcCompileProgram", &nvrtc.compile}, {"nvrtcGetProgramLogSize", &nvrtc.log_size},
+        {"nvrtcGetProgramLog", &nvrtc.log},      {"nvrtcGetCUBINSize", &nvrtc.cubin_size},
+        {"nvrtcGetCUBIN", &nvrtc.cubin},         {"nvrtcDestroyProgram", &nvrtc.destroy},
+        {"nvrtcGetErrorString", &nvrtc.describe}};
+    pthread_mutex_lock(&lock);
+    if (!opened)
+        opened = fw_open_library(names, FW_COUNT(names), symbols, FW_COUNT(symbols));
+    bool found = opened;
+    pthread_mutex_unlock(&lock);
+    return found ? FW_OK
+                 : fw_fail(FW_UNAVAILABLE, "NVRTC (libnvrtc.so) was not found: install a CUDA build "
+                                           "of PyTorch, or run `pip install nvidia-cuda-nvrtc`");
+}
+
+fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {
+    fw_status status = open_nvrtc();
+    if (status != FW_OK)
+        return status;
+    int major = 0, minor = 0;
+    nvrtc.version(&major, &minor);
+    (void)snprintf(identity->text, sizeof identity->text,
+                   "NVRTC %d.%d\nsm_%d " FLAG_NO_CONTRACTION " " FLAG_STANDARD, major, minor,
+                   architecture);
+    return FW_OK;
+}
+
+static bool fetch(void *program, int (*size_of)(void *, size_t *), int (*copy)(void *, char *),
+                  fw_bytes *bytes) {
+    size_t size;
+    return size_of(program, &size) == 0 && fw_bytes_allocate(bytes, size) &&
+           copy(program, bytes->data) == 0;
+}
+
+fw_status fw_nvrtc_compile(int architecture, const char *source, fw_binary *binary) {
+    const char *headers[FW_MAX_EMBEDDED], *names[FW_MAX_EMBEDDED];
+    for (int i = 0; i < fw_embedded_count; i++) {
+        headers[i] = fw_embedded[i].text;
+        names[i] = fw_embedded[i].name;
+    }
+    void *program;
+    int result = nvrtc.create(&program, source, "kernel.cu", fw_embedded_count, headers, names);
+    if (result)
+        return fw_fail(FW_COMPILE_FAILED, "NVRTC failed: %s", nvrtc.describe(result));
+    char target[48];
+    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
+    /* The notes are to hold registers and spills, not every helper that goes unused. */
+    const char *const flags[] = {target, FLAG_NO_CONTRACTION, FLAG_STANDARD, "--ptxas-options=-v",
+                                 "--disable-warnings"};
+    result = nvrtc.compile(program, FW_COUNT(flags), flags);
+    bool fetched = fetch(program, nvrtc.log_size, nvrtc.log, &binary->notes) &&
+                   (result || fetch(program, nvrtc.cubin_size, nvrtc.cubin, &binary->code));
+    nvrtc.destroy(&program);
+    if (!fetched)
+        return fw_fail(FW_OUT_OF_MEMORY, "out of memory while compiling a kernel");
+    return result ? fw_fail(FW_COMPILE_FAILED, "NVRTC failed for sm_%d (%s):\n%s", architecture,
+                            nvrtc.describe(result), binary->notes.data)
+                  : FW_OK;
+}

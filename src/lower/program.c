@@ -1,0 +1,279 @@
+#include "lower/program.h"
+
+#include <math.h>
+
+#include "base/integer.h"
+#include "lower/layout.h"
+
+/* Past these a region takes in no further reduction. */
+enum { MAX_NESTED_REDUCTIONS = 4, MAX_SIZE_FOR_REDUCTIONS = 1024, MAX_LOADS_FOR_REDUCTIONS = 48 };
+
+typedef struct lowerer {
+    fw_arena *arena;
+    const fw_lowering *options;
+    const fw_graph *graph;
+    const fw_node *anchor;
+    fw_program *program;
+    fw_indexes *indexes;
+    fw_table interned, lowered;
+    int nested_reductions;
+} lowerer;
+
+static int lower_node(lowerer *in, int node, int flat);
+
+static int add_value(lowerer *in, fw_value value) {
+    fw_program *program = in->program;
+    for (int i = 0; i < value.operand_count; i++) {
+        const fw_value *operand = fw_value_at(program, value.operands[i]);
+        value.phase = (int)fw_max(value.phase, operand->phase);
+        value.per_element |= operand->per_element;
+    }
+    if (value.kind == FW_VALUE_REDUCE) {
+        value.phase++;
+        value.per_element = false;
+    }
+    int equal = fw_table_find(&in->interned, &value, sizeof value);
+    if (equal >= 0)
+        return equal;
+    fw_table_add(&in->interned, &value, sizeof value, program->values.count);
+    program->phase_count = (int)fw_max(program->phase_count, value.phase + 1);
+    FW_PUSH(in->arena, program->values, value);
+    return program->values.count - 1;
+}
+
+static int add_indexed(lowerer *in, fw_value value, int index) {
+    value.index = index;
+    value.per_element = fw_index_at(in->indexes, index)->uses_column;
+    return add_value(in, value);
+}
+
+static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
+    fw_value_kind kind = fw_is_reduce(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY;
+    return add_value(in, (fw_value){.kind = kind,
+                                    .op = op,
+                                    .dtype = dtype,
+                                    .operand_count = fw_ops[op].arity,
+                                    .operands = {a, b, c}});
+}
+
+static int real(lowerer *in, fw_dtype dtype, double value) {
+    return add_value(in,
+                     (fw_value){.kind = FW_VALUE_CONSTANT, .dtype = dtype, .constant.real = value});
+}
+
+static int index_value(lowerer *in, int index) {
+    return add_indexed(in, (fw_value){.kind = FW_VALUE_INDEX, .dtype = FW_I64}, index);
+}
+
+static void depend_on(lowerer *in, int node) {
+    int step = in->options->step_of[node];
+    in->program->latest_step = (int)fw_max(in->program->latest_step, step);
+}
+
+static int load(lowerer *in, int node, int flat) {
+    fw_ints_include(in->arena, &in->program->loaded, node);
+    if (in->options->step_of[node] < in->options->step)
+        depend_on(in, node);
+    else
+        fw_ints_include(in->arena, &in->program->wanted, node);
+    fw_dtype dtype = fw_node_at(in->graph, node)->dtype;
+    return add_indexed(in, (fw_value){.kind = FW_VALUE_LOAD, .dtype = dtype, .node = node}, flat);
+}
+
+static int lower_insert(lowerer *in, const fw_node *node, int flat) {
+    fw_indexes *indexes = in->indexes;
+    const fw_shape *piece = &fw_node_at(in->graph, node->operands[1])->shape;
+    int coordinates[FW_MAX_RANK], inside = -1;
+    fw_size strides[FW_MAX_RANK];
+    fw_coordinates(indexes, &node->shape, flat, coordinates);
+    fw_shape_strides(piece, strides);
+    for (int axis = 0; axis < piece->rank; axis++) {
+        int start = fw_index_constant(indexes, node->attributes.starts[axis]);
+        coordinates[axis] = fw_index_add(indexes, coordinates[axis], start, fw_fixed(-1));
+        if (fw_index_outside(indexes, coordinates[axis], piece->extents[axis]))
+            return lower_node(in, node->operands[0], flat);
+    }
+    int piece_flat = fw_index_constant(indexes, fw_fixed(0));
+    for (int axis = 0; axis < piece->rank; axis++) {
+        fw_size extent = piece->extents[axis];
+        if (!fw_index_within(indexes, coordinates[axis], extent)) {
+            fw_value test = {.kind = FW_VALUE_INSIDE, .dtype = FW_BOOL, .extent = extent};
+            int here = add_indexed(in, test, coordinates[axis]);
+            inside = inside < 0 ? here : apply(in, FW_AND, FW_BOOL, inside, here, 0);
+        }
+        int guarded = fw_index_guard(indexes, coordinates[axis], extent);
+        piece_flat = fw_index_add(indexes, piece_flat, guarded, strides[axis]);
+    }
+    int inserted = lower_node(in, node->operands[1], piece_flat);
+    if (inside < 0)
+        return inserted;
+    int base = lower_node(in, node->operands[0], flat);
+    return apply(in, FW_WHERE, node->dtype, inside, inserted, base);
+}
+
+static int sum_of_exponentials(lowerer *in, fw_dtype dtype, int x, int shift) {
+    int term = apply(in, FW_EXP, dtype, apply(in, FW_SUB, dtype, x, shift, 0), 0, 0);
+    return apply(in, FW_SUM, dtype, term, 0, 0);
+}
+
+static int reduce_in_two_passes(lowerer *in, fw_op op, fw_dtype dtype, int x) {
+    if (op == FW_PEAK)
+        return apply(in, FW_AMAX, dtype, x, 0, 0);
+    if (op == FW_SUM_EXP)
+        return sum_of_exponentials(in, dtype, x, reduce_in_two_passes(in, FW_PEAK, dtype, x));
+    if (op == FW_CENTER) {
+        int count = index_value(in, fw_index_constant(in->indexes, in->indexes->columns));
+        int total = apply(in, FW_SUM, dtype, x, 0, 0);
+        return apply(in, FW_DIV, dtype, total, apply(in, FW_CAST, dtype, count, 0, 0), 0);
+    }
+    if (op == FW_SPREAD) {
+        int gap = apply(in, FW_SUB, dtype, x, reduce_in_two_passes(in, FW_CENTER, dtype, x), 0);
+        return apply(in, FW_SUM, dtype, apply(in, FW_MUL, dtype, gap, gap, 0), 0, 0);
+    }
+    if (op == FW_LOGSUMEXP) {
+        int peak = reduce_in_two_passes(in, FW_PEAK, dtype, x);
+        int size = apply(in, FW_ABS, dtype, peak, 0, 0);
+        int infinite = apply(in, FW_EQ, FW_BOOL, size, real(in, dtype, INFINITY), 0);
+        int shift = apply(in, FW_WHERE, dtype, infinite, real(in, dtype, 0), peak);
+        int logarithm = apply(in, FW_LOG, dtype, sum_of_exponentials(in, dtype, x, shift), 0, 0);
+        return apply(in, FW_ADD, dtype, logarithm, shift, 0);
+    }
+    return apply(in, op, dtype, x, 0, 0);
+}
+
+static int lower_reduction(lowerer *in, const fw_node *node, int flat) {
+    in->nested_reductions++;
+    int x = lower_node(in, node->operands[0], fw_reduced_index(in->indexes, in->graph, node, flat));
+    in->nested_reductions--;
+    if (in->options->two_pass)
+        return reduce_in_two_passes(in, node->op, node->dtype, x);
+    return apply(in, node->op, node->dtype, x, 0, 0);
+}
+
+static int lower_pointwise(lowerer *in, const fw_node *node, int flat) {
+    int operands[3] = {0};
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = lower_node(in, node->operands[i], flat);
+    return apply(in, node->op, node->dtype, operands[0], operands[1], operands[2]);
+}
+
+static int compute(lowerer *in, int number, int flat) {
+    const fw_node *node = fw_node_at(in->graph, number);
+    switch (node->op) {
+    case FW_CONSTANT:
+        return add_value(in, (fw_value){.kind = FW_VALUE_CONSTANT,
+                                        .dtype = node->dtype,
+                                        .constant.integer = node->attributes.value.integer});
+    case FW_SIZE:
+        return index_value(in, fw_index_constant(in->indexes, node->attributes.offset));
+    case FW_IOTA:
+        return index_value(in, flat);
+    case FW_VIEW:
+        return lower_node(in, node->operands[0], fw_view_index(in->indexes, node, flat));
+    case FW_COPY:
+        return lower_node(in, node->operands[0], flat);
+    case FW_INSERT:
+        return lower_insert(in, node, flat);
+    default:
+        break;
+    }
+    if (fw_is_draw(node->op)) {
+        depend_on(in, node->operands[0]);
+        fw_value draw = {.kind = FW_VALUE_DRAW, .op = node->op, .dtype = node->dtype};
+        draw.node = number;
+        return add_indexed(in, draw, flat);
+    }
+    return fw_is_reduce(node->op) ? lower_reduction(in, node, flat)
+                                  : lower_pointwise(in, node, flat);
+}
+
+static bool must_load(const lowerer *in, int number, int flat) {
+    const fw_lowering *options = in->options;
+    const fw_node *node = fw_node_at(in->graph, number);
+    if (options->step_of[number] < options->step || node->op == FW_RESULT)
+        return true;
+    if (fw_is_reduce(node->op)) {
+        if (!in->anchor || fw_index_at(in->indexes, flat)->uses_column ||
+            !fw_reduce_alike(in->graph, node, in->anchor))
+            return true;
+        if (options->prefers_memory && (in->nested_reductions >= MAX_NESTED_REDUCTIONS ||
+                                        in->program->size > MAX_SIZE_FOR_REDUCTIONS ||
+ in->program->loaded.count > MAX_LOADS_FOR_REDUCTIONS))
+            return true;
+    }
+    return options->prefers_memory && options->step_of[number] != options->step &&
+           options->prefers_memory(options->state, number, options->step);
+}
+
+static int lower_node(lowerer *in, int node, int flat) {
+    if (fw_size_is(fw_node_elements(in->graph, node), 1))
+        flat = fw_index_constant(in->indexes, fw_fixed(0));
+    const int key[] = {node, flat};
+    int value = fw_table_find(&in->lowered, key, sizeof key);
+    if (value >= 0)
+        return value;
+    in->program->size++;
+    if (must_load(in, node, flat)) {
+        value = load(in, node, flat);
+    } else {
+        value = compute(in, node, flat);
+        FW_PUSH(in->arena, in->program->computed, node);
+    }
+    fw_table_add(&in->lowered, key, sizeof key, value);
+    return value;
+}
+
+static void lower_member(lowerer *in, int member) {
+    const fw_node *node = fw_node_at(in->graph, member);
+    fw_store store = {.node = member, .index = fw_index_variable(in->indexes, FW_ROW)};
+    store.per_element = !fw_size_equal(fw_shape_elements(&node->shape), in->indexes->rows);
+    if (store.per_element)
+        store.index = fw_reduced_index(in->indexes, in->graph, in->anchor, store.index);
+    fw_node inverse;
+    if (node->op == FW_WRITE) {
+        store.node = node->operands[0];
+        store.value = lower_node(in, node->operands[1], store.index);
+        store.index = fw_view_index(in->indexes, node, store.index);
+    } else if (in->anchor && fw_invert_view(in->graph, node, &inverse)) {
+        /* Walk in the order of what is computed, and transpose in the store. */
+        store.value = lower_node(in, node->operands[0], store.index);
+        store.index = fw_view_index(in->indexes, &inverse, store.index);
+    } else {
+        store.value = lower_node(in, member, store.index);
+    }
+    FW_PUSH(in->arena, in->program->computed, member);
+    FW_PUSH(in->arena, in->program->stores, store);
+}
+
+bool fw_fits_anchor(const fw_graph *graph, int anchor, int node) {
+    fw_size elements = fw_node_elements(graph, node);
+    return fw_size_equal(elements, fw_node_elements(graph, anchor)) ||
+           fw_size_equal(elements, fw_node_elements(graph, fw_node_at(graph, anchor)->operands[0]));
+}
+
+fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region) {
+    const fw_graph *graph = lowering->graph;
+    const fw_node *anchor = region->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, region->anchor);
+    fw_program *program = FW_NEW(arena, fw_program, 1);
+    program->graph = graph;
+    program->phase_count = 1;
+    program->latest_step = FW_BEFORE_ALL_STEPS;
+    program->indexes = (fw_indexes){
+        .arena = arena,
+        .batches = lowering->batches,
+        .rows = fw_node_elements(graph, anchor ? region->anchor : region->members.items[0]),
+        .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
+        .interned.arena = arena,
+    };
+    lowerer in = {.arena = arena,
+                  .options = lowering,
+                  .graph = graph,
+                  .anchor = anchor,
+                  .program = program,
+                  .indexes = &program->indexes,
+                  .interned.arena = arena,
+                  .lowered.arena = arena};
+    for (int i = 0; i < region->members.count; i++)
+        lower_member(&in, region->members.items[i]);
+    return program;
+}

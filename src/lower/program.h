@@ -1,0 +1,84 @@
+/* A region of the graph, lowered to scalar values over a domain of rows and columns.
+ *
+ * A reduction combines the columns of each row. Values that need a reduction's result belong to a
+ * later phase. A region with no reduction has one column. */
+#ifndef FW_LOWER_PROGRAM_H
+#define FW_LOWER_PROGRAM_H
+
+#include <limits.h>
+
+#include "lower/index.h"
+
+enum { FW_NO_ANCHOR = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
+
+typedef struct fw_region {
+    int anchor;      /* the reduction whose operand gives the domain */
+    fw_ints members; /* the nodes that the region stores: each one value a row, or one an element */
+} fw_region;
+
+typedef enum fw_value_kind {
+    FW_VALUE_CONSTANT,
+    FW_VALUE_INDEX,  /* `index` as a number */
+    FW_VALUE_INSIDE, /* whether `index` lies in [0, extent) */
+    FW_VALUE_LOAD,   /* of `node` at `index` */
+    FW_VALUE_DRAW,   /* of `node` at `index` */
+    FW_VALUE_APPLY,
+    FW_VALUE_REDUCE
+} fw_value_kind;
+
+typedef struct fw_value {
+    fw_value_kind kind;
+    fw_op op;
+    fw_dtype dtype;
+    int operand_count, operands[3];
+    int node, index;
+    int phase;
+    fw_size extent;
+    union {
+        int64_t integer;
+        double real;
+    } constant;
+    int64_t per_element; /* wide, so that the struct has no padding and interns as bytes */
+} fw_value;
+
+typedef struct fw_store {
+    int node, index, value;
+    bool per_element;
+} fw_store;
+
+typedef struct fw_program {
+    const fw_graph *graph;
+    fw_indexes indexes;
+    FW_LIST(fw_value) values; /* operands before users */
+    FW_LIST(fw_store) stores;
+    int phase_count;
+    fw_ints computed; /* nodes that the program computes */
+    fw_ints loaded;   /* nodes that it loads */
+    fw_ints wanted;   /* those of them that no earlier step stores */
+    int latest_step;  /* the latest step that it depends on */
+    int size;         /* how many times a node was lowered */
+} fw_program;
+
+typedef struct fw_lowering {
+    const fw_graph *graph;
+    fw_batches batches;
+    const int *step_of; /* for each node, the step that stores it */
+    int step;
+    /* While partitioning: whether to load a node, though it could be computed. With this set, a
+     * large or deep program also stops taking in reductions. */
+    bool (*prefers_memory)(void *state, int node, int step);
+    void *state;
+    /* The rows stay on chip, so two plain reductions are cheaper than one with a tuple state. */
+    bool two_pass;
+} fw_lowering;
+
+fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region);
+
+/* Whether `node` has one element for each row, or for each element, of the anchor's domain. */
+bool fw_fits_anchor(const fw_graph *graph, int anchor, int node);
+
+static inline const fw_value *fw_value_at(const fw_program *program, int value) {
+    return &program->values.items[value];
+}
+
+#endif

@@ -1,0 +1,233 @@
+/* From a graph to a plan: the passes in order, then code generation, compiling and loading. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/integer.h"
+#include "lower/layout.h"
+#include "runtime/cuda.h"
+#include "runtime/loader.h"
+#include "runtime/plan.h"
+
+/* A plan serves the batch sizes from a power of this up to the next. */
+enum { BATCH_RANGE = 8 };
+
+typedef struct compilation {
+    const fw_graph *graph;
+    const fw_plan_options *options;
+    fw_plan *plan;
+    fw_arena arena, scratch[2]; /* what the plan does not keep */
+    FW_LIST(fw_build) builds;
+    fw_ints build_of; /* for each step; -1 if it needs none */
+} compilation;
+
+static bool uses_batch(const fw_graph *graph) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        bool uses = node->attributes.offset.per_batch;
+        for (int axis = 0; axis < node->shape.rank; axis++)
+            uses = uses || node->shape.extents[axis].per_batch ||
+                   node->attributes.strides[axis].per_batch || node->attributes.starts[axis].per_batch;
+        if (uses)
+            return true;
+    }
+    return false;
+}
+
+static fw_batches batches_around(const fw_graph *graph, int64_t batch) {
+    if (!uses_batch(graph))
+        return graph->batches;
+    if (batch < graph->batches.low || batch > graph->batches.high)
+        fw_throw(FW_INVALID, "the graph is valid for batch sizes from %lld to %lld, not %lld",
+                 (long long)graph->batches.low, (long long)graph->batches.high, (long long)batch);
+    int64_t low = 1;
+    while (low * BATCH_RANGE <= batch)
+        low *= BATCH_RANGE;
+    return (fw_batches){fw_max(low, graph->batches.low),
+                        fw_min(low * BATCH_RANGE - 1, graph->batches.high)};
+}
+
+static fw_ints buffers_of(fw_plan *plan, const fw_ints *nodes) {
+    fw_ints buffers = {0};
+    for (int i = 0; i < nodes->count; i++)
+        FW_PUSH(&plan->arena, buffers, plan->memory.buffer_of[nodes->items[i]]);
+    return buffers;
+}
+
+static const char *keep_text(fw_plan *plan, const char *text) {
+    return fw_duplicate(&plan->arena, text, strlen(text) + 1);
+}
+
+static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
+                       const int *draw_number, fw_plan_step *step) {
+    fw_plan *plan = in->plan;
+    fw_arena_clear(in->scratch);
+    fw_lowering lowering = {.graph = schedule->graph,
+                            .batches = schedule->batches,
+                            .step_of = schedule->step_of,
+                            .step = number};
+    fw_kernel kernel = fw_map_reduce_build(in->scratch, &plan->target, lowering,
+                                           &schedule->steps.items[number].region, &plan->alignment);
+    if (kernel.operands.buffers.count + 3 * kernel.operands.draws.count > FW_MAX_ARGUMENTS - 8)
+        fw_throw(FW_INVALID, "a kernel would take too many arguments");
+    step->buffers = buffers_of(plan, &kernel.operands.buffers);
+    for (int i = 0; i < kernel.operands.draws.count; i++)
+        FW_PUSH(&plan->arena, step->draws, draw_number[kernel.operands.draws.items[i]]);
+    for (int i = 0; i < kernel.computed.count; i++) {
+        const fw_node *node = fw_node_at(schedule->graph, kernel.computed.items[i]);
+        /* Equal constants and reshapes merge, so theirs may be another kernel's op. */
+        if (node->origin != FW_NO_ORIGIN && node->op != FW_CONSTANT && !fw_is_reshape(schedule->graph, node))
+            fw_ints_include(&plan->arena, &step->origins, node->origin);
+    }
+    kernel.name = keep_text(plan, kernel.name);
+    kernel.source = keep_text(plan, kernel.source);
+    kernel.operands = (fw_operands){{0}, {0}};
+    kernel.computed = (fw_ints){0};
+    step->kernel = kernel;
+}
+
+static void add_steps(compilation *in, const fw_schedule *schedule) {
+    fw_plan *plan = in->plan;
+    const fw_graph *graph = schedule->graph;
+    int externals = 0;
+    for (int number = 0; number < schedule->steps.count; number++)
+        FW_PUSH(&plan->arena, plan->steps, ((fw_plan_step){.kind = schedule->steps.items[number].kind}));
+    int *draw_number = FW_NEW(&in->arena, int, graph->nodes.count);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (!fw_is_draw(node->op))
+            continue;
+        draw_number[number] = plan->draws.count;
+        FW_PUSH(&plan->arena, plan->steps.items[schedule->step_of[node->operands[0]]].draws,
+                plan->draws.count);
+        int64_t per_block = node->attributes.threads * FW_VECTOR_BYTES / fw_dtypes[node->dtype].bytes;
+        FW_PUSH(&plan->arena, plan->draws, ((fw_plan_draw){fw_shape_elements(&node->shape), per_block}));
+    }
+    fw_size partial_bytes = {0};
+    for (int number = 0; number < schedule->steps.count; number++) {
+        const fw_step *scheduled = &schedule->steps.items[number];
+        fw_plan_step *step = &plan->steps.items[number];
+        if (step->kind == FW_STEP_EXTERNAL) {
+            step->external = externals++;
+            step->buffers = buffers_of(plan, &scheduled->reads);
+            step->results = buffers_of(plan, &scheduled->writes);
+        } else if (scheduled->region.members.count) {
+            add_kernel(in, schedule, number, draw_number, step);
+            fw_size bytes = step->kernel.partial_bytes;
+            partial_bytes = (fw_size){fw_max(partial_bytes.fixed, bytes.fixed),
+                                      fw_max(partial_bytes.per_batch, bytes.per_batch)};
+        }
+    }
+    plan->partials_offset = fw_reserve_workspace(&plan->memory, partial_bytes);
+    for (int i = 0; i < plan->memory.buffers.count; i++) {
+        const fw_buffer *buffer = &plan->memory.buffers.items[i];
+        if (buffer->kind != FW_BUFFER_WORKSPACE && buffer->last_step != FW_NO_STEP)
+            FW_PUSH(&plan->arena, plan->steps.items[buffer->last_step].expired, i);
+    }
+}
+
+static void must(fw_status status) {
+    if (status != FW_OK)
+        fw_throw(status, "%s", fw_last_error());
+}
+
+/* Lists the distinct kernels that the process has not loaded yet. */
+static void list_builds(compilation *in) {
+    fw_plan *plan = in->plan;
+    fw_identity identity = {{0}};
+    fw_table listed = {.arena = &in->arena};
+    for (int i = 0; i < plan->steps.count; i++) {
+        fw_plan_step *step = &plan->steps.items[i];
+        FW_PUSH(&in->arena, in->build_of, -1);
+        if (!step->kernel.source)
+            continue;
+        if (!*identity.text)
+            must(fw_identify(&plan->target, &identity));
+        const char *key = fw_build_key(&in->arena, &identity, step->kernel.source);
+        if (!in->options->inspected && (step->function = fw_find_loaded(plan->context, key)))
+            continue;
+        if (fw_table_find(&listed, key, strlen(key)) < 0) {
+            fw_table_add(&listed, key, strlen(key), in->builds.count);
+            FW_PUSH(&in->arena, in->builds, ((fw_build){.key = key, .source = step->kernel.source}));
+        }
+        in->build_of.items[i] = fw_table_find(&listed, key, strlen(key));
+    }
+}
+
+static fw_status load_step(const fw_plan *plan, const fw_build *build, fw_plan_step *step) {
+    if ((step->function = fw_find_loaded(plan->context, build->key)))
+        return FW_OK;
+    bool entered = false;
+    fw_status status = plan->context ? fw_cuda_enter(plan->context, &entered) : FW_OK;
+    if (status == FW_OK)
+        status = fw_load(plan->context, build, step->kernel.name, &step->function);
+    if (entered)
+        fw_cuda_leave();
+    return status;
+}
+
+static void build_kernels(compilation *in) {
+    fw_plan *plan = in->plan;
+    list_builds(in);
+    must(fw_build_all(&plan->target, in->builds.items, in->builds.count));
+    for (int i = 0; i < in->builds.count; i++)
+        plan->compiled_count += in->builds.items[i].compiled;
+    for (int i = 0; i < in->build_of.count; i++) {
+        if (in->build_of.items[i] < 0)
+            continue;
+        const fw_build *build = &in->builds.items[in->build_of.items[i]];
+        if (in->options->inspected)
+            plan->steps.items[i].notes = keep_text(plan, build->binary.notes.data);
+        else
+            must(load_step(plan, build, &plan->steps.items[i]));
+    }
+}
+
+static void compile(void *state) {
+    compilation *in = state;
+    fw_plan *plan = in->plan;
+    const fw_plan_options *options = in->options;
+    plan->device = options->device;
+    if (options->inspected)
+        plan->target = *options->inspected;
+    else if (options->device_type == FW_DEVICE_CUDA)
+        must(fw_cuda_open(options->device, &plan->target, &plan->context));
+    else if (options->device_type != FW_DEVICE_CPU)
+        fw_throw(FW_INVALID, "device type %d is neither CPU nor CUDA", options->device_type);
+    plan->batches = batches_around(in->graph, options->batch);
+    plan->alignment.aligned = options->batch % FW_BATCH_MULTIPLE == 0;
+
+    const fw_graph *graph = fw_simplify(&in->arena, in->graph);
+    fw_schedule schedule =
+        fw_partition(&in->arena, in->scratch, graph, plan->batches, fw_map_reduce_accepts);
+    plan->memory = fw_plan_memory(&plan->arena, &schedule);
+    plan->input_count = graph->inputs.count;
+    plan->outputs = buffers_of(plan, &graph->outputs);
+    add_steps(in, &schedule);
+    build_kernels(in);
+}
+
+fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan) {
+    compilation in = {.graph = graph, .options = options, .plan = calloc(1, sizeof(fw_plan))};
+    fw_status status = in.plan ? fw_try(compile, &in) : fw_fail(FW_OUT_OF_MEMORY, "out of memory");
+    for (int i = 0; i < in.builds.count; i++)
+        fw_binary_free(&in.builds.items[i].binary);
+    fw_arena_clear(&in.arena);
+    fw_arena_clear(&in.scratch[0]);
+    fw_arena_clear(&in.scratch[1]);
+    if (status != FW_OK)
+        fw_plan_destroy(in.plan);
+    *plan = status == FW_OK ? in.plan : NULL;
+    return status;
+}
+
+void fw_plan_destroy(fw_plan *plan) {
+    if (plan)
+        fw_arena_clear(&plan->arena);
+    free(plan);
+}
+
+bool fw_plan_serves(const fw_plan *plan, int64_t batch) {
+    bool aligned = batch % FW_BATCH_MULTIPLE == 0;
+    return batch >= plan->batches.low && batch <= plan->batches.high &&
+           (!plan->alignment.matters || aligned == plan->alignment.aligned);
+}

@@ -1,0 +1,19 @@
+/* The CUDA driver, opened at run time. */
+#ifndef FW_RUNTIME_CUDA_H
+#define FW_RUNTIME_CUDA_H
+
+#include "skeletons/skeleton.h"
+
+/* Describes a GPU, and gives its primary context, which is the one that PyTorch uses. */
+fw_status fw_cuda_open(int device, fw_target *target, void **context);
+
+/* Makes the context current if it is not. `entered` says whether fw_cuda_leave is due. */
+fw_status fw_cuda_enter(void *context, bool *entered);
+void fw_cuda_leave(void);
+
+fw_status fw_cuda_load(const void *cubin, const char *name, void **function);
+fw_status fw_cuda_launch(void *function, int64_t blocks, int splits, int threads, void *stream,
+                         void *arguments);
+bool fw_cuda_is_capturing(void *stream);
+
+#endif

@@ -1,0 +1,13 @@
+/* Machine code to a callable function, once for the process.
+ *
+ * Nothing is unloaded: a user's CUDA graph may launch a kernel long after its plan is gone. */
+#ifndef FW_RUNTIME_LOADER_H
+#define FW_RUNTIME_LOADER_H
+
+#include "jit/jit.h"
+
+/* `context` is a CUDA context, which must be current to load, or NULL for the CPU. */
+void *fw_find_loaded(void *context, const char *key);
+fw_status fw_load(void *context, const fw_build *build, const char *name, void **function);
+
+#endif

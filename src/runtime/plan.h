@@ -1,0 +1,79 @@
+/* A plan: a graph's steps, compiled for one device and a range of batch sizes. */
+#ifndef FW_RUNTIME_PLAN_H
+#define FW_RUNTIME_PLAN_H
+
+#include "passes/passes.h"
+#include "skeletons/skeleton.h"
+
+/* The most 8-byte words that a kernel's arguments may take. */
+enum { FW_MAX_ARGUMENTS = 500 };
+
+typedef struct fw_plan_step {
+    fw_step_kind kind;
+    fw_ints buffers; /* a kernel's arguments, or an external step's operands */
+    fw_ints results; /* an external step's */
+    fw_ints draws;   /* that a kernel uses, or that a seed step seeds */
+    fw_ints expired; /* the host's buffers that no later step uses */
+    int external;    /* the number of an external step among its kind */
+
+    fw_kernel kernel;
+    fw_ints origins;
+    void *function;
+    const char *notes; /* the compiler's, in a plan for inspection */
+} fw_plan_step;
+
+typedef struct fw_plan_draw {
+    fw_size elements;
+    int64_t per_block; /* elements that one count of the stream's counter serves */
+} fw_plan_draw;
+
+struct fw_plan {
+    fw_arena arena;
+    fw_target target;
+    int device;
+    void *context; /* CUDA's */
+    fw_batches batches;
+    fw_batch_alignment alignment;
+    FW_LIST(fw_plan_step) steps;
+    FW_LIST(fw_plan_draw) draws;
+    fw_memory memory;
+    fw_size partials_offset; /* in the workspace */
+    int input_count;
+    fw_ints outputs;    /* buffers */
+    int compiled_count; /* kernels that were in no cache */
+};
+
+typedef struct fw_plan_options {
+    int device_type, device;
+    int64_t batch;
+    /* If set, the plan is for inspection: compiled for this target, and not loaded. */
+    const fw_target *inspected;
+} fw_plan_options;
+
+fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan);
+bool fw_plan_serves(const fw_plan *plan, int64_t batch);
+
+/* As in kernels/common/place.h. */
+typedef struct fw_stream {
+    uint64_t key, counter;
+    const void *jump;
+} fw_stream;
+
+/* What a run asks of its caller. A callback that returns false ends the run with FW_RUN_FAILED. */
+typedef struct fw_host {
+    /* The address of a buffer outside the workspace. A hosted one is allocated when first asked for. */
+    bool (*address)(struct fw_host *host, int buffer, void **data);
+    void (*release)(struct fw_host *host, int buffer);
+    bool (*run_external)(struct fw_host *host, const fw_plan_step *step);
+    /* Sets aside `blocks` counts of a random stream. */
+    bool (*reserve)(struct fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream);
+
+    int64_t batch;
+    void *workspace, *stream;
+    int threads;        /* for CPU kernels */
+    fw_stream *streams; /* room for one for each of the plan's draws */
+} fw_host;
+
+fw_status fw_plan_execute(const fw_plan *plan, fw_host *host);
+
+#endif

@@ -1,0 +1,117 @@
+/* Runs a plan's steps. */
+#include <pthread.h>
+#include <string.h>
+
+#include "base/integer.h"
+#include "runtime/cuda.h"
+#include "runtime/plan.h"
+
+/* Waking another CPU thread pays once it gets this many simple ops. */
+enum { WORK_FOR_A_THREAD = 150000 };
+
+/* As FW_LAUNCH_ARGUMENTS in kernels/common/place.h, then the buffers, then the streams. */
+typedef struct arguments {
+    int64_t batch, launch, splits, threads;
+    int64_t *divided_by_zero;
+    char *partials;
+    void *words[FW_MAX_ARGUMENTS];
+} arguments;
+
+/* OpenMP's threads do not survive a fork, and a child that waits for them hangs. */
+static bool in_forked_child;
+
+static void note_fork(void) { in_forked_child = true; }
+
+__attribute__((constructor)) static void watch_for_forks(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+static char *in_workspace(const fw_host *host, fw_size offset) {
+    return host->workspace ? (char *)host->workspace + fw_size_at(offset, host->batch) : NULL;
+}
+
+static fw_status host_failed(void) { return fw_fail(FW_RUN_FAILED, "a step of the host failed"); }
+
+static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
+    const fw_kernel *kernel = &step->kernel;
+    int64_t elements = fw_size_at(kernel->elements, host->batch), divided_by_zero = 0;
+    int64_t wanted = elements / fw_max(WORK_FOR_A_THREAD / kernel->cost, 1);
+    /* All or one: OpenMP ends the threads that a smaller team leaves idle. */
+    packed->threads = in_forked_child || wanted < 2 ? 1 : host->threads;
+    packed->divided_by_zero = &divided_by_zero;
+    void (*function)(const arguments *);
+    memcpy(&function, &step->function, sizeof function);
+    function(packed);
+    packed->divided_by_zero = NULL;
+    return divided_by_zero ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s", kernel->name)
+                           : FW_OK;
+}
+
+static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    const fw_kernel *kernel = &step->kernel;
+    arguments packed;
+    packed.batch = host->batch;
+    packed.threads = 0;
+    packed.divided_by_zero = NULL;
+    packed.partials = in_workspace(host, plan->partials_offset);
+    for (int i = 0; i < step->buffers.count; i++) {
+        const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
+        if (buffer->kind == FW_BUFFER_WORKSPACE)
+            packed.words[i] = in_workspace(host, buffer->offset);
+        else if (!host->address(host, step->buffers.items[i], &packed.words[i]))
+            return host_failed();
+    }
+    char *streams = (char *)&packed.words[step->buffers.count];
+    for (int i = 0; i < step->draws.count; i++)
+        memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]], sizeof(fw_stream));
+    int64_t spans = fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->gap * kernel->groups);
+    int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
+    fw_status status = FW_OK;
+    for (int launch = 0; launch < kernel->launch_count && status == FW_OK; launch++) {
+        packed.launch = launch;
+        packed.splits = launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
+        status = plan->context ? fw_cuda_launch(step->function, blocks, (int)packed.splits,
+                                                kernel->block_threads, host->stream, &packed)
+                               : launch_on_cpu(step, host, &packed);
+    }
+    return status;
+}
+
+/* Draws take their counters in order, whether or not a kernel uses them, as eager's do. */
+static fw_status run_seed(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    if (!step->draws.count)
+        return FW_OK;
+    uint64_t blocks = 0;
+    for (int i = 0; i < step->draws.count; i++) {
+        const fw_plan_draw *draw = &plan->draws.items[step->draws.items[i]];
+        host->streams[step->draws.items[i]].counter = blocks;
+        blocks += (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, host->batch), draw->per_block);
+    }
+    fw_stream first;
+    if (!host->reserve(host, blocks, plan->context && fw_cuda_is_capturing(host->stream), &first))
+        return host_failed();
+    for (int i = 0; i < step->draws.count; i++) {
+        fw_stream *stream = &host->streams[step->draws.items[i]];
+        *stream = (fw_stream){first.key, first.counter + stream->counter, first.jump};
+    }
+    return FW_OK;
+}
+
+fw_status fw_plan_execute(const fw_plan *plan, fw_host *host) {
+    bool entered = false;
+    fw_status status = plan->context ? fw_cuda_enter(plan->context, &entered) : FW_OK;
+    for (int i = 0; i < plan->steps.count && status == FW_OK; i++) {
+        const fw_plan_step *step = &plan->steps.items[i];
+        if (step->kind == FW_STEP_SEED)
+            status = run_seed(plan, step, host);
+        else if (step->kind == FW_STEP_EXTERNAL)
+            status = host->run_external(host, step) ? FW_OK : host_failed();
+        else if (step->function)
+            status = run_kernel(plan, step, host);
+        for (int e = 0; e < step->expired.count; e++)
+            host->release(host, step->expired.items[e]);
+    }
+    if (entered)
+        fw_cuda_leave();
+    return status;
+}

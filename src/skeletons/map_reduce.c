@@ -1,0 +1,181 @@
+/* The map-and-reduce skeleton: pointwise chains, and reductions over one set of axes. */
+#include "skeletons/map_reduce.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/integer.h"
+
+enum {
+    /* Regions are not merged past these. */
+    MAX_SIZE = 768,
+    MAX_BUFFERS = 32,
+    MAX_PHASES = 6,
+    MAX_REDUCTIONS = 16,
+    /* The size of the largest state, as in kernels/common/place.h. */
+    STATE_BYTES = 24,
+    OPS_IN_A_NAME = 3,
+    /* Costs on a CPU. */
+    CALL_COST = 10,
+    DRAW_COST = 25
+};
+
+/* Indexes below this fit 32 bits, with room for a block's overhang. */
+static const int64_t narrow_reach = INT32_MAX;
+
+void fw_define(fw_text *source, const char *name, int64_t value) {
+    fw_append(source, "#define FW_%s %" PRId64 "\n", name, value);
+}
+
+bool fw_map_reduce_accepts(const fw_program *program) {
+    int reductions = 0;
+    for (int i = 0; i < program->values.count; i++)
+        reductions += fw_value_at(program, i)->kind == FW_VALUE_REDUCE;
+    return program->size <= MAX_SIZE && program->phase_count <= MAX_PHASES &&
+           program->loaded.count + program->stores.count <= MAX_BUFFERS &&
+           reductions <= MAX_REDUCTIONS;
+}
+
+static void add_access(fw_arena *arena, fw_survey *survey, int node, int index, bool is_load) {
+    const fw_indexes *indexes = &survey->program->indexes;
+    const fw_index *address = fw_index_at(indexes, index);
+    double distinct = 1, domain = (double)survey->rows * (double)survey->columns;
+    for (int i = 0; i < address->term_count; i++)
+        distinct *= (double)fw_size_at(address->terms[i].extent, indexes->batches.low);
+    int bytes = fw_dtypes[fw_node_at(survey->program->graph, node)->dtype].bytes;
+    fw_access access = {node, index, bytes, bytes * (distinct < domain ? distinct / domain : 1),
+                        is_load};
+    FW_PUSH(arena, survey->accesses, access);
+}
+
+static uint64_t step_length(const fw_program *program, int index, int variable) {
+    /* Only the step is used, which no alignment changes. */
+    fw_stride stride = fw_index_stride(&program->indexes, index, variable, &(fw_batch_alignment){0});
+    int64_t step = fw_size_at(stride.step, program->indexes.batches.high);
+    return step ? (uint64_t)fw_max(step, -step) : UINT64_MAX;
+}
+
+static bool are_rows_adjacent(const fw_survey *survey) {
+    double lead = 0;
+    for (int i = 0; i < survey->accesses.count; i++) {
+        const fw_access *access = &survey->accesses.items[i];
+        uint64_t down = step_length(survey->program, access->index, FW_ROW);
+        uint64_t across = step_length(survey->program, access->index, FW_COLUMN);
+        lead += down < across ? access->traffic : -access->traffic;
+    }
+    return !survey->reduces || lead > 0;
+}
+
+static fw_survey survey_region(fw_arena *arena, const fw_program *streamed, const fw_program *kept,
+                               fw_batch_alignment *alignment) {
+    const fw_indexes *indexes = &streamed->indexes;
+    fw_usage usage = fw_find_usage(arena, streamed, false);
+    fw_survey survey = {.program = streamed,
+                        .alignment = alignment,
+                        .rows = fw_size_at(indexes->rows, indexes->batches.low),
+                        .columns = fw_size_at(indexes->columns, indexes->batches.low),
+                        .most_columns = fw_size_at(indexes->columns, indexes->batches.high),
+                        .reduces = usage.sweep_count > 0,
+                        .reducer_count = usage.reducers.count,
+                        .sweep_count = usage.sweep_count,
+                        .kept_bytes = fw_find_usage(arena, kept, true).kept_bytes};
+    for (int i = 0; i < streamed->values.count; i++) {
+        const fw_value *value = fw_value_at(streamed, i);
+        if (value->kind == FW_VALUE_LOAD && value->per_element == survey.reduces)
+            add_access(arena, &survey, value->node, value->index, true);
+    }
+    for (int i = 0; i < streamed->stores.count; i++) {
+        const fw_store *store = &streamed->stores.items[i];
+        if (store->per_element == survey.reduces)
+            add_access(arena, &survey, store->node, store->index, false);
+    }
+    survey.rows_adjacent = are_rows_adjacent(&survey);
+    return survey;
+}
+
+static int64_t element_cost(const fw_program *program) {
+    int64_t cost = program->stores.count;
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        bool calls = fw_ops[value->op].class == FW_CLASS_LIBRARY || value->op == FW_EXP ||
+                     value->op == FW_LOG || value->op == FW_LOGSUMEXP || value->op == FW_SUM_EXP;
+        cost += value->kind == FW_VALUE_DRAW ? DRAW_COST : calls ? CALL_COST : 1;
+    }
+    return cost;
+}
+
+/* Named for profilers after its reductions and draws, or failing those its last few ops. */
+static const char *name_kernel(fw_arena *arena, const fw_program *program) {
+    fw_ints ops = {0};
+    for (int i = 0; i < program->values.count; i++) {
+        fw_op op = fw_value_at(program, i)->op;
+        if (fw_is_reduce(op) || fw_is_draw(op))
+            fw_ints_include(arena, &ops, (int)op);
+    }
+    bool distinctive = ops.count > 0;
+    for (int i = program->values.count - 1; i >= 0 && !distinctive; i--)
+        if (fw_is_pointwise(fw_value_at(program, i)->op))
+            fw_ints_include(arena, &ops, (int)fw_value_at(program, i)->op);
+    fw_text name = fw_text_new(arena);
+    fw_append(&name, "fw_%s", program->phase_count > 1 ? "reduce" : "map");
+    for (int i = 0; i < ops.count && i < OPS_IN_A_NAME; i++)
+        fw_append(&name, "_%s", fw_ops[ops.items[i]].name);
+    return name.bytes;
+}
+
+static void define_tiling(fw_text *source, const fw_tiling *tiling) {
+    fw_define(source, "ALONG_ROWS", tiling->along_rows);
+    fw_define(source, "KEEPS_ROW", tiling->keeps_row);
+    fw_define(source, "VECTOR", tiling->vector);
+    fw_define(source, "CHUNK", tiling->chunk);
+    fw_define(source, "SPLITS", tiling->splits);
+    fw_define(source, "TILE_ROWS", tiling->tile_rows);
+    fw_define(source, "TILE_COLUMNS", tiling->tile_columns);
+}
+
+fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                              const fw_region *region, fw_batch_alignment *alignment) {
+    const fw_program *streamed = fw_lower(arena, &lowering, region);
+    lowering.two_pass = true;
+    const fw_program *kept = fw_lower(arena, &lowering, region);
+    fw_survey survey = survey_region(arena, streamed, kept, alignment);
+
+    const char *name = name_kernel(arena, streamed), *platform = target->is_gpu ? "cuda" : "cpu";
+    const char *suffix = target->is_gpu ? "cuh" : "h";
+    fw_text source = fw_text_new(arena);
+    fw_append(&source, "#define FW_KERNEL %s\n", name);
+    fw_tiling tiling = target->is_gpu ? fw_tile_for_gpu(&survey, target, &source)
+                                      : fw_tile_for_cpu(&survey, &source);
+    const fw_program *program = tiling.keeps_row ? kept : streamed;
+    define_tiling(&source, &tiling);
+    if (target->is_gpu)
+        fw_define(&source, "WIDE_INDEX", fw_indexes_reach(&program->indexes) > narrow_reach);
+    fw_append(&source, "#include \"%s_prelude.%s\"\n\n", platform, suffix);
+
+    fw_usage usage = fw_find_usage(arena, program, tiling.keeps_row);
+    fw_hook_options options = {{tiling.along_rows ? FW_ROW : FW_COLUMN, tiling.period, alignment},
+                               target->is_gpu,
+                               tiling.shares_draws ? tiling.gap : 0};
+    fw_operands operands = fw_emit_hooks(&source, program, &usage, &options);
+    fw_append(&source, "#include \"%s_map_reduce.%s\"\n", platform, suffix);
+
+    bool split = tiling.splits > 1;
+    int64_t row_bytes = split ? tiling.splits * usage.reducers.count * STATE_BYTES : 0;
+    return (fw_kernel){
+        .name = name,
+        .source = source.bytes,
+        .operands = operands,
+        .computed = program->computed,
+        .rows = program->indexes.rows,
+        .groups = tiling.groups,
+        .gap = tiling.gap,
+        .block_rows = tiling.block_rows,
+        .block_threads = (int)tiling.block_threads,
+        .splits = (int)tiling.splits,
+        .launch_count = split ? program->phase_count : 1,
+        .last_launch_splits = usage.sweep_count == program->phase_count ? (int)tiling.splits : 1,
+        .partial_bytes = fw_size_multiply(program->indexes.rows, fw_fixed(row_bytes)),
+        .cost = element_cost(program),
+        .elements = fw_size_multiply(program->indexes.rows, program->indexes.columns),
+    };
+}

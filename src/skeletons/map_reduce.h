@@ -1,0 +1,47 @@
+/* What the map-and-reduce skeleton's rules for GPUs and for CPUs share. */
+#ifndef FW_SKELETONS_MAP_REDUCE_H
+#define FW_SKELETONS_MAP_REDUCE_H
+
+#include "skeletons/skeleton.h"
+
+/* A load or a store that moves with the domain's innermost work. */
+typedef struct fw_access {
+    int node, index;
+    int bytes;      /* of one element */
+    double traffic; /* the share of the domain's elements that are distinct, times `bytes` */
+    bool is_load;
+} fw_access;
+
+/* A region as the rules see it. Sizes are those at the plan's smallest batch, so that every batch
+ * size in the plan's range gets the same configuration. */
+typedef struct fw_survey {
+    const fw_program *program;
+    fw_batch_alignment *alignment;
+    FW_LIST(fw_access) accesses;
+    int64_t rows, columns, most_columns;
+    bool reduces;
+    bool rows_adjacent; /* memory runs along the rows, not along the columns */
+    int reducer_count, sweep_count;
+    int kept_bytes; /* for each element, if the rows stay on chip */
+} fw_survey;
+
+typedef struct fw_tiling {
+    bool along_rows; /* the direction of a vector */
+    bool keeps_row;  /* element values stay on chip from one phase to the next */
+    int64_t vector;
+    int64_t period; /* see fw_lanes */
+    int64_t chunk;  /* elements of a row that a lane reduces at once */
+    int64_t splits;
+    int64_t tile_rows, tile_columns;
+    int64_t groups, gap, block_rows; /* see fw_kernel */
+    int64_t block_threads;
+    bool shares_draws;
+} fw_tiling;
+
+/* Each also defines, in `source`, the constants that its kernel alone reads. */
+fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source);
+fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source);
+
+void fw_define(fw_text *source, const char *name, int64_t value);
+
+#endif

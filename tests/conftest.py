@@ -1,0 +1,35 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+# A cold cache, so that every kernel is compiled. Workers of one run inherit it.
+if "FUSEWRIGHT_TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
+    os.environ["FUSEWRIGHT_TEST_CACHE"] = _cache.name
+os.environ["FUSEWRIGHT_CACHE"] = os.environ["FUSEWRIGHT_TEST_CACHE"]
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    torch.set_num_threads(2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

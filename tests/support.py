@@ -1,0 +1,74 @@
+"""What the tests share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import fusewright
+from fusewright.checking import check
+from fusewright.trees import tensors_in
+from fusewright.wrappers import fuser_of
+
+ROOT = Path(__file__).parents[1]
+NAN, INF = float("nan"), float("inf")
+FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+
+
+def agree(model, *inputs, strict=True):
+    """Holds the fused model to the promise on numbers, and returns it.
+
+    Where there is no GPU to run them, the CUDA kernels are compiled.
+    """
+    fused = fusewright.fuse(model, strict=strict)
+    assert check(model, fused, inputs).problem is None
+    if not torch.cuda.is_available() and tensors_in(inputs):
+        report = fusewright.explain(model, *inputs, target="sm_90")
+        assert all(kernel.notes for kernel in report.kernels)
+    return fused
+
+
+def agree_each(functions, *inputs):
+    """Checks many functions of the same inputs, in few kernels. A failure names its function."""
+    fused = fusewright.fuse(lambda *xs: [f(*xs) for f in functions.values()], strict=True)
+    results = fused(*inputs)
+    problems = {
+        name: check(function, lambda *_, result=result: result, inputs).problem
+        for (name, function), result in zip(functions.items(), results, strict=True)
+    }
+    assert {name: problem for name, problem in problems.items() if problem} == {}
+    if not torch.cuda.is_available():
+        assert fusewright.explain(fused, *inputs, target="sm_90").kernels
+
+
+def exactly(actual, expected):
+    expected = torch.as_tensor(expected, dtype=None if torch.is_tensor(expected) else actual.dtype)
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def captures(fused):
+    return [item for items in fuser_of(fused).compiled.values() for item in items]
+
+
+def plans(fused):
+    return [plan for item in captures(fused) for plan in item.plans]
+
+
+def kernels(fused):
+    [plan] = plans(fused)
+    return plan.kernels
+
+
+def start_python(code, **options):
+    prelude = "import torch, fusewright\ntorch.set_grad_enabled(False)\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+
+
+def output_of(process):
+    printed = process.communicate(timeout=300)[0]
+    assert process.returncode == 0
+    return printed.strip()

@@ -1,0 +1,75 @@
+"""Shapes chosen to reach each tiling, with edges that divide nothing. `make sanitize-gpu` runs these."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import agree, agree_each
+
+import fusewright
+
+SHAPES = [
+    (1000, 3),
+    (257, 16),
+    (65, 100),
+    (33, 1001),
+    (9, 4096),
+    (5, 20_000),
+    (3, 70_001),
+    (2, 300_000),
+    (70_001, 5),
+    (3000, 132),
+    (300_000, 4),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_reductions(shape, axis, device):
+    x = torch.randn(shape, device=device)
+    agree_each({"one phase": lambda x: (x.logsumexp(axis), x.argmax(axis), x.var(axis))}, x)
+    agree(lambda x: (x - x.mean(axis, keepdim=True)).softmax(axis), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.uint8])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_other_widths(dtype, axis, device):
+    x = (100 * torch.rand(600, 1040, device=device)).to(dtype)
+    agree(lambda x: (x - x.amin(axis, keepdim=True), x.argmin(axis)), x)
+
+
+@pytest.mark.parametrize("length", [1, 7, 4099, 2_500_000, 2_500_001])
+def test_maps(length, device):
+    agree(lambda x, y: (x * y + 1, x > y), *(torch.randn(length, device=device) for _ in range(2)))
+
+
+def test_guarded_loads_stay_in_bounds(device):
+    def join(x, y):
+        return F.pad(torch.cat([x, y.flip(1), x[:, :3]], 1), (2, 1, 1, 0)).softmax(1)
+
+    agree(join, torch.randn(37, 8, device=device), torch.randn(37, 12, device=device))
+    agree(lambda x, y: torch.cat([x, y], 1) * 2, *torch.randn(2, 37, 8, device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(40_001, 32), (1_200_001, 1), (12_000, 100), (1500, 1024)], ids=str)
+def test_draws_shared_between_rows(shape):
+    x = torch.randn(shape, device="cuda")
+    agree(lambda x: (x + torch.randn_like(x)).softmax(1), x)
+    agree(lambda x: x + torch.rand_like(x), x)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
+def test_every_target_compiles_without_spills(target):
+    def model(x, tall):
+        noisy = F.dropout(x + torch.randn_like(x), 0.1)
+        return F.layer_norm(noisy, (4096,)), tall.logsumexp(0), tall.half().softmax(1), x.argmax()
+
+    x, tall = torch.empty(2048, 4096), torch.empty(65536, 96)
+    report = fusewright.explain(model, x, tall, target=target)
+    assert report.fallbacks == []
+    assert len(report.kernels) >= 3
+    for kernel in report.kernels:
+        assert f"for '{target}'" in kernel.notes
+        assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores", kernel.notes), kernel.name
