@@ -19,7 +19,7 @@ FW_INLINE FW_SCALAR FW_TYPED(fw_floor_div_, )(FW_SCALAR a, FW_SCALAR b) {
     if (rest != 0 && (rest < 0) != (b < 0))
         quotient -= 1;
     if (quotient == 0)
-        return FW_LIBM(copysign)(0, a / b);
+        return FW_LIBM(copysign)((FW_SCALAR)0, a / b);
     FW_SCALAR whole = FW_LIBM(floor)(quotient);
     return quotient - whole > (FW_SCALAR)0.5 ? whole + 1 : whole;
 }

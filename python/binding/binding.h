@@ -27,7 +27,7 @@ typedef struct fwpy_fingerprint {
 
 /* Returns how many of the fingerprint's bytes count. */
 size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint);
-PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *tensor);
+PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *arguments);
 
 /* guards.c */
 

@@ -2,7 +2,7 @@
 
 static PyMethodDef functions[] = {
     {"configure", fwpy_configure, METH_VARARGS, NULL},
-    {"fingerprint", fwpy_fingerprint_bytes, METH_O, NULL},
+    {"fingerprint", fwpy_fingerprint_bytes, METH_VARARGS, NULL},
     {"check_guards", fwpy_check_guards, METH_O, NULL},
     {"compile", fwpy_compile, METH_VARARGS, NULL},
     {"serves", fwpy_serves, METH_VARARGS, NULL},

@@ -85,10 +85,11 @@ size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerpri
     return head_bytes + 2 * (size_t)view.rank * sizeof(int64_t);
 }
 
-PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *tensor) {
+PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *arguments) {
     (void)module;
-    int grad_enabled = fwpy_is_grad_enabled();
-    if (grad_enabled < 0)
+    PyObject *tensor;
+    int grad_enabled = 0;
+    if (!PyArg_ParseTuple(arguments, "O|p", &tensor, &grad_enabled))
         return NULL;
     fwpy_fingerprint fingerprint;
     size_t length = fwpy_take_fingerprint(tensor, grad_enabled, &fingerprint);

@@ -15,7 +15,6 @@ from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
 from fusewright.generators import Reserve, reserver
 from fusewright.guards import Guard
 from fusewright.layouts import Batched, Layout, at
-from fusewright.ops import Frame
 from fusewright.plans import Plan
 from fusewright.trees import leaves, map_leaves
 
@@ -159,20 +158,18 @@ class _Preparation:
             shape, strides, _ = leaf.layout.at(self.batch)
             return lambda _: torch.empty_strided(shape, strides, dtype=leaf.dtype, device=leaf.device)
         if isinstance(leaf, Changed):
-            return self._fetch_copy(buffers, leaf.operand)
+            return self._fetch_copy(buffers, leaf)
         if isinstance(leaf, list | tuple):
             items = [self._fetch(buffers, item) for item in leaf]
             return lambda tensors: [item(tensors) for item in items]
         value = at(leaf, self.batch) if isinstance(leaf, Batched) else leaf
         return lambda _: value
 
-    def _fetch_copy(self, buffers: list[int], operand: Viewed | Blank | torch.Tensor) -> Fetch:
-        if isinstance(operand, torch.Tensor):
-            return lambda _: operand.clone()
-        dense = Frame.of(operand.layout).layout
-        if isinstance(operand, Blank):
-            return self._fetch(buffers, Blank(dense, operand.dtype, operand.device))
-        original, (shape, strides, _) = self._fetch(buffers, operand), dense.at(self.batch)
+    def _fetch_copy(self, buffers: list[int], changed: Changed) -> Fetch:
+        original = self._fetch(buffers, changed.operand)
+        if isinstance(changed.operand, Blank):
+            return original
+        shape, strides, _ = changed.layout.at(self.batch)
 
         def copy(tensors: Buffers) -> torch.Tensor:
             source: torch.Tensor = original(tensors)

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/integer.h"
+
 int fw_store_phase(const fw_program *program, const fw_store *store) {
     return store->per_element ? fw_value_at(program, store->value)->phase : program->phase_count - 1;
 }
@@ -46,6 +48,7 @@ fw_usage fw_find_usage(fw_arena *arena, const fw_program *program, bool keeps_ro
                  UINT64_C(1) << fw_store_phase(program, store));
     }
     uint64_t sweeps = 0;
+    int *live_before = FW_NEW(arena, int, program->phase_count);
     for (int number = program->values.count - 1; number >= 0; number--) {
         const fw_value *value = fw_value_at(program, number);
         fw_value_usage *use = &usage.values[number];
@@ -55,8 +58,12 @@ fw_usage fw_find_usage(fw_arena *arena, const fw_program *program, bool keeps_ro
             continue;
         use->computed = keeps_row || !value->per_element ? phases & (~phases + 1) : phases;
         use->kept = phases != use->computed || (!value->per_element && needed[number].by_elements);
-        if (use->kept && value->per_element)
-            usage.kept_bytes += fw_dtypes[fw_dtypes[value->dtype].held_as].bytes;
+        if (use->kept && value->per_element) {
+            int bytes = fw_dtypes[fw_dtypes[value->dtype].held_as].bytes;
+            usage.kept_bytes += bytes;
+            for (int phase = __builtin_ctzll(phases) + 1; phases >> phase; phase++)
+                usage.live_bytes = (int)fw_max(usage.live_bytes, live_before[phase] += bytes);
+        }
         if (value->kind == FW_VALUE_REDUCE) {
             use->reducer = find_reducer(arena, &usage, program, value);
             add_need(&needed[value->operands[0]], true, UINT64_C(1) << (value->phase - 1));

@@ -21,6 +21,7 @@ typedef struct fw_usage {
     FW_LIST(fw_reducer) reducers;
     int sweep_count; /* phases that visit the elements */
     int kept_bytes;  /* of element values, for each element */
+    int live_bytes;  /* the most of those that are needed at once */
 } fw_usage;
 
 /* With `keeps_row`, an element value is computed once; without, in each phase that needs it. */

@@ -69,7 +69,7 @@ static bool are_rows_adjacent(const fw_survey *survey) {
 static fw_survey survey_region(fw_arena *arena, const fw_program *streamed, const fw_program *kept,
                                fw_batch_alignment *alignment) {
     const fw_indexes *indexes = &streamed->indexes;
-    fw_usage usage = fw_find_usage(arena, streamed, false);
+    fw_usage usage = fw_find_usage(arena, streamed, false), on_chip = fw_find_usage(arena, kept, true);
     fw_survey survey = {.program = streamed,
                         .alignment = alignment,
                         .rows = fw_size_at(indexes->rows, indexes->batches.low),
@@ -78,9 +78,11 @@ static fw_survey survey_region(fw_arena *arena, const fw_program *streamed, cons
                         .reduces = usage.sweep_count > 0,
                         .reducer_count = usage.reducers.count,
                         .sweep_count = usage.sweep_count,
-                        .kept_bytes = fw_find_usage(arena, kept, true).kept_bytes};
+                        .kept_bytes = on_chip.kept_bytes,
+ .live_bytes = on_chip.live_bytes};
     for (int i = 0; i < streamed->values.count; i++) {
         const fw_value *value = fw_value_at(streamed, i);
+        survey.draw_count += value->kind == FW_VALUE_DRAW;
         if (value->kind == FW_VALUE_LOAD && value->per_element == survey.reduces)
             add_access(arena, &survey, value->node, value->index, true);
     }

@@ -22,7 +22,8 @@ typedef struct fw_survey {
     bool reduces;
     bool rows_adjacent; /* memory runs along the rows, not along the columns */
     int reducer_count, sweep_count;
-    int kept_bytes; /* for each element, if the rows stay on chip */
+    int kept_bytes, live_bytes; /* as in fw_usage, if the rows stay on chip */
+    int draw_count;
 } fw_survey;
 
 typedef struct fw_tiling {

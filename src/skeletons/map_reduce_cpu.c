@@ -36,9 +36,7 @@ static int64_t choose_period(const fw_survey *survey, int variable) {
 
 /* An upper bound on the tile's bytes for each element. */
 static int64_t element_bytes(const fw_survey *survey) {
-    int64_t fields = survey->program->stores.count + 2 * survey->reducer_count;
-    for (int i = 0; i < survey->program->values.count; i++)
-        fields += fw_value_at(survey->program, i)->kind == FW_VALUE_DRAW;
+    int64_t fields = survey->program->stores.count + 2 * survey->reducer_count + survey->draw_count;
     return survey->kept_bytes + fields * (int64_t)sizeof(float);
 }
 

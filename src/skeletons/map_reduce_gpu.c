@@ -116,10 +116,11 @@ static void tile_inner(plan *in) {
         in->lanes *= 2;
     in->lanes = fw_min(in->lanes, tune("FW_LANES", BLOCK));
     if (survey->sweep_count > 1) {
-        int64_t most_unroll = KEPT_BYTES / (fw_max(survey->kept_bytes, 4) * tiling->vector);
+        int64_t most_unroll = KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector);
         most_unroll = fw_max(most_unroll / tiling->groups, 1);
         int64_t lanes = fw_power_of_two_at_least(fw_ceil_divide(most_vectors, most_unroll));
-        if (lanes <= LARGEST_BLOCK && vectors == most_vectors) {
+        /* The largest block leaves a thread 64 registers, too few for a generator as well. */
+        if (lanes <= (survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK) && vectors == most_vectors) {
             in->lanes = fw_max(in->lanes, lanes);
             in->unroll = most_unroll;
         }
@@ -141,7 +142,7 @@ static void tile_outer(plan *in) {
     int64_t at_once = vectors_at_once(in, tune("FW_OB", (int64_t)2 * REDUCE_BYTES_IN_FLIGHT));
     in->unroll = fw_clamp(at_once / tiling->groups, 1, LONGEST_CHAIN);
     if (survey->sweep_count > 1)
-        in->unroll = fw_clamp(KEPT_BYTES / (fw_max(survey->kept_bytes, 4) * tiling->vector *
+        in->unroll = fw_clamp(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector *
                                             tiling->groups),
                               1, in->unroll);
     int64_t slots = fw_min(fw_power_of_two_at_least(vectors), tune("FW_SLOTS", WARP));

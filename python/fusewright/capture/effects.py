@@ -33,10 +33,9 @@ _IMPURE_MODULES = {
     "subprocess",
     "tempfile",
     "time",
-    "torch.cuda.random",
-    "torch.random",
     "uuid",
 }
+_SEEDING_MODULES = {"torch.cuda.random", "torch.random"}
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "now", "print", "today"}
 _IMPURE_OWNERS = (io.IOBase, random.Random, torch.Generator)
 # These reach attributes by names that the code does not spell out.
@@ -144,7 +143,9 @@ class EffectMonitor(TorchFunctionMode):
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
         if code not in self._is_users:
-            self._is_users[code] = not is_library(module_of(frame))
+            # SymPy runs code that it generates, which belongs to no module.
+            by_sympy = frame.f_back and module_of(frame.f_back).startswith(("sympy", "mpmath"))
+            self._is_users[code] = not (by_sympy or is_library(module_of(frame)))
             self.unobserved(self._read_code, frame)
         if code in self._watcher.memoised:
             raise TransientError(f"the model fills the cache of {code.co_name}")
@@ -155,7 +156,8 @@ class EffectMonitor(TorchFunctionMode):
         logs = module == "logging" and code.co_name == "_log"
         while logs and caller and module_of(caller) == "logging":
             caller = caller.f_back
-        if (logs or module in _IMPURE_MODULES) and caller and self._is_users.get(caller.f_code):
+        by_user = caller and self._is_users.get(caller.f_code)
+        if module in _SEEDING_MODULES or (by_user and (logs or module in _IMPURE_MODULES)):
             raise UncapturableError(f"the model calls {module}.{code.co_name.lstrip('_')}")
 
     def _read_code(self, frame: FrameType) -> None:

@@ -48,6 +48,7 @@ class Changed(Leaf):
     """An operand that the op changes. It gets a copy, which then counts as a result."""
 
     operand: Viewed | Blank | torch.Tensor
+    layout: Layout
 
 
 class Result(NamedTuple):

@@ -18,12 +18,19 @@ from fusewright.capture.effects import EffectMonitor
 from fusewright.capture.memory import Memory, OtherDeviceError
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.state import StateWatcher
-from fusewright.capture.symbols import SYMBOLIC, BatchSymbol, size_of
+from fusewright.capture.symbols import SYMBOLIC, BatchSymbol, plain_template
 from fusewright.capture.tracer import Tracer
 from fusewright.errors import NeedsGradientError, NotLinearError, TransientError, UncapturableError
 from fusewright.guards import CALL, ITEM, SAME, Guard
 from fusewright.targets import Gpu
 from fusewright.trees import ATOMS, flatten, leaves, map_leaves, tensors_in
+
+_CHATTY_MODULES = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.sym_node",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 
 @dataclass(frozen=True)
@@ -57,12 +64,14 @@ def _quiet_stage() -> Iterator[None]:
     """Autocast must not cache fake copies of real weights, nor a failed fake op log its error."""
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
-    log, silence = logging.getLogger("torch._subclasses.fake_tensor"), logging.Filter("nothing")
-    log.addFilter(silence)
+    logs, silence = list(map(logging.getLogger, _CHATTY_MODULES)), logging.Filter("nothing")
+    for log in logs:
+        log.addFilter(silence)
     try:
         yield
     finally:
-        log.removeFilter(silence)
+        for log in logs:
+            log.removeFilter(silence)
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(caching)
 
@@ -90,13 +99,9 @@ def _output_template(memory: Memory, leaf: Any) -> Any:
         if leaf.requires_grad and leaf.grad_fn:
             raise NeedsGradientError("the call needs gradients, which are not fused")
         return memory.output(leaf)
-    if isinstance(leaf, torch.SymInt):
-        return size_of(leaf)
-    if isinstance(leaf, SYMBOLIC):
-        raise NotLinearError
-    if not isinstance(leaf, ATOMS):
+    if not isinstance(leaf, ATOMS + SYMBOLIC):
         raise UncapturableError(f"the model returns a {type(leaf).__name__}")
-    return leaf
+    return plain_template(leaf)
 
 
 def _fake_arguments(request: Request, memory: Memory, symbol: BatchSymbol | None) -> Any:

@@ -67,6 +67,8 @@ class StateWatcher:
         self.tensors: list[torch.Tensor] = []
         self.tensor_numbers: dict[int, int] = {}
         self.memoised: set[types.CodeType] = set()
+        # As the caller has it, whatever the model does meanwhile.
+        self._grad_enabled = torch.is_grad_enabled()
         self._names = {"__wrapped__"}
         self._every_name = False
         self._seen: dict[int, object] = {}
@@ -126,7 +128,7 @@ class StateWatcher:
         self._undo.append(
             ((same,), f"`{key}`", functools.partial(self._put_back, fetch, owner, key, value))
         )
-        fingerprint = _native.fingerprint(value) if isinstance(value, torch.Tensor) else None
+        fingerprint = _native.fingerprint(value, self._grad_enabled)
         if fingerprint is None:
             self.guards.append(same)
             self._pending.append(value)

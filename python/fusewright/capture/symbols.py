@@ -64,6 +64,13 @@ def size_of(size: int | torch.SymInt) -> Size:
     return linear(int(per_batch), int(fixed))
 
 
+def plain_template(leaf: Any) -> Any:
+    """What stands for a value other than a tensor, once the trace is over."""
+    if isinstance(leaf, torch.SymFloat | torch.SymBool):
+        raise NotLinearError
+    return size_of(leaf) if isinstance(leaf, torch.SymInt) else leaf
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
     return Layout(
         tuple(map(size_of, tensor.shape)),

@@ -21,19 +21,20 @@ from fusewright.capture.frames import source_line
 from fusewright.capture.memory import Memory
 from fusewright.capture.records import Blank, Changed, External, Fallback, Result, Viewed
 from fusewright.capture.storage import Array
-from fusewright.capture.symbols import SYMBOLIC, layout_of, size_of
+from fusewright.capture.symbols import layout_of, plain_template
 from fusewright.errors import (
     NeedsGradientError,
-    NotLinearError,
     SuppliedDrawError,
     UncapturableError,
     UnsupportedError,
 )
 from fusewright.graph import Node
+from fusewright.layouts import Layout
 from fusewright.trees import leaves, map_leaves, tensors_in
 
 aten = torch.ops.aten
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CHANGES_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
 _OVERWRITES = {"bernoulli_", "exponential_", "normal_", "random_", "uniform_"}
 _REPLACES_STORAGE = {"resize_", "resize_as_", "set_"}
@@ -60,10 +61,6 @@ def _changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Te
     )
 
 
-def _is_among(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
-    return any(tensor is other for other in tensors)
-
-
 class Tracer(TorchDispatchMode):
     def __init__(self, memory: Memory, monitor: EffectMonitor, draws: ops.Draws) -> None:
         super().__init__()
@@ -81,9 +78,9 @@ class Tracer(TorchDispatchMode):
         if func is aten.lift_fresh.default:
             return args[0] if isinstance(args[0], FakeTensor) else memory.lift(args[0])
         # Inference mode leaves composite ops whole.
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         self._check_gradients(func, args, kwargs)
         args, kwargs = map_leaves(memory.fake, (args, kwargs))
         changed = _changed_operands(func, args, kwargs)
@@ -152,47 +149,44 @@ class Tracer(TorchDispatchMode):
         changed: list[torch.Tensor],
         error: UnsupportedError,
     ) -> None:
-        memory, operands = self._memory, []
+        memory = self._memory
+        operands: list[Node] = []
+        copies: list[tuple[torch.Tensor, Layout]] = []
 
         def template(leaf: Any, *, blank: bool = False) -> Any:
-            if isinstance(leaf, torch.SymInt):
-                return size_of(leaf)
-            if isinstance(leaf, SYMBOLIC):
-                raise NotLinearError
             if not isinstance(leaf, torch.Tensor):
-                return leaf
-            storage, operand = memory.storage(leaf), None
+                return plain_template(leaf)
+            storage, layout = memory.storage(leaf), layout_of(leaf)
+            # A draw's order depends on its strides, so a blank keeps even its gaps.
+            own_layout = layout._replace(offset=0) if blank else ops.Frame.of(layout).layout
+            operand: Blank | Viewed | torch.Tensor
             if blank:
-                operand = Blank(layout_of(leaf)._replace(offset=0), leaf.dtype, leaf.device)
+                operand = Blank(own_layout, leaf.dtype, leaf.device)
             elif storage.known is not None and not leaf.dim():
                 operand = storage.known
             else:
-                operand = Viewed("operand", len(operands), layout_of(leaf))
+                operand = Viewed("operand", len(operands), layout)
                 operands.append(storage.contents)
-            return Changed(operand) if _is_among(leaf, changed) else operand
+            if not any(leaf is other for other in changed):
+                return operand
+            copies.append((leaf, own_layout))
+            return Changed(operand, own_layout)
 
         first = map_leaves(functools.partial(template, blank=_reads_only_layout(func)), args[:1])
         templates = first + map_leaves(template, args[1:]), map_leaves(template, kwargs)
         step = memory.graph.add("external", torch.bool, (), operands, opaque=True)
-        results: list[Result] = []
-        copies = [tensor for tensor in tensors_in((args, kwargs)) if _is_among(tensor, changed)]
-        for position, tensor in enumerate(outputs + copies):
-            is_copy = position >= len(outputs)
-            if is_copy or (isinstance(tensor, torch.Tensor) and not memory.has(tensor)):
-                results.append(Result(position, self._take_result(step, tensor, is_copy=is_copy)))
+        results = []
+
+        def add_result(position: int, tensor: torch.Tensor, layout: Layout) -> Node:
+            results.append(Result(position, layout))
+            opaque = not memory.is_native(tensor)
+            return memory.graph.add("result", tensor.dtype, (layout.extent,), [step], opaque=opaque)
+
+        for position, output in enumerate(outputs):
+            if isinstance(output, torch.Tensor) and not memory.has(output):
+                memory.define(output, add_result(position, output, layout_of(output)))
+        for position, (tensor, layout) in enumerate(copies, len(outputs)):
+            memory.assign(tensor, Array(add_result(position, tensor, layout), layout))
         fallback = Fallback(str(func), str(error), source_line(sys._getframe()))
         supplied = isinstance(error, SuppliedDrawError)
         self.externals.append(External(func, *templates, results, fallback, supplied))
-
-    def _take_result(self, step: Node, tensor: torch.Tensor, *, is_copy: bool) -> Any:
-        memory, layout = self._memory, layout_of(tensor)
-        if is_copy:
-            layout = ops.Frame.of(layout).layout
-        node = memory.graph.add(
-            "result", tensor.dtype, (layout.extent,), [step], opaque=not memory.is_native(tensor)
-        )
-        if is_copy:
-            memory.assign(tensor, Array(node, layout))
-        else:
-            memory.define(tensor, node)
-        return layout

@@ -1,0 +1,167 @@
+"""Measures the speed targets, each beside its peers. docs/performance.md gives the method.
+
+Usage: run.py [SECTION...], from: calls bandwidth chains first-call cpu
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import fusewright
+from fusewright import checking, task_files, timing
+from fusewright.tables import duration, table
+
+HERE = Path(__file__).parent
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+COMPILE_MODES = ["default", "reduce-overhead", "max-autotune"]
+BANDWIDTH_CASES = [
+    ((8, 4096, 8192), 0),
+    ((65536, 4096), 0),
+    ((4096, 65536), 1),
+    ((16, 2**24), 1),
+    ((2**24, 16), 1),
+]
+CPU_CASES = [
+    ("logsumexp", {}),
+    ("logsumexp", {"R": 8, "B": 1024, "D": 2048}),
+    ("metropolis", {}),
+    ("metropolis", {"chains": 2**18}),
+]
+
+
+def load(name, device, **sizes):
+    return task_files.load(HERE.parent / "tasks" / f"{name}.py", device, sizes)
+
+
+def checked(model, inputs):
+    """A wrong result is not worth timing."""
+    fused = fusewright.fuse(model, strict=True)
+    if problem := checking.check(model, fused, inputs).problem:
+        sys.exit(problem)
+    return fused
+
+
+def launches(model, inputs):
+    return str(sum(kernel.launches for kernel in fusewright.explain(model, *inputs).kernels))
+
+
+def runners(inputs, **models):
+    return {name: functools.partial(model, *inputs) for name, model in models.items()}
+
+
+def row(label, times, *names):
+    return [label, *(duration(times[name]) for name in names)]
+
+
+def against(figure, target, unit="x"):
+    return [f"{figure:.2f}{unit}", f"{target}{unit}", "met" if figure >= target else "MISSED"]
+
+
+def calls():
+    rows = [["call", "eager", *COMPILE_MODES, "fused", "kernels", "vs best", "target", ""]]
+    for name in ("logsumexp", "metropolis"):
+        torch.compiler.reset()
+        task = load(name, GPU)
+        compiled = {mode: torch.compile(task.model, mode=mode) for mode in COMPILE_MODES}
+        models = {"eager": task.model, **compiled, "fused": checked(task.model, task.inputs)}
+        times = timing.call_times(runners(task.inputs, **models), GPU, rounds=21)
+        best = min(times[mode] for mode in COMPILE_MODES)
+        kernels = launches(task.model, task.inputs)
+        rows.append([*row(name, times, *models), kernels, *against(best / times["fused"], 6)])
+    return rows
+
+
+def bandwidth():
+    rows = [["logsumexp, device", "compile", "fused", "TB/s", "copy TB/s", "share", "target", ""]]
+    for shape, axis in BANDWIDTH_CASES:
+        torch.compiler.reset()
+        x = torch.randn(shape, device=GPU)
+        model, spare = functools.partial(torch.logsumexp, dim=axis), torch.empty_like(x)
+        compiled = torch.compile(lambda x, axis=axis: torch.logsumexp(x, axis))
+        peers = runners([x], compile=compiled, fused=checked(model, [x]))
+        times = timing.device_times(peers, GPU)
+        # Inside a graph a copy runs on the copy engines, which are slower than its kernel.
+        copy = timing.call_times(runners([x], copy=spare.copy_), GPU)["copy"]
+        rate, copy_rate = x.nbytes * (1 + 1 / shape[axis]) / times["fused"], 2 * x.nbytes / copy
+        rates = [f"{rate / 1e12:.2f}", f"{copy_rate / 1e12:.2f}"]
+        label = f"{shape} axis {axis}"
+        rows.append([*row(label, times, *peers), *rates, *against(100 * rate / copy_rate, 88, "%")])
+    return rows
+
+
+def chains():
+    torch.compiler.reset()
+    task = load("metropolis", GPU, chains=2**21)
+    models = {
+        "eager": task.model,
+        "compile": torch.compile(task.model),
+        "fused": checked(task.model, task.inputs),
+    }
+    rows = [["metropolis, 2^21 chains", *models, "vs compile", "target", ""]]
+    for label, measure in (("call", timing.call_times), ("device", timing.device_times)):
+        times = measure(runners(task.inputs, **models), GPU)
+        rows.append([*row(label, times, *models), *against(times["compile"] / times["fused"], 1.5)])
+    return rows
+
+
+def first_call_in_new_process(name, compiler, folder):
+    caches = ("FUSEWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+    environment = os.environ | {cache: f"{folder}/{cache}" for cache in caches}
+    command = [sys.executable, HERE / "first_call.py", HERE.parent / f"tasks/{name}.py", compiler]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def first_call():
+    heading = ["first call", "compile", "fused", "second process", "it compiled"]
+    rows = [[*heading, "vs compile", "target", ""]]
+    for name in ("logsumexp", "metropolis"):
+        with tempfile.TemporaryDirectory() as folder:
+            peer, cold, warm = (
+                first_call_in_new_process(name, compiler, folder)
+                for compiler in ("inductor", "fusewright", "fusewright")
+            )
+        seconds = [f"{run['seconds']:.2f} s" for run in (peer, cold, warm)]
+        ratio = peer["seconds"] / cold["seconds"]
+        rows.append([name, *seconds, f"{warm['compiled']} kernels", *against(ratio, 3)])
+    return rows
+
+
+def cpu():
+    heading = f"CPU call, {torch.get_num_threads()} threads"
+    rows = [[heading, "eager", "compile", "fused", "vs faster", "target", ""]]
+    for name, sizes in CPU_CASES:
+        torch.compiler.reset()
+        task = load(name, CPU, **sizes)
+        checked(task.model, task.inputs)
+        fused = fusewright.fuse(task.model, rng="fast", strict=True)
+        models = {"eager": task.model, "compile": torch.compile(task.model), "fused": fused}
+        times = timing.call_times(runners(task.inputs, **models), CPU, seconds=0.05)
+        ratio = min(times["eager"], times["compile"]) / times["fused"]
+        label = f"{name} {tuple(task.inputs[0].shape)}"
+        rows.append([*row(label, times, *models), *against(ratio, 1)])
+    return rows
+
+
+GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
+SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu}
+
+
+@torch.no_grad()
+def main(names):
+    if set(names) - SECTIONS.keys():
+        sys.exit(__doc__)
+    has_gpu = torch.cuda.is_available()
+    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if has_gpu else 'no GPU'}")
+    for name in names or SECTIONS:
+        skipped = name in GPU_SECTIONS and not has_gpu
+        print(f"\n{name}: skipped, needs a GPU" if skipped else f"\n{table(SECTIONS[name]())}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

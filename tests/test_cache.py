@@ -1,0 +1,94 @@
+"""The kernel cache, and a missing compiler."""
+
+import os
+import resource
+
+import pytest
+import torch
+from support import output_of, start_python
+
+import fusewright
+from fusewright.capture.session import Request, capture
+from fusewright.plans import Plan
+from fusewright.targets import TARGETS
+
+PROGRAM = """
+    from fusewright.wrappers import fuser_of
+    fused, x = fusewright.fuse(lambda x: x.exp().sum(1), strict=True), torch.ones(4, 5, device="{}")
+    torch.testing.assert_close(fused(x), x.exp().sum(1))
+    [[compiled]] = fuser_of(fused).compiled.values()
+    print(compiled.plans[0].compiled_count)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def compiled_count(target=(0, 0, 0)):
+    """A plan for inspection always goes to the disk."""
+    captured = capture(Request(torch.neg, (torch.ones(1),), {}, "torch"))
+    return Plan(captured, 1, target).compiled_count
+
+
+def runs_a_new_kernel(seed):
+    return fusewright.fuse(lambda x: x + seed, strict=True)(torch.zeros(1)).item() == seed
+
+
+def test_eight_processes_at_once_and_then_one_that_compiles_nothing(folder, device):
+    count = 8 if device.type == "cpu" else 1
+    for process in [start_python(PROGRAM.format(device)) for _ in range(count)]:
+        assert output_of(process) in ("0", "1")
+    assert [entry.suffix for entry in folder.iterdir()] == [".kernel"]
+    assert folder.stat().st_mode & 0o077 == 0
+    assert output_of(start_python(PROGRAM.format(device))) == "0"
+
+
+@pytest.mark.parametrize("target", [(0, 0, 0), TARGETS["sm_90"]], ids=["cpu", "sm_90"])
+def test_a_damaged_entry_is_a_miss(folder, target):
+    assert [compiled_count(target), compiled_count(target)] == [1, 0]
+    [entry] = folder.iterdir()
+    whole = entry.read_bytes()
+    flipped = whole[:-900] + bytes([whole[-900] ^ 1]) + whole[-899:]
+    for damaged in (b"", whole[:20], whole[:-1], whole + b"x", flipped, b"\xff" * 40 + whole[40:]):
+        entry.write_bytes(damaged)
+        assert [compiled_count(target), compiled_count(target)] == [1, 0]
+
+
+def test_a_folder_that_others_can_write_is_not_used(folder):
+    assert compiled_count() == 1
+    folder.chmod(0o777)
+    assert compiled_count() == 1
+
+
+def test_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    (tmp_path / "read-only").mkdir(0o500)
+    for seed, path in enumerate(["file/kernels", "read-only", "/proc"], 7001):
+        monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / path))
+        assert runs_a_new_kernel(seed)
+
+
+def test_a_full_folder_keeps_no_partial_entry(folder):
+    """A limit on file sizes fails the writes as a full disk would. NVRTC needs no files."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        assert compiled_count(TARGETS["sm_90"]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(folder.iterdir()) == []
+
+
+def test_no_compiler_is_a_clear_error(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", os.devnull)
+        with pytest.raises(RuntimeError, match=r"no C compiler.*install gcc"):
+            runs_a_new_kernel(7011)
+    monkeypatch.setenv("FUSEWRIGHT_CC", "false")
+    with pytest.raises(RuntimeError, match=r"C compiler .*false failed"):
+        runs_a_new_kernel(7011)
+    monkeypatch.delenv("FUSEWRIGHT_CC")
+    assert runs_a_new_kernel(7011)

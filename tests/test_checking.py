@@ -1,0 +1,51 @@
+"""The checker passes right results and fails wrong ones."""
+
+import pytest
+import torch
+from support import NAN
+
+from fusewright.checking import check
+
+
+def model(x):
+    return (x + torch.randn_like(x)).softmax(1), x.argmax(1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda y, n: (y * (1 + 1e-5), n), "output 0 has error"),
+        (lambda y, n: (y.half().float(), n), "output 0 has error"),
+        (lambda y, n: (y.index_fill(0, torch.tensor([0]), NAN), n), "in 40 places"),
+        (lambda y, n: (y, n + (torch.arange(30) == 3)), "output 1 differs from eager's in 1"),
+        (lambda y, n: (y.double(), n), "float64"),
+        (lambda y, n: (y.T.contiguous().T, n), "strides"),
+        (lambda y, n: y, "1 outputs"),
+    ],
+)
+def test_wrong_results_fail(spoil, complaint):
+    assert complaint in check(model, lambda x: spoil(*model(x)), [torch.randn(30, 40)]).problem
+
+
+def test_draws_are_replayed_into_the_reference():
+    verdict = check(model, model, [torch.randn(30, 40)])
+    assert verdict.problem is None
+    assert 0 < verdict.error == verdict.eager_error < 2e-7
+    assert check(model, lambda x: (model(x), model(x))[1], [torch.randn(30, 40)]).problem
+
+
+def test_only_comparisons_near_a_tie_are_set_aside():
+    def positive(x):
+        return x * 0.1 - 0.3 > 0
+
+    x = torch.cat([torch.tensor([3.0000005]), torch.randn(99) * 9])
+    flips = [torch.arange(100) == place for place in (0, 1)]
+    verdict = check(positive, lambda x: positive(x) ^ flips[0], [x])
+    assert (verdict.problem, verdict.set_aside) == (None, 1)
+    assert check(positive, lambda x: positive(x) ^ flips[1], [x]).problem
+
+
+def test_the_bound_is_absolute_where_values_cancel():
+    x = torch.tensor([1000.0, -1000.0] * 8)
+    assert check(torch.sum, lambda x: x.sum() + 1e-4, [x]).problem is None
+    assert check(torch.sum, lambda x: x.sum() + 0.1, [x]).problem
