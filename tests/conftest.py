@@ -4,6 +4,8 @@ import tempfile
 import pytest
 import torch
 
+pytest.register_assert_rewrite("support")
+
 # A cold cache, so that every kernel is compiled. Workers of one run inherit it.
 if "FUSEWRIGHT_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fusewright-tests-")

@@ -69,6 +69,7 @@ def test_a_small_convolutional_network(memory, device):
     agree(model.to(device, memory_format=memory), x, strict=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*by set_")  # cuDNN's recurrent layers are not captured
 def test_an_embedding_and_a_recurrent_network(device):
     model = nn.Sequential(nn.Embedding(20, 8), nn.Tanh(), nn.LSTM(8, 8)).to(device)
     agree(model, torch.randint(20, (3, 4), device=device), strict=False)

@@ -69,6 +69,9 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 20.5, -30.0, 200.0, -200.0, INF, -IN
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("table", [UNARY, ACTIVATIONS], ids=["maths", "activations"])
 def test_unary(table, dtype, device):
+    if (device.type, dtype) == ("cuda", torch.float64):
+        # There PyTorch multiplies by a sixth rounded to float32, so it is no reference.
+        table = {key: f for key, f in table.items() if key not in ("hardsigmoid", "hardswish")}
     ordinary = 2 * torch.randn(1003)
     agree_each(table, ordinary.to(device, dtype))
     special = torch.cat([torch.tensor(SPECIAL), ordinary[len(SPECIAL) :]])

@@ -26,8 +26,8 @@ FW_INLINE FW_SCALAR FW_TYPED(fw_floor_div_, )(FW_SCALAR a, FW_SCALAR b) {
 
 #include "reducers.h"
 
-/* The largest term, and the sum of exp(term - shift), where the shift is the largest if that is
- * finite and otherwise 0: infinities then need no case of their own. */
+/* The largest term, and the sum of exp(term - largest). The sum means nothing unless the largest is
+ * finite, but stays finite while that is -inf, so that a later merge can scale it away. */
 #define FW_STATE FW_TYPED(fw_exponentials_, )
 #define FW_METHOD(name) FW_TYPED(fw_exponentials_, name)
 #define FW_DECAY(x) FW_TYPED(fw_decay_, )(x)
@@ -37,7 +37,7 @@ typedef struct {
 } FW_STATE;
 
 FW_INLINE FW_SCALAR FW_METHOD(_shift)(FW_SCALAR peak) {
-    return FW_LIBM(fabs)(peak) == FW_INFINITY ? 0 : peak;
+    return peak > -FW_TYPED(FW_FINITE_, ) ? peak : -FW_TYPED(FW_FINITE_, );
 }
 
 FW_INLINE FW_STATE FW_METHOD(_none)(void) {
@@ -59,7 +59,8 @@ FW_INLINE FW_STATE FW_METHOD(_merge)(FW_STATE a, FW_STATE b) {
 }
 
 FW_INLINE FW_SCALAR FW_METHOD(_log)(FW_STATE state) {
-    return FW_MATH(FW_LIBM(log))(state.sum) + FW_METHOD(_shift)(state.peak);
+    int finite = FW_LIBM(fabs)(state.peak) < FW_INFINITY;
+    return FW_MATH(FW_LIBM(log))(finite ? state.sum : 1) + state.peak;
 }
 
 FW_INLINE FW_SCALAR FW_METHOD(_peak)(FW_STATE state) { return state.peak; }

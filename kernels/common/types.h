@@ -43,6 +43,9 @@ typedef unsigned short fw_stored_f16, fw_stored_bf16;
 #define FW_LOWEST_f64 (-FW_INFINITY)
 #define FW_HIGHEST_f64 FW_INFINITY
 
+#define FW_FINITE_f32 0x1.fffffep127F
+#define FW_FINITE_f64 0x1.fffffffffffffp1023
+
 #define FW_LIBM_f32(name) name##f
 #define FW_LIBM_f64(name) name
 

@@ -51,7 +51,7 @@ FW_INLINE fw_place after_run(fw_place at, fw_index length) {
 }
 
 /* These two work at the place `at`, in the tile's slots named SLOT. */
-#define DRAW(at_phase, field, kind, stream) \
+#define DRAW(at_phase, field, type, kind, stream) \
     if (phase == (at_phase)) \
         fw_fill_##kind(tile->field + at.SLOT, a->stream, offset_of_##field(a, at), length);
 #define STORE(at_phase, field, type, buffer, is_vector) \

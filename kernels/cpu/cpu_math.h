@@ -21,6 +21,21 @@ FW_INLINE float fw_float_of(fw_u32 bits) {
     return value;
 }
 
+/* exp(x) for |x| <= log(2) / 2, given the Taylor series from its sixth power on. */
+FW_INLINE float fw_exp_series(float x, float tail) {
+    float series = fw_fma_f32(fw_fma_f32(tail, x, 1.0F / 120), x, 1.0F / 24);
+    series = fw_fma_f32(fw_fma_f32(series, x, 1.0F / 6), x, 0.5F);
+    return fw_fma_f32(fw_fma_f32(series, x, 1), x, 1);
+}
+
+/* exp(x) for a term of a sum whose largest term is 1, to which exp(-43) adds nothing. */
+FW_INLINE float fw_decay_f32(float x) {
+    const float lowest = -43, rounder = 0x1.8p23F;
+    float bounded = x > lowest ? x : lowest, shifted = fw_fma_f32(bounded, 1.442695041F, rounder);
+    float series = fw_exp_series(fw_fma_f32(shifted - rounder, -0.693147181F, bounded), 1.0F / 720);
+    return fw_float_of(fw_bits_of(series) + (fw_bits_of(shifted) << 23));
+}
+
 /* Inline, as it is the commonest, and libmvec takes the -inf of a mask one lane at a time. */
 FW_INLINE float fw_exp_f32(float x) {
     const float lowest = -104, highest = 89, rounder = 0x1.8p23F;
@@ -28,12 +43,7 @@ FW_INLINE float fw_exp_f32(float x) {
     bounded = bounded > highest ? highest : bounded;
     float shifted = fw_fma_f32(bounded, 1.442695041F, rounder), whole = shifted - rounder;
     float rest = fw_fma_f32(whole, 2.12194440e-4F, fw_fma_f32(whole, -0.693359375F, bounded));
-    float series = fw_fma_f32(rest, 1.0F / 5040, 1.0F / 720);
-    series = fw_fma_f32(series, rest, 1.0F / 120);
-    series = fw_fma_f32(series, rest, 1.0F / 24);
-    series = fw_fma_f32(series, rest, 1.0F / 6);
-    series = fw_fma_f32(series, rest, 0.5F);
-    series = fw_fma_f32(fw_fma_f32(series, rest, 1), rest, 1);
+    float series = fw_exp_series(rest, fw_fma_f32(rest, 1.0F / 5040, 1.0F / 720));
     /* An exact zero spares the slow path of an underflowing product. */
     series = x < lowest ? 0 : series;
     /* The power of two goes in as two halves, to reach the subnormals and infinity. */
@@ -122,5 +132,6 @@ FW_INLINE float fw_draw_sine(float angle, float quarter_turns) {
     series = fw_fma_f32(series, square, -1.0F / 6);
     return fw_float_of(fw_bits_of(fw_fma_f32(series * square, x, x)) ^ fw_bits_of(shifted) << 31);
 }
+#define FW_DRAW_ROOT sqrtf
 #define FW_DRAW_SINE(angle) fw_draw_sine(angle, 0)
 #define FW_DRAW_COSINE(angle) fw_draw_sine(angle, 1)

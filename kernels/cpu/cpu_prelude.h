@@ -57,10 +57,11 @@ FW_INLINE fw_stored_f16 fw_narrow_f16(float held) {
 FW_EXTREMES(f32)
 FW_EXTREMES(f64)
 
+#define fw_divide_f32(a, b) ((a) / (b))
+#define fw_divide_f64(a, b) ((a) / (b))
 #define fw_rsqrt_f32(x) (1 / sqrtf(x))
 #define fw_rsqrt_f64(x) (1 / sqrt(x))
 #define fw_exp_f64 FW_MATH(exp)
-#define fw_decay_f32 fw_exp_f32
 #define fw_decay_f64 fw_exp_f64
 
 FW_INLINE double fw_sine_or_cosine_pi(double half_turns, int takes_cosine) {

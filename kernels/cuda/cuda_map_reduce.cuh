@@ -79,6 +79,18 @@ FW_INLINE fw_place in_lane(fw_place at, int lane) {
     return at;
 }
 
+/* A row's lanes would all make the same draws, so each makes one group's and they trade. */
+#define DRAW(at_phase, field, type, kind, stream) \
+    if (phase == (at_phase) && WARP_LANES >= FW_GROUPS) { \
+        fw_place own = place_of(self, 0, 0, 0); \
+        own.group = self->lane % FW_GROUPS; \
+        own.row = self->first_row + (fw_index)own.group * FW_GAP; \
+        fw_##type drawn = draw_of_##field(a, own); \
+        EACH_GROUP { tile->field[group] = __shfl_sync(~0U, drawn, group, WARP_LANES); } \
+    } else if (phase == (at_phase)) { \
+        EACH_GROUP { tile->field[group] = draw_of_##field(a, place_of(self, group, 0, 0)); } \
+    }
+
 #define SLOT r
 #define LANE_COUNT ROW_VECTOR
 FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
@@ -86,6 +98,7 @@ FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, const w
         fw_place at = place_of(self, group, 0, 0);
         FW_ROW_LOADS(LOAD)
     }
+    FW_ROW_DRAWS(DRAW)
     EACH_GROUP {
         EACH_LANE(ROW_VECTOR) { fw_map_row(phase, a, tile, in_lane(place_of(self, group, 0, 0), lane)); }
     }

@@ -68,6 +68,18 @@ FW_INLINE float fw_min_f32(float a, float b) { return a != a || b != b ? FW_NAN 
 FW_INLINE double fw_max_f64(double a, double b) { return a != a || b != b ? FW_NAN : fmax(a, b); }
 FW_INLINE double fw_min_f64(double a, double b) { return a != a || b != b ? FW_NAN : fmin(a, b); }
 
+/* A reciprocal and one correction: exact when the quotient is, and otherwise correctly rounded in all
+ * but about one case in a million. Unlike `/` it has no branch, and equal divisors share work. */
+FW_INLINE float fw_divide_f32(float a, float b) {
+    float scale = fabsf(b) < 0x1p-100F ? 0x1p40F : fabsf(b) > 0x1p100F ? 0x1p-40F : 1;
+    float top = a * scale, bottom = b * scale, reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(bottom));
+    float first = top * reciprocal, second = fmaf(fmaf(-bottom, first, top), reciprocal, first);
+    /* The correction of a zero loses its sign, and that of an infinity is NaN. */
+    return fabsf(second) > 0 ? second : first;
+}
+#define fw_divide_f64(a, b) ((a) / (b))
+
 #define fw_fma_f32 fmaf
 #define fw_fma_f64 fma
 #define fw_rsqrt_f32 rsqrtf
@@ -84,6 +96,14 @@ FW_INLINE float fw_decay_f32(float x) {
 }
 #define fw_decay_f64 exp
 
+/* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */
+FW_INLINE float fw_draw_root(float x) {
+    float reciprocal;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+    float first = x * reciprocal;
+    return x == 0 ? x : fmaf(fmaf(-first, first, x), 0.5F * reciprocal, first);
+}
+#define FW_DRAW_ROOT fw_draw_root
 #define FW_DRAW_SINE __sinf
 #define FW_DRAW_COSINE __cosf
 

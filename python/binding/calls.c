@@ -1,4 +1,4 @@
-/* Runs a plan with PyTorch as its host. The GIL is free except inside the callbacks. */
+/* Runs a plan with PyTorch as its host. The GIL is free while kernels run or launch. */
 #include "binding.h"
 
 enum { STREAMS_ON_STACK = 16 };
@@ -10,16 +10,8 @@ typedef struct python_host {
     PyThreadState *thread;
 } python_host;
 
-static python_host *enter(fw_host *host) {
-    python_host *self = (python_host *)host;
-    PyEval_RestoreThread(self->thread);
-    return self;
-}
-
-static bool leave(python_host *self, bool succeeded) {
-    self->thread = PyEval_SaveThread();
-    return succeeded;
-}
+static void before_launch(fw_host *host) { ((python_host *)host)->thread = PyEval_SaveThread(); }
+static void after_launch(fw_host *host) { PyEval_RestoreThread(((python_host *)host)->thread); }
 
 static PyObject *field(const python_host *self, int number) {
     return PyTuple_GetItem(self->call, number);
@@ -36,15 +28,14 @@ static PyObject *tensor_for(python_host *self, int buffer) {
 }
 
 static bool address(fw_host *host, int buffer, void **data) {
-    python_host *self = enter(host);
+    python_host *self = (python_host *)host;
     PyObject *tensor = tensor_for(self, buffer);
-    return leave(self, tensor && fwpy_address_of(tensor, data));
+    return tensor && fwpy_address_of(tensor, data);
 }
 
 static void release(fw_host *host, int buffer) {
-    python_host *self = enter(host);
+    python_host *self = (python_host *)host;
     PyList_SetItem(self->buffers, buffer, Py_NewRef(Py_None));
-    leave(self, true);
 }
 
 /* No kernel fills an empty tensor, so nothing has asked for it yet. */
@@ -56,19 +47,20 @@ static bool allocate_all(python_host *self, const fw_ints *buffers) {
 }
 
 static bool run_external(fw_host *host, const fw_plan_step *step) {
-    python_host *self = enter(host);
+    python_host *self = (python_host *)host;
     PyObject *external = PyTuple_GetItem(field(self, CALL_EXTERNALS), step->external);
     PyObject *done = allocate_all(self, &step->buffers)
                          ? PyObject_CallFunctionObjArgs(external, self->buffers, NULL)
                          : NULL;
     Py_XDECREF(done);
-    return leave(self, done);
+    return done;
 }
 
 static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream) {
-    python_host *self = enter(host);
-    PyObject *answer = PyObject_CallFunction(field(self, CALL_RESERVE), "KO", (unsigned long long)blocks,
-                                             capturing ? Py_True : Py_False);
+    python_host *self = (python_host *)host;
+    PyObject *count = PyLong_FromUnsignedLongLong(blocks);
+    PyObject *answer = count ? PyObject_CallFunctionObjArgs(field(self, CALL_RESERVE), count, capturing ? Py_True : Py_False, NULL) : NULL;
+    Py_XDECREF(count);
     PyObject *jump = Py_None;
     unsigned long long key = 0, counter = 0;
     void *jump_address = NULL;
@@ -77,7 +69,7 @@ static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *s
                                          fwpy_address_of(jump, &jump_address)));
     *stream = (fw_stream){key, counter, jump_address};
     Py_XDECREF(answer);
-    return leave(self, reserved);
+    return reserved;
 }
 
 static PyObject *list_buffers(const python_host *self, const fw_plan *plan, PyObject *tensors) {
@@ -118,9 +110,7 @@ static bool execute(python_host *self, const fw_plan *plan) {
     if (plan->draws.count > STREAMS_ON_STACK && !(many = PyMem_New(fw_stream, (size_t)plan->draws.count)))
         return PyErr_NoMemory();
     self->host.streams = many ? many : few;
-    leave(self, true);
     fw_status status = fw_plan_execute(plan, &self->host);
-    enter(&self->host);
     self->host.streams = NULL;
     PyMem_Free(many);
     if (status != FW_OK && !PyErr_Occurred())
@@ -146,7 +136,7 @@ static PyObject *collect(const python_host *self, PyObject *tensors) {
 
 PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
     python_host self = {
-        .host = {.address = address, .release = release, .run_external = run_external, .reserve = reserve},
+        .host = {.address = address, .release = release, .run_external = run_external, .reserve = reserve, .before_launch = before_launch, .after_launch = after_launch},
         .call = call};
     const fw_plan *plan = fwpy_plan_of(field(&self, CALL_PLAN));
     self.buffers = plan ? list_buffers(&self, plan, tensors) : NULL;

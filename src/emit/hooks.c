@@ -57,7 +57,8 @@ int64_t fw_sibling_gap(const fw_program *program, const fw_value *draw) {
 /* Whether the skeleton fetches the value into the tile before the hook runs. */
 static bool is_staged(const emitter *in, const fw_value *value) {
     if (in->options->on_gpu)
-        return value->kind == FW_VALUE_LOAD;
+        return value->kind == FW_VALUE_LOAD || (value->kind == FW_VALUE_DRAW && !value->per_element &&
+                                                in->options->lanes.variable == FW_COLUMN);
     if (value->kind != FW_VALUE_DRAW || value->dtype != FW_F32)
         return false;
     const fw_attributes *stream = &fw_node_at(in->program->graph, value->node)->attributes;
@@ -143,11 +144,10 @@ static void emit_tile(const emitter *in) {
     fw_append(in->out, "\n\n");
 }
 
-static void emit_offset(const emitter *in, const char *field, int number, int index) {
-    fw_append(in->out,
-              "FW_INLINE fw_index offset_of_%s%d(const fw_arguments *a, fw_place at) "
-              "{ return %s; }\n",
-              field, number, index_text(in, index));
+static void emit_function(const emitter *in, const char *type, const char *what, const char *field,
+                          const char *expression) {
+    fw_append(in->out, "FW_INLINE fw_%s %s_of_%s(const fw_arguments *a, fw_place at) { return %s; }\n",
+              type, what, field, expression);
 }
 
 static void list_access(const emitter *in, fw_text *list, int phase, const char *field, int node,
@@ -159,26 +159,57 @@ static void list_access(const emitter *in, fw_text *list, int phase, const char 
                   fw_is_vector_access(in->program, &in->options->lanes, node, index));
 }
 
+static const char *spot_text(const emitter *in, const fw_value *draw) {
+    const fw_attributes *layout = &fw_node_at(in->program->graph, draw->node)->attributes;
+    const fw_lanes *lanes = &in->options->lanes;
+    if (in->options->sibling_gap && fw_sibling_gap(in->program, draw) == in->options->sibling_gap) {
+        const char *first = lanes->variable == FW_ROW
+                                ? "(at.first_row + at.lane) * FW_COLUMNS + at.column"
+                                : "at.first_row * FW_COLUMNS + at.column + at.lane";
+        return fw_format(in->arena, "fw_sibling_spot(%s, %" PRId64 ", at.group)", first, layout->threads);
+    }
+    /* PyTorch's kernel for pairs of floats leaves half of each block unused. */
+    int per_block = layout->width == 2 ? 2 : FW_VECTOR_BYTES / fw_dtypes[draw->dtype].bytes;
+    const char *stream = fw_format(in->arena, "%" PRId64 ", %" PRId64 ", %d", layout->width, layout->threads, per_block);
+    const char *element = index_text(in, draw->index);
+    int run = (int)fw_min(fw_min(layout->width, per_block), lanes->period);
+    fw_stride stride;
+    if (!in->options->on_gpu || run == 1 || !fw_lane_stride(in->program, lanes, draw->index, &stride) ||
+        !fw_size_is(stride.step, 1) || stride.alignment % run)
+        return fw_format(in->arena, "fw_spot_of(%s, %s)", element, stream);
+    return fw_format(in->arena, "fw_spot_after(fw_spot_of((%s - at.lane %% %d) / %d * %d, %s), at.lane %% %d)",
+                     element, run, run, run, stream, run);
+}
+
+static const char *draw_text(const emitter *in, const fw_value *draw) {
+    return fw_format(in->arena, "fw_%s_%s(a->stream%d, %s)", fw_ops[draw->op].name,
+                     dtype_name(draw->dtype), fw_ints_find(&in->operands.draws, draw->node),
+                     spot_text(in, draw));
+}
+
 static void emit_staged(const emitter *in, bool per_element) {
-    fw_text list = fw_text_new(in->arena);
+    fw_text loads = fw_text_new(in->arena), draws = fw_text_new(in->arena);
     for (int i = 0; i < in->program->values.count; i++) {
         const fw_value *value = fw_value_at(in->program, i);
         if (value->per_element != per_element || !is_staged(in, value))
             continue;
-        emit_offset(in, "v", i, value->index);
+        const char *field = fw_format(in->arena, "v%d", i), *dtype = dtype_name(value->dtype);
+        if (value->kind == FW_VALUE_DRAW && in->options->on_gpu)
+            emit_function(in, dtype, "draw", field, draw_text(in, value));
+        else
+            emit_function(in, "index", "offset", field, index_text(in, value->index));
         for (int phase = 0; phase < in->program->phase_count; phase++) {
             if (!(in->usage->values[i].computed >> phase & 1))
                 continue;
             if (value->kind == FW_VALUE_LOAD)
-                list_access(in, &list, phase, fw_format(in->arena, "v%d", i), value->node,
-                            value->index);
+                list_access(in, &loads, phase, field, value->node, value->index);
             else
-                fw_append(&list, " X(%d, v%d, %s, stream%d)", phase, i, fw_ops[value->op].name,
+                fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype, fw_ops[value->op].name,
                           fw_ints_find(&in->operands.draws, value->node));
         }
     }
-    fw_append(in->out, "#define FW_%s_%s(X)%s\n", level_names[per_element],
-              in->options->on_gpu ? "LOADS" : "DRAWS", list.bytes);
+    const char *level = level_names[per_element];
+    fw_append(in->out, "#define FW_%s_LOADS(X)%s\n#define FW_%s_DRAWS(X)%s\n", level, loads.bytes, level, draws.bytes);
 }
 
 static void emit_stores(const emitter *in, bool per_element) {
@@ -187,8 +218,9 @@ static void emit_stores(const emitter *in, bool per_element) {
         const fw_store *store = &in->program->stores.items[i];
         if (store->per_element != per_element)
             continue;
-        emit_offset(in, "out", i, store->index);
-        list_access(in, &list, fw_store_phase(in->program, store), fw_format(in->arena, "out%d", i),
+        const char *field = fw_format(in->arena, "out%d", i);
+        emit_function(in, "index", "offset", field, index_text(in, store->index));
+        list_access(in, &list, fw_store_phase(in->program, store), field,
                     store->node, store->index);
     }
     fw_append(in->out, "#define FW_%s_STORES(X)%s\n", level_names[per_element], list.bytes);
@@ -203,32 +235,6 @@ static const char *name_of(const emitter *in, int number, int phase, bool per_el
         !is_staged(in, value))
         return fw_format(in->arena, "v%d", number);
     return fw_format(in->arena, "tile->v%d[%s]", number, slot_names[value->per_element]);
-}
-
-static const char *draw_text(const emitter *in, const fw_value *draw) {
-    const fw_attributes *layout = &fw_node_at(in->program->graph, draw->node)->attributes;
-    const char *spot;
-    fw_stride stride;
-    if (in->options->sibling_gap && fw_sibling_gap(in->program, draw) == in->options->sibling_gap) {
-        const char *first = in->options->lanes.variable == FW_ROW
-                                ? "(at.first_row + at.lane) * FW_COLUMNS + at.column"
-                                : "at.first_row * FW_COLUMNS + at.column + at.lane";
-        spot = fw_format(in->arena, "fw_sibling_spot(%s, %" PRId64 ", at.group)", first,
-                         layout->threads);
-    } else {
-        const char *element = index_text(in, draw->index);
-        const fw_lanes *lanes = &in->options->lanes;
-        /* Told that the lanes start aligned, the compiler finds that they share a block. */
-        if (in->options->on_gpu && fw_lane_stride(in->program, lanes, draw->index, &stride) &&
-            fw_size_is(stride.step, 1) && stride.alignment % lanes->period == 0)
-            element = fw_format(in->arena, "(%s - at.lane) / FW_VECTOR * FW_VECTOR + at.lane",
-                                element);
-        spot = fw_format(in->arena, "fw_spot_of(%s, %" PRId64 ", %" PRId64 ", %d)", element,
-                         layout->width, layout->threads,
-                         FW_VECTOR_BYTES / fw_dtypes[draw->dtype].bytes);
-    }
-    return fw_format(in->arena, "fw_%s_%s(a->stream%d, %s)", fw_ops[draw->op].name,
-                     dtype_name(draw->dtype), fw_ints_find(&in->operands.draws, draw->node), spot);
 }
 
 static const char *value_text(const emitter *in, int number, int phase) {

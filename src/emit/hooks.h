@@ -8,7 +8,7 @@
 
 typedef struct fw_hook_options {
     fw_lanes lanes;
-    bool on_gpu;          /* the skeleton then does all loads; on a CPU it does runs of draws */
+    bool on_gpu;          /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
     int64_t sibling_gap;  /* if not 0, the row groups are this far apart, to share Philox blocks */
 } fw_hook_options;
 

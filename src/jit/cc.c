@@ -24,9 +24,13 @@ static const char *const common_flags[] = {
 #endif
 };
 
-/* Tried in turn: the C library may lack a vector function, and the compiler may lack OpenMP. */
-static const char *const fallbacks[][4] = {
-    {"-fopenmp", "-fpeel-loops", "-DFW_LIBMVEC", "-lmvec"}, {"-fopenmp"}, {"-fopenmp-simd"}};
+/* The passes that are turned off make branches of selections, and GCC then vectorises nothing. */
+#define GCC_FLAGS "-fopenmp", "-fpeel-loops", "-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fno-code-hoisting", "-fno-tree-dominator-opts"
+
+/* Tried in turn: the C library may lack a vector function, and the compiler may not be GCC, or may
+ * lack OpenMP. */
+static const char *const fallbacks[][9] = {
+    {GCC_FLAGS, "-DFW_LIBMVEC", "-lmvec"}, {GCC_FLAGS}, {"-fopenmp"}, {"-fopenmp-simd"}};
 
 static bool find_on_path(const char *name, fw_path *found) {
     if (strchr(name, '/'))

@@ -67,6 +67,9 @@ typedef struct fw_host {
     bool (*run_external)(struct fw_host *host, const fw_plan_step *step);
     /* Sets aside `blocks` counts of a random stream. */
     bool (*reserve)(struct fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream);
+    /* Optional. Between these two, the run may block, and calls nothing else of the host's. */
+    void (*before_launch)(struct fw_host *host);
+    void (*after_launch)(struct fw_host *host);
 
     int64_t batch;
     void *workspace, *stream;

@@ -67,6 +67,8 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     int64_t spans = fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->gap * kernel->groups);
     int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
     fw_status status = FW_OK;
+    if (host->before_launch)
+        host->before_launch(host);
     for (int launch = 0; launch < kernel->launch_count && status == FW_OK; launch++) {
         packed.launch = launch;
         packed.splits = launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
@@ -74,6 +76,8 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
                                                 kernel->block_threads, host->stream, &packed)
                                : launch_on_cpu(step, host, &packed);
     }
+    if (host->after_launch)
+        host->after_launch(host);
     return status;
 }
 

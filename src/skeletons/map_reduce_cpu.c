@@ -56,7 +56,8 @@ static void tile_along_columns(const fw_survey *survey, fw_tiling *tiling) {
     tiling->chunk = fw_min(CHUNK, fw_ceil_divide(survey->most_columns, tiling->vector));
     int64_t chunk_columns = tiling->chunk * tiling->vector;
     int64_t padded = fw_ceil_divide(survey->most_columns, chunk_columns) * chunk_columns;
-    tiling->keeps_row = padded <= TILE_BYTES / element_bytes(survey);
+    bool pays = survey->sweep_count > 1 || padded <= SHORT_ROW_TILE / 2;
+    tiling->keeps_row = pays && padded <= TILE_BYTES / element_bytes(survey);
     tiling->tile_columns = tiling->keeps_row ? padded : chunk_columns;
     tiling->tile_rows =
         tiling->keeps_row ? fw_clamp(SHORT_ROW_TILE / padded, 1, MOST_SHORT_ROWS) : 1;

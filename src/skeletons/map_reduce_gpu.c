@@ -17,7 +17,7 @@ enum {
     LARGEST_BLOCK = 1024,
     MAX_VECTOR = 8,
     /* What a thread should have in flight to keep memory busy. */
-    MAP_BYTES_IN_FLIGHT = 32,
+    MAP_BYTES_IN_FLIGHT = 16,
     REDUCE_BYTES_IN_FLIGHT = 64,
     /* What a thread may hold in registers: loaded values, and values kept between phases. */
     LOADED_BYTES = 192,
@@ -136,6 +136,17 @@ static void tile_inner(plan *in) {
 static void tile_outer(plan *in) {
     const fw_survey *survey = in->survey;
     fw_tiling *tiling = &in->tiling;
+    /* A short row that is swept again is best held whole by one thread, with a narrower vector. */
+    int64_t row_bytes = survey->most_columns * fw_max(survey->live_bytes, 4) * tiling->groups;
+    bool held_whole = survey->sweep_count > 1 && row_bytes <= KEPT_BYTES &&
+                      survey->rows >= in->machine_threads;
+    while (held_whole && row_bytes * tiling->vector > KEPT_BYTES)
+        tiling->period = tiling->vector /= 2;
+    tiling->block_threads = tune("FW_BLOCK", BLOCK);
+    if (held_whole) {
+        in->unroll = survey->most_columns;
+        return;
+    }
     int64_t vectors = fw_ceil_divide(survey->rows, tiling->vector);
     if (!tiling->shares_draws && tiling->vector == 1 && vectors >= in->machine_threads)
         tiling->groups = tune("FW_GROUPS", 2);
@@ -145,8 +156,8 @@ static void tile_outer(plan *in) {
         in->unroll = fw_clamp(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector *
                                             tiling->groups),
                               1, in->unroll);
-    int64_t slots = fw_min(fw_power_of_two_at_least(vectors), tune("FW_SLOTS", WARP));
-    tiling->block_threads = tune("FW_BLOCK", BLOCK);
+    /* Longer runs of memory are faster, once there are rows enough to go without many lanes. */
+    int64_t slots = fw_min(fw_power_of_two_at_least(vectors), tune("FW_SLOTS", vectors >= in->machine_threads / BLOCK * 8 ? BLOCK / 2 : WARP));
     while (in->lanes * slots < tiling->block_threads && in->lanes * in->unroll < survey->columns &&
            vectors * in->lanes < WAVES * in->machine_threads)
         in->lanes *= 2;

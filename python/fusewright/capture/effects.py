@@ -22,6 +22,7 @@ _IMPURE_MODULES = {
     "_io",
     "_socket",
     "datetime",
+    "importlib",
     "io",
     "os",
     "pathlib",
@@ -36,6 +37,7 @@ _IMPURE_MODULES = {
     "uuid",
 }
 _SEEDING_MODULES = {"torch.cuda.random", "torch.random"}
+_SYMBOLIC_MODULES = ("torch.fx.experimental", "sympy")
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "now", "print", "today"}
 _IMPURE_OWNERS = (io.IOBase, random.Random, torch.Generator)
 # These reach attributes by names that the code does not spell out.
@@ -88,6 +90,8 @@ class EffectMonitor(TorchFunctionMode):
         self._watcher = watcher
         self._is_users: dict[CodeType, bool] = {}
         self._paused = False
+        # A call of PyTorch's own business, which may reach import hooks and generated code.
+        self._skipped: FrameType | None = None
 
     def fail(self, error: Exception, frame: FrameType | None) -> NoReturn:
         if self.failure is None:
@@ -132,6 +136,10 @@ class EffectMonitor(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
+        if self._skipped:
+            if event == "return" and frame is self._skipped:
+                self._skipped = None
+            return
         try:
             if event == "call":
                 self._enter(frame)
@@ -143,9 +151,7 @@ class EffectMonitor(TorchFunctionMode):
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
         if code not in self._is_users:
-            # SymPy runs code that it generates, which belongs to no module.
-            by_sympy = frame.f_back and module_of(frame.f_back).startswith(("sympy", "mpmath"))
-            self._is_users[code] = not (by_sympy or is_library(module_of(frame)))
+            self._is_users[code] = not is_library(module_of(frame))
             self.unobserved(self._read_code, frame)
         if code in self._watcher.memoised:
             raise TransientError(f"the model fills the cache of {code.co_name}")
@@ -156,16 +162,19 @@ class EffectMonitor(TorchFunctionMode):
         logs = module == "logging" and code.co_name == "_log"
         while logs and caller and module_of(caller) == "logging":
             caller = caller.f_back
+        imports = module.endswith(("_bootstrap", "_importlib")) and code.co_name == "_find_and_load"
         by_user = caller and self._is_users.get(caller.f_code)
-        if module in _SEEDING_MODULES or (by_user and (logs or module in _IMPURE_MODULES)):
+        if module.startswith(_SYMBOLIC_MODULES) or (imports and not by_user):
+            self._skipped = frame
+        elif imports:
+            raise TransientError("the model imports a module")
+        elif module in _SEEDING_MODULES or (by_user and (logs or module in _IMPURE_MODULES)):
             raise UncapturableError(f"the model calls {module}.{code.co_name.lstrip('_')}")
 
     def _read_code(self, frame: FrameType) -> None:
         code, is_users = frame.f_code, self._is_users[frame.f_code]
         if not is_users and not module_of(frame).startswith(_MODEL_LIBRARIES):
             return
-        if code.co_name == "<module>":
-            raise TransientError(f"the model imports {module_of(frame)}")
         names = {code.co_name, *code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
         self._watcher.mention(names, every_name=is_users and not names.isdisjoint(_REFLECTION))
         space = frame.f_globals

@@ -13,7 +13,7 @@ import operator
 import sys
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -129,7 +129,10 @@ class StateWatcher:
             ((same,), f"`{key}`", functools.partial(self._put_back, fetch, owner, key, value))
         )
         fingerprint = _native.fingerprint(value, self._grad_enabled)
-        if fingerprint is None:
+        if type(value) in (dict, OrderedDict) and not value:
+            # A module's many tables of hooks are nearly always empty, and one guard each will do.
+            self._guard(Guard(fetch, KEYS, owner, key, ()), f"`{key}`", value.clear)
+        elif fingerprint is None:
             self.guards.append(same)
             self._pending.append(value)
         elif id(value) in self.tensor_numbers:
