@@ -9,7 +9,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/*)
-C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/*))
+C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* scripts/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: run build test test-c test-python sanitize-gpu bench lint format clean
@@ -34,7 +34,7 @@ test-c: $(VENV)/ready
 	for sanitize in OFF ON; do \
 		cmake -S . -B build/c-sanitize-$$sanitize --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
 			-DFW_TESTS=ON -DFW_WERROR=ON -DFW_SANITIZE=$$sanitize && \
-		cmake --build build/c-sanitize-$$sanitize --parallel $(JOBS) -- --quiet && \
+		cmake --build build/c-sanitize-$$sanitize --parallel $(JOBS) >/dev/null && \
 		(cd build/c-sanitize-$$sanitize && ctest --output-on-failure --parallel $(JOBS)) || exit 1; \
 	done
 

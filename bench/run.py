@@ -160,7 +160,10 @@ def main(names):
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if has_gpu else 'no GPU'}")
     for name in names or SECTIONS:
         skipped = name in GPU_SECTIONS and not has_gpu
-        print(f"\n{name}: skipped, needs a GPU" if skipped else f"\n{table(SECTIONS[name]())}", flush=True)
+        print(
+            f"\n{name}: skipped, needs a GPU" if skipped else f"\n{table(SECTIONS[name]())}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ import resource
 
 import pytest
 import torch
-from support import output_of, start_python
 
 import fusewright
 from fusewright.capture.session import Request, capture
 from fusewright.plans import Plan
 from fusewright.targets import TARGETS
+from support import output_of, start_python
 
 PROGRAM = """
     from fusewright.wrappers import fuser_of

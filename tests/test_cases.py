@@ -5,11 +5,11 @@ import multiprocessing
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, ROOT, agree, exactly
 from torch import nn
 
 import fusewright
 from fusewright import task_files
+from support import INF, NAN, ROOT, agree, exactly
 
 
 def run(function, *inputs, strict=True):
@@ -92,7 +92,10 @@ def test_a_fused_offset_past_two_to_the_31(device):
 
 
 def test_a_misaligned_view_after_a_fresh_vector(device):
-    fused, x = fusewright.fuse(lambda x: x * 2 + x.sum(), strict=True), torch.ones(4097, device=device)
+    fused, x = (
+        fusewright.fuse(lambda x: x * 2 + x.sum(), strict=True),
+        torch.ones(4097, device=device),
+    )
     for vector in (x[:4096].clone(), x[1:]):
         exactly(fused(vector), [4098] * 4096)
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import NAN
 
 from fusewright.checking import check
+from support import NAN
 
 
 def model(x):

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
 
 from fusewright import running
 from fusewright.cli import main
+from support import ROOT
 
 TASK = """
 import torch

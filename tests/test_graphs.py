@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agree
 
 from fusewright.checking import check
+from support import agree
 
 EXTENTS = [1, 2, 3, 4, 5, 8, 12, 16, 33, 70]
 SEEDS = range(int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", "40")))

@@ -11,11 +11,11 @@ import weakref
 
 import pytest
 import torch
-from support import agree, captures, exactly, plans
 from torch import nn
 
 import fusewright
 from fusewright import FallbackWarning, FusionError, explain, fuse
+from support import agree, captures, exactly, plans
 
 Pair = collections.namedtuple("Pair", "low high")
 

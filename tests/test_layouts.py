@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agree, agree_each, exactly, kernels, plans
 
 import fusewright
 from fusewright.oracle import copied
+from support import agree, agree_each, exactly, kernels, plans
 
 VIEWS = {
     "transpose": lambda x: x.transpose(0, 2) + 1,

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import ROOT, agree, kernels
 from torch import nn
 
 from fusewright import explain, task_files
+from support import ROOT, agree, kernels
 
 TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks().items()}
 
@@ -15,7 +15,14 @@ def test_founding_tasks(name, device):
     task = task_files.load(TASKS[name][0], device, TASKS[name][1])
     agree(task.model, *task.inputs, strict=name in ("logsumexp", "metropolis"))
     left = {fallback.op.split(".")[1] for fallback in explain(task.model, *task.inputs).fallbacks}
-    assert left <= {"addmm", "bmm", "convolution", "max_pool3d_with_indices", "randn_like", "rand_like"}
+    assert left <= {
+        "addmm",
+        "bmm",
+        "convolution",
+        "max_pool3d_with_indices",
+        "randn_like",
+        "rand_like",
+    }
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "metropolis"])

@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, INF, INTEGERS, NAN, ROOT, agree, agree_each, exactly
 
 import fusewright
+from support import FLOATS, INF, INTEGERS, NAN, ROOT, agree, agree_each, exactly
 
 
 def named(names, module=torch):

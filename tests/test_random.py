@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, exactly, kernels
 
 import fusewright
+from support import FLOATS, exactly, kernels
 
 DRAWS = {
     "rand": torch.rand_like,
@@ -80,7 +80,9 @@ def test_our_draws_and_pytorchs_interleave(device):
 
 @pytest.mark.parametrize("rng", ["torch", "fast"])
 def test_two_draws_do_not_merge(rng, device):
-    fused = fusewright.fuse(lambda x: torch.randn_like(x) - torch.randn_like(x), rng=rng, strict=True)
+    fused = fusewright.fuse(
+        lambda x: torch.randn_like(x) - torch.randn_like(x), rng=rng, strict=True
+    )
     assert fused(torch.empty(400_000, device=device)).var().item() == pytest.approx(2, abs=0.02)
 
 

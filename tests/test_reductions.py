@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, INF, NAN, agree, agree_each, exactly, kernels
 from torch import nn
 
 import fusewright
+from support import FLOATS, INF, NAN, agree, agree_each, exactly, kernels
 
 
 def over_axes(axes):
@@ -74,7 +74,15 @@ def test_the_first_of_equals_wins(dtype, device):
 
 def test_empty_and_scalar_operands(device):
     def reduce_all(x):
-        return x.sum(0), x.prod(0), x.mean(0), x.softmax(0), (x > 0).all(0), (x > 0).any(), x.sum(-1)
+        return (
+            x.sum(0),
+            x.prod(0),
+            x.mean(0),
+            x.softmax(0),
+            (x > 0).all(0),
+            (x > 0).any(),
+            x.sum(-1),
+        )
 
     agree(reduce_all, torch.randn(0, 3, device=device))
     agree(reduce_all, torch.randn((), device=device))

@@ -11,10 +11,10 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import captures, exactly
 from torch import nn
 
 from fusewright import FallbackWarning, FusionError, fuse
+from support import captures, exactly
 
 GAIN = 1.0
 CALLS = 0

@@ -1,13 +1,13 @@
-"""Shapes chosen to reach each tiling, with edges that divide nothing. `make sanitize-gpu` runs these."""
+"""Shapes that reach each tiling, with ragged edges. `make sanitize-gpu` runs these."""
 
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import agree, agree_each
 
 import fusewright
+from support import agree, agree_each
 
 SHAPES = [
     (1000, 3),
@@ -53,7 +53,9 @@ def test_guarded_loads_stay_in_bounds(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(40_001, 32), (1_200_001, 1), (12_000, 100), (1500, 1024)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(40_001, 32), (1_200_001, 1), (12_000, 100), (1500, 1024)], ids=str
+)
 def test_draws_shared_between_rows(shape):
     x = torch.randn(shape, device="cuda")
     agree(lambda x: (x + torch.randn_like(x)).softmax(1), x)

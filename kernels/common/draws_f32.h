@@ -2,7 +2,9 @@
 #include "philox.h"
 
 /* In (0, 1]. */
-FW_INLINE float fw_unit_f32(fw_u32 word) { return fw_fma_f32((float)word, 0x1p-32F, 0x1p-33F); }
+FW_INLINE float fw_unit_f32(fw_u32 word) {
+    return fw_fma_f32((float)word, 0x1p-32F, 0x1p-33F);
+}
 
 FW_INLINE float fw_uniform_f32(fw_stream stream, fw_spot spot) {
     fw_words words = fw_words_at(stream, spot);

@@ -3,8 +3,12 @@
 
 #define FW_LIBM(name) FW_TYPED(FW_LIBM_, )(name)
 
-FW_INLINE FW_SCALAR FW_TYPED(fw_add_, )(FW_SCALAR a, FW_SCALAR b) { return a + b; }
-FW_INLINE FW_SCALAR FW_TYPED(fw_multiply_, )(FW_SCALAR a, FW_SCALAR b) { return a * b; }
+FW_INLINE FW_SCALAR FW_TYPED(fw_add_, )(FW_SCALAR a, FW_SCALAR b) {
+    return a + b;
+}
+FW_INLINE FW_SCALAR FW_TYPED(fw_multiply_, )(FW_SCALAR a, FW_SCALAR b) {
+    return a * b;
+}
 
 FW_INLINE FW_SCALAR FW_TYPED(fw_remainder_, )(FW_SCALAR a, FW_SCALAR b) {
     FW_SCALAR rest = FW_LIBM(fmod)(a, b);
@@ -63,7 +67,9 @@ FW_INLINE FW_SCALAR FW_METHOD(_log)(FW_STATE state) {
     return FW_MATH(FW_LIBM(log))(finite ? state.sum : 1) + state.peak;
 }
 
-FW_INLINE FW_SCALAR FW_METHOD(_peak)(FW_STATE state) { return state.peak; }
+FW_INLINE FW_SCALAR FW_METHOD(_peak)(FW_STATE state) {
+    return state.peak;
+}
 
 /* With an infinite peak, sum(exp(x - peak)) holds inf - inf. */
 FW_INLINE FW_SCALAR FW_METHOD(_sum)(FW_STATE state) {
@@ -86,7 +92,9 @@ FW_INLINE FW_STATE FW_METHOD(_none)(void) {
     return none;
 }
 
-FW_INLINE FW_SCALAR FW_METHOD(_square)(FW_SCALAR x) { return x * x; }
+FW_INLINE FW_SCALAR FW_METHOD(_square)(FW_SCALAR x) {
+    return x * x;
+}
 
 FW_INLINE FW_STATE FW_METHOD(_of)(const FW_SCALAR *terms, fw_chunk chunk) {
     FW_STATE state = {(FW_SCALAR)chunk.count, FW_TYPED(fw_sum_, _of)(terms, chunk), 0};
@@ -106,8 +114,12 @@ FW_INLINE FW_STATE FW_METHOD(_merge)(FW_STATE a, FW_STATE b) {
     return both;
 }
 
-FW_INLINE FW_SCALAR FW_METHOD(_center)(FW_STATE state) { return state.center; }
-FW_INLINE FW_SCALAR FW_METHOD(_spread)(FW_STATE state) { return state.spread; }
+FW_INLINE FW_SCALAR FW_METHOD(_center)(FW_STATE state) {
+    return state.center;
+}
+FW_INLINE FW_SCALAR FW_METHOD(_spread)(FW_STATE state) {
+    return state.spread;
+}
 
 #undef FW_STATE
 #undef FW_METHOD

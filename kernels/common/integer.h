@@ -11,8 +11,12 @@ FW_INLINE FW_SCALAR FW_TYPED(fw_multiply_, )(FW_SCALAR a, FW_SCALAR b) {
     return (FW_SCALAR)((fw_u64)a * (fw_u64)b);
 }
 
-FW_INLINE FW_SCALAR FW_TYPED(fw_max_, )(FW_SCALAR a, FW_SCALAR b) { return a > b ? a : b; }
-FW_INLINE FW_SCALAR FW_TYPED(fw_min_, )(FW_SCALAR a, FW_SCALAR b) { return a < b ? a : b; }
+FW_INLINE FW_SCALAR FW_TYPED(fw_max_, )(FW_SCALAR a, FW_SCALAR b) {
+    return a > b ? a : b;
+}
+FW_INLINE FW_SCALAR FW_TYPED(fw_min_, )(FW_SCALAR a, FW_SCALAR b) {
+    return a < b ? a : b;
+}
 
 /* The lowest value divided by -1 would trap. */
 FW_INLINE FW_SCALAR FW_TYPED(fw_quotient_, )(FW_SCALAR a, FW_SCALAR b) {
@@ -43,7 +47,9 @@ FW_INLINE FW_SCALAR FW_TYPED(fw_shift_right_, )(FW_SCALAR a, FW_SCALAR b) {
 
 FW_INLINE FW_SCALAR FW_TYPED(fw_power_, )(FW_SCALAR base, FW_SCALAR exponent) {
     if (exponent < 0)
-        return (FW_SCALAR)(base == (FW_SCALAR)-1 && (exponent & 1) ? -1 : base == 1 || base == (FW_SCALAR)-1);
+        return (FW_SCALAR)(base == (FW_SCALAR)-1 && (exponent & 1)
+                               ? -1
+                               : base == 1 || base == (FW_SCALAR)-1);
     FW_SCALAR power = 1;
     for (; exponent; exponent /= 2) {
         if (exponent & 1)

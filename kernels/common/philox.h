@@ -59,8 +59,8 @@ FW_INLINE fw_spot fw_sibling_spot(fw_unsigned_index first, fw_unsigned_index thr
 }
 
 /* The spot `count` elements on, within one block. Spelt out, so that the lanes share the block. */
-FW_INLINE fw_spot fw_spot_after(fw_spot spot, int count) {
-    spot.number += count;
+FW_INLINE fw_spot fw_spot_after(fw_spot spot, fw_index count) {
+    spot.number += (int)count;
     return spot;
 }
 

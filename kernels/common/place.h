@@ -5,15 +5,15 @@
 #define FW_TILE_ELEMENTS (FW_TILE_ROWS * FW_TILE_COLUMNS)
 
 /* Every kernel's arguments start with these, as src/runtime/run.c fills them. */
-#define FW_LAUNCH_ARGUMENTS \
+#define FW_LAUNCH_ARGUMENTS                \
     fw_i64 batch, launch, splits, threads; \
-    fw_i64 *divided_by_zero; \
+    fw_i64 *divided_by_zero;               \
     char *partials;
 
 /* The room for one partial state of any reducer. */
 #define FW_STATE_BYTES 24
 #define FW_PARTIALS(number, type) \
-    ((type *)(a->partials + (fw_u64)(number) * FW_SPLITS * FW_ROWS * FW_STATE_BYTES))
+    ((type *)(a->partials + (fw_u64)(number)*FW_SPLITS * FW_ROWS * FW_STATE_BYTES))
 
 typedef struct fw_place {
     fw_index row, column; /* of lane 0 */

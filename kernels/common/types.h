@@ -5,11 +5,15 @@
 typedef unsigned int fw_u32;
 typedef unsigned long long fw_u64;
 
-#define FW_PLAIN_TYPE(name, type) \
-    typedef type fw_##name; \
-    typedef type fw_stored_##name; \
-    FW_INLINE type fw_widen_##name(type stored) { return stored; } \
-    FW_INLINE type fw_narrow_##name(type held) { return held; }
+#define FW_PLAIN_TYPE(name, type)                 \
+    typedef type fw_##name;                       \
+    typedef type fw_stored_##name;                \
+    FW_INLINE type fw_widen_##name(type stored) { \
+        return stored;                            \
+    }                                             \
+    FW_INLINE type fw_narrow_##name(type held) {  \
+        return held;                              \
+    }
 
 FW_PLAIN_TYPE(bool, unsigned char)
 FW_PLAIN_TYPE(u8, unsigned char)

@@ -10,8 +10,10 @@ FW_INLINE void fw_fill_span(float *span, fw_stream stream, fw_index number, int 
         float *out = span + thread;
         out[0] = normal ? fw_gaussian_f32(words.x, words.y, 0) : fw_unit_f32(words.x);
         out[DRAW_THREADS] = normal ? fw_gaussian_f32(words.x, words.y, 1) : fw_unit_f32(words.y);
-        out[2 * DRAW_THREADS] = normal ? fw_gaussian_f32(words.z, words.w, 0) : fw_unit_f32(words.z);
-        out[3 * DRAW_THREADS] = normal ? fw_gaussian_f32(words.z, words.w, 1) : fw_unit_f32(words.w);
+        out[2 * DRAW_THREADS] =
+            normal ? fw_gaussian_f32(words.z, words.w, 0) : fw_unit_f32(words.z);
+        out[3 * DRAW_THREADS] =
+            normal ? fw_gaussian_f32(words.z, words.w, 1) : fw_unit_f32(words.w);
     }
 }
 

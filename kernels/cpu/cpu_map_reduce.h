@@ -24,7 +24,9 @@ typedef struct task {
     fw_index row, rows, split;
 } task;
 
-FW_INLINE fw_index smaller(fw_index a, fw_index b) { return a < b ? a : b; }
+FW_INLINE fw_index smaller(fw_index a, fw_index b) {
+    return a < b ? a : b;
+}
 
 FW_INLINE fw_place in_lane(fw_place at, fw_index lane) {
     at.lane = lane;
@@ -52,10 +54,10 @@ FW_INLINE fw_place after_run(fw_place at, fw_index length) {
 
 /* These two work at the place `at`, in the tile's slots named SLOT. */
 #define DRAW(at_phase, field, type, kind, stream) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))                      \
         fw_fill_##kind(tile->field + at.SLOT, a->stream, offset_of_##field(a, at), length);
 #define STORE(at_phase, field, type, buffer, is_vector) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))                            \
         a->buffer[offset_of_##field(a, at)] = fw_narrow_##type(tile->field[at.SLOT]);
 
 #define SLOT r
@@ -73,13 +75,17 @@ FW_INLINE fw_place place_of_row(fw_index first_row, fw_index r) {
 FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, task job) {
     int stores = FW_SPLITS == 1 || job.split == 0;
     if (!FW_ALONG_ROWS) {
-        EACH_LANE(job.rows) { map_row(phase, a, tile, place_of_row(job.row, lane), stores); }
+        EACH_LANE(job.rows) {
+            map_row(phase, a, tile, place_of_row(job.row, lane), stores);
+        }
         return;
     }
     for (fw_place at = place_of_row(job.row, 0); at.r < job.rows;) {
         fw_index length = run_length(at, job.rows - at.r);
         FW_ROW_DRAWS(DRAW)
-        EACH_LANE(length) { map_row(phase, a, tile, in_lane(at, lane), stores); }
+        EACH_LANE(length) {
+            map_row(phase, a, tile, in_lane(at, lane), stores);
+        }
         at = after_run(at, length);
     }
 }
@@ -96,7 +102,9 @@ FW_INLINE void map_elements(int phase, const fw_arguments *a, fw_tile *tile, fw_
     while (count > 0) {
         fw_index length = run_length(at, count);
         FW_ELEMENT_DRAWS(DRAW)
-        EACH_LANE(length) { map_element(phase, a, tile, in_lane(at, lane)); }
+        EACH_LANE(length) {
+            map_element(phase, a, tile, in_lane(at, lane));
+        }
         at = after_run(at, length);
         count -= length;
     }
@@ -105,11 +113,12 @@ FW_INLINE void map_elements(int phase, const fw_arguments *a, fw_tile *tile, fw_
 /* Merges `count` lanes of `a`, and of `b` from lane `from`, into `both`. */
 FW_INLINE void merge(int phase, states *both, const states *a, const states *b, fw_index from,
                      fw_index count) {
-#define MERGE(at_phase, number, type) \
-    if (phase == (at_phase)) { \
-        EACH_LANE(count) { \
-            both->state##number[lane] = type##_merge(a->state##number[lane], b->state##number[from + lane]); \
-        } \
+#define MERGE(at_phase, number, type)                                                \
+    if (phase == (at_phase)) {                                                       \
+        EACH_LANE(count) {                                                           \
+            both->state##number[lane] =                                              \
+                type##_merge(a->state##number[lane], b->state##number[from + lane]); \
+        }                                                                            \
     }
     FW_REDUCERS(MERGE)
 }
@@ -138,7 +147,8 @@ FW_INLINE states *total_of(int phase, cascade *sums, fw_index lanes) {
 FW_INLINE fw_chunk chunk_of_lane(fw_index start, int columns, fw_index lane) {
     if (FW_ALONG_ROWS)
         return (fw_chunk){columns, FW_VECTOR, start, 1, 1};
-    int count = columns == CHUNK_COLUMNS ? FW_CHUNK : (columns - (int)lane + FW_VECTOR - 1) / FW_VECTOR;
+    int count =
+        columns == CHUNK_COLUMNS ? FW_CHUNK : (columns - (int)lane + FW_VECTOR - 1) / FW_VECTOR;
     return (fw_chunk){count, FW_VECTOR, start + lane, 1, FW_VECTOR};
 }
 
@@ -146,17 +156,19 @@ FW_INLINE void map_chunk(int phase, const fw_arguments *a, fw_tile *tile, fw_pla
                          fw_index lanes, cascade *sums) {
     if (FW_ALONG_ROWS)
         for (fw_index column = 0; column < columns; column++)
-            map_elements(phase, a, tile,
-                         (fw_place){.row = at.row, .column = at.column + column, .e = column * FW_VECTOR},
-                         lanes);
+            map_elements(
+                phase, a, tile,
+                (fw_place){.row = at.row, .column = at.column + column, .e = column * FW_VECTOR},
+                lanes);
     else
         map_elements(phase, a, tile, at, columns);
     states *found = next_level(sums);
-#define REDUCE(at_phase, number, type) \
-    if (phase == (at_phase)) { \
-        EACH_LANE(lanes) { \
-            found->state##number[lane] = type##_of(tile->term##number + at.e + lane, chunk_of_lane(at.column, columns, lane)); \
-        } \
+#define REDUCE(at_phase, number, type)                                                       \
+    if (phase == (at_phase)) {                                                               \
+        EACH_LANE(lanes) {                                                                   \
+            found->state##number[lane] = type##_of(tile->term##number + at.e + lane,         \
+                                                   chunk_of_lane(at.column, columns, lane)); \
+        }                                                                                    \
     }
     FW_REDUCERS(REDUCE)
     carry(phase, sums, lanes);
@@ -179,8 +191,8 @@ FW_INLINE states *sweep(int phase, const fw_arguments *a, fw_tile *tile, task jo
          chunk < whole_chunks * (job.split + 1) / FW_SPLITS; chunk++)
         map_chunk(phase, a, tile, place_of_chunk(row, chunk), CHUNK_COLUMNS, lanes, sums);
     if (job.split == FW_SPLITS - 1 && FW_COLUMNS % CHUNK_COLUMNS != 0)
-        map_chunk(phase, a, tile, place_of_chunk(row, whole_chunks), (int)(FW_COLUMNS % CHUNK_COLUMNS),
-                  lanes, sums);
+        map_chunk(phase, a, tile, place_of_chunk(row, whole_chunks),
+                  (int)(FW_COLUMNS % CHUNK_COLUMNS), lanes, sums);
     states *total = total_of(phase, sums, lanes);
     if (!FW_ALONG_ROWS) {
         FW_UNROLL for (int half = FW_VECTOR / 2; half > 0; half /= 2) {
@@ -192,9 +204,10 @@ FW_INLINE states *sweep(int phase, const fw_arguments *a, fw_tile *tile, task jo
 
 FW_INLINE states *gather_partials(int phase, const fw_arguments *a, fw_index row, fw_index rows,
                                   cascade *sums) {
-#define FETCH(at_phase, number, type) \
-    if (phase == (at_phase)) \
-        __builtin_memcpy(next_level(sums)->state##number, FW_PARTIALS(number, type) + split * FW_ROWS + row, \
+#define FETCH(at_phase, number, type)                                       \
+    if (phase == (at_phase))                                                \
+        __builtin_memcpy(next_level(sums)->state##number,                   \
+                         FW_PARTIALS(number, type) + split * FW_ROWS + row, \
                          (fw_u64)rows * sizeof(type));
     sums->count = 0;
     for (fw_index split = 0; split < FW_SPLITS; split++) {
@@ -216,9 +229,10 @@ FW_INLINE int run_phase(int phase, const fw_arguments *a, fw_tile *tile, cascade
     for (fw_index r = 0; r < job.rows; r += rows) {
         const states *total = swept_before ? gather_partials(phase, a, job.row + r, rows, sums)
                                            : sweep(phase, a, tile, job, r, sums);
-#define PUBLISH(at_phase, number, type) \
-    if (phase == (at_phase)) \
-        __builtin_memcpy(goes_on ? tile->state##number + r : FW_PARTIALS(number, type) + job.split * FW_ROWS + job.row + r, \
+#define PUBLISH(at_phase, number, type)                                                           \
+    if (phase == (at_phase))                                                                      \
+        __builtin_memcpy(goes_on ? tile->state##number + r                                        \
+                                 : FW_PARTIALS(number, type) + job.split * FW_ROWS + job.row + r, \
                          total->state##number, (fw_u64)rows * sizeof(type));
         FW_REDUCERS(PUBLISH)
     }
@@ -236,7 +250,7 @@ static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_i
         task job = {number / splits * FW_TILE_ROWS, FW_TILE_ROWS, number % splits};
         if (FW_ROWS % FW_TILE_ROWS != 0)
             job.rows = smaller(FW_TILE_ROWS, FW_ROWS - job.row);
-#define RUN(phase) \
+#define RUN(phase)                               \
     if (!run_phase(phase, a, &tile, &sums, job)) \
         continue;
         FW_PHASES(RUN)

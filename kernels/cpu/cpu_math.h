@@ -60,27 +60,26 @@ FW_INLINE float fw_exp_f32(float x) {
 
 #define FW_VECTOR_TYPE(type, bytes) fw_##type __attribute__((vector_size(bytes)))
 #define FW_HIDDEN __attribute__((visibility("hidden")))
-#define FW_SPREAD(type, wide, from) \
-    FW_VECTOR_TYPE(type, FW_WIDEST) wide; \
-    FW_UNROLL for (unsigned i = 0; i < FW_WIDEST / sizeof(fw_##type); i++) { \
+#define FW_SPREAD(type, wide, from)                                                       \
+    FW_VECTOR_TYPE(type, FW_WIDEST) wide;                                                 \
+    FW_UNROLL for (unsigned i = 0; i < FW_WIDEST / sizeof(fw_##type); i++) {              \
         (wide)[i] = ((const fw_##type *)&(from))[i % (sizeof(from) / sizeof(fw_##type))]; \
     }
 
 #define FW_PARAMETERS_v(type) type x
 #define FW_PARAMETERS_vv(type) type x, type y
 #define FW_CALL_v(type, function) \
-    FW_SPREAD(type, first, x) \
+    FW_SPREAD(type, first, x)     \
     FW_VECTOR_TYPE(type, FW_WIDEST) result = function(first);
 #define FW_CALL_vv(type, function) \
-    FW_SPREAD(type, first, x) \
-    FW_SPREAD(type, second, y) \
+    FW_SPREAD(type, first, x)      \
+    FW_SPREAD(type, second, y)     \
     FW_VECTOR_TYPE(type, FW_WIDEST) result = function(first, second);
 
-#define FW_VARIANT(symbol, form, type, arguments, widest) \
-    FW_HIDDEN form symbol(FW_PARAMETERS_##arguments(form)) { \
-        FW_CALL_##arguments(type, widest) \
-        __builtin_memcpy(&x, &result, sizeof x); \
-        return x; \
+#define FW_VARIANT(symbol, form, type, arguments, widest)                          \
+    FW_HIDDEN form symbol(FW_PARAMETERS_##arguments(form)) {                       \
+        FW_CALL_##arguments(type, widest) __builtin_memcpy(&x, &result, sizeof x); \
+        return x;                                                                  \
     }
 
 #ifdef __AVX512F__
@@ -96,17 +95,23 @@ FW_INLINE float fw_exp_f32(float x) {
 #define FW_VARIANT_512(symbol, type, arguments, widest)
 #endif
 
-#define FW_VARIANTS(name, type, arguments, widest, sse, avx2, avx512) \
-    FW_VECTOR_TYPE(type, FW_WIDEST) widest(FW_PARAMETERS_##arguments(FW_VECTOR_TYPE(type, FW_WIDEST))); \
-    FW_HIDDEN __attribute__((simd("notinbranch"), const, nothrow)) fw_##type fw_##name(FW_PARAMETERS_##arguments(fw_##type)); \
-    fw_##type scalar_##name(FW_PARAMETERS_##arguments(fw_##type)) __asm__("fw_" #name); \
-    FW_VARIANT(scalar_##name, fw_##type, type, arguments, widest) \
-    FW_VARIANT(_ZGVbN##sse##arguments##_fw_##name, FW_VECTOR_TYPE(type, 16), type, arguments, widest) \
-    FW_VARIANT(_ZGVdN##avx2##arguments##_fw_##name, FW_VECTOR_TYPE(type, 32), type, arguments, widest) \
+#define FW_VARIANTS(name, type, arguments, widest, sse, avx2, avx512)                          \
+    FW_VECTOR_TYPE(type, FW_WIDEST)                                                            \
+    widest(FW_PARAMETERS_##arguments(FW_VECTOR_TYPE(type, FW_WIDEST)));                        \
+    FW_HIDDEN __attribute__((simd("notinbranch"), const, nothrow))                             \
+    fw_##type fw_##name(FW_PARAMETERS_##arguments(fw_##type));                                 \
+    fw_##type scalar_##name(FW_PARAMETERS_##arguments(fw_##type)) __asm__("fw_" #name);        \
+    FW_VARIANT(scalar_##name, fw_##type, type, arguments, widest)                              \
+    FW_VARIANT(_ZGVbN##sse##arguments##_fw_##name, FW_VECTOR_TYPE(type, 16), type, arguments,  \
+               widest)                                                                         \
+    FW_VARIANT(_ZGVdN##avx2##arguments##_fw_##name, FW_VECTOR_TYPE(type, 32), type, arguments, \
+               widest)                                                                         \
     FW_VARIANT_512(_ZGVeN##avx512##arguments##_fw_##name, type, arguments, widest)
 
-#define FW_USE_f32(name, arguments) FW_VARIANTS(name, f32, arguments, FW_WIDEST_f32(arguments##_##name), 4, 8, 16)
-#define FW_USE_f64(name, arguments) FW_VARIANTS(name, f64, arguments, FW_WIDEST_f64(arguments##_##name), 2, 4, 8)
+#define FW_USE_f32(name, arguments) \
+    FW_VARIANTS(name, f32, arguments, FW_WIDEST_f32(arguments##_##name), 4, 8, 16)
+#define FW_USE_f64(name, arguments) \
+    FW_VARIANTS(name, f64, arguments, FW_WIDEST_f64(arguments##_##name), 2, 4, 8)
 #define FW_USE_MATH_1(name, type) FW_USE_##type(name, v)
 #define FW_USE_MATH_2(name, type) FW_USE_##type(name, vv)
 

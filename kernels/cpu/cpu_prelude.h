@@ -21,7 +21,9 @@ typedef fw_u64 fw_unsigned_index;
 #define FW_DIVISOR(divisor) \
     ((divisor) ? (divisor) : (__atomic_store_n(a->divided_by_zero, 1, __ATOMIC_RELAXED), 1))
 
-FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) { return fw_float_of((fw_u32)stored << 16); }
+FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) {
+    return fw_float_of((fw_u32)stored << 16);
+}
 
 FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
     fw_u32 bits = fw_bits_of(held), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -45,14 +47,14 @@ FW_INLINE fw_stored_f16 fw_narrow_f16(float held) {
     return (fw_stored_f16)((magnitude >= 143U << 23 ? special : finite) | (bits >> 16 & 0x8000));
 }
 
-#define FW_EXTREMES(type) \
+#define FW_EXTREMES(type)                                         \
     FW_INLINE fw_##type fw_max_##type(fw_##type a, fw_##type b) { \
-        fw_##type larger = a > b ? a : b; \
-        return a != a ? a : larger; \
-    } \
+        fw_##type larger = a > b ? a : b;                         \
+        return a != a ? a : larger;                               \
+    }                                                             \
     FW_INLINE fw_##type fw_min_##type(fw_##type a, fw_##type b) { \
-        fw_##type smaller = a < b ? a : b; \
-        return a != a ? a : smaller; \
+        fw_##type smaller = a < b ? a : b;                        \
+        return a != a ? a : smaller;                              \
     }
 FW_EXTREMES(f32)
 FW_EXTREMES(f64)

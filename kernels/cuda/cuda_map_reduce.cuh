@@ -30,9 +30,10 @@ typedef struct states {
     char never_empty;
 } states;
 
-#define VECTOR_OF(type) \
-    struct __align__(sizeof(fw_stored_##type) * FW_VECTOR < 16 ? sizeof(fw_stored_##type) * FW_VECTOR : 16) { \
-        fw_stored_##type lanes[FW_VECTOR]; \
+#define VECTOR_OF(type)                                                                          \
+    struct __align__(                                                                            \
+        sizeof(fw_stored_##type) * FW_VECTOR < 16 ? sizeof(fw_stored_##type) * FW_VECTOR : 16) { \
+        fw_stored_##type lanes[FW_VECTOR];                                                       \
     }
 
 #define EACH_GROUP FW_UNROLL for (int group = 0; group < FW_GROUPS; group++)
@@ -41,29 +42,33 @@ typedef struct states {
 #define EACH_LANE(count) FW_UNROLL for (int lane = 0; lane < (count); lane++)
 
 /* These two work on `LANE_COUNT` lanes from the place `at`, in the tile's slots named SLOT. */
-#define LOAD(at_phase, field, type, buffer, is_vector) \
-    if (phase == (at_phase) && (is_vector)) { \
-        typedef VECTOR_OF(type) vector; \
-        vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at)); \
-        EACH_LANE(LANE_COUNT) { tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]); } \
-    } else if (phase == (at_phase)) { \
-        EACH_LANE(LANE_COUNT) { \
-            fw_place here = in_lane(at, lane); \
+#define LOAD(at_phase, field, type, buffer, is_vector)                                       \
+    if (phase == (at_phase) && (is_vector)) {                                                \
+        typedef VECTOR_OF(type) vector;                                                      \
+        vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));             \
+        EACH_LANE(LANE_COUNT) {                                                              \
+            tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]);       \
+        }                                                                                    \
+    } else if (phase == (at_phase)) {                                                        \
+        EACH_LANE(LANE_COUNT) {                                                              \
+            fw_place here = in_lane(at, lane);                                               \
             tile->field[here.SLOT] = fw_widen_##type(a->buffer[offset_of_##field(a, here)]); \
-        } \
+        }                                                                                    \
     }
 
-#define STORE(at_phase, field, type, buffer, is_vector) \
-    if (phase == (at_phase) && (is_vector)) { \
-        typedef VECTOR_OF(type) vector; \
-        vector stored; \
-        EACH_LANE(LANE_COUNT) { stored.lanes[lane] = fw_narrow_##type(tile->field[in_lane(at, lane).SLOT]); } \
-        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored; \
-    } else if (phase == (at_phase)) { \
-        EACH_LANE(LANE_COUNT) { \
-            fw_place here = in_lane(at, lane); \
+#define STORE(at_phase, field, type, buffer, is_vector)                                       \
+    if (phase == (at_phase) && (is_vector)) {                                                 \
+        typedef VECTOR_OF(type) vector;                                                       \
+        vector stored;                                                                        \
+        EACH_LANE(LANE_COUNT) {                                                               \
+            stored.lanes[lane] = fw_narrow_##type(tile->field[in_lane(at, lane).SLOT]);       \
+        }                                                                                     \
+        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;                           \
+    } else if (phase == (at_phase)) {                                                         \
+        EACH_LANE(LANE_COUNT) {                                                               \
+            fw_place here = in_lane(at, lane);                                                \
             a->buffer[offset_of_##field(a, here)] = fw_narrow_##type(tile->field[here.SLOT]); \
-        } \
+        }                                                                                     \
     }
 
 FW_INLINE fw_place place_of(const worker *self, int group, int step, fw_index column) {
@@ -80,15 +85,19 @@ FW_INLINE fw_place in_lane(fw_place at, int lane) {
 }
 
 /* A row's lanes would all make the same draws, so each makes one group's and they trade. */
-#define DRAW(at_phase, field, type, kind, stream) \
-    if (phase == (at_phase) && WARP_LANES >= FW_GROUPS) { \
-        fw_place own = place_of(self, 0, 0, 0); \
-        own.group = self->lane % FW_GROUPS; \
-        own.row = self->first_row + (fw_index)own.group * FW_GAP; \
-        fw_##type drawn = draw_of_##field(a, own); \
-        EACH_GROUP { tile->field[group] = __shfl_sync(~0U, drawn, group, WARP_LANES); } \
-    } else if (phase == (at_phase)) { \
-        EACH_GROUP { tile->field[group] = draw_of_##field(a, place_of(self, group, 0, 0)); } \
+#define DRAW(at_phase, field, type, kind, stream)                                 \
+    if (phase == (at_phase) && WARP_LANES >= FW_GROUPS) {                         \
+        fw_place own = place_of(self, 0, 0, 0);                                   \
+        own.group = self->lane % FW_GROUPS;                                       \
+        own.row = self->first_row + (fw_index)own.group * FW_GAP;                 \
+        fw_##type drawn = draw_of_##field(a, own);                                \
+        EACH_GROUP {                                                              \
+            tile->field[group] = __shfl_sync(~0U, drawn, group, WARP_LANES);      \
+        }                                                                         \
+    } else if (phase == (at_phase)) {                                             \
+        EACH_GROUP {                                                              \
+            tile->field[group] = draw_of_##field(a, place_of(self, group, 0, 0)); \
+        }                                                                         \
     }
 
 #define SLOT r
@@ -100,7 +109,9 @@ FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, const w
     }
     FW_ROW_DRAWS(DRAW)
     EACH_GROUP {
-        EACH_LANE(ROW_VECTOR) { fw_map_row(phase, a, tile, in_lane(place_of(self, group, 0, 0), lane)); }
+        EACH_LANE(ROW_VECTOR) {
+            fw_map_row(phase, a, tile, in_lane(place_of(self, group, 0, 0), lane));
+        }
     }
     EACH_GROUP {
         fw_place at = place_of(self, group, 0, 0);
@@ -139,25 +150,32 @@ FW_INLINE void map_chunk(int phase, const fw_arguments *a, fw_tile *tile, const 
             FW_ELEMENT_STORES(STORE)
         }
     }
-    fw_chunk chunk = {live_steps * COLUMN_VECTOR, 1, first, COLUMN_VECTOR, FW_LANES * COLUMN_VECTOR};
+    fw_chunk chunk = {live_steps * COLUMN_VECTOR, 1, first, COLUMN_VECTOR,
+                      FW_LANES * COLUMN_VECTOR};
 #define REDUCE(at_phase, number, type) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))           \
         found->state##number[r] = type##_of(tile->term##number + r * FW_CHUNK, chunk);
-    EACH_ROW { FW_REDUCERS(REDUCE) }
+    EACH_ROW {
+        FW_REDUCERS(REDUCE)
+    }
 }
 
 FW_INLINE void clear(int phase, states *all) {
 #define CLEAR(at_phase, number, type) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))          \
         all->state##number[r] = type##_none();
-    EACH_ROW { FW_REDUCERS(CLEAR) }
+    EACH_ROW {
+        FW_REDUCERS(CLEAR)
+    }
 }
 
 FW_INLINE void merge(int phase, states *total, const states *more) {
 #define MERGE(at_phase, number, type) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))          \
         total->state##number[r] = type##_merge(total->state##number[r], more->state##number[r]);
-    EACH_ROW { FW_REDUCERS(MERGE) }
+    EACH_ROW {
+        FW_REDUCERS(MERGE)
+    }
 }
 
 /* A long sweep sums in two levels, FW_FLUSH chunks at a time, to keep its rounding error small. */
@@ -189,44 +207,46 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
         merge(phase, total, &older);
 }
 
-#define BUTTERFLY(type, state, lanes) \
-    FW_UNROLL for (int distance = 1; distance < (lanes); distance *= 2) { \
-        fw_u32 words[(sizeof(type) + 3) / 4] = {0}; \
-        type other; \
-        memcpy(words, &(state), sizeof(type)); \
-        FW_UNROLL for (int i = 0; i < (int)(sizeof words / 4); i++) { \
+#define BUTTERFLY(type, state, lanes)                                          \
+    FW_UNROLL for (int distance = 1; distance < (lanes); distance *= 2) {      \
+        fw_u32 words[(sizeof(type) + 3) / 4] = {0};                            \
+        type other;                                                            \
+        memcpy(words, &(state), sizeof(type));                                 \
+        FW_UNROLL for (int i = 0; i < (int)(sizeof words / 4); i++) {          \
             words[i] = __shfl_xor_sync(~0U, words[i], distance * LANE_STRIDE); \
-        } \
-        memcpy(&other, words, sizeof(type)); \
-        (state) = type##_merge((state), other); \
+        }                                                                      \
+        memcpy(&other, words, sizeof(type));                                   \
+        (state) = type##_merge((state), other);                                \
     }
 
 /* Gives every lane of a row the merge of all its lanes' states. */
 FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
-#define WITHIN_WARPS(at_phase, number, type) \
-    if (phase == (at_phase)) { \
+#define WITHIN_WARPS(at_phase, number, type)                 \
+    if (phase == (at_phase)) {                               \
         BUTTERFLY(type, total->state##number[r], WARP_LANES) \
     }
-    EACH_ROW { FW_REDUCERS(WITHIN_WARPS) }
+    EACH_ROW{FW_REDUCERS(WITHIN_WARPS)}
 #if ROW_WARPS > 1
     __shared__ fw_u64 exchange[ROW_WARPS * SLOTS * FW_STATE_BYTES / 8];
     const int warp = self->lane / WARP_LANES, place_in_warp = self->lane % WARP_LANES;
     /* The first barrier keeps this round's writes behind the last round's reads. */
-#define ACROSS_WARPS(at_phase, number, type) \
-    if (phase == (at_phase)) { \
-        type *shared = (type *)exchange + self->slot; \
-        __syncthreads(); \
-        if (place_in_warp == 0) \
-            shared[warp * SLOTS] = total->state##number[r]; \
-        __syncthreads(); \
-        type state = shared[place_in_warp % ROW_WARPS * SLOTS]; \
+#define ACROSS_WARPS(at_phase, number, type)                                          \
+    if (phase == (at_phase)) {                                                        \
+        type *shared = (type *)exchange + self->slot;                                 \
+        __syncthreads();                                                              \
+        if (place_in_warp == 0)                                                       \
+            shared[warp * SLOTS] = total->state##number[r];                           \
+        __syncthreads();                                                              \
+        type state = shared[place_in_warp % ROW_WARPS * SLOTS];                       \
         FW_UNROLL for (int next = WARP_LANES; next < ROW_WARPS; next += WARP_LANES) { \
-            state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]); \
-        } \
-        BUTTERFLY(type, state, ROW_WARPS < WARP_LANES ? ROW_WARPS : WARP_LANES) \
-        total->state##number[r] = state; \
+            state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]);      \
+        }                                                                             \
+        BUTTERFLY(type, state, ROW_WARPS < WARP_LANES ? ROW_WARPS : WARP_LANES)       \
+        total->state##number[r] = state;                                              \
     }
-    EACH_ROW { FW_REDUCERS(ACROSS_WARPS) }
+    EACH_ROW {
+        FW_REDUCERS(ACROSS_WARPS)
+    }
 #endif
 }
 
@@ -236,23 +256,24 @@ FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 sp
 
 FW_INLINE void save_partials(int phase, const fw_arguments *a, const worker *self,
                              const states *total) {
-#define SAVE(at_phase, number, type) \
+#define SAVE(at_phase, number, type)                                          \
     if (phase == (at_phase) && self->lane == 0 && self->live[r / ROW_VECTOR]) \
         FW_PARTIALS(number, type)[partial_at(a, self, blockIdx.y, r)] = total->state##number[r];
-    EACH_ROW { FW_REDUCERS(SAVE) }
+    EACH_ROW {
+        FW_REDUCERS(SAVE)
+    }
 }
 
 FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *self,
                                states *total) {
 #define FETCH(at_phase, number, type) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))          \
         found.state##number[r] = FW_PARTIALS(number, type)[partial_at(a, self, split, r)];
     clear(phase, total);
 #pragma unroll 4
     for (fw_u32 split = self->lane; split < FW_SPLITS; split += FW_LANES) {
         states found;
-        EACH_ROW { FW_REDUCERS(FETCH) }
-        merge(phase, total, &found);
+        EACH_ROW{FW_REDUCERS(FETCH)} merge(phase, total, &found);
     }
 }
 
@@ -274,15 +295,17 @@ FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const 
         return false;
     }
 #define PUBLISH(at_phase, number, type) \
-    if (phase == (at_phase)) \
+    if (phase == (at_phase))            \
         tile->state##number[r] = total.state##number[r];
-    EACH_ROW { FW_REDUCERS(PUBLISH) }
+    EACH_ROW {
+        FW_REDUCERS(PUBLISH)
+    }
     return true;
 }
 
 extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
-#define JUMP(stream) \
+#define JUMP(stream)           \
     if (arguments.stream.jump) \
         arguments.stream.counter += *arguments.stream.jump;
     FW_STREAMS(JUMP)
@@ -299,7 +322,7 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments ar
     }
 
     fw_tile tile;
-#define RUN(phase) \
+#define RUN(phase)                          \
     if (!run_phase(phase, a, &tile, &self)) \
         return;
     FW_PHASES(RUN)

@@ -35,7 +35,9 @@ FW_INLINE fw_stored_f16 fw_narrow_f16(float held) {
     return stored;
 }
 
-FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) { return __uint_as_float((fw_u32)stored << 16); }
+FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) {
+    return __uint_as_float((fw_u32)stored << 16);
+}
 
 #if __CUDA_ARCH__ >= 800
 FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
@@ -61,15 +63,24 @@ FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
     return held != held ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-FW_INLINE float fw_max_f32(float a, float b) { return a != a || b != b ? FW_NAN : fmaxf(a, b); }
-FW_INLINE float fw_min_f32(float a, float b) { return a != a || b != b ? FW_NAN : fminf(a, b); }
+FW_INLINE float fw_max_f32(float a, float b) {
+    return a != a || b != b ? FW_NAN : fmaxf(a, b);
+}
+FW_INLINE float fw_min_f32(float a, float b) {
+    return a != a || b != b ? FW_NAN : fminf(a, b);
+}
 #endif
 
-FW_INLINE double fw_max_f64(double a, double b) { return a != a || b != b ? FW_NAN : fmax(a, b); }
-FW_INLINE double fw_min_f64(double a, double b) { return a != a || b != b ? FW_NAN : fmin(a, b); }
+FW_INLINE double fw_max_f64(double a, double b) {
+    return a != a || b != b ? FW_NAN : fmax(a, b);
+}
+FW_INLINE double fw_min_f64(double a, double b) {
+    return a != a || b != b ? FW_NAN : fmin(a, b);
+}
 
-/* A reciprocal and one correction: exact when the quotient is, and otherwise correctly rounded in all
- * but about one case in a million. Unlike `/` it has no branch, and equal divisors share work. */
+/* A reciprocal and one correction: exact when the quotient is, and otherwise correctly rounded in
+ * all but about one case in a million. Unlike `/` it has no branch, and equal divisors share work.
+ */
 FW_INLINE float fw_divide_f32(float a, float b) {
     float scale = fabsf(b) < 0x1p-100F ? 0x1p40F : fabsf(b) > 0x1p100F ? 0x1p-40F : 1;
     float top = a * scale, bottom = b * scale, reciprocal;

@@ -10,7 +10,8 @@
 
 /* tensors.c */
 
-/* Takes the exchange table's capsule, the two tensor types that may be fused, and is_grad_enabled. */
+/* Takes the exchange table's capsule, the two tensor types that may be fused, and is_grad_enabled.
+ */
 PyObject *fwpy_configure(PyObject *module, PyObject *arguments);
 bool fwpy_is_plain_tensor(PyObject *object);
 /* -1 on an error. */

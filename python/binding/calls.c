@@ -10,8 +10,12 @@ typedef struct python_host {
     PyThreadState *thread;
 } python_host;
 
-static void before_launch(fw_host *host) { ((python_host *)host)->thread = PyEval_SaveThread(); }
-static void after_launch(fw_host *host) { PyEval_RestoreThread(((python_host *)host)->thread); }
+static void before_launch(fw_host *host) {
+    ((python_host *)host)->thread = PyEval_SaveThread();
+}
+static void after_launch(fw_host *host) {
+    PyEval_RestoreThread(((python_host *)host)->thread);
+}
 
 static PyObject *field(const python_host *self, int number) {
     return PyTuple_GetItem(self->call, number);
@@ -59,7 +63,9 @@ static bool run_external(fw_host *host, const fw_plan_step *step) {
 static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream) {
     python_host *self = (python_host *)host;
     PyObject *count = PyLong_FromUnsignedLongLong(blocks);
-    PyObject *answer = count ? PyObject_CallFunctionObjArgs(field(self, CALL_RESERVE), count, capturing ? Py_True : Py_False, NULL) : NULL;
+    PyObject *answer = count ? PyObject_CallFunctionObjArgs(field(self, CALL_RESERVE), count,
+                                                            capturing ? Py_True : Py_False, NULL)
+                             : NULL;
     Py_XDECREF(count);
     PyObject *jump = Py_None;
     unsigned long long key = 0, counter = 0;
@@ -89,7 +95,8 @@ static PyObject *list_buffers(const python_host *self, const fw_plan *plan, PyOb
 static bool prepare(python_host *self, const fw_plan *plan) {
     self->host.batch = PyLong_AsLongLong(field(self, CALL_BATCH));
     if (field(self, CALL_WORKSPACE) != Py_None) {
-        PyObject *workspace = PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
+        PyObject *workspace =
+            PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
         bool held = workspace && PyList_Append(self->buffers, workspace) == 0 &&
                     fwpy_address_of(workspace, &self->host.workspace);
         Py_XDECREF(workspace);
@@ -107,7 +114,8 @@ static bool prepare(python_host *self, const fw_plan *plan) {
 static bool execute(python_host *self, const fw_plan *plan) {
     fw_stream few[STREAMS_ON_STACK];
     fw_stream *many = NULL;
-    if (plan->draws.count > STREAMS_ON_STACK && !(many = PyMem_New(fw_stream, (size_t)plan->draws.count)))
+    if (plan->draws.count > STREAMS_ON_STACK &&
+        !(many = PyMem_New(fw_stream, (size_t)plan->draws.count)))
         return PyErr_NoMemory();
     self->host.streams = many ? many : few;
     fw_status status = fw_plan_execute(plan, &self->host);
@@ -135,14 +143,19 @@ static PyObject *collect(const python_host *self, PyObject *tensors) {
 }
 
 PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
-    python_host self = {
-        .host = {.address = address, .release = release, .run_external = run_external, .reserve = reserve, .before_launch = before_launch, .after_launch = after_launch},
-        .call = call};
+    python_host self = {.host = {.address = address,
+                                 .release = release,
+                                 .run_external = run_external,
+                                 .reserve = reserve,
+                                 .before_launch = before_launch,
+                                 .after_launch = after_launch},
+                        .call = call};
     const fw_plan *plan = fwpy_plan_of(field(&self, CALL_PLAN));
     self.buffers = plan ? list_buffers(&self, plan, tensors) : NULL;
     if (!self.buffers)
         return NULL;
-    PyObject *results = prepare(&self, plan) && execute(&self, plan) ? collect(&self, tensors) : NULL;
+    PyObject *results =
+        prepare(&self, plan) && execute(&self, plan) ? collect(&self, tensors) : NULL;
     Py_DECREF(self.buffers);
     return results;
 }

@@ -16,7 +16,8 @@ typedef struct dispatcher {
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     PyObject *part;
-    if (!PyArg_ParseTuple(arguments, "O!OOOO!", &PyDict_Type, &part, &part, &part, &part, &PyTuple_Type, &part))
+    if (!PyArg_ParseTuple(arguments, "O!OOOO!", &PyDict_Type, &part, &part, &part, &part,
+                          &PyTuple_Type, &part))
         return NULL;
     dispatcher *self = (dispatcher *)PyType_GenericAlloc(type, 0);
     if (self)
@@ -43,7 +44,8 @@ static char *put(char *end, const void *bytes, size_t length) {
     return end + length;
 }
 
-/* Each mode's answer is a singleton (a bool, a dtype, a small int), so its address stands for it. */
+/* Each mode's answer is a singleton (a bool, a dtype, a small int), so its address stands for it.
+ */
 static char *put_modes(char *end, PyObject *modes) {
     for (Py_ssize_t i = 0, count = PyTuple_Size(modes); i < count; i++) {
         PyObject *answer = PyObject_CallNoArgs(PyTuple_GetItem(modes, i));
@@ -107,7 +109,8 @@ static PyObject *key_of(PyObject *parts, PyObject *arguments, PyObject *keywords
 
 static int is_admitted(PyObject *call, PyObject *tensors) {
     PyObject *admits = PyTuple_GetItem(call, CALL_ADMITS);
-    PyObject *answer = admits == Py_None ? Py_NewRef(Py_True) : PyObject_CallFunctionObjArgs(admits, tensors, NULL);
+    PyObject *answer = admits == Py_None ? Py_NewRef(Py_True)
+                                         : PyObject_CallFunctionObjArgs(admits, tensors, NULL);
     int admitted = answer ? answer == Py_True : -1;
     Py_XDECREF(answer);
     return admitted;
@@ -131,8 +134,10 @@ static PyObject *find_call(PyObject *table, PyObject *key, bool grad_enabled, Py
 static PyObject *dispatch(PyObject *self, PyObject *arguments, PyObject *keywords) {
     PyObject *parts = ((dispatcher *)self)->parts, *tensors = NULL, *results = NULL;
     int grad_enabled = fwpy_is_grad_enabled();
-    PyObject *key = grad_enabled < 0 ? NULL : key_of(parts, arguments, keywords, grad_enabled, &tensors);
-    PyObject *call = key ? find_call(PyTuple_GetItem(parts, PART_CALLS), key, grad_enabled, tensors) : NULL;
+    PyObject *key =
+        grad_enabled < 0 ? NULL : key_of(parts, arguments, keywords, grad_enabled, &tensors);
+    PyObject *call =
+        key ? find_call(PyTuple_GetItem(parts, PART_CALLS), key, grad_enabled, tensors) : NULL;
     if (call && PyTuple_GetItem(call, CALL_PLAN) != Py_None)
         results = fwpy_run_call(call, tensors);
     else if (call)
@@ -153,4 +158,5 @@ static PyType_Slot slots[] = {{Py_tp_new, create},
                               {0, NULL}};
 
 PyType_Spec fwpy_dispatcher_spec = {"fusewright._native.Dispatcher", sizeof(dispatcher), 0,
-                                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE, slots};
+                                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
+                                    slots};

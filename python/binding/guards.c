@@ -80,7 +80,8 @@ int fwpy_guards_hold(PyObject *guards, bool grad_enabled, PyObject *tensors) {
         else if (test == TEST_LENGTH)
             holds = PyObject_Size(value) == PyLong_AsSsize_t(expected);
         else if (test == TEST_TENSOR)
-            holds = has_fingerprint(value, expected, grad_enabled) && PyList_Append(tensors, value) == 0;
+            holds = has_fingerprint(value, expected, grad_enabled) &&
+                    PyList_Append(tensors, value) == 0;
         else
             holds = value == PyList_GetItem(tensors, first_bound + PyLong_AsSsize_t(expected));
         Py_XDECREF(value);

@@ -1,14 +1,13 @@
 #include "binding.h"
 
-static PyMethodDef functions[] = {
-    {"configure", fwpy_configure, METH_VARARGS, NULL},
-    {"fingerprint", fwpy_fingerprint_bytes, METH_VARARGS, NULL},
-    {"check_guards", fwpy_check_guards, METH_O, NULL},
-    {"compile", fwpy_compile, METH_VARARGS, NULL},
-    {"serves", fwpy_serves, METH_VARARGS, NULL},
-    {"locate", fwpy_locate, METH_O, NULL},
-    {"run", fwpy_run, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {{"configure", fwpy_configure, METH_VARARGS, NULL},
+                                  {"fingerprint", fwpy_fingerprint_bytes, METH_VARARGS, NULL},
+                                  {"check_guards", fwpy_check_guards, METH_O, NULL},
+                                  {"compile", fwpy_compile, METH_VARARGS, NULL},
+                                  {"serves", fwpy_serves, METH_VARARGS, NULL},
+                                  {"locate", fwpy_locate, METH_O, NULL},
+                                  {"run", fwpy_run, METH_VARARGS, NULL},
+                                  {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewright._native",
                                         .m_size = -1, .m_methods = functions};

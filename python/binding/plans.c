@@ -7,7 +7,9 @@
 
 static const char capsule_name[] = "fusewright.plan";
 
-const fw_plan *fwpy_plan_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, capsule_name); }
+const fw_plan *fwpy_plan_of(PyObject *capsule) {
+    return PyCapsule_GetPointer(capsule, capsule_name);
+}
 
 static void destroy_plan(PyObject *capsule) {
     fw_plan_destroy(PyCapsule_GetPointer(capsule, capsule_name));
@@ -39,7 +41,8 @@ static PyObject *describe_kernels(const fw_plan *plan) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kernel.source)
-            append(&list, Py_BuildValue("sNsis", step->kernel.name, list_of(&step->origins), step->kernel.source, step->kernel.launch_count,
+            append(&list, Py_BuildValue("sNsis", step->kernel.name, list_of(&step->origins),
+                                        step->kernel.source, step->kernel.launch_count,
                                         step->notes ? step->notes : ""));
     }
     return list;
@@ -57,7 +60,8 @@ static PyObject *describe_externals(const fw_plan *plan) {
 
 static bool is_read_by_kernel(const fw_plan *plan, int buffer) {
     for (int i = 0; i < plan->steps.count; i++)
-        if (plan->steps.items[i].kernel.source && fw_ints_find(&plan->steps.items[i].buffers, buffer) >= 0)
+        if (plan->steps.items[i].kernel.source &&
+            fw_ints_find(&plan->steps.items[i].buffers, buffer) >= 0)
             return true;
     return false;
 }
@@ -85,9 +89,11 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     PyObject *inspected;
     fw_target target = {0};
     fw_plan_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "s#iLO", &text, &length, &options.device, &batch, &inspected) ||
-        (inspected != Py_None && !PyArg_ParseTuple(inspected, "iii", &target.architecture, &target.multiprocessors,
-                                                   &target.threads_per_multiprocessor)))
+    if (!PyArg_ParseTuple(arguments, "s#iLO", &text, &length, &options.device, &batch,
+                          &inspected) ||
+        (inspected != Py_None &&
+         !PyArg_ParseTuple(inspected, "iii", &target.architecture, &target.multiprocessors,
+                           &target.threads_per_multiprocessor)))
         return NULL;
     target.is_gpu = target.architecture != 0;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
@@ -111,8 +117,9 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     }
     fw_size workspace = plan->memory.workspace_bytes;
     return Py_BuildValue("NNNNN(LL)i", capsule, describe_kernels(plan), describe_externals(plan),
-                         describe_buffers(plan), list_of(&plan->outputs), (long long)workspace.fixed,
-                         (long long)workspace.per_batch, plan->compiled_count);
+                         describe_buffers(plan), list_of(&plan->outputs),
+                         (long long)workspace.fixed, (long long)workspace.per_batch,
+                         plan->compiled_count);
 }
 
 PyObject *fwpy_serves(PyObject *module, PyObject *arguments) {
@@ -138,5 +145,6 @@ PyObject *fwpy_locate(PyObject *module, PyObject *name) {
     fw_status status = fw_identify(&target, &identity);
     if (status != FW_OK)
         return fwpy_raise(status);
-    return PyUnicode_DecodeFSDefaultAndSize(identity.text, (Py_ssize_t)strcspn(identity.text, "\n"));
+    return PyUnicode_DecodeFSDefaultAndSize(identity.text,
+                                            (Py_ssize_t)strcspn(identity.text, "\n"));
 }

@@ -18,7 +18,8 @@ static PyObject *tensor_type, *parameter_type, *is_grad_enabled, *requires_grad_
 PyObject *fwpy_configure(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(arguments, "OOOO", &capsule, &tensor_type, &parameter_type, &is_grad_enabled))
+    if (!PyArg_ParseTuple(arguments, "OOOO", &capsule, &tensor_type, &parameter_type,
+                          &is_grad_enabled))
         return NULL;
     Py_INCREF(arguments);
     requires_grad_name = PyUnicode_InternFromString("requires_grad");
@@ -29,7 +30,8 @@ PyObject *fwpy_configure(PyObject *module, PyObject *arguments) {
     while (exchange && exchange->major != 1)
         exchange = exchange->previous;
     if (!exchange || !exchange->view)
-        return PyErr_Format(PyExc_ImportError, "this PyTorch has no DLPack exchange table of version 1");
+        return PyErr_Format(PyExc_ImportError,
+                            "this PyTorch has no DLPack exchange table of version 1");
     Py_RETURN_NONE;
 }
 
@@ -45,7 +47,9 @@ static int truth_of(PyObject *answer) {
     return truth;
 }
 
-int fwpy_is_grad_enabled(void) { return truth_of(PyObject_CallNoArgs(is_grad_enabled)); }
+int fwpy_is_grad_enabled(void) {
+    return truth_of(PyObject_CallNoArgs(is_grad_enabled));
+}
 
 bool fwpy_address_of(PyObject *tensor, void **data) {
     fw_tensor view;
@@ -65,7 +69,8 @@ size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerpri
     fingerprint->rank = -1;
     fw_tensor view;
     /* A lazily negated tensor's memory holds the opposite of its values. */
-    if (!fwpy_is_plain_tensor(tensor) || exchange->view(tensor, &view) != 0 || view.rank > FW_MAX_RANK ||
+    if (!fwpy_is_plain_tensor(tensor) || exchange->view(tensor, &view) != 0 ||
+        view.rank > FW_MAX_RANK ||
         truth_of(PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL)) != 0) {
         PyErr_Clear();
         return head_bytes;
@@ -77,7 +82,8 @@ size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerpri
     fingerprint->dtype_code = view.dtype_code;
     fingerprint->dtype_bits = view.dtype_bits;
     fingerprint->alignment = (uint8_t)(address & (~address + 1));
-    fingerprint->needs_grad = grad_enabled && truth_of(PyObject_GetAttr(tensor, requires_grad_name));
+    fingerprint->needs_grad =
+        grad_enabled && truth_of(PyObject_GetAttr(tensor, requires_grad_name));
     for (int axis = 0; axis < view.rank; axis++) {
         fingerprint->sizes[axis] = view.shape[axis];
         fingerprint->sizes[view.rank + axis] = view.strides[axis];

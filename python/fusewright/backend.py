@@ -12,7 +12,7 @@ from fusewright.wrappers import fuse
 
 def compile_graph(
     graph: torch.fx.GraphModule,
-    example_inputs: Sequence[Any],  # noqa: ARG001
+    example_inputs: Sequence[Any],
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`options` are the keywords of `fuse`."""

@@ -134,7 +134,10 @@ class _Preparation:
     def _note_use(self, buffer: int, layout: Layout) -> None:
         elements = self.plan.buffers[buffer].elements
         whole = layout.is_dense and layout.elements == elements
-        if self.layouts.setdefault(buffer, layout if whole else Layout.dense((elements,))) != layout:
+        if (
+            self.layouts.setdefault(buffer, layout if whole else Layout.dense((elements,)))
+            != layout
+        ):
             self.reinterpreted.add(buffer)
 
     def allocation(self, number: int) -> tuple[Any, ...] | None:
@@ -156,7 +159,9 @@ class _Preparation:
             return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
         if isinstance(leaf, Blank):
             shape, strides, _ = leaf.layout.at(self.batch)
-            return lambda _: torch.empty_strided(shape, strides, dtype=leaf.dtype, device=leaf.device)
+            return lambda _: torch.empty_strided(
+                shape, strides, dtype=leaf.dtype, device=leaf.device
+            )
         if isinstance(leaf, Changed):
             return self._fetch_copy(buffers, leaf)
         if isinstance(leaf, list | tuple):
@@ -194,9 +199,13 @@ class _Preparation:
             returned = op(*given, **named)
             made = [returned] if type(returned) is torch.Tensor else leaves(returned)
             if changes:
-                made += [x for x, copied in zip(leaves((given, named)), changed, strict=True) if copied]
+                made += [
+                    x for x, copied in zip(leaves((given, named)), changed, strict=True) if copied
+                ]
             for position, buffer, expected in stores:
-                buffers[buffer] = _conformed(made[position], *expected) if expected else made[position]
+                buffers[buffer] = (
+                    _conformed(made[position], *expected) if expected else made[position]
+                )
 
         return run
 
@@ -208,7 +217,9 @@ class _Preparation:
 
     def outputs(self, written: list[int], context: Callable[[], Any] | None) -> Any:
         template = self.capture.outputs
-        plain = [self._plain_output(x) for x in (template if type(template) is tuple else [template])]
+        plain = [
+            self._plain_output(x) for x in (template if type(template) is tuple else [template])
+        ]
         if None not in plain and not written:
             return tuple(plain) if type(template) is tuple else plain[0]
         natural = {item.tensor_number: item.layout for item in self.capture.inputs}

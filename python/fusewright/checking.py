@@ -51,7 +51,9 @@ def _distances(fused: Any, eager: Any, exact: Any, aside: torch.Tensor | None) -
             finite = ours.isfinite() & theirs.isfinite()
             differs &= ~finite & ~(ours.isnan() & theirs.isnan())
             measured = counted & finite & true.isfinite()
-            norms = [(x.where(measured, 0)).norm().item() for x in (ours - true, theirs - true, true)]
+            norms = [
+                (x.where(measured, 0)).norm().item() for x in (ours - true, theirs - true, true)
+            ]
             found.fused = math.hypot(found.fused, norms[0])
             found.eager = math.hypot(found.eager, norms[1])
             found.size = math.hypot(found.size, norms[2])
@@ -86,7 +88,10 @@ def _judge(
         bound = max(EAGER_FACTOR * found.eager, EPSILONS * limits.eps * size, limits.tiny)
         if found.fused / bound > worst:
             worst = found.fused / bound
-            verdict.error, verdict.eager_error = found.fused / (size or 1), found.eager / (size or 1)
+            verdict.error, verdict.eager_error = (
+                found.fused / (size or 1),
+                found.eager / (size or 1),
+            )
             if worst > 1:
                 verdict.problem = (
                     f"output {number} has error {verdict.error:.2g}, over the bound of "
@@ -106,9 +111,11 @@ def _twin(model: Callable[..., Any]) -> Callable[..., Any]:
     return copy.deepcopy(model) if isinstance(model, torch.nn.Module) else model
 
 
-def _recorded(model: Callable[..., Any], inputs: Sequence[Any], seed: int, *, gaps: bool) -> Recorder:
-    twin = _twin(model)
-    with Recorder(gaps=gaps) as recording:
+def _recorded(
+    model: Callable[..., Any], inputs: Sequence[Any], seed: int, *, gaps: bool
+) -> Recorder:
+    twin, recording = _twin(model), Recorder(gaps=gaps)
+    with recording:
         _seeded(twin, inputs, seed)
     return recording
 
@@ -117,7 +124,7 @@ def _ties(model: Callable[..., Any], inputs: Sequence[Any], seed: int) -> list[A
     recording = _recorded(model, inputs, seed, gaps=True)
     one, other = (reference(model, inputs, recording, tie_goes=way) for way in (False, True))
     return [
-        (a != b) & (a == a) if isinstance(a, torch.Tensor) else None  # noqa: PLR0124
+        (a != b) & (a == a) if isinstance(a, torch.Tensor) else None
         for a, b in zip(one, other, strict=True)
     ]
 
@@ -129,7 +136,10 @@ def _cancelled(
     most = math.hypot(*(x.double().nan_to_num(0, 0, 0).norm().item() for x in tensors_in(inputs)))
     trials = [reference(model, inputs, recording, jitter=_JITTER) for _ in range(3)]
     return [
-        min(most, max((moved[n] - x).nan_to_num(0, 0, 0).norm().item() for moved in trials) / _JITTER)
+        min(
+            most,
+            max((moved[n] - x).nan_to_num(0, 0, 0).norm().item() for moved in trials) / _JITTER,
+        )
         if isinstance(x, torch.Tensor) and x.is_floating_point()
         else 0
         for n, x in enumerate(exact)

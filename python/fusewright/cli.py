@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _tasks(options: argparse.Namespace, device: torch.device) -> list[tuple[Path, dict[str, Any]]]:
     """Each task with the settings that it has names for."""
-    defaults = [(path, {}) for path in options.tasks] or [
+    defaults: list[tuple[Path, dict[str, Any]]] = [(path, {}) for path in options.tasks] or [
         (path, sizes if device.type == "cpu" else {})
         for path, sizes in task_files.founding_tasks().items()
     ]

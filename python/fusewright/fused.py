@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
@@ -163,8 +164,10 @@ class Fuser:
         for compiled in self.compiled.get(signature, ()):
             bound = _native.check_guards(compiled.capture.guards)
             if bound is not None and compiled.holds_at(batch):
-                call = prepare(compiled.capture, compiled.plan_for(batch), batch)
-                return call, request.tensors + bound
+                # The library may refuse this batch size, and take the graph with a constant one.
+                with contextlib.suppress(ValueError):
+                    call = prepare(compiled.capture, compiled.plan_for(batch), batch)
+                    return call, request.tensors + bound
         layouts = key[0] if isinstance(key, tuple) else key
         if self._capture_counts[layouts] >= MAX_CAPTURES:
             reason = f"its Python state or arguments took more than {MAX_CAPTURES} values"

@@ -63,7 +63,7 @@ class _Replayer(TorchDispatchMode):
                 return result.masked_fill(gap.abs() < 4 * rounding, self._tie_goes)
         if not _is_draw(func):
             return result
-        drawn = next(self._draws, None)
+        drawn: Any = next(self._draws, None)
         shapes = [[x.shape for x in tensors_in(tree)] for tree in (drawn, result)]
         if shapes[0] != shapes[1]:
             raise ReplayError

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from fusewright import _native
 from fusewright.capture.records import Capture
 from fusewright.graph import DTYPE_NAMES
 from fusewright.layouts import Size, linear
 from fusewright.targets import preload_nvrtc
-
-import torch
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 

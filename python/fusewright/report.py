@@ -41,7 +41,9 @@ class Report:
         for kernel in self.kernels:
             launches = f" ({kernel.launches} launches)" if kernel.launches > 1 else ""
             text = f"{kernel.name}{launches}: {_listed(kernel.ops)}"
-            lines += textwrap.wrap(text, 100, initial_indent="  kernel   ", subsequent_indent=" " * 13)
+            lines += textwrap.wrap(
+                text, 100, initial_indent="  kernel   ", subsequent_indent=" " * 13
+            )
         lines += [f"  PyTorch  {fallback}" for fallback in self.fallbacks]
         return "\n".join(lines)
 
@@ -74,4 +76,6 @@ def explain(model: Callable[..., Any], *inputs: Any, target: str | None = None) 
         return Report(target or "no target", [], [outcome.fallback])
     capture, (gpu, planned) = outcome
     fallbacks = [external.fallback for external in capture.externals]
-    return Report(f"sm_{gpu.architecture}" if gpu else "cpu", planned.kernels, fallbacks, capture.text)
+    return Report(
+        f"sm_{gpu.architecture}" if gpu else "cpu", planned.kernels, fallbacks, capture.text
+    )

@@ -45,7 +45,11 @@ def device_name(device: torch.device) -> str:
 
 
 def _measure(
-    outcome: Outcome, task: task_files.Task, device: torch.device, *, compare: bool,
+    outcome: Outcome,
+    task: task_files.Task,
+    device: torch.device,
+    *,
+    compare: bool,
     progress: Callable[[str], None],
 ) -> None:
     progress("compiling")

@@ -69,7 +69,7 @@ def _execute(path: Path, settings: Mapping[str, Any]) -> types.ModuleType:
     module = types.ModuleType(f"task_{path.stem}")
     vars(module).update(__file__=str(path), __settings__=settings)
     sys.modules[module.__name__] = module
-    exec(compile(ast.Module(body, []), str(path), "exec"), vars(module))  # noqa: S102
+    exec(compile(ast.Module(body, []), str(path), "exec"), vars(module))
     return module
 
 

@@ -103,7 +103,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.target is self.target
 
 
-def _structure(node: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
+def _structure(node: Any, tensors: list[torch.Tensor], depth: int) -> Any:
     if isinstance(node, torch.Tensor):
         tensors.append(node)
         return None
@@ -120,7 +120,7 @@ def _structure(node: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[Hashable, list[Any]]:
-    """All of the arguments but their tensors, as a key (None if nested too deep), and the tensors."""
+    """A key for all but the tensors (None if nested too deep), and the tensors."""
     tensors: list[torch.Tensor] = []
     try:
         return _structure((args, kwargs or {}), tensors, 0), tensors

@@ -16,20 +16,20 @@ void fw_arena_clear(fw_arena *arena);
 #define FW_NEW(arena, type, count) ((type *)fw_allocate((arena), sizeof(type) * (size_t)(count)))
 
 /* A growing array. A push may move the items. */
-#define FW_LIST(type) \
-    struct { \
-        type *items; \
+#define FW_LIST(type)        \
+    struct {                 \
+        type *items;         \
         int count, capacity; \
     }
 
 void *fw_grow(fw_arena *arena, void *items, int count, int *capacity, size_t item_bytes);
 
-#define FW_PUSH(arena, list, item) \
-    do { \
-        (list).items = \
+#define FW_PUSH(arena, list, item)                                                                \
+    do {                                                                                          \
+        (list).items =                                                                            \
             fw_grow((arena), (list).items, (list).count, &(list).capacity, sizeof *(list).items); \
-        (list).items[(list).count] = (item); \
-        (list).count++; \
+        (list).items[(list).count] = (item);                                                      \
+        (list).count++;                                                                           \
     } while (0)
 
 typedef FW_LIST(int) fw_ints;

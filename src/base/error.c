@@ -10,7 +10,9 @@ static _Thread_local char message[FW_MESSAGE_CAPACITY];
 static _Thread_local jmp_buf *escape;
 static _Thread_local fw_status thrown;
 
-const char *fw_last_error(void) { return message; }
+const char *fw_last_error(void) {
+    return message;
+}
 
 static void record(const char *format, va_list arguments) {
     char formatted[FW_MESSAGE_CAPACITY];

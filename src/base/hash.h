@@ -16,7 +16,8 @@ typedef struct fw_table {
     int count, capacity;
 } fw_table;
 
-/* The value stored under the key, or -1. Keys are compared as bytes, so they must have no padding. */
+/* The value stored under the key, or -1. Keys are compared as bytes, so they must have no padding.
+ */
 int fw_table_find(const fw_table *table, const void *key, size_t length);
 /* Stores a copy of a key that is not in the table yet. */
 void fw_table_add(fw_table *table, const void *key, size_t length, int value);

@@ -53,7 +53,8 @@ static const char *sum_text(const index_printer *out, int index) {
     return text.bytes;
 }
 
-bool fw_lane_stride(const fw_program *program, const fw_lanes *lanes, int index, fw_stride *stride) {
+bool fw_lane_stride(const fw_program *program, const fw_lanes *lanes, int index,
+                    fw_stride *stride) {
     *stride = fw_index_stride(&program->indexes, index, lanes->variable, lanes->alignment);
     return lanes->period ? stride->period % lanes->period == 0 : stride->period == 0;
 }

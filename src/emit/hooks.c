@@ -20,7 +20,9 @@ typedef struct emitter {
 static const char *const level_names[] = {"ROW", "ELEMENT"};
 static const char *const slot_names[] = {"at.r", "at.e"};
 
-static const char *dtype_name(fw_dtype dtype) { return fw_dtypes[dtype].name; }
+static const char *dtype_name(fw_dtype dtype) {
+    return fw_dtypes[dtype].name;
+}
 
 static const char *index_text(const emitter *in, int index) {
     return fw_emit_index(in->arena, in->program, &in->options->lanes, index);
@@ -57,8 +59,9 @@ int64_t fw_sibling_gap(const fw_program *program, const fw_value *draw) {
 /* Whether the skeleton fetches the value into the tile before the hook runs. */
 static bool is_staged(const emitter *in, const fw_value *value) {
     if (in->options->on_gpu)
-        return value->kind == FW_VALUE_LOAD || (value->kind == FW_VALUE_DRAW && !value->per_element &&
-                                                in->options->lanes.variable == FW_COLUMN);
+        return value->kind == FW_VALUE_LOAD ||
+               (value->kind == FW_VALUE_DRAW && !value->per_element &&
+                in->options->lanes.variable == FW_COLUMN);
     if (value->kind != FW_VALUE_DRAW || value->dtype != FW_F32)
         return false;
     const fw_attributes *stream = &fw_node_at(in->program->graph, value->node)->attributes;
@@ -146,8 +149,9 @@ static void emit_tile(const emitter *in) {
 
 static void emit_function(const emitter *in, const char *type, const char *what, const char *field,
                           const char *expression) {
-    fw_append(in->out, "FW_INLINE fw_%s %s_of_%s(const fw_arguments *a, fw_place at) { return %s; }\n",
-              type, what, field, expression);
+    fw_append(in->out,
+              "FW_INLINE fw_%s %s_of_%s(const fw_arguments *a, fw_place at) { return %s; }\n", type,
+              what, field, expression);
 }
 
 static void list_access(const emitter *in, fw_text *list, int phase, const char *field, int node,
@@ -166,18 +170,22 @@ static const char *spot_text(const emitter *in, const fw_value *draw) {
         const char *first = lanes->variable == FW_ROW
                                 ? "(at.first_row + at.lane) * FW_COLUMNS + at.column"
                                 : "at.first_row * FW_COLUMNS + at.column + at.lane";
-        return fw_format(in->arena, "fw_sibling_spot(%s, %" PRId64 ", at.group)", first, layout->threads);
+        return fw_format(in->arena, "fw_sibling_spot(%s, %" PRId64 ", at.group)", first,
+                         layout->threads);
     }
     /* PyTorch's kernel for pairs of floats leaves half of each block unused. */
     int per_block = layout->width == 2 ? 2 : FW_VECTOR_BYTES / fw_dtypes[draw->dtype].bytes;
-    const char *stream = fw_format(in->arena, "%" PRId64 ", %" PRId64 ", %d", layout->width, layout->threads, per_block);
+    const char *stream = fw_format(in->arena, "%" PRId64 ", %" PRId64 ", %d", layout->width,
+                                   layout->threads, per_block);
     const char *element = index_text(in, draw->index);
     int run = (int)fw_min(fw_min(layout->width, per_block), lanes->period);
     fw_stride stride;
-    if (!in->options->on_gpu || run == 1 || !fw_lane_stride(in->program, lanes, draw->index, &stride) ||
-        !fw_size_is(stride.step, 1) || stride.alignment % run)
+    if (!in->options->on_gpu || run == 1 ||
+        !fw_lane_stride(in->program, lanes, draw->index, &stride) || !fw_size_is(stride.step, 1) ||
+        stride.alignment % run)
         return fw_format(in->arena, "fw_spot_of(%s, %s)", element, stream);
-    return fw_format(in->arena, "fw_spot_after(fw_spot_of((%s - at.lane %% %d) / %d * %d, %s), at.lane %% %d)",
+    return fw_format(in->arena,
+                     "fw_spot_after(fw_spot_of((%s - at.lane %% %d) / %d * %d, %s), at.lane %% %d)",
                      element, run, run, run, stream, run);
 }
 
@@ -204,12 +212,13 @@ static void emit_staged(const emitter *in, bool per_element) {
             if (value->kind == FW_VALUE_LOAD)
                 list_access(in, &loads, phase, field, value->node, value->index);
             else
-                fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype, fw_ops[value->op].name,
-                          fw_ints_find(&in->operands.draws, value->node));
+                fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype,
+                          fw_ops[value->op].name, fw_ints_find(&in->operands.draws, value->node));
         }
     }
     const char *level = level_names[per_element];
-    fw_append(in->out, "#define FW_%s_LOADS(X)%s\n#define FW_%s_DRAWS(X)%s\n", level, loads.bytes, level, draws.bytes);
+    fw_append(in->out, "#define FW_%s_LOADS(X)%s\n#define FW_%s_DRAWS(X)%s\n", level, loads.bytes,
+              level, draws.bytes);
 }
 
 static void emit_stores(const emitter *in, bool per_element) {
@@ -220,8 +229,8 @@ static void emit_stores(const emitter *in, bool per_element) {
             continue;
         const char *field = fw_format(in->arena, "out%d", i);
         emit_function(in, "index", "offset", field, index_text(in, store->index));
-        list_access(in, &list, fw_store_phase(in->program, store), field,
-                    store->node, store->index);
+        list_access(in, &list, fw_store_phase(in->program, store), field, store->node,
+                    store->index);
     }
     fw_append(in->out, "#define FW_%s_STORES(X)%s\n", level_names[per_element], list.bytes);
 }

@@ -8,8 +8,8 @@
 
 typedef struct fw_hook_options {
     fw_lanes lanes;
-    bool on_gpu;          /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
-    int64_t sibling_gap;  /* if not 0, the row groups are this far apart, to share Philox blocks */
+    bool on_gpu; /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
+    int64_t sibling_gap; /* if not 0, the row groups are this far apart, to share Philox blocks */
 } fw_hook_options;
 
 /* The nodes behind the kernel's arguments, in their order. */
@@ -23,7 +23,8 @@ fw_operands fw_emit_hooks(fw_text *source, const fw_program *program, const fw_u
 /* Whether an access of `node` at `index` can move all the lanes as one aligned vector. */
 bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index);
 
-/* The distance between rows whose draws are the words of one Philox block, or 0 if there is none. */
+/* The distance between rows whose draws are the words of one Philox block, or 0 if there is none.
+ */
 int64_t fw_sibling_gap(const fw_program *program, const fw_value *draw);
 
 #endif

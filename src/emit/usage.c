@@ -5,7 +5,8 @@
 #include "base/integer.h"
 
 int fw_store_phase(const fw_program *program, const fw_store *store) {
-    return store->per_element ? fw_value_at(program, store->value)->phase : program->phase_count - 1;
+    return store->per_element ? fw_value_at(program, store->value)->phase
+                              : program->phase_count - 1;
 }
 
 int fw_stored_value(const fw_program *program, const fw_store *store) {

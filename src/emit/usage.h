@@ -1,4 +1,5 @@
-/* When each value of a program is computed, and which values outlive the hook that computes them. */
+/* When each value of a program is computed, and which values outlive the hook that computes them.
+ */
 #ifndef FW_EMIT_USAGE_H
 #define FW_EMIT_USAGE_H
 

@@ -67,8 +67,12 @@ extern const fw_op_info fw_ops[FW_OP_COUNT];
 static inline bool fw_is_pointwise(fw_op op) {
     return fw_ops[op].class == FW_CLASS_POINTWISE || fw_ops[op].class == FW_CLASS_LIBRARY;
 }
-static inline bool fw_is_reduce(fw_op op) { return fw_ops[op].class == FW_CLASS_REDUCE; }
-static inline bool fw_is_draw(fw_op op) { return fw_ops[op].class == FW_CLASS_DRAW; }
+static inline bool fw_is_reduce(fw_op op) {
+    return fw_ops[op].class == FW_CLASS_REDUCE;
+}
+static inline bool fw_is_draw(fw_op op) {
+    return fw_ops[op].class == FW_CLASS_DRAW;
+}
 
 /* The op's form for operands of `dtype`, or NULL if it has none. */
 static inline const char *fw_op_form(fw_op op, fw_dtype dtype) {

@@ -16,7 +16,9 @@ typedef struct reader {
     fw_ints operands;
 } reader;
 
-static void skip_spaces(reader *in) { in->next += strspn(in->next, " \t\r"); }
+static void skip_spaces(reader *in) {
+    in->next += strspn(in->next, " \t\r");
+}
 
 static bool accept(reader *in, const char *token) {
     skip_spaces(in);

@@ -17,7 +17,9 @@ typedef struct fw_batches {
     int64_t low, high;
 } fw_batches;
 
-static inline fw_size fw_fixed(int64_t value) { return (fw_size){value, 0}; }
+static inline fw_size fw_fixed(int64_t value) {
+    return (fw_size){value, 0};
+}
 
 static inline int64_t fw_size_at(fw_size size, int64_t batch) {
     return size.fixed + size.per_batch * batch;

@@ -18,7 +18,9 @@ static void require_at_most(fw_graph *graph, const fw_node *node, fw_size value,
     require(batches->low <= batches->high && (slope || fixed >= 0), node, complaint);
 }
 
-static bool is_monomial(fw_size size) { return !size.fixed || !size.per_batch; }
+static bool is_monomial(fw_size size) {
+    return !size.fixed || !size.per_batch;
+}
 
 static const fw_node *operand(const fw_graph *graph, const fw_node *node, int position) {
     return fw_node_at(graph, node->operands[position]);

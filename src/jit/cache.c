@@ -55,7 +55,8 @@ fw_status fw_cache_folder(fw_path *folder) {
 
 static fw_path entry_path(const fw_path *folder, const char *key) {
     char name[32];
-    (void)snprintf(name, sizeof name, "%016" PRIx64 ".kernel", fw_hash(FW_HASH_START, key, strlen(key)));
+    (void)snprintf(name, sizeof name, "%016" PRIx64 ".kernel",
+                   fw_hash(FW_HASH_START, key, strlen(key)));
     return fw_path_join(folder->text, name);
 }
 

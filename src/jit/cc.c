@@ -15,17 +15,30 @@
 #include "jit/embedded.h"
 
 static const char *const common_flags[] = {
-    "-std=gnu11", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-ffp-contract=off",
-    "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-Wl,-z,defs", "-w", "-pipe",
+    "-std=gnu11",
+    "-O2",
+    "-fPIC",
+    "-shared",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fwrapv",
+    "-Wl,-z,defs",
+    "-w",
+    "-pipe",
 #ifdef __x86_64__
-    "-march=native", "-mprefer-vector-width=512",
+    "-march=native",
+    "-mprefer-vector-width=512",
 #else
     "-mcpu=native",
 #endif
 };
 
 /* The passes that are turned off make branches of selections, and GCC then vectorises nothing. */
-#define GCC_FLAGS "-fopenmp", "-fpeel-loops", "-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fno-code-hoisting", "-fno-tree-dominator-opts"
+#define GCC_FLAGS                                                                       \
+    "-fopenmp", "-fpeel-loops", "-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", \
+        "-fno-code-hoisting", "-fno-tree-dominator-opts"
 
 /* Tried in turn: the C library may lack a vector function, and the compiler may not be GCC, or may
  * lack OpenMP. */
@@ -52,13 +65,15 @@ static fw_status find_compiler(fw_path *compiler) {
     if (chosen && *chosen)
         return find_on_path(chosen, compiler)
                    ? FW_OK
-                   : fw_fail(FW_UNAVAILABLE, "the C compiler that FUSEWRIGHT_CC names, %s, was not found", chosen);
+                   : fw_fail(FW_UNAVAILABLE,
+                             "the C compiler that FUSEWRIGHT_CC names, %s, was not found", chosen);
     const char *const names[] = {"cc", "gcc", "clang"};
     for (int i = 0; i < FW_COUNT(names); i++)
         if (find_on_path(names[i], compiler))
             return FW_OK;
-    return fw_fail(FW_UNAVAILABLE, "no C compiler (cc, gcc or clang) is on the PATH, and CPU kernels "
-                                   "need one: install gcc, or set FUSEWRIGHT_CC");
+    return fw_fail(FW_UNAVAILABLE,
+                   "no C compiler (cc, gcc or clang) is on the PATH, and CPU kernels "
+                   "need one: install gcc, or set FUSEWRIGHT_CC");
 }
 
 /* Code for the native processor must not be taken from a cache that another kind filled. */
@@ -105,7 +120,8 @@ static fw_status spawn_and_wait(const char *const *arguments, const char *log) {
         posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC,
                                          S_IRUSR | S_IWUSR);
         posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-        error = posix_spawn(&child, arguments[0], &actions, NULL, (char *const *)arguments, environ);
+        error =
+            posix_spawn(&child, arguments[0], &actions, NULL, (char *const *)arguments, environ);
         posix_spawn_file_actions_destroy(&actions);
     }
     if (error)
@@ -117,9 +133,10 @@ static fw_status spawn_and_wait(const char *const *arguments, const char *log) {
     return WIFEXITED(outcome) && WEXITSTATUS(outcome) == 0 ? FW_OK : FW_COMPILE_FAILED;
 }
 
-static fw_status compile_in(const fw_path *folder, const fw_path *compiler, const char *const *extra,
-                            fw_binary *binary) {
-    fw_path source = fw_path_join(folder->text, "kernel.c"), log = fw_path_join(folder->text, "log");
+static fw_status compile_in(const fw_path *folder, const fw_path *compiler,
+                            const char *const *extra, fw_binary *binary) {
+    fw_path source = fw_path_join(folder->text, "kernel.c"),
+            log = fw_path_join(folder->text, "log");
     fw_path output = fw_path_join(folder->text, "kernel.so");
     const char *arguments[FW_COUNT(common_flags) + FW_COUNT(*fallbacks) + 6] = {
         compiler->text, source.text, "-o", output.text};
@@ -155,8 +172,9 @@ fw_status fw_cc_compile(const char *source, fw_binary *binary) {
     bool written = write_source(&folder, "kernel.c", source);
     for (int i = 0; i < fw_embedded_count && written; i++)
         written = write_source(&folder, fw_embedded[i].name, fw_embedded[i].text);
-    status = written ? FW_COMPILE_FAILED
-                     : fw_fail(FW_UNAVAILABLE, "cannot write to %s: %s", folder.text, strerror(errno));
+    status = written
+                 ? FW_COMPILE_FAILED
+                 : fw_fail(FW_UNAVAILABLE, "cannot write to %s: %s", folder.text, strerror(errno));
     for (int i = 0; i < FW_COUNT(fallbacks) && status == FW_COMPILE_FAILED; i++)
         status = compile_in(&folder, &compiler, fallbacks[i], binary);
     fw_remove_scratch(&folder);

@@ -40,9 +40,10 @@ static fw_status open_nvrtc(void) {
         opened = fw_open_library(names, FW_COUNT(names), symbols, FW_COUNT(symbols));
     bool found = opened;
     pthread_mutex_unlock(&lock);
-    return found ? FW_OK
-                 : fw_fail(FW_UNAVAILABLE, "NVRTC (libnvrtc.so) was not found: install a CUDA build "
-                                           "of PyTorch, or run `pip install nvidia-cuda-nvrtc`");
+    return found
+               ? FW_OK
+               : fw_fail(FW_UNAVAILABLE, "NVRTC (libnvrtc.so) was not found: install a CUDA build "
+                                         "of PyTorch, or run `pip install nvidia-cuda-nvrtc`");
 }
 
 fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {

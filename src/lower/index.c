@@ -26,8 +26,19 @@ static range range_at(const fw_index *index, int64_t batch) {
     return bounds;
 }
 
-/* Ranges are linear in the batch size, so what holds at both ends holds between them. */
+static bool grows_with_batch(const fw_index *index) {
+    bool grows = index->offset.per_batch;
+    for (int i = 0; i < index->term_count; i++)
+        grows = grows || index->terms[i].scale.per_batch || index->terms[i].extent.per_batch;
+    return grows;
+}
+
+/* Ranges are linear in the batch size, so what holds at both ends holds between them. They stay so
+ * because a coordinate along a fixed extent, whose stride may be the batch size, never grows too.
+ */
 static bool within(const fw_indexes *indexes, const fw_index *index, fw_size extent) {
+    if (!extent.per_batch && grows_with_batch(index))
+        return false;
     const int64_t ends[] = {indexes->batches.low, indexes->batches.high};
     for (int i = 0; i < FW_COUNT(ends); i++) {
         range bounds = range_at(index, ends[i]);
@@ -75,7 +86,9 @@ int64_t fw_indexes_reach(const fw_indexes *indexes) {
     return reach;
 }
 
-static int compare_terms(const void *a, const void *b) { return memcmp(a, b, sizeof(fw_term)); }
+static int compare_terms(const void *a, const void *b) {
+    return memcmp(a, b, sizeof(fw_term));
+}
 
 static bool is_product(fw_size product, fw_size a, fw_size b) {
     fw_size quotient;

@@ -98,7 +98,7 @@ bool fw_reduce_alike(const fw_graph *graph, const fw_node *a, const fw_node *b) 
     if (!fw_size_equal(fw_shape_elements(&a->shape), fw_shape_elements(&b->shape)))
         return false;
     fw_node view_a = axes_view(graph, a, true), view_b = axes_view(graph, b, true);
-    fw_size strides_a[FW_MAX_RANK], strides_b[FW_MAX_RANK];
+    fw_size strides_a[FW_MAX_RANK] = {{0}}, strides_b[FW_MAX_RANK] = {{0}};
     fw_shape shape_a = collapse(&view_a, strides_a), shape_b = collapse(&view_b, strides_b);
     bool alike = fw_shape_equal(&shape_a, &shape_b);
     for (int axis = 0; alike && axis < shape_a.rank; axis++)

@@ -198,7 +198,7 @@ static bool must_load(const lowerer *in, int number, int flat) {
             return true;
         if (options->prefers_memory && (in->nested_reductions >= MAX_NESTED_REDUCTIONS ||
                                         in->program->size > MAX_SIZE_FOR_REDUCTIONS ||
- in->program->loaded.count > MAX_LOADS_FOR_REDUCTIONS))
+                                        in->program->loaded.count > MAX_LOADS_FOR_REDUCTIONS))
             return true;
     }
     return options->prefers_memory && options->step_of[number] != options->step &&
@@ -253,7 +253,8 @@ bool fw_fits_anchor(const fw_graph *graph, int anchor, int node) {
 
 fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region) {
     const fw_graph *graph = lowering->graph;
-    const fw_node *anchor = region->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, region->anchor);
+    const fw_node *anchor =
+        region->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, region->anchor);
     fw_program *program = FW_NEW(arena, fw_program, 1);
     program->graph = graph;
     program->phase_count = 1;

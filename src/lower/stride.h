@@ -17,7 +17,7 @@ int64_t fw_known_factor(fw_size size, fw_batch_alignment *alignment);
 
 /* A period or alignment of 0 is a multiple of everything. */
 typedef struct fw_stride {
-    fw_size step;      /* added for each count of the variable, between multiples of the period */
+    fw_size step; /* added for each count of the variable, between multiples of the period */
     int64_t period;
     int64_t alignment; /* with a step of 1, index - variable is a multiple of this */
 } fw_stride;

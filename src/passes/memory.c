@@ -3,7 +3,8 @@
 
 enum { NO_BUFFER = -1 };
 
-static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph *graph, int number) {
+static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph *graph,
+                             int number) {
     if (memory->buffer_of[number] == NO_BUFFER) {
         const fw_node *node = fw_node_at(graph, number);
         fw_buffer buffer = {.kind = node->op == FW_RESULT ? FW_BUFFER_RESULT : FW_BUFFER_WORKSPACE,
@@ -45,7 +46,8 @@ typedef struct slot {
 typedef FW_LIST(slot) slot_list;
 
 /* The smallest free slot that is large enough at every batch size, or a new one. */
-static slot *take_slot(fw_arena *arena, fw_memory *memory, slot_list *slots, fw_size bytes, int step) {
+static slot *take_slot(fw_arena *arena, fw_memory *memory, slot_list *slots, fw_size bytes,
+                       int step) {
     slot *best = NULL;
     for (int i = 0; i < slots->count; i++) {
         slot *next = &slots->items[i];
@@ -84,7 +86,8 @@ fw_memory fw_plan_memory(fw_arena *arena, const fw_schedule *schedule) {
             fw_buffer *buffer = buffer_for(arena, &memory, graph, writes->items[i]);
             if (buffer->kind != FW_BUFFER_WORKSPACE)
                 continue;
-            fw_size bytes = fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes));
+            fw_size bytes =
+                fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes));
             slot *taken = take_slot(arena, &memory, &slots, bytes, number);
             taken->busy_until = buffer->last_step;
             buffer->offset = taken->offset;

@@ -12,7 +12,8 @@ enum {
     MAX_EXPRESSION_BUFFERS = 24,
     /* A value that several kernels use is stored once recomputing it reads this many tensors. */
     READS_WORTH_STORING = 3,
-    /* So is one with this many library calls, if it is broadcast this often to this many elements. */
+    /* So is one with this many library calls, if it is broadcast this often to this many elements.
+     */
     CALLS_WORTH_STORING = 4,
     BROADCAST_WORTH_STORING = 16,
     ELEMENTS_WORTH_STORING = 1 << 20,
@@ -98,7 +99,8 @@ static void cut_if_costly_to_broadcast(partitioner *in, const fw_node *view) {
     int64_t batch = in->schedule.batches.low;
     int64_t elements = fw_size_at(fw_shape_elements(&view->shape), batch);
     if (elements < ELEMENTS_WORTH_STORING || !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
-        fw_size_at(fw_node_elements(in->graph, operand), batch) > elements / BROADCAST_WORTH_STORING)
+        fw_size_at(fw_node_elements(in->graph, operand), batch) >
+            elements / BROADCAST_WORTH_STORING)
         return;
     const fw_program *program = probe(in, operand);
     int calls = 0;
@@ -194,7 +196,9 @@ static int add_step(partitioner *in, fw_step step) {
     return in->schedule.steps.count - 1;
 }
 
-static int descending(const void *a, const void *b) { return *(const int *)b - *(const int *)a; }
+static int descending(const void *a, const void *b) {
+    return *(const int *)b - *(const int *)a;
+}
 
 /* Places the node, or else adds to `pending` what must be placed before it. */
 static void try_to_place(partitioner *in, int node, fw_ints *pending) {
@@ -310,8 +314,13 @@ static void finish_kernels(partitioner *in, bool *needed) {
 fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_graph *graph,
                          fw_batches batches, fw_accepts accepts) {
     int count = graph->nodes.count;
-    partitioner in = {arena,   &scratch[0], &scratch[1], graph,
-                      accepts, {.graph = graph, .batches = batches}, FW_NEW(arena, node_facts, count)};
+    partitioner in = {arena,
+                      &scratch[0],
+                      &scratch[1],
+                      graph,
+                      accepts,
+                      {.graph = graph, .batches = batches},
+                      FW_NEW(arena, node_facts, count)};
     in.schedule.step_of = FW_NEW(arena, int, count);
     bool *needed = FW_NEW(arena, bool, count);
     fw_ints writes = {0};

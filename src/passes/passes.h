@@ -44,13 +44,13 @@ typedef struct fw_buffer {
     fw_size elements;
     int alignment;
     fw_size offset; /* in the workspace */
-    int last_step; /* FW_NO_STEP for inputs and outputs */
+    int last_step;  /* FW_NO_STEP for inputs and outputs */
 } fw_buffer;
 
 typedef struct fw_memory {
     FW_LIST(fw_buffer) buffers; /* the inputs come first */
     fw_size workspace_bytes;
-    int *buffer_of;             /* for each node */
+    int *buffer_of; /* for each node */
 } fw_memory;
 
 /* Numbers the buffers. Those whose lives do not overlap share a slot of the workspace. */

@@ -77,7 +77,8 @@ static const char *complaint_about(const fw_plan *plan, const fw_buffer *buffer,
     int64_t elements = 1;
     bool row_major = true;
     for (int axis = tensor->rank - 1; axis >= 0; axis--) {
-        row_major &= !tensor->strides || tensor->shape[axis] == 1 || tensor->strides[axis] == elements;
+        row_major &=
+            !tensor->strides || tensor->shape[axis] == 1 || tensor->strides[axis] == elements;
         if (__builtin_mul_overflow(elements, tensor->shape[axis], &elements))
             return "is too large";
     }
@@ -85,7 +86,8 @@ static const char *complaint_about(const fw_plan *plan, const fw_buffer *buffer,
         return "has the wrong number of elements";
     if (elements && !row_major)
         return "is not row-major";
-    if (elements && (!tensor->data || ((uintptr_t)tensor->data + tensor->byte_offset) % (uintptr_t)buffer->alignment))
+    if (elements && (!tensor->data || ((uintptr_t)tensor->data + tensor->byte_offset) %
+                                          (uintptr_t)buffer->alignment))
         return "is null or misaligned";
     return NULL;
 }
@@ -102,16 +104,19 @@ fw_status fw_plan_run(const fw_plan *plan, int64_t batch, const fw_tensor *tenso
     if (plan->batches.high == FW_MAX_ELEMENTS && plan->batches.low == 1)
         batch = 1;
     if (!fw_plan_serves(plan, batch))
-        return fw_fail(FW_INVALID, "the plan does not serve batch size %lld: compile one for it", (long long)batch);
+        return fw_fail(FW_INVALID, "the plan does not serve batch size %lld: compile one for it",
+                       (long long)batch);
     int expected = plan->input_count + plan->outputs.count;
     if (tensor_count != (size_t)expected)
         return fw_fail(FW_INVALID, "the plan takes %d tensors, not %zu", expected, tensor_count);
     for (int i = 0; i < expected; i++) {
-        const char *complaint = complaint_about(plan, &plan->memory.buffers.items[i], &tensors[i], batch);
+        const char *complaint =
+            complaint_about(plan, &plan->memory.buffers.items[i], &tensors[i], batch);
         if (complaint)
             return fw_fail(FW_INVALID, "tensor %d %s", i, complaint);
     }
-    if (fw_plan_workspace_size(plan, batch) && (!workspace || (uintptr_t)workspace % FW_VECTOR_BYTES))
+    if (fw_plan_workspace_size(plan, batch) &&
+        (!workspace || (uintptr_t)workspace % FW_VECTOR_BYTES))
         return fw_fail(FW_INVALID, "the workspace is null or misaligned");
     tensor_host host = {{.address = tensor_address,
                          .batch = batch,

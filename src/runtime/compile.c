@@ -26,7 +26,8 @@ static bool uses_batch(const fw_graph *graph) {
         bool uses = node->attributes.offset.per_batch;
         for (int axis = 0; axis < node->shape.rank; axis++)
             uses = uses || node->shape.extents[axis].per_batch ||
-                   node->attributes.strides[axis].per_batch || node->attributes.starts[axis].per_batch;
+                   node->attributes.strides[axis].per_batch ||
+                   node->attributes.starts[axis].per_batch;
         if (uses)
             return true;
     }
@@ -75,7 +76,8 @@ static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
     for (int i = 0; i < kernel.computed.count; i++) {
         const fw_node *node = fw_node_at(schedule->graph, kernel.computed.items[i]);
         /* Equal constants and reshapes merge, so theirs may be another kernel's op. */
-        if (node->origin != FW_NO_ORIGIN && node->op != FW_CONSTANT && !fw_is_reshape(schedule->graph, node))
+        if (node->origin != FW_NO_ORIGIN && node->op != FW_CONSTANT &&
+            !fw_is_reshape(schedule->graph, node))
             fw_ints_include(&plan->arena, &step->origins, node->origin);
     }
     kernel.name = keep_text(plan, kernel.name);
@@ -90,7 +92,8 @@ static void add_steps(compilation *in, const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     int externals = 0;
     for (int number = 0; number < schedule->steps.count; number++)
-        FW_PUSH(&plan->arena, plan->steps, ((fw_plan_step){.kind = schedule->steps.items[number].kind}));
+        FW_PUSH(&plan->arena, plan->steps,
+                ((fw_plan_step){.kind = schedule->steps.items[number].kind}));
     int *draw_number = FW_NEW(&in->arena, int, graph->nodes.count);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
@@ -99,8 +102,10 @@ static void add_steps(compilation *in, const fw_schedule *schedule) {
         draw_number[number] = plan->draws.count;
         FW_PUSH(&plan->arena, plan->steps.items[schedule->step_of[node->operands[0]]].draws,
                 plan->draws.count);
-        int64_t per_block = node->attributes.threads * FW_VECTOR_BYTES / fw_dtypes[node->dtype].bytes;
-        FW_PUSH(&plan->arena, plan->draws, ((fw_plan_draw){fw_shape_elements(&node->shape), per_block}));
+        int64_t per_block =
+            node->attributes.threads * FW_VECTOR_BYTES / fw_dtypes[node->dtype].bytes;
+        FW_PUSH(&plan->arena, plan->draws,
+                ((fw_plan_draw){fw_shape_elements(&node->shape), per_block}));
     }
     fw_size partial_bytes = {0};
     for (int number = 0; number < schedule->steps.count; number++) {
@@ -147,7 +152,8 @@ static void list_builds(compilation *in) {
             continue;
         if (fw_table_find(&listed, key, strlen(key)) < 0) {
             fw_table_add(&listed, key, strlen(key), in->builds.count);
-            FW_PUSH(&in->arena, in->builds, ((fw_build){.key = key, .source = step->kernel.source}));
+            FW_PUSH(&in->arena, in->builds,
+                    ((fw_build){.key = key, .source = step->kernel.source}));
         }
         in->build_of.items[i] = fw_table_find(&listed, key, strlen(key));
     }

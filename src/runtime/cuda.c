@@ -83,7 +83,8 @@ fw_status fw_cuda_open(int ordinal, fw_target *target, void **context) {
 fw_status fw_cuda_enter(void *context, bool *entered) {
     void *current = NULL;
     driver.current_context(&current);
-    fw_status status = current == context ? FW_OK : check(driver.push_context(context), "select the GPU");
+    fw_status status =
+        current == context ? FW_OK : check(driver.push_context(context), "select the GPU");
     *entered = current != context && status == FW_OK;
     return status;
 }
@@ -103,8 +104,8 @@ fw_status fw_cuda_launch(void *function, int64_t blocks, int splits, int threads
                          void *arguments) {
     if (blocks > INT32_MAX)
         return fw_fail(FW_INVALID, "a kernel would need more than 2^31 blocks");
-    return check(driver.launch(function, (unsigned)blocks, (unsigned)splits, 1, (unsigned)threads, 1,
-                               1, 0, stream, &arguments, NULL),
+    return check(driver.launch(function, (unsigned)blocks, (unsigned)splits, 1, (unsigned)threads,
+                               1, 1, 0, stream, &arguments, NULL),
                  "launch a kernel");
 }
 

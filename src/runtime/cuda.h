@@ -5,7 +5,7 @@
 #include "skeletons/skeleton.h"
 
 /* Describes a GPU, and gives its primary context, which is the one that PyTorch uses. */
-fw_status fw_cuda_open(int device, fw_target *target, void **context);
+fw_status fw_cuda_open(int ordinal, fw_target *target, void **context);
 
 /* Makes the context current if it is not. `entered` says whether fw_cuda_leave is due. */
 fw_status fw_cuda_enter(void *context, bool *entered);

@@ -70,7 +70,8 @@ fw_status fw_load(void *context, const fw_build *build, const char *name, void *
         free(entry);
         return status;
     }
-    *entry = (loaded){newest, context, *function, fw_hash(FW_HASH_START, build->key, key_bytes - 1)};
+    *entry =
+        (loaded){newest, context, *function, fw_hash(FW_HASH_START, build->key, key_bytes - 1)};
     memcpy(entry->key, build->key, key_bytes);
     while (!atomic_compare_exchange_weak(&newest, &entry->older, entry))
         continue;

@@ -61,7 +61,8 @@ typedef struct fw_stream {
 
 /* What a run asks of its caller. A callback that returns false ends the run with FW_RUN_FAILED. */
 typedef struct fw_host {
-    /* The address of a buffer outside the workspace. A hosted one is allocated when first asked for. */
+    /* The address of a buffer outside the workspace. A hosted one is allocated when first asked
+     * for. */
     bool (*address)(struct fw_host *host, int buffer, void **data);
     void (*release)(struct fw_host *host, int buffer);
     bool (*run_external)(struct fw_host *host, const fw_plan_step *step);

@@ -20,7 +20,9 @@ typedef struct arguments {
 /* OpenMP's threads do not survive a fork, and a child that waits for them hangs. */
 static bool in_forked_child;
 
-static void note_fork(void) { in_forked_child = true; }
+static void note_fork(void) {
+    in_forked_child = true;
+}
 
 __attribute__((constructor)) static void watch_for_forks(void) {
     pthread_atfork(NULL, NULL, note_fork);
@@ -30,7 +32,9 @@ static char *in_workspace(const fw_host *host, fw_size offset) {
     return host->workspace ? (char *)host->workspace + fw_size_at(offset, host->batch) : NULL;
 }
 
-static fw_status host_failed(void) { return fw_fail(FW_RUN_FAILED, "a step of the host failed"); }
+static fw_status host_failed(void) {
+    return fw_fail(FW_RUN_FAILED, "a step of the host failed");
+}
 
 static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
     const fw_kernel *kernel = &step->kernel;
@@ -43,8 +47,10 @@ static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, ar
     memcpy(&function, &step->function, sizeof function);
     function(packed);
     packed->divided_by_zero = NULL;
-    return divided_by_zero ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s", kernel->name)
-                           : FW_OK;
+    return divided_by_zero
+               ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s",
+                         kernel->name)
+               : FW_OK;
 }
 
 static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
@@ -63,15 +69,18 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     }
     char *streams = (char *)&packed.words[step->buffers.count];
     for (int i = 0; i < step->draws.count; i++)
-        memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]], sizeof(fw_stream));
-    int64_t spans = fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->gap * kernel->groups);
+        memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]],
+               sizeof(fw_stream));
+    int64_t spans =
+        fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->gap * kernel->groups);
     int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host);
     for (int launch = 0; launch < kernel->launch_count && status == FW_OK; launch++) {
         packed.launch = launch;
-        packed.splits = launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
+        packed.splits =
+            launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
         status = plan->context ? fw_cuda_launch(step->function, blocks, (int)packed.splits,
                                                 kernel->block_threads, host->stream, &packed)
                                : launch_on_cpu(step, host, &packed);
@@ -89,7 +98,8 @@ static fw_status run_seed(const fw_plan *plan, const fw_plan_step *step, fw_host
     for (int i = 0; i < step->draws.count; i++) {
         const fw_plan_draw *draw = &plan->draws.items[step->draws.items[i]];
         host->streams[step->draws.items[i]].counter = blocks;
-        blocks += (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, host->batch), draw->per_block);
+        blocks +=
+            (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, host->batch), draw->per_block);
     }
     fw_stream first;
     if (!host->reserve(host, blocks, plan->context && fw_cuda_is_capturing(host->stream), &first))

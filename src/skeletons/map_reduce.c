@@ -50,7 +50,8 @@ static void add_access(fw_arena *arena, fw_survey *survey, int node, int index, 
 
 static uint64_t step_length(const fw_program *program, int index, int variable) {
     /* Only the step is used, which no alignment changes. */
-    fw_stride stride = fw_index_stride(&program->indexes, index, variable, &(fw_batch_alignment){0});
+    fw_stride stride =
+        fw_index_stride(&program->indexes, index, variable, &(fw_batch_alignment){0});
     int64_t step = fw_size_at(stride.step, program->indexes.batches.high);
     return step ? (uint64_t)fw_max(step, -step) : UINT64_MAX;
 }
@@ -69,7 +70,8 @@ static bool are_rows_adjacent(const fw_survey *survey) {
 static fw_survey survey_region(fw_arena *arena, const fw_program *streamed, const fw_program *kept,
                                fw_batch_alignment *alignment) {
     const fw_indexes *indexes = &streamed->indexes;
-    fw_usage usage = fw_find_usage(arena, streamed, false), on_chip = fw_find_usage(arena, kept, true);
+    fw_usage usage = fw_find_usage(arena, streamed, false),
+             on_chip = fw_find_usage(arena, kept, true);
     fw_survey survey = {.program = streamed,
                         .alignment = alignment,
                         .rows = fw_size_at(indexes->rows, indexes->batches.low),
@@ -79,7 +81,7 @@ static fw_survey survey_region(fw_arena *arena, const fw_program *streamed, cons
                         .reducer_count = usage.reducers.count,
                         .sweep_count = usage.sweep_count,
                         .kept_bytes = on_chip.kept_bytes,
- .live_bytes = on_chip.live_bytes};
+                        .live_bytes = on_chip.live_bytes};
     for (int i = 0; i < streamed->values.count; i++) {
         const fw_value *value = fw_value_at(streamed, i);
         survey.draw_count += value->kind == FW_VALUE_DRAW;

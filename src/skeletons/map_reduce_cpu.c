@@ -47,7 +47,8 @@ static void tile_along_rows(const fw_survey *survey, fw_tiling *tiling) {
     while (strip > WIDE_VECTOR && strip * tiling->chunk * element_bytes(survey) > TILE_BYTES)
         strip /= 2;
     const fw_indexes *indexes = &survey->program->indexes;
-    tiling->vector = tiling->tile_rows = fw_min(strip, fw_size_at(indexes->rows, indexes->batches.high));
+    tiling->vector = tiling->tile_rows =
+        fw_min(strip, fw_size_at(indexes->rows, indexes->batches.high));
     tiling->keeps_row = survey->most_columns <= tiling->chunk;
 }
 
@@ -66,7 +67,8 @@ static void tile_along_columns(const fw_survey *survey, fw_tiling *tiling) {
 fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source) {
     fw_tiling tiling = {.groups = 1, .splits = 1, .block_threads = 1};
     bool few_rows = survey->rows < NARROW_VECTOR && survey->columns > WIDE_VECTOR;
-    tiling.along_rows = (survey->rows_adjacent && !few_rows) || survey->most_columns < NARROW_VECTOR;
+    tiling.along_rows =
+        (survey->rows_adjacent && !few_rows) || survey->most_columns < NARROW_VECTOR;
     if (tiling.along_rows)
         tile_along_rows(survey, &tiling);
     else

@@ -7,8 +7,8 @@
 #include "skeletons/map_reduce.h"
 
 static int64_t tune(const char *name, int64_t value) { /*TUNE*/
-    const char *text = getenv(name); /*TUNE*/
-    return text ? atoll(text) : value; /*TUNE*/
+    const char *text = getenv(name);                   /*TUNE*/
+    return text ? atoll(text) : value;                 /*TUNE*/
 } /*TUNE*/
 
 enum {
@@ -120,7 +120,8 @@ static void tile_inner(plan *in) {
         most_unroll = fw_max(most_unroll / tiling->groups, 1);
         int64_t lanes = fw_power_of_two_at_least(fw_ceil_divide(most_vectors, most_unroll));
         /* The largest block leaves a thread 64 registers, too few for a generator as well. */
-        if (lanes <= (survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK) && vectors == most_vectors) {
+        if (lanes <= (survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK) &&
+            vectors == most_vectors) {
             in->lanes = fw_max(in->lanes, lanes);
             in->unroll = most_unroll;
         }
@@ -138,8 +139,8 @@ static void tile_outer(plan *in) {
     fw_tiling *tiling = &in->tiling;
     /* A short row that is swept again is best held whole by one thread, with a narrower vector. */
     int64_t row_bytes = survey->most_columns * fw_max(survey->live_bytes, 4) * tiling->groups;
-    bool held_whole = survey->sweep_count > 1 && row_bytes <= KEPT_BYTES &&
-                      survey->rows >= in->machine_threads;
+    bool held_whole =
+        survey->sweep_count > 1 && row_bytes <= KEPT_BYTES && survey->rows >= in->machine_threads;
     while (held_whole && row_bytes * tiling->vector > KEPT_BYTES)
         tiling->period = tiling->vector /= 2;
     tiling->block_threads = tune("FW_BLOCK", BLOCK);
@@ -153,11 +154,13 @@ static void tile_outer(plan *in) {
     int64_t at_once = vectors_at_once(in, tune("FW_OB", (int64_t)2 * REDUCE_BYTES_IN_FLIGHT));
     in->unroll = fw_clamp(at_once / tiling->groups, 1, LONGEST_CHAIN);
     if (survey->sweep_count > 1)
-        in->unroll = fw_clamp(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector *
-                                            tiling->groups),
-                              1, in->unroll);
+        in->unroll =
+            fw_clamp(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector * tiling->groups),
+                     1, in->unroll);
     /* Longer runs of memory are faster, once there are rows enough to go without many lanes. */
-    int64_t slots = fw_min(fw_power_of_two_at_least(vectors), tune("FW_SLOTS", vectors >= in->machine_threads / BLOCK * 8 ? BLOCK / 2 : WARP));
+    int64_t slots =
+        fw_min(fw_power_of_two_at_least(vectors),
+               tune("FW_SLOTS", vectors >= in->machine_threads / BLOCK * 8 ? BLOCK / 2 : WARP));
     while (in->lanes * slots < tiling->block_threads && in->lanes * in->unroll < survey->columns &&
            vectors * in->lanes < WAVES * in->machine_threads)
         in->lanes *= 2;
@@ -172,7 +175,8 @@ static int64_t choose_splits(const plan *in, const fw_target *target, int64_t ch
         chunks < (int64_t)CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
         return 1;
     (void)target;
-    int64_t splits = fw_min(tune("FW_WAVES", WAVES) * resident / blocks, chunks / CHUNKS_IN_A_SPLIT);
+    int64_t splits =
+        fw_min(tune("FW_WAVES", WAVES) * resident / blocks, chunks / CHUNKS_IN_A_SPLIT);
     return fw_min(splits, tune("FW_SL", MAX_SPLITS_A_LANE) * in->lanes);
 }
 

@@ -206,4 +206,6 @@ class EffectMonitor(TorchFunctionMode):
 def _is_same_state(before: Any, after: Any) -> bool:
     if isinstance(before, dict):
         return all(_is_same_state(before[key], after[key]) for key in before)
-    return bool(before.tobytes() == after.tobytes() if hasattr(before, "tobytes") else before == after)
+    return bool(
+        before.tobytes() == after.tobytes() if hasattr(before, "tobytes") else before == after
+    )

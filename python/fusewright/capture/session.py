@@ -118,7 +118,10 @@ def _fake_arguments(request: Request, memory: Memory, symbol: BatchSymbol | None
 
 
 def _trace(
-    request: Request, device: torch.device, symbol: BatchSymbol | None, monitor: EffectMonitor,
+    request: Request,
+    device: torch.device,
+    symbol: BatchSymbol | None,
+    monitor: EffectMonitor,
     watcher: StateWatcher,
 ) -> Capture:
     memory = Memory(device, watcher, len(request.tensors))
@@ -176,7 +179,7 @@ def _attempt(request: Request, device: torch.device, *, symbolic: bool) -> Captu
 
 
 def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
-    """Captures with a run-time batch size if the model allows one, and otherwise with a constant."""
+    """Captures with a run-time batch size if the model allows one, else with a constant."""
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
     if symbolic and any(map(request.is_batched, request.tensors)):

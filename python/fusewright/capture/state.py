@@ -1,7 +1,7 @@
 """Follows the Python state that a model can read, to guard it and to undo changes to it.
 
 An attribute is followed once some code that runs has mentioned its name. So a guard is in place
-before the code can read or change the value, and attributes that the model never names cost nothing.
+before the code can read or change the value, and attributes that it never names are free.
 """
 
 from __future__ import annotations

@@ -49,8 +49,9 @@ class BatchSymbol:
         facts = [guard.expr for guard in self.environment.guards]
         for checks in self.environment.deferred_runtime_asserts.values():
             facts += [check.expr for check in checks]
-        return lambda batch: bool(bounds.lower <= batch <= bounds.upper) and all(
-            fact.xreplace({symbol: sympy.Integer(batch)}) == sympy.true for fact in facts
+        return lambda batch: (
+            bool(bounds.lower <= batch <= bounds.upper)
+            and all(fact.xreplace({symbol: sympy.Integer(batch)}) == sympy.true for fact in facts)
         )
 
 

@@ -94,7 +94,9 @@ class Tracer(TorchDispatchMode):
         try:
             returned = func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            raise UncapturableError(f"{func} makes the model depend on a tensor's values") from error
+            raise UncapturableError(
+                f"{func} makes the model depend on a tensor's values"
+            ) from error
         outputs = tensors_in(returned)
         fresh = [output for output in outputs if not memory.has(output)]
         is_effect = not outputs and not func._schema.returns
@@ -110,7 +112,7 @@ class Tracer(TorchDispatchMode):
             read = tensors_in((args[1:] if _reads_only_layout(func) else args, kwargs))
             if any(tensor.requires_grad for tensor in read):
                 raise NeedsGradientError(
-                    "the call needs gradients, which are not fused; use torch.no_grad() if it does not"
+                    "the call needs gradients, which are not fused; for inference, use no_grad()"
                 )
 
     def _record(
@@ -123,10 +125,11 @@ class Tracer(TorchDispatchMode):
     ) -> None:
         memory, operands, outputs = self._memory, tensors_in((args, kwargs)), tensors_in(returned)
         is_random = torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
-        if operands and len(outputs) == 1 and not (changed or is_random or outputs[0].dim()):
-            if all(memory.storage(operand).known is not None for operand in operands):
-                memory.define_known(outputs[0], memory.compute_known(func, args, kwargs))
-                return
+        is_scalar = isinstance(returned, torch.Tensor) and not returned.dim()
+        is_known = operands and all(memory.storage(x).known is not None for x in operands)
+        if is_scalar and is_known and not (changed or is_random):
+            memory.define_known(returned, memory.compute_known(func, args, kwargs))
+            return
         try:
             translate = ops.find(func)
             memory.check_native(operands[_reads_only_layout(func) :], outputs)

@@ -44,7 +44,11 @@ def gelu(x: Node, approximate: str = "none") -> Node:
 
 @pointwise("logit")
 def logit(x: Node, eps: float | None) -> Node:
-    x = x if eps is None else (x < eps).select(eps, (x > 1 - x.like(eps)).select(1 - x.like(eps), x))
+    x = (
+        x
+        if eps is None
+        else (x < eps).select(eps, (x > 1 - x.like(eps)).select(1 - x.like(eps), x))
+    )
     return (x / (1 - x)).apply("log")
 
 
@@ -68,7 +72,9 @@ def log_sigmoid_forward(call: Call, x: torch.Tensor) -> list[Array]:
     return [call.frame.array(value), call.zeros(1)]
 
 
-def _pieces(call: Call, tensor: torch.Tensor, axis: int, count: int, bias: Any = None) -> list[Node]:
+def _pieces(
+    call: Call, tensor: torch.Tensor, axis: int, count: int, bias: Any = None
+) -> list[Node]:
     """Consecutive pieces of the output's shape along an axis, with a bias added to each."""
     frame, pieces = call.frame, []
     width: Size = frame.shape[axis]

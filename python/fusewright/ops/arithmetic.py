@@ -19,7 +19,8 @@ _UNARY = (
     "abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor lgamma log "
     "log10 log1p log2 neg rsqrt sin sinh sqrt tan tanh trunc"
 )
-_BINARY = {name: name for name in "atan2 copysign fmod hypot maximum minimum mul remainder".split()}
+_BINARY = {op: op for op in ("atan2", "copysign", "fmod", "hypot", "mul", "remainder")}
+_BINARY |= {"maximum": "maximum", "minimum": "minimum"}
 _BINARY |= {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _BINARY |= dict.fromkeys(["bitwise_left_shift", "__lshift__", "__ilshift__"], "shl")
 _BINARY |= dict.fromkeys(["bitwise_right_shift", "__rshift__", "__irshift__"], "shr")
@@ -146,7 +147,9 @@ def round_to(x: Node, decimals: int = 0) -> Node:
     if not x.dtype.is_floating_point:
         raise UnsupportedError("PyTorch does not round integers to decimals")
     scale = 10.0 ** abs(decimals)
-    return (x * scale).apply("round") / scale if decimals > 0 else (x / scale).apply("round") * scale
+    return (
+        (x * scale).apply("round") / scale if decimals > 0 else (x / scale).apply("round") * scale
+    )
 
 
 @pointwise("lerp", operands=3)

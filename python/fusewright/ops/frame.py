@@ -1,4 +1,4 @@
-"""A shape with an order of its axes. Ops compute in the order in which their data lies in memory."""
+"""A shape with an order of its axes: ops compute in the order of their data in memory."""
 
 from __future__ import annotations
 

@@ -58,7 +58,9 @@ def _truth(op: str, call: Call, x: torch.Tensor, axes: Any = None, _keep: bool =
     if axes == []:
         reduction = reduction._replace(axes=())
     empty = reduction.count == 0
-    return _finish(call, reduction, node.like(op == "amin") if empty else reduction.reduce(op, node))
+    return _finish(
+        call, reduction, node.like(op == "amin") if empty else reduction.reduce(op, node)
+    )
 
 
 translates("any")(functools.partial(_truth, "amax"))
@@ -97,7 +99,7 @@ def _variance(
     axes: Any = None,
     *,
     correction: float | None = None,
-    keepdim: bool = False,  # noqa: ARG001
+    keepdim: bool = False,
     root: bool,
 ) -> list[Array]:
     reduction, node = _begin(call, x, axes, call.dtype)
@@ -108,7 +110,9 @@ def _variance(
         for axis in reduction.axes:
             layout = layout.sliced(axis, 0, 1)
         shifted = node - call.widen(reduction.frame.read(Array(source, layout))).to(node.dtype)
-    freedom = call.graph.size(reduction.count, node.dtype) - (1 if correction is None else correction)
+    freedom = call.graph.size(reduction.count, node.dtype) - (
+        1 if correction is None else correction
+    )
     variance = reduction.reduce("spread", shifted) / freedom.apply("maximum", 0)
     nodes = [variance.apply("sqrt") if root else variance, mean_of(reduction, node)]
     return _finish(call, reduction, *nodes[: len(call.outputs)])
@@ -124,7 +128,9 @@ def norm(call: Call, x: torch.Tensor, order: Any, axes: Any = None, _keep: bool 
     order = 2 if order is None else order
     if math.isinf(order):
         _check_not_empty(reduction)
-        return _finish(call, reduction, reduction.reduce("amax" if order > 0 else "amin", abs(node)))
+        return _finish(
+            call, reduction, reduction.reduce("amax" if order > 0 else "amin", abs(node))
+        )
     if order == 0:
         return _finish(call, reduction, reduction.reduce("sum", node.apply("ne", 0).to(node.dtype)))
     if reduction.count == 1:
@@ -153,7 +159,9 @@ def safe_softmax(call: Call, x: torch.Tensor, axis: int, _dtype: Any) -> Array:
     """Attention's softmax, which gives zeros for a row that is masked whole."""
     reduction, peak, shifted, total = _softmax_parts(call, x, axis)
     masked = reduction.spread(peak.apply("eq", -math.inf))
-    return reduction.frame.array(masked.select(0, shifted.apply("exp") * reduction.spread(1 / total)))
+    return reduction.frame.array(
+        masked.select(0, shifted.apply("exp") * reduction.spread(1 / total))
+    )
 
 
 @translates("_log_softmax")

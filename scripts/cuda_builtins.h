@@ -1,0 +1,25 @@
+/* What NVRTC knows by itself, declared so that clang-tidy can read a kernel as plain C++. */
+#include <math.h>
+#include <string.h>
+
+#define __CUDACC__
+#define __CUDA_ARCH__ 900
+#define __device__
+#define __global__
+#define __shared__ static
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __align__(bytes) alignas(bytes)
+#define asm(...)
+
+extern const struct fw_dimensions { unsigned x, y; } threadIdx, blockIdx;
+
+template <typename T> T __shfl_sync(unsigned mask, T value, int lane, int width);
+unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance);
+void __syncthreads();
+unsigned __umulhi(unsigned a, unsigned b);
+float __int_as_float(int bits);
+float __uint_as_float(unsigned bits);
+float rsqrtf(float x);
+double rsqrt(double x);
+void sincospi(double x, double *sine, double *cosine);

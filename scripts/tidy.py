@@ -1,0 +1,61 @@
+"""Runs clang-tidy on all the C code, and on the skeletons as generated kernels include them."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import fusewright
+
+ROOT = Path(__file__).parents[1]
+KERNEL_FOLDERS = [f"-I{folder}" for folder in sorted(ROOT.glob("kernels/*"))]
+C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/include", f"-I{ROOT}/src", *KERNEL_FOLDERS]
+C_FLAGS += ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030B0000"]
+CUDA_FLAGS = ["-xc++", "-std=c++17", "-include", ROOT / "scripts/cuda_builtins.h", *KERNEL_FOLDERS]
+# A skeleton is a template: its macros take types and names, its conditions are constant for any one
+# kernel, each hook has every parameter, and tiles are filled and read phase by phase.
+NOT_FOR_KERNELS = [
+    "bugprone-branch-clone",
+    "bugprone-implicit-widening-of-multiplication-result",
+    "bugprone-macro-parentheses",
+    "clang-analyzer-*",
+    "misc-redundant-expression",
+    "misc-unused-parameters",
+]
+
+
+def sample(x):
+    """Uses both floating dtypes, an integer one, both kinds of draw and a split reduction."""
+    noisy = (x + torch.randn_like(x)).tanh() + torch.rand_like(x, dtype=torch.float64)
+    return noisy.softmax(1), noisy.argmax(1)
+
+
+def tidy(job):
+    path, options, flags = job
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, path]
+    done = subprocess.run([*command, "--", *flags], capture_output=True, text=True, check=False)
+    if done.returncode:
+        print(done.stdout, done.stderr)
+    return done.returncode
+
+
+def main(folder):
+    patterns = ("src/*/*.c", "python/binding/*.c", "tests/c/*.c")
+    jobs = [(path, [], C_FLAGS) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+    relaxed = [f"--checks={','.join(f'-{check}' for check in NOT_FOR_KERNELS)}"]
+    fused, x = fusewright.fuse(sample, rng="fast"), torch.empty(2, 1 << 20)
+    for target, flags in ((None, C_FLAGS), ("sm_90", CUDA_FLAGS)):
+        path = Path(folder, f"kernel_{target}.c")
+        path.write_text(fusewright.explain(fused, x, target=target).kernels[0].source)
+        jobs.append((path, relaxed, flags))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return int(any(list(pool.map(tidy, jobs))))
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    sys.exit(main(scratch))
