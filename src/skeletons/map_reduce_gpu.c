@@ -1,15 +1,8 @@
 /* Tiling rules for kernels/cuda/cuda_map_reduce.cuh. */
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "base/integer.h"
 #include "skeletons/map_reduce.h"
-
-static int64_t tune(const char *name, int64_t value) { /*TUNE*/
-    const char *text = getenv(name);                   /*TUNE*/
-    return text ? atoll(text) : value;                 /*TUNE*/
-} /*TUNE*/
 
 enum {
     WARP = 32,
@@ -26,6 +19,7 @@ enum {
     CHUNKS_IN_A_SPLIT = 4,
     MAX_SPLITS_A_LANE = 16,
     WAVES = 4,
+    MANY_VECTORS = 8192,
     /* Serial sums longer than this go in two levels. */
     LONGEST_CHAIN = 16,
     WORDS_IN_A_BLOCK = 4
@@ -74,7 +68,7 @@ static int64_t vectors_at_once(const plan *in, int64_t bytes) {
     }
     int64_t vector = in->tiling.vector;
     int64_t wanted = bytes / (fw_max((int64_t)traffic, 2) * vector);
-    int64_t affordable = tune("FW_LB", LOADED_BYTES) / (fw_max(held, 4) * vector);
+    int64_t affordable = LOADED_BYTES / (fw_max(held, 4) * vector);
     return fw_power_of_two_at_least(fw_max(fw_min(wanted, affordable), 1) + 1) / 2;
 }
 
@@ -96,9 +90,9 @@ static void share_draws(plan *in) {
 static void tile_map(plan *in) {
     int64_t vectors = in->survey->rows / in->tiling.vector;
     if (!in->tiling.shares_draws)
-        in->tiling.groups = fw_clamp(vectors / in->machine_threads, 1,
-                                     vectors_at_once(in, tune("FW_MB", MAP_BYTES_IN_FLIGHT)));
-    in->tiling.block_threads = tune("FW_BLOCK", vectors < in->machine_threads ? BLOCK / 2 : BLOCK);
+        in->tiling.groups =
+            fw_clamp(vectors / in->machine_threads, 1, vectors_at_once(in, MAP_BYTES_IN_FLIGHT));
+    in->tiling.block_threads = vectors < in->machine_threads ? BLOCK / 2 : BLOCK;
 }
 
 /* Neighbouring threads take neighbouring columns. */
@@ -107,14 +101,14 @@ static void tile_inner(plan *in) {
     fw_tiling *tiling = &in->tiling;
     int64_t vectors = survey->columns / tiling->vector;
     int64_t most_vectors = survey->most_columns / tiling->vector;
-    int64_t at_once = vectors_at_once(in, tune("FW_RB", REDUCE_BYTES_IN_FLIGHT));
-    in->unroll = tune("FW_UNROLL", fw_max(at_once / tiling->groups, 1));
+    int64_t at_once = vectors_at_once(in, REDUCE_BYTES_IN_FLIGHT);
+    in->unroll = fw_max(at_once / tiling->groups, 1);
     /* Fewer lanes than fill a 32-byte sector would fetch it twice. */
-    int64_t fewest_lanes = tune("FW_FEW", fw_min(fw_power_of_two_at_least(vectors) / 2, 2));
+    int64_t fewest_lanes = fw_min(fw_power_of_two_at_least(vectors) / 2, 2);
     in->lanes = fw_power_of_two_at_least(fw_max(fw_ceil_divide(vectors, in->unroll), fewest_lanes));
     while (in->lanes < vectors && survey->rows * in->lanes < in->machine_threads / 2)
         in->lanes *= 2;
-    in->lanes = fw_min(in->lanes, tune("FW_LANES", BLOCK));
+    in->lanes = fw_min(in->lanes, BLOCK);
     if (survey->sweep_count > 1) {
         int64_t most_unroll = KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector);
         most_unroll = fw_max(most_unroll / tiling->groups, 1);
@@ -127,10 +121,10 @@ static void tile_inner(plan *in) {
         }
     }
     in->unroll = fw_min(in->unroll, fw_ceil_divide(most_vectors, in->lanes));
-    tiling->block_threads = fw_max(in->lanes, tune("FW_BLOCK", BLOCK / 2));
+    tiling->block_threads = fw_max(in->lanes, BLOCK / 2);
     if (!tiling->shares_draws)
         tiling->groups = fw_clamp(survey->rows * in->lanes / in->machine_threads, 1,
-                                  fw_clamp(at_once / in->unroll, 1, tune("FW_GROUPS", 2)));
+                                  fw_clamp(at_once / in->unroll, 1, 2));
 }
 
 /* Neighbouring threads take neighbouring rows. */
@@ -143,15 +137,15 @@ static void tile_outer(plan *in) {
         survey->sweep_count > 1 && row_bytes <= KEPT_BYTES && survey->rows >= in->machine_threads;
     while (held_whole && row_bytes * tiling->vector > KEPT_BYTES)
         tiling->period = tiling->vector /= 2;
-    tiling->block_threads = tune("FW_BLOCK", BLOCK);
+    tiling->block_threads = BLOCK;
     if (held_whole) {
         in->unroll = survey->most_columns;
         return;
     }
     int64_t vectors = fw_ceil_divide(survey->rows, tiling->vector);
     if (!tiling->shares_draws && tiling->vector == 1 && vectors >= in->machine_threads)
-        tiling->groups = tune("FW_GROUPS", 2);
-    int64_t at_once = vectors_at_once(in, tune("FW_OB", (int64_t)2 * REDUCE_BYTES_IN_FLIGHT));
+        tiling->groups = 2;
+    int64_t at_once = vectors_at_once(in, (int64_t)2 * REDUCE_BYTES_IN_FLIGHT);
     in->unroll = fw_clamp(at_once / tiling->groups, 1, LONGEST_CHAIN);
     if (survey->sweep_count > 1)
         in->unroll =
@@ -159,25 +153,22 @@ static void tile_outer(plan *in) {
                      1, in->unroll);
     /* Longer runs of memory are faster, once there are rows enough to go without many lanes. */
     int64_t slots =
-        fw_min(fw_power_of_two_at_least(vectors),
-               tune("FW_SLOTS", vectors >= in->machine_threads / BLOCK * 8 ? BLOCK / 2 : WARP));
+        fw_min(fw_power_of_two_at_least(vectors), vectors >= MANY_VECTORS ? BLOCK / 2 : WARP);
     while (in->lanes * slots < tiling->block_threads && in->lanes * in->unroll < survey->columns &&
            vectors * in->lanes < WAVES * in->machine_threads)
         in->lanes *= 2;
     in->unroll = fw_min(in->unroll, fw_ceil_divide(survey->most_columns, in->lanes));
 }
 
-static int64_t choose_splits(const plan *in, const fw_target *target, int64_t chunks) {
+static int64_t choose_splits(const plan *in, int64_t chunks) {
     const fw_tiling *tiling = &in->tiling;
     int64_t blocks = fw_ceil_divide(in->survey->rows, tiling->block_rows * tiling->groups);
     int64_t resident = in->machine_threads / tiling->block_threads;
     if (!in->survey->reducer_count || blocks >= resident ||
         chunks < (int64_t)CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
         return 1;
-    (void)target;
-    int64_t splits =
-        fw_min(tune("FW_WAVES", WAVES) * resident / blocks, chunks / CHUNKS_IN_A_SPLIT);
-    return fw_min(splits, tune("FW_SL", MAX_SPLITS_A_LANE) * in->lanes);
+    int64_t splits = fw_min(WAVES * resident / blocks, chunks / CHUNKS_IN_A_SPLIT);
+    return fw_min(splits, MAX_SPLITS_A_LANE * in->lanes);
 }
 
 fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source) {
@@ -205,7 +196,7 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
         tiling->gap = tiling->block_rows;
     int64_t chunk_columns = tiling->chunk * in.lanes;
     tiling->keeps_row = survey->most_columns <= chunk_columns;
-    tiling->splits = choose_splits(&in, target, survey->columns / chunk_columns);
+    tiling->splits = choose_splits(&in, survey->columns / chunk_columns);
 
     int64_t chain = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "BLOCK", tiling->block_threads);
