@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from fusewright import FallbackWarning, FusionError, fuse
 from support import captures, exactly
@@ -69,6 +70,8 @@ CHANGES = {
     "class attribute": lambda _, patch: patch.setattr(Knobs, "factor", 3.0),
     "method": lambda _, patch: patch.setattr(Knobs, "bonus", property(lambda _: 9)),
     "forward": lambda m, _: setattr(m.layers[0], "forward", torch.tanh),
+    "own forward": lambda m, _: setattr(m, "forward", torch.tanh),
+    "parametrised": lambda m, _: parametrize.register_parametrization(m, "weight", nn.Tanh()),
     "global": lambda _, patch: patch.setitem(globals(), "GAIN", 2.0),
     "child's attribute": lambda m, _: setattr(m.layers[0], "negative_slope", 0.7),
     "child": lambda m, _: m.layers.append(nn.Tanh()),
@@ -83,12 +86,13 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("through_fused", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_takes_effect(change, monkeypatch):
+def test_a_change_takes_effect(change, through_fused, monkeypatch):
     model, x = Knobs(), torch.randn(3, 4) - 0.5
     fused = fuse(model, strict=True)
     before = fused(x)
-    CHANGES[change](model, monkeypatch)
+    CHANGES[change](fused if through_fused else model, monkeypatch)
     after = fused(x)
     torch.testing.assert_close(after, model(x))
     assert after.dtype != before.dtype or not torch.equal(after, before)

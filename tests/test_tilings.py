@@ -54,7 +54,7 @@ def test_guarded_loads_stay_in_bounds(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(40_001, 32), (1_200_001, 1), (12_000, 100), (1500, 1024)], ids=str
+    "shape", [(40_001, 32), (2_200_001, 1), (12_000, 100), (1500, 1024)], ids=str
 )
 def test_draws_shared_between_rows(shape):
     x = torch.randn(shape, device="cuda")

@@ -42,6 +42,11 @@ def _deep_copy(self: Any, memo: dict[int, Any]) -> Any:
     return _fuse(*copy.deepcopy(self._fused_call.__reduce__()[1], memo))
 
 
+def _set_on_model(self: Any, name: str, value: Any) -> None:
+    """Calls go through the model, so a new `forward` or class must land on it."""
+    setattr(self._fused_call.__wrapped__, name, value)
+
+
 def _plain_instance(cls: type, *args: Any, **kwargs: Any) -> Any:
     """Code that calls `type(self)(...)`, as slicing a Sequential does, gets the model's class."""
     model_class = cls.__bases__[0]
@@ -60,6 +65,7 @@ def _fused_class(model_class: type) -> type:
             "__new__": _plain_instance,
             "__reduce_ex__": _rebuilt_from_model,
             "__deepcopy__": _deep_copy,
+            "__setattr__": _set_on_model,
         }
         fused = type(model_class)(model_class.__name__, (model_class,), members)
         # Slots are descriptors written in C, so a call reaches the dispatcher with no Python frame.

@@ -78,7 +78,7 @@ static void share_draws(plan *in) {
     for (int i = 0; i < survey->program->values.count && !in->tiling.shares_draws; i++) {
         const fw_value *value = fw_value_at(survey->program, i);
         int64_t gap = value->kind == FW_VALUE_DRAW ? fw_sibling_gap(survey->program, value) : 0;
-        if (gap && survey->rows >= WORDS_IN_A_BLOCK * gap &&
+        if (gap && survey->rows >= gap &&
             (!in->tiling.along_rows || gap % in->tiling.vector == 0)) {
             in->tiling.shares_draws = true;
             in->tiling.groups = WORDS_IN_A_BLOCK;
