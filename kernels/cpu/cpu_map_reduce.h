@@ -244,7 +244,7 @@ static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_i
     /* A copy, which the compiler knows that no store changes. */
     const fw_arguments arguments = *shared, *a = &arguments;
     const fw_index splits = FW_SPLITS > 1 ? a->splits : 1;
-    _Alignas(64) fw_tile tile;
+    fw_tile tile;
     _Alignas(64) cascade sums;
     for (fw_index number = first; number < end; number++) {
         task job = {number / splits * FW_TILE_ROWS, FW_TILE_ROWS, number % splits};

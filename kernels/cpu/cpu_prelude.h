@@ -5,6 +5,8 @@
 
 #define FW_INLINE static inline __attribute__((always_inline))
 #define FW_UNROLL _Pragma("GCC unroll 16")
+/* No vector of a tile straddles two cache lines. */
+#define FW_FIELD _Alignas(64)
 #define FW_INFINITY INFINITY
 #define FW_NAN NAN
 

@@ -2,6 +2,7 @@
  * and an add are fused only where the source says fma. */
 #define FW_INLINE static __device__ __forceinline__
 #define FW_UNROLL _Pragma("unroll")
+#define FW_FIELD
 #define FW_INFINITY __int_as_float(0x7f800000)
 #define FW_NAN __int_as_float(0x7fffffff)
 

@@ -66,6 +66,8 @@ def _fused_class(model_class: type) -> type:
             "__reduce_ex__": _rebuilt_from_model,
             "__deepcopy__": _deep_copy,
             "__setattr__": _set_on_model,
+            "__getattr__": lambda self, name: getattr(self._fused_call.__wrapped__, name),
+            "__class__": property(lambda self: type(self._fused_call.__wrapped__)),
         }
         fused = type(model_class)(model_class.__name__, (model_class,), members)
         # Slots are descriptors written in C, so a call reaches the dispatcher with no Python frame.

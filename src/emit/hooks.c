@@ -118,7 +118,7 @@ static void emit_arguments(emitter *in) {
 
 static void emit_field(const emitter *in, const char *type, const char *name, int number,
                        bool per_element) {
-    fw_append(in->out, "    fw_%s %s%d[FW_TILE_%sS];\n", type, name, number,
+    fw_append(in->out, "    FW_FIELD fw_%s %s%d[FW_TILE_%sS];\n", type, name, number,
               level_names[per_element]);
 }
 
