@@ -124,6 +124,8 @@ def test_one_plan_serves_several_batch_sizes(device):
     [
         lambda x: x * 2 if x.shape[0] > 10 else x - 1,
         lambda x: x / len(x),
+        lambda x: x + isinstance(x.shape[0], int),
+        lambda x: x + int(f"{x.shape[0]}1") + len(str(x.shape)),
         lambda x: x[1:] - x[:-1],
         lambda x: x[:10].sum(0) + x[-1] * x.shape[0] ** -0.5,
         lambda x: x[:, None] - x,
@@ -247,6 +249,12 @@ def test_bad_input_is_named_and_harmless(strict, device):
     with pytest.raises(TypeError, match="missing"):
         fused()
     assert fused(torch.ones(3, 4, device=device)).shape == (3, 4)
+
+
+def test_an_axis_out_of_range_raises_as_in_eager():
+    for reduce in (torch.softmax, torch.sum, torch.logsumexp, torch.argmax):
+        with pytest.raises(IndexError, match="out of range"):
+            fuse(reduce)(torch.ones(2, 2), 3)
 
 
 def test_running_out_of_memory_is_harmless(device):

@@ -208,6 +208,7 @@ EFFECTS = [
     lambda self, x: self.log.append(x) or sum(self.log),
     lambda self, x: self.recent.append(x) or sum(self.recent),
     lambda self, _: next(self.ticks),
+    lambda _, x: type(x) is torch.Tensor,
     lambda *_: random.random(),
     lambda *_: random.randint(0, 1000),
     lambda *_: np.random.rand(),

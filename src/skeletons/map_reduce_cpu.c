@@ -78,7 +78,9 @@ fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source) {
 
     int64_t chunk_columns = tiling.chunk * (tiling.along_rows ? 1 : tiling.vector);
     if (!tiling.keeps_row && survey->reducer_count) {
-        int64_t wanted = ENOUGH_TASKS / fw_ceil_divide(survey->rows, tiling.tile_rows);
+        /* A split row is swept again from memory, and a whole one from the cache. */
+        int64_t tasks = survey->sweep_count > 1 ? ENOUGH_TASKS / 8 : ENOUGH_TASKS;
+        int64_t wanted = tasks / fw_ceil_divide(survey->rows, tiling.tile_rows);
         int64_t possible = survey->columns * tiling.tile_rows / ELEMENTS_IN_A_SPLIT;
         tiling.splits = fw_max(fw_min(wanted, possible), 1);
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import io
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright.capture.frames import is_library, module_of, source_line
 from fusewright.capture.state import StateWatcher
-from fusewright.errors import TransientError, UncapturableError
+from fusewright.errors import NotLinearError, TransientError, UncapturableError
 
 _IMPURE_MODULES = {
     "_io",
@@ -42,6 +43,9 @@ _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "now", "pr
 _IMPURE_OWNERS = (io.IOBase, random.Random, torch.Generator)
 # These reach attributes by names that the code does not spell out.
 _REFLECTION = {"__dict__", "attrgetter", "delattr", "getattr", "setattr", "vars"}
+# By these a model could tell a symbolic batch size from a number.
+_NUMBER_TYPES = {"int", "float", "Integral", "Number", "Real"}
+_SYMBOLS_AS_TEXT = {"SymInt.__repr__", "SymFloat.__repr__", "SymFloat.__format__"}
 # Library code that reads a model's attributes.
 _MODEL_LIBRARIES = ("torch.nn.", "torch.distributions.", "torch.ao.", "functools", "contextlib")
 # These go round the dispatcher, to a tensor's memory or its autograd state.
@@ -82,12 +86,12 @@ def _set_profiler(profiler: Any) -> None:
 class EffectMonitor(TorchFunctionMode):
     """Sees each call that the model makes, and tells the watcher what its code mentions."""
 
-    def __init__(self, watcher: StateWatcher) -> None:
+    def __init__(self, watcher: StateWatcher, *, symbolic: bool) -> None:
         super().__init__()
         # Kept, since the model may catch what is raised.
         self.failure: Exception | None = None
         self.line = ""
-        self._watcher = watcher
+        self._watcher, self._symbolic = watcher, symbolic
         self._is_users: dict[CodeType, bool] = {}
         self._paused = False
         # A call of PyTorch's own business, which may reach import hooks and generated code.
@@ -145,7 +149,7 @@ class EffectMonitor(TorchFunctionMode):
                 self._enter(frame)
             elif event == "c_call" and self._is_users.get(frame.f_code):
                 self._check_builtin(callee)
-        except UncapturableError as error:
+        except (UncapturableError, NotLinearError) as error:
             self.fail(error, frame if event == "c_call" else frame.f_back)
 
     def _enter(self, frame: FrameType) -> None:
@@ -157,6 +161,8 @@ class EffectMonitor(TorchFunctionMode):
             raise TransientError(f"the model fills the cache of {code.co_name}")
         if self._is_users[code]:
             return
+        if code.co_qualname in _SYMBOLS_AS_TEXT:
+            raise NotLinearError
         module, caller = module_of(frame), frame.f_back
         # Only a message that gets past its level reaches _log.
         logs = module == "logging" and code.co_name == "_log"
@@ -182,8 +188,12 @@ class EffectMonitor(TorchFunctionMode):
             hooks = [name for name in code.co_names if name.startswith("_global_")]
             self._watcher.watch_globals(space, hooks)
             return
-        for step in dis.get_instructions(code):
+        if self._symbolic and names & {"isinstance", "type"} and names & _NUMBER_TYPES:
+            raise NotLinearError
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
             name = step.argval
+            if name in ("Tensor", "Parameter") and following.opname in ("IS_OP", "COMPARE_OP"):
+                raise UncapturableError("the model tests a tensor's exact type")
             if step.opname.endswith("_GLOBAL") and (name in space or step.opname != "LOAD_GLOBAL"):
                 self._watcher.watch_globals(space, [name])
             elif step.opname == "IMPORT_NAME":

@@ -159,7 +159,7 @@ def _trace(
 
 def _attempt(request: Request, device: torch.device, *, symbolic: bool) -> Capture | Refusal:
     watcher = StateWatcher()
-    monitor = EffectMonitor(watcher)
+    monitor = EffectMonitor(watcher, symbolic=symbolic)
     outcome: Capture | Exception
     try:
         symbol = BatchSymbol(request.batch) if symbolic else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fusewright.capture.storage import Array
+from fusewright.errors import UnsupportedError
 from fusewright.graph import Node
 from fusewright.layouts import Layout, Shape, Size, product, row_major
 
@@ -49,6 +50,8 @@ class Reduction(NamedTuple):
         """As in PyTorch, no axes means all, and a scalar takes axis 0 or -1."""
         rank = len(layout.shape)
         chosen = [axes] if isinstance(axes, int) else list(axes or range(rank))
+        if not all(-max(rank, 1) <= axis < max(rank, 1) for axis in chosen):
+            raise UnsupportedError("an axis is out of range")
         return Reduction(Frame.of(layout), tuple(axis % rank for axis in chosen) if rank else ())
 
     @property
