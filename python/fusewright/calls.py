@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._dynamo import guards as fast_allocators
 
+from fusewright.capture.memory import VECTOR_BYTES
 from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
 from fusewright.generators import Reserve, reserver
 from fusewright.guards import Guard
 from fusewright.layouts import Batched, Layout, at
 from fusewright.plans import Plan
 from fusewright.trees import leaves, map_leaves
-
-_VECTOR_BYTES = 16
 
 Buffers = list[Any]
 Fetch = Callable[[Buffers], Any]
@@ -57,7 +56,7 @@ def _viewed(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torc
 
 def _conformed(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
     """A result in the layout that the capture expected, which a backend may not have chosen."""
-    if tensor.data_ptr() % _VECTOR_BYTES == 0 and (
+    if tensor.data_ptr() % VECTOR_BYTES == 0 and (
         tensor.stride() == strides
         or all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))
     ):

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fusewright import _native
 from fusewright.calls import Call, prepare
+from fusewright.capture.memory import alignment_of
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.session import Request, capture
 from fusewright.capture.tracer import Tracer
@@ -115,7 +116,7 @@ def _signature(request: Request) -> Hashable:
             x.device,
             (None, *x.shape[1:]) if request.is_batched(x) else x.shape,
             x.stride(),
-            (x.data_ptr() | 16) & -(x.data_ptr() | 16),
+            alignment_of(x),
             grad_enabled and x.requires_grad,
         )
         for x in request.tensors

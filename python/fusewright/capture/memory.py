@@ -28,6 +28,12 @@ class OtherDeviceError(Exception):
         self.device = device
 
 
+def alignment_of(tensor: torch.Tensor) -> int:
+    """In bytes, up to the most that matters to a kernel."""
+    address = tensor.data_ptr() | VECTOR_BYTES
+    return address & -address
+
+
 def _address(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -123,8 +129,7 @@ class Memory:
             shape = real.shape if leading is None else (leading, *real.shape[1:])
             fake = torch.empty_strided(shape, real.stride(), dtype=real.dtype, device=real.device)
             layout = layout_of(fake)
-            address = real.data_ptr() | VECTOR_BYTES
-            alignment = address & -address
+            alignment = alignment_of(real)
             if alignment < real.element_size():
                 raise UncapturableError("a tensor's address is no multiple of its element's size")
             node = self.graph.add(
