@@ -27,11 +27,16 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
 }
 
 
+class _Environment(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """ShapeEnv would import most of Inductor, for a second or more, to say where a guard is."""
+
+
 class BatchSymbol:
     """A leading extent that the model sees as a symbol, and what it came to assume of it."""
 
     def __init__(self, hint: int) -> None:
-        self.environment = ShapeEnv(
+        self.environment = _Environment(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self._symbol = self.environment.create_symbol(
