@@ -48,7 +48,7 @@ def test_nan_passes_through_extremes(device):
     x = torch.tensor([1, NAN, -1, 2], device=device)
     outputs = run(lambda x: (x.relu()[1], x.max(), x.clamp(0, 1)[1], x.maximum(x.flip(0))[2]), x)
     assert all(output.isnan() for output in outputs)
-    assert run(lambda x: F.max_pool1d(x[None] * 2, 2), x, strict=False)[0, 0].isnan()
+    assert run(lambda x: F.max_pool1d(x[None] * 2, 2), x)[0, 0].isnan()
 
 
 def test_uint8_wraps_before_a_cast(device):
@@ -140,7 +140,7 @@ def test_a_kept_result_is_unchanged(device):
 def test_pooling_and_convolution_geometry_is_eagers(device):
     pool = nn.Sequential(nn.MaxPool3d(3, 3, 1, ceil_mode=True), nn.ReLU())
     x = torch.randn(1, 2, 3, 6, 5, device=device)
-    assert agree(pool, x, strict=False)(x).shape == (1, 2, 2, 3, 2)
+    assert agree(pool, x)(x).shape == (1, 2, 2, 3, 2)
     upsample = nn.ConvTranspose2d(1, 1, 2, padding=1).to(device)
     image = torch.ones(1, 1, 1, 1, device=device)
     try:

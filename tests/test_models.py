@@ -13,20 +13,13 @@ TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks()
 @pytest.mark.parametrize("name", TASKS)
 def test_founding_tasks(name, device):
     task = task_files.load(TASKS[name][0], device, TASKS[name][1])
-    agree(task.model, *task.inputs, strict=name in ("logsumexp", "metropolis"))
+    agree(task.model, *task.inputs, strict=name not in ("cvae", "contraction"))
     left = {fallback.op.split(".")[1] for fallback in explain(task.model, *task.inputs).fallbacks}
-    assert left <= {
-        "addmm",
-        "bmm",
-        "convolution",
-        "max_pool3d_with_indices",
-        "randn_like",
-        "rand_like",
-    }
+    assert left <= {"addmm", "bmm", "randn_like", "rand_like"}
 
 
-@pytest.mark.parametrize("name", ["logsumexp", "metropolis"])
-def test_one_kernel_with_its_draws(name):
+@pytest.mark.parametrize("name", ["logsumexp", "metropolis", "voxel_head"])
+def test_one_kernel_does_it_all(name):
     task = task_files.load(TASKS[name][0], torch.device("cpu"), {})
     report = explain(task.model, *task.inputs, target="sm_90")
     assert [kernel.launches for kernel in report.kernels] == [1]

@@ -257,13 +257,5 @@ static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_i
     }
 }
 
-__attribute__((visibility("default"))) void FW_KERNEL(const fw_arguments *a) {
-    const fw_index tasks = (FW_ROWS + FW_TILE_ROWS - 1) / FW_TILE_ROWS * a->splits;
-    if (a->threads == 1 || tasks == 1) {
-        run_tasks(a, 0, tasks);
-        return;
-    }
-#pragma omp parallel for schedule(static, 1) num_threads(a->threads)
-    for (fw_index part = 0; part < a->threads; part++)
-        run_tasks(a, tasks * part / a->threads, tasks * (part + 1) / a->threads);
-}
+#define TASK_COUNT ((FW_ROWS + FW_TILE_ROWS - 1) / FW_TILE_ROWS * a->splits)
+#include "cpu_tasks.h"

@@ -5,6 +5,7 @@
 
 #define FW_INLINE static inline __attribute__((always_inline))
 #define FW_UNROLL _Pragma("GCC unroll 16")
+#define FW_ROLLED _Pragma("GCC unroll 1")
 /* No vector of a tile straddles two cache lines. */
 #define FW_FIELD _Alignas(64)
 #define FW_INFINITY INFINITY
@@ -12,7 +13,7 @@
 
 #include "types.h"
 
-typedef fw_i64 fw_index;
+typedef fw_i64 fw_index, fw_signed_index;
 typedef fw_u64 fw_unsigned_index;
 #define FW_NO_POSITION FW_HIGHEST_i64
 
@@ -67,6 +68,8 @@ FW_EXTREMES(f64)
 #define fw_rsqrt_f64(x) (1 / sqrt(x))
 #define fw_exp_f64 FW_MATH(exp)
 #define fw_decay_f64 fw_exp_f64
+#define fw_quick_exp fw_exp_f32
+#define fw_quick_div fw_divide_f32
 
 FW_INLINE double fw_sine_or_cosine_pi(double half_turns, int takes_cosine) {
     return sin(3.14159265358979323846 * (half_turns + 0.5 * takes_cosine));

@@ -30,12 +30,6 @@ typedef struct states {
     char never_empty;
 } states;
 
-#define VECTOR_OF(type)                                                                          \
-    struct __align__(                                                                            \
-        sizeof(fw_stored_##type) * FW_VECTOR < 16 ? sizeof(fw_stored_##type) * FW_VECTOR : 16) { \
-        fw_stored_##type lanes[FW_VECTOR];                                                       \
-    }
-
 #define EACH_GROUP FW_UNROLL for (int group = 0; group < FW_GROUPS; group++)
 #define EACH_STEP FW_UNROLL for (int step = 0; step < UNROLL; step++)
 #define EACH_ROW FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
@@ -44,7 +38,7 @@ typedef struct states {
 /* These two work on `LANE_COUNT` lanes from the place `at`, in the tile's slots named SLOT. */
 #define LOAD(at_phase, field, type, buffer, is_vector)                                       \
     if (phase == (at_phase) && (is_vector)) {                                                \
-        typedef VECTOR_OF(type) vector;                                                      \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                        \
         vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));             \
         EACH_LANE(LANE_COUNT) {                                                              \
             tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]);       \
@@ -58,7 +52,7 @@ typedef struct states {
 
 #define STORE(at_phase, field, type, buffer, is_vector)                                       \
     if (phase == (at_phase) && (is_vector)) {                                                 \
-        typedef VECTOR_OF(type) vector;                                                       \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                         \
         vector stored;                                                                        \
         EACH_LANE(LANE_COUNT) {                                                               \
             stored.lanes[lane] = fw_narrow_##type(tile->field[in_lane(at, lane).SLOT]);       \
@@ -207,42 +201,30 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
         merge(phase, total, &older);
 }
 
-#define BUTTERFLY(type, state, lanes)                                          \
-    FW_UNROLL for (int distance = 1; distance < (lanes); distance *= 2) {      \
-        fw_u32 words[(sizeof(type) + 3) / 4] = {0};                            \
-        type other;                                                            \
-        memcpy(words, &(state), sizeof(type));                                 \
-        FW_UNROLL for (int i = 0; i < (int)(sizeof words / 4); i++) {          \
-            words[i] = __shfl_xor_sync(~0U, words[i], distance * LANE_STRIDE); \
-        }                                                                      \
-        memcpy(&other, words, sizeof(type));                                   \
-        (state) = type##_merge((state), other);                                \
-    }
-
 /* Gives every lane of a row the merge of all its lanes' states. */
 FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
-#define WITHIN_WARPS(at_phase, number, type)                 \
-    if (phase == (at_phase)) {                               \
-        BUTTERFLY(type, total->state##number[r], WARP_LANES) \
+#define WITHIN_WARPS(at_phase, number, type)                                 \
+    if (phase == (at_phase)) {                                               \
+        FW_BUTTERFLY(type, total->state##number[r], WARP_LANES, LANE_STRIDE) \
     }
     EACH_ROW{FW_REDUCERS(WITHIN_WARPS)}
 #if ROW_WARPS > 1
     __shared__ fw_u64 exchange[ROW_WARPS * SLOTS * FW_STATE_BYTES / 8];
     const int warp = self->lane / WARP_LANES, place_in_warp = self->lane % WARP_LANES;
     /* The first barrier keeps this round's writes behind the last round's reads. */
-#define ACROSS_WARPS(at_phase, number, type)                                          \
-    if (phase == (at_phase)) {                                                        \
-        type *shared = (type *)exchange + self->slot;                                 \
-        __syncthreads();                                                              \
-        if (place_in_warp == 0)                                                       \
-            shared[warp * SLOTS] = total->state##number[r];                           \
-        __syncthreads();                                                              \
-        type state = shared[place_in_warp % ROW_WARPS * SLOTS];                       \
-        FW_UNROLL for (int next = WARP_LANES; next < ROW_WARPS; next += WARP_LANES) { \
-            state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]);      \
-        }                                                                             \
-        BUTTERFLY(type, state, ROW_WARPS < WARP_LANES ? ROW_WARPS : WARP_LANES)       \
-        total->state##number[r] = state;                                              \
+#define ACROSS_WARPS(at_phase, number, type)                                                    \
+    if (phase == (at_phase)) {                                                                  \
+        type *shared = (type *)exchange + self->slot;                                           \
+        __syncthreads();                                                                        \
+        if (place_in_warp == 0)                                                                 \
+            shared[warp * SLOTS] = total->state##number[r];                                     \
+        __syncthreads();                                                                        \
+        type state = shared[place_in_warp % ROW_WARPS * SLOTS];                                 \
+        FW_UNROLL for (int next = WARP_LANES; next < ROW_WARPS; next += WARP_LANES) {           \
+            state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]);                \
+        }                                                                                       \
+        FW_BUTTERFLY(type, state, ROW_WARPS < WARP_LANES ? ROW_WARPS : WARP_LANES, LANE_STRIDE) \
+        total->state##number[r] = state;                                                        \
     }
     EACH_ROW {
         FW_REDUCERS(ACROSS_WARPS)

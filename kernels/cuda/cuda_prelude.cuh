@@ -2,6 +2,7 @@
  * and an add are fused only where the source says fma. */
 #define FW_INLINE static __device__ __forceinline__
 #define FW_UNROLL _Pragma("unroll")
+#define FW_ROLLED _Pragma("unroll 1")
 #define FW_FIELD
 #define FW_INFINITY __int_as_float(0x7f800000)
 #define FW_NAN __int_as_float(0x7fffffff)
@@ -10,13 +11,34 @@
 
 #if FW_WIDE_INDEX
 typedef fw_u64 fw_index;
+typedef fw_i64 fw_signed_index;
 #else
 typedef fw_u32 fw_index;
+typedef fw_i32 fw_signed_index;
 #endif
 typedef fw_index fw_unsigned_index;
 #define FW_NO_POSITION (~(fw_index)0)
 
 #include "place.h"
+
+#define FW_VECTOR_OF(type, count)                                                                 \
+    struct __align__(sizeof(fw_stored_##type) * (count) < 16 ? sizeof(fw_stored_##type) * (count) \
+                                                             : 16) {                              \
+        fw_stored_##type lanes[count];                                                            \
+    }
+
+/* Merges a reducer's states among `lanes` threads of a warp, `stride` apart. All get the result. */
+#define FW_BUTTERFLY(type, state, lanes, stride)                            \
+    FW_UNROLL for (int distance = 1; distance < (lanes); distance *= 2) {   \
+        fw_u32 words[(sizeof(type) + 3) / 4] = {0};                         \
+        type other;                                                         \
+        memcpy(words, &(state), sizeof(type));                              \
+        FW_UNROLL for (int i = 0; i < (int)(sizeof words / 4); i++) {       \
+            words[i] = __shfl_xor_sync(~0U, words[i], distance * (stride)); \
+        }                                                                   \
+        memcpy(&other, words, sizeof(type));                                \
+        (state) = type##_merge((state), other);                             \
+    }
 
 #define FW_MATH(name) name
 #define FW_USE_MATH_1(name, type)
@@ -107,6 +129,20 @@ FW_INLINE float fw_decay_f32(float x) {
     return power;
 }
 #define fw_decay_f64 exp
+
+/* Squaring reaches the subnormals, which the instruction would flush. */
+FW_INLINE float fw_quick_exp(float x) {
+    float root;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x * 0.7213475204F));
+    return root * root;
+}
+
+/* For b of 1 or more. The quarters keep the reciprocal from being flushed. */
+FW_INLINE float fw_quick_div(float a, float b) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(0.25F * b));
+    return a * (0.25F * reciprocal);
+}
 
 /* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */
 FW_INLINE float fw_draw_root(float x) {

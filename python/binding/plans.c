@@ -53,7 +53,8 @@ static PyObject *describe_externals(const fw_plan *plan) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kind == FW_STEP_EXTERNAL)
-            append(&list, Py_BuildValue("NN", list_of(&step->buffers), list_of(&step->results)));
+            append(&list, Py_BuildValue("iNNz", step->external, list_of(&step->buffers),
+                                        list_of(&step->results), step->reason));
     }
     return list;
 }
@@ -79,18 +80,19 @@ static PyObject *describe_buffers(const fw_plan *plan) {
     return list;
 }
 
-/* compile(text, gpu, batch, inspected): `gpu` is a device number or -1, and `inspected` is None or
- * (architecture, multiprocessors, threads of each), with architecture 0 for the CPU. */
+/* compile(text, gpu, batch, inspected, preference): `gpu` is a device number or -1, and `inspected`
+ * is None or (architecture, multiprocessors, threads of each), with architecture 0 for the CPU. */
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
     long long batch;
     PyObject *inspected;
+    int preference;
     fw_target target = {0};
     fw_plan_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "s#iLO", &text, &length, &options.device, &batch,
-                          &inspected) ||
+    if (!PyArg_ParseTuple(arguments, "s#iLOi", &text, &length, &options.device, &batch, &inspected,
+                          &preference) ||
         (inspected != Py_None &&
          !PyArg_ParseTuple(inspected, "iii", &target.architecture, &target.multiprocessors,
                            &target.threads_per_multiprocessor)))
@@ -98,6 +100,7 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     target.is_gpu = target.architecture != 0;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
     options.batch = batch;
+    options.preference = (fw_preference)preference;
     options.inspected = inspected == Py_None ? NULL : &target;
 
     fw_graph *graph;

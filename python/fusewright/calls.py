@@ -34,7 +34,7 @@ class Call(NamedTuple):
     allocate: Callable[..., torch.Tensor] | None = None
     allocations: tuple[Any, ...] = ()
     workspace: tuple[Any, ...] | None = None
-    externals: tuple[Callable[[Buffers], None], ...] = ()
+    externals: tuple[Callable[[Buffers], None] | None, ...] = ()
     reserve: Reserve | None = None
     threads: Callable[[], int] = torch.get_num_threads
     outputs: Any = None
@@ -121,7 +121,7 @@ class _Preparation:
         # The results that something reads through other strides than their own.
         self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
         uses = [(plan.outputs, capture.outputs)]
-        for external, (operands, results) in zip(capture.externals, plan.externals, strict=True):
+        for external, operands, results in plan.externals.values():
             self.layouts.update(zip(results, (r.layout for r in external.results), strict=True))
             uses.append((operands, (external.args, external.kwargs)))
         for buffers, templates in uses:
@@ -258,8 +258,8 @@ def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
         tuple(map(preparation.allocation, range(len(plan.buffers)))),
         ((workspace,), (1,), torch.uint8) if workspace else None,
         tuple(
-            _within(context, preparation.external(step, *buffers))
-            for step, buffers in zip(capture.externals, plan.externals, strict=True)
+            _within(context, preparation.external(*step)) if step else None
+            for step in map(plan.externals.get, range(len(capture.externals)))
         ),
         reserver(capture.device),
         outputs=preparation.outputs(written, context),

@@ -61,6 +61,7 @@ Item = TypeVar("Item")
 class Compiled:
     capture: Capture
     batch: int
+    strict: bool
     plans: list[Plan] = field(default_factory=list)
 
     def holds_at(self, batch: int) -> bool:
@@ -69,7 +70,11 @@ class Compiled:
     def plan_for(self, batch: int) -> Plan:
         batch = batch if self.capture.holds_at else 1
         if not any(plan.serves(batch) for plan in self.plans):
-            self.plans.append(Plan(self.capture, batch))
+            plan = Plan(self.capture, batch)
+            for external, _, _ in plan.externals.values():
+                if self.strict and not external.is_supplied_draw:
+                    raise FusionError(f"cannot fuse {external.fallback}")
+            self.plans.append(plan)
         return next(plan for plan in self.plans if plan.serves(batch))
 
 
@@ -187,10 +192,7 @@ class Fuser:
         return prepare(found, compiled.plan_for(batch), batch), request.tensors + bound
 
     def _compile(self, found: Capture, batch: int) -> Compiled:
-        for external in found.externals:
-            if self.strict and not external.is_supplied_draw:
-                raise FusionError(f"cannot fuse {external.fallback}")
-        compiled = Compiled(found, batch)
+        compiled = Compiled(found, batch, self.strict)
         compiled.plan_for(batch)
         return compiled
 

@@ -34,7 +34,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def _listed(sizes: Iterable[Size]) -> str:
+def listed(sizes: Iterable[Size]) -> str:
     return f"[{','.join(map(str, sizes))}]"
 
 
@@ -74,13 +74,13 @@ class Node:
         return self.view(Layout.dense(self.shape).broadcast(shape))
 
     def insert(self, piece: Node, starts: Sequence[Size]) -> Node:
-        attributes = f"starts={_listed(starts)}"
+        attributes = f"starts={listed(starts)}"
         return self.graph.add("insert", self.dtype, self.shape, [self, piece], attributes)
 
     def reduce(self, op: str, axes: Sequence[int]) -> Node:
         shape = tuple(size for axis, size in enumerate(self.shape) if axis not in axes)
         dtype = torch.int64 if op in ("argmax", "argmin") else self.dtype
-        return self.graph.add(op, dtype, shape, [self], f"axes={_listed(axes)}")
+        return self.graph.add(op, dtype, shape, [self], f"axes={listed(axes)}")
 
     def __add__(self, other: Term) -> Node:
         return self.apply("add", other)
@@ -136,7 +136,7 @@ def window(layout: Layout) -> str:
         0 if size == 1 else stride
         for size, stride in zip(layout.shape, layout.strides, strict=True)
     )
-    return f"strides={_listed(strides)} offset={layout.offset}"
+    return f"strides={listed(strides)} offset={layout.offset}"
 
 
 class Graph:
@@ -160,7 +160,7 @@ class Graph:
         if any(isinstance(size, Batched) and (size.fixed or size.per_batch < 0) for size in shape):
             raise NotLinearError
         number = len(self._lines)
-        words = [f"%{number} =", op, ("opaque" if opaque else DTYPE_NAMES[dtype]) + _listed(shape)]
+        words = [f"%{number} =", op, ("opaque" if opaque else DTYPE_NAMES[dtype]) + listed(shape)]
         words += [f"%{operand.number}" for operand in operands]
         words += [attributes, "" if self.origin is None else f"@{self.origin}"]
         self._lines.append(" ".join(filter(None, words)))

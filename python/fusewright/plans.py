@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 from typing import NamedTuple
 
 import torch
 
 from fusewright import _native
-from fusewright.capture.records import Capture
+from fusewright.capture.records import Capture, External
 from fusewright.graph import DTYPE_NAMES
 from fusewright.layouts import Size, linear
 from fusewright.targets import preload_nvrtc
@@ -34,7 +36,29 @@ class Buffer(NamedTuple):
     read_by_kernel: bool
 
 
+class Step(NamedTuple):
+    """An external step that the plan kept, with the buffers of its operands and of its results."""
+
+    external: External
+    operands: list[int]
+    results: list[int]
+
+
+class Preference(enum.IntEnum):
+    """Who does a convolution, as in src/passes/chains.h."""
+
+    FASTER, KERNELS, LIBRARY = range(3)
+
+
+def _with_reason(external: External, reason: str | None) -> External:
+    fallback = dataclasses.replace(external.fallback, reason=reason or external.fallback.reason)
+    return external._replace(fallback=fallback)
+
+
 class Plan:
+    # Tests and benchmarks of the cost rule overrule it here.
+    preference = Preference.FASTER
+
     def __init__(
         self, capture: Capture, batch: int, inspected: tuple[int, int, int] | None = None
     ) -> None:
@@ -43,14 +67,16 @@ class Plan:
         if gpu >= 0 or (inspected and inspected[0]):
             preload_nvrtc()
         self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
-            capture.text, gpu, batch, inspected
+            capture.text, gpu, batch, inspected, self.preference
         )
         self.kernels = [
             Kernel(name, [capture.op_names[origin] for origin in sorted(origins)], *rest)
             for name, origins, *rest in kernels
         ]
-        # The buffers of each external step's operands, and of its results.
-        self.externals: list[tuple[list[int], list[int]]] = externals
+        self.externals = {
+            number: Step(_with_reason(capture.externals[number], reason), operands, results)
+            for number, operands, results, reason in externals
+        }
         self.buffers = [
             Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), read_by_kernel)
             for kind, dtype, (fixed, per_batch), read_by_kernel in buffers

@@ -75,7 +75,7 @@ def explain(model: Callable[..., Any], *inputs: Any, target: str | None = None) 
     if isinstance(outcome, Refusal):
         return Report(target or "no target", [], [outcome.fallback])
     capture, (gpu, planned) = outcome
-    fallbacks = [external.fallback for external in capture.externals]
+    fallbacks = [step.external.fallback for step in planned.externals.values()]
     return Report(
         f"sm_{gpu.architecture}" if gpu else "cpu", planned.kernels, fallbacks, capture.text
     )

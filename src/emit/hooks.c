@@ -14,7 +14,7 @@ typedef struct emitter {
     const fw_program *program;
     const fw_usage *usage;
     const fw_hook_options *options;
-    fw_operands operands;
+    const fw_operands *operands;
 } emitter;
 
 static const char *const level_names[] = {"ROW", "ELEMENT"};
@@ -58,6 +58,8 @@ int64_t fw_sibling_gap(const fw_program *program, const fw_value *draw) {
 
 /* Whether the skeleton fetches the value into the tile before the hook runs. */
 static bool is_staged(const emitter *in, const fw_value *value) {
+    if (*in->options->level)
+        return false;
     if (in->options->on_gpu)
         return value->kind == FW_VALUE_LOAD ||
                (value->kind == FW_VALUE_DRAW && !value->per_element &&
@@ -71,51 +73,6 @@ static bool is_staged(const emitter *in, const fw_value *value) {
            fw_size_is(stride.step, 1);
 }
 
-static void emit_types(const emitter *in) {
-    bool dtypes[FW_DTYPE_COUNT] = {false}, calls[FW_OP_COUNT][FW_DTYPE_COUNT] = {{false}};
-    for (int i = 0; i < in->program->values.count; i++) {
-        const fw_value *value = fw_value_at(in->program, i);
-        dtypes[fw_dtypes[value->dtype].held_as] = true;
-        calls[value->op][value->dtype] = true;
-    }
-    for (int op = 0; op < FW_OP_COUNT; op++)
-        for (int dtype = FW_F32; dtype <= FW_F64; dtype++)
-            if (calls[op][dtype] && fw_ops[op].class == FW_CLASS_LIBRARY)
-                fw_append(in->out, "FW_USE_MATH_%d(%s%s, %s)\n", fw_ops[op].arity, fw_ops[op].name,
-                          dtype == FW_F32 ? "f" : "", dtype_name(dtype));
-    for (int dtype = 0; dtype < FW_DTYPE_COUNT; dtype++) {
-        if (!dtypes[dtype])
-            continue;
-        fw_append(in->out, "#define FW_T %s\n#include \"%s.h\"\n#undef FW_T\n", dtype_name(dtype),
-                  fw_dtypes[dtype].floating ? "floating" : "integer");
-        if (calls[FW_UNIFORM][dtype] || calls[FW_NORMAL][dtype])
-            fw_append(in->out, "#include \"draws_%s.h\"\n", dtype_name(dtype));
-    }
-}
-
-static void emit_arguments(emitter *in) {
-    const fw_program *program = in->program;
-    for (int i = 0; i < program->values.count; i++) {
-        const fw_value *value = fw_value_at(program, i);
-        if (value->kind == FW_VALUE_LOAD)
-            fw_ints_include(in->arena, &in->operands.buffers, value->node);
-        if (value->kind == FW_VALUE_DRAW)
-            fw_ints_include(in->arena, &in->operands.draws, value->node);
-    }
-    for (int i = 0; i < program->stores.count; i++)
-        fw_ints_include(in->arena, &in->operands.buffers, program->stores.items[i].node);
-    fw_append(in->out, "\ntypedef struct fw_arguments {\n    FW_LAUNCH_ARGUMENTS\n");
-    for (int i = 0; i < in->operands.buffers.count; i++)
-        fw_append(in->out, "    fw_stored_%s *buffer%d;\n",
-                  dtype_name(fw_node_at(program->graph, in->operands.buffers.items[i])->dtype), i);
-    for (int i = 0; i < in->operands.draws.count; i++)
-        fw_append(in->out, "    fw_stream stream%d;\n", i);
-    fw_append(in->out, "} fw_arguments;\n#define FW_STREAMS(X)");
-    for (int i = 0; i < in->operands.draws.count; i++)
-        fw_append(in->out, " X(stream%d)", i);
-    fw_append(in->out, "\n");
-}
-
 static void emit_field(const emitter *in, const char *type, const char *name, int number,
                        bool per_element) {
     fw_append(in->out, "    FW_FIELD fw_%s %s%d[FW_TILE_%sS];\n", type, name, number,
@@ -124,9 +81,12 @@ static void emit_field(const emitter *in, const char *type, const char *name, in
 
 static void emit_tile(const emitter *in) {
     const fw_program *program = in->program;
-    fw_append(in->out, "\ntypedef struct fw_tile {\n");
+    fw_append(in->out, "\ntypedef struct {\n");
     for (int i = 0; i < program->values.count; i++) {
         const fw_value *value = fw_value_at(program, i);
+        if (value->kind == FW_VALUE_PIPE)
+            fw_append(in->out, "    FW_FIELD fw_%s piped[FW_TILE_ELEMENTS];\n",
+                      dtype_name(value->dtype));
         if (in->usage->values[i].kept || is_staged(in, value))
             emit_field(in, dtype_name(value->dtype), "v", i, value->per_element);
     }
@@ -140,7 +100,7 @@ static void emit_tile(const emitter *in) {
         emit_field(in, dtype_name(fw_value_at(program, store->value)->dtype), "out", i,
                    store->per_element);
     }
-    fw_append(in->out, "} fw_tile;\n#define FW_REDUCERS(X)");
+    fw_append(in->out, "} fw_tile%s;\n#define FW_REDUCERS(X)", in->options->level);
     for (int i = 0; i < in->usage->reducers.count; i++)
         fw_append(in->out, " X(%d, %d, fw_%s)", in->usage->reducers.items[i].phase, i,
                   in->usage->reducers.items[i].name);
@@ -158,9 +118,8 @@ static void list_access(const emitter *in, fw_text *list, int phase, const char 
                         int index) {
     fw_append(list, " X(%d, %s, %s, buffer%d, %d)", phase, field,
               dtype_name(fw_node_at(in->program->graph, node)->dtype),
-              fw_ints_find(&in->operands.buffers, node),
-              in->options->on_gpu &&
-                  fw_is_vector_access(in->program, &in->options->lanes, node, index));
+              fw_ints_find(&in->operands->buffers, node),
+              fw_is_vector_access(in->program, &in->options->vector, node, index));
 }
 
 static const char *spot_text(const emitter *in, const fw_value *draw) {
@@ -191,7 +150,7 @@ static const char *spot_text(const emitter *in, const fw_value *draw) {
 
 static const char *draw_text(const emitter *in, const fw_value *draw) {
     return fw_format(in->arena, "fw_%s_%s(a->stream%d, %s)", fw_ops[draw->op].name,
-                     dtype_name(draw->dtype), fw_ints_find(&in->operands.draws, draw->node),
+                     dtype_name(draw->dtype), fw_ints_find(&in->operands->draws, draw->node),
                      spot_text(in, draw));
 }
 
@@ -213,7 +172,7 @@ static void emit_staged(const emitter *in, bool per_element) {
                 list_access(in, &loads, phase, field, value->node, value->index);
             else
                 fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype,
-                          fw_ops[value->op].name, fw_ints_find(&in->operands.draws, value->node));
+                          fw_ops[value->op].name, fw_ints_find(&in->operands->draws, value->node));
         }
     }
     const char *level = level_names[per_element];
@@ -225,7 +184,7 @@ static void emit_stores(const emitter *in, bool per_element) {
     fw_text list = fw_text_new(in->arena);
     for (int i = 0; i < in->program->stores.count; i++) {
         const fw_store *store = &in->program->stores.items[i];
-        if (store->per_element != per_element)
+        if (store->per_element != per_element || store->node == FW_NEXT_LEVEL)
             continue;
         const char *field = fw_format(in->arena, "out%d", i);
         emit_function(in, "index", "offset", field, index_text(in, store->index));
@@ -259,8 +218,10 @@ static const char *value_text(const emitter *in, int number, int phase) {
                          fw_emit_size(in->arena, value->extent, "fw_index"));
     case FW_VALUE_LOAD:
         return fw_format(in->arena, "fw_widen_%s(a->buffer%d[%s])", dtype_name(value->dtype),
-                         fw_ints_find(&in->operands.buffers, value->node),
+                         fw_ints_find(&in->operands->buffers, value->node),
                          index_text(in, value->index));
+    case FW_VALUE_PIPE:
+        return fw_format(in->arena, "tile->piped[%s]", slot_names[value->per_element]);
     case FW_VALUE_DRAW:
         return draw_text(in, value);
     case FW_VALUE_REDUCE: {
@@ -312,17 +273,17 @@ static void emit_level(const emitter *in, bool per_element) {
     emit_staged(in, per_element);
     emit_stores(in, per_element);
     fw_append(in->out,
-              "FW_INLINE void fw_map_%s(int phase, const fw_arguments *a, fw_tile *tile, "
+              "FW_INLINE void fw_map_%s%s(int phase, const fw_arguments *a, fw_tile%s *tile, "
               "fw_place at) {\n",
-              per_element ? "element" : "row");
+              per_element ? "element" : "row", in->options->level, in->options->level);
     for (int phase = 0; phase < in->program->phase_count; phase++)
         emit_phase(in, phase, per_element);
     fw_append(in->out, "}\n\n");
 }
 
-fw_operands fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
-                          const fw_hook_options *options) {
-    emitter in = {source->arena, source, program, usage, options, {{0}, {0}}};
+void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
+                   const fw_operands *operands, const fw_hook_options *options) {
+    emitter in = {source->arena, source, program, usage, options, operands};
     fw_append(source, "#define FW_ROWS (%s)\n#define FW_COLUMNS (%s)\n#define FW_PHASES(X)",
               fw_emit_size(in.arena, program->indexes.rows, "fw_index"),
               fw_emit_size(in.arena, program->indexes.columns, "fw_index"));
@@ -330,10 +291,7 @@ fw_operands fw_emit_hooks(fw_text *source, const fw_program *program, const fw_u
         fw_append(source, " X(%d)", phase);
     fw_append(source, "\n#define FW_LAST_PHASE %d\n#define FW_SWEEPS %d\n",
               program->phase_count - 1, usage->sweep_count);
-    emit_types(&in);
-    emit_arguments(&in);
     emit_tile(&in);
     emit_level(&in, false);
     emit_level(&in, true);
-    return in.operands;
 }

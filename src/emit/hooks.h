@@ -1,24 +1,24 @@
-/* The generated part of a kernel: its arguments, its tile, and the hooks that a skeleton calls.
+/* The generated part of a kernel: its tile, and the hooks that a skeleton calls.
  * docs/architecture.md lists the names. */
 #ifndef FW_EMIT_HOOKS_H
 #define FW_EMIT_HOOKS_H
 
 #include "emit/expression.h"
+#include "emit/preamble.h"
 #include "emit/usage.h"
 
 typedef struct fw_hook_options {
     fw_lanes lanes;
-    bool on_gpu; /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
+    fw_lanes vector; /* what one access may move; a period of 0 for single elements */
+    bool on_gpu;     /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
     int64_t sibling_gap; /* if not 0, the row groups are this far apart, to share Philox blocks */
+    /* Empty, or the number of a chain's level: it ends the hooks' names, and they do their own
+     * loads. */
+    const char *level;
 } fw_hook_options;
 
-/* The nodes behind the kernel's arguments, in their order. */
-typedef struct fw_operands {
-    fw_ints buffers, draws;
-} fw_operands;
-
-fw_operands fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
-                          const fw_hook_options *options);
+void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
+                   const fw_operands *operands, const fw_hook_options *options);
 
 /* Whether an access of `node` at `index` can move all the lanes as one aligned vector. */
 bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index);

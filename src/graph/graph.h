@@ -19,6 +19,15 @@ typedef struct fw_shape {
     fw_size extents[FW_MAX_RANK];
 } fw_shape;
 
+/* A convolution or a pool has a batch axis, a channel axis and at most this many of space. */
+enum { FW_SPACE = 3, FW_MAX_WINDOW_RANK = FW_SPACE + 2, FW_MAX_WINDOW_NUMBER = (1 << 30) - 1 };
+
+/* Along one axis, output o reads o * stride - padding + k * dilation, for k below size. A
+ * transposed convolution swaps the parts of output and input. */
+typedef struct fw_window {
+    int32_t size, stride, padding, dilation;
+} fw_window;
+
 /* Fields that an op does not use are zero. There is no padding, since nodes intern as bytes. */
 typedef struct fw_attributes {
     fw_size strides[FW_MAX_RANK]; /* view, write */
@@ -27,12 +36,15 @@ typedef struct fw_attributes {
     union {
         int64_t integer;
         double real;
-    } value;           /* constant */
+    } value;           /* constant; an external node's number among its kind */
     int64_t axes;      /* reduction: one bit an axis of the operand */
     int64_t alignment; /* input: bytes */
     /* A draw's place in the Philox stream: `width` neighbours go to one of `threads` counters in
      * turn. */
     int64_t width, threads;
+    fw_window windows[FW_MAX_WINDOW_RANK]; /* convolution, pool: one an axis */
+    int32_t groups, transposed;            /* convolution */
+    int64_t allows_tf32;                   /* choice: the library may round its operands */
 } fw_attributes;
 
 typedef struct fw_node {
@@ -68,6 +80,14 @@ void fw_shape_strides(const fw_shape *shape, fw_size strides[FW_MAX_RANK]);
 fw_size fw_node_elements(const fw_graph *graph, int node);
 /* How many elements a reduction combines into each result. */
 fw_size fw_reduced_length(const fw_graph *graph, const fw_node *reduction);
+
+/* Whether a window takes each element of its axis as it is. */
+static inline bool fw_window_is_still(fw_window window) {
+    return window.size == 1 && window.stride == 1 && window.padding == 0;
+}
+static inline int64_t fw_window_span(fw_window window) {
+    return (int64_t)(window.size - 1) * window.dilation + 1;
+}
 
 /* Throws unless the node is well formed. Narrows graph->batches to where it is. */
 void fw_verify_node(fw_graph *graph, const fw_node *node);

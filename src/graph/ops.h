@@ -43,7 +43,8 @@ typedef enum fw_op_class {
     FW_CLASS_DRAW,
     FW_CLASS_POINTWISE,
     FW_CLASS_LIBRARY,
-    FW_CLASS_REDUCE
+    FW_CLASS_REDUCE,
+    FW_CLASS_WINDOW
 } fw_op_class;
 
 typedef enum fw_dtype_rule {
@@ -69,6 +70,9 @@ static inline bool fw_is_pointwise(fw_op op) {
 }
 static inline bool fw_is_reduce(fw_op op) {
     return fw_ops[op].class == FW_CLASS_REDUCE;
+}
+static inline bool fw_is_pool(fw_op op) {
+    return fw_ops[op].class == FW_CLASS_WINDOW && op != FW_CONVOLUTION;
 }
 static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;

@@ -14,6 +14,7 @@ typedef struct reader {
     int line;
     fw_ints numbers; /* the graph's number for each of the text's, as equal nodes merge */
     fw_ints operands;
+    int externals;
 } reader;
 
 static void skip_spaces(reader *in) {
@@ -109,6 +110,26 @@ static int64_t read_axes(reader *in) {
     return mask;
 }
 
+static void read_windows(reader *in, fw_node *node) {
+    const char *const keys[] = {"window=", "strides=", "padding=", "dilation="};
+    fw_size lists[FW_COUNT(keys)][FW_MAX_RANK];
+    for (int i = 0; i < FW_COUNT(keys); i++) {
+        read_one_an_axis(in, keys[i], node, lists[i]);
+        for (int axis = 0; axis < node->shape.rank; axis++)
+            if (lists[i][axis].per_batch || llabs(lists[i][axis].fixed) > FW_MAX_WINDOW_NUMBER)
+                fw_throw(FW_INVALID, "'%s' takes counts below 2^30", keys[i]);
+    }
+    for (int axis = 0; axis < node->shape.rank && axis < FW_MAX_WINDOW_RANK; axis++)
+        node->attributes.windows[axis] =
+            (fw_window){(int32_t)lists[0][axis].fixed, (int32_t)lists[1][axis].fixed,
+                        (int32_t)lists[2][axis].fixed, (int32_t)lists[3][axis].fixed};
+    if (node->op == FW_CONVOLUTION) {
+        expect(in, "groups=");
+        node->attributes.groups = (int32_t)read_integer(in, 1, FW_MAX_WINDOW_NUMBER);
+        node->attributes.transposed = accept_word(in, "transposed");
+    }
+}
+
 static void read_attributes(reader *in, fw_node *node) {
     fw_attributes *attributes = &node->attributes;
     if (node->op == FW_INPUT) {
@@ -132,6 +153,12 @@ static void read_attributes(reader *in, fw_node *node) {
         attributes->threads = read_keyed(in, "threads=");
     } else if (fw_is_reduce(node->op)) {
         attributes->axes = read_axes(in);
+    } else if (fw_ops[node->op].class == FW_CLASS_WINDOW) {
+        read_windows(in, node);
+    } else if (node->op == FW_CHOICE) {
+        attributes->allows_tf32 = accept_word(in, "tf32");
+    } else if (node->op == FW_EXTERNAL) {
+        attributes->value.integer = in->externals++;
     }
 }
 

@@ -127,6 +127,52 @@ static void verify_draw(const fw_node *node) {
     require(threads >= 1 && threads <= INT32_MAX, node, "threads is out of range");
 }
 
+static void verify_sliding(const fw_graph *graph, const fw_node *node) {
+    const fw_shape *whole = &operand(graph, node, 0)->shape;
+    require(node->shape.rank <= FW_MAX_WINDOW_RANK && whole->rank == node->shape.rank, node,
+            "the operand and the result have one rank, of 5 or less");
+    int sliding = 0;
+    for (int axis = 0; axis < whole->rank; axis++) {
+        fw_window window = node->attributes.windows[axis];
+        fw_size from = whole->extents[axis], to = node->shape.extents[axis];
+        require(window.size > 0 && window.stride > 0 && window.dilation > 0 && window.padding >= 0,
+                node,
+                "a window's size, stride and dilation are positive, its padding not negative");
+        require(!fw_size_is(from, 0) && !fw_size_is(to, 0), node, "an axis is empty");
+        bool is_channels = node->op == FW_CONVOLUTION && axis == 1;
+        if (fw_window_is_still(window) && (is_channels || fw_size_equal(from, to)))
+            continue;
+        require(++sliding <= FW_SPACE && (node->op != FW_CONVOLUTION || axis > 1), node,
+                "windows slide along at most three axes, all of space");
+        require(!from.per_batch && !to.per_batch, node, "a window cannot slide along the batch");
+        int64_t longest = FW_MAX_ELEMENTS / window.stride;
+        require(fw_window_span(window) <= FW_MAX_WINDOW_NUMBER && from.fixed <= longest &&
+                    to.fixed <= longest,
+                node, "a window reaches too far");
+    }
+}
+
+static void verify_convolution(const fw_graph *graph, const fw_node *node) {
+    const fw_node *input = operand(graph, node, 0), *weights = operand(graph, node, 1);
+    require(fw_dtypes[input->dtype].floating && weights->dtype == input->dtype &&
+                node->dtype == fw_dtypes[input->dtype].held_as,
+            node, "the operands have one floating dtype, which is the result's unless it is half");
+    require(node->shape.rank > 2 && weights->shape.rank == node->shape.rank, node,
+            "the operands have a batch, channels and one to three axes of space");
+    const fw_attributes *attributes = &node->attributes;
+    int64_t all = weights->shape.extents[0].fixed, share = weights->shape.extents[1].fixed;
+    const fw_node *of_all = attributes->transposed ? input : node;
+    const fw_node *of_shares = attributes->transposed ? node : input;
+    require(all % attributes->groups == 0 && fw_size_is(of_all->shape.extents[1], all) &&
+                share <= FW_MAX_WINDOW_NUMBER &&
+                fw_size_is(of_shares->shape.extents[1], share * attributes->groups),
+            node, "the channels do not match the weights and the groups");
+    for (int axis = 2; axis < node->shape.rank; axis++)
+        require(fw_size_is(weights->shape.extents[axis], attributes->windows[axis].size) &&
+                    !input->shape.extents[axis].per_batch,
+                node, "the window is not the weights', or space depends on the batch size");
+}
+
 void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
@@ -154,6 +200,11 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     case FW_VIEW:
         verify_window(graph, node, operand(graph, node, 0));
         return;
+    case FW_CHOICE:
+        for (int i = 0; i < node->operand_count; i++)
+            require(fw_shape_equal(&operand(graph, node, i)->shape, &node->shape), node,
+                    "the shapes disagree");
+        return;
     case FW_INSERT:
         verify_insert(graph, node);
         return;
@@ -164,6 +215,10 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         verify_draw(node);
     if (fw_is_reduce(node->op))
         verify_reduction(graph, node);
+    if (fw_ops[node->op].class == FW_CLASS_WINDOW)
+        verify_sliding(graph, node);
+    if (node->op == FW_CONVOLUTION)
+        verify_convolution(graph, node);
     if (fw_is_pointwise(node->op) || node->op == FW_COPY)
         for (int i = 0; i < node->operand_count; i++) {
             const fw_shape *shape = &operand(graph, node, i)->shape;

@@ -19,6 +19,22 @@ static void write_sizes(fw_text *text, const char *prefix, const fw_size *sizes,
     fw_append(text, "]");
 }
 
+static void write_windows(fw_text *text, const fw_node *node) {
+    const char *const keys[] = {" window=", " strides=", " padding=", " dilation="};
+    for (int i = 0; i < FW_COUNT(keys); i++) {
+        fw_size list[FW_MAX_WINDOW_RANK];
+        for (int axis = 0; axis < node->shape.rank; axis++) {
+            fw_window window = node->attributes.windows[axis];
+            const int32_t fields[] = {window.size, window.stride, window.padding, window.dilation};
+            list[axis] = fw_fixed(fields[i]);
+        }
+        write_sizes(text, keys[i], list, node->shape.rank);
+    }
+    if (node->op == FW_CONVOLUTION)
+        fw_append(text, " groups=%d%s", node->attributes.groups,
+                  node->attributes.transposed ? " transposed" : "");
+}
+
 static void write_attributes(fw_text *text, const fw_node *node) {
     const fw_attributes *attributes = &node->attributes;
     if (node->op == FW_INPUT) {
@@ -46,6 +62,10 @@ static void write_attributes(fw_text *text, const fw_node *node) {
             if (attributes->axes >> axis & 1)
                 axes[count++] = fw_fixed(axis);
         write_sizes(text, " axes=", axes, count);
+    } else if (fw_ops[node->op].class == FW_CLASS_WINDOW) {
+        write_windows(text, node);
+    } else if (attributes->allows_tf32) {
+        fw_append(text, " tf32");
     }
 }
 

@@ -13,6 +13,7 @@ typedef struct lowerer {
     const fw_lowering *options;
     const fw_graph *graph;
     const fw_node *anchor;
+    const fw_level *level;
     fw_program *program;
     fw_indexes *indexes;
     fw_table interned, lowered;
@@ -47,13 +48,42 @@ static int add_indexed(lowerer *in, fw_value value, int index) {
     return add_value(in, value);
 }
 
+static bool is_applied(const fw_value *value, fw_op op) {
+    return value->kind == FW_VALUE_APPLY && value->op == op;
+}
+
+static bool is_rounded(const fw_program *program, int number) {
+    const fw_value *value = fw_value_at(program, number);
+    if (is_applied(value, FW_NEG))
+        return is_rounded(program, value->operands[0]);
+    return value->kind == FW_VALUE_PIPE || is_applied(value, FW_ADD) || is_applied(value, FW_SUB) ||
+           is_applied(value, FW_MUL);
+}
+
+/* A chain is bound by arithmetic. There, the exponential of a value that is rounded already may
+ * round it once more, and dividing by 1 + such an exponential may multiply by its reciprocal. */
+static bool may_be_quick(const lowerer *in, fw_op op, fw_dtype dtype, int a, int b) {
+    if (!in->level || dtype != FW_F32 || (op != FW_EXP && op != FW_DIV))
+        return false;
+    if (op == FW_EXP)
+        return is_rounded(in->program, a);
+    const fw_value *sum = fw_value_at(in->program, b);
+    if (!is_applied(sum, FW_ADD))
+        return false;
+    const fw_value *power = fw_value_at(in->program, sum->operands[0]);
+    const fw_value *one = fw_value_at(in->program, sum->operands[1]);
+    return is_applied(power, FW_EXP) && power->is_quick && one->kind == FW_VALUE_CONSTANT &&
+           one->constant.real == 1;
+}
+
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
     fw_value_kind kind = fw_is_reduce(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY;
     return add_value(in, (fw_value){.kind = kind,
                                     .op = op,
                                     .dtype = dtype,
                                     .operand_count = fw_ops[op].arity,
-                                    .operands = {a, b, c}});
+                                    .operands = {a, b, c},
+                                    .is_quick = may_be_quick(in, op, dtype, a, b)});
 }
 
 static int real(lowerer *in, fw_dtype dtype, double value) {
@@ -70,12 +100,16 @@ static void depend_on(lowerer *in, int node) {
     in->program->latest_step = (int)fw_max(in->program->latest_step, step);
 }
 
-static int load(lowerer *in, int node, int flat) {
+static void note_load(lowerer *in, int node) {
     fw_ints_include(in->arena, &in->program->loaded, node);
     if (in->options->step_of[node] < in->options->step)
         depend_on(in, node);
     else
         fw_ints_include(in->arena, &in->program->wanted, node);
+}
+
+static int load(lowerer *in, int node, int flat) {
+    note_load(in, node);
     fw_dtype dtype = fw_node_at(in->graph, node)->dtype;
     return add_indexed(in, (fw_value){.kind = FW_VALUE_LOAD, .dtype = dtype, .node = node}, flat);
 }
@@ -159,6 +193,8 @@ static int lower_pointwise(lowerer *in, const fw_node *node, int flat) {
 
 static int compute(lowerer *in, int number, int flat) {
     const fw_node *node = fw_node_at(in->graph, number);
+    if (in->level && number == fw_level_source(in->level))
+        return add_indexed(in, (fw_value){.kind = FW_VALUE_PIPE, .dtype = node->dtype}, flat);
     switch (node->op) {
     case FW_CONSTANT:
         return add_value(in, (fw_value){.kind = FW_VALUE_CONSTANT,
@@ -190,7 +226,10 @@ static int compute(lowerer *in, int number, int flat) {
 static bool must_load(const lowerer *in, int number, int flat) {
     const fw_lowering *options = in->options;
     const fw_node *node = fw_node_at(in->graph, number);
-    if (options->step_of[number] < options->step || node->op == FW_RESULT)
+    if (in->level && fw_find_ordered(&in->level->nodes, number))
+        return false;
+    if (options->step_of[number] < options->step || node->op == FW_RESULT ||
+        fw_ops[node->op].class == FW_CLASS_WINDOW)
         return true;
     if (fw_is_reduce(node->op)) {
         if (!in->anchor || fw_index_at(in->indexes, flat)->uses_column ||
@@ -251,30 +290,63 @@ bool fw_fits_anchor(const fw_graph *graph, int anchor, int node) {
            fw_size_equal(elements, fw_node_elements(graph, fw_node_at(graph, anchor)->operands[0]));
 }
 
+static lowerer start(fw_arena *arena, const fw_lowering *lowering, fw_indexes indexes) {
+    fw_program *program = FW_NEW(arena, fw_program, 1);
+    program->graph = lowering->graph;
+    program->phase_count = 1;
+    program->latest_step = FW_BEFORE_ALL_STEPS;
+    program->indexes = indexes;
+    return (lowerer){.arena = arena,
+                     .options = lowering,
+                     .graph = lowering->graph,
+                     .program = program,
+                     .indexes = &program->indexes,
+                     .interned.arena = arena,
+                     .lowered.arena = arena};
+}
+
 fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region) {
     const fw_graph *graph = lowering->graph;
     const fw_node *anchor =
         region->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, region->anchor);
-    fw_program *program = FW_NEW(arena, fw_program, 1);
-    program->graph = graph;
-    program->phase_count = 1;
-    program->latest_step = FW_BEFORE_ALL_STEPS;
-    program->indexes = (fw_indexes){
+    fw_indexes indexes = {
         .arena = arena,
         .batches = lowering->batches,
         .rows = fw_node_elements(graph, anchor ? region->anchor : region->members.items[0]),
         .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
         .interned.arena = arena,
     };
-    lowerer in = {.arena = arena,
-                  .options = lowering,
-                  .graph = graph,
-                  .anchor = anchor,
-                  .program = program,
-                  .indexes = &program->indexes,
-                  .interned.arena = arena,
-                  .lowered.arena = arena};
+    lowerer in = start(arena, lowering, indexes);
+    in.anchor = anchor;
     for (int i = 0; i < region->members.count; i++)
         lower_member(&in, region->members.items[i]);
-    return program;
+    return in.program;
+}
+
+static void lower_result(lowerer *in, const fw_ordered *result, int destination) {
+    int index = fw_level_index(in->indexes, in->level, result->order);
+    fw_store store = {destination, index, lower_node(in, result->node, index),
+                      result->order != FW_POSITIONS_ONLY};
+    FW_PUSH(in->arena, in->program->stores, store);
+}
+
+fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_chain *chain,
+                           int number) {
+    const fw_level *level = &chain->levels[number];
+    fw_lowering on_chip = *lowering;
+    on_chip.two_pass = true;
+    lowerer in = start(arena, &on_chip, fw_level_indexes(arena, level, lowering->batches));
+    in.level = level;
+    if (number == 0) {
+        note_load(&in, chain->input.node);
+        note_load(&in, chain->weights.node);
+    }
+    if (level == fw_last_level(chain)) {
+        for (int i = 0; i < level->results.count; i++)
+            lower_result(&in, &level->results.items[i], level->results.items[i].node);
+    } else {
+        int pooled = fw_node_at(in.graph, fw_level_source(level + 1))->operands[0];
+        lower_result(&in, fw_find_ordered(&level->nodes, pooled), FW_NEXT_LEVEL);
+    }
+    return in.program;
 }

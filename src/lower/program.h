@@ -7,13 +7,14 @@
 
 #include <limits.h>
 
-#include "lower/index.h"
+#include "lower/chain.h"
 
-enum { FW_NO_ANCHOR = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
+enum { FW_NO_ANCHOR = -1, FW_NEXT_LEVEL = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
 
 typedef struct fw_region {
     int anchor;      /* the reduction whose operand gives the domain */
     fw_ints members; /* the nodes that the region stores: each one value a row, or one an element */
+    const fw_chain *chain; /* if set, the members are the results of its last level */
 } fw_region;
 
 typedef enum fw_value_kind {
@@ -21,6 +22,7 @@ typedef enum fw_value_kind {
     FW_VALUE_INDEX,  /* `index` as a number */
     FW_VALUE_INSIDE, /* whether `index` lies in [0, extent) */
     FW_VALUE_LOAD,   /* of `node` at `index` */
+    FW_VALUE_PIPE,   /* the convolution or the pool that a level of a chain starts at */
     FW_VALUE_DRAW,   /* of `node` at `index` */
     FW_VALUE_APPLY,
     FW_VALUE_REDUCE
@@ -38,11 +40,13 @@ typedef struct fw_value {
         int64_t integer;
         double real;
     } constant;
-    int64_t per_element; /* wide, so that the struct has no padding and interns as bytes */
+    /* Wide, so that the struct has no padding and interns as bytes. */
+    int32_t per_element;
+    int32_t is_quick; /* an approximation will do: see docs/numbers.md */
 } fw_value;
 
 typedef struct fw_store {
-    int node, index, value;
+    int node, index, value; /* the node is FW_NEXT_LEVEL if no memory is meant */
     bool per_element;
 } fw_store;
 
@@ -73,6 +77,10 @@ typedef struct fw_lowering {
 } fw_lowering;
 
 fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region);
+
+/* One level of a chain. */
+fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_chain *chain,
+                           int number);
 
 /* Whether `node` has one element for each row, or for each element, of the anchor's domain. */
 bool fw_fits_anchor(const fw_graph *graph, int anchor, int node);

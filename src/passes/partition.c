@@ -23,9 +23,11 @@ enum {
 
 typedef struct node_facts {
     bool cut;
-    int computed_in; /* the first step that computes it */
-    int reads;       /* how many tensors of its size computing it reads */
-    int write_count; /* an input's */
+    bool chained;          /* a chain computes it */
+    const fw_chain *chain; /* that stores it */
+    int computed_in;       /* the first step that computes it */
+    int reads;             /* how many tensors of its size computing it reads */
+    int write_count;       /* an input's */
 } node_facts;
 
 typedef struct partitioner {
@@ -44,6 +46,11 @@ static bool is_cut(void *state, int node, int step) {
 
 static bool prefers_memory(void *state, int node, int step);
 
+static fw_lowering lowering_at(partitioner *in, int step, bool (*policy)(void *, int, int)) {
+    return (fw_lowering){in->graph, in->schedule.batches, in->schedule.step_of, step, policy, in,
+                         false};
+}
+
 static const fw_program *lower_at(partitioner *in, fw_arena *arena, const fw_region *region,
                                   int step, bool (*policy)(void *, int, int)) {
     /* The newest member is computed here, whatever the policy says of it. */
@@ -51,8 +58,7 @@ static const fw_program *lower_at(partitioner *in, fw_arena *arena, const fw_reg
     int stored_in = in->schedule.step_of[newest];
     in->schedule.step_of[newest] = step;
     fw_arena_clear(arena);
-    fw_lowering lowering = {in->graph, in->schedule.batches, in->schedule.step_of, step, policy, in,
-                            false};
+    fw_lowering lowering = lowering_at(in, step, policy);
     const fw_program *program = fw_lower(arena, &lowering, region);
     in->schedule.step_of[newest] = stored_in;
     return program;
@@ -60,7 +66,7 @@ static const fw_program *lower_at(partitioner *in, fw_arena *arena, const fw_reg
 
 /* Lowers one node alone, with its reductions as loads. */
 static const fw_program *probe(partitioner *in, int node) {
-    fw_region alone = {FW_NO_ANCHOR, {&node, 1, 1}};
+    fw_region alone = {FW_NO_ANCHOR, {&node, 1, 1}, NULL};
     return lower_at(in, in->probes, &alone, in->schedule.steps.count, is_cut);
 }
 
@@ -98,7 +104,8 @@ static void cut_if_costly_to_broadcast(partitioner *in, const fw_node *view) {
     int operand = view->operands[0];
     int64_t batch = in->schedule.batches.low;
     int64_t elements = fw_size_at(fw_shape_elements(&view->shape), batch);
-    if (elements < ELEMENTS_WORTH_STORING || !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
+    if (elements < ELEMENTS_WORTH_STORING || in->facts[operand].chained ||
+        !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
         fw_size_at(fw_node_elements(in->graph, operand), batch) >
             elements / BROADCAST_WORTH_STORING)
         return;
@@ -120,6 +127,7 @@ static void cut_large_expressions(partitioner *in) {
         const fw_node *node = fw_node_at(in->graph, number);
         sizes[number] = 1;
         if (fw_ops[node->op].class == FW_CLASS_HOST || fw_is_reduce(node->op) ||
+            fw_ops[node->op].class == FW_CLASS_WINDOW || in->facts[number].chained ||
             node->op == FW_WRITE || is_empty(in, number))
             continue;
         for (int i = 0; i < node->operand_count; i++)
@@ -166,7 +174,7 @@ static void commit(partitioner *in, int step, fw_region region, const fw_program
 }
 
 static bool may_join(const partitioner *in, const fw_step *step, int node, int anchor) {
-    if (step->kind != FW_STEP_KERNEL)
+    if (step->kind != FW_STEP_KERNEL || step->region.chain)
         return false;
     const fw_graph *graph = in->graph;
     int first = step->region.members.items[0];
@@ -198,6 +206,36 @@ static int add_step(partitioner *in, fw_step step) {
 
 static int descending(const void *a, const void *b) {
     return *(const int *)b - *(const int *)a;
+}
+
+/* What the levels of a chain load or, with a policy, want. */
+static fw_ints reads_of_chain(partitioner *in, const fw_chain *chain, int step,
+                              bool (*policy)(void *, int, int)) {
+    fw_lowering lowering = lowering_at(in, step, policy);
+    fw_ints reads = {0};
+    for (int level = 0; level < chain->level_count; level++) {
+        fw_arena_clear(in->trials);
+        const fw_program *program = fw_lower_level(in->trials, &lowering, chain, level);
+        const fw_ints *nodes = policy ? &program->wanted : &program->loaded;
+        for (int i = 0; i < nodes->count; i++)
+            fw_ints_include(in->arena, &reads, nodes->items[i]);
+    }
+    return reads;
+}
+
+static void try_to_place_chain(partitioner *in, const fw_chain *chain, fw_ints *pending) {
+    fw_ints wanted = reads_of_chain(in, chain, in->schedule.steps.count, prefers_memory);
+    for (int i = 0; i < wanted.count; i++)
+        FW_PUSH(in->arena, *pending, wanted.items[i]);
+    if (wanted.count)
+        return;
+    fw_step step = {.kind = FW_STEP_KERNEL, .region = {.anchor = FW_NO_ANCHOR, .chain = chain}};
+    const fw_ordered_list *results = &fw_last_level(chain)->results;
+    for (int i = 0; i < results->count; i++) {
+        FW_PUSH(in->arena, step.region.members, results->items[i].node);
+        in->schedule.step_of[results->items[i].node] = in->schedule.steps.count;
+    }
+    add_step(in, step);
 }
 
 /* Places the node, or else adds to `pending` what must be placed before it. */
@@ -235,6 +273,8 @@ static void place(partitioner *in, int root) {
         int node = pending.items[pending.count - 1];
         if (in->schedule.step_of[node] != FW_NO_STEP || is_empty(in, node))
             pending.count--;
+        else if (in->facts[node].chain)
+            try_to_place_chain(in, in->facts[node].chain, &pending);
         else
             try_to_place(in, node, &pending);
     }
@@ -264,7 +304,7 @@ static void place_writes(partitioner *in, const fw_ints *writes) {
     /* Whatever any write loads is computed before the first of them changes an input. */
     for (int i = 0; i < writes->count; i++)
         for (bool ready = false; !ready;) {
-            fw_region alone = {FW_NO_ANCHOR, {&writes->items[i], 1, 1}};
+            fw_region alone = {FW_NO_ANCHOR, {&writes->items[i], 1, 1}, NULL};
             const fw_program *program =
                 lower_at(in, in->trials, &alone, in->schedule.steps.count, prefers_memory);
             ready = !program->wanted.count;
@@ -294,6 +334,13 @@ static void finish_kernels(partitioner *in, bool *needed) {
     for (int number = in->schedule.steps.count - 1; number >= 0; number--) {
         fw_step *step = &in->schedule.steps.items[number];
         fw_ints *members = &step->region.members;
+        if (step->region.chain) {
+            step->writes = *members;
+            step->reads = reads_of_chain(in, step->region.chain, number, NULL);
+            for (int i = 0; i < step->reads.count; i++)
+                needed[step->reads.items[i]] = true;
+            continue;
+        }
         int kept = 0;
         for (int i = 0; i < members->count; i++)
             if (needed[members->items[i]])
@@ -311,8 +358,21 @@ static void finish_kernels(partitioner *in, bool *needed) {
     }
 }
 
-fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_graph *graph,
+/* Other kernels load a chain's results, and need none of its other nodes but for views of those. */
+static void note_chain(partitioner *in, const fw_chain *chain) {
+    for (const fw_level *level = chain->levels; level <= fw_last_level(chain); level++)
+        for (int i = 0; i < level->nodes.count; i++)
+            in->facts[level->nodes.items[i].node].chained = true;
+    const fw_ordered_list *results = &fw_last_level(chain)->results;
+    for (int i = 0; i < results->count; i++) {
+        in->facts[results->items[i].node].cut = true;
+        in->facts[results->items[i].node].chain = chain;
+    }
+}
+
+fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_chained *chained,
                          fw_batches batches, fw_accepts accepts) {
+    const fw_graph *graph = chained->graph;
     int count = graph->nodes.count;
     partitioner in = {arena,
                       &scratch[0],
@@ -338,6 +398,8 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_graph *g
     }
     for (int i = 0; i < graph->outputs.count; i++)
         needed[graph->outputs.items[i]] = true;
+    for (int i = 0; i < chained->chains.count; i++)
+        note_chain(&in, &chained->chains.items[i].chain);
     cut_large_expressions(&in);
     for (int number = 0; number < count; number++) {
         fw_op op = fw_node_at(graph, number)->op;

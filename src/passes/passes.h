@@ -3,10 +3,11 @@
 #define FW_PASSES_PASSES_H
 
 #include "lower/program.h"
+#include "passes/chains.h"
 
 /* Rewrites local patterns, and gives every output a buffer of its own. Inputs, outputs, external
- * nodes and their results keep their order. */
-fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph);
+ * nodes and their results keep their order. `followed` is as for fw_rebuild. */
+fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed);
 
 typedef enum fw_step_kind { FW_STEP_KERNEL, FW_STEP_EXTERNAL, FW_STEP_SEED } fw_step_kind;
 
@@ -28,7 +29,7 @@ typedef struct fw_schedule {
 typedef bool (*fw_accepts)(const fw_program *program);
 
 /* Decides which nodes go to memory, and groups them into kernels. Trials live in `scratch`. */
-fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_graph *graph,
+fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_chained *chained,
                          fw_batches batches, fw_accepts accepts);
 
 typedef enum fw_buffer_kind {

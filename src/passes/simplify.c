@@ -1,26 +1,8 @@
 #include <math.h>
 
+#include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/passes.h"
-
-static int add_like(fw_graph *graph, const fw_node *model, fw_op op, int a, int b) {
-    const int operands[] = {a, b};
-    return fw_graph_add(graph, (fw_node){.op = op,
-                                         .dtype = model->dtype,
-                                         .shape = model->shape,
-                                         .operand_count = fw_ops[op].arity,
-                                         .origin = model->origin,
-                                         .operands = operands});
-}
-
-static int add_constant(fw_graph *graph, const fw_node *model, double value) {
-    fw_node constant = {.op = FW_CONSTANT, .dtype = model->dtype, .origin = model->origin};
-    if (fw_dtypes[model->dtype].floating)
-        constant.attributes.value.real = value;
-    else
-        constant.attributes.value.integer = (int64_t)value;
-    return fw_graph_add(graph, constant);
-}
 
 static int skip_reshapes(const fw_graph *graph, int node) {
     while (fw_is_reshape(graph, fw_node_at(graph, node)))
@@ -37,13 +19,14 @@ static int expand_power(fw_graph *graph, const fw_node *node) {
         return -1;
     double power = exponent->attributes.value.real, size = fabs(power);
     if (size == 0.5)
-        return add_like(graph, node, power > 0 ? FW_SQRT : FW_RSQRT, base, 0);
+        return fw_add_like(graph, node, power > 0 ? FW_SQRT : FW_RSQRT, base, 0);
     if (size != 1 && size != 2 && power != 3 && power != 4)
         return -1;
-    int result = size == 1 ? base : add_like(graph, node, FW_MUL, base, base);
+    int result = size == 1 ? base : fw_add_like(graph, node, FW_MUL, base, base);
     if (power > 2)
-        result = add_like(graph, node, FW_MUL, result, power == 3 ? base : result);
-    return power > 0 ? result : add_like(graph, node, FW_DIV, add_constant(graph, node, 1), result);
+        result = fw_add_like(graph, node, FW_MUL, result, power == 3 ? base : result);
+    return power > 0 ? result
+                     : fw_add_like(graph, node, FW_DIV, fw_add_constant(graph, node, 1), result);
 }
 
 static double result_of_nothing(fw_op op) {
@@ -60,7 +43,38 @@ static double result_of_nothing(fw_op op) {
     }
 }
 
-static int rewrite(fw_graph *graph, const fw_node *node, int *operands) {
+static bool is_convolution_or_its_view(const fw_graph *graph, int number) {
+    const fw_node *node = fw_node_at(graph, number);
+    return (node->op == FW_VIEW ? fw_node_at(graph, node->operands[0]) : node)->op ==
+           FW_CONVOLUTION;
+}
+
+/* Rounding keeps order, so a convolution's bias may as well be added to each window's largest value
+ * alone. Returns -1 if this is not that. */
+static int pool_before_bias(fw_graph *graph, const fw_node *pool) {
+    const fw_node *sum = fw_node_at(graph, pool->operands[0]);
+    if (sum->op != FW_ADD || !is_convolution_or_its_view(graph, sum->operands[0]))
+        return -1;
+    fw_node bias = *fw_node_at(graph, sum->operands[1]), bare = *pool;
+    if (bias.op != FW_VIEW || !fw_shape_equal(&bias.shape, &sum->shape))
+        return -1;
+    for (int axis = 0; axis < pool->shape.rank; axis++) {
+        fw_window window = pool->attributes.windows[axis];
+        bool kept = fw_window_is_still(window) &&
+                    fw_size_equal(pool->shape.extents[axis], sum->shape.extents[axis]);
+        /* A dilated window may hold nothing but padding. */
+        if (!kept && (!fw_size_is(bias.attributes.strides[axis], 0) || window.dilation > 1))
+            return -1;
+    }
+    bare.operands = sum->operands;
+    bias.shape = pool->shape;
+    int pooled = fw_graph_add(graph, bare);
+    return fw_add_like(graph, pool, FW_ADD, pooled, fw_graph_add(graph, bias));
+}
+
+static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
+    (void)state;
+    (void)number;
     if (node->op == FW_VIEW || node->op == FW_EXTERNAL)
         for (int i = 0; i < node->operand_count; i++)
             operands[i] = skip_reshapes(graph, operands[i]);
@@ -71,34 +85,33 @@ static int rewrite(fw_graph *graph, const fw_node *node, int *operands) {
     }
     /* An input may change before it is read, so the partitioner needs a node that it can store. */
     if (node->op == FW_WRITE && fw_node_at(graph, operands[1])->op == FW_INPUT)
-        operands[1] = add_like(graph, node, FW_COPY, operands[1], 0);
+        operands[1] = fw_add_like(graph, node, FW_COPY, operands[1], 0);
     if (node->op == FW_INSERT && fw_size_is(fw_node_elements(graph, operands[1]), 0))
         return operands[0];
     if (fw_is_reduce(node->op) && fw_size_is(fw_reduced_length(graph, node), 0))
-        return add_like(graph, node, FW_VIEW,
-                        add_constant(graph, node, result_of_nothing(node->op)), 0);
-    int expanded = node->op == FW_POW ? expand_power(graph, node) : -1;
-    return expanded >= 0 ? expanded : fw_graph_add(graph, *node);
+        return fw_add_like(graph, node, FW_VIEW,
+                           fw_add_constant(graph, node, result_of_nothing(node->op)), 0);
+    int better = node->op == FW_POW        ? expand_power(graph, node)
+                 : node->op == FW_MAX_POOL ? pool_before_bias(graph, node)
+                                           : -1;
+    return better >= 0 ? better : fw_graph_add(graph, *node);
 }
 
-fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph) {
-    fw_graph *simpler = fw_graph_new(arena);
-    int *renamed = FW_NEW(arena, int, graph->nodes.count);
-    for (int number = 0; number < graph->nodes.count; number++) {
-        fw_node node = *fw_node_at(graph, number);
-        int *operands = FW_NEW(arena, int, node.operand_count);
-        for (int i = 0; i < node.operand_count; i++)
-            operands[i] = renamed[node.operands[i]];
-        node.operands = operands;
-        renamed[number] = rewrite(simpler, &node, operands);
-    }
-    for (int i = 0; i < graph->outputs.count; i++) {
-        int output = skip_reshapes(simpler, renamed[graph->outputs.items[i]]);
+static void separate_outputs(fw_graph *simpler, const fw_graph *graph) {
+    fw_ints taken = {0};
+    for (int i = 0; i < simpler->outputs.count; i++) {
+        int output = skip_reshapes(simpler, simpler->outputs.items[i]);
         fw_node node = *fw_node_at(simpler, output);
         node.origin = fw_node_at(graph, graph->outputs.items[i])->origin;
-        if (node.op == FW_INPUT || fw_ints_find(&simpler->outputs, output) >= 0)
-            output = add_like(simpler, &node, FW_COPY, output, 0);
-        fw_graph_add_output(simpler, output);
+        if (node.op == FW_INPUT || fw_ints_find(&taken, output) >= 0)
+            output = fw_add_like(simpler, &node, FW_COPY, output, 0);
+        FW_PUSH(simpler->arena, taken, output);
     }
+    simpler->outputs = taken;
+}
+
+fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed) {
+    fw_graph *simpler = fw_rebuild(arena, graph, rewrite, NULL, followed);
+    separate_outputs(simpler, graph);
     return simpler;
 }

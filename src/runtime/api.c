@@ -46,7 +46,9 @@ fw_status fw_plan_compile(const fw_graph *graph, int device_type, int device_id,
         if (fw_ops[fw_node_at(graph, i)->op].class == FW_CLASS_HOST)
             return fw_fail(FW_INVALID, "node %%%d (%s) needs the Python host", i,
                            fw_ops[fw_node_at(graph, i)->op].name);
-    return fw_plan_create(graph, &(fw_plan_options){device_type, device_id, batch, NULL}, plan);
+    return fw_plan_create(
+        graph, &(fw_plan_options){.device_type = device_type, .device = device_id, .batch = batch},
+        plan);
 }
 
 size_t fw_plan_workspace_size(const fw_plan *plan, int64_t batch) {

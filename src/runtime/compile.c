@@ -66,8 +66,11 @@ static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
                             .batches = schedule->batches,
                             .step_of = schedule->step_of,
                             .step = number};
-    fw_kernel kernel = fw_map_reduce_build(in->scratch, &plan->target, lowering,
-                                           &schedule->steps.items[number].region, &plan->alignment);
+    const fw_region *region = &schedule->steps.items[number].region;
+    fw_kernel kernel = region->chain ? fw_convolution_build(in->scratch, &plan->target, lowering,
+                                                            region->chain, &plan->alignment)
+                                     : fw_map_reduce_build(in->scratch, &plan->target, lowering,
+                                                           region, &plan->alignment);
     if (kernel.operands.buffers.count + 3 * kernel.operands.draws.count > FW_MAX_ARGUMENTS - 8)
         fw_throw(FW_INVALID, "a kernel would take too many arguments");
     step->buffers = buffers_of(plan, &kernel.operands.buffers);
@@ -87,10 +90,9 @@ static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
     step->kernel = kernel;
 }
 
-static void add_steps(compilation *in, const fw_schedule *schedule) {
+static void add_steps(compilation *in, const fw_schedule *schedule, const char **reasons) {
     fw_plan *plan = in->plan;
     const fw_graph *graph = schedule->graph;
-    int externals = 0;
     for (int number = 0; number < schedule->steps.count; number++)
         FW_PUSH(&plan->arena, plan->steps,
                 ((fw_plan_step){.kind = schedule->steps.items[number].kind}));
@@ -112,7 +114,8 @@ static void add_steps(compilation *in, const fw_schedule *schedule) {
         const fw_step *scheduled = &schedule->steps.items[number];
         fw_plan_step *step = &plan->steps.items[number];
         if (step->kind == FW_STEP_EXTERNAL) {
-            step->external = externals++;
+            step->external = (int)fw_node_at(graph, scheduled->node)->attributes.value.integer;
+            step->reason = reasons[step->external];
             step->buffers = buffers_of(plan, &scheduled->reads);
             step->results = buffers_of(plan, &scheduled->writes);
         } else if (scheduled->region.members.count) {
@@ -202,13 +205,15 @@ static void compile(void *state) {
     plan->batches = batches_around(in->graph, options->batch);
     plan->alignment.aligned = options->batch % FW_BATCH_MULTIPLE == 0;
 
-    const fw_graph *graph = fw_simplify(&in->arena, in->graph);
+    fw_chain_rules rules = fw_convolution_rules(&plan->target, options->preference);
+    fw_chained chained = fw_make_chains(&in->arena, in->scratch, in->graph, plan->batches, &rules);
+    const fw_graph *graph = chained.graph;
     fw_schedule schedule =
-        fw_partition(&in->arena, in->scratch, graph, plan->batches, fw_map_reduce_accepts);
+        fw_partition(&in->arena, in->scratch, &chained, plan->batches, fw_map_reduce_accepts);
     plan->memory = fw_plan_memory(&plan->arena, &schedule);
     plan->input_count = graph->inputs.count;
     plan->outputs = buffers_of(plan, &graph->outputs);
-    add_steps(in, &schedule);
+    add_steps(in, &schedule, chained.reasons);
     build_kernels(in);
 }
 

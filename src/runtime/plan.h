@@ -10,11 +10,12 @@ enum { FW_MAX_ARGUMENTS = 500 };
 
 typedef struct fw_plan_step {
     fw_step_kind kind;
-    fw_ints buffers; /* a kernel's arguments, or an external step's operands */
-    fw_ints results; /* an external step's */
-    fw_ints draws;   /* that a kernel uses, or that a seed step seeds */
-    fw_ints expired; /* the host's buffers that no later step uses */
-    int external;    /* the number of an external step among its kind */
+    fw_ints buffers;    /* a kernel's arguments, or an external step's operands */
+    fw_ints results;    /* an external step's */
+    fw_ints draws;      /* that a kernel uses, or that a seed step seeds */
+    fw_ints expired;    /* the host's buffers that no later step uses */
+    int external;       /* the number of an external node among its kind */
+    const char *reason; /* why it was chosen over a kernel, if there was a choice */
 
     fw_kernel kernel;
     fw_ints origins;
@@ -48,6 +49,7 @@ typedef struct fw_plan_options {
     int64_t batch;
     /* If set, the plan is for inspection: compiled for this target, and not loaded. */
     const fw_target *inspected;
+    fw_preference preference;
 } fw_plan_options;
 
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan);

@@ -1,9 +1,6 @@
 /* The map-and-reduce skeleton: pointwise chains, and reductions over one set of axes. */
 #include "skeletons/map_reduce.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 #include "base/integer.h"
 
 enum {
@@ -14,18 +11,8 @@ enum {
     MAX_REDUCTIONS = 16,
     /* The size of the largest state, as in kernels/common/place.h. */
     STATE_BYTES = 24,
-    OPS_IN_A_NAME = 3,
-    /* Costs on a CPU. */
-    CALL_COST = 10,
-    DRAW_COST = 25
+    OPS_IN_A_NAME = 3
 };
-
-/* Indexes below this fit 32 bits, with room for a block's overhang. */
-static const int64_t narrow_reach = INT32_MAX;
-
-void fw_define(fw_text *source, const char *name, int64_t value) {
-    fw_append(source, "#define FW_%s %" PRId64 "\n", name, value);
-}
 
 bool fw_map_reduce_accepts(const fw_program *program) {
     int reductions = 0;
@@ -99,12 +86,8 @@ static fw_survey survey_region(fw_arena *arena, const fw_program *streamed, cons
 
 static int64_t element_cost(const fw_program *program) {
     int64_t cost = program->stores.count;
-    for (int i = 0; i < program->values.count; i++) {
-        const fw_value *value = fw_value_at(program, i);
-        bool calls = fw_ops[value->op].class == FW_CLASS_LIBRARY || value->op == FW_EXP ||
-                     value->op == FW_LOG || value->op == FW_LOGSUMEXP || value->op == FW_SUM_EXP;
-        cost += value->kind == FW_VALUE_DRAW ? DRAW_COST : calls ? CALL_COST : 1;
-    }
+    for (int i = 0; i < program->values.count; i++)
+        cost += fw_op_cost(fw_value_at(program, i)->op);
     return cost;
 }
 
@@ -144,24 +127,25 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
     const fw_program *kept = fw_lower(arena, &lowering, region);
     fw_survey survey = survey_region(arena, streamed, kept, alignment);
 
-    const char *name = name_kernel(arena, streamed), *platform = target->is_gpu ? "cuda" : "cpu";
-    const char *suffix = target->is_gpu ? "cuh" : "h";
+    const char *name = name_kernel(arena, streamed);
     fw_text source = fw_text_new(arena);
     fw_append(&source, "#define FW_KERNEL %s\n", name);
     fw_tiling tiling = target->is_gpu ? fw_tile_for_gpu(&survey, target, &source)
                                       : fw_tile_for_cpu(&survey, &source);
     const fw_program *program = tiling.keeps_row ? kept : streamed;
     define_tiling(&source, &tiling);
-    if (target->is_gpu)
-        fw_define(&source, "WIDE_INDEX", fw_indexes_reach(&program->indexes) > narrow_reach);
-    fw_append(&source, "#include \"%s_prelude.%s\"\n\n", platform, suffix);
+    fw_operands operands =
+        fw_emit_preamble(&source, &program, 1, target->is_gpu, fw_indexes_reach(&program->indexes));
 
     fw_usage usage = fw_find_usage(arena, program, tiling.keeps_row);
-    fw_hook_options options = {{tiling.along_rows ? FW_ROW : FW_COLUMN, tiling.period, alignment},
-                               target->is_gpu,
-                               tiling.shares_draws ? tiling.gap : 0};
-    fw_operands operands = fw_emit_hooks(&source, program, &usage, &options);
-    fw_append(&source, "#include \"%s_map_reduce.%s\"\n", platform, suffix);
+    fw_lanes lanes = {tiling.along_rows ? FW_ROW : FW_COLUMN, tiling.period, alignment};
+    fw_hook_options options = {.lanes = lanes,
+                               .vector = target->is_gpu ? lanes : (fw_lanes){0},
+                               .on_gpu = target->is_gpu,
+                               .sibling_gap = tiling.shares_draws ? tiling.gap : 0,
+                               .level = ""};
+    fw_emit_hooks(&source, program, &usage, &operands, &options);
+    fw_include(&source, "map_reduce", target->is_gpu);
 
     bool split = tiling.splits > 1;
     int64_t row_bytes = split ? tiling.splits * usage.reducers.count * STATE_BYTES : 0;

@@ -43,6 +43,4 @@ typedef struct fw_tiling {
 fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source);
 fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source);
 
-void fw_define(fw_text *source, const char *name, int64_t value);
-
 #endif

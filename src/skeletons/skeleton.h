@@ -3,6 +3,7 @@
 #define FW_SKELETONS_SKELETON_H
 
 #include "emit/hooks.h"
+#include "passes/chains.h"
 
 typedef struct fw_target {
     bool is_gpu;
@@ -31,10 +32,25 @@ typedef struct fw_kernel {
     fw_size elements; /* in the domain */
 } fw_kernel;
 
+/* About how many simple instructions an op takes, for each element of its operand. */
+static inline int fw_op_cost(fw_op op) {
+    enum { CALL = 20, EXPONENTIAL = 8, DRAW = 25 };
+    if (fw_ops[op].class == FW_CLASS_LIBRARY || op == FW_LOG)
+        return CALL;
+    if (op == FW_EXP || op == FW_DIV || op == FW_LOGSUMEXP || op == FW_SUM_EXP)
+        return EXPONENTIAL;
+    return fw_is_draw(op) ? DRAW : fw_ops[op].class != FW_CLASS_LAYOUT;
+}
+
 /* Whether a program is small enough for one map-and-reduce kernel. */
 bool fw_map_reduce_accepts(const fw_program *program);
 
 fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                               const fw_region *region, fw_batch_alignment *alignment);
+
+fw_chain_rules fw_convolution_rules(const fw_target *target, fw_preference preference);
+
+fw_kernel fw_convolution_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                               const fw_chain *chain, fw_batch_alignment *alignment);
 
 #endif

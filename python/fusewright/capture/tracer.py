@@ -130,10 +130,15 @@ class Tracer(TorchDispatchMode):
         if is_scalar and is_known and not (changed or is_random):
             memory.define_known(returned, memory.compute_known(func, args, kwargs))
             return
+
+        def offer(*given: Any) -> Array:
+            self._leave_to_pytorch(func, given, {}, outputs, [], UnsupportedError())
+            return memory.array(outputs[0])
+
         try:
             translate = ops.find(func)
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
-            call = ops.Call(func, memory, self._draws, outputs)
+            call = ops.Call(func, memory, self._draws, outputs, offer)
             values = translate(call, args, kwargs)
         except UnsupportedError as error:
             self._leave_to_pytorch(func, args, kwargs, leaves(returned), changed, error)

@@ -1,6 +1,6 @@
 """Translations of ATen ops to graph nodes. Importing a module registers its ops."""
 
-from fusewright.ops import activations, arithmetic, arrangement, losses, norms, reductions
+from fusewright.ops import activations, arithmetic, arrangement, losses, norms, reductions, windows
 from fusewright.ops.draws import Draws
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, find
@@ -16,4 +16,5 @@ __all__ = [
     "losses",
     "norms",
     "reductions",
+    "windows",
 ]

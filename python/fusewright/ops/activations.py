@@ -42,6 +42,14 @@ def gelu(x: Node, approximate: str = "none") -> Node:
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).apply("erf"))
 
 
+@pointwise("mish")
+def mish(x: Node) -> Node:
+    """tanh(log(1 + e)) is a ratio of polynomials in e, and 1 to any precision past x = 20."""
+    power = x.apply("exp")
+    top = power * (power + 2)
+    return (x > 20).select(x, x * (top / (top + 2)))
+
+
 @pointwise("logit")
 def logit(x: Node, eps: float | None) -> Node:
     x = (
@@ -57,7 +65,6 @@ pointwise("leaky_relu")(lambda x, slope: (x > 0).select(x, x * slope))
 pointwise("_prelu_kernel", operands=2)(lambda x, slope: (x > 0).select(x, x * slope))
 pointwise("celu")(lambda x, alpha: elu(x, alpha, 1, 1 / alpha))
 pointwise("silu")(lambda x: x / (1 + (-x).apply("exp")))
-pointwise("mish")(lambda x: x * x.apply("exp").apply("log1p").apply("tanh"))
 pointwise("hardtanh")(clamp)
 pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)

@@ -28,10 +28,7 @@ Translation = Callable[..., Array | Sequence[Array]]
 _translations: dict[str, Translation] = {}
 # The fake result already shows what these asked for.
 _PLACEMENT = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-_LIBRARY_OPS = {
-    "a matrix product": {"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"},
-    "a convolution": {"_convolution", "convolution"},
-}
+_MATRIX_PRODUCTS = {"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,8 @@ class Call:
     memory: Memory
     draws: Draws
     outputs: list[torch.Tensor]
+    # Has PyTorch run the op on these arguments, if a `choice` node comes to prefer its result.
+    offer: Callable[..., Array]
 
     @property
     def graph(self) -> Graph:
@@ -150,7 +149,6 @@ def find(func: OpOverload) -> Callable[[Call, Any, Any], Sequence[Array]]:
     name = name if name.endswith("__") else name.removesuffix("_")
     if func.namespace == "aten" and name in _translations:
         return functools.partial(_translate, _translations[name])
-    for kind, names in _LIBRARY_OPS.items():
-        if name in names:
-            raise UnsupportedError(f"{kind} stays with the vendor's library")
+    if name in _MATRIX_PRODUCTS:
+        raise UnsupportedError("a matrix product stays with the vendor's library")
     raise UnsupportedError("no skeleton takes this op")

@@ -1,0 +1,238 @@
+"""Convolutions and pools. A geometry that PyTorch would refuse is left to it, to raise its error."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright.capture.storage import Array
+from fusewright.capture.symbols import layout_of, size_of
+from fusewright.errors import NotLinearError, UnsupportedError
+from fusewright.graph import Node, listed, working_dtype
+from fusewright.layouts import Layout, Size
+from fusewright.ops.frame import Frame
+from fusewright.ops.registry import Call, translates
+
+_LARGEST_NUMBER = 2**30 - 1
+
+
+class Window(NamedTuple):
+    """Along one axis."""
+
+    size: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+
+def _counts(sizes: Sequence[Size]) -> list[int]:
+    if not all(isinstance(size, int) for size in sizes):
+        raise NotLinearError
+    return [size for size in sizes if isinstance(size, int)]
+
+
+def _each_axis(setting: Any, count: int) -> list[int]:
+    values = _counts(
+        [size_of(n) for n in (setting if isinstance(setting, Sequence) else [setting])]
+    )
+    _require(len(values) in (1, count))
+    return values * (count // len(values))
+
+
+def _require(holds: bool) -> None:
+    if not holds:
+        raise UnsupportedError("its geometry is empty, invalid or too large for a kernel")
+
+
+def _windows(rank: int, count: int, *settings: Any) -> list[Window]:
+    """One for each of `rank` axes, of which the last `count` slide."""
+    windows = [
+        Window(*axis) for axis in zip(*(_each_axis(s, count) for s in settings), strict=True)
+    ]
+    for window in windows:
+        _require(min(window.size, window.stride, window.dilation) > 0 and window.padding >= 0)
+        _require(max(*window, window.span) <= _LARGEST_NUMBER)
+    return [Window()] * (rank - count) + windows
+
+
+def _attributes(windows: Sequence[Window]) -> str:
+    keys = ("window", "strides", "padding", "dilation")
+    return " ".join(
+        f"{k}={listed(v)}" for k, v in zip(keys, zip(*windows, strict=True), strict=True)
+    )
+
+
+def _check_convolution(
+    x: Layout, weight: Layout, windows: list[Window], excess: list[int] | None, groups: int
+) -> None:
+    """`excess` is the output padding of a transposed convolution."""
+    given, *extents = _counts(x.shape[1:])
+    first, second = _counts(weight.shape)[:2]
+    _require(groups > 0 and first % groups == 0 and x.elements != 0 and weight.elements != 0)
+    _require(given == (second * groups if excess is None else first))
+    for axis, (extent, window) in enumerate(zip(extents, windows[2:], strict=True)):
+        if excess is None:
+            _require(extent + 2 * window.padding >= window.span)
+        else:
+            _require(0 <= excess[axis] < max(window.stride, window.dilation))
+            _require((extent - 1) * window.stride + window.span + excess[axis] > 2 * window.padding)
+
+
+def _allows_tf32() -> bool:
+    settings = (torch.backends.cudnn.conv, torch.backends.cudnn, torch.backends)  # type: ignore[attr-defined]
+    chosen = (setting.fp32_precision for setting in settings)
+    return next((precision for precision in chosen if precision != "none"), None) == "tf32"
+
+
+@translates("convolution")
+def convolution(
+    call: Call,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    excess: Any,
+    groups: int,
+) -> Array:
+    """Offers the planner both a kernel's convolution and the library's."""
+    frame, rank = call.frame, x.dim()
+    if not x.is_floating_point() or any(
+        t.dtype != x.dtype for t in (weight, bias) if t is not None
+    ):
+        raise UnsupportedError("kernels convolve tensors of one floating dtype")
+    _require(3 <= rank <= 5 and weight.dim() == rank)
+    windows = _windows(rank, rank - 2, weight.shape[2:], stride, padding, dilation)
+    excesses = _each_axis(excess, rank - 2)
+    _require(min(excesses) >= 0)
+    _check_convolution(
+        layout_of(x), layout_of(weight), windows, excesses if transposed else None, groups
+    )
+    _require(bias is None or layout_of(bias).shape == frame.shape[1:2])
+
+    def with_bias(sums: Node) -> Node:
+        if bias is None:
+            return sums.to(call.dtype)
+        node, layout = call.memory.array(bias)
+        spread = Layout(
+            (*layout.shape, *[1] * (rank - 2)), layout.strides * (rank - 1), layout.offset
+        )
+        return (call.widen(sums) + call.widen(frame.read(Array(node, spread)))).to(call.dtype)
+
+    # PyTorch adds the bias in a pass of its own on a GPU, but not on a CPU.
+    on_gpu, settings = call.draws.gpu is not None, (stride, padding, dilation, transposed, excess)
+    offered = call.offer(x, weight, None if on_gpu else bias, *settings, groups).dense(frame.order)
+    attributes = f"{_attributes(windows)} groups={groups}{' transposed' * transposed}"
+    operands = [call.memory.array(operand).dense() for operand in (x, weight)]
+    sums = call.graph.add("convolution", working_dtype(x.dtype), frame.shape, operands, attributes)
+    sides = [
+        with_bias(Array.of(sums).dense(frame.order)),
+        with_bias(offered) if on_gpu else offered,
+    ]
+    hint = "tf32" if on_gpu and _allows_tf32() else ""
+    return frame.array(call.graph.add("choice", call.dtype, frame.node_shape, sides, hint))
+
+
+class _Pooling:
+    """A pool in the order of its operand in memory."""
+
+    def __init__(self, call: Call, x: torch.Tensor, count: int, *settings: Any) -> None:
+        if not x.is_floating_point():
+            raise UnsupportedError("kernels pool floating dtypes")
+        self.call, self.given = call, Frame.of(layout_of(x))
+        self.frame = Frame(call.layout.shape, self.given.order)
+        self.space = range(x.dim() - count, x.dim())
+        _require(x.dim() - count in (1, 2) and layout_of(x).elements != 0)
+        self.windows = _windows(x.dim(), count, *settings)
+        _require(all(2 * window.padding <= window.size for window in self.windows))
+        self.extents = dict(zip(self.space, _counts(self.given.shape[-count:]), strict=True))
+        _require(min(_counts(self.frame.shape[-count:])) > 0)
+        self.operand = call.read(self.given, x, x.dtype).expand(self.given.node_shape)
+
+    def pool(self, op: str, dtype: torch.dtype | None = None) -> Node:
+        attributes = _attributes([self.windows[axis] for axis in self.given.order])
+        shape, operand = self.frame.node_shape, self.operand
+        return self.call.graph.add(op, dtype or operand.dtype, shape, [operand], attributes)
+
+    def _taps(self, axis: int, *, with_padding: bool) -> Node | int:
+        """How many elements each window along an axis averages."""
+        window, extent = self.windows[axis], self.extents[axis]
+        margin = window.padding * with_padding
+        [count] = _counts([self.frame.shape[axis]])
+        last_end = (count - 1) * window.stride - window.padding + window.size
+        if margin == window.padding and last_end <= extent + margin:
+            return window.size
+        places = self.call.graph.add("iota", torch.int64, (count,))
+        starts = places * window.stride - window.padding
+        taps = (starts + window.size).apply("minimum", extent + margin)
+        taps = (taps - starts.apply("maximum", -margin)).to(self.operand.dtype)
+        strides = tuple(int(other == axis) for other in range(len(self.windows)))
+        return self.frame.read(Array(taps, Layout(self.frame.shape, strides)))
+
+    def average(self, *, with_padding: bool = True, divisor: int | None = None) -> Array:
+        _require(divisor != 0)
+        taps: list[Any] = [self._taps(axis, with_padding=with_padding) for axis in self.space]
+        return self.frame.array(self.pool("sum_pool") / (divisor or math.prod(taps)))
+
+    def largest(self) -> list[Array]:
+        """The values, and their places within each channel."""
+        found, steps = self.pool("max_pool_index", torch.int64), self.given.layout.strides
+        place = found.like(0)
+        for axis, extent in self.extents.items():
+            coordinate = found.apply("div", self.call.graph.size(steps[axis], torch.int64))
+            place = place * extent + coordinate.apply("fmod", extent)
+        return [self.frame.array(self.pool("max_pool")), self.frame.array(place)]
+
+
+def _max_pool(
+    count: int, call: Call, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, _ceil: bool
+) -> list[Array]:
+    return _Pooling(call, x, count, size, stride or size, padding, dilation).largest()
+
+
+def _average_pool(
+    count: int,
+    call: Call,
+    x: torch.Tensor,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    _ceil: bool,
+    with_padding: bool,
+    divisor: int | None,
+) -> Array:
+    pooling = _Pooling(call, x, count, size, stride or size, padding, 1)
+    # PyTorch refuses a volume smaller than its window, padding or not.
+    _require(count < 3 or all(n >= pooling.windows[a].size for a, n in pooling.extents.items()))
+    return pooling.average(with_padding=with_padding, divisor=divisor)
+
+
+def _adaptive(call: Call, x: torch.Tensor, count: int) -> _Pooling:
+    pairs = list(
+        zip(*(_counts(layout_of(t).shape[-count:]) for t in (x, call.outputs[0])), strict=True)
+    )
+    if any(not wanted or given % wanted for given, wanted in pairs):
+        raise UnsupportedError("its windows differ in size")
+    sizes = [given // wanted for given, wanted in pairs]
+    return _Pooling(call, x, count, sizes, sizes, 0, 1)
+
+
+for _count in (2, 3):
+    translates(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
+    translates(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
+    translates(f"adaptive_max_pool{_count}d")(
+        lambda call, x, shape: _adaptive(call, x, len(shape)).largest()
+    )
+    translates(f"_adaptive_avg_pool{_count}d")(
+        lambda call, x, shape: _adaptive(call, x, len(shape)).average()
+    )

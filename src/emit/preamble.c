@@ -1,0 +1,75 @@
+#include "emit/preamble.h"
+
+#include <inttypes.h>
+
+/* Indexes below this fit 32 bits, with room for a block's overhang. */
+static const int64_t narrow_reach = INT32_MAX;
+
+void fw_define(fw_text *source, const char *name, int64_t value) {
+    fw_append(source, "#define FW_%s %" PRId64 "\n", name, value);
+}
+
+void fw_include(fw_text *source, const char *name, bool on_gpu) {
+    fw_append(source, "#include \"%s_%s.%s\"\n", on_gpu ? "cuda" : "cpu", name,
+              on_gpu ? "cuh" : "h");
+}
+
+static void emit_types(fw_text *out, const fw_program *const *programs, int count) {
+    bool dtypes[FW_DTYPE_COUNT] = {false}, calls[FW_OP_COUNT][FW_DTYPE_COUNT] = {{false}};
+    for (int p = 0; p < count; p++)
+        for (int i = 0; i < programs[p]->values.count; i++) {
+            const fw_value *value = fw_value_at(programs[p], i);
+            dtypes[fw_dtypes[value->dtype].held_as] = true;
+            calls[value->op][value->dtype] = true;
+        }
+    for (int op = 0; op < FW_OP_COUNT; op++)
+        for (int dtype = FW_F32; dtype <= FW_F64; dtype++)
+            if (calls[op][dtype] && fw_ops[op].class == FW_CLASS_LIBRARY)
+                fw_append(out, "FW_USE_MATH_%d(%s%s, %s)\n", fw_ops[op].arity, fw_ops[op].name,
+                          dtype == FW_F32 ? "f" : "", fw_dtypes[dtype].name);
+    for (int dtype = 0; dtype < FW_DTYPE_COUNT; dtype++) {
+        if (!dtypes[dtype])
+            continue;
+        fw_append(out, "#define FW_T %s\n#include \"%s.h\"\n#undef FW_T\n", fw_dtypes[dtype].name,
+                  fw_dtypes[dtype].floating ? "floating" : "integer");
+        if (calls[FW_UNIFORM][dtype] || calls[FW_NORMAL][dtype])
+            fw_append(out, "#include \"draws_%s.h\"\n", fw_dtypes[dtype].name);
+    }
+}
+
+static void add_operands(fw_arena *arena, fw_operands *operands, const fw_program *program) {
+    for (int i = 0; i < program->loaded.count; i++)
+        fw_ints_include(arena, &operands->buffers, program->loaded.items[i]);
+    for (int i = 0; i < program->values.count; i++)
+        if (fw_value_at(program, i)->kind == FW_VALUE_DRAW)
+            fw_ints_include(arena, &operands->draws, fw_value_at(program, i)->node);
+    for (int i = 0; i < program->stores.count; i++)
+        if (program->stores.items[i].node != FW_NEXT_LEVEL)
+            fw_ints_include(arena, &operands->buffers, program->stores.items[i].node);
+}
+
+static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_operands *operands) {
+    fw_append(out, "\ntypedef struct fw_arguments {\n    FW_LAUNCH_ARGUMENTS\n");
+    for (int i = 0; i < operands->buffers.count; i++)
+        fw_append(out, "    fw_stored_%s *buffer%d;\n",
+                  fw_dtypes[fw_node_at(graph, operands->buffers.items[i])->dtype].name, i);
+    for (int i = 0; i < operands->draws.count; i++)
+        fw_append(out, "    fw_stream stream%d;\n", i);
+    fw_append(out, "} fw_arguments;\n#define FW_STREAMS(X)");
+    for (int i = 0; i < operands->draws.count; i++)
+        fw_append(out, " X(stream%d)", i);
+    fw_append(out, "\n");
+}
+
+fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
+                             bool on_gpu, int64_t reach) {
+    if (on_gpu)
+        fw_define(source, "WIDE_INDEX", reach > narrow_reach);
+    fw_include(source, "prelude", on_gpu);
+    emit_types(source, programs, count);
+    fw_operands operands = {{0}, {0}};
+    for (int i = 0; i < count; i++)
+        add_operands(source->arena, &operands, programs[i]);
+    emit_arguments(source, programs[0]->graph, &operands);
+    return operands;
+}

@@ -1,0 +1,20 @@
+/* What comes before a kernel's hooks: the prelude, the dtypes' functions and the arguments. */
+#ifndef FW_EMIT_PREAMBLE_H
+#define FW_EMIT_PREAMBLE_H
+
+#include "lower/program.h"
+
+/* The nodes behind the kernel's arguments, in their order. */
+typedef struct fw_operands {
+    fw_ints buffers, draws;
+} fw_operands;
+
+/* For a kernel that runs all of `programs`, and whose indexes stay below `reach`. */
+fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
+                             bool on_gpu, int64_t reach);
+
+void fw_define(fw_text *source, const char *name, int64_t value);
+/* Includes kernels/cuda/cuda_<name>.cuh or kernels/cpu/cpu_<name>.h. */
+void fw_include(fw_text *source, const char *name, bool on_gpu);
+
+#endif

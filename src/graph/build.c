@@ -1,0 +1,89 @@
+#include "graph/build.h"
+
+#include <string.h>
+
+fw_graph *fw_rebuild(fw_arena *arena, const fw_graph *graph, fw_rewrite rewrite, void *state,
+                     fw_ints *followed) {
+    fw_graph *rebuilt = fw_graph_new(arena);
+    int *renamed = FW_NEW(arena, int, graph->nodes.count);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        fw_node node = *fw_node_at(graph, number);
+        int *operands = FW_NEW(arena, int, node.operand_count);
+        for (int i = 0; i < node.operand_count; i++)
+            operands[i] = renamed[node.operands[i]];
+        node.operands = operands;
+        renamed[number] = rewrite(state, rebuilt, number, &node, operands);
+    }
+    for (int i = 0; i < graph->outputs.count; i++)
+        fw_graph_add_output(rebuilt, renamed[graph->outputs.items[i]]);
+    for (int i = 0; followed && i < followed->count; i++)
+        if (followed->items[i] != FW_DROPPED)
+            followed->items[i] = renamed[followed->items[i]];
+    return rebuilt;
+}
+
+int *fw_count_uses(fw_arena *arena, const fw_graph *graph) {
+    int *uses = FW_NEW(arena, int, graph->nodes.count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        uses[graph->outputs.items[i]]++;
+    for (int number = graph->nodes.count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (uses[number] || node->op == FW_WRITE || node->op == FW_EXTERNAL)
+            for (int i = 0; i < node->operand_count; i++)
+                uses[node->operands[i]]++;
+    }
+    return uses;
+}
+
+int fw_add_like(fw_graph *graph, const fw_node *model, fw_op op, int a, int b) {
+    const int operands[] = {a, b};
+    return fw_graph_add(graph, (fw_node){.op = op,
+                                         .dtype = model->dtype,
+                                         .shape = model->shape,
+                                         .operand_count = fw_ops[op].arity,
+                                         .origin = model->origin,
+                                         .operands = operands});
+}
+
+int fw_add_constant(fw_graph *graph, const fw_node *model, double value) {
+    fw_node constant = {.op = FW_CONSTANT, .dtype = model->dtype, .origin = model->origin};
+    if (fw_dtypes[model->dtype].floating)
+        constant.attributes.value.real = value;
+    else
+        constant.attributes.value.integer = (int64_t)value;
+    return fw_graph_add(graph, constant);
+}
+
+int fw_add_view(fw_graph *graph, int operand, const fw_shape *shape, const fw_size *strides,
+                fw_size offset) {
+    fw_node view = {.op = FW_VIEW,
+                    .dtype = fw_node_at(graph, operand)->dtype,
+                    .shape = *shape,
+                    .attributes.offset = offset,
+                    .operand_count = 1,
+                    .origin = FW_NO_ORIGIN,
+                    .operands = &operand};
+    if (strides)
+        memcpy(view.attributes.strides, strides, (size_t)shape->rank * sizeof *strides);
+    return fw_graph_add(graph, view);
+}
+
+int fw_add_reshape(fw_graph *graph, int operand, const fw_shape *shape) {
+    fw_size strides[FW_MAX_RANK];
+    fw_shape_strides(shape, strides);
+    return fw_add_view(graph, operand, shape, strides, fw_fixed(0));
+}
+
+int fw_add_reduction(fw_graph *graph, fw_op op, int operand, int64_t axes, int origin) {
+    const fw_node *whole = fw_node_at(graph, operand);
+    fw_node reduction = {.op = op,
+                         .dtype = whole->dtype,
+                         .attributes.axes = axes,
+                         .operand_count = 1,
+                         .origin = origin,
+                         .operands = &operand};
+    for (int axis = 0; axis < whole->shape.rank; axis++)
+        if (!(axes >> axis & 1))
+            reduction.shape.extents[reduction.shape.rank++] = whole->shape.extents[axis];
+    return fw_graph_add(graph, reduction);
+}

@@ -1,0 +1,56 @@
+/* The passes that turn convolutions and pools into chains, or into plainer nodes. All throw. */
+#ifndef FW_PASSES_CHAINS_H
+#define FW_PASSES_CHAINS_H
+
+#include "lower/chain.h"
+
+/* Tests and benchmarks overrule the cost rule: with the longest chain that fits, or the library. */
+typedef enum fw_preference { FW_PREFER_FASTER, FW_PREFER_KERNELS, FW_PREFER_LIBRARY } fw_preference;
+
+/* What the passes ask of the convolution skeleton. Times are in seconds. */
+typedef struct fw_chain_rules {
+    const void *target;
+    /* Of a kernel for `chain`, and a further one for the rest of `whole`. Infinite if none fits. */
+    double (*time)(const void *target, const fw_graph *graph, fw_batches batches,
+                   const fw_chain *chain, const fw_chain *whole);
+    /* Of the library's convolution, and a kernel for the rest. */
+    double (*library_time)(const void *target, const fw_graph *graph, fw_batches batches,
+                           const fw_chain *whole, bool allows_tf32);
+    /* A reduction over space is taken into a chain until this many elements are left. */
+    int64_t fewest_elements;
+    fw_preference preference;
+} fw_chain_rules;
+
+typedef struct fw_found_chain {
+    fw_chain chain;
+    fw_chain whole; /* all that could follow the convolution, cost aside */
+    double time;
+    int sole_user; /* the one node outside that uses the chain, or -1 */
+} fw_found_chain;
+
+typedef FW_LIST(fw_found_chain) fw_found_chains;
+
+/* The cheapest chain of each convolution that is used. Trials live in `scratch`. */
+fw_found_chains fw_find_chains(fw_arena *arena, fw_arena *scratch, const fw_graph *graph,
+                               fw_batches batches, const fw_chain_rules *rules);
+
+/* The pool that does as much of a reduction over the space of a chain's result as pays, then what
+ * is left of the reduction. Returns -1 if no pool pays. */
+int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
+                       fw_order order, fw_batches batches, int64_t fewest_elements);
+
+/* A pool as views and pointwise ops, or as a view and a reduction. */
+int fw_expand_pool(fw_graph *graph, const fw_node *pool);
+
+typedef struct fw_chained {
+    const fw_graph *graph; /* with no choices, and no pools outside the chains */
+    fw_found_chains chains;
+    /* For each external node: NULL, or why it was chosen over a kernel. */
+    const char **reasons;
+} fw_chained;
+
+/* Settles each choice between a kernel and the library, simplifies, and finds the chains. */
+fw_chained fw_make_chains(fw_arena *arena, fw_arena *scratch, const fw_graph *graph,
+                          fw_batches batches, const fw_chain_rules *rules);
+
+#endif

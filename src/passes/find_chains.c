@@ -1,0 +1,241 @@
+/* Walks forward from each convolution, and takes in every node that keeps to its positions.
+ *
+ * The last convolution goes first, and a chain reads nothing that comes from a later convolution or
+ * a later step of the host. So it can run as soon as anything needs it. */
+#include <math.h>
+
+#include "base/integer.h"
+#include "graph/build.h"
+#include "lower/layout.h"
+#include "passes/chains.h"
+
+/* How far past its convolution a chain may reach, and how many nodes a level may have. */
+enum { REACH = 1024, MAX_NODES_IN_A_LEVEL = 160 };
+
+typedef struct walker {
+    fw_arena *arena;
+    const fw_graph *graph;
+    fw_batches batches;
+    const int *uses;
+    const bool *in_memory; /* outputs, and the operands of external nodes */
+    const bool *taken;     /* by later chains */
+    int start, end;
+    bool may_reduce;
+    bool *too_late; /* for the chain to read, counted from `start` */
+} walker;
+
+static bool has_order(fw_indexes *indexes, const fw_node *node, fw_order order) {
+    fw_size count = order == FW_POSITIONS_ONLY ? indexes->rows
+                                               : fw_size_multiply(indexes->rows, indexes->columns);
+    return fw_size_equal(fw_shape_elements(&node->shape), count) &&
+           (order == FW_POSITIONS_ONLY || !fw_size_is(indexes->columns, 1));
+}
+
+/* The order in which a node holds its level's positions, given that of its operands; or -1. */
+static int order_of(const walker *in, fw_indexes *indexes, const fw_level *level,
+                    const fw_node *node, fw_order given) {
+    if (fw_is_pointwise(node->op) || node->op == FW_COPY)
+        return has_order(indexes, node, given) ? (int)given : -1;
+    int source = fw_level_index(indexes, level, given);
+    if (fw_is_reduce(node->op)) {
+        int row = fw_level_index(indexes, level, FW_POSITIONS_ONLY);
+        return in->may_reduce && has_order(indexes, node, FW_POSITIONS_ONLY) &&
+                       fw_size_is(fw_reduced_length(in->graph, node), level->channels) &&
+                       fw_reduced_index(indexes, in->graph, node, row) == source
+                   ? FW_POSITIONS_ONLY
+                   : -1;
+    }
+    for (fw_order order = 0; node->op == FW_VIEW && order <= FW_POSITIONS_ONLY; order++)
+        if (has_order(indexes, node, order) &&
+            fw_view_index(indexes, node, fw_level_index(indexes, level, order)) == source)
+            return (int)order;
+    return -1;
+}
+
+/* Orders differ in name alone when there is one position in a sample. */
+static bool are_alike(fw_indexes *indexes, const fw_level *level, fw_order a, fw_order b) {
+    return fw_level_index(indexes, level, a) == fw_level_index(indexes, level, b);
+}
+
+/* Adds a node to the level if it belongs there. Returns whether it uses the level, but does not. */
+static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) {
+    const fw_node *node = fw_node_at(in->graph, number);
+    bool late = in->taken[number] || node->op == FW_CONVOLUTION || fw_is_draw(node->op) ||
+                fw_ops[node->op].class == FW_CLASS_HOST;
+    const fw_ordered *given = NULL;
+    for (int i = 0; i < node->operand_count; i++) {
+        int operand = node->operands[i];
+        const fw_ordered *inside = fw_find_ordered(&level->nodes, operand);
+        late = late || (operand >= in->start && in->too_late[operand - in->start]) ||
+               (given && inside && !are_alike(indexes, level, given->order, inside->order));
+        given = inside ? inside : given;
+    }
+    int order = given && !late && level->nodes.count < MAX_NODES_IN_A_LEVEL
+                    ? order_of(in, indexes, level, node, given->order)
+                    : -1;
+    in->too_late[number - in->start] = order < 0 && (late || given);
+    if (order < 0)
+        return given;
+    FW_PUSH(in->arena, level->nodes, ((fw_ordered){number, (fw_order)order}));
+    level->reduces |= fw_is_reduce(node->op);
+    return false;
+}
+
+/* Lists the nodes that something outside uses. A view gives way to what it views, unless memory
+ * must hold the view itself. Returns how many such uses there are. */
+static int find_results(const walker *in, fw_level *level) {
+    int outside[MAX_NODES_IN_A_LEVEL], total = 0;
+    bool needed[MAX_NODES_IN_A_LEVEL] = {false};
+    const fw_ordered *nodes = level->nodes.items;
+    for (int i = 0; i < level->nodes.count; i++)
+        outside[i] = in->uses[nodes[i].node];
+    for (int i = level->nodes.count - 1; i >= 0; i--) {
+        const fw_node *node = fw_node_at(in->graph, nodes[i].node);
+        bool passes_on = node->op == FW_VIEW && !in->in_memory[nodes[i].node];
+        total += outside[i];
+        needed[i] |= outside[i] > 0;
+        for (int o = 0; o < node->operand_count && i > 0; o++) {
+            const fw_ordered *operand = fw_find_ordered(&level->nodes, node->operands[o]);
+            if (operand) {
+                outside[operand - nodes]--;
+                needed[operand - nodes] |= passes_on && needed[i];
+            }
+        }
+        if (needed[i] && !passes_on)
+            FW_PUSH(in->arena, level->results, nodes[i]);
+    }
+    return total;
+}
+
+/* Fills a level from its source on. Returns the one node outside that uses it, or -1. */
+static int grow_level(walker *in, fw_level *level) {
+    fw_indexes indexes = fw_level_indexes(in->arena, level, in->batches);
+    int user = -1;
+    for (int number = fw_level_source(level) + 1; number < in->end; number++)
+        if (in->uses[number] && visit(in, &indexes, level, number) && user < 0)
+            user = number;
+    return find_results(in, level) == 1 ? user : -1;
+}
+
+/* Whether a node pools the level's positions, and no channels; if so, starts the next level. */
+static bool pools_level(const fw_graph *graph, const fw_level *level, fw_order order, int node,
+                        fw_level *next) {
+    const fw_node *pool = fw_node_at(graph, node);
+    if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX)
+        return false;
+    const fw_shape *given = &fw_node_at(graph, pool->operands[0])->shape;
+    fw_shape own;
+    fw_size given_strides[FW_MAX_RANK], own_strides[FW_MAX_RANK];
+    int space = fw_level_shape(level, order, &own), axis = FW_SPACE - 1;
+    fw_shape_strides(given, given_strides);
+    fw_shape_strides(&own, own_strides);
+    *next = (fw_level){.samples = level->samples,
+                       .channels = order == FW_POSITIONS_ONLY ? 1 : level->channels};
+    for (int i = 0; i < FW_SPACE; i++) {
+        next->extents[i] = level->extents[i];
+        next->windows[i] = (fw_window){1, 1, 0, 1};
+    }
+    for (int64_t i = given->rank - 1; i >= 0; i--) {
+        if (fw_window_is_still(pool->attributes.windows[i]) &&
+            fw_size_equal(given->extents[i], pool->shape.extents[i]))
+            continue;
+        while (axis >= 0 && !(fw_size_equal(own_strides[space + axis], given_strides[i]) &&
+                              fw_size_equal(own.extents[space + axis], given->extents[i])))
+            axis--;
+        if (axis < 0)
+            return false;
+        next->extents[axis] = pool->shape.extents[i].fixed;
+        next->windows[axis--] = pool->attributes.windows[i];
+    }
+    return true;
+}
+
+/* The longest chain. Each level but the last keeps, as its results, what it would have to store. */
+static fw_found_chain walk(walker in, bool may_reduce) {
+    in.may_reduce = may_reduce;
+    in.too_late = FW_NEW(in.arena, bool, REACH);
+    fw_found_chain found = {.chain = fw_start_chain(in.arena, in.graph, in.start)};
+    fw_dtype dtype = fw_node_at(in.graph, in.start)->dtype;
+    for (fw_level *level = found.chain.levels;; level++, found.chain.level_count++) {
+        int user = found.sole_user = grow_level(&in, level);
+        if (user < 0 || in.taken[user] || found.chain.level_count == FW_MAX_LEVELS ||
+            fw_node_at(in.graph, user)->dtype != dtype)
+            return found;
+        const fw_ordered *pooled =
+            fw_find_ordered(&level->nodes, fw_node_at(in.graph, user)->operands[0]);
+        if (!pooled || !pools_level(in.graph, level, pooled->order, user, level + 1))
+            return found;
+        FW_PUSH(in.arena, level[1].nodes, ((fw_ordered){user, pooled->order}));
+        in.too_late[user - in.start] = false;
+    }
+}
+
+static bool reduces_channels(const fw_chain *chain) {
+    bool reduces = false;
+    for (int i = 0; i < chain->level_count; i++)
+        reduces |= chain->levels[i].reduces;
+    return reduces;
+}
+
+static fw_found_chain cheapest(const walker *in, const fw_chain_rules *rules) {
+    fw_found_chain longest = walk(*in, true), best = longest;
+    best.time = INFINITY;
+    for (int variant = 0; variant <= reduces_channels(&longest.chain); variant++) {
+        fw_found_chain next = variant ? walk(*in, false) : longest;
+        for (; next.chain.level_count > 0; next.chain.level_count--, next.sole_user = -1) {
+            next.time =
+                rules->time(rules->target, in->graph, in->batches, &next.chain, &longest.chain);
+            if (next.time < best.time &&
+                (isinf(best.time) || rules->preference != FW_PREFER_KERNELS))
+                best = next;
+        }
+    }
+    best.whole = longest.chain;
+    return best;
+}
+
+static void keep_list(fw_arena *arena, fw_ordered_list *list) {
+    list->items = fw_duplicate(arena, list->items, (size_t)list->count * sizeof *list->items);
+    list->capacity = list->count;
+}
+
+static void keep_chain(fw_arena *arena, fw_chain *chain) {
+    for (int i = 0; i < chain->level_count; i++) {
+        keep_list(arena, &chain->levels[i].nodes);
+        keep_list(arena, &chain->levels[i].results);
+    }
+}
+
+fw_found_chains fw_find_chains(fw_arena *arena, fw_arena *scratch, const fw_graph *graph,
+                               fw_batches batches, const fw_chain_rules *rules) {
+    int count = graph->nodes.count;
+    bool *in_memory = FW_NEW(arena, bool, count), *taken = FW_NEW(arena, bool, count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        in_memory[graph->outputs.items[i]] = true;
+    for (int number = 0; number < count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
+            in_memory[node->operands[i]] = true;
+    }
+    walker in = {.arena = scratch,
+                 .graph = graph,
+                 .batches = batches,
+                 .uses = fw_count_uses(arena, graph),
+                 .in_memory = in_memory,
+                 .taken = taken};
+    fw_found_chains chains = {0};
+    for (in.start = count - 1; in.start >= 0; in.start--) {
+        if (fw_node_at(graph, in.start)->op != FW_CONVOLUTION || !in.uses[in.start])
+            continue;
+        fw_arena_clear(scratch);
+        in.end = (int)fw_min(in.start + REACH, count);
+        fw_found_chain found = cheapest(&in, rules);
+        keep_chain(arena, &found.chain);
+        keep_chain(arena, &found.whole);
+        for (int i = 0; i < found.chain.level_count; i++)
+            for (int n = 0; n < found.chain.levels[i].nodes.count; n++)
+                taken[found.chain.levels[i].nodes.items[n].node] = true;
+        FW_PUSH(arena, chains, found);
+    }
+    return chains;
+}

@@ -1,0 +1,199 @@
+/* Gives each convolution to a kernel or to the library, and each pool to a chain or to the
+ * map-and-reduce skeleton. */
+#include <math.h>
+
+#include "graph/build.h"
+#include "passes/chains.h"
+#include "passes/passes.h"
+
+typedef struct choice {
+    int node, convolution, external;
+    bool for_library;
+} choice;
+
+typedef struct maker {
+    fw_arena *arena, *scratch;
+    const fw_graph *graph;
+    fw_batches batches;
+    const fw_chain_rules *rules;
+    FW_LIST(choice) choices;
+    int *choice_of; /* for a choice node, its place in `choices` */
+    bool *needed;
+} maker;
+
+/* Each side of a choice leads by first operands to what it stands for. */
+static int origin_of(const fw_graph *graph, int node, fw_op op) {
+    while (fw_node_at(graph, node)->op != op) {
+        if (!fw_node_at(graph, node)->operand_count || fw_node_at(graph, node)->op == FW_CHOICE)
+            fw_throw(FW_INVALID, "choice: a side does not lead to its %s", fw_ops[op].name);
+        node = fw_node_at(graph, node)->operands[0];
+    }
+    return node;
+}
+
+static void list_choices(maker *in) {
+    in->choice_of = FW_NEW(in->arena, int, in->graph->nodes.count);
+    for (int number = 0; number < in->graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(in->graph, number);
+        if (node->op != FW_CHOICE)
+            continue;
+        in->choice_of[number] = in->choices.count;
+        FW_PUSH(in->arena, in->choices,
+                ((choice){number, origin_of(in->graph, node->operands[0], FW_CONVOLUTION),
+                          origin_of(in->graph, node->operands[1], FW_EXTERNAL), false}));
+    }
+}
+
+/* An external node that a choice offers has no effect, so it goes unless it is chosen. */
+static void mark_needed(maker *in) {
+    const fw_graph *graph = in->graph;
+    bool *offered = FW_NEW(in->arena, bool, graph->nodes.count);
+    bool *needed = in->needed = FW_NEW(in->arena, bool, graph->nodes.count);
+    for (int i = 0; i < in->choices.count; i++)
+        offered[in->choices.items[i].external] = true;
+    for (int i = 0; i < graph->outputs.count; i++)
+        needed[graph->outputs.items[i]] = true;
+    for (int number = graph->nodes.count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        int owner = node->op == FW_RESULT ? node->operands[0] : number;
+        needed[number] |= node->op == FW_INPUT || node->op == FW_WRITE || fw_is_draw(node->op) ||
+                          (fw_ops[node->op].class == FW_CLASS_HOST && !offered[owner]);
+        for (int i = 0; needed[number] && i < node->operand_count; i++)
+            needed[node->operands[i]] |=
+                node->op != FW_CHOICE || i == in->choices.items[in->choice_of[number]].for_library;
+    }
+}
+
+static int settle(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
+    const maker *in = state;
+    if (!in->needed[number])
+        return FW_DROPPED;
+    return node->op == FW_CHOICE ? operands[in->choices.items[in->choice_of[number]].for_library]
+                                 : fw_graph_add(graph, *node);
+}
+
+typedef struct reshaping {
+    const maker *maker;
+    const fw_graph *graph;
+    const fw_level **reduced; /* for a node that is the only user of a chain: its last level */
+    bool *expands;
+    bool changed;
+} reshaping;
+
+static int reshape_pools(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
+    (void)operands;
+    reshaping *in = state;
+    int rewritten = in->expands[number] ? fw_expand_pool(graph, node) : -1;
+    const fw_level *level = in->reduced[number];
+    if (level) {
+        int operand = fw_node_at(in->graph, number)->operands[0];
+        rewritten =
+            fw_split_reduction(graph, node, level, fw_find_ordered(&level->nodes, operand)->order,
+                               in->maker->batches, in->maker->rules->fewest_elements);
+    }
+    in->changed |= rewritten >= 0;
+    return rewritten >= 0 ? rewritten : fw_graph_add(graph, *node);
+}
+
+static bool ends_in_reduction(const fw_graph *graph, const fw_found_chain *found) {
+    const fw_node *source = fw_node_at(graph, fw_level_source(fw_last_level(&found->chain)));
+    const fw_node *user = found->sole_user < 0 ? NULL : fw_node_at(graph, found->sole_user);
+    return user && fw_is_reduce(user->op) && user->dtype == source->dtype &&
+           found->chain.level_count < FW_MAX_LEVELS;
+}
+
+/* Returns whether the graph changed, so that its chains must be found again. */
+static bool fit_pools(const maker *in, fw_chained *made, bool splits, fw_ints *followed) {
+    const fw_graph *graph = made->graph;
+    reshaping pass = {in, graph, FW_NEW(in->arena, const fw_level *, graph->nodes.count),
+                      FW_NEW(in->arena, bool, graph->nodes.count), false};
+    const int *uses = fw_count_uses(in->arena, graph);
+    for (int number = 0; number < graph->nodes.count && !splits; number++)
+        pass.expands[number] = uses[number] && fw_is_pool(fw_node_at(graph, number)->op);
+    for (int i = 0; i < made->chains.count; i++) {
+        const fw_found_chain *found = &made->chains.items[i];
+        for (int level = 1; level < found->chain.level_count; level++)
+            pass.expands[fw_level_source(&found->chain.levels[level])] = false;
+        if (splits && ends_in_reduction(graph, found))
+            pass.reduced[found->sole_user] = fw_last_level(&found->chain);
+    }
+    fw_ints renamed = *followed;
+    renamed.items = fw_duplicate(in->arena, renamed.items, (size_t)renamed.count * sizeof(int));
+    const fw_graph *fitted = fw_rebuild(in->arena, graph, reshape_pools, &pass, &renamed);
+    if (pass.changed) {
+        *followed = renamed;
+        made->graph = fw_simplify(in->arena, fitted, followed);
+        made->chains = fw_find_chains(in->arena, in->scratch, made->graph, in->batches, in->rules);
+    }
+    return pass.changed;
+}
+
+/* Settles the choices as they stand. `convolutions` gets the new number of each one's. */
+static fw_chained attempt(maker *in, fw_ints *convolutions) {
+    *convolutions = (fw_ints){0};
+    for (int i = 0; i < in->choices.count; i++)
+        FW_PUSH(in->arena, *convolutions, in->choices.items[i].convolution);
+    mark_needed(in);
+    const fw_graph *settled = fw_rebuild(in->arena, in->graph, settle, in, convolutions);
+    fw_chained made = {.graph = fw_simplify(in->arena, settled, convolutions)};
+    made.chains = fw_find_chains(in->arena, in->scratch, made.graph, in->batches, in->rules);
+    fit_pools(in, &made, true, convolutions);
+    while (fit_pools(in, &made, false, convolutions))
+        continue;
+    return made;
+}
+
+/* NULL if a kernel is to do the convolution. */
+static const char *reason_for_library(const maker *in, const fw_chained *made, const choice *offer,
+                                      int convolution) {
+    fw_preference preference = in->rules->preference;
+    for (int i = 0; i < made->chains.count; i++) {
+        const fw_found_chain *found = &made->chains.items[i];
+        if (fw_level_source(found->chain.levels) != convolution)
+            continue;
+        if (isinf(found->time))
+            return "a convolution this large stays with the vendor's library";
+        bool allows_tf32 = fw_node_at(in->graph, offer->node)->attributes.allows_tf32;
+        if (preference == FW_PREFER_LIBRARY ||
+            (preference == FW_PREFER_FASTER &&
+             in->rules->library_time(in->rules->target, made->graph, in->batches, &found->whole,
+                                     allows_tf32) < found->time))
+            return "the vendor's library is expected to be faster at this convolution";
+    }
+    return NULL;
+}
+
+static bool has_windows(const fw_graph *graph) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        fw_op op = fw_node_at(graph, number)->op;
+        if (op == FW_CHOICE || fw_ops[op].class == FW_CLASS_WINDOW)
+            return true;
+    }
+    return false;
+}
+
+fw_chained fw_make_chains(fw_arena *arena, fw_arena *scratch, const fw_graph *graph,
+                          fw_batches batches, const fw_chain_rules *rules) {
+    const char **reasons = FW_NEW(arena, const char *, graph->nodes.count);
+    if (!has_windows(graph))
+        return (fw_chained){.graph = fw_simplify(arena, graph, NULL), .reasons = reasons};
+    maker in = {
+        .arena = arena, .scratch = scratch, .graph = graph, .batches = batches, .rules = rules};
+    list_choices(&in);
+    fw_ints convolutions;
+    fw_chained made = attempt(&in, &convolutions);
+    bool any_for_library = false;
+    for (int i = 0; i < in.choices.count; i++) {
+        choice *offer = &in.choices.items[i];
+        const char *reason = reason_for_library(&in, &made, offer, convolutions.items[i]);
+        reasons[fw_node_at(graph, offer->external)->attributes.value.integer] = reason;
+        any_for_library |= offer->for_library = reason;
+    }
+    if (any_for_library)
+        made = attempt(&in, &convolutions);
+    for (int i = 0; i < made.chains.count; i++)
+        if (isinf(made.chains.items[i].time))
+            fw_throw(FW_INVALID, "convolution: it is too large for a kernel");
+    made.reasons = reasons;
+    return made;
+}

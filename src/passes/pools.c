@@ -1,0 +1,248 @@
+/* Pools from reductions, for a chain to take; and plainer nodes from the pools that none takes. */
+#include <math.h>
+
+#include "base/integer.h"
+#include "graph/build.h"
+#include "passes/chains.h"
+
+enum {
+    /* A pool is written out tap by tap if that comes to no more nodes than this. */
+    MAX_UNROLLED_SIZE = 230,
+    /* How many of a reduction's elements a pool takes: enough for a tile, and few for one sum. */
+    FEWEST_IN_A_WINDOW = 8,
+    MOST_IN_A_WINDOW = 256,
+    /* Neighbouring lanes take neighbours along the last axis, so this many are left of it. */
+    FEWEST_LANES = 32
+};
+
+typedef struct pool_kind {
+    fw_op pool, reduction, combine;
+    double identity;
+} pool_kind;
+
+static const pool_kind kinds[] = {{FW_MAX_POOL, FW_AMAX, FW_MAXIMUM, -INFINITY},
+                                  {FW_MIN_POOL, FW_AMIN, FW_MINIMUM, INFINITY},
+                                  {FW_SUM_POOL, FW_SUM, FW_ADD, 0}};
+
+static const pool_kind *kind_of(fw_op op) {
+    for (int i = 0; i < FW_COUNT(kinds); i++)
+        if (kinds[i].pool == op || kinds[i].reduction == op)
+            return &kinds[i];
+    return NULL;
+}
+
+/* Which axes of `own`, another shape of its operand, a reduction reduces; -1 if it cuts one. */
+static int64_t reduced_axes(const fw_graph *graph, const fw_node *reduction, const fw_shape *own,
+                            int64_t batch) {
+    const fw_shape *given = &fw_node_at(graph, reduction->operands[0])->shape;
+    fw_size own_strides[FW_MAX_RANK], given_strides[FW_MAX_RANK], length = fw_fixed(1);
+    fw_shape_strides(own, own_strides);
+    fw_shape_strides(given, given_strides);
+    int64_t axes = 0;
+    for (int axis = 0; axis < own->rank; axis++) {
+        int64_t low = fw_size_at(own_strides[axis], batch);
+        int64_t high = low * fw_size_at(own->extents[axis], batch);
+        bool overlaps[2] = {false, false}; /* a kept axis, a reduced one */
+        for (int i = 0; i < given->rank; i++) {
+            int64_t stride = fw_size_at(given_strides[i], batch);
+            overlaps[reduction->attributes.axes >> i & 1] |=
+                fw_max(low, stride) < fw_min(high, stride * fw_size_at(given->extents[i], batch));
+        }
+        if (overlaps[0] && overlaps[1])
+            return -1;
+        axes |= (int64_t)overlaps[1] << axis;
+        length = overlaps[1] ? fw_size_multiply(length, own->extents[axis]) : length;
+    }
+    return fw_size_equal(length, fw_reduced_length(graph, reduction)) ? axes : -1;
+}
+
+/* Near `wanted`, a multiple of 4 if it can be, and with little overhang. */
+static int64_t window_size(int64_t extent, int64_t wanted) {
+    if (extent <= 2 * wanted)
+        return extent;
+    int64_t best = wanted, least = INT64_MAX;
+    for (int64_t size = wanted / 8 * 4 + 4; size <= wanted + wanted / 2; size += 4) {
+        int64_t padded = fw_ceil_divide(extent, size) * size;
+        if (padded < least) {
+            least = padded;
+            best = size;
+        }
+    }
+    return best;
+}
+
+int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
+                       fw_order order, fw_batches batches, int64_t fewest_elements) {
+    const pool_kind *kind = kind_of(reduction->op);
+    fw_shape own;
+    int space = fw_level_shape(level, order, &own);
+    int64_t axes = kind ? reduced_axes(graph, reduction, &own, batches.high) : -1;
+    int64_t wanted = fw_clamp(fw_size_at(fw_shape_elements(&own), batches.low) / fewest_elements,
+                              FEWEST_IN_A_WINDOW, MOST_IN_A_WINDOW);
+    fw_node pool = {
+        .dtype = reduction->dtype, .shape = own, .operand_count = 1, .origin = reduction->origin};
+    for (int axis = 0; axis < own.rank; axis++)
+        pool.attributes.windows[axis] = (fw_window){1, 1, 0, 1};
+    for (int axis = space; axes > 0 && axis < space + FW_SPACE; axis++) {
+        bool last = axis == space + FW_SPACE - 1;
+        int64_t extent = own.extents[axis].fixed;
+        int64_t size = last ? fw_min(wanted, extent / FEWEST_LANES) : window_size(extent, wanted);
+        if (!(axes >> axis & 1) || wanted < 2 || size < 2 || extent > FW_MAX_WINDOW_NUMBER)
+            continue;
+        int64_t left = fw_ceil_divide(extent, size);
+        pool.shape.extents[axis] = fw_fixed(left);
+        pool.attributes.windows[axis] =
+            (fw_window){(int32_t)size, last ? 1 : (int32_t)size, 0, last ? (int32_t)left : 1};
+        wanted /= size;
+    }
+    if (fw_shape_equal(&pool.shape, &own))
+        return -1;
+    int reshaped = fw_add_reshape(graph, reduction->operands[0], &own);
+    pool.op = kind->pool;
+    pool.operands = &reshaped;
+    int rest = fw_graph_add(graph, pool);
+    if (!fw_size_equal(fw_shape_elements(&pool.shape), fw_shape_elements(&reduction->shape)))
+        rest = fw_add_reduction(graph, reduction->op, rest, axes, reduction->origin);
+    return fw_add_reshape(graph, rest, &reduction->shape);
+}
+
+/* The operand, with `filler` wherever a window reaches past it. */
+static int padded(fw_graph *graph, const fw_node *pool, int operand, double filler) {
+    const fw_shape given = fw_node_at(graph, operand)->shape;
+    fw_node insert = {.op = FW_INSERT,
+                      .dtype = fw_node_at(graph, operand)->dtype,
+                      .shape = given,
+                      .operand_count = 2,
+                      .origin = pool->origin};
+    for (int axis = 0; axis < given.rank; axis++) {
+        fw_window window = pool->attributes.windows[axis];
+        if (given.extents[axis].per_batch)
+            continue;
+        int64_t reach =
+            (pool->shape.extents[axis].fixed - 1) * window.stride + fw_window_span(window);
+        insert.shape.extents[axis].fixed =
+            fw_max(reach, given.extents[axis].fixed + window.padding);
+        insert.attributes.starts[axis] = fw_fixed(window.padding);
+    }
+    if (fw_shape_equal(&insert.shape, &given))
+        return operand;
+    int fill = fw_add_constant(graph, &insert, filler);
+    const int operands[] = {fw_add_view(graph, fill, &insert.shape, NULL, fw_fixed(0)), operand};
+    insert.operands = operands;
+    return fw_graph_add(graph, insert);
+}
+
+/* The pool's shape and then its windows' axes, as a view of `source`, which is padded. */
+static fw_node window_view(const fw_graph *graph, const fw_node *pool, int source) {
+    fw_size strides[FW_MAX_RANK];
+    fw_shape_strides(&fw_node_at(graph, source)->shape, strides);
+    fw_node view = {.shape = pool->shape};
+    for (int axis = 0; axis < pool->shape.rank; axis++) {
+        fw_window window = pool->attributes.windows[axis];
+        view.attributes.strides[axis] = fw_size_multiply(strides[axis], fw_fixed(window.stride));
+        if (window.size > 1) {
+            view.attributes.strides[view.shape.rank] =
+                fw_size_multiply(strides[axis], fw_fixed(window.dilation));
+            view.shape.extents[view.shape.rank++] = fw_fixed(window.size);
+        }
+    }
+    return view;
+}
+
+static int add_windows(fw_graph *graph, const fw_node *pool, int operand, double filler) {
+    int source = padded(graph, pool, operand, filler);
+    fw_node view = window_view(graph, pool, source);
+    return fw_add_view(graph, source, &view.shape, view.attributes.strides, fw_fixed(0));
+}
+
+static int reduce_windows(fw_graph *graph, const fw_node *pool, fw_op op, int windows) {
+    int64_t all = (INT64_C(1) << fw_node_at(graph, windows)->shape.rank) - 1;
+    return fw_add_reduction(graph, op, windows, all >> pool->shape.rank << pool->shape.rank,
+                            pool->origin);
+}
+
+/* Counts the nodes that computing a node lowers, and stops past `most`. */
+static void count_nodes(const fw_graph *graph, int number, fw_ints *seen, int64_t most) {
+    const fw_node *node = fw_node_at(graph, number);
+    if (seen->count > most || fw_ints_find(seen, number) >= 0)
+        return;
+    FW_PUSH(graph->arena, *seen, number);
+    bool inline_op = fw_is_pointwise(node->op) || fw_ops[node->op].class == FW_CLASS_LAYOUT;
+    for (int i = 0; inline_op && i < node->operand_count; i++)
+        count_nodes(graph, node->operands[i], seen, most);
+}
+
+static int unroll(fw_graph *graph, const fw_node *pool, int source, const fw_node *view,
+                  int64_t taps) {
+    int total = -1;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        fw_size offset = {0};
+        for (int64_t axis = view->shape.rank - 1, rest = tap; axis >= pool->shape.rank; axis--) {
+            int64_t size = view->shape.extents[axis].fixed;
+            offset = fw_size_add(
+                offset, fw_size_multiply(view->attributes.strides[axis], fw_fixed(rest % size)));
+            rest /= size;
+        }
+        int term = fw_add_view(graph, source, &pool->shape, view->attributes.strides, offset);
+        total = tap ? fw_add_like(graph, pool, kind_of(pool->op)->combine, total, term) : term;
+    }
+    return total;
+}
+
+static int add_test(fw_graph *graph, const fw_node *model, fw_op op, int a, int b) {
+    fw_node test = *model;
+    test.dtype = FW_BOOL;
+    return fw_add_like(graph, &test, op, a, b);
+}
+
+static int add_where(fw_graph *graph, const fw_node *model, int test, int a, int b) {
+    fw_node where = *model;
+    const int operands[] = {test, a, b};
+    where.op = FW_WHERE;
+    where.operand_count = FW_COUNT(operands);
+    where.operands = operands;
+    return fw_graph_add(graph, where);
+}
+
+/* As in PyTorch, the last NaN wins, or else the first of the largest. Each element gets a key whose
+ * largest says which: its place p if it is NaN, -1 - p if it is largest, and less if neither. */
+static int expand_index(fw_graph *graph, const fw_node *pool) {
+    fw_node whole = {.dtype = FW_I64,
+                     .shape = fw_node_at(graph, pool->operands[0])->shape,
+                     .origin = pool->origin};
+    int values = add_windows(graph, pool, pool->operands[0], -INFINITY);
+    int iota = fw_add_like(graph, &whole, FW_IOTA, 0, 0);
+    int places = add_windows(graph, pool, iota, (double)FW_MAX_ELEMENTS);
+    fw_node each = whole, result = whole;
+    each.shape = fw_node_at(graph, values)->shape;
+    result.shape = pool->shape;
+    fw_size strides[FW_MAX_RANK] = {{0}};
+    fw_shape_strides(&pool->shape, strides);
+    int largest = fw_add_view(graph, reduce_windows(graph, pool, FW_AMAX, values), &each.shape,
+                              strides, fw_fixed(0));
+    int minus_one = fw_add_constant(graph, &each, -1);
+    int key = add_where(graph, &each, add_test(graph, &each, FW_EQ, values, largest),
+                        fw_add_like(graph, &each, FW_SUB, minus_one, places),
+                        fw_add_constant(graph, &each, -2.0 * (double)FW_MAX_ELEMENTS));
+    key = add_where(graph, &each, add_test(graph, &each, FW_NE, values, values), places, key);
+    int best = reduce_windows(graph, pool, FW_AMAX, key);
+    return fw_add_like(graph, &result, FW_MAXIMUM, best,
+                       fw_add_like(graph, &result, FW_SUB, minus_one, best));
+}
+
+int fw_expand_pool(fw_graph *graph, const fw_node *pool) {
+    if (pool->op == FW_MAX_POOL_INDEX)
+        return expand_index(graph, pool);
+    const pool_kind *kind = kind_of(pool->op);
+    int source = padded(graph, pool, pool->operands[0], kind->identity);
+    fw_node view = window_view(graph, pool, source);
+    int64_t taps = 1;
+    for (int64_t axis = pool->shape.rank; axis < view.shape.rank; axis++)
+        taps = fw_min(taps * view.shape.extents[axis].fixed, MAX_UNROLLED_SIZE);
+    fw_ints seen = {0};
+    count_nodes(graph, source, &seen, MAX_UNROLLED_SIZE / taps);
+    if (taps == 1 || taps * (seen.count + 2) <= MAX_UNROLLED_SIZE)
+        return unroll(graph, pool, source, &view, taps);
+    return reduce_windows(graph, pool, kind->reduction,
+                          add_windows(graph, pool, pool->operands[0], kind->identity));
+}

@@ -1,0 +1,116 @@
+/* Where a tiling puts a chain's positions, and how much work that makes. */
+#include "base/integer.h"
+#include "skeletons/convolution.h"
+
+static fw_taps taps_of(const fw_chain *chain, int axis) {
+    fw_window window = chain->levels[0].windows[axis];
+    return chain->transposed
+               ? (fw_taps){window.size, window.stride, 1, window.padding, -window.dilation}
+               : (fw_taps){window.size, 1, window.stride, -window.padding, window.dilation};
+}
+
+int64_t fw_box_step(const fw_chain *chain, const fw_chain_axis *laid, int axis, int box,
+                    int level) {
+    int64_t step = box == chain->level_count ? laid->gap * laid->residues
+                                             : chain->levels[box].windows[axis].dilation;
+    /* A step beyond this is never taken: see fw_lay_out_axis. */
+    for (int below = box - 1; below > level; below--)
+        step = fw_min(step, INT32_MAX) * chain->levels[below].windows[axis].stride;
+    return step;
+}
+
+static bool lay_out_tasks(const fw_chain *chain, const fw_chain_tiling *tiling, int axis,
+                          fw_chain_axis *laid) {
+    int64_t extent = fw_last_level(chain)->extents[axis];
+    int64_t box = tiling->boxes[chain->level_count][axis], up = laid->taps.up;
+    for (int level = 1; level < chain->level_count; level++)
+        up /= fw_gcd(up, chain->levels[level].windows[axis].stride);
+    laid->residues = fw_min(up, extent);
+    int64_t fewest = extent / laid->residues, most = fw_ceil_divide(extent, laid->residues);
+    bool spread = tiling->is_spread && axis == FW_SPACE - 1;
+    laid->gap = spread ? fewest / box : 1;
+    laid->span = (box - 1) * laid->gap + 1;
+    laid->step = spread ? 1 : box;
+    laid->tasks = fw_ceil_divide(most - laid->span, laid->step) + 1;
+    return box <= fewest;
+}
+
+/* Also takes the tile's own length off the highest corner. */
+static bool lay_out_phases(const fw_chain *chain, const fw_chain_tiling *tiling, int axis,
+                           fw_chain_axis *laid) {
+    int64_t up = laid->taps.up, spacing = up, stride = 1;
+    for (int box = 1; box <= chain->level_count; box++) {
+        int64_t size = tiling->boxes[box][axis];
+        int64_t step = size > 1 ? fw_box_step(chain, laid, axis, box, 0) : 0;
+        if (!laid->is_unrolled && step % up)
+            return false;
+        laid->highest_corner -= (size - 1) * step * laid->taps.down;
+        if (box == chain->level_count)
+            break;
+        fw_window window = chain->levels[box].windows[axis];
+        if (size < window.size)
+            spacing = fw_gcd(spacing, size * window.dilation % up * stride);
+        stride = stride * window.stride % up;
+    }
+    spacing = laid->is_unrolled ? fw_gcd(spacing, stride) : up;
+    laid->cases = up / spacing;
+    laid->first_phase =
+        laid->lowest_corner - fw_floor_divide(laid->lowest_corner, spacing) * spacing;
+    return true;
+}
+
+bool fw_lay_out_axis(const fw_chain *chain, const fw_chain_tiling *tiling, int axis,
+                     fw_chain_axis *laid) {
+    *laid = (fw_chain_axis){.taps = taps_of(chain, axis),
+                            .is_unrolled = axis >= FW_SPACE - tiling->unrolled_axes,
+                            .input_extent = chain->input.extents[axis]};
+    int64_t low = 0, high = fw_last_level(chain)->extents[axis] - 1;
+    if (high > INT32_MAX || !lay_out_tasks(chain, tiling, axis, laid))
+        return false;
+    for (int level = chain->level_count - 1; level > 0; level--) {
+        fw_window window = chain->levels[level].windows[axis];
+        int64_t box = tiling->boxes[level][axis];
+        low = low * window.stride - window.padding;
+        high = high * window.stride - window.padding +
+               (fw_ceil_divide(window.size, box) * box - 1) * window.dilation;
+        laid->strays[level - 1] = low < 0 || high >= chain->levels[level - 1].extents[axis];
+        if (box > window.size || fw_max(-low, high) > INT32_MAX)
+            return false;
+    }
+    const fw_taps *taps = &laid->taps;
+    int64_t last_tap = (taps->count - 1) * taps->step;
+    low = laid->lowest_corner = low * taps->down + taps->shift;
+    high = laid->highest_corner = high * taps->down + taps->shift;
+    low += fw_min(last_tap, 0);
+    high += fw_max(last_tap, 0);
+    laid->is_checked =
+        fw_ceil_divide(low, taps->up) < 0 || fw_floor_divide(high, taps->up) >= laid->input_extent;
+    laid->reach = fw_max(-low, high) + taps->up;
+    return laid->reach <= INT32_MAX && lay_out_phases(chain, tiling, axis, laid);
+}
+
+int64_t fw_tile_positions(const fw_chain *chain, const fw_chain_tiling *tiling, int level) {
+    int64_t positions = 1;
+    for (int box = level + 1; box <= chain->level_count; box++)
+        for (int axis = 0; axis < FW_SPACE; axis++)
+            positions *= tiling->boxes[box][axis];
+    return positions;
+}
+
+double fw_tiles_pooled(const fw_chain *chain, const fw_chain_tiling *tiling, int level) {
+    double tiles = 1;
+    for (int axis = 0; axis < FW_SPACE; axis++)
+        tiles *= (double)fw_ceil_divide(chain->levels[level].windows[axis].size,
+                                        tiling->boxes[level][axis]);
+    return tiles;
+}
+
+double fw_tail_ops(const fw_workload *work, const fw_chain_tiling *tiling, int64_t channels) {
+    double ops = 0;
+    for (int level = 0; level < work->chain->level_count; level++) {
+        ops *= level ? fw_tiles_pooled(work->chain, tiling, level) : 0;
+        ops += (double)fw_tile_positions(work->chain, tiling, level) *
+               (work->channel_ops[level] * (double)channels + work->position_ops[level]);
+    }
+    return ops;
+}

@@ -1,0 +1,273 @@
+"""The convolution skeleton. `make sanitize-gpu` runs these."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusewright
+from fusewright import task_files
+from fusewright.checking import check
+from fusewright.plans import Plan, Preference
+from geometries import random_model
+from support import INF, NAN, ROOT, agree, agree_each, exactly, kernels, plans
+
+LAST = torch.channels_last
+
+
+@pytest.fixture(autouse=True)
+def _in_kernels_at_full_precision(monkeypatch):
+    """With TF32, eager's error would set a loose bound."""
+    monkeypatch.setattr(Plan, "preference", Preference.KERNELS)
+    before, torch.backends.cudnn.conv.fp32_precision = (
+        torch.backends.cudnn.conv.fp32_precision,
+        "ieee",
+    )
+    yield
+    torch.backends.cudnn.conv.fp32_precision = before
+
+
+def randn(device, *shapes):
+    return [torch.randn(shape, device=device) for shape in shapes]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_geometries(seed, device):
+    model, x = random_model(seed, 3)
+    agree(model.to(device), x.to(device))
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("seed", range(24, 48))
+def test_random_geometries_that_fill_a_gpu(seed):
+    model, x = random_model(seed, 520)
+    agree(model.cuda(), x.cuda())
+
+
+def voxel_head(device, **sizes):
+    small = {"batch": 2, "depth": 3, "height": 5, "width": 11}
+    return task_files.load(ROOT / "tasks/voxel_head.py", device, small | sizes)
+
+
+@pytest.mark.parametrize("channels", [16, 21])
+def test_voxel_head_with_a_zero_offset(channels, device):
+    task = voxel_head(device, out_channels=channels)
+    task.model.offset.zero_()
+    fused = agree(task.model, task.inputs[0] * 8 - 4)
+    assert [kernel.launches for kernel in kernels(fused)] == [1]
+    assert plans(fused)[0].workspace_bytes == 0
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
+def test_voxel_head_compiles_for_every_target_without_spills(target):
+    task = task_files.load(ROOT / "tasks/voxel_head.py", torch.device("cpu"), {})
+    [kernel] = fusewright.explain(task.model, *task.inputs, target=target).kernels
+    assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores", kernel.notes)
+
+
+def test_one_plan_serves_several_batch_sizes_and_sees_new_weights(device):
+    task = voxel_head(device)
+    fused = fusewright.fuse(task.model, strict=True)
+    for batch in (2, 7):
+        task.model.upsample.weight.normal_()
+        assert check(task.model, fused, randn(device, (batch, 3, 3, 5, 11))).problem is None
+    assert len(plans(fused)) == 1
+
+
+CHAINS = {
+    "softmax, then two pools": lambda y: F.max_pool2d(F.max_pool2d(y.softmax(1), 2), 2),
+    "a pool after a reduction": lambda y: F.avg_pool2d(y.logsumexp(1, keepdim=True), 2).tanh(),
+    "min over an axis, then softmax": lambda y: y.min(2).values.softmax(1),
+    "several results": lambda y: (y.argmax(1), y.norm(dim=1), y.log_softmax(1), y > 0),
+    "a layer norm over channels": lambda y: F.layer_norm(y.movedim(1, -1), (24,)),
+}
+
+
+@pytest.mark.parametrize("memory", [torch.contiguous_format, LAST], ids=["first", "last"])
+@pytest.mark.parametrize("tail", CHAINS)
+def test_a_chain_is_one_kernel(tail, memory, device):
+    x, weight, bias = randn(device, (3, 2, 14, 38), (24, 2, 3, 3), 24)
+    x = x.contiguous(memory_format=memory)
+    fused = agree(lambda x, w, b: CHAINS[tail](F.conv2d(x, w, b)), x, weight, bias)
+    assert len(kernels(fused)) == 1
+
+
+def test_a_mean_over_space_stores_only_partial_sums(device):
+    x, weight = randn(device, (2, 2, 66, 40), (8, 2, 3, 3))
+    fused = agree(lambda x, w: F.adaptive_avg_pool2d(F.gelu(F.conv2d(x, w)), 1), x, weight)
+    [plan] = plans(fused)
+    assert plan.workspace_bytes.per_batch <= 8 * 64 * 38 * 4 / 8
+
+
+def test_chains_that_feed_and_meet_each_other(device):
+    def block(x, first, second, shortcut):
+        hidden = F.conv2d(x, first, padding=1).relu()
+        return (F.conv2d(hidden, second, padding=1) + F.conv2d(x, shortcut)).relu() * hidden
+
+    inputs = randn(device, (2, 3, 9, 20), (4, 3, 3, 3), (4, 4, 3, 3), (4, 3, 1, 1))
+    assert len(kernels(agree(block, *inputs))) == 3
+
+
+def test_what_a_chain_cannot_take_follows_it(device):
+    def model(x, weight, matrix):
+        y = F.conv2d(x * 2, weight)
+        gated = y * y.mean((2, 3), keepdim=True).sigmoid()
+        x.add_(1)
+        return F.group_norm(gated, 2), y[:, 1], y.relu() + y @ matrix, F.max_pool2d(y, 2)
+
+    agree(model, *randn(device, (2, 3, 9, 20), (4, 3, 3, 3), (18, 18)), strict=False)
+
+
+def test_inputs_of_a_tail_at_every_level(device):
+    def model(x, weight, before, after):
+        pooled = F.max_pool2d(F.conv_transpose2d(x, weight, stride=2) * before, 2, padding=1)
+        return pooled + after.transpose(2, 3)
+
+    inputs = randn(device, (2, 3, 4, 19), (3, 5, 2, 2), (2, 5, 8, 38), (2, 1, 20, 5))
+    assert len(kernels(agree(model, *inputs))) == 1
+
+
+def test_operands_with_any_strides(device):
+    def model(x, weight, bias):
+        return F.conv2d(x[:, 1:, ::2, 1:].transpose(2, 3), weight.permute(3, 2, 1, 0), bias[::2])
+
+    agree(model, *randn(device, (2, 4, 21, 9), (2, 3, 3, 5), 10))
+    agree(lambda x, w: F.conv1d(x, w.expand(4, 3, 2)), *randn(device, (3, 50), (1, 3, 1)))
+
+
+def test_depthwise_and_long_kernels(device):
+    agree(
+        lambda x, w: F.conv2d(x, w, padding=2, groups=6), *randn(device, (2, 6, 9, 9), (6, 1, 5, 5))
+    )
+    agree(lambda x, w: F.conv1d(x, w, stride=4), *randn(device, (2, 2, 900), (8, 2, 129)))
+    agree(
+        lambda x, w: F.conv_transpose2d(x, w, stride=5), *randn(device, (2, 2, 4, 7), (2, 3, 9, 3))
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_other_dtypes(dtype, device):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.AvgPool2d(2), nn.Softmax(1))
+    x = torch.randn(2, 3, 10, 20, device=device, dtype=dtype)
+    assert len(kernels(agree(model.to(device, dtype), x))) == 1
+
+
+def test_nan_and_infinity_reach_just_their_windows(device):
+    def model(x, weight):
+        y = F.conv_transpose2d(x, weight, stride=2, padding=1)
+        return F.max_pool2d(y, 3, 2, 1).amax(1)
+
+    x, weight = randn(device, (2, 2, 9, 20), (2, 4, 3, 3))
+    x[0, 0, 3, 4], x[0, 1, 8, 19], x[1, 0, 0, 0] = NAN, INF, -INF
+    expected = model(x.cpu().double(), weight.cpu().double())
+    assert expected.isnan().any()
+    result = fusewright.fuse(model, strict=True)(x, weight)
+    torch.testing.assert_close(result.cpu(), expected.float(), equal_nan=True)
+
+
+def test_quick_exponentials_keep_their_range(device):
+    x = torch.tensor([-200, -100, -88.5, -87.5, -20, 0, 20, 88, 89, 200], device=device)
+    tails = (torch.exp, torch.sigmoid, F.silu)
+    results = fusewright.fuse(lambda x, w: [f(F.conv1d(x, w)) for f in tails], strict=True)(
+        x.view(1, 1, -1), torch.ones(1, 1, 1, device=device)
+    )
+    for tail, result in zip(tails, results, strict=True):
+        torch.testing.assert_close(result.flatten(), tail(x), rtol=2e-5, atol=1e-42)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_more_than_two_billion_outputs():
+    x = torch.randn(33, 1, 2050, 2050, device="cuda", dtype=torch.float16)
+    weight = torch.randn(16, 1, 3, 3, device="cuda", dtype=torch.float16)
+    result = fusewright.fuse(F.conv2d, strict=True)(x, weight)
+    assert result.numel() > 2**31
+    torch.testing.assert_close(result[-1:], F.conv2d(x[-1:].double(), weight.double()).half())
+
+
+INVALID = {
+    "channels": lambda x, w: F.conv2d(x, w[:, :1]),
+    "groups": lambda x, w: F.conv2d(x, w[:3, :1], groups=2),
+    "kernel too large": lambda x, w: F.conv2d(x, w, dilation=3),
+    "stride": lambda x, w: F.conv2d(x, w, stride=0),
+    "padding": lambda x, w: F.conv2d(x, w, padding=-1),
+    "bias": lambda x, w: F.conv2d(x, w, x[0, 0, 0, :3]),
+    "dtype": lambda x, w: F.conv2d(x, w.double()),
+    "output padding": lambda x, w: F.conv_transpose2d(x, w[:2], stride=2, output_padding=2),
+    "no output": lambda x, w: F.conv_transpose2d(x, w[:2], padding=4),
+    "pool too large": lambda x, w: F.max_pool2d(x, 6),
+    "pool padding": lambda x, w: F.avg_pool2d(x, 2, padding=2),
+    "divisor": lambda x, w: F.avg_pool2d(x, 2, divisor_override=0),
+}
+
+
+@pytest.mark.parametrize("fault", INVALID)
+def test_an_invalid_geometry_raises_eagers_error(fault, device):
+    inputs = randn(device, (2, 2, 5, 5), (4, 2, 3, 3))
+    with pytest.raises(RuntimeError) as eager:
+        INVALID[fault](*inputs)
+    with pytest.raises(RuntimeError, match=re.escape(str(eager.value))):
+        fusewright.fuse(INVALID[fault])(*inputs)
+
+
+def test_an_empty_batch(device):
+    agree(F.conv2d, *randn(device, (0, 2, 5, 5), (4, 2, 3, 3)), strict=False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_pools_with_no_convolution(seed, device):
+    model, x = random_model(seed, 3, convolves=False)
+    agree(model.to(device), x.to(device))
+
+
+@pytest.mark.parametrize("memory", [torch.contiguous_format, LAST], ids=["first", "last"])
+def test_kinds_of_pool(memory, device):
+    x = torch.randn(2, 3, 24, 18, device=device).contiguous(memory_format=memory)
+    pools = {
+        "large": lambda x: F.max_pool2d(x, (11, 9), 4, 3, ceil_mode=True),
+        "dilated": lambda x: F.max_pool2d(x, 3, 1, 1, dilation=2),
+        "large average": lambda x: F.avg_pool2d(x, 9, 5, 4, True, count_include_pad=False),
+        "divisor": lambda x: F.avg_pool2d(x, 2, divisor_override=3),
+        "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (4, 6)),
+        "adaptive max": lambda x: F.adaptive_max_pool2d(x, (6, 1)),
+        "no batch axis": lambda x: F.max_pool2d(x[0], 2),
+    }
+    agree_each(pools, x)
+
+
+@pytest.mark.parametrize("memory", [torch.contiguous_format, LAST], ids=["first", "last"])
+def test_max_pool_indices_among_ties_and_nan(memory, device):
+    x = torch.randint(-1, 2, (2, 3, 9, 11), device=device).float().contiguous(memory_format=memory)
+    x[0, 0, 2:4, 3:6], x[1, 2, :4, :4] = NAN, -INF
+
+    def pool(x):
+        return F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)
+
+    expected = pool(x.cpu().contiguous())
+    for result, right in zip(fusewright.fuse(pool, strict=True)(x), expected, strict=True):
+        exactly(result, right)
+
+
+def test_the_library_keeps_many_channels_and_a_kernel_does_the_rest(monkeypatch, device):
+    monkeypatch.setattr(Plan, "preference", Preference.FASTER)
+    model = nn.Sequential(nn.Conv2d(128, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Softmax(1))
+    x = torch.randn(2, 128, 18, 18, device=device)
+    agree(model.to(device), x, strict=False)
+    report = fusewright.explain(model, x)
+    assert [fallback.op for fallback in report.fallbacks] == ["aten.convolution.default"]
+    [kernel] = report.kernels
+    assert ("aten.convolution" in kernel.ops) == x.is_cuda, "the bias is ours on a GPU"
+    with pytest.raises(fusewright.FusionError, match="convolution.*library"):
+        fusewright.fuse(model, strict=True)(x)
+
+
+@pytest.mark.parametrize(("channels", "in_library"), [(3, False), (64, True)])
+def test_the_cost_rule_on_an_h100(channels, in_library, monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.FASTER)
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    model = nn.Sequential(nn.Conv2d(channels, 128, 3), nn.ReLU())
+    report = fusewright.explain(model, torch.empty(64, channels, 64, 64), target="sm_90")
+    assert ["faster" in fallback.reason for fallback in report.fallbacks] == [True] * in_library
