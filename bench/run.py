@@ -1,6 +1,7 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
-Usage: run.py [SECTION...], from: calls bandwidth chains first-call cpu
+Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench first-call cpu
+cpu-voxel cpu-choice. The section kernelbench needs KERNELBENCH set to a checkout of KernelBench.
 """
 
 import functools
@@ -9,16 +10,15 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
 
+import convolution
 import fusewright
-from fusewright import checking, task_files, timing
-from fusewright.tables import duration, table
+from common import CPU, GPU, HERE, against, checked, launches, load, row, runners
+from fusewright import timing
+from fusewright.tables import table
 
-HERE = Path(__file__).parent
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
 COMPILE_MODES = ["default", "reduce-overhead", "max-autotune"]
 BANDWIDTH_CASES = [
     ((8, 4096, 8192), 0),
@@ -33,34 +33,6 @@ CPU_CASES = [
     ("metropolis", {}),
     ("metropolis", {"chains": 2**18}),
 ]
-
-
-def load(name, device, **sizes):
-    return task_files.load(HERE.parent / "tasks" / f"{name}.py", device, sizes)
-
-
-def checked(model, inputs):
-    """A wrong result is not worth timing."""
-    fused = fusewright.fuse(model, strict=True)
-    if problem := checking.check(model, fused, inputs).problem:
-        sys.exit(problem)
-    return fused
-
-
-def launches(model, inputs):
-    return str(sum(kernel.launches for kernel in fusewright.explain(model, *inputs).kernels))
-
-
-def runners(inputs, **models):
-    return {name: functools.partial(model, *inputs) for name, model in models.items()}
-
-
-def row(label, times, *names):
-    return [label, *(duration(times[name]) for name in names)]
-
-
-def against(figure, target, unit="x"):
-    return [f"{figure:.2f}{unit}", f"{target}{unit}", "met" if figure >= target else "MISSED"]
 
 
 def calls():
@@ -149,7 +121,8 @@ def cpu():
 
 
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
-SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu}
+GPU_SECTIONS |= convolution.GPU_SECTIONS
+SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ typedef struct corner {
  * a transposed convolution's stride, and an output's remainder by it is its phase. */
 typedef struct tap_axis {
     int taps, up, down, shift, step;
-    int is_unrolled, cases; /* on a GPU: see src/skeletons/convolution_turns.h */
+    int is_unrolled, cases; /* on a GPU: see src/skeletons/convolution_gpu.h */
     fw_signed_index extent, input_stride, weight_stride;
 } tap_axis;
 

@@ -46,6 +46,7 @@ FW_INLINE void OWN(fill)(const fw_arguments *a, const worker *self, corner origi
     const level_axis deep = level_along(FW_LEVEL, 0), high = level_along(FW_LEVEL, 1),
                      wide = level_along(FW_LEVEL, 2);
     const int box = deep.box * high.box * wide.box;
+    const int is_one_tile = deep.box == deep.size && high.box == high.size && wide.box == wide.size;
     EACH_CHANNEL EACH_POSITION {
         piped[c * FW_TILE_ROWS + r] = POOL(_none)();
     }
@@ -63,8 +64,8 @@ FW_INLINE void OWN(fill)(const fw_arguments *a, const worker *self, corner origi
                             OWN(counts_along)(below, 0, from, d + b / wide.box / high.box) &
                             OWN(counts_along)(below, 1, from, h + b / wide.box % high.box) &
                             OWN(counts_along)(below, 2, from, w + b % wide.box);
-                        scalar both =
-                            POOL(_merge)(piped[e], tile.out0[c * FW_TILE_ROWS * box + from]);
+                        scalar next = tile.out0[c * FW_TILE_ROWS * box + from];
+                        scalar both = is_one_tile && b == 0 ? next : POOL(_merge)(piped[e], next);
                         piped[e] = counts ? both : piped[e];
                     }
                 }

@@ -3,17 +3,18 @@
  * A thread is a task, and holds FW_POSITIONS by FW_TILE_CHANNELS sums in registers. Neighbouring
  * threads take neighbours along the last axis and read the input through the L1 cache; the block
  * keeps its weights in shared memory. Where a level reduces more channels than a thread holds,
- * FW_LANES threads of one warp share each position. */
+ * FW_LANES threads of one warp share each position. On tensor cores, four always do. */
 
 #define WARP 32
 #define TASKS_IN_A_WARP (WARP / FW_LANES)
+#define TASKS_IN_A_BLOCK (FW_BLOCK / FW_LANES)
+#define LANE_STRIDE (FW_ON_TENSOR_CORES ? 1 : TASKS_IN_A_WARP)
+#define INPUTS_IN_A_TURN (FW_ON_TENSOR_CORES ? FW_LANES : 1)
 #define TAPS (FW_TAPS_DEEP * FW_TAPS_HIGH * FW_TAPS_WIDE)
-#define TERMS (FW_GROUP_INPUTS * TAPS)
-#define VECTORS ((FW_TILE_CHANNELS + FW_WEIGHT_VECTOR - 1) / FW_WEIGHT_VECTOR)
 
 #define EACH_CHANNEL FW_UNROLL for (int c = 0; c < FW_TILE_COLUMNS; c++)
 #define EACH_POSITION FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
-#define MERGE_ACROSS_LANES(type, state) FW_BUTTERFLY(type, state, FW_LANES, TASKS_IN_A_WARP)
+#define MERGE_ACROSS_LANES(type, state) FW_BUTTERFLY(type, state, FW_LANES, LANE_STRIDE)
 
 #define STORE_CHANNEL(type, address, value, is_vector)                     \
     if (!(is_vector)) {                                                    \
@@ -27,10 +28,8 @@
         *(vector *)(address) = stored;                                     \
     }
 
-typedef struct __align__(sizeof(scalar) * FW_WEIGHT_VECTOR) {
-    scalar lanes[FW_WEIGHT_VECTOR];
-}
-weight_vector;
+#define VECTOR_OF(type, count) FW_VECTOR_OF(type, count)
+typedef VECTOR_OF(FW_SUM_TYPE, FW_WEIGHT_VECTOR) weight_vector;
 
 /* Written out, since `?:` would be a branch round each load. */
 FW_INLINE operand load_or_zero(const operand *address, int is_inside) {
@@ -54,54 +53,75 @@ typedef struct cursor {
     corner first;         /* the input that a turn counts from */
     const operand *input; /* there, in the current channel */
     const weight_vector *weights;
+    int has_channel; /* the last turn on tensor cores may lack one for this thread */
 } cursor;
 
 /* `checks` has a bit for each axis along which the input may lie outside. */
 FW_INLINE scalar input_at(const cursor *at, corner moved, int checks) {
     fw_signed_index offset = 0;
-    int is_inside = 1;
+    int is_inside = at->has_channel;
     FW_UNROLL for (int axis = 0; axis < 3; axis++) {
         offset += moved.at[axis] * taps_along(axis).input_stride;
         if (checks >> axis & 1)
             is_inside &= fw_inside(at->first.at[axis] + moved.at[axis], taps_along(axis).extent);
     }
-    return FW_WIDEN(checks ? load_or_zero(at->input + offset, is_inside)
-                           : __ldg(at->input + offset));
+    return FW_WIDEN(checks || FW_GROUP_INPUTS % INPUTS_IN_A_TURN != 0
+                        ? load_or_zero(at->input + offset, is_inside)
+                        : __ldg(at->input + offset));
 }
 
-/* What the generated turns are made of (src/skeletons/convolution_turns.h). */
+/* What the generated turns are made of (src/skeletons/convolution_gpu.h). */
 #define LOAD(name, deep, high, wide, checks) \
     const scalar name = input_at(at, corner{{deep, high, wide}}, checks);
-#define FETCH(tap)                                                     \
-    FW_UNROLL for (int v = 0; v < VECTORS; v++) {                      \
-        weights[v] = at->weights[(tap)*FW_TERM_STRIDE + v * FW_LANES]; \
-    }
-#define ADD(r, input)                                                                             \
-    FW_UNROLL for (int c = 0; c < FW_TILE_CHANNELS; c++) {                                        \
-        scalar weight = weights[c / FW_WEIGHT_VECTOR].lanes[c % FW_WEIGHT_VECTOR];                \
-        sums[c * FW_POSITIONS + (r)] = FW_FUSED_ADD(input, weight, sums[c * FW_POSITIONS + (r)]); \
-    }
+FW_INLINE fw_index tile_of(fw_index pass, int lane) {
+    return lesser(pass * FW_LANES + lane, FW_TILES - 1);
+}
+
+FW_INLINE fw_signed_index tap_offset(fw_u32 tap) {
+    const fw_signed_index deep = taps_along(0).weight_stride, high = taps_along(1).weight_stride,
+                          wide = taps_along(2).weight_stride;
+    /* The last two terms vanish for dense weights. */
+    return (fw_signed_index)tap * wide +
+           (fw_signed_index)(tap / FW_TAPS_WIDE) * (high - FW_TAPS_WIDE * wide) +
+           (fw_signed_index)(tap / FW_TAPS_WIDE / FW_TAPS_HIGH) * (deep - FW_TAPS_HIGH * high);
+}
+
+/* Each gives the rest of a turn's steps, and stage_weights. */
+#if FW_ON_TENSOR_CORES
+#include "cuda_tensor_products.cuh"
+#else
+#include "cuda_plain_products.cuh"
+#endif
+
+FW_INLINE int own_input(void) {
+    return threadIdx.x % INPUTS_IN_A_TURN;
+}
 
 enum { unrolled_inputs = FW_UNROLLED_INPUTS };
 
-#define DEFINE_CASE(number)                                                                       \
-    FW_INLINE void add_case##number(cursor *at, scalar *sums) {                                   \
-        weight_vector weights[VECTORS];                                                           \
-        _Pragma("unroll unrolled_inputs") for (int input = 0; input < FW_GROUP_INPUTS; input++) { \
-            FW_TURN_##number;                                                                     \
-            at->input += FW_CHANNEL_STRIDE;                                                       \
-            at->weights += TAPS * FW_TERM_STRIDE;                                                 \
-        }                                                                                         \
+#define DEFINE_CASE(number)                                                                   \
+    FW_INLINE void add_case##number(cursor *at, scalar *sums) {                               \
+        turn_operands held;                                                                   \
+        _Pragma("unroll unrolled_inputs") for (int turn = 0; turn < FW_INPUT_TURNS; turn++) { \
+            at->has_channel = FW_GROUP_INPUTS % INPUTS_IN_A_TURN == 0 ||                      \
+                              turn * INPUTS_IN_A_TURN + own_input() < FW_GROUP_INPUTS;        \
+            FW_TURN_##number;                                                                 \
+            at->input += (fw_i64)INPUTS_IN_A_TURN * FW_CHANNEL_STRIDE;                        \
+            at->weights += TAPS * FW_TAP_STRIDE;                                              \
+        }                                                                                     \
     }
 FW_CASES(DEFINE_CASE)
 
 FW_INLINE void convolve(const worker *self, corner origin, scalar *sums) {
     FW_UNROLL for (int i = 0; i < FW_TILE_CHANNELS * FW_POSITIONS; i++) {
-        sums[i] = 0;
+        sums[i] = EMPTY_SUM;
     }
+    /* Hidden from the compiler, which would hold every weight in a register from tile to tile. */
+    int nothing = 0;
+    asm volatile("" : "+r"(nothing));
     FW_ROLLED for (int first = 0; first < TAPS; first += FW_UNROLLED_TAPS) {
-        cursor at = {origin, self->input,
-                     (const weight_vector *)self->weights + first * FW_TERM_STRIDE};
+        cursor at = {origin, self->input + (fw_i64)own_input() * FW_CHANNEL_STRIDE,
+                     (const weight_vector *)self->weights + nothing + first * FW_TAP_STRIDE, 1};
         int own_case = 0, all_meet = 1;
         FW_UNROLL for (int axis = 0, below = TAPS; axis < 3; axis++) {
             const tap_axis along = taps_along(axis);
@@ -112,6 +132,14 @@ FW_INLINE void convolve(const worker *self, corner origin, scalar *sums) {
             at.input += at.first.at[axis] * along.input_stride;
             all_meet &= along.is_unrolled || meets(along, phase, tap);
             own_case = own_case * along.cases + phase / (along.up / along.cases);
+        }
+        /* A warp's threads agree on these. Told so, the compiler leaves out the code for
+         * divergence. */
+        if (FW_LANES > 1 && taps_along(0).up * taps_along(1).up * taps_along(2).up > 1) {
+            all_meet = TAPS == FW_UNROLLED_TAPS || __all_sync(~0U, all_meet);
+            own_case = taps_along(0).cases * taps_along(1).cases * taps_along(2).cases > 1
+                           ? __shfl_sync(~0U, own_case, 0, WARP)
+                           : 0;
         }
         if (!all_meet)
             continue;
@@ -127,51 +155,28 @@ FW_INLINE void convolve(const worker *self, corner origin, scalar *sums) {
     }
 }
 
-FW_INLINE fw_index tile_of(fw_index pass, int lane) {
-    return lesser(pass * FW_LANES + lane, FW_TILES - 1);
-}
-
-/* Neighbouring threads read along the terms, as the weights usually lie. */
-FW_INLINE void stage_weights(const fw_arguments *a, fw_index pass, weight_vector *staged) {
-    for (int i = threadIdx.x; i < FW_LANES * VECTORS * TERMS; i += FW_BLOCK) {
-        const int term = i % TERMS, v = i / TERMS % VECTORS, lane = i / TERMS / VECTORS;
-        const int tap = term % TAPS;
-        const operand *weights = FW_WEIGHTS +
-                                 weight_offset(first_channel_of(tile_of(pass, lane)), term / TAPS) +
-                                 tap / (FW_TAPS_HIGH * FW_TAPS_WIDE) * taps_along(0).weight_stride +
-                                 tap / FW_TAPS_WIDE % FW_TAPS_HIGH * taps_along(1).weight_stride +
-                                 tap % FW_TAPS_WIDE * taps_along(2).weight_stride;
-        weight_vector loaded;
-        FW_UNROLL for (int k = 0; k < FW_WEIGHT_VECTOR; k++) {
-            fw_signed_index c = lesser(v * FW_WEIGHT_VECTOR + k, FW_TILE_CHANNELS - 1);
-            loaded.lanes[k] = FW_WIDEN(weights[c * FW_WEIGHT_OUTPUT_STRIDE]);
-        }
-        staged[term * FW_TERM_STRIDE + v * FW_LANES + lane] = loaded;
-    }
-    __syncthreads();
-}
-
 extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
     FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
     /* The passes over one part of the input run together, so that they share it in the L2 cache. */
     const fw_index block = (fw_index)blockIdx.y * gridDim.x + blockIdx.x, pass = block % FW_PASSES;
-    __shared__ weight_vector staged[TERMS * FW_TERM_STRIDE];
-    stage_weights(a, pass, staged);
+    extern __shared__ weight_vector staged[];
+    const int lane = threadIdx.x % WARP / LANE_STRIDE % FW_LANES;
+    const fw_index tile = tile_of(pass, lane), first_channel = first_channel_of(tile);
+    worker self = {0, first_channel, 0, 0, stage_weights(a, pass, lane, staged)};
+    __syncthreads();
 
-    const int lane = threadIdx.x % WARP / TASKS_IN_A_WARP;
-    const fw_index tile = tile_of(pass, lane);
-    worker self = {0, first_channel_of(tile), 0, 0, staged + lane};
     if (FW_LANES > FW_TILES && lane >= FW_TILES)
         self.repeated = FW_TILE_CHANNELS;
-    else if (tile % FW_GROUP_TILES == FW_GROUP_TILES - 1)
-        self.repeated = FW_GROUP_TILES * FW_TILE_CHANNELS - FW_GROUP_OUTPUTS;
-    FW_ROLLED for (int round = 0; round < FW_ROUNDS; round++) {
-        fw_index warp =
-            (block / FW_PASSES * FW_ROUNDS + round) * (FW_BLOCK / WARP) + threadIdx.x / WARP;
-        if (warp * TASKS_IN_A_WARP >= FW_TASKS)
-            return;
-        run_task(a, &self,
-                 lesser(warp * TASKS_IN_A_WARP + threadIdx.x % TASKS_IN_A_WARP, FW_TASKS - 1));
-    }
+    else if (FW_GROUP_TILES * FW_TILE_CHANNELS > FW_GROUP_OUTPUTS)
+        self.repeated =
+            (int)(tile % FW_GROUP_TILES * FW_TILE_CHANNELS - first_channel % FW_GROUP_OUTPUTS);
+    const fw_index own = FW_ON_TENSOR_CORES
+                             ? threadIdx.x / FW_LANES
+                             : threadIdx.x / WARP * TASKS_IN_A_WARP + threadIdx.x % TASKS_IN_A_WARP;
+    fw_index first = block / FW_PASSES * TASKS_IN_A_BLOCK;
+    do {
+        run_task(a, &self, lesser(first + own, FW_TASKS - 1));
+        first += gridDim.x * TASKS_IN_A_BLOCK;
+    } while (FW_PERSISTS && first < FW_TASKS);
 }

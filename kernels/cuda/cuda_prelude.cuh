@@ -137,11 +137,17 @@ FW_INLINE float fw_quick_exp(float x) {
     return root * root;
 }
 
-/* For b of 1 or more. The quarters keep the reciprocal from being flushed. */
-FW_INLINE float fw_quick_div(float a, float b) {
+FW_INLINE float fw_quick_share(float a, float sum) {
     float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(0.25F * b));
-    return a * (0.25F * reciprocal);
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(sum));
+    return a * reciprocal;
+}
+
+/* a / (1 + exp(x)). The quarters keep the reciprocal from being flushed before exp(x) overflows. */
+FW_INLINE float fw_quick_sigmoid(float a, float x) {
+    float quarter;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(quarter) : "f"(fmaf(x, 1.442695041F, -2)));
+    return a * fw_quick_share(0.25F, quarter + 0.25F);
 }
 
 /* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */

@@ -105,12 +105,12 @@ const char *fw_emit_apply(fw_arena *arena, const fw_program *program, const fw_v
     fw_dtype dtype = fw_value_at(program, value->operands[value->operand_count - 1])->dtype;
     if (value->op == FW_CAST)
         return cast_text(arena, dtype, value->dtype, operands[0]);
-    if (value->is_quick)
-        return fw_format(arena, "fw_quick_%s(%s%s%s)", fw_ops[value->op].name, operands[0],
-                         value->operand_count > 1 ? ", " : "",
-                         value->operand_count > 1 ? operands[1] : "");
+    const char *const forms[] = {[FW_NO_SHORTCUT] = fw_op_form(value->op, dtype),
+                                 [FW_QUICK_EXP] = "fw_quick_exp($0)",
+                                 [FW_QUICK_SIGMOID] = "fw_quick_sigmoid($0, $1)",
+                                 [FW_QUICK_SHARE] = "fw_quick_share($0, $1)"};
     fw_text text = fw_text_new(arena);
-    for (const char *form = fw_op_form(value->op, dtype); *form; form++) {
+    for (const char *form = forms[value->shortcut]; *form; form++) {
         if (*form != '$') {
             fw_append(&text, "%c", *form);
             continue;

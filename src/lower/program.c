@@ -18,6 +18,7 @@ typedef struct lowerer {
     fw_indexes *indexes;
     fw_table interned, lowered;
     int nested_reductions;
+    fw_ints softmax_sums;
 } lowerer;
 
 static int lower_node(lowerer *in, int node, int flat);
@@ -60,30 +61,36 @@ static bool is_rounded(const fw_program *program, int number) {
            is_applied(value, FW_MUL);
 }
 
-/* A chain is bound by arithmetic. There, the exponential of a value that is rounded already may
- * round it once more, and dividing by 1 + such an exponential may multiply by its reciprocal. */
-static bool may_be_quick(const lowerer *in, fw_op op, fw_dtype dtype, int a, int b) {
-    if (!in->level || dtype != FW_F32 || (op != FW_EXP && op != FW_DIV))
-        return false;
-    if (op == FW_EXP)
-        return is_rounded(in->program, a);
-    const fw_value *sum = fw_value_at(in->program, b);
+/* For a divisor of 1 + exp(x), where that exponential is quick, x; or else -1. */
+static int exponent_in(const fw_program *program, int divisor) {
+    const fw_value *sum = fw_value_at(program, divisor);
     if (!is_applied(sum, FW_ADD))
-        return false;
-    const fw_value *power = fw_value_at(in->program, sum->operands[0]);
-    const fw_value *one = fw_value_at(in->program, sum->operands[1]);
-    return is_applied(power, FW_EXP) && power->is_quick && one->kind == FW_VALUE_CONSTANT &&
-           one->constant.real == 1;
+        return -1;
+    const fw_value *power = fw_value_at(program, sum->operands[0]);
+    const fw_value *one = fw_value_at(program, sum->operands[1]);
+    return power->shortcut == FW_QUICK_EXP && one->kind == FW_VALUE_CONSTANT &&
+                   one->constant.real == 1
+               ? power->operands[0]
+               : -1;
 }
 
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
-    fw_value_kind kind = fw_is_reduce(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY;
-    return add_value(in, (fw_value){.kind = kind,
-                                    .op = op,
-                                    .dtype = dtype,
-                                    .operand_count = fw_ops[op].arity,
-                                    .operands = {a, b, c},
-                                    .is_quick = may_be_quick(in, op, dtype, a, b)});
+    fw_value value = {.kind = fw_is_reduce(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY,
+                      .op = op,
+                      .dtype = dtype,
+                      .operand_count = fw_ops[op].arity,
+                      .operands = {a, b, c}};
+    if (!in->level || dtype != FW_F32)
+        return add_value(in, value);
+    if (op == FW_EXP && is_rounded(in->program, a)) {
+        value.shortcut = FW_QUICK_EXP;
+    } else if (op == FW_DIV && exponent_in(in->program, b) >= 0) {
+        value.operands[1] = exponent_in(in->program, b);
+        value.shortcut = FW_QUICK_SIGMOID;
+    } else if (op == FW_DIV && fw_ints_find(&in->softmax_sums, b) >= 0) {
+        value.shortcut = FW_QUICK_SHARE;
+    }
+    return add_value(in, value);
 }
 
 static int real(lowerer *in, fw_dtype dtype, double value) {
@@ -153,8 +160,11 @@ static int sum_of_exponentials(lowerer *in, fw_dtype dtype, int x, int shift) {
 static int reduce_in_two_passes(lowerer *in, fw_op op, fw_dtype dtype, int x) {
     if (op == FW_PEAK)
         return apply(in, FW_AMAX, dtype, x, 0, 0);
-    if (op == FW_SUM_EXP)
-        return sum_of_exponentials(in, dtype, x, reduce_in_two_passes(in, FW_PEAK, dtype, x));
+    if (op == FW_SUM_EXP) {
+        int sum = sum_of_exponentials(in, dtype, x, reduce_in_two_passes(in, FW_PEAK, dtype, x));
+        fw_ints_include(in->arena, &in->softmax_sums, sum);
+        return sum;
+    }
     if (op == FW_CENTER) {
         int count = index_value(in, fw_index_constant(in->indexes, in->indexes->columns));
         int total = apply(in, FW_SUM, dtype, x, 0, 0);

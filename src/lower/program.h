@@ -28,6 +28,14 @@ typedef enum fw_value_kind {
     FW_VALUE_REDUCE
 } fw_value_kind;
 
+/* A chain is bound by arithmetic, so it takes these where they keep the promise on numbers. */
+typedef enum fw_shortcut {
+    FW_NO_SHORTCUT,
+    FW_QUICK_EXP,     /* of an exponent that is rounded already, which is rounded once more */
+    FW_QUICK_SIGMOID, /* a / (1 + exp(b)), with such an exponent */
+    FW_QUICK_SHARE    /* a / b, where b is a softmax's sum and so from 1 to a few thousand */
+} fw_shortcut;
+
 typedef struct fw_value {
     fw_value_kind kind;
     fw_op op;
@@ -42,7 +50,7 @@ typedef struct fw_value {
     } constant;
     /* Wide, so that the struct has no padding and interns as bytes. */
     int32_t per_element;
-    int32_t is_quick; /* an approximation will do: see docs/numbers.md */
+    int32_t shortcut; /* an fw_shortcut */
 } fw_value;
 
 typedef struct fw_store {

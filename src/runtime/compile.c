@@ -168,7 +168,7 @@ static fw_status load_step(const fw_plan *plan, const fw_build *build, fw_plan_s
     bool entered = false;
     fw_status status = plan->context ? fw_cuda_enter(plan->context, &entered) : FW_OK;
     if (status == FW_OK)
-        status = fw_load(plan->context, build, step->kernel.name, &step->function);
+        status = fw_load(plan->context, build, &step->kernel, &step->function);
     if (entered)
         fw_cuda_leave();
     return status;

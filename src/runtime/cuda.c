@@ -8,7 +8,8 @@ enum {
     ATTRIBUTE_MULTIPROCESSORS = 16,
     ATTRIBUTE_THREADS_PER_MULTIPROCESSOR = 39,
     ATTRIBUTE_MAJOR = 75,
-    ATTRIBUTE_MINOR = 76
+    ATTRIBUTE_MINOR = 76,
+    FUNCTION_SHARED_BYTES = 8
 };
 
 static struct {
@@ -21,6 +22,7 @@ static struct {
     int (*pop_context)(void **context);
     int (*load_module)(void **module, const void *image);
     int (*function)(void **function, void *module, const char *name);
+    int (*set_attribute)(void *function, int attribute, int value);
     int (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                   void *stream, void **parameters, void **extra);
@@ -49,6 +51,7 @@ static bool open_driver(void) {
                                  {"cuCtxPopCurrent_v2", &driver.pop_context},
                                  {"cuModuleLoadData", &driver.load_module},
                                  {"cuModuleGetFunction", &driver.function},
+                                 {"cuFuncSetAttribute", &driver.set_attribute},
                                  {"cuLaunchKernel", &driver.launch},
                                  {"cuStreamIsCapturing", &driver.is_capturing},
                                  {"cuGetErrorString", &driver.describe}};
@@ -94,18 +97,23 @@ void fw_cuda_leave(void) {
     driver.pop_context(&context);
 }
 
-fw_status fw_cuda_load(const void *cubin, const char *name, void **function) {
+fw_status fw_cuda_load(const void *cubin, const fw_kernel *kernel, void **function) {
     void *module;
     int result = driver.load_module(&module, cubin);
-    return check(result ? result : driver.function(function, module, name), "load a kernel");
+    if (!result)
+        result = driver.function(function, module, kernel->name);
+    if (!result && kernel->shared_bytes)
+        result = driver.set_attribute(*function, FUNCTION_SHARED_BYTES, kernel->shared_bytes);
+    return check(result, "load a kernel");
 }
 
-fw_status fw_cuda_launch(void *function, int64_t blocks, int splits, int threads, void *stream,
-                         void *arguments) {
+fw_status fw_cuda_launch(void *function, const fw_kernel *kernel, int64_t blocks, int splits,
+                         void *stream, void *arguments) {
     if (blocks > INT32_MAX)
         return fw_fail(FW_INVALID, "a kernel would need more than 2^31 blocks");
-    return check(driver.launch(function, (unsigned)blocks, (unsigned)splits, 1, (unsigned)threads,
-                               1, 1, 0, stream, &arguments, NULL),
+    return check(driver.launch(function, (unsigned)blocks, (unsigned)splits, 1,
+                               (unsigned)kernel->block_threads, 1, 1,
+                               (unsigned)kernel->shared_bytes, stream, &arguments, NULL),
                  "launch a kernel");
 }
 

@@ -11,9 +11,9 @@ fw_status fw_cuda_open(int ordinal, fw_target *target, void **context);
 fw_status fw_cuda_enter(void *context, bool *entered);
 void fw_cuda_leave(void);
 
-fw_status fw_cuda_load(const void *cubin, const char *name, void **function);
-fw_status fw_cuda_launch(void *function, int64_t blocks, int splits, int threads, void *stream,
-                         void *arguments);
+fw_status fw_cuda_load(const void *cubin, const fw_kernel *kernel, void **function);
+fw_status fw_cuda_launch(void *function, const fw_kernel *kernel, int64_t blocks, int splits,
+                         void *stream, void *arguments);
 bool fw_cuda_is_capturing(void *stream);
 
 #endif

@@ -59,13 +59,13 @@ static fw_status load_for_cpu(const fw_bytes *code, const char *name, void **fun
     return status;
 }
 
-fw_status fw_load(void *context, const fw_build *build, const char *name, void **function) {
+fw_status fw_load(void *context, const fw_build *build, const fw_kernel *kernel, void **function) {
     size_t key_bytes = strlen(build->key) + 1;
     loaded *entry = malloc(sizeof *entry + key_bytes);
     if (!entry)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory while loading a kernel");
-    fw_status status = context ? fw_cuda_load(build->binary.code.data, name, function)
-                               : load_for_cpu(&build->binary.code, name, function);
+    fw_status status = context ? fw_cuda_load(build->binary.code.data, kernel, function)
+                               : load_for_cpu(&build->binary.code, kernel->name, function);
     if (status != FW_OK) {
         free(entry);
         return status;

@@ -8,6 +8,6 @@
 
 /* `context` is a CUDA context, which must be current to load, or NULL for the CPU. */
 void *fw_find_loaded(void *context, const char *key);
-fw_status fw_load(void *context, const fw_build *build, const char *name, void **function);
+fw_status fw_load(void *context, const fw_build *build, const fw_kernel *kernel, void **function);
 
 #endif

@@ -74,6 +74,7 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     int64_t spans =
         fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->gap * kernel->groups);
     int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
+    blocks = kernel->most_blocks ? fw_min(blocks, kernel->most_blocks) : blocks;
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host);
@@ -81,8 +82,8 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
         packed.launch = launch;
         packed.splits =
             launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
-        status = plan->context ? fw_cuda_launch(step->function, blocks, (int)packed.splits,
-                                                kernel->block_threads, host->stream, &packed)
+        status = plan->context ? fw_cuda_launch(step->function, kernel, blocks, (int)packed.splits,
+                                                host->stream, &packed)
                                : launch_on_cpu(step, host, &packed);
     }
     if (host->after_launch)

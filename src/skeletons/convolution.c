@@ -227,14 +227,14 @@ static void emit_axes(const builder *in) {
                chain->level_count * FW_SPACE);
 }
 
-/* A position's number in its tile has a digit for each box above, the nearest box's lowest. */
 static void emit_offsets(const builder *in, int level) {
     int64_t divisor = 1, positions = fw_tile_positions(in->chain, &in->tiling, level);
     fw_append(in->out,
               "FW_INLINE fw_signed_index offset_in_level%d(int axis, int r) {\n    return 0",
               level);
     for (int box = level + 1; box <= in->chain->level_count; box++)
-        for (int axis = FW_SPACE - 1; axis >= 0; axis--) {
+        for (int digit = 0; digit < FW_SPACE; digit++) {
+            int axis = fw_digit_axis(in->chain, box, digit);
             int64_t size = in->tiling.boxes[box][axis];
             if (size == 1)
                 continue;

@@ -32,8 +32,10 @@ typedef struct fw_chain_tiling {
     int unrolled_axes;
     double time; /* infinite if no tiling fits */
 
-    int64_t tile_groups;                                     /* on a CPU */
-    int64_t lanes, unrolled_inputs, rounds, resident_blocks; /* on a GPU */
+    int64_t tile_groups; /* on a CPU */
+    /* On a GPU. */
+    bool on_tensor_cores;
+    int64_t lanes, unrolled_inputs, resident_blocks, most_blocks;
 } fw_chain_tiling;
 
 /* As tap_axis in kernels/common/chain.h. */
@@ -60,6 +62,9 @@ bool fw_lay_out_axis(const fw_chain *chain, const fw_chain_tiling *tiling, int a
                      fw_chain_axis *laid);
 /* How far one step in box `box` moves a position of `level`, which is below it. */
 int64_t fw_box_step(const fw_chain *chain, const fw_chain_axis *laid, int axis, int box, int level);
+/* A position's number in its tile has a digit for each box above and each axis, the nearest box's
+ * lowest. This gives the axis of a box's digit, from the lowest. */
+int fw_digit_axis(const fw_chain *chain, int box, int digit);
 /* The positions in a tile of a level. */
 int64_t fw_tile_positions(const fw_chain *chain, const fw_chain_tiling *tiling, int level);
 /* How many tiles of the level below make one of `level`. */

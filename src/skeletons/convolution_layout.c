@@ -89,6 +89,12 @@ bool fw_lay_out_axis(const fw_chain *chain, const fw_chain_tiling *tiling, int a
     return laid->reach <= INT32_MAX && lay_out_phases(chain, tiling, axis, laid);
 }
 
+/* On a GPU a task's positions are spread along the last axis. As the highest digit, that makes
+ * halves of a tile which share no input. */
+int fw_digit_axis(const fw_chain *chain, int box, int digit) {
+    return box == chain->level_count ? digit : FW_SPACE - 1 - digit;
+}
+
 int64_t fw_tile_positions(const fw_chain *chain, const fw_chain_tiling *tiling, int level) {
     int64_t positions = 1;
     for (int box = level + 1; box <= chain->level_count; box++)

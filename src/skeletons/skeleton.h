@@ -20,7 +20,8 @@ typedef struct fw_kernel {
      * from each run. */
     fw_size rows;
     int64_t groups, gap, block_rows;
-    int block_threads;
+    int block_threads, shared_bytes;
+    int64_t most_blocks; /* if not 0, so many blocks share out all the rows */
 
     /* With splits, each row's columns are shared among that many blocks, and each phase is a launch
      * of its own that leaves its partial states in the workspace. */

@@ -1,0 +1,42 @@
+"""What the benchmarks share."""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+
+import fusewright
+from fusewright import checking, task_files
+from fusewright.tables import duration
+
+HERE = Path(__file__).parent
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+
+def load(name, device, **sizes):
+    return task_files.load(HERE.parent / "tasks" / f"{name}.py", device, sizes)
+
+
+def checked(model, inputs, *, strict=True):
+    """A wrong result is not worth timing."""
+    fused = fusewright.fuse(model, strict=strict)
+    if problem := checking.check(model, fused, inputs).problem:
+        sys.exit(problem)
+    return fused
+
+
+def launches(model, inputs):
+    return str(sum(kernel.launches for kernel in fusewright.explain(model, *inputs).kernels))
+
+
+def runners(inputs, **models):
+    return {name: functools.partial(model, *inputs) for name, model in models.items()}
+
+
+def row(label, times, *names):
+    return [label, *(duration(times[name]) for name in names)]
+
+
+def against(figure, target, unit="x"):
+    return [f"{figure:.2f}{unit}", f"{target}{unit}", "met" if figure >= target else "MISSED"]
