@@ -40,9 +40,10 @@ def test_random_geometries(seed, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.large
+@pytest.mark.parametrize("preference", [Preference.KERNELS, Preference.TENSOR_CORES])
 @pytest.mark.parametrize("seed", range(24, 48))
-def test_random_geometries_that_fill_a_gpu(seed):
+def test_random_geometries_that_fill_a_gpu(seed, preference):
+    Plan.preference = preference
     model, x = random_model(seed, 520)
     agree(model.cuda(), x.cuda())
 
@@ -176,6 +177,71 @@ def test_quick_exponentials_keep_their_range(device):
     )
     for tail, result in zip(tails, results, strict=True):
         torch.testing.assert_close(result.flatten(), tail(x), rtol=2e-5, atol=1e-42)
+
+
+def on_tensor_cores(model, *inputs):
+    Plan.preference = Preference.TENSOR_CORES
+    [kernel] = fusewright.explain(model, *inputs, target="sm_90").kernels
+    return "FW_ON_TENSOR_CORES 1" in kernel.source
+
+
+def pooled(x, weight, **settings):
+    return F.max_pool2d(F.conv2d(x, weight, **settings), 2)
+
+
+DATA = {
+    "uniform": torch.rand,
+    "normal": torch.randn,
+    "log-uniform": lambda shape: (torch.rand(shape) * 24 - 12).exp(),
+    "tiny": lambda shape: torch.rand(shape) * 1e-15,
+    "whole": lambda shape: torch.randint(-50, 50, shape).float(),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", DATA)
+def test_tensor_cores_have_float32s_accuracy(data):
+    x, weight = (DATA[data](shape) for shape in ((5, 16, 42, 42), (32, 16, 3, 3)))
+    assert on_tensor_cores(pooled, x, weight)
+    result = fusewright.fuse(pooled, strict=True)(x.cuda(), weight.cuda())
+    exact = pooled(x.cuda().double(), weight.cuda().double())
+    error = ((result - exact).norm() / exact.norm()).item()
+    assert error <= (0 if data == "whole" else 4 * torch.finfo(torch.float32).eps), error
+
+
+TENSOR_CASES = {
+    "ragged channels": (lambda x, w: pooled(x, w, padding=1).softmax(1), 7, (21, 7, 3, 3)),
+    "groups": (lambda x, w: pooled(x, w, groups=2, dilation=2), 16, (44, 8, 3, 3)),
+    "many taps": (lambda x, w: F.conv2d(x, w, stride=2).logsumexp(1), 4, (32, 4, 9, 9)),
+    "phases with no tap": (
+        lambda x, w: F.conv_transpose2d(x, w, stride=(3, 2)).amin(1),
+        16,
+        (16, 32, 2, 4),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", TENSOR_CASES)
+def test_geometries_for_tensor_cores(case, dtype, device):
+    model, channels, shape = TENSOR_CASES[case]
+    x, weight = torch.randn(3, channels, 22, 45, dtype=dtype), torch.randn(shape, dtype=dtype) / 8
+    assert on_tensor_cores(model, x, weight)
+    if device.type == "cuda":
+        agree(model, x.cuda(), weight.cuda())
+
+
+@pytest.mark.gpu
+def test_tensor_cores_pass_on_nan_and_infinity():
+    x, weight = torch.randn(5, 16, 42, 42), torch.randn(32, 16, 3, 3)
+    x[0, 0, 5, 5], x[1, 3, 9, 9], x[2, 7, 20, 20] = INF, -INF, NAN
+    x.view(torch.int32)[3, 1, 7, 7] = 0x7F800001
+    x[4, 2, 3, 3], weight[:, 2] = torch.finfo(torch.float32).max, weight[:, 2] / 16
+    weight[:8, 0], weight[30, 5, 1, 1], weight[31, 6, 0, 0] = 1, INF, NAN
+    assert on_tensor_cores(pooled, x, weight)
+    result = fusewright.fuse(pooled, strict=True)(x.cuda(), weight.cuda()).cpu()
+    expected = pooled(x.double(), weight.double()).float()
+    torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.gpu

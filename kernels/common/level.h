@@ -57,8 +57,8 @@ FW_INLINE void OWN(fill)(const fw_arguments *a, const worker *self, corner origi
                                  OWN(corner_below)(origin, 2, w)}};
                 BELOW(fw_tile) tile;
                 BELOW(compute)(a, self, below, &tile);
-                FW_UNROLL for (int b = 0; b < box; b++) {
-                    EACH_CHANNEL EACH_POSITION {
+                EACH_CHANNEL EACH_POSITION {
+                    FW_UNROLL for (int b = 0; b < box; b++) {
                         const int from = r * box + b, e = c * FW_TILE_ROWS + r;
                         int counts =
                             OWN(counts_along)(below, 0, from, d + b / wide.box / high.box) &
@@ -80,11 +80,12 @@ FW_INLINE void OWN(run_phase)(int phase, const fw_arguments *a, const worker *se
 #define CLEAR(at_phase, number, type) \
     if (phase == (at_phase))          \
         tile->state##number[r] = type##_none();
-#define REDUCE(at_phase, number, type)                                                       \
-    if (phase == (at_phase)) {                                                               \
-        fw_chunk one = {c >= repeated, 1, at.column, 1, 1};                                  \
-        tile->state##number[r] =                                                             \
-            type##_merge(tile->state##number[r], type##_of(tile->term##number + at.e, one)); \
+#define REDUCE(at_phase, number, type)                                            \
+    if (phase == (at_phase)) {                                                    \
+        fw_chunk one = {c >= repeated, 1, at.column, 1, 1};                       \
+        type next = type##_of(tile->term##number + at.e, one);                    \
+        tile->state##number[r] =                                                  \
+            IS_FIRST_CHANNEL ? next : type##_merge(tile->state##number[r], next); \
     }
 #define SHARE(at_phase, number, type)                    \
     if (phase == (at_phase) && FW_COLUMNS > 1) {         \

@@ -1,13 +1,15 @@
 /* The convolution skeleton on a CPU (chain.h).
  *
  * A tile's positions lie along the last axis, and are the lanes of the vector unit. The inputs that
- * each term needs are gathered in a row, and the weights then multiply those rows. Where a level
+ * the terms need are gathered in rows, which the weights then multiply. Where a level
  * reduces the channels, a tile has all FW_TILE_GROUPS groups. */
 
 #define TERMS (FW_GROUP_INPUTS * FW_TAPS_DEEP * FW_TAPS_HIGH * FW_TAPS_WIDE)
 
 #define EACH_CHANNEL for (int c = 0; c < FW_TILE_COLUMNS; c++)
 #define EACH_POSITION _Pragma("omp simd") for (int r = 0; r < FW_TILE_ROWS; r++)
+/* Whether a reduction may start from this term, and not from its identity. */
+#define IS_FIRST_CHANNEL 0
 #define MERGE_ACROSS_LANES(type, state)
 #define STORE_CHANNEL(type, address, value, is_vector) *(address) = fw_narrow_##type(*(value));
 
@@ -21,114 +23,171 @@
 
 /* FW_POSITIONS is a power of two. */
 enum {
-    row_bytes = FW_POSITIONS * sizeof(scalar),
-    vector_bytes = row_bytes < WIDEST ? row_bytes : WIDEST,
-    row_vectors = row_bytes / vector_bytes,
-    /* The sums in registers: enough to hide the latency of a multiply and add. */
-    held_vectors = row_vectors < 2 ? 1 : 2,
-    held_channels = FW_TILE_CHANNELS * held_vectors < 8 ? FW_TILE_CHANNELS : 8 / held_vectors
+    tile_bytes = FW_POSITIONS * sizeof(scalar),
+    vector_bytes = tile_bytes < WIDEST ? tile_bytes : WIDEST,
+    tile_vectors = tile_bytes / vector_bytes,
+    /* The sums in registers: as many as sixteen registers leave room for. */
+    held_vectors = tile_vectors < 2 ? 1 : 2,
+    held_channels = 12 / held_vectors,
+    /* A row is this much longer than a tile, so that taps whole steps apart share it. */
+    slack = FW_ROW_SLACK,
+    row_length = FW_POSITIONS + slack
 };
-typedef scalar vector __attribute__((vector_size(vector_bytes), may_alias));
+typedef scalar vector
+    __attribute__((vector_size(vector_bytes), aligned(sizeof(scalar)), may_alias));
+
+typedef struct term {
+    const scalar *inputs;
+    fw_index weight_offset;
+} term;
 
 typedef struct gathered {
-    FW_FIELD scalar rows[TERMS][FW_POSITIONS];
-    fw_index weight_offsets[TERMS];
-    int count;
+    FW_FIELD scalar copies[TERMS][row_length];
+    const scalar *rows[TERMS];
+    term terms[TERMS];
+    int row_count, term_count;
 } gathered;
 
-/* Vectors have no fma(), so this one function is contracted. */
+/* Vectors have no fma(), so these functions alone are contracted. */
 #ifdef __clang__
 #define CONTRACTED
 #else
 #define CONTRACTED __attribute__((optimize("fp-contract=fast")))
 #endif
 
-static CONTRACTED __attribute__((noinline)) void multiply(const gathered *terms,
-                                                          const operand *weights, scalar *sums) {
+FW_INLINE CONTRACTED void multiply_channels(const gathered *all, const operand *weights,
+                                            int channels, scalar *sums) {
 #ifdef __clang__
 #pragma STDC FP_CONTRACT ON
 #endif
-    for (int next = 0; next < FW_TILE_CHANNELS; next += held_channels) {
-        const int first = (int)lesser(next, FW_TILE_CHANNELS - held_channels);
-        for (int column = 0; column < row_vectors; column += held_vectors) {
-            vector held[held_channels][held_vectors] = {0};
-            for (int term = 0; term < terms->count; term++) {
-                const vector *row = (const vector *)terms->rows[term] + column;
-                const operand *own =
-                    weights + first * FW_WEIGHT_OUTPUT_STRIDE + terms->weight_offsets[term];
-                FW_UNROLL for (int c = 0; c < held_channels; c++) {
-                    const scalar weight = FW_WIDEN(own[c * FW_WEIGHT_OUTPUT_STRIDE]);
-                    FW_UNROLL for (int v = 0; v < held_vectors; v++) {
-                        held[c][v] += weight * row[v];
-                    }
-                }
-            }
-            FW_UNROLL for (int c = 0; c < held_channels; c++) {
+    for (int column = 0; column < tile_vectors; column += held_vectors) {
+        vector held[held_channels][held_vectors];
+        FW_UNROLL for (int i = 0; i < held_channels * held_vectors; i++) {
+            held[i / held_vectors][i % held_vectors] = (vector){0};
+        }
+        for (const term *next = all->terms; next < all->terms + all->term_count; next++) {
+            const vector *inputs = (const vector *)next->inputs + column;
+            FW_UNROLL for (int c = 0; c < channels; c++) {
+                const scalar weight =
+                    FW_WIDEN(weights[next->weight_offset + c * FW_WEIGHT_OUTPUT_STRIDE]);
                 FW_UNROLL for (int v = 0; v < held_vectors; v++) {
-                    ((vector *)sums)[(first + c) * row_vectors + column + v] = held[c][v];
+                    held[c][v] += weight * inputs[v];
                 }
             }
         }
+        FW_UNROLL for (int i = 0; i < channels * held_vectors; i++) {
+            const int c = i / held_vectors, v = i % held_vectors;
+            ((vector *)sums)[c * tile_vectors + column + v] = held[c][v];
+        }
     }
+}
+
+static CONTRACTED __attribute__((noinline)) void multiply(const gathered *all,
+                                                          const operand *weights, scalar *sums) {
+    /* Even shares, of which the first few have one channel more. */
+    const int shares = (FW_TILE_CHANNELS + held_channels - 1) / held_channels;
+    const int fewer = FW_TILE_CHANNELS / shares, longer = FW_TILE_CHANNELS % shares * (fewer + 1);
+    for (fw_index c = 0; c < longer; c += fewer + 1)
+        multiply_channels(all, weights + c * FW_WEIGHT_OUTPUT_STRIDE, fewer + 1,
+                          sums + c * FW_POSITIONS);
+    for (fw_index c = longer; c < FW_TILE_CHANNELS; c += fewer)
+        multiply_channels(all, weights + c * FW_WEIGHT_OUTPUT_STRIDE, fewer,
+                          sums + c * FW_POSITIONS);
 }
 
 FW_INLINE int is_input(tap_axis axis, fw_index at) {
     return fw_inside(at, axis.extent);
 }
 
-/* One tap's rows, for every input channel. `line` is NULL if the tap is above or below the input.
- */
-FW_INLINE void gather_tap(gathered *terms, const operand *line, fw_index start,
-                          fw_index weight_offset) {
-    const tap_axis wide = taps_along(2);
-    const fw_index step = offset_in_level0(2, 1) * wide.down / wide.up;
-    fw_index low = 0, high = line ? FW_POSITIONS : 0;
-    while (low < high && !is_input(wide, start + low * step))
-        low++;
-    while (low < high && !is_input(wide, start + (high - 1) * step))
-        high--;
-    for (int input = 0; input < FW_GROUP_INPUTS; input++) {
-        scalar *row = terms->rows[terms->count];
-        const fw_index from = input * FW_CHANNEL_STRIDE + start * wide.input_stride;
-        terms->weight_offsets[terms->count++] = weight_offset + input * FW_WEIGHT_INPUT_STRIDE;
-#define GATHER(first, count)                                                   \
-    _Pragma("omp simd") for (fw_index r = first; r < (first) + (count); r++) { \
-        row[r] = FW_WIDEN(line[from + r * step * wide.input_stride]);          \
-    }
-        if (high - low == FW_POSITIONS) {
-            GATHER(0, FW_POSITIONS)
-            continue;
-        }
-        __builtin_memset(row, 0, row_bytes);
-        /* Two runs of a constant length cover most edges. */
-        if (2 * (high - low) >= FW_POSITIONS && FW_POSITIONS > 1) {
-            GATHER(low, FW_POSITIONS / 2)
-            GATHER(high - FW_POSITIONS / 2, FW_POSITIONS / 2)
-        } else {
-            GATHER(low, high - low)
-        }
+FW_INLINE void copy_run(scalar *restrict row, const operand *restrict from, fw_index first,
+                        fw_index count) {
+    _Pragma("omp simd") for (fw_index r = first; r < first + count; r++) {
+        row[r] = FW_WIDEN(from[r * FW_INPUT_STEP * taps_along(2).input_stride]);
     }
 }
 
-static __attribute__((noinline)) void gather(gathered *terms, const operand *input, corner origin) {
-    const tap_axis deep = taps_along(0), high = taps_along(1), wide = taps_along(2);
-    const int phase[] = {phase_of(deep, origin.at[0]), phase_of(high, origin.at[1]),
-                         phase_of(wide, origin.at[2])};
-    terms->count = 0;
+/* A row for each input channel. `line` is NULL if it lies above or below the input. */
+FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start) {
+    const tap_axis wide = taps_along(2);
+    const int half = (FW_POSITIONS + 1) / 2;
+    fw_index low = 0, high = line ? row_length : 0;
+    while (low < high && !is_input(wide, start + low * FW_INPUT_STEP))
+        low++;
+    while (low < high && !is_input(wide, start + (high - 1) * FW_INPUT_STEP))
+        high--;
+    /* Many channels are copied even so, since in place they may all fall in one set of the cache.
+     */
+    if (high - low == row_length && FW_INPUT_STEP * wide.input_stride == 1 &&
+        sizeof(operand) == sizeof(scalar) && FW_GROUP_INPUTS <= 4) {
+        for (fw_index input = 0; input < FW_GROUP_INPUTS; input++)
+            all->rows[all->row_count++] =
+                (const scalar *)(line + input * FW_CHANNEL_STRIDE + start);
+        return;
+    }
+    for (fw_index input = 0; input < FW_GROUP_INPUTS; input++) {
+        scalar *row = all->copies[all->row_count];
+        all->rows[all->row_count++] = row;
+        if (high - low < row_length) {
+            _Pragma("omp simd") for (int r = 0; r < row_length; r++) {
+                row[r] = 0;
+            }
+        }
+        if (low == high)
+            continue;
+        const operand *from = line + input * FW_CHANNEL_STRIDE + start * wide.input_stride;
+        /* Runs of a constant length, which may overlap, are quicker than one of the right length.
+         */
+        if (high - low < half) {
+            copy_run(row, from, low, high - low);
+            continue;
+        }
+        for (fw_index r = low; r < high - half; r += half)
+            copy_run(row, from, r, half);
+        copy_run(row, from, high - half, half);
+    }
+}
+
+FW_INLINE void gather_line(gathered *all, const operand *line, fw_index output,
+                           fw_index weight_offset) {
+    const tap_axis wide = taps_along(2);
+    const int phase = phase_of(wide, output), first_row = all->row_count;
+    fw_index starts[FW_TAPS_WIDE];
+    int start_count = 0;
+    FW_UNROLL for (int next = 0; next < FW_TAPS_WIDE; next++) {
+        const int tap = wide.step > 0 ? next : FW_TAPS_WIDE - 1 - next;
+        if (!meets(wide, phase, tap))
+            continue;
+        const fw_index start = input_offset(wide, phase, tap);
+        int shared = 0;
+        while (shared < start_count && ((start - starts[shared]) % FW_INPUT_STEP != 0 ||
+                                        start - starts[shared] > slack * FW_INPUT_STEP))
+            shared++;
+        if (shared == start_count) {
+            starts[start_count++] = start;
+            gather_rows(all, line, first_input(wide, output) + start);
+        }
+        for (int input = 0; input < FW_GROUP_INPUTS; input++)
+            all->terms[all->term_count++] =
+                (term){all->rows[first_row + shared * FW_GROUP_INPUTS + input] +
+                           (start - starts[shared]) / FW_INPUT_STEP,
+                       weight_offset + tap * wide.weight_stride + input * FW_WEIGHT_INPUT_STRIDE};
+    }
+}
+
+static __attribute__((noinline)) void gather(gathered *all, const operand *input, corner origin) {
+    const tap_axis deep = taps_along(0), high = taps_along(1);
+    const int phase[] = {phase_of(deep, origin.at[0]), phase_of(high, origin.at[1])};
+    all->row_count = all->term_count = 0;
     for (int d = 0; d < FW_TAPS_DEEP; d++) {
-        for (int h = 0; h < FW_TAPS_HIGH && meets(deep, phase[0], d); h++) {
+        for (int h = 0; h < FW_TAPS_HIGH; h++) {
+            if (!meets(deep, phase[0], d) || !meets(high, phase[1], h))
+                continue;
             fw_index plane = first_input(deep, origin.at[0]) + input_offset(deep, phase[0], d);
             fw_index line = first_input(high, origin.at[1]) + input_offset(high, phase[1], h);
-            const operand *start =
-                is_input(deep, plane) && is_input(high, line)
-                    ? input + plane * deep.input_stride + line * high.input_stride
-                    : 0;
-            for (int w = 0; w < FW_TAPS_WIDE && meets(high, phase[1], h); w++)
-                if (meets(wide, phase[2], w))
-                    gather_tap(terms, start,
-                               first_input(wide, origin.at[2]) + input_offset(wide, phase[2], w),
-                               d * deep.weight_stride + h * high.weight_stride +
-                                   w * wide.weight_stride);
+            int is_inside = is_input(deep, plane) && is_input(high, line);
+            gather_line(
+                all, is_inside ? input + plane * deep.input_stride + line * high.input_stride : 0,
+                origin.at[2], d * deep.weight_stride + h * high.weight_stride);
         }
     }
 }

@@ -51,6 +51,26 @@ FW_INLINE float fw_exp_f32(float x) {
     return series * fw_float_of(half << 23) * fw_float_of((biased - half) << 23);
 }
 
+/* No less than 2^-125. The series is for twice the power, so that overflow comes where it should.
+ */
+FW_INLINE float fw_power_of_two(float x) {
+    const float lowest = -125, highest = 129, rounder = 0x1.8p23F + 126;
+    float bounded = lowest > x ? lowest : x;
+    bounded = highest < bounded ? highest : bounded;
+    float shifted = bounded + rounder, rest = bounded - (shifted - rounder);
+    float series =
+        fw_fma_f32(fw_fma_f32(0.00030741431F, rest, 0.00267997157F), rest, 0.0192367466F);
+    series = fw_fma_f32(fw_fma_f32(series, rest, 0.11100658F), rest, 0.480452969F);
+    return fw_fma_f32(fw_fma_f32(series, rest, 1.38629441F), rest, 2) *
+           fw_float_of(fw_bits_of(shifted) << 23);
+}
+
+/* Squaring reaches the subnormals. */
+FW_INLINE float fw_quick_exp(float x) {
+    float root = fw_power_of_two(x * 0.7213475204F);
+    return root * root;
+}
+
 #if defined(FW_LIBMVEC) && defined(__AVX2__) && defined(__GLIBC__) && !defined(__clang__)
 
 /* GCC vectorises a call of fw_tanhf as one of _ZGV<isa>N<lanes>v_fw_tanhf. Every width, and the

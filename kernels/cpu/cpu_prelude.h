@@ -68,9 +68,8 @@ FW_EXTREMES(f64)
 #define fw_rsqrt_f64(x) (1 / sqrt(x))
 #define fw_exp_f64 FW_MATH(exp)
 #define fw_decay_f64 fw_exp_f64
-#define fw_quick_exp fw_exp_f32
 #define fw_quick_share fw_divide_f32
-#define fw_quick_sigmoid(a, x) ((a) / (fw_exp_f32(x) + 1))
+#define fw_quick_sigmoid(a, x) ((a) / (fw_power_of_two((x)*1.442695041F) + 1))
 
 FW_INLINE double fw_sine_or_cosine_pi(double half_turns, int takes_cosine) {
     return sin(3.14159265358979323846 * (half_turns + 0.5 * takes_cosine));

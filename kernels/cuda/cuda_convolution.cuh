@@ -14,6 +14,7 @@
 
 #define EACH_CHANNEL FW_UNROLL for (int c = 0; c < FW_TILE_COLUMNS; c++)
 #define EACH_POSITION FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
+#define IS_FIRST_CHANNEL (c == 0)
 #define MERGE_ACROSS_LANES(type, state) FW_BUTTERFLY(type, state, FW_LANES, LANE_STRIDE)
 
 #define STORE_CHANNEL(type, address, value, is_vector)                     \

@@ -91,6 +91,8 @@ FW_INLINE weight_vector split(float weight) {
     return parts;
 }
 
+enum { staged_at_once = 16 / FW_FETCHES };
+
 /* Returns where a thread's weights start. Thread 4 n + k holds column n's for input channel k. */
 FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index pass, int lane,
                                              weight_vector *staged) {
@@ -98,7 +100,7 @@ FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index pas
     const operand *own =
         FW_WEIGHTS + weight_offset(first_channel_of(tile_of(pass, column / 2)) + column % 2, 0);
     staged += threadIdx.x % WARP;
-#pragma unroll 2
+#pragma unroll staged_at_once
     for (fw_u32 term = threadIdx.x / WARP; term < FW_INPUT_TURNS * TAPS; term += FW_BLOCK / WARP) {
         const int input = term / TAPS * FW_LANES + lane;
         const operand *weights =

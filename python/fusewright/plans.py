@@ -47,7 +47,7 @@ class Step(NamedTuple):
 class Preference(enum.IntEnum):
     """Who does a convolution, as in src/passes/chains.h."""
 
-    FASTER, KERNELS, LIBRARY = range(3)
+    FASTER, KERNELS, LIBRARY, TENSOR_CORES = range(4)
 
 
 def _with_reason(external: External, reason: str | None) -> External:

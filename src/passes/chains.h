@@ -4,8 +4,14 @@
 
 #include "lower/chain.h"
 
-/* Tests and benchmarks overrule the cost rule: with the longest chain that fits, or the library. */
-typedef enum fw_preference { FW_PREFER_FASTER, FW_PREFER_KERNELS, FW_PREFER_LIBRARY } fw_preference;
+/* Tests and benchmarks overrule the cost rule: with the longest chain that fits, with the library,
+ * or with the longest chain on tensor cores if they can run it. */
+typedef enum fw_preference {
+    FW_PREFER_FASTER,
+    FW_PREFER_KERNELS,
+    FW_PREFER_LIBRARY,
+    FW_PREFER_TENSOR_CORES
+} fw_preference;
 
 /* What the passes ask of the convolution skeleton. Times are in seconds. */
 typedef struct fw_chain_rules {

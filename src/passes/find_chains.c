@@ -183,10 +183,11 @@ static fw_found_chain cheapest(const walker *in, const fw_chain_rules *rules) {
     for (int variant = 0; variant <= reduces_channels(&longest.chain); variant++) {
         fw_found_chain next = variant ? walk(*in, false) : longest;
         for (; next.chain.level_count > 0; next.chain.level_count--, next.sole_user = -1) {
+            next.chain.prefers_tensor_cores = rules->preference == FW_PREFER_TENSOR_CORES;
             next.time =
                 rules->time(rules->target, in->graph, in->batches, &next.chain, &longest.chain);
             if (next.time < best.time &&
-                (isinf(best.time) || rules->preference != FW_PREFER_KERNELS))
+                (isinf(best.time) || rules->preference == FW_PREFER_FASTER))
                 best = next;
         }
     }

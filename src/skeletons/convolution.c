@@ -227,24 +227,32 @@ static void emit_axes(const builder *in) {
                chain->level_count * FW_SPACE);
 }
 
+typedef struct digit {
+    int axis;
+    int64_t divisor, size, step;
+} digit;
+
+/* Digits that count on from each other are joined, so that a CPU's compiler sees one even step. */
 static void emit_offsets(const builder *in, int level) {
-    int64_t divisor = 1, positions = fw_tile_positions(in->chain, &in->tiling, level);
+    digit digits[FW_MAX_LEVELS * FW_SPACE + 1] = {{.axis = -1, .divisor = 1, .size = 1}},
+                                            *last = digits;
+    for (int box = level + 1; box <= in->chain->level_count; box++)
+        for (int i = 0; i < FW_SPACE; i++) {
+            int axis = fw_digit_axis(in->chain, box, i);
+            digit next = {axis, last->divisor * last->size, in->tiling.boxes[box][axis],
+                          fw_box_step(in->chain, &in->axes[axis], axis, box, level)};
+            if (axis == last->axis && next.step == last->step * last->size)
+                last->size *= next.size;
+            else if (next.size > 1)
+                *++last = next;
+        }
     fw_append(in->out,
               "FW_INLINE fw_signed_index offset_in_level%d(int axis, int r) {\n    return 0",
               level);
-    for (int box = level + 1; box <= in->chain->level_count; box++)
-        for (int digit = 0; digit < FW_SPACE; digit++) {
-            int axis = fw_digit_axis(in->chain, box, digit);
-            int64_t size = in->tiling.boxes[box][axis];
-            if (size == 1)
-                continue;
-            fw_append(in->out, " + (axis == %d ? r / %" PRId64, axis, divisor);
-            divisor *= size;
-            if (divisor < positions)
-                fw_append(in->out, " %% %" PRId64, size);
-            fw_append(in->out, " * (fw_signed_index)%" PRId64 " : 0)",
-                      fw_box_step(in->chain, &in->axes[axis], axis, box, level));
-        }
+    for (const digit *next = digits + 1; next <= last; next++)
+        fw_append(in->out, " + (axis == %d ? r / %" PRId64 "%s * (fw_signed_index)%" PRId64 " : 0)",
+                  next->axis, next->divisor,
+                  next < last ? fw_format(in->arena, " %% %" PRId64, next->size) : "", next->step);
     fw_append(in->out, ";\n}\n");
 }
 

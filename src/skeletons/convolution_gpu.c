@@ -83,13 +83,16 @@ static int64_t share(int64_t channels, int64_t most, int64_t multiple) {
 static fw_chain_tiling tile(const fw_workload *work) {
     const int64_t outputs = work->chain->group_outputs;
     search in = {work, {.is_spread = true, .tile_groups = 1}, {.time = INFINITY}};
-    for (int64_t most = MOST_CHANNELS; most > 0; most -= 4)
-        try_channels(&in, fw_min(share(outputs, most, 4), outputs), false);
+
     /* Elsewhere TF32 is no faster than float32. */
     int architecture = work->target->architecture;
     if (work->sum_bytes == 4 && (architecture == 80 || architecture == 90 || architecture == 100))
         for (int64_t most = MOST_TENSOR_CHANNELS; most > 0; most -= 2)
             try_channels(&in, share(fw_ceil_divide(outputs, FW_TENSOR_LANES), most, 2), true);
+    if (work->chain->prefers_tensor_cores && isfinite(in.best.time))
+        return in.best;
+    for (int64_t most = MOST_CHANNELS; most > 0; most -= 4)
+        try_channels(&in, fw_min(share(outputs, most, 4), outputs), false);
     return in.best;
 }
 
