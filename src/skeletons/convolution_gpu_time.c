@@ -18,7 +18,7 @@ enum {
     CACHED_CODE = 2200
 };
 
-static const double cycle = 1 / 1.98e9, launch = 4e-6;
+static const double cycle = 1 / 1.9e9, launch = 4e-6;
 /* Bytes a second, for each multiprocessor. */
 static const double bandwidth = 2.7e12 / 132;
 
@@ -166,7 +166,8 @@ static effort task_effort(trial *in, effort turn) {
         in->code +=
             positions * (in->work->channel_ops[level] * channels + in->work->position_ops[level]);
     }
-    effort rest = {fw_tail_ops(in->work, tiling, tiling->channels) * in->words + 4 * shuffles + 40,
+    effort rest = {0.8 * fw_tail_ops(in->work, tiling, tiling->channels) * in->words +
+                       4 * shuffles + 40,
                    store_cycles(in) + 2 * shuffles, 0, 1};
     int64_t residues = in->axes[0].residues * in->axes[1].residues * in->axes[2].residues;
     return sum_of((effort){0}, (double)residues, sum_of(rest, tiles, tile));
@@ -243,7 +244,7 @@ void fw_time_gpu_tiling(const fw_workload *work, fw_chain_tiling *tiling) {
     double computing = kernel_cycles(&in, task, tasks) * cycle * (1 + misses);
     /* Stores come in bursts, which few warps hide badly; on tensor cores they are in short runs
      * too. */
-    double exposed = tiling->on_tensor_cores ? 1.5 : 6 / pow((double)tiling->resident_blocks, 2);
+    double exposed = tiling->on_tensor_cores ? 1.25 : 6 / pow((double)tiling->resident_blocks, 2);
     computing += exposed * work->stored_bytes / (bandwidth * work->target->multiprocessors);
     tiling->time = launch + cbrt(pow(computing, 3) + pow(memory, 3));
 }
@@ -266,14 +267,21 @@ double fw_time_cudnn(const fw_workload *work, bool allows_tf32) {
                       : positions * (terms + 33 + extra) * 32 / 16e12;
     time *= work->sum_bytes / 4.0;
     bool is_last = chain->input.channel == 1;
-    if (work->operand_bytes == 2 || (allows_tf32 && work->operand_bytes == 4))
-        time = fmin(time, positions * (terms + 90 + extra) * padded(chain->group_outputs, 64) /
-                                  (480e12 / work->operand_bytes) +
-                              (is_last ? 0 : 2 * copy));
+    /* With few input channels, cuDNN's own rules would rather not transpose. */
+    int64_t fewest = is_last || chain->transposed   ? 1
+                     : chain->input.extents[0] == 1 ? 16
+                     : chain->group_outputs > 32    ? 32
+                                                    : 4;
+    if (work->operand_bytes == 2 ||
+        (allows_tf32 && work->operand_bytes == 4 && chain->group_inputs >= fewest))
+        time =
+            fmin(time, positions * (terms / (extra > 0 ? 2 : 1) + 90 + extra) *
+                               padded(chain->group_outputs, 64) / (480e12 / work->operand_bytes) +
+                           (is_last ? 0 : 2 * copy));
     if (chain->groups > 1 && chain->group_inputs == 1)
         time = fmin(time, is_last ? 1.5 * copy : work->products / 1.2e12);
     /* The host takes this long to call it. */
-    return fmax(fmax(time, copy) / scale + launch, 35e-6);
+    return fmax(fmax(time, copy) / scale + launch, 45e-6);
 }
 
 double fw_time_gpu_pass(const fw_target *target, double bytes, double ops) {
