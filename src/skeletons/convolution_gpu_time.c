@@ -277,7 +277,7 @@ double fw_time_cudnn(const fw_workload *work, bool allows_tf32) {
         time =
             fmin(time, positions * (terms / (extra > 0 ? 2 : 1) + 90 + extra) *
                                padded(chain->group_outputs, 64) / (480e12 / work->operand_bytes) +
-                           (is_last ? 0 : 2 * copy));
+                           (is_last ? 0 : 2.4 * copy));
     if (chain->groups > 1 && chain->group_inputs == 1)
         time = fmin(time, is_last ? 1.5 * copy : work->products / 1.2e12);
     /* The host takes this long to call it. */
