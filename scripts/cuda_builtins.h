@@ -6,19 +6,22 @@
 #define __CUDA_ARCH__ 900
 #define __device__
 #define __global__
-#define __shared__ static
+#define __shared__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) alignas(bytes)
 #define asm(...)
 
-extern const struct fw_dimensions { unsigned x, y; } threadIdx, blockIdx;
+extern const struct fw_dimensions { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
 template <typename T> T __shfl_sync(unsigned mask, T value, int lane, int width);
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance);
+int __all_sync(unsigned mask, int holds);
+template <typename T> T __ldg(const T *address);
 void __syncthreads();
 unsigned __umulhi(unsigned a, unsigned b);
 float __int_as_float(int bits);
+unsigned __float_as_uint(float value);
 float __uint_as_float(unsigned bits);
 float rsqrtf(float x);
 double rsqrt(double x);

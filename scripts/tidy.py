@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import fusewright
+from fusewright.plans import Plan, Preference
 
 ROOT = Path(__file__).parents[1]
 KERNEL_FOLDERS = [f"-I{folder}" for folder in sorted(ROOT.glob("kernels/*"))]
@@ -35,6 +36,26 @@ def sample(x):
     return noisy.softmax(1), noisy.argmax(1)
 
 
+def chain(x, weight):
+    """Two levels, with a reduction over the channels and a store of each kind."""
+    pooled = torch.nn.functional.max_pool2d(torch.conv_transpose2d(x, weight, stride=2).exp(), 2)
+    return pooled.sigmoid(), pooled.softmax(1).amax(1)
+
+
+def sample_sources():
+    fused, x = fusewright.fuse(sample, rng="fast"), torch.empty(2, 1 << 20)
+    operands = torch.empty(8, 2, 8, 32), torch.empty(2, 8, 3, 3)
+    for target in (None, "sm_90"):
+        yield target, fusewright.explain(fused, x, target=target).kernels[0].source
+    for target, preference in (
+        (None, Preference.KERNELS),
+        ("sm_120", Preference.KERNELS),
+        ("sm_90", Preference.TENSOR_CORES),
+    ):
+        Plan.preference = preference
+        yield target, fusewright.explain(chain, *operands, target=target).kernels[0].source
+
+
 def tidy(job):
     path, options, flags = job
     command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, path]
@@ -48,11 +69,10 @@ def main(folder):
     patterns = ("src/*/*.c", "python/binding/*.c", "tests/c/*.c")
     jobs = [(path, [], C_FLAGS) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     relaxed = [f"--checks={','.join(f'-{check}' for check in NOT_FOR_KERNELS)}"]
-    fused, x = fusewright.fuse(sample, rng="fast"), torch.empty(2, 1 << 20)
-    for target, flags in ((None, C_FLAGS), ("sm_90", CUDA_FLAGS)):
-        path = Path(folder, f"kernel_{target}.c")
-        path.write_text(fusewright.explain(fused, x, target=target).kernels[0].source)
-        jobs.append((path, relaxed, flags))
+    for number, (target, source) in enumerate(sample_sources()):
+        path = Path(folder, f"kernel{number}.c")
+        path.write_text(source)
+        jobs.append((path, relaxed, CUDA_FLAGS if target else C_FLAGS))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return int(any(list(pool.map(tidy, jobs))))
 

@@ -77,14 +77,16 @@ FW_INLINE fw_signed_index input_offset(tap_axis axis, int phase, int tap) {
 }
 
 FW_INLINE fw_signed_index weight_offset(fw_index channel, int input_channel) {
-    fw_signed_index group = channel / FW_GROUP_OUTPUTS, within = channel % FW_GROUP_OUTPUTS;
+    fw_signed_index group = (fw_signed_index)(channel / FW_GROUP_OUTPUTS),
+                    within = (fw_signed_index)(channel % FW_GROUP_OUTPUTS);
     return FW_WEIGHT_GROUP_STRIDE * group + FW_WEIGHT_OUTPUT_STRIDE * within +
            FW_WEIGHT_INPUT_STRIDE * input_channel;
 }
 
 FW_INLINE fw_index first_channel_of(fw_index tile) {
     return tile / FW_GROUP_TILES * FW_GROUP_OUTPUTS +
-           lesser(tile % FW_GROUP_TILES * FW_TILE_CHANNELS, FW_GROUP_OUTPUTS - FW_TILE_CHANNELS);
+           lesser((fw_signed_index)(tile % FW_GROUP_TILES) * FW_TILE_CHANNELS,
+                  FW_GROUP_OUTPUTS - FW_TILE_CHANNELS);
 }
 
 FW_INLINE fw_signed_index first_position(int axis, fw_index task, int residue) {

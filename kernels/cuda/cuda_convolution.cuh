@@ -75,7 +75,7 @@ FW_INLINE scalar input_at(const cursor *at, corner moved, int checks) {
 #define LOAD(name, deep, high, wide, checks) \
     const scalar name = input_at(at, corner{{deep, high, wide}}, checks);
 FW_INLINE fw_index tile_of(fw_index pass, int lane) {
-    return lesser(pass * FW_LANES + lane, FW_TILES - 1);
+    return lesser((fw_signed_index)pass * FW_LANES + lane, FW_TILES - 1);
 }
 
 FW_INLINE fw_signed_index tap_offset(fw_u32 tap) {
@@ -95,7 +95,7 @@ FW_INLINE fw_signed_index tap_offset(fw_u32 tap) {
 #endif
 
 FW_INLINE int own_input(void) {
-    return threadIdx.x % INPUTS_IN_A_TURN;
+    return (int)(threadIdx.x % INPUTS_IN_A_TURN);
 }
 
 enum { unrolled_inputs = FW_UNROLLED_INPUTS };
@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
     /* The passes over one part of the input run together, so that they share it in the L2 cache. */
     const fw_index block = (fw_index)blockIdx.y * gridDim.x + blockIdx.x, pass = block % FW_PASSES;
     extern __shared__ weight_vector staged[];
-    const int lane = threadIdx.x % WARP / LANE_STRIDE % FW_LANES;
+    const int lane = (int)(threadIdx.x % WARP / LANE_STRIDE % FW_LANES);
     const fw_index tile = tile_of(pass, lane), first_channel = first_channel_of(tile);
     worker self = {0, first_channel, 0, 0, stage_weights(a, pass, lane, staged)};
     __syncthreads();
@@ -177,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
                              : threadIdx.x / WARP * TASKS_IN_A_WARP + threadIdx.x % TASKS_IN_A_WARP;
     fw_index first = block / FW_PASSES * TASKS_IN_A_BLOCK;
     do {
-        run_task(a, &self, lesser(first + own, FW_TASKS - 1));
+        run_task(a, &self, first + own < FW_TASKS ? first + own : FW_TASKS - 1);
         first += gridDim.x * TASKS_IN_A_BLOCK;
     } while (FW_PERSISTS && first < FW_TASKS);
 }

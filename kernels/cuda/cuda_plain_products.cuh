@@ -25,7 +25,8 @@ FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index pas
         const fw_u32 term = i % terms, v = i / terms % FW_FETCHES, lane = i / terms / FW_FETCHES;
         const operand *weights =
             FW_WEIGHTS + tap_offset(term % TAPS) +
-            weight_offset(first_channel_of(tile_of(pass, FW_LANES > 1 ? lane : 0)), term / TAPS);
+            weight_offset(first_channel_of(tile_of(pass, FW_LANES > 1 ? (int)lane : 0)),
+                          (int)(term / TAPS));
         weight_vector loaded;
         FW_UNROLL for (int k = 0; k < FW_WEIGHT_VECTOR; k++) {
             const fw_i64 c = v * FW_WEIGHT_VECTOR + k;

@@ -96,13 +96,13 @@ enum { staged_at_once = 16 / FW_FETCHES };
 /* Returns where a thread's weights start. Thread 4 n + k holds column n's for input channel k. */
 FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index pass, int lane,
                                              weight_vector *staged) {
-    const int column = threadIdx.x % WARP / FW_LANES;
+    const int column = (int)(threadIdx.x % WARP / FW_LANES);
     const operand *own =
         FW_WEIGHTS + weight_offset(first_channel_of(tile_of(pass, column / 2)) + column % 2, 0);
     staged += threadIdx.x % WARP;
 #pragma unroll staged_at_once
     for (fw_u32 term = threadIdx.x / WARP; term < FW_INPUT_TURNS * TAPS; term += FW_BLOCK / WARP) {
-        const int input = term / TAPS * FW_LANES + lane;
+        const int input = (int)(term / TAPS) * FW_LANES + lane;
         const operand *weights =
             own + tap_offset(term % TAPS) + (fw_i64)input * FW_WEIGHT_INPUT_STRIDE;
         FW_UNROLL for (int v = 0; v < FW_FETCHES; v++) {

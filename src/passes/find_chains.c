@@ -84,7 +84,7 @@ static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) 
 /* Lists the nodes that something outside uses. A view gives way to what it views, unless memory
  * must hold the view itself. Returns how many such uses there are. */
 static int find_results(const walker *in, fw_level *level) {
-    int outside[MAX_NODES_IN_A_LEVEL], total = 0;
+    int outside[MAX_NODES_IN_A_LEVEL] = {0}, total = 0;
     bool needed[MAX_NODES_IN_A_LEVEL] = {false};
     const fw_ordered *nodes = level->nodes.items;
     for (int i = 0; i < level->nodes.count; i++)

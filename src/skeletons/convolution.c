@@ -193,7 +193,7 @@ static void emit_table(const builder *in, const char *type, const char *declarat
 
 static void emit_axes(const builder *in) {
     const fw_chain *chain = in->chain;
-    const char *taps[FW_SPACE], *tasks[FW_SPACE], *levels[FW_MAX_LEVELS * FW_SPACE];
+    const char *taps[FW_SPACE], *tasks[FW_SPACE], *levels[FW_MAX_LEVELS * FW_SPACE] = {0};
     for (int axis = 0; axis < FW_SPACE; axis++) {
         const fw_chain_axis *laid = &in->axes[axis];
         const int64_t tap[] = {laid->taps.count,

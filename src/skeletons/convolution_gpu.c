@@ -77,7 +77,8 @@ static void try_channels(search *in, int64_t channels, bool on_tensor_cores) {
 
 /* As even a share of the channels as there is with at most `most` in each, rounded up. */
 static int64_t share(int64_t channels, int64_t most, int64_t multiple) {
-    return fw_ceil_divide(channels, multiple * fw_ceil_divide(channels, most)) * multiple;
+    return fw_max(fw_ceil_divide(channels, multiple * fw_ceil_divide(channels, most)), 1) *
+           multiple;
 }
 
 static fw_chain_tiling tile(const fw_workload *work) {

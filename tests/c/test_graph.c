@@ -2,22 +2,30 @@
 #include "check.h"
 #include "graph/graph.h"
 
-static const char every_kind[] = HEADER "%0 = input f32[6b] align=4\n"
-                                        "%1 = view f32[1b,6] %0 strides=[6,-1] offset=5 @0\n"
-                                        "%2 = constant f32[] value=-0\n"
-                                        "%3 = constant f32[] value=0\n"
-                                        "%4 = constant i64[] value=-9223372036854775808\n"
-                                        "%5 = size i64[] value=2b-1\n"
-                                        "%6 = seed opaque[]\n"
-                                        "%7 = normal f32[1b,2] %6 width=1 threads=8\n"
-                                        "%8 = normal f32[1b,2] %6 width=1 threads=8\n"
-                                        "%9 = insert f32[1b,6] %1 %7 starts=[0,3]\n"
-                                        "%10 = logsumexp f32[6] %9 axes=[0]\n"
-                                        "%11 = external opaque[] %10 %8\n"
-                                        "%12 = result f32[2] %11\n"
-                                        "%13 = write f32[2] %0 %12 strides=[2] offset=6b-3\n"
-                                        "%14 = constant f64[] value=0.10000000000000001\n"
-                                        "output %10\n";
+static const char every_kind[] =
+    HEADER "%0 = input f32[6b] align=4\n"
+           "%1 = view f32[1b,6] %0 strides=[6,-1] offset=5 @0\n"
+           "%2 = constant f32[] value=-0\n"
+           "%3 = constant f32[] value=0\n"
+           "%4 = constant i64[] value=-9223372036854775808\n"
+           "%5 = size i64[] value=2b-1\n"
+           "%6 = seed opaque[]\n"
+           "%7 = normal f32[1b,2] %6 width=1 threads=8\n"
+           "%8 = normal f32[1b,2] %6 width=1 threads=8\n"
+           "%9 = insert f32[1b,6] %1 %7 starts=[0,3]\n"
+           "%10 = logsumexp f32[6] %9 axes=[0]\n"
+           "%11 = external opaque[] %10 %8\n"
+           "%12 = result f32[2] %11\n"
+           "%13 = write f32[2] %0 %12 strides=[2] offset=6b-3\n"
+           "%14 = constant f64[] value=0.10000000000000001\n"
+           "%15 = input f16[1b,4,9] align=16\n"
+           "%16 = input f16[4,3,2] align=16\n"
+           "%17 = convolution f32[1b,6,18] %15 %16 window=[1,1,2] strides=[1,1,2] padding=[0,0,0] "
+           "dilation=[1,1,1] groups=2 transposed\n"
+           "%18 = choice f32[1b,6,18] %17 %17 tf32\n"
+           "%19 = max_pool f32[1b,6,7] %18 window=[1,1,3] strides=[1,1,3] padding=[0,0,1] "
+           "dilation=[1,1,1]\n"
+           "output %10\n";
 
 static void prints_as(const char *text, const char *expected) {
     fw_graph *graph = parsed(text);
@@ -48,6 +56,12 @@ static void faults_are_named(void) {
     refuses(VECTOR "%1 = view f32[2] %0 strides=[-1] offset=0", "reaches before");
     refuses(VECTOR "%1 = insert f32[4] %0 %0 starts=[1]", "ends past");
     refuses(VECTOR "%1 = sum f32[] %0 axes=[1]", "out of range");
+    refuses(VECTOR "%1 = sum_pool f32[2] %0 window=[2] strides=[0] padding=[0] dilation=[1]",
+            "positive");
+    refuses(HEADER "%0 = input f32[1,2,4] align=4\n%1 = input f32[3,1,1] align=4\n"
+                   "%2 = convolution f32[1,3,4] %0 %1 window=[1,1,1] strides=[1,1,1] "
+                   "padding=[0,0,0] dilation=[1,1,1] groups=1",
+            "channels do not match");
     refuses(HEADER "%0 = iota i64[1,1,1,1,1,1,1,1,1]", "rank exceeds 8");
     refuses(HEADER "%0 = iota i64[1b,1b]", "not linear");
     refuses(HEADER "%0 = iota i64[4294967296,4294967296]", "2^48");

@@ -120,9 +120,9 @@ static void check_buffers(const fw_schedule *schedule, const fw_memory *memory) 
 static void steps_read_what_is_written_and_still_there(void *state) {
     fw_arena *arena = state;
     fw_text text = random_graph(arena);
-    const fw_graph *graph = fw_simplify(arena, fw_graph_read(arena, text.bytes, text.length));
-    fw_schedule schedule =
-        fw_partition(arena, arena + 1, graph, graph->batches, fw_map_reduce_accepts);
+    const fw_graph *graph = fw_simplify(arena, fw_graph_read(arena, text.bytes, text.length), NULL);
+    fw_schedule schedule = fw_partition(arena, arena + 1, &(fw_chained){.graph = graph},
+                                        graph->batches, fw_map_reduce_accepts);
     for (int number = 0; number < schedule.steps.count; number++) {
         const fw_step *step = &schedule.steps.items[number];
         for (int i = 0; i < step->reads.count; i++) {
