@@ -1,7 +1,7 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
-Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench first-call cpu
-cpu-voxel cpu-choice. The section kernelbench needs KERNELBENCH set to a checkout of KernelBench.
+Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
+kernelbench-matmul first-call cpu cpu-voxel cpu-choice. KERNELBENCH names a checkout of KernelBench.
 """
 
 import functools
@@ -13,6 +13,7 @@ import tempfile
 
 import torch
 
+import contraction
 import convolution
 import fusewright
 from common import CPU, GPU, HERE, against, checked, launches, load, row, runners
@@ -121,7 +122,7 @@ def cpu():
 
 
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
-GPU_SECTIONS |= convolution.GPU_SECTIONS
+GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
 
 

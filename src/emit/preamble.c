@@ -2,11 +2,20 @@
 
 #include <inttypes.h>
 
+#include "emit/expression.h"
+
 /* Indexes below this fit 32 bits, with room for a block's overhang. */
 static const int64_t narrow_reach = INT32_MAX;
 
 void fw_define(fw_text *source, const char *name, int64_t value) {
     fw_append(source, "#define FW_%s %" PRId64 "\n", name, value);
+}
+
+void fw_define_pointer(fw_text *source, const char *name, const fw_operands *operands,
+                       const fw_strided *operand) {
+    fw_append(source, "#define FW_%s (a->buffer%d + %s)\n", name,
+              fw_ints_find(&operands->buffers, operand->node),
+              fw_emit_size(source->arena, operand->offset, "fw_i64"));
 }
 
 void fw_include(fw_text *source, const char *name, bool on_gpu) {

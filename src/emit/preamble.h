@@ -14,6 +14,9 @@ fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs,
                              bool on_gpu, int64_t reach);
 
 void fw_define(fw_text *source, const char *name, int64_t value);
+/* As the address of the operand's first element. */
+void fw_define_pointer(fw_text *source, const char *name, const fw_operands *operands,
+                       const fw_strided *operand);
 /* Includes kernels/cuda/cuda_<name>.cuh or kernels/cpu/cpu_<name>.h. */
 void fw_include(fw_text *source, const char *name, bool on_gpu);
 

@@ -44,7 +44,8 @@ typedef enum fw_op_class {
     FW_CLASS_POINTWISE,
     FW_CLASS_LIBRARY,
     FW_CLASS_REDUCE,
-    FW_CLASS_WINDOW
+    FW_CLASS_WINDOW,
+    FW_CLASS_MATMUL
 } fw_op_class;
 
 typedef enum fw_dtype_rule {
@@ -71,8 +72,15 @@ static inline bool fw_is_pointwise(fw_op op) {
 static inline bool fw_is_reduce(fw_op op) {
     return fw_ops[op].class == FW_CLASS_REDUCE;
 }
+static inline bool fw_starts_chain(fw_op op) {
+    return op == FW_CONVOLUTION || op == FW_MATMUL;
+}
 static inline bool fw_is_pool(fw_op op) {
     return fw_ops[op].class == FW_CLASS_WINDOW && op != FW_CONVOLUTION;
+}
+/* Whether nothing but a chain can compute the op. */
+static inline bool fw_needs_chain(fw_op op) {
+    return fw_starts_chain(op) || fw_is_pool(op);
 }
 static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;

@@ -173,6 +173,20 @@ static void verify_convolution(const fw_graph *graph, const fw_node *node) {
                 node, "the window is not the weights', or space depends on the batch size");
 }
 
+static void verify_matmul(const fw_graph *graph, const fw_node *node) {
+    const fw_node *left = operand(graph, node, 0), *right = operand(graph, node, 1);
+    require(node->dtype == FW_F32 && left->dtype == FW_F32 && right->dtype == FW_F32, node,
+            "all must be f32");
+    const fw_size *own = node->shape.extents, inner = left->shape.extents[2];
+    require(node->shape.rank == 3 &&
+                fw_shape_equal(&left->shape, &(fw_shape){3, {own[0], own[1], inner}}) &&
+                fw_shape_equal(&right->shape, &(fw_shape){3, {own[0], inner, own[2]}}),
+            node, "the shapes are [n,rows,inner] and [n,inner,columns]");
+    require(inner.fixed && own[2].fixed && !fw_size_is(fw_shape_elements(&node->shape), 0) &&
+                (own[1].fixed || fw_size_is(own[0], 1)),
+            node, "it is empty, or more than its first axis depends on the batch size");
+}
+
 void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
@@ -204,6 +218,9 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         for (int i = 0; i < node->operand_count; i++)
             require(fw_shape_equal(&operand(graph, node, i)->shape, &node->shape), node,
                     "the shapes disagree");
+        return;
+    case FW_MATMUL:
+        verify_matmul(graph, node);
         return;
     case FW_INSERT:
         verify_insert(graph, node);

@@ -1,12 +1,14 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/arena.h"
 #include "base/error.h"
 #include "jit/compilers.h"
 #include "jit/embedded.h"
 #include "jit/library.h"
+#include "skeletons/skeleton.h"
 
 #define FLAG_NO_CONTRACTION "--fmad=false"
 #define FLAG_STANDARD "--std=c++17"
@@ -76,7 +78,8 @@ fw_status fw_nvrtc_compile(int architecture, const char *source, fw_binary *bina
     if (result)
         return fw_fail(FW_COMPILE_FAILED, "NVRTC failed: %s", nvrtc.describe(result));
     char target[48];
-    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
+    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", architecture,
+                   strstr(source, FW_FOR_ONE_ARCHITECTURE) == source ? "a" : "");
     /* The notes are to hold registers and spills, not every helper that goes unused. */
     const char *const flags[] = {target, FLAG_NO_CONTRACTION, FLAG_STANDARD, "--ptxas-options=-v",
                                  "--disable-warnings"};

@@ -28,8 +28,25 @@ static fw_strided strided_operand(const fw_graph *graph, int number) {
     return operand;
 }
 
+static fw_chain start_at_matmul(fw_arena *arena, const fw_graph *graph, int matmul) {
+    const fw_node *node = fw_node_at(graph, matmul);
+    const fw_size *extents = node->shape.extents;
+    fw_chain chain = {.input = strided_operand(graph, node->operands[0]),
+                      .weights = strided_operand(graph, node->operands[1]),
+                      .is_matmul = true,
+                      .level_count = 1,
+                      .levels = {{.samples = fw_size_multiply(extents[0], extents[1]),
+                                  .channels = extents[2].fixed,
+                                  .extents = {1, 1, 1}}}};
+    FW_PUSH(arena, chain.levels[0].nodes,
+            ((fw_ordered){matmul, extents[2].fixed > 1 ? FW_CHANNELS_LAST : FW_POSITIONS_ONLY}));
+    return chain;
+}
+
 fw_chain fw_start_chain(fw_arena *arena, const fw_graph *graph, int convolution) {
     const fw_node *node = fw_node_at(graph, convolution);
+    if (node->op == FW_MATMUL)
+        return start_at_matmul(arena, graph, convolution);
     int64_t groups = node->attributes.groups, channels = node->shape.extents[1].fixed;
     fw_chain chain = {.input = strided_operand(graph, node->operands[0]),
                       .weights = strided_operand(graph, node->operands[1]),

@@ -41,6 +41,7 @@ typedef struct fw_chain {
     fw_strided input, weights;
     int64_t groups, group_inputs, group_outputs; /* the channels of each group */
     bool transposed;
+    bool is_matmul;            /* with one level, whose samples are all the rows, and no groups */
     bool prefers_tensor_cores; /* whatever they cost */
     int level_count;
     fw_level levels[FW_MAX_LEVELS];

@@ -239,7 +239,7 @@ static bool must_load(const lowerer *in, int number, int flat) {
     if (in->level && fw_find_ordered(&in->level->nodes, number))
         return false;
     if (options->step_of[number] < options->step || node->op == FW_RESULT ||
-        fw_ops[node->op].class == FW_CLASS_WINDOW)
+        fw_needs_chain(node->op))
         return true;
     if (fw_is_reduce(node->op)) {
         if (!in->anchor || fw_index_at(in->indexes, flat)->uses_column ||

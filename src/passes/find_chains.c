@@ -60,7 +60,7 @@ static bool are_alike(fw_indexes *indexes, const fw_level *level, fw_order a, fw
 /* Adds a node to the level if it belongs there. Returns whether it uses the level, but does not. */
 static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) {
     const fw_node *node = fw_node_at(in->graph, number);
-    bool late = in->taken[number] || node->op == FW_CONVOLUTION || fw_is_draw(node->op) ||
+    bool late = in->taken[number] || fw_starts_chain(node->op) || fw_is_draw(node->op) ||
                 fw_ops[node->op].class == FW_CLASS_HOST;
     const fw_ordered *given = NULL;
     for (int i = 0; i < node->operand_count; i++) {
@@ -152,14 +152,15 @@ static bool pools_level(const fw_graph *graph, const fw_level *level, fw_order o
 
 /* The longest chain. Each level but the last keeps, as its results, what it would have to store. */
 static fw_found_chain walk(walker in, bool may_reduce) {
-    in.may_reduce = may_reduce;
+
     in.too_late = FW_NEW(in.arena, bool, REACH);
     fw_found_chain found = {.chain = fw_start_chain(in.arena, in.graph, in.start)};
     fw_dtype dtype = fw_node_at(in.graph, in.start)->dtype;
+    in.may_reduce = may_reduce && !found.chain.is_matmul;
     for (fw_level *level = found.chain.levels;; level++, found.chain.level_count++) {
         int user = found.sole_user = grow_level(&in, level);
-        if (user < 0 || in.taken[user] || found.chain.level_count == FW_MAX_LEVELS ||
-            fw_node_at(in.graph, user)->dtype != dtype)
+        if (user < 0 || found.chain.is_matmul || in.taken[user] ||
+            found.chain.level_count == FW_MAX_LEVELS || fw_node_at(in.graph, user)->dtype != dtype)
             return found;
         const fw_ordered *pooled =
             fw_find_ordered(&level->nodes, fw_node_at(in.graph, user)->operands[0]);
@@ -226,7 +227,7 @@ fw_found_chains fw_find_chains(fw_arena *arena, fw_arena *scratch, const fw_grap
                  .taken = taken};
     fw_found_chains chains = {0};
     for (in.start = count - 1; in.start >= 0; in.start--) {
-        if (fw_node_at(graph, in.start)->op != FW_CONVOLUTION || !in.uses[in.start])
+        if (!fw_starts_chain(fw_node_at(graph, in.start)->op) || !in.uses[in.start])
             continue;
         fw_arena_clear(scratch);
         in.end = (int)fw_min(in.start + REACH, count);

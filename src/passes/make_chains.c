@@ -1,5 +1,5 @@
-/* Gives each convolution to a kernel or to the library, and each pool to a chain or to the
- * map-and-reduce skeleton. */
+/* Gives each convolution and matmul to a kernel or to the library, and each pool to a chain or to
+ * the map-and-reduce skeleton. */
 #include <math.h>
 
 #include "graph/build.h"
@@ -7,7 +7,7 @@
 #include "passes/passes.h"
 
 typedef struct choice {
-    int node, convolution, external;
+    int node, source, external;
     bool for_library;
 } choice;
 
@@ -22,13 +22,15 @@ typedef struct maker {
 } maker;
 
 /* Each side of a choice leads by first operands to what it stands for. */
-static int origin_of(const fw_graph *graph, int node, fw_op op) {
-    while (fw_node_at(graph, node)->op != op) {
-        if (!fw_node_at(graph, node)->operand_count || fw_node_at(graph, node)->op == FW_CHOICE)
-            fw_throw(FW_INVALID, "choice: a side does not lead to its %s", fw_ops[op].name);
-        node = fw_node_at(graph, node)->operands[0];
+static int origin_of(const fw_graph *graph, int number, bool is_ours) {
+    for (const fw_node *node = fw_node_at(graph, number);
+         is_ours ? !fw_starts_chain(node->op) : node->op != FW_EXTERNAL;
+         node = fw_node_at(graph, number)) {
+        if (!node->operand_count || node->op == FW_CHOICE)
+            fw_throw(FW_INVALID, "choice: a side does not lead to a product or an external node");
+        number = node->operands[0];
     }
-    return node;
+    return number;
 }
 
 static void list_choices(maker *in) {
@@ -39,8 +41,8 @@ static void list_choices(maker *in) {
             continue;
         in->choice_of[number] = in->choices.count;
         FW_PUSH(in->arena, in->choices,
-                ((choice){number, origin_of(in->graph, node->operands[0], FW_CONVOLUTION),
-                          origin_of(in->graph, node->operands[1], FW_EXTERNAL), false}));
+                ((choice){number, origin_of(in->graph, node->operands[0], true),
+                          origin_of(in->graph, node->operands[1], false), false}));
     }
 }
 
@@ -98,8 +100,8 @@ static int reshape_pools(void *state, fw_graph *graph, int number, fw_node *node
 static bool ends_in_reduction(const fw_graph *graph, const fw_found_chain *found) {
     const fw_node *source = fw_node_at(graph, fw_level_source(fw_last_level(&found->chain)));
     const fw_node *user = found->sole_user < 0 ? NULL : fw_node_at(graph, found->sole_user);
-    return user && fw_is_reduce(user->op) && user->dtype == source->dtype &&
-           found->chain.level_count < FW_MAX_LEVELS;
+    return user && !found->chain.is_matmul && fw_is_reduce(user->op) &&
+           user->dtype == source->dtype && found->chain.level_count < FW_MAX_LEVELS;
 }
 
 /* Returns whether the graph changed, so that its chains must be found again. */
@@ -128,45 +130,45 @@ static bool fit_pools(const maker *in, fw_chained *made, bool splits, fw_ints *f
     return pass.changed;
 }
 
-/* Settles the choices as they stand. `convolutions` gets the new number of each one's. */
-static fw_chained attempt(maker *in, fw_ints *convolutions) {
-    *convolutions = (fw_ints){0};
+/* Settles the choices as they stand. `sources` gets the new number of each one's. */
+static fw_chained attempt(maker *in, fw_ints *sources) {
+    *sources = (fw_ints){0};
     for (int i = 0; i < in->choices.count; i++)
-        FW_PUSH(in->arena, *convolutions, in->choices.items[i].convolution);
+        FW_PUSH(in->arena, *sources, in->choices.items[i].source);
     mark_needed(in);
-    const fw_graph *settled = fw_rebuild(in->arena, in->graph, settle, in, convolutions);
-    fw_chained made = {.graph = fw_simplify(in->arena, settled, convolutions)};
+    const fw_graph *settled = fw_rebuild(in->arena, in->graph, settle, in, sources);
+    fw_chained made = {.graph = fw_simplify(in->arena, settled, sources)};
     made.chains = fw_find_chains(in->arena, in->scratch, made.graph, in->batches, in->rules);
-    fit_pools(in, &made, true, convolutions);
-    while (fit_pools(in, &made, false, convolutions))
+    fit_pools(in, &made, true, sources);
+    while (fit_pools(in, &made, false, sources))
         continue;
     return made;
 }
 
-/* NULL if a kernel is to do the convolution. */
+/* NULL if a kernel is to do it. */
 static const char *reason_for_library(const maker *in, const fw_chained *made, const choice *offer,
-                                      int convolution) {
+                                      int source) {
     fw_preference preference = in->rules->preference;
     for (int i = 0; i < made->chains.count; i++) {
         const fw_found_chain *found = &made->chains.items[i];
-        if (fw_level_source(found->chain.levels) != convolution)
+        if (fw_level_source(found->chain.levels) != source)
             continue;
         if (isinf(found->time))
-            return "a convolution this large stays with the vendor's library";
+            return "no kernel takes this shape, so it stays with the vendor's library";
         bool allows_tf32 = fw_node_at(in->graph, offer->node)->attributes.allows_tf32;
         if (preference == FW_PREFER_LIBRARY ||
             (preference == FW_PREFER_FASTER &&
              in->rules->library_time(in->rules->target, made->graph, in->batches, &found->whole,
                                      allows_tf32) < found->time))
-            return "the vendor's library is expected to be faster at this convolution";
+            return "the vendor's library is expected to be faster at this shape";
     }
     return NULL;
 }
 
-static bool has_windows(const fw_graph *graph) {
+static bool has_chains(const fw_graph *graph) {
     for (int number = 0; number < graph->nodes.count; number++) {
         fw_op op = fw_node_at(graph, number)->op;
-        if (op == FW_CHOICE || fw_ops[op].class == FW_CLASS_WINDOW)
+        if (op == FW_CHOICE || fw_needs_chain(op))
             return true;
     }
     return false;
@@ -175,25 +177,26 @@ static bool has_windows(const fw_graph *graph) {
 fw_chained fw_make_chains(fw_arena *arena, fw_arena *scratch, const fw_graph *graph,
                           fw_batches batches, const fw_chain_rules *rules) {
     const char **reasons = FW_NEW(arena, const char *, graph->nodes.count);
-    if (!has_windows(graph))
+    if (!has_chains(graph))
         return (fw_chained){.graph = fw_simplify(arena, graph, NULL), .reasons = reasons};
     maker in = {
         .arena = arena, .scratch = scratch, .graph = graph, .batches = batches, .rules = rules};
     list_choices(&in);
-    fw_ints convolutions;
-    fw_chained made = attempt(&in, &convolutions);
+    fw_ints sources;
+    fw_chained made = attempt(&in, &sources);
     bool any_for_library = false;
     for (int i = 0; i < in.choices.count; i++) {
         choice *offer = &in.choices.items[i];
-        const char *reason = reason_for_library(&in, &made, offer, convolutions.items[i]);
+        const char *reason = reason_for_library(&in, &made, offer, sources.items[i]);
         reasons[fw_node_at(graph, offer->external)->attributes.value.integer] = reason;
         any_for_library |= offer->for_library = reason;
     }
     if (any_for_library)
-        made = attempt(&in, &convolutions);
+        made = attempt(&in, &sources);
     for (int i = 0; i < made.chains.count; i++)
         if (isinf(made.chains.items[i].time))
-            fw_throw(FW_INVALID, "convolution: it is too large for a kernel");
+            fw_throw(FW_INVALID,
+                     "a convolution or a matmul is too large for a kernel, or the device has none");
     made.reasons = reasons;
     return made;
 }

@@ -127,8 +127,8 @@ static void cut_large_expressions(partitioner *in) {
         const fw_node *node = fw_node_at(in->graph, number);
         sizes[number] = 1;
         if (fw_ops[node->op].class == FW_CLASS_HOST || fw_is_reduce(node->op) ||
-            fw_ops[node->op].class == FW_CLASS_WINDOW || in->facts[number].chained ||
-            node->op == FW_WRITE || is_empty(in, number))
+            fw_needs_chain(node->op) || in->facts[number].chained || node->op == FW_WRITE ||
+            is_empty(in, number))
             continue;
         for (int i = 0; i < node->operand_count; i++)
             sizes[number] += sizes[node->operands[i]];

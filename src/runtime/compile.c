@@ -67,10 +67,10 @@ static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
                             .step_of = schedule->step_of,
                             .step = number};
     const fw_region *region = &schedule->steps.items[number].region;
-    fw_kernel kernel = region->chain ? fw_convolution_build(in->scratch, &plan->target, lowering,
-                                                            region->chain, &plan->alignment)
-                                     : fw_map_reduce_build(in->scratch, &plan->target, lowering,
-                                                           region, &plan->alignment);
+    fw_kernel kernel =
+        region->chain
+            ? fw_chain_build(in->scratch, &plan->target, lowering, region->chain, &plan->alignment)
+            : fw_map_reduce_build(in->scratch, &plan->target, lowering, region, &plan->alignment);
     if (kernel.operands.buffers.count + 3 * kernel.operands.draws.count > FW_MAX_ARGUMENTS - 8)
         fw_throw(FW_INVALID, "a kernel would take too many arguments");
     step->buffers = buffers_of(plan, &kernel.operands.buffers);
@@ -205,7 +205,7 @@ static void compile(void *state) {
     plan->batches = batches_around(in->graph, options->batch);
     plan->alignment.aligned = options->batch % FW_BATCH_MULTIPLE == 0;
 
-    fw_chain_rules rules = fw_convolution_rules(&plan->target, options->preference);
+    fw_chain_rules rules = fw_rules_for_chains(&plan->target, options->preference);
     fw_chained chained = fw_make_chains(&in->arena, in->scratch, in->graph, plan->batches, &rules);
     const fw_graph *graph = chained.graph;
     fw_schedule schedule =

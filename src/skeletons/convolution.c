@@ -6,8 +6,7 @@
 
 #include "base/integer.h"
 
-/* A reduction over space leaves a GPU's thread this many elements, and a CPU this many in all. */
-enum { ELEMENTS_FOR_A_THREAD = 16, ELEMENTS_FOR_A_CPU = 1 << 15, STORE_VECTOR = 4 };
+enum { STORE_VECTOR = 4 };
 
 static const fw_device_rules *rules_of(const fw_target *target) {
     return target->is_gpu ? &fw_gpu_convolution : &fw_cpu_convolution;
@@ -72,8 +71,8 @@ static double ops_from(const fw_workload *work, int first) {
     return ops;
 }
 
-static double chain_time(const void *target, const fw_graph *graph, fw_batches batches,
-                         const fw_chain *chain, const fw_chain *whole) {
+double fw_convolution_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                           const fw_chain *chain, const fw_chain *whole) {
     fw_workload work = survey(target, graph, batches, chain);
     if (work.terms > FW_MAX_TERMS)
         return INFINITY;
@@ -87,8 +86,8 @@ static double chain_time(const void *target, const fw_graph *graph, fw_batches b
                                                      ops_from(&all, 0) - ops_from(&work, 0));
 }
 
-static double library_time(const void *target, const fw_graph *graph, fw_batches batches,
-                           const fw_chain *whole, bool allows_tf32) {
+double fw_convolution_library_time(const fw_target *target, const fw_graph *graph,
+                                   fw_batches batches, const fw_chain *whole, bool allows_tf32) {
     fw_workload work = survey(target, graph, batches, whole);
     const fw_level *first = whole->levels;
     double time = rules_of(target)->library_time(&work, allows_tf32);
@@ -100,13 +99,6 @@ static double library_time(const void *target, const fw_graph *graph, fw_batches
         work.samples * (double)(fw_level_positions(first) * first->channels) * work.operand_bytes;
     return time +
            rules_of(target)->pass_time(target, bytes + work.stored_bytes, ops_from(&work, 0));
-}
-
-fw_chain_rules fw_convolution_rules(const fw_target *target, fw_preference preference) {
-    int64_t threads = (int64_t)target->multiprocessors * target->threads_per_multiprocessor;
-    return (fw_chain_rules){target, chain_time, library_time,
-                            target->is_gpu ? threads * ELEMENTS_FOR_A_THREAD : ELEMENTS_FOR_A_CPU,
-                            preference};
 }
 
 typedef struct builder {
@@ -135,12 +127,6 @@ static int64_t reach_of(const builder *in, fw_batches batches, fw_size tasks) {
     return (int64_t)fmin(reach, (double)FW_MAX_ELEMENTS);
 }
 
-static void define_operand(const builder *in, const char *name, const fw_strided *operand) {
-    fw_append(in->out, "#define FW_%s (a->buffer%d + %s)\n", name,
-              fw_ints_find(&in->operands.buffers, operand->node),
-              fw_emit_size(in->arena, operand->offset, "fw_i64"));
-}
-
 static void define_convolution(const builder *in, fw_size tasks) {
     const fw_chain *chain = in->chain;
     const fw_graph *graph = in->work->graph;
@@ -148,8 +134,8 @@ static void define_convolution(const builder *in, fw_size tasks) {
     fw_append(out, "#define FW_OPERAND_TYPE %s\n#define FW_SUM_TYPE %s\n",
               fw_dtypes[fw_node_at(graph, chain->input.node)->dtype].name,
               fw_dtypes[fw_node_at(graph, fw_level_source(chain->levels))->dtype].name);
-    define_operand(in, "INPUT", &chain->input);
-    define_operand(in, "WEIGHTS", &chain->weights);
+    fw_define_pointer(out, "INPUT", &in->operands, &chain->input);
+    fw_define_pointer(out, "WEIGHTS", &in->operands, &chain->weights);
     fw_append(out, "#define FW_SAMPLE_STRIDE (%s)\n#define FW_TASKS (%s)\n",
               fw_emit_size(in->arena, chain->input.outer, "fw_i64"),
               fw_emit_size(in->arena, tasks, "fw_index"));

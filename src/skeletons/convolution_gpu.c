@@ -65,7 +65,7 @@ static void try_channels(search *in, int64_t channels, bool on_tensor_cores) {
     next->channels = channels;
     next->on_tensor_cores = on_tensor_cores;
     next->lanes = on_tensor_cores ? FW_TENSOR_LANES : 1;
-    next->group_tiles = fw_ceil_divide(chain->group_outputs, channels * next->lanes) * next->lanes;
+    next->group_tiles = fw_ceil_divide(chain->group_outputs, fw_max(channels * next->lanes, 1)) * next->lanes;
     int64_t tiles = chain->groups * next->group_tiles;
     if (work->reduces && !on_tensor_cores)
         next->lanes = fw_power_of_two_at_least(tiles);
@@ -77,8 +77,7 @@ static void try_channels(search *in, int64_t channels, bool on_tensor_cores) {
 
 /* As even a share of the channels as there is with at most `most` in each, rounded up. */
 static int64_t share(int64_t channels, int64_t most, int64_t multiple) {
-    return fw_max(fw_ceil_divide(channels, multiple * fw_ceil_divide(channels, most)), 1) *
-           multiple;
+    return fw_ceil_divide(channels, multiple * fw_ceil_divide(channels, most)) * multiple;
 }
 
 static fw_chain_tiling tile(const fw_workload *work) {

@@ -5,6 +5,9 @@
 #include "emit/hooks.h"
 #include "passes/chains.h"
 
+/* A source that starts with this is compiled for sm_90a, say, and not for sm_90. */
+#define FW_FOR_ONE_ARCHITECTURE "/* For one architecture. */"
+
 typedef struct fw_target {
     bool is_gpu;
     int architecture; /* 90 for sm_90 */
@@ -28,6 +31,7 @@ typedef struct fw_kernel {
     int splits, launch_count;
     int last_launch_splits;
     fw_size partial_bytes;
+    int64_t chunk_rows; /* if not 0, the launches are repeated for every so many rows */
 
     int64_t cost;     /* of one element on a CPU, in simple ops */
     fw_size elements; /* in the domain */
@@ -49,7 +53,22 @@ bool fw_map_reduce_accepts(const fw_program *program);
 fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                               const fw_region *region, fw_batch_alignment *alignment);
 
-fw_chain_rules fw_convolution_rules(const fw_target *target, fw_preference preference);
+fw_chain_rules fw_rules_for_chains(const fw_target *target, fw_preference preference);
+fw_kernel fw_chain_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                         const fw_chain *chain, fw_batch_alignment *alignment);
+
+/* What those two choose between. The times are as in fw_chain_rules. */
+double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                           const fw_chain *chain);
+double fw_cublas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                      const fw_chain *chain);
+fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                               const fw_chain *chain, fw_batch_alignment *alignment);
+
+double fw_convolution_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                           const fw_chain *chain, const fw_chain *whole);
+double fw_convolution_library_time(const fw_target *target, const fw_graph *graph,
+                                   fw_batches batches, const fw_chain *whole, bool allows_tf32);
 
 fw_kernel fw_convolution_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                                const fw_chain *chain, fw_batch_alignment *alignment);

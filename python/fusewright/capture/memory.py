@@ -15,6 +15,7 @@ from fusewright.capture.storage import Array, Storage
 from fusewright.capture.symbols import layout_of
 from fusewright.errors import UncapturableError, UnsupportedError
 from fusewright.graph import DTYPE_NAMES, Graph, Node, window
+from fusewright.guards import CALL, SAME, Guard
 from fusewright.layouts import Layout
 from fusewright.trees import map_leaves
 
@@ -50,6 +51,12 @@ class Memory:
         self._outputs: dict[Storage, int] = {}
         # Addresses and ids identify only while their owners live.
         self._alive: list[torch.Tensor] = []
+
+    def depend_on(self, setting: Callable[[], bool]) -> bool:
+        """Reads one of PyTorch's settings, and makes the capture hold only while that stays."""
+        if all(guard[2] is not setting for guard in self._watcher.guards):
+            self._watcher.guards.append(Guard(CALL, SAME, setting, None, setting()))
+        return setting()
 
     def is_native(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype in DTYPE_NAMES and tensor.device == self.device

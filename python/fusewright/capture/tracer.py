@@ -131,8 +131,10 @@ class Tracer(TorchDispatchMode):
             memory.define_known(returned, memory.compute_known(func, args, kwargs))
             return
 
-        def offer(*given: Any) -> Array:
-            self._leave_to_pytorch(func, given, {}, outputs, [], UnsupportedError())
+        def offer(*given: Any, **named: Any) -> Array:
+            if changed:
+                raise UnsupportedError("the vendor's library takes it when it works in place")
+            self._leave_to_pytorch(func, given, named, outputs, [], UnsupportedError())
             return memory.array(outputs[0])
 
         try:

@@ -1,6 +1,15 @@
 """Translations of ATen ops to graph nodes. Importing a module registers its ops."""
 
-from fusewright.ops import activations, arithmetic, arrangement, losses, norms, reductions, windows
+from fusewright.ops import (
+    activations,
+    arithmetic,
+    arrangement,
+    losses,
+    norms,
+    products,
+    reductions,
+    windows,
+)
 from fusewright.ops.draws import Draws
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, find
@@ -15,6 +24,7 @@ __all__ = [
     "find",
     "losses",
     "norms",
+    "products",
     "reductions",
     "windows",
 ]

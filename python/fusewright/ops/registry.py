@@ -28,7 +28,7 @@ Translation = Callable[..., Array | Sequence[Array]]
 _translations: dict[str, Translation] = {}
 # The fake result already shows what these asked for.
 _PLACEMENT = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-_MATRIX_PRODUCTS = {"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"}
+_MATRIX_PRODUCTS = {"addbmm", "addmv", "dot", "mv"}
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,14 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
         return translation
 
     return register
+
+
+def allows_tf32(backend: str, op: str) -> bool:
+    """The most specific of PyTorch's settings that is not "none" decides."""
+    for setting in ((backend, op), (backend, "all"), ("generic", "all")):
+        if (precision := torch._C._get_fp32_precision_getter(*setting)) != "none":
+            return bool(precision == "tf32")
+    return False
 
 
 def promoted(*operands: Any) -> torch.dtype:

@@ -15,7 +15,7 @@ from fusewright.errors import NotLinearError, UnsupportedError
 from fusewright.graph import Node, listed, working_dtype
 from fusewright.layouts import Layout, Size
 from fusewright.ops.frame import Frame
-from fusewright.ops.registry import Call, translates
+from fusewright.ops.registry import Call, allows_tf32, translates
 
 _LARGEST_NUMBER = 2**30 - 1
 
@@ -86,12 +86,6 @@ def _check_convolution(
             _require((extent - 1) * window.stride + window.span + excess[axis] > 2 * window.padding)
 
 
-def _allows_tf32() -> bool:
-    settings = (torch.backends.cudnn.conv, torch.backends.cudnn, torch.backends)  # type: ignore[attr-defined]
-    chosen = (setting.fp32_precision for setting in settings)
-    return next((precision for precision in chosen if precision != "none"), None) == "tf32"
-
-
 @translates("convolution")
 def convolution(
     call: Call,
@@ -139,7 +133,7 @@ def convolution(
         with_bias(Array.of(sums).dense(frame.order)),
         with_bias(offered) if on_gpu else offered,
     ]
-    hint = "tf32" if on_gpu and _allows_tf32() else ""
+    hint = "tf32" if on_gpu and allows_tf32("cuda", "conv") else ""
     return frame.array(call.graph.add("choice", call.dtype, frame.node_shape, sides, hint))
 
 

@@ -1,0 +1,290 @@
+/* The contraction skeleton: a float32 matrix product on Hopper's tensor cores, and its tail.
+ *
+ * Even launches split operands into the workspace (cuda_split.cuh): the right one once, and the
+ * left a chunk of panels at a time. Odd launches multiply. A cluster takes a panel, which is one
+ * tile of rows for each of its blocks, and a tile of columns, which they share. In each block one
+ * thread copies tiles into a ring of stages, and two warpgroups multiply half the rows each. */
+#include "cuda_hopper.cuh"
+#include "cuda_split.cuh"
+
+#define WARPGROUP 128
+#define MULTIPLYING_WARPS 8
+#define SUMS 64
+#define STAGE_BYTES (2 * TILE_BYTES)
+#define STEPS ((FW_INNER + FW_DEPTH - 1) / FW_DEPTH)
+#define COLUMN_TILES ((FW_OUTER + FW_TILE - 1) / FW_TILE)
+#define PANEL_ROWS (FW_CLUSTER * FW_TILE)
+#define PANELS_IN_A_MATRIX ((FW_LEFT_ROWS + PANEL_ROWS - 1) / PANEL_ROWS)
+/* Panels that run together, and so share the right operand in the L2 cache. */
+#define PANELS_IN_A_BAND 8
+
+typedef struct chunk {
+    fw_i64 first_panel;
+    fw_u32 panels;
+} chunk;
+
+FW_INLINE chunk chunk_of(const fw_arguments *a) {
+    const fw_i64 first = a->launch / 2 * FW_CHUNK_PANELS,
+                 left = FW_MATRICES * PANELS_IN_A_MATRIX - first;
+    chunk own = {first, (fw_u32)(left < FW_CHUNK_PANELS ? left : FW_CHUNK_PANELS)};
+    return own;
+}
+
+FW_INLINE matrix left_matrix(const fw_arguments *a, fw_i64 number) {
+    matrix left = {FW_LEFT + number * FW_LEFT_STRIDE, FW_LEFT_ROWS, FW_LEFT_LAYOUT};
+    return left;
+}
+
+FW_INLINE matrix right_matrix(const fw_arguments *a, fw_i64 number) {
+    matrix right = {FW_RIGHT + number * FW_RIGHT_STRIDE, FW_OUTER, FW_RIGHT_LAYOUT};
+    return right;
+}
+
+/* The workspace has the chunk's left tiles, then all the right ones. Each line of tiles is
+ * together. */
+FW_INLINE char *left_tiles(const fw_arguments *a, fw_i64 line) {
+    return a->partials + line * STEPS * TILE_BYTES;
+}
+
+FW_INLINE char *right_tiles(const fw_arguments *a, fw_i64 line) {
+    return left_tiles(a, FW_CHUNK_PANELS * FW_CLUSTER + line);
+}
+
+FW_INLINE void split_operands(const fw_arguments *a, chunk own) {
+    const fw_u32 parts = FW_TILE / WARP, left_lines = own.panels * FW_CLUSTER;
+    const fw_u32 lines =
+        left_lines + (a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) : 0);
+    for (fw_u32 task = (blockIdx.x * FW_BLOCK + threadIdx.x) / WARP; task < lines * STEPS * parts;
+         task += gridDim.x * (FW_BLOCK / WARP)) {
+        const fw_u32 line = task / parts / STEPS;
+        const int step = (int)(task / parts % STEPS), within = (int)(task % parts * WARP);
+        if (line < left_lines) {
+            const fw_i64 tile = own.first_panel * FW_CLUSTER + line,
+                         in_matrix = PANELS_IN_A_MATRIX * FW_CLUSTER;
+            const fw_i64 number = FW_IS_BATCHED ? tile / in_matrix : 0;
+            split_lines(left_matrix(a, number), (tile - number * in_matrix) * FW_TILE,
+                        step * FW_DEPTH, within, left_tiles(a, line) + step * TILE_BYTES);
+        } else {
+            const fw_u32 tile = line - left_lines;
+            split_lines(right_matrix(a, tile / COLUMN_TILES), tile % COLUMN_TILES * FW_TILE,
+                        step * FW_DEPTH, within, right_tiles(a, tile) + step * TILE_BYTES);
+        }
+    }
+}
+
+/* One block's tile of the result. */
+typedef struct job {
+    fw_i64 matrix, row;
+    fw_u32 left_line, column_tile;
+} job;
+
+FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
+    const fw_u32 first = item / (PANELS_IN_A_BAND * COLUMN_TILES) * PANELS_IN_A_BAND;
+    const fw_u32 within = item % (PANELS_IN_A_BAND * COLUMN_TILES),
+                 panels = min(own.panels - first, (fw_u32)PANELS_IN_A_BAND);
+    const fw_u32 panel = first + within % panels, rank = blockIdx.x % FW_CLUSTER;
+    const fw_i64 number = FW_IS_BATCHED ? (own.first_panel + panel) / PANELS_IN_A_MATRIX : 0;
+    job next = {number,
+                (own.first_panel + panel - number * PANELS_IN_A_MATRIX) * PANEL_ROWS +
+                    rank * FW_TILE,
+                panel * FW_CLUSTER + rank, within / panels};
+    return next;
+}
+
+#define EACH_ITEM                                                                 \
+    for (fw_u32 item = blockIdx.x / FW_CLUSTER; item < own.panels * COLUMN_TILES; \
+         item += gridDim.x / FW_CLUSTER)
+
+/* The stages, then a barrier that says each is full, then one that says each is empty. */
+typedef struct ring {
+    const char *start;
+    fw_u32 address, stage, parity;
+} ring;
+
+FW_INLINE fw_u32 full_barrier(ring at) {
+    return at.address + FW_STAGES * STAGE_BYTES + 8 * at.stage;
+}
+
+FW_INLINE fw_u32 empty_barrier(ring at) {
+    return full_barrier(at) + 8 * FW_STAGES;
+}
+
+FW_INLINE void advance(ring *at) {
+    at->stage = at->stage + 1 == FW_STAGES ? 0 : at->stage + 1;
+    at->parity ^= at->stage == 0;
+}
+
+/* Each block of the cluster fetches a share of the right tile for all. */
+FW_INLINE void fetch_tiles(const fw_arguments *a, chunk own, ring at) {
+    const int share = TILE_BYTES / FW_CLUSTER, offset = (int)(blockIdx.x % FW_CLUSTER) * share;
+    EACH_ITEM {
+        const job next = job_of(a, own, item);
+        const char *left = left_tiles(a, next.left_line);
+        const char *right = right_tiles(
+            a, (FW_RIGHT_MATRICES > 1 ? next.matrix * COLUMN_TILES : 0) + next.column_tile);
+        FW_ROLLED for (int step = 0; step < STEPS; step++, advance(&at)) {
+            const fw_u32 to = at.address + at.stage * STAGE_BYTES;
+            barrier_wait(empty_barrier(at), at.parity ^ 1);
+            barrier_expect(full_barrier(at), STAGE_BYTES);
+            bulk_copy(to, left + step * TILE_BYTES, TILE_BYTES, full_barrier(at));
+            bulk_multicast(to + TILE_BYTES + offset, right + step * TILE_BYTES + offset, share,
+                           full_barrier(at), (1 << FW_CLUSTER) - 1);
+        }
+    }
+}
+
+/* The cores round each sum towards zero. So the small products go first, and only four sums of
+ * large ones are rounded so. */
+FW_INLINE void multiply_stage(ring at, float *step) {
+    const fw_u32 address = at.address + at.stage * STAGE_BYTES;
+    const fw_u64 left = matrix_descriptor(address + threadIdx.x / WARPGROUP * (RUN_STRIDE / 2),
+                                          RUN_STRIDE, RUN * RUN * 2);
+    const fw_u64 right = matrix_descriptor(address + TILE_BYTES, RUN_STRIDE, RUN * RUN * 2);
+    const int low = PART_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
+    products_begin(step);
+    FW_UNROLL for (int k = 0; k < FW_DEPTH / 16; k++) {
+        product(step, left + low + k * deeper, right + k * deeper, k > 0);
+        product(step, left + k * deeper, right + low + k * deeper, 1);
+    }
+    products_end(step);
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        step[i] *= 1 / LOW_FACTOR;
+    }
+    products_begin(step);
+    FW_UNROLL for (int k = 0; k < FW_DEPTH / 16; k++) {
+        product(step, left + k * deeper, right + k * deeper, 1);
+    }
+    products_end(step);
+}
+
+FW_INLINE int row_of(int sum) {
+    return (int)(threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4) + sum / 2 % 2 * 8;
+}
+
+FW_INLINE int column_of(int sum) {
+    return (int)(threadIdx.x % 4 * 2) + sum / 4 * 8 + sum % 2;
+}
+
+/* Adds a step's products to the totals, unless one of the warp's lines did not fit halves. */
+FW_INLINE bool add_scaled(ring at, const float *step, float *totals) {
+    const float *left = (const float *)(at.start + at.stage * STAGE_BYTES + 2 * PART_BYTES);
+    const float *right = left + TILE_BYTES / 4, rows[] = {left[row_of(0)], left[row_of(2)]};
+    const four_floats some = ((const four_floats *)right)[threadIdx.x % WARP];
+    const float all =
+        rows[0] + rows[1] + some.lanes[0] + some.lanes[1] + some.lanes[2] + some.lanes[3];
+    if (__any_sync(~0U, all != all))
+        return false;
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        totals[i] = fmaf(step[i] * rows[i / 2 % 2], right[column_of(i)], totals[i]);
+    }
+    return true;
+}
+
+/* One step in plain float32, from the operands themselves. */
+FW_INLINE void add_plainly(const fw_arguments *a, job own, int depth, float *step, float *totals) {
+    const matrix left = left_matrix(a, own.matrix), right = right_matrix(a, own.matrix);
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        step[i] = 0;
+    }
+    FW_ROLLED for (int k = depth; k < min(depth + FW_DEPTH, FW_INNER); k++) {
+        /* Hidden from the compiler, which would hold every column's address in registers. */
+        int first = (int)own.column_tile * FW_TILE;
+        asm volatile("" : "+r"(first));
+        FW_UNROLL for (int i = 0; i < SUMS; i++) {
+            const fw_i64 row = min(own.row + row_of(i), left.lines - 1),
+                         column = min(first + column_of(i), FW_OUTER - 1);
+            step[i] =
+                fmaf(left.first[row * left.line_stride + k * left.depth_stride],
+                     right.first[column * right.line_stride + k * right.depth_stride], step[i]);
+        }
+    }
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        totals[i] += step[i];
+    }
+}
+
+/* A place past an edge is moved to it, and its result is dropped. */
+FW_INLINE fw_place place_of(const fw_arguments *a, job own, int sum) {
+    const fw_i64 row = min(own.row + row_of(sum), FW_LEFT_ROWS - 1);
+    const int column = (int)own.column_tile * FW_TILE + column_of(sum);
+    fw_place at = {(fw_index)(own.matrix * FW_LEFT_ROWS + row),
+                   (fw_index)(FW_OUTER % FW_TILE ? min(column, FW_OUTER - 1) : column), 0,
+                   (fw_index)(sum / 2 % 2), (fw_index)sum};
+    return at;
+}
+
+FW_INLINE bool is_live(const fw_arguments *a, job own, int sum) {
+    return own.row + row_of(sum) < FW_LEFT_ROWS &&
+           (FW_OUTER % FW_TILE == 0 || (int)own.column_tile * FW_TILE + column_of(sum) < FW_OUTER);
+}
+
+FW_INLINE void finish(const fw_arguments *a, job own, fw_tile0 *tile) {
+    fw_map_row0(0, a, tile, place_of(a, own, 0));
+    fw_map_row0(0, a, tile, place_of(a, own, 2));
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        fw_map_element0(0, a, tile, place_of(a, own, i));
+    }
+#define STORE(at_phase, field, type, buffer, is_vector)                              \
+    FW_UNROLL for (int i = 0; i < SUMS; i += (is_vector) ? 2 : 1) {                  \
+        typedef FW_VECTOR_OF(type, (is_vector) ? 2 : 1) vector;                      \
+        vector stored;                                                               \
+        stored.lanes[0] = fw_narrow_##type(tile->field[i]);                          \
+        stored.lanes[is_vector] = fw_narrow_##type(tile->field[i + (is_vector)]);    \
+        const fw_index first = offset_of_##field(a, place_of(a, own, i & 2));        \
+        if (is_live(a, own, i))                                                      \
+            *(vector *)(a->buffer + first + (column_of(i) - column_of(0))) = stored; \
+    }
+    FW_ELEMENT_STORES(STORE)
+}
+
+FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
+    EACH_ITEM {
+        const job next = job_of(a, own, item);
+        fw_tile0 tile;
+        FW_UNROLL for (int i = 0; i < SUMS; i++) {
+            tile.piped[i] = 0;
+        }
+        FW_ROLLED for (int depth = 0; depth < FW_INNER; depth += FW_DEPTH, advance(&at)) {
+            float step[SUMS];
+            barrier_wait(full_barrier(at), at.parity);
+            multiply_stage(at, step);
+            const bool is_added = add_scaled(at, step, tile.piped);
+            __syncwarp();
+            if (threadIdx.x % WARP < FW_CLUSTER)
+                barrier_arrive(empty_barrier(at), threadIdx.x % WARP);
+            if (!is_added)
+                add_plainly(a, next, depth, step, tile.piped);
+        }
+        finish(a, next, &tile);
+    }
+}
+
+extern "C" __global__ void __cluster_dims__(FW_CLUSTER, 1, 1) __launch_bounds__(FW_BLOCK, 1)
+    FW_KERNEL(fw_arguments arguments) {
+    const fw_arguments *a = &arguments;
+    const chunk own = chunk_of(a);
+    if (a->launch % 2 == 0) {
+        split_operands(a, own);
+        return;
+    }
+    extern __shared__ four_floats shared[];
+    const ring first = {(const char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
+    if (threadIdx.x < FW_STAGES) {
+        const ring at = {first.start, first.address, threadIdx.x, 0};
+        barrier_init(full_barrier(at), 1);
+        barrier_init(empty_barrier(at), MULTIPLYING_WARPS * FW_CLUSTER);
+    }
+    cluster_sync();
+    if (__shfl_sync(~0U, threadIdx.x / WARP, 0, WARP) < MULTIPLYING_WARPS) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        multiply_tiles(a, own, first);
+        cluster_sync();
+    } else {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (threadIdx.x == MULTIPLYING_WARPS * WARP)
+            fetch_tiles(a, own, first);
+        /* A block must not end while another may still arrive at its barriers. */
+        __syncwarp();
+        cluster_sync();
+    }
+}

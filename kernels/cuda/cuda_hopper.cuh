@@ -1,0 +1,86 @@
+/* Hopper's barriers, bulk copies and warpgroup products. Addresses are in shared memory's space. */
+
+FW_INLINE void barrier_init(fw_u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+FW_INLINE void barrier_wait(fw_u32 barrier, fw_u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+        "@!done bra again; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+}
+
+FW_INLINE void barrier_expect(fw_u32 barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+/* At the barrier of that address in block `rank` of the cluster. */
+FW_INLINE void barrier_arrive(fw_u32 barrier, fw_u32 rank) {
+    asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; "
+                 "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
+                 "r"(rank)
+                 : "memory");
+}
+
+FW_INLINE void cluster_sync(void) {
+    asm volatile(
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+            : "memory");
+}
+
+FW_INLINE void bulk_copy(fw_u32 to, const char *from, int bytes, fw_u32 barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
+}
+
+/* To the same place, and the same barrier, in each block that has a bit in `blocks`. */
+FW_INLINE void bulk_multicast(fw_u32 to, const char *from, int bytes, fw_u32 barrier,
+                              unsigned short blocks) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+        : "memory");
+}
+
+/* Of halves in blocks of 8 by 8, unswizzled, with these distances between blocks. */
+FW_INLINE fw_u64 matrix_descriptor(fw_u32 address, int along_depth, int along_rows) {
+    return (address & 0x3ffff) >> 4 | (fw_u64)(along_depth >> 4) << 16 |
+           (fw_u64)(along_rows >> 4) << 32;
+}
+
+#define SUMS_8(i)                                                                 \
+    "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
+        "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
+#define SUMS_64 \
+    SUMS_8(0), SUMS_8(8), SUMS_8(16), SUMS_8(24), SUMS_8(32), SUMS_8(40), SUMS_8(48), SUMS_8(56)
+
+/* These two name the sums, so that the compiler moves no use of them in between. */
+FW_INLINE void products_begin(float *sums) {
+    asm volatile("wgmma.fence.sync.aligned;" : SUMS_64::"memory");
+}
+
+FW_INLINE void products_end(float *sums) {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+                 : SUMS_64::"memory");
+}
+
+/* 64 rows by 128 columns by 16 deep. Sum 4 j + 2 i + e of thread t in its warp is row t / 4 + 8 i
+ * of the warp's 16, and column 8 j + 2 (t % 4) + e. */
+FW_INLINE void product(float *sums, fw_u64 left, fw_u64 right, int adds) {
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0; "
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+                 "}, %64, %65, adds, 1, 1, 0, 0; }"
+                 : SUMS_64
+                 : "l"(left), "l"(right), "r"(adds));
+}

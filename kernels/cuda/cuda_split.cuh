@@ -1,0 +1,85 @@
+/* Splits a float32 matrix into tiles of halves, for cuda_contraction.cuh.
+ *
+ * A tile has FW_TILE lines, which are rows of the left operand or columns of the right, FW_DEPTH
+ * deep. Each line of it is scaled by a power of two, and then x = high + low / 2048 to 22 bits. The
+ * tile lies as the tensor cores read it: the high parts in runs of 8, line after line; the low
+ * parts likewise; then the lines' scales. A scale is NaN if halves cannot hold its line. */
+
+#define WARP 32
+#define RUN 8
+#define RUN_STRIDE (FW_TILE * RUN * 2)
+#define PART_BYTES (FW_TILE * FW_DEPTH * 2)
+#define TILE_BYTES (2 * PART_BYTES + FW_TILE * 4)
+#define LOW_FACTOR 2048.0F
+
+typedef struct matrix {
+    const float *first;
+    fw_i64 lines, line_stride, depth_stride;
+    int in_vectors;
+} matrix;
+
+typedef FW_VECTOR_OF(f32, 4) four_floats;
+typedef FW_VECTOR_OF(f16, RUN) run_of_halves;
+
+FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
+    const float *first = from.first + line * from.line_stride + depth * from.depth_stride;
+    FW_UNROLL for (int i = 0; i < RUN; i += 4) {
+        four_floats loaded = {{0, 0, 0, 0}};
+        if (from.in_vectors && line < from.lines && depth + i < FW_INNER)
+            loaded = *(const four_floats *)(first + i);
+        FW_UNROLL for (int k = i; k < i + 4; k++) {
+            if (!from.in_vectors && line < from.lines && depth + k < FW_INNER)
+                loaded.lanes[k - i] = first[k * from.depth_stride];
+            values[k] = loaded.lanes[k - i];
+        }
+    }
+}
+
+/* Four threads, 8 apart, hold a line between them. Returns the factor that brings its largest value
+ * to 2^14 or a little more, or NaN. The bounds keep products of sums and scales within float32. */
+FW_INLINE float factor_for(const float *values) {
+    /* Less one, so that zeros count as the largest of all. */
+    fw_u32 most = 0, least = ~0U;
+    FW_UNROLL for (int i = 0; i < 2 * RUN; i++) {
+        const fw_u32 size = __float_as_uint(values[i]) & 0x7fffffff;
+        most = max(most, size);
+        least = min(least, size - 1);
+    }
+    FW_UNROLL for (int distance = RUN; distance < WARP; distance *= 2) {
+        most = max(most, __shfl_xor_sync(~0U, most, distance));
+        least = min(least, __shfl_xor_sync(~0U, least, distance));
+    }
+    const int top = (int)(most >> 23) - 127, bottom = (int)((least + 1) >> 23) - 127;
+    if (most == 0)
+        return 1;
+    return top < -70 || top > 100 || top - bottom > 28 ? FW_NAN
+                                                       : __uint_as_float((127 + 14 - top) << 23);
+}
+
+/* A warp splits 32 of a tile's lines, from `within` on. The tile starts at `line` and `depth`. */
+FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, char *tile) {
+    const int groups = WARP / RUN, own_line = (int)(threadIdx.x % RUN),
+              own_run = (int)(threadIdx.x % WARP / RUN);
+    float values[groups][2 * RUN];
+    FW_UNROLL for (int i = 0; i < 2 * groups; i++) {
+        load_run(from, line + within + i / 2 * RUN + own_line,
+                 depth + (own_run + i % 2 * groups) * RUN, values[i / 2] + i % 2 * RUN);
+    }
+    FW_UNROLL for (int group = 0; group < groups; group++) {
+        const float factor = factor_for(values[group]);
+        const int place = within + group * RUN + own_line;
+        FW_UNROLL for (int run = 0; run < 2; run++) {
+            run_of_halves high, low;
+            FW_UNROLL for (int k = 0; k < RUN; k++) {
+                const float scaled = values[group][run * RUN + k] * factor;
+                high.lanes[k] = fw_narrow_f16(scaled);
+                low.lanes[k] = fw_narrow_f16((scaled - fw_widen_f16(high.lanes[k])) * LOW_FACTOR);
+            }
+            char *to = tile + (own_run + run * groups) * RUN_STRIDE + place * sizeof high;
+            *(run_of_halves *)to = high;
+            *(run_of_halves *)(to + PART_BYTES) = low;
+        }
+        if (own_run == 0)
+            ((float *)(tile + 2 * PART_BYTES))[place] = fw_quick_share(1, factor);
+    }
+}

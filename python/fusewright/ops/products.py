@@ -1,0 +1,76 @@
+"""Matrix products. `matmul`, `einsum` and `nn.Linear` arrive as these."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from fusewright.capture.storage import Array
+from fusewright.errors import NotLinearError, UnsupportedError
+from fusewright.graph import Node
+from fusewright.layouts import Batched, Layout
+from fusewright.ops.registry import Call, allows_tf32, translates
+
+_HOPPER = 90
+# Fewer multiply-adds take cuBLAS less time than our two launches.
+_FEWEST_PRODUCTS = 1 << 27
+
+_matmul_allows_tf32 = functools.partial(allows_tf32, "cuda", "matmul")
+
+
+def _leave(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"a matrix product stays with the vendor's library {reason}")
+
+
+def _stacked(call: Call, operand: torch.Tensor) -> Node:
+    node, layout = call.memory.array(operand)
+    return Array(node, layout.broadcast((1,) * (3 - operand.dim()) + layout.shape)).dense()
+
+
+def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
+    gpu = call.draws.gpu
+    if gpu is None or gpu.architecture != _HOPPER:
+        raise _leave("on any GPU but Hopper" if gpu else "on a CPU")
+    if left.dtype != torch.float32 or right.dtype != torch.float32:
+        raise _leave("for any dtype but float32")
+    if call.memory.depend_on(_matmul_allows_tf32):
+        raise _leave("where TF32 is allowed")
+    if not call.layout.is_row_major:
+        raise _leave("when its result is not contiguous")
+    operands = [_stacked(call, operand) for operand in (left, right)]
+    (count, rows, inner), outer = operands[0].shape, operands[1].shape[2]
+    if 0 in (count, rows, inner, outer) or operands[1].shape[:2] != (count, inner):
+        raise _leave("when it is empty or its shapes disagree")
+    if (
+        isinstance(inner, Batched)
+        or isinstance(outer, Batched)
+        or (count != 1 and isinstance(rows, Batched))
+    ):
+        if left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
+            raise _leave("when it is this small")
+        raise NotLinearError
+    product = call.graph.add("matmul", torch.float32, (count, rows, outer), operands)
+    return product.view(Layout.dense(call.layout.shape))
+
+
+def _either(call: Call, ours: Node, *args: Any, **kwargs: Any) -> Array:
+    sides = [ours, call.offer(*args, **kwargs).dense()]
+    return Array.of(call.graph.add("choice", call.dtype, ours.shape, sides))
+
+
+@translates("mm", "bmm")
+def multiply(call: Call, left: torch.Tensor, right: torch.Tensor) -> Array:
+    return _either(call, _product(call, left, right), left, right)
+
+
+@translates("addmm", "baddbmm")
+def multiply_and_add(call: Call, base: Any, left: Any, right: Any, **factors: Any) -> Array:
+    alpha, beta = (factors.get(name, 1) for name in ("alpha", "beta"))
+    if base.dtype != left.dtype or not all(isinstance(n, int | float) and n for n in (alpha, beta)):
+        raise _leave("when its dtypes differ, or a factor is zero or varies")
+    product = _product(call, left, right)
+    addend = call.memory.array(base).broadcast(product.shape).dense()
+    ours = (product if alpha == 1 else product * alpha) + (addend if beta == 1 else addend * beta)
+    return _either(call, ours, base, left, right, **factors)

@@ -1,0 +1,181 @@
+/* The contraction skeleton: a float32 matrix product on Hopper's tensor cores, and a pointwise
+ * tail. kernels/cuda/cuda_contraction.cuh explains tiles, panels and chunks. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/integer.h"
+#include "skeletons/skeleton.h"
+
+enum {
+    TILE = 128,
+    DEPTH = 64,
+    CLUSTER = 2,
+    STAGES = 3,
+    BLOCK = 384,
+    PANEL_ROWS = CLUSTER * TILE,
+    TILE_BYTES = TILE * (DEPTH + 1) * 4,
+    BARRIER_BYTES = 8,
+    /* The workspace for the left operand, and the most for the right one. */
+    CHUNK_MEBIBYTES = 136,
+    MOST_RIGHT_MEBIBYTES = 4096,
+    /* Past this, adding the steps one after another rounds more than cuBLAS does. */
+    MOST_INNER = 1 << 15,
+    MOST_OUTER = 1 << 24
+};
+
+typedef struct product {
+    const fw_chain *chain;
+    fw_size matrices, right_matrices, rows;
+    int64_t inner, outer, steps;
+} product;
+
+static product product_of(const fw_graph *graph, const fw_chain *chain) {
+    const fw_shape *shape = &fw_node_at(graph, fw_level_source(chain->levels))->shape;
+    int64_t inner = chain->input.extents[FW_SPACE - 1];
+    return (product){chain,
+                     shape->extents[0],
+                     fw_size_is(chain->weights.outer, 0) ? fw_fixed(1) : shape->extents[0],
+                     shape->extents[1],
+                     inner,
+                     shape->extents[2].fixed,
+                     fw_ceil_divide(inner, DEPTH)};
+}
+
+static int64_t panels_at(const product *work, int64_t batch) {
+    return fw_size_at(work->matrices, batch) *
+           fw_ceil_divide(fw_size_at(work->rows, batch), PANEL_ROWS);
+}
+
+static int64_t chunk_panels(const product *work, fw_batches batches) {
+    int64_t most = ((int64_t)CHUNK_MEBIBYTES << 20) / (CLUSTER * work->steps * TILE_BYTES);
+    return fw_min(most, panels_at(work, batches.high));
+}
+
+static int64_t right_bytes(const product *work) {
+    return fw_ceil_divide(work->outer, TILE) * work->steps * TILE_BYTES;
+}
+
+/* Fitted to an H100. A step is one tile's, and a finish is its stores. */
+static const double step_time = 1.15e-6, finish_time = 1.2e-6, launch_time = 5e-6,
+                    bandwidth = 2.6e12;
+
+double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                           const fw_chain *chain) {
+    product work = product_of(graph, chain);
+    if (target->architecture != 90 || work.inner > MOST_INNER || work.outer > MOST_OUTER ||
+        work.outer < 2 ||
+        (double)right_bytes(&work) * (double)fw_size_at(work.right_matrices, batches.high) >
+            ldexp(MOST_RIGHT_MEBIBYTES, 20))
+        return INFINITY;
+    /* The smallest batch, since a kernel gains as the batch grows. */
+    double panels = (double)panels_at(&work, batches.low), steps = (double)work.steps;
+    double split = panels * CLUSTER * steps * TILE_BYTES +
+                   (double)(right_bytes(&work) * fw_size_at(work.right_matrices, batches.low));
+    double waves =
+        ceil(panels * ceil((double)work.outer / TILE) * CLUSTER / target->multiprocessors);
+    return 2 * launch_time * ceil(panels / (double)chunk_panels(&work, batches)) +
+           2 * split / bandwidth + waves * (steps * step_time + finish_time);
+}
+
+/* cuBLAS at its best, so that a doubt goes to it. The tail would cost a pass, but for a bias. */
+double fw_cublas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                      const fw_chain *chain) {
+    product work = product_of(graph, chain);
+    double outputs = (double)fw_size_at(chain->levels[0].samples, batches.low) * (double)work.outer;
+    int ops = 0;
+    for (int i = 0; i < chain->levels[0].nodes.count; i++)
+        ops += fw_is_pointwise(fw_node_at(graph, chain->levels[0].nodes.items[i].node)->op);
+    return launch_time + outputs * (double)work.inner / (0.197e12 * target->multiprocessors) +
+           (ops > 1 ? 8 * outputs / bandwidth : 0);
+}
+
+static bool is_in_vectors(const fw_graph *graph, const fw_strided *operand, int64_t line_stride,
+                          int64_t depth_stride, int64_t inner) {
+    const fw_node *node = fw_node_at(graph, operand->node);
+    const int64_t lengths[] = {line_stride,           inner,
+                               operand->offset.fixed, operand->offset.per_batch,
+                               operand->outer.fixed,  operand->outer.per_batch};
+    bool aligned = node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES;
+    for (int i = 0; i < FW_COUNT(lengths); i++)
+        aligned &= lengths[i] % 4 == 0;
+    return aligned && depth_stride == 1;
+}
+
+static void define_size(fw_text *source, const char *name, fw_size size) {
+    fw_append(source, "#define FW_%s (%s)\n", name, fw_emit_size(source->arena, size, "fw_i64"));
+}
+
+static void define_operand(fw_text *source, const fw_graph *graph, const fw_operands *operands,
+                           const product *work, bool is_left) {
+    const fw_strided *operand = is_left ? &work->chain->input : &work->chain->weights;
+    const char *name = is_left ? "LEFT" : "RIGHT";
+    int64_t lines = is_left ? operand->channel : operand->strides[FW_SPACE - 1];
+    int64_t depth = is_left ? operand->strides[FW_SPACE - 1] : operand->channel;
+    fw_define_pointer(source, name, operands, operand);
+    define_size(source, fw_format(source->arena, "%s_STRIDE", name), operand->outer);
+    fw_append(source, "#define FW_%s_LAYOUT %" PRId64 ", %" PRId64 ", %d\n", name, lines, depth,
+              is_in_vectors(graph, operand, lines, depth, work->inner));
+}
+
+static void define_product(fw_text *source, const product *work, int64_t chunk) {
+    fw_define(source, "TILE", TILE);
+    fw_define(source, "DEPTH", DEPTH);
+    fw_define(source, "CLUSTER", CLUSTER);
+    fw_define(source, "STAGES", STAGES);
+    fw_define(source, "BLOCK", BLOCK);
+    fw_define(source, "INNER", work->inner);
+    fw_define(source, "OUTER", work->outer);
+    fw_define(source, "CHUNK_PANELS", chunk);
+    fw_define(source, "IS_BATCHED", !fw_size_is(work->matrices, 1));
+    define_size(source, "MATRICES", work->matrices);
+    define_size(source, "RIGHT_MATRICES", work->right_matrices);
+    define_size(source, "LEFT_ROWS", work->rows);
+    fw_define(source, "TILE_ROWS", 2);
+    fw_define(source, "TILE_COLUMNS", TILE / 4);
+}
+
+fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                               const fw_chain *chain, fw_batch_alignment *alignment) {
+    product work = product_of(lowering.graph, chain);
+    const fw_program *program = fw_lower_level(arena, &lowering, chain, 0);
+    int64_t chunk = chunk_panels(&work, lowering.batches);
+    fw_text source = fw_text_new(arena);
+    fw_append(&source, "%s\n#define FW_KERNEL fw_contraction\n#define FW_CHUNK 1\n",
+              FW_FOR_ONE_ARCHITECTURE);
+    fw_operands operands =
+        fw_emit_preamble(&source, &program, 1, true, fw_indexes_reach(&program->indexes));
+    define_product(&source, &work, chunk);
+    define_operand(&source, lowering.graph, &operands, &work, true);
+    define_operand(&source, lowering.graph, &operands, &work, false);
+    fw_usage usage = fw_find_usage(arena, program, true);
+    fw_hook_options options = {.lanes = {FW_COLUMN, 0, alignment},
+                               .vector = {FW_COLUMN, work.outer % 2 ? 0 : 2, alignment},
+                               .level = "0"};
+    fw_emit_hooks(&source, program, &usage, &operands, &options);
+    fw_include(&source, "contraction", true);
+
+    fw_size padded_rows =
+        fw_size_is(work.matrices, 1)
+            ? work.rows
+            : fw_size_multiply(work.matrices,
+                               fw_fixed(fw_ceil_divide(work.rows.fixed, PANEL_ROWS) * PANEL_ROWS));
+    fw_size right = fw_size_multiply(work.right_matrices, fw_fixed(right_bytes(&work)));
+    return (fw_kernel){.name = "fw_contraction",
+                       .source = source.bytes,
+                       .operands = operands,
+                       .computed = program->computed,
+                       .rows = padded_rows,
+                       .groups = 1,
+                       /* Any number of rows then asks for all the blocks. */
+                       .gap = (int64_t)target->multiprocessors,
+                       .block_rows = 1,
+                       .block_threads = BLOCK,
+                       .shared_bytes = STAGES * 2 * (TILE_BYTES + BARRIER_BYTES),
+                       .most_blocks = (int64_t)target->multiprocessors / CLUSTER * CLUSTER,
+                       .splits = 1,
+                       .launch_count = 2,
+                       .last_launch_splits = 1,
+                       .chunk_rows = chunk * PANEL_ROWS,
+                       .partial_bytes =
+                           fw_size_add(right, fw_fixed(chunk * CLUSTER * work.steps * TILE_BYTES))};
+}

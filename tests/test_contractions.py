@@ -1,0 +1,155 @@
+"""The contraction skeleton. `make sanitize-gpu` runs these."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusewright
+from fusewright import task_files
+from fusewright.checking import check
+from fusewright.plans import Plan, Preference
+from support import INF, NAN, ROOT, agree, exactly, kernels, plans
+
+EPSILON = torch.finfo(torch.float32).eps
+hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
+    reason="needs a Hopper GPU",
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_kernels(monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.KERNELS)
+
+
+def multiplied(left, right):
+    return fusewright.fuse(torch.matmul, strict=True)(left.cuda(), right.cuda())
+
+
+def spread(shape):
+    return torch.randn(shape) * (torch.rand(shape) * 12 - 6).exp()
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", [torch.rand, torch.randn, spread])
+@pytest.mark.parametrize("inner", [2, 63, 256, 4100, 32768])
+def test_the_promise_on_numbers(inner, data):
+    left, right = data((150, inner)).cuda(), data((inner, 140)).cuda()
+    fused = fusewright.fuse(torch.matmul, strict=True)
+    for scales in ((1, 1), (1e-30, 1e20), (1e30, 1e-30), (1e-15, 1e-15), (1e12, 1e12)):
+        a, b = left * scales[0], right * scales[1]
+        exact = a.double() @ b.double()
+        ours, eagers = (((y - exact).norm() / exact.norm()).item() for y in (fused(a, b), a @ b))
+        assert ours <= max(2 * eagers, 4 * EPSILON), (scales, ours, eagers)
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("decades", [4, 8, 30])
+def test_each_element_when_a_row_mixes_magnitudes(decades):
+    left = torch.randn(200, 192) * 10 ** (decades * (torch.rand(200, 192) - 0.5))
+    for right in (torch.eye(192), torch.randn(192, 192) / left[0, :, None].abs()):
+        exact, bound = (
+            a.double() @ b.double() for a, b in ((left, right), (left.abs(), right.abs()))
+        )
+        assert ((multiplied(left, right).cpu() - exact).abs() <= 8 * EPSILON * bound).all()
+
+
+@hopper
+@pytest.mark.gpu
+def test_values_that_halves_cannot_hold():
+    left, right = torch.zeros(7, 2), torch.tensor([[1, 1e-30, 0], [1, 1e30, 0]])
+    left[:6, 0] = torch.tensor([INF, -INF, NAN, 0, 1e-42, 1e30])
+    left.view(torch.int32)[3, 0], left[5, 1] = 0x7F800001, 1e-30
+    result = multiplied(left, right).cpu()
+    exactly(result[:5], left[:5] @ right)
+    assert result[5, 1].item() == pytest.approx(2)
+    exactly(result[6], [0, 0, 0])
+
+
+FORMS = {
+    "ragged": (torch.mm, (301, 77), (77, 259)),
+    "transposed": (lambda a, b: a.T @ b.T, (132, 270), (130, 132)),
+    "batched": (torch.bmm, (5, 70, 68), (5, 68, 130)),
+    "broadcast": (lambda a, b: a.expand(3, 40, 32) @ b, (1, 40, 32), (3, 32, 48)),
+    "strided": (lambda a, b: a[1:, 1::2] @ b[:, 3:], (90, 131), (65, 40)),
+    "einsum": (lambda a, b: torch.einsum("bijl,lk->bijk", a, b), (2, 30, 50, 64), (64, 384)),
+    "factors": (lambda a, b, c: c.baddbmm(a, b, alpha=2, beta=-3), (2, 9, 8), (2, 8, 6), (9, 1)),
+    "tail": (
+        lambda x, w, b, skip: ((y := F.gelu(F.linear(x, w, b))) + skip, y > 0),
+        *((3, 100, 72), (200, 72), (200,), (3, 100, 200)),
+    ),
+}
+
+
+@hopper
+@pytest.mark.parametrize("form", FORMS)
+def test_one_kernel_does_it(form, device):
+    model, *shapes = FORMS[form]
+    inputs = [torch.randn(shape, device=device) for shape in shapes]
+    report = fusewright.explain(model, *inputs, target="sm_90")
+    assert report.fallbacks == []
+    [kernel] = report.kernels
+    assert not re.search(r"C75\d\d", kernel.notes), "ptxas serialised products or ignored a limit"
+    if device.type == "cuda":
+        agree(model, *inputs)
+
+
+@hopper
+@pytest.mark.gpu
+def test_layers_between_other_kernels_with_new_weights_and_batches():
+    model = torch.nn.Sequential(
+        torch.nn.LayerNorm(96),
+        torch.nn.Linear(96, 160),
+        torch.nn.ReLU(),
+        torch.nn.Linear(160, 24),
+        torch.nn.LogSoftmax(1),
+    ).cuda()
+    fused = fusewright.fuse(model, strict=True)
+    for batch in (65, 257, 511):
+        model[1].weight.normal_(std=0.1)
+        assert check(model, fused, [torch.randn(batch, 96, device="cuda")]).problem is None
+    assert len(kernels(fused)) == 4
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.large
+def test_contraction_in_several_chunks():
+    task = task_files.load(ROOT / "tasks/contraction.py", torch.device("cuda"), {})
+    [plan] = plans(agree(task.model, *task.inputs))
+    assert plan.workspace_bytes < 0.05 * 4 * 8 * 256 * 512 * 768
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "target", "reason"),
+    [
+        ((4096, 4096), torch.float32, None, "on a CPU"),
+        ((4096, 4096), torch.float32, "sm_80", "Hopper"),
+        ((4096, 4096), torch.float16, "sm_90", "float32"),
+        ((64, 64), torch.float32, "sm_90", "faster"),
+        ((2, 8192), torch.float32, "sm_90", "faster"),
+    ],
+)
+def test_the_library_keeps_the_rest_and_explain_says_why(shape, dtype, target, reason):
+    Plan.preference = Preference.FASTER
+    x, weight = (torch.empty(rows, shape[1], dtype=dtype) for rows in shape)
+    report = fusewright.explain(lambda x, w: F.linear(x, w).relu(), x, weight, target=target)
+    assert [reason in fallback.reason for fallback in report.fallbacks] == [True]
+    assert [kernel.ops for kernel in report.kernels] == [["aten.relu"]]
+
+
+@hopper
+@pytest.mark.gpu
+def test_allowing_tf32_takes_effect():
+    x, fused = torch.randn(256, 256, device="cuda"), fusewright.fuse(torch.mm)
+    precise = fused(x, x)
+    torch.set_float32_matmul_precision("high")
+    try:
+        exactly(fused(x, x), x @ x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    exactly(fused(x, x), precise)
