@@ -46,7 +46,8 @@ sanitize-gpu: build
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=fw_ $(BIN)/python -m pytest -q -m "gpu and not large" \
-			tests/test_tilings.py tests/test_convolutions.py -k "not fill and not invalid" || exit 1; \
+			tests/test_tilings.py tests/test_convolutions.py tests/test_contractions.py \
+			-k "not (fill or invalid or promise)" || exit 1; \
 	done
 
 bench: build

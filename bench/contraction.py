@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from common import GPU, against, load, row, runners
+from common import GPU, HERE, against, load, row, runners
 from fusewright import task_files, timing
+from fusewright.tables import duration
 
 ODD_SHAPES = [
     ((1001, 1003), (1003, 997)),
@@ -64,6 +65,47 @@ def contraction():
     return rows
 
 
+def with_tf32(left, right):
+    torch.set_float32_matmul_precision("high")
+    try:
+        return left @ right
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def plot():
+    """Draws error against speed in docs/contraction.svg. Needs matplotlib."""
+    from matplotlib import pyplot  # noqa: PLC0415
+
+    models = {
+        "cuBLAS float32": torch.mm,
+        "cuBLAS TF32": with_tf32,
+        "Fusewright": fusewright.fuse(torch.mm),
+    }
+    points, rows = (
+        {name: [] for name in models},
+        [["matmul", *(f"{name}: time, error" for name in models)]],
+    )
+    for m, k, n in ((2**20, 256, 768), (1024, 8192, 8192), (4096, 4096, 4096)):
+        for data in (torch.rand, torch.randn):
+            inputs = data(m, k, device=GPU), data(k, n, device=GPU)
+            errors = relative_errors(torch.mm, inputs, *models.values())
+            times = timing.call_times(runners(inputs, **models), GPU, rounds=5)
+            rows.append([f"{m}x{k}x{n} {data.__name__}"])
+            for name, error in zip(models, errors, strict=True):
+                points[name].append((2 * m * k * n / times[name] / 1e12, error))
+                rows[-1].append(f"{duration(times[name])}, {error:.1e}")
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(6, 3.6), layout="constrained")
+    for (name, measurements), marker in zip(points.items(), "s^o", strict=True):
+        axes.scatter(*zip(*measurements, strict=True), label=name, marker=marker)
+    axes.set(xlabel="TFLOP/s", ylabel="Error against float64", yscale="log", xlim=(0, None))
+    axes.set_title(torch.cuda.get_device_name())
+    axes.legend()
+    figure.savefig(HERE.parent / "docs/contraction.svg", metadata={"Date": None})
+    return rows
+
+
 def kernelbench():
     if "KERNELBENCH" not in os.environ:
         return [["kernelbench-matmul: skipped, needs KERNELBENCH set to a checkout"]]
@@ -75,4 +117,4 @@ def kernelbench():
     return rows
 
 
-GPU_SECTIONS = {"contraction": contraction, "kernelbench-matmul": kernelbench}
+GPU_SECTIONS = {"contraction": contraction, "kernelbench-matmul": kernelbench, "plot": plot}

@@ -1,7 +1,7 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
 Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul first-call cpu cpu-voxel cpu-choice. KERNELBENCH names a checkout of KernelBench.
+kernelbench-matmul plot first-call cpu cpu-voxel cpu-choice. KERNELBENCH names a checkout of KernelBench.
 """
 
 import functools

@@ -9,8 +9,10 @@
 #define __shared__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __align__(bytes) alignas(bytes)
 #define asm(...)
+#define volatile(...) ("")
 
 extern const struct fw_dimensions { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
@@ -18,6 +20,11 @@ template <typename T> T __shfl_sync(unsigned mask, T value, int lane, int width)
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance);
 int __all_sync(unsigned mask, int holds);
 template <typename T> T __ldg(const T *address);
+int __any_sync(unsigned mask, int holds);
+template <typename T> T min(T a, T b);
+template <typename T> T max(T a, T b);
+size_t __cvta_generic_to_shared(const void *address);
+void __syncwarp();
 void __syncthreads();
 unsigned __umulhi(unsigned a, unsigned b);
 float __int_as_float(int bits);

@@ -54,6 +54,9 @@ def sample_sources():
     ):
         Plan.preference = preference
         yield target, fusewright.explain(chain, *operands, target=target).kernels[0].source
+    for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
+        report = fusewright.explain(product, torch.empty(9, 8), torch.empty(8, 200), target="sm_90")
+        yield "sm_90", report.kernels[0].source
 
 
 def tidy(job):

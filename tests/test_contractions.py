@@ -98,6 +98,30 @@ def test_one_kernel_does_it(form, device):
         agree(model, *inputs)
 
 
+ROW_REDUCTIONS = {
+    "sum": lambda y: y.sigmoid().sum(1),
+    "max": lambda y: y.max(1).values,
+    "logsumexp": lambda y: y.logsumexp(-1),
+    "mean of all": lambda y: y.square().mean(),
+}
+
+
+@hopper
+@pytest.mark.parametrize("columns", [5, 300])
+@pytest.mark.parametrize("reduction", ROW_REDUCTIONS)
+def test_a_row_reduction_does_not_store_the_product(reduction, columns, device):
+    def model(x, weight, bias):
+        return ROW_REDUCTIONS[reduction](F.linear(x, weight, bias))
+
+    inputs = [torch.randn(shape, device=device) for shape in ((270, 40), (columns, 40), columns)]
+    inputs[2][:3] -= 30 if reduction == "mean of all" else INF
+    assert (
+        "#define FW_POOL " in fusewright.explain(model, *inputs, target="sm_90").kernels[0].source
+    )
+    if device.type == "cuda":
+        agree(model, *inputs)
+
+
 @hopper
 @pytest.mark.gpu
 def test_layers_between_other_kernels_with_new_weights_and_batches():

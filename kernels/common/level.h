@@ -140,6 +140,7 @@ FW_INLINE void compute_and_store(const fw_arguments *a, const worker *self, corn
 #undef FW_LEVEL
 #undef FW_LEVEL_BELOW
 #undef FW_POOL
+#undef FW_POOLED
 #undef FW_TILE_ROWS
 #undef FW_TILE_COLUMNS
 #undef FW_ROWS

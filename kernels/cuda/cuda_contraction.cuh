@@ -213,10 +213,30 @@ FW_INLINE fw_place place_of(const fw_arguments *a, job own, int sum) {
     return at;
 }
 
-FW_INLINE bool is_live(const fw_arguments *a, job own, int sum) {
-    return own.row + row_of(sum) < FW_LEFT_ROWS &&
-           (FW_OUTER % FW_TILE == 0 || (int)own.column_tile * FW_TILE + column_of(sum) < FW_OUTER);
+FW_INLINE bool has_column(job own, int sum) {
+    return FW_OUTER % FW_TILE == 0 || (int)own.column_tile * FW_TILE + column_of(sum) < FW_OUTER;
 }
+
+#ifdef FW_POOL
+/* Reduces each row of the tile to one value. */
+FW_INLINE void store_pools(const fw_arguments *a, job own, const float *values) {
+    FW_UNROLL for (int first = 0; first <= 2; first += 2) {
+        float terms[FW_CHUNK];
+        fw_chunk live = {0, 1, 0, 1, 1};
+        FW_UNROLL for (int k = 0; k < FW_CHUNK; k++) {
+            const int sum = first + k / 2 * 4 + k % 2;
+            terms[k] = values[sum];
+            live.count += has_column(own, sum);
+        }
+        FW_POOL state = FW_EXPAND(, FW_POOL, _of)(terms, live);
+#define MERGE(type) FW_BUTTERFLY(type, state, 4, 1)
+        MERGE(FW_POOL)
+        if (threadIdx.x % 4 == 0 && own.row + row_of(first) < FW_LEFT_ROWS)
+            FW_POOLS[(fw_i64)place_of(a, own, first).row * COLUMN_TILES + own.column_tile] =
+                FW_POOLED(state);
+    }
+}
+#endif
 
 FW_INLINE void finish(const fw_arguments *a, job own, fw_tile0 *tile) {
     fw_map_row0(0, a, tile, place_of(a, own, 0));
@@ -231,10 +251,13 @@ FW_INLINE void finish(const fw_arguments *a, job own, fw_tile0 *tile) {
         stored.lanes[0] = fw_narrow_##type(tile->field[i]);                          \
         stored.lanes[is_vector] = fw_narrow_##type(tile->field[i + (is_vector)]);    \
         const fw_index first = offset_of_##field(a, place_of(a, own, i & 2));        \
-        if (is_live(a, own, i))                                                      \
+        if (own.row + row_of(i) < FW_LEFT_ROWS && has_column(own, i))                \
             *(vector *)(a->buffer + first + (column_of(i) - column_of(0))) = stored; \
     }
     FW_ELEMENT_STORES(STORE)
+#ifdef FW_POOL
+    store_pools(a, own, tile->out0);
+#endif
 }
 
 FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {

@@ -36,13 +36,13 @@ static PyObject *list_of(const fw_ints *numbers) {
     return list;
 }
 
-static PyObject *describe_kernels(const fw_plan *plan) {
+static PyObject *describe_kernels(const fw_plan *plan, int64_t batch) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kernel.source)
             append(&list, Py_BuildValue("sNsis", step->kernel.name, list_of(&step->origins),
-                                        step->kernel.source, step->kernel.launch_count,
+                                        step->kernel.source, (int)fw_launches(&step->kernel, batch),
                                         step->notes ? step->notes : ""));
     }
     return list;
@@ -119,8 +119,8 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
         return NULL;
     }
     fw_size workspace = plan->memory.workspace_bytes;
-    return Py_BuildValue("NNNNN(LL)i", capsule, describe_kernels(plan), describe_externals(plan),
-                         describe_buffers(plan), list_of(&plan->outputs),
+    return Py_BuildValue("NNNNN(LL)i", capsule, describe_kernels(plan, batch),
+                         describe_externals(plan), describe_buffers(plan), list_of(&plan->outputs),
                          (long long)workspace.fixed, (long long)workspace.per_batch,
                          plan->compiled_count);
 }

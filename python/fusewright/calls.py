@@ -244,6 +244,9 @@ class _Preparation:
 
 
 def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
+    if plan.externals and not plan.kernels:
+        # PyTorch does it all, and is quicker about it when called as the model calls it.
+        return Call(capture.guards)
     preparation, context = _Preparation(capture, plan, batch), _plain_context()
     used = [item.tensor_number for item in capture.inputs]
     written = [item.tensor_number for item in capture.inputs if item.written]

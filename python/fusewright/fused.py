@@ -163,7 +163,7 @@ class Fuser:
             return self._fall_back(request, key, Refusal(UncapturableError(reason)))
         with _compiling:
             _remember(self._calls, key, call)
-        return _native.run(call, tensors)
+        return _native.run(call, tensors) if call.plan else self.target(*args, **request.kwargs)
 
     def _find(self, request: Request, key: Any) -> tuple[Call, list[torch.Tensor]] | Refusal:
         signature, batch = _signature(request), request.batch

@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
     name: str
     ops: list[str]
     source: str
-    # More than one if the kernel splits long rows among blocks.
+    # More than one if the kernel splits long rows among blocks, or prepares a product's operands.
     launches: int
     # The compiler's account of registers and spills.
     notes: str

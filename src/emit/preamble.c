@@ -1,6 +1,7 @@
 #include "emit/preamble.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "emit/expression.h"
 
@@ -16,6 +17,13 @@ void fw_define_pointer(fw_text *source, const char *name, const fw_operands *ope
     fw_append(source, "#define FW_%s (a->buffer%d + %s)\n", name,
               fw_ints_find(&operands->buffers, operand->node),
               fw_emit_size(source->arena, operand->offset, "fw_i64"));
+}
+
+void fw_define_pool(fw_text *source, const fw_node *pool) {
+    const char *form = fw_op_form(pool->op, pool->dtype), *result = strchr(form, ' ') + 1;
+    const char *reducer = fw_format(source->arena, "fw_%.*s_%s", (int)(result - 1 - form), form,
+                                    fw_dtypes[pool->dtype].name);
+    fw_append(source, "#define FW_POOL %s\n#define FW_POOLED %s_%s\n", reducer, reducer, result);
 }
 
 void fw_include(fw_text *source, const char *name, bool on_gpu) {

@@ -17,6 +17,8 @@ void fw_define(fw_text *source, const char *name, int64_t value);
 /* As the address of the operand's first element. */
 void fw_define_pointer(fw_text *source, const char *name, const fw_operands *operands,
                        const fw_strided *operand);
+/* Defines FW_POOL as the reducer of a pool, and FW_POOLED as the function that gives its result. */
+void fw_define_pool(fw_text *source, const fw_node *pool);
 /* Includes kernels/cuda/cuda_<name>.cuh or kernels/cpu/cpu_<name>.h. */
 void fw_include(fw_text *source, const char *name, bool on_gpu);
 

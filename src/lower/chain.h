@@ -10,6 +10,9 @@
 
 enum { FW_MAX_LEVELS = 5 };
 
+/* A matmul's chain may end in a second level: a bare pool of so many columns at a time. */
+enum { FW_POOLED_COLUMNS = 128 };
+
 /* How a node's elements lie. With one channel, every node is one value a position. */
 typedef enum fw_order { FW_CHANNELS_FIRST, FW_CHANNELS_LAST, FW_POSITIONS_ONLY } fw_order;
 
@@ -41,7 +44,7 @@ typedef struct fw_chain {
     fw_strided input, weights;
     int64_t groups, group_inputs, group_outputs; /* the channels of each group */
     bool transposed;
-    bool is_matmul;            /* with one level, whose samples are all the rows, and no groups */
+    bool is_matmul;            /* its samples are all the rows, and it has no space and no groups */
     bool prefers_tensor_cores; /* whatever they cost */
     int level_count;
     fw_level levels[FW_MAX_LEVELS];

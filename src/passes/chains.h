@@ -45,6 +45,10 @@ fw_found_chains fw_find_chains(fw_arena *arena, fw_arena *scratch, const fw_grap
 int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
                        fw_order order, fw_batches batches, int64_t fewest_elements);
 
+/* The same for a reduction over the columns of a matmul's result. */
+int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
+                           fw_batches batches);
+
 /* A pool as views and pointwise ops, or as a view and a reduction. */
 int fw_expand_pool(fw_graph *graph, const fw_node *pool);
 

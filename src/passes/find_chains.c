@@ -121,7 +121,7 @@ static int grow_level(walker *in, fw_level *level) {
 static bool pools_level(const fw_graph *graph, const fw_level *level, fw_order order, int node,
                         fw_level *next) {
     const fw_node *pool = fw_node_at(graph, node);
-    if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX)
+    if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX || pool->op == FW_LOGSUMEXP_POOL)
         return false;
     const fw_shape *given = &fw_node_at(graph, pool->operands[0])->shape;
     fw_shape own;
@@ -150,6 +150,26 @@ static bool pools_level(const fw_graph *graph, const fw_level *level, fw_order o
     return true;
 }
 
+static void take_pool_of_columns(const walker *in, fw_found_chain *found) {
+    const fw_node *pool = fw_node_at(in->graph, found->sole_user);
+    const fw_level *first = found->chain.levels;
+    const fw_window window = pool->attributes.windows[1];
+    int64_t tiles = fw_ceil_divide(first->channels, FW_POOLED_COLUMNS);
+    if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX ||
+        !fw_shape_equal(&pool->shape, &(fw_shape){2, {first->samples, fw_fixed(tiles)}}) ||
+        !fw_shape_equal(&fw_node_at(in->graph, pool->operands[0])->shape,
+                        &(fw_shape){2, {first->samples, fw_fixed(first->channels)}}) ||
+        !fw_window_is_still(pool->attributes.windows[0]) || window.size != FW_POOLED_COLUMNS ||
+        window.stride != FW_POOLED_COLUMNS || window.padding || window.dilation > 1)
+        return;
+    fw_level *next = &found->chain.levels[found->chain.level_count++];
+    *next = (fw_level){.samples = first->samples, .channels = tiles, .extents = {1, 1, 1}};
+    fw_ordered pooled = {found->sole_user, tiles > 1 ? FW_CHANNELS_LAST : FW_POSITIONS_ONLY};
+    FW_PUSH(in->arena, next->nodes, pooled);
+    FW_PUSH(in->arena, next->results, pooled);
+    found->sole_user = -1;
+}
+
 /* The longest chain. Each level but the last keeps, as its results, what it would have to store. */
 static fw_found_chain walk(walker in, bool may_reduce) {
 
@@ -159,9 +179,13 @@ static fw_found_chain walk(walker in, bool may_reduce) {
     in.may_reduce = may_reduce && !found.chain.is_matmul;
     for (fw_level *level = found.chain.levels;; level++, found.chain.level_count++) {
         int user = found.sole_user = grow_level(&in, level);
-        if (user < 0 || found.chain.is_matmul || in.taken[user] ||
-            found.chain.level_count == FW_MAX_LEVELS || fw_node_at(in.graph, user)->dtype != dtype)
+        if (user < 0 || in.taken[user] || found.chain.level_count == FW_MAX_LEVELS ||
+            fw_node_at(in.graph, user)->dtype != dtype)
             return found;
+        if (found.chain.is_matmul) {
+            take_pool_of_columns(&in, &found);
+            return found;
+        }
         const fw_ordered *pooled =
             fw_find_ordered(&level->nodes, fw_node_at(in.graph, user)->operands[0]);
         if (!pooled || !pools_level(in.graph, level, pooled->order, user, level + 1))

@@ -77,7 +77,7 @@ static int settle(void *state, fw_graph *graph, int number, fw_node *node, int *
 typedef struct reshaping {
     const maker *maker;
     const fw_graph *graph;
-    const fw_level **reduced; /* for a node that is the only user of a chain: its last level */
+    const fw_chain **reduced; /* for a node that is the only user of a chain */
     bool *expands;
     bool changed;
 } reshaping;
@@ -86,8 +86,11 @@ static int reshape_pools(void *state, fw_graph *graph, int number, fw_node *node
     (void)operands;
     reshaping *in = state;
     int rewritten = in->expands[number] ? fw_expand_pool(graph, node) : -1;
-    const fw_level *level = in->reduced[number];
-    if (level) {
+    const fw_chain *chain = in->reduced[number];
+    if (chain && chain->is_matmul) {
+        rewritten = fw_split_row_reduction(graph, node, chain->levels, in->maker->batches);
+    } else if (chain) {
+        const fw_level *level = fw_last_level(chain);
         int operand = fw_node_at(in->graph, number)->operands[0];
         rewritten =
             fw_split_reduction(graph, node, level, fw_find_ordered(&level->nodes, operand)->order,
@@ -100,14 +103,14 @@ static int reshape_pools(void *state, fw_graph *graph, int number, fw_node *node
 static bool ends_in_reduction(const fw_graph *graph, const fw_found_chain *found) {
     const fw_node *source = fw_node_at(graph, fw_level_source(fw_last_level(&found->chain)));
     const fw_node *user = found->sole_user < 0 ? NULL : fw_node_at(graph, found->sole_user);
-    return user && !found->chain.is_matmul && fw_is_reduce(user->op) &&
-           user->dtype == source->dtype && found->chain.level_count < FW_MAX_LEVELS;
+    return user && fw_is_reduce(user->op) && user->dtype == source->dtype &&
+           found->chain.level_count < FW_MAX_LEVELS;
 }
 
 /* Returns whether the graph changed, so that its chains must be found again. */
 static bool fit_pools(const maker *in, fw_chained *made, bool splits, fw_ints *followed) {
     const fw_graph *graph = made->graph;
-    reshaping pass = {in, graph, FW_NEW(in->arena, const fw_level *, graph->nodes.count),
+    reshaping pass = {in, graph, FW_NEW(in->arena, const fw_chain *, graph->nodes.count),
                       FW_NEW(in->arena, bool, graph->nodes.count), false};
     const int *uses = fw_count_uses(in->arena, graph);
     for (int number = 0; number < graph->nodes.count && !splits; number++)
@@ -117,7 +120,7 @@ static bool fit_pools(const maker *in, fw_chained *made, bool splits, fw_ints *f
         for (int level = 1; level < found->chain.level_count; level++)
             pass.expands[fw_level_source(&found->chain.levels[level])] = false;
         if (splits && ends_in_reduction(graph, found))
-            pass.reduced[found->sole_user] = fw_last_level(&found->chain);
+            pass.reduced[found->sole_user] = &found->chain;
     }
     fw_ints renamed = *followed;
     renamed.items = fw_duplicate(in->arena, renamed.items, (size_t)renamed.count * sizeof(int));

@@ -16,13 +16,15 @@ enum {
 };
 
 typedef struct pool_kind {
-    fw_op pool, reduction, combine;
+    fw_op pool, reduction;
+    fw_op combine; /* FW_OP_COUNT if no pointwise op does */
     double identity;
 } pool_kind;
 
 static const pool_kind kinds[] = {{FW_MAX_POOL, FW_AMAX, FW_MAXIMUM, -INFINITY},
                                   {FW_MIN_POOL, FW_AMIN, FW_MINIMUM, INFINITY},
-                                  {FW_SUM_POOL, FW_SUM, FW_ADD, 0}};
+                                  {FW_SUM_POOL, FW_SUM, FW_ADD, 0},
+                                  {FW_LOGSUMEXP_POOL, FW_LOGSUMEXP, FW_OP_COUNT, -INFINITY}};
 
 static const pool_kind *kind_of(fw_op op) {
     for (int i = 0; i < FW_COUNT(kinds); i++)
@@ -71,16 +73,32 @@ static int64_t window_size(int64_t extent, int64_t wanted) {
     return best;
 }
 
+/* `pool` has its shape and windows, over the reduction's operand in the shape `own`. */
+static int pool_then_reduce(fw_graph *graph, const fw_node *reduction, const fw_shape *own,
+                            int64_t axes, fw_node pool) {
+    int reshaped = fw_add_reshape(graph, reduction->operands[0], own);
+    pool.op = kind_of(reduction->op)->pool;
+    pool.dtype = reduction->dtype;
+    pool.origin = reduction->origin;
+    pool.operand_count = 1;
+    pool.operands = &reshaped;
+    int rest = fw_graph_add(graph, pool);
+    if (!fw_size_equal(fw_shape_elements(&pool.shape), fw_shape_elements(&reduction->shape)))
+        rest = fw_add_reduction(graph, reduction->op, rest, axes, reduction->origin);
+    return fw_add_reshape(graph, rest, &reduction->shape);
+}
+
 int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
                        fw_order order, fw_batches batches, int64_t fewest_elements) {
     const pool_kind *kind = kind_of(reduction->op);
     fw_shape own;
     int space = fw_level_shape(level, order, &own);
-    int64_t axes = kind ? reduced_axes(graph, reduction, &own, batches.high) : -1;
+    int64_t axes = kind && kind->combine != FW_OP_COUNT
+                       ? reduced_axes(graph, reduction, &own, batches.high)
+                       : -1;
     int64_t wanted = fw_clamp(fw_size_at(fw_shape_elements(&own), batches.low) / fewest_elements,
                               FEWEST_IN_A_WINDOW, MOST_IN_A_WINDOW);
-    fw_node pool = {
-        .dtype = reduction->dtype, .shape = own, .operand_count = 1, .origin = reduction->origin};
+    fw_node pool = {.shape = own};
     for (int axis = 0; axis < own.rank; axis++)
         pool.attributes.windows[axis] = (fw_window){1, 1, 0, 1};
     for (int axis = space; axes > 0 && axis < space + FW_SPACE; axis++) {
@@ -97,13 +115,20 @@ int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level
     }
     if (fw_shape_equal(&pool.shape, &own))
         return -1;
-    int reshaped = fw_add_reshape(graph, reduction->operands[0], &own);
-    pool.op = kind->pool;
-    pool.operands = &reshaped;
-    int rest = fw_graph_add(graph, pool);
-    if (!fw_size_equal(fw_shape_elements(&pool.shape), fw_shape_elements(&reduction->shape)))
-        rest = fw_add_reduction(graph, reduction->op, rest, axes, reduction->origin);
-    return fw_add_reshape(graph, rest, &reduction->shape);
+    return pool_then_reduce(graph, reduction, &own, axes, pool);
+}
+
+int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
+                           fw_batches batches) {
+    const fw_shape own = {2, {level->samples, fw_fixed(level->channels)}};
+    int64_t axes = kind_of(reduction->op) ? reduced_axes(graph, reduction, &own, batches.high) : -1;
+    if (axes < 2)
+        return -1;
+    fw_node pool = {
+        .shape = {2,
+                  {level->samples, fw_fixed(fw_ceil_divide(level->channels, FW_POOLED_COLUMNS))}},
+        .attributes.windows = {{1, 1, 0, 1}, {FW_POOLED_COLUMNS, FW_POOLED_COLUMNS, 0, 1}}};
+    return pool_then_reduce(graph, reduction, &own, axes, pool);
 }
 
 /* The operand, with `filler` wherever a window reaches past it. */
@@ -241,7 +266,7 @@ int fw_expand_pool(fw_graph *graph, const fw_node *pool) {
         taps = fw_min(taps * view.shape.extents[axis].fixed, MAX_UNROLLED_SIZE);
     fw_ints seen = {0};
     count_nodes(graph, source, &seen, MAX_UNROLLED_SIZE / taps);
-    if (taps == 1 || taps * (seen.count + 2) <= MAX_UNROLLED_SIZE)
+    if (taps == 1 || (kind->combine != FW_OP_COUNT && taps * (seen.count + 2) <= MAX_UNROLLED_SIZE))
         return unroll(graph, pool, source, &view, taps);
     return reduce_windows(graph, pool, kind->reduction,
                           add_windows(graph, pool, pool->operands[0], kind->identity));

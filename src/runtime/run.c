@@ -78,10 +78,8 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host);
-    int64_t chunks = kernel->chunk_rows
-                         ? fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->chunk_rows)
-                         : 1;
-    for (int64_t launch = 0; launch < kernel->launch_count * chunks && status == FW_OK; launch++) {
+    int64_t launches = fw_launches(kernel, host->batch);
+    for (int64_t launch = 0; launch < launches && status == FW_OK; launch++) {
         packed.launch = launch;
         packed.splits =
             launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;

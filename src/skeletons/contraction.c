@@ -1,5 +1,5 @@
-/* The contraction skeleton: a float32 matrix product on Hopper's tensor cores, and a pointwise
- * tail. kernels/cuda/cuda_contraction.cuh explains tiles, panels and chunks. */
+/* The contraction skeleton: a float32 matrix product on Hopper's tensor cores, and a pointwise or
+ * row-reducing tail. kernels/cuda/cuda_contraction.cuh explains tiles, panels and chunks. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -7,7 +7,7 @@
 #include "skeletons/skeleton.h"
 
 enum {
-    TILE = 128,
+    TILE = FW_POOLED_COLUMNS,
     DEPTH = 64,
     CLUSTER = 2,
     STAGES = 3,
@@ -17,7 +17,7 @@ enum {
     BARRIER_BYTES = 8,
     /* The workspace for the left operand, and the most for the right one. */
     CHUNK_MEBIBYTES = 136,
-    MOST_RIGHT_MEBIBYTES = 4096,
+    MOST_RIGHT_MEBIBYTES = 16384,
     /* Past this, adding the steps one after another rounds more than cuBLAS does. */
     MOST_INNER = 1 << 15,
     MOST_OUTER = 1 << 24
@@ -56,7 +56,7 @@ static int64_t right_bytes(const product *work) {
 }
 
 /* Fitted to an H100. A step is one tile's, and a finish is its stores. */
-static const double step_time = 1.15e-6, finish_time = 1.2e-6, launch_time = 5e-6,
+static const double step_time = 1.28e-6, finish_time = 1.7e-6, launch_time = 5e-6,
                     bandwidth = 2.6e12;
 
 double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
@@ -86,7 +86,10 @@ double fw_cublas_time(const fw_target *target, const fw_graph *graph, fw_batches
     for (int i = 0; i < chain->levels[0].nodes.count; i++)
         ops += fw_is_pointwise(fw_node_at(graph, chain->levels[0].nodes.items[i].node)->op);
     return launch_time + outputs * (double)work.inner / (0.197e12 * target->multiprocessors) +
-           (ops > 1 ? 8 * outputs / bandwidth : 0);
+           (chain->level_count > 1 ? 4
+            : ops > 1              ? 8
+                                   : 0) *
+               outputs / bandwidth;
 }
 
 static bool is_in_vectors(const fw_graph *graph, const fw_strided *operand, int64_t line_stride,
@@ -138,12 +141,22 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                                const fw_chain *chain, fw_batch_alignment *alignment) {
     product work = product_of(lowering.graph, chain);
     const fw_program *program = fw_lower_level(arena, &lowering, chain, 0);
+    bool pools = chain->level_count > 1;
+    const fw_program *programs[] = {program,
+                                    pools ? fw_lower_level(arena, &lowering, chain, 1) : NULL};
     int64_t chunk = chunk_panels(&work, lowering.batches);
     fw_text source = fw_text_new(arena);
-    fw_append(&source, "%s\n#define FW_KERNEL fw_contraction\n#define FW_CHUNK 1\n",
-              FW_FOR_ONE_ARCHITECTURE);
-    fw_operands operands =
-        fw_emit_preamble(&source, &program, 1, true, fw_indexes_reach(&program->indexes));
+    fw_append(&source, "%s\n#define FW_KERNEL fw_contraction\n", FW_FOR_ONE_ARCHITECTURE);
+    fw_define(&source, "CHUNK", TILE / 4);
+    fw_operands operands = fw_emit_preamble(&source, programs, chain->level_count, true,
+                                            fw_indexes_reach(&program->indexes));
+    fw_ints computed = program->computed;
+    if (pools) {
+        int pool = fw_level_source(fw_last_level(chain));
+        fw_define_pool(&source, fw_node_at(lowering.graph, pool));
+        fw_define_pointer(&source, "POOLS", &operands, &(fw_strided){.node = pool});
+        FW_PUSH(arena, computed, pool);
+    }
     define_product(&source, &work, chunk);
     define_operand(&source, lowering.graph, &operands, &work, true);
     define_operand(&source, lowering.graph, &operands, &work, false);
@@ -163,7 +176,7 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
     return (fw_kernel){.name = "fw_contraction",
                        .source = source.bytes,
                        .operands = operands,
-                       .computed = program->computed,
+                       .computed = computed,
                        .rows = padded_rows,
                        .groups = 1,
                        /* Any number of rows then asks for all the blocks. */

@@ -249,8 +249,7 @@ static void emit_level(const builder *in, int number, fw_batch_alignment *alignm
     fw_define(in->out, "LEVEL", number);
     if (number) {
         fw_define(in->out, "LEVEL_BELOW", number - 1);
-        fw_append(in->out, "#define FW_POOL fw_%s_%s\n", fw_op_form(source->op, source->dtype),
-                  fw_dtypes[source->dtype].name);
+        fw_define_pool(in->out, source);
     }
     fw_define(in->out, "TILE_ROWS", fw_tile_positions(in->chain, &in->tiling, number));
     fw_define(in->out, "TILE_COLUMNS",

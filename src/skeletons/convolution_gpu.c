@@ -60,24 +60,25 @@ static void try_channels(search *in, int64_t channels, bool on_tensor_cores) {
     const fw_workload *work = in->work;
     const fw_chain *chain = work->chain;
     fw_chain_tiling *next = &in->next;
-    if (channels == next->channels && on_tensor_cores == next->on_tensor_cores)
+    if (channels < 1 || channels > chain->group_outputs ||
+        (channels == next->channels && on_tensor_cores == next->on_tensor_cores))
         return;
     next->channels = channels;
     next->on_tensor_cores = on_tensor_cores;
     next->lanes = on_tensor_cores ? FW_TENSOR_LANES : 1;
-    next->group_tiles = fw_ceil_divide(chain->group_outputs, fw_max(channels * next->lanes, 1)) * next->lanes;
+    next->group_tiles = fw_ceil_divide(chain->group_outputs, channels * next->lanes) * next->lanes;
     int64_t tiles = chain->groups * next->group_tiles;
     if (work->reduces && !on_tensor_cores)
         next->lanes = fw_power_of_two_at_least(tiles);
     next->passes = fw_ceil_divide(tiles, next->lanes);
-    if (next->lanes <= FW_WARP && next->passes <= (work->reduces ? 1 : MOST_PASSES) &&
-        channels <= chain->group_outputs)
+    if (next->lanes <= FW_WARP && next->passes <= (work->reduces ? 1 : MOST_PASSES))
         try_boxes(in, 0, fw_min(MOST_SUM_BYTES / (channels * work->sum_bytes), FW_MOST_POSITIONS));
 }
 
 /* As even a share of the channels as there is with at most `most` in each, rounded up. */
 static int64_t share(int64_t channels, int64_t most, int64_t multiple) {
-    return fw_ceil_divide(channels, multiple * fw_ceil_divide(channels, most)) * multiple;
+    return fw_ceil_divide(channels, multiple * fw_max(fw_ceil_divide(channels, most), 1)) *
+           multiple;
 }
 
 static fw_chain_tiling tile(const fw_workload *work) {

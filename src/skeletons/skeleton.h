@@ -2,6 +2,7 @@
 #ifndef FW_SKELETONS_SKELETON_H
 #define FW_SKELETONS_SKELETON_H
 
+#include "base/integer.h"
 #include "emit/hooks.h"
 #include "passes/chains.h"
 
@@ -36,6 +37,12 @@ typedef struct fw_kernel {
     int64_t cost;     /* of one element on a CPU, in simple ops */
     fw_size elements; /* in the domain */
 } fw_kernel;
+
+static inline int64_t fw_launches(const fw_kernel *kernel, int64_t batch) {
+    return kernel->launch_count *
+           (kernel->chunk_rows ? fw_ceil_divide(fw_size_at(kernel->rows, batch), kernel->chunk_rows)
+                               : 1);
+}
 
 /* About how many simple instructions an op takes, for each element of its operand. */
 static inline int fw_op_cost(fw_op op) {
