@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from common import GPU, HERE, against, load, row, runners
 
 import fusewright
-from common import GPU, HERE, against, load, row, runners
 from fusewright import task_files, timing
 from fusewright.tables import duration
 
@@ -75,7 +75,7 @@ def with_tf32(left, right):
 
 def plot():
     """Draws error against speed in docs/contraction.svg. Needs matplotlib."""
-    from matplotlib import pyplot  # noqa: PLC0415
+    from matplotlib import pyplot
 
     models = {
         "cuBLAS float32": torch.mm,

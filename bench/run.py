@@ -1,7 +1,9 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
 Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul plot first-call cpu cpu-voxel cpu-choice. KERNELBENCH names a checkout of KernelBench.
+kernelbench-matmul plot first-call cpu cpu-voxel cpu-choice
+
+The kernelbench sections need KERNELBENCH set to a checkout.
 """
 
 import functools
@@ -11,12 +13,12 @@ import subprocess
 import sys
 import tempfile
 
-import torch
-
 import contraction
 import convolution
-import fusewright
+import torch
 from common import CPU, GPU, HERE, against, checked, launches, load, row, runners
+
+import fusewright
 from fusewright import timing
 from fusewright.tables import table
 

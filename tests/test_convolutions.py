@@ -326,7 +326,7 @@ def test_the_library_keeps_many_channels_and_a_kernel_does_the_rest(monkeypatch,
     assert [fallback.op for fallback in report.fallbacks] == ["aten.convolution.default"]
     [kernel] = report.kernels
     assert ("aten.convolution" in kernel.ops) == x.is_cuda, "the bias is ours on a GPU"
-    with pytest.raises(fusewright.FusionError, match="convolution.*library"):
+    with pytest.raises(fusewright.FusionError, match=r"convolution.*library"):
         fusewright.fuse(model, strict=True)(x)
 
 

@@ -46,9 +46,12 @@ static int64_t panels_at(const product *work, int64_t batch) {
            fw_ceil_divide(fw_size_at(work->rows, batch), PANEL_ROWS);
 }
 
-static int64_t chunk_panels(const product *work, fw_batches batches) {
+/* A multiple of the clusters, if it can be, so that all end together. */
+static int64_t chunk_panels(const fw_target *target, const product *work, fw_batches batches) {
     int64_t most = ((int64_t)CHUNK_MEBIBYTES << 20) / (CLUSTER * work->steps * TILE_BYTES);
-    return fw_min(most, panels_at(work, batches.high));
+    int64_t clusters = target->multiprocessors / CLUSTER;
+    return fw_min(most < clusters ? most : most / clusters * clusters,
+                  panels_at(work, batches.high));
 }
 
 static int64_t right_bytes(const product *work) {
@@ -73,7 +76,7 @@ double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_ba
                    (double)(right_bytes(&work) * fw_size_at(work.right_matrices, batches.low));
     double waves =
         ceil(panels * ceil((double)work.outer / TILE) * CLUSTER / target->multiprocessors);
-    return 2 * launch_time * ceil(panels / (double)chunk_panels(&work, batches)) +
+    return 2 * launch_time * ceil(panels / (double)chunk_panels(target, &work, batches)) +
            2 * split / bandwidth + waves * (steps * step_time + finish_time);
 }
 
@@ -144,7 +147,7 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
     bool pools = chain->level_count > 1;
     const fw_program *programs[] = {program,
                                     pools ? fw_lower_level(arena, &lowering, chain, 1) : NULL};
-    int64_t chunk = chunk_panels(&work, lowering.batches);
+    int64_t chunk = chunk_panels(target, &work, lowering.batches);
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n#define FW_KERNEL fw_contraction\n", FW_FOR_ONE_ARCHITECTURE);
     fw_define(&source, "CHUNK", TILE / 4);
@@ -183,7 +186,7 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                        .gap = (int64_t)target->multiprocessors,
                        .block_rows = 1,
                        .block_threads = BLOCK,
-                       .shared_bytes = STAGES * 2 * (TILE_BYTES + BARRIER_BYTES),
+                       .shared_bytes = STAGES * 2 * (TILE * DEPTH * 4 + BARRIER_BYTES),
                        .most_blocks = (int64_t)target->multiprocessors / CLUSTER * CLUSTER,
                        .splits = 1,
                        .launch_count = 2,

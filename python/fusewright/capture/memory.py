@@ -52,7 +52,7 @@ class Memory:
         # Addresses and ids identify only while their owners live.
         self._alive: list[torch.Tensor] = []
 
-    def depend_on(self, setting: Callable[[], bool]) -> bool:
+    def depend_on(self, setting: Callable[[], object]) -> object:
         """Reads one of PyTorch's settings, and makes the capture hold only while that stays."""
         if all(guard[2] is not setting for guard in self._watcher.guards):
             self._watcher.guards.append(Guard(CALL, SAME, setting, None, setting()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from fusewright.capture.storage import Array
 from fusewright.errors import NotLinearError, UnsupportedError
 from fusewright.graph import Node
 from fusewright.layouts import Batched, Layout
-from fusewright.ops.registry import Call, allows_tf32, translates
+from fusewright.ops.registry import Call, precision_of, translates
 
 _HOPPER = 90
 # Fewer multiply-adds take cuBLAS less time than our two launches.
 _FEWEST_PRODUCTS = 1 << 27
 
-_matmul_allows_tf32 = functools.partial(allows_tf32, "cuda", "matmul")
+_precision = precision_of("matmul")
 
 
 def _leave(reason: str) -> UnsupportedError:
@@ -35,7 +34,7 @@ def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
         raise _leave("on any GPU but Hopper" if gpu else "on a CPU")
     if left.dtype != torch.float32 or right.dtype != torch.float32:
         raise _leave("for any dtype but float32")
-    if call.memory.depend_on(_matmul_allows_tf32):
+    if call.memory.depend_on(_precision) == "tf32":
         raise _leave("where TF32 is allowed")
     if not call.layout.is_row_major:
         raise _leave("when its result is not contiguous")

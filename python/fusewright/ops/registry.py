@@ -89,12 +89,9 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
-def allows_tf32(backend: str, op: str) -> bool:
-    """The most specific of PyTorch's settings that is not "none" decides."""
-    for setting in ((backend, op), (backend, "all"), ("generic", "all")):
-        if (precision := torch._C._get_fp32_precision_getter(*setting)) != "none":
-            return bool(precision == "tf32")
-    return False
+def precision_of(op: str) -> Callable[[], str]:
+    """What gives PyTorch's setting for a float32 op on CUDA, such as "tf32". It enters no Python."""
+    return functools.partial(torch._C._get_fp32_precision_getter, "cuda", op)
 
 
 def promoted(*operands: Any) -> torch.dtype:

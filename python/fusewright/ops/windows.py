@@ -1,4 +1,4 @@
-"""Convolutions and pools. A geometry that PyTorch would refuse is left to it, to raise its error."""
+"""Convolutions and pools. A geometry that PyTorch would refuse is left to it, to raise."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fusewright.errors import NotLinearError, UnsupportedError
 from fusewright.graph import Node, listed, working_dtype
 from fusewright.layouts import Layout, Size
 from fusewright.ops.frame import Frame
-from fusewright.ops.registry import Call, allows_tf32, translates
+from fusewright.ops.registry import Call, precision_of, translates
 
 _LARGEST_NUMBER = 2**30 - 1
 
@@ -133,7 +133,7 @@ def convolution(
         with_bias(Array.of(sums).dense(frame.order)),
         with_bias(offered) if on_gpu else offered,
     ]
-    hint = "tf32" if on_gpu and allows_tf32("cuda", "conv") else ""
+    hint = "tf32" if on_gpu and precision_of("conv")() == "tf32" else ""
     return frame.array(call.graph.add("choice", call.dtype, frame.node_shape, sides, hint))
 
 
