@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import GPU, HERE, against, load, row, runners
 
 import fusewright
+from common import GPU, HERE, against, load, row, runners
 from fusewright import task_files, timing
 from fusewright.tables import duration
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import CPU, GPU, against, checked, launches, load, row, runners
 from torch import nn
 
 import fusewright
+from common import CPU, GPU, against, checked, launches, load, row, runners
 from fusewright import task_files, timing
 from fusewright.plans import Plan, Preference
 

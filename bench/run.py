@@ -13,12 +13,12 @@ import subprocess
 import sys
 import tempfile
 
+import torch
+
 import contraction
 import convolution
-import torch
-from common import CPU, GPU, HERE, against, checked, launches, load, row, runners
-
 import fusewright
+from common import CPU, GPU, HERE, against, checked, launches, load, row, runners
 from fusewright import timing
 from fusewright.tables import table
 

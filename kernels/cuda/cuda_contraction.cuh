@@ -10,8 +10,7 @@
 #define WARPGROUP 128
 #define MULTIPLYING_WARPS 8
 #define SUMS 64
-#define HALVES_BYTES (2 * PART_BYTES)
-#define STAGE_BYTES (2 * HALVES_BYTES)
+#define STAGE_BYTES (2 * TILE_BYTES)
 #define STEPS ((FW_INNER + FW_DEPTH - 1) / FW_DEPTH)
 #define COLUMN_TILES ((FW_OUTER + FW_TILE - 1) / FW_TILE)
 #define PANEL_ROWS (FW_CLUSTER * FW_TILE)
@@ -76,8 +75,7 @@ FW_INLINE void split_operands(const fw_arguments *a, chunk own) {
 /* One block's tile of the result. */
 typedef struct job {
     fw_i64 matrix, row;
-    fw_u32 column_tile;
-    const char *left, *right; /* the first step's tiles */
+    fw_u32 left_line, column_tile;
 } job;
 
 FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
@@ -86,11 +84,10 @@ FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
                  panels = min(own.panels - first, (fw_u32)PANELS_IN_A_BAND);
     const fw_u32 panel = first + within % panels, rank = blockIdx.x % FW_CLUSTER;
     const fw_i64 number = FW_IS_BATCHED ? (own.first_panel + panel) / PANELS_IN_A_MATRIX : 0;
-    job next = {
-        number,
-        (own.first_panel + panel - number * PANELS_IN_A_MATRIX) * PANEL_ROWS + rank * FW_TILE,
-        within / panels, left_tiles(a, panel * FW_CLUSTER + rank),
-        right_tiles(a, (FW_RIGHT_MATRICES > 1 ? number * COLUMN_TILES : 0) + within / panels)};
+    job next = {number,
+                (own.first_panel + panel - number * PANELS_IN_A_MATRIX) * PANEL_ROWS +
+                    rank * FW_TILE,
+                panel * FW_CLUSTER + rank, within / panels};
     return next;
 }
 
@@ -100,6 +97,7 @@ FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
 
 /* The stages, then a barrier that says each is full, then one that says each is empty. */
 typedef struct ring {
+    const char *start;
     fw_u32 address, stage, parity;
 } ring;
 
@@ -116,19 +114,26 @@ FW_INLINE void advance(ring *at) {
     at->parity ^= at->stage == 0;
 }
 
-/* Each block of the cluster fetches a share of the right tile for all. */
+/* Each block of the cluster fetches a share of the right tile's halves for all. It fetches the
+ * scales for itself, since its threads read those, and their reads are ordered within a block
+ * alone. */
 FW_INLINE void fetch_tiles(const fw_arguments *a, chunk own, ring at) {
-    const int share = HALVES_BYTES / FW_CLUSTER, offset = (int)(blockIdx.x % FW_CLUSTER) * share;
+    const int halves = 2 * PART_BYTES, share = halves / FW_CLUSTER,
+              offset = (int)(blockIdx.x % FW_CLUSTER) * share;
     EACH_ITEM {
         const job next = job_of(a, own, item);
-
+        const char *left = left_tiles(a, next.left_line);
+        const char *right = right_tiles(
+            a, (FW_RIGHT_MATRICES > 1 ? next.matrix * COLUMN_TILES : 0) + next.column_tile);
         FW_ROLLED for (int step = 0; step < STEPS; step++, advance(&at)) {
             const fw_u32 to = at.address + at.stage * STAGE_BYTES;
             barrier_wait(empty_barrier(at), at.parity ^ 1);
             barrier_expect(full_barrier(at), STAGE_BYTES);
-            bulk_copy(to, next.left + step * TILE_BYTES, HALVES_BYTES, full_barrier(at));
-            bulk_multicast(to + HALVES_BYTES + offset, next.right + step * TILE_BYTES + offset,
-                           share, full_barrier(at), (1 << FW_CLUSTER) - 1);
+            bulk_copy(to, left + step * TILE_BYTES, TILE_BYTES, full_barrier(at));
+            bulk_copy(to + TILE_BYTES + halves, right + step * TILE_BYTES + halves,
+                      TILE_BYTES - halves, full_barrier(at));
+            bulk_multicast(to + TILE_BYTES + offset, right + step * TILE_BYTES + offset, share,
+                           full_barrier(at), (1 << FW_CLUSTER) - 1);
         }
     }
 }
@@ -139,7 +144,7 @@ FW_INLINE void multiply_stage(ring at, float *step) {
     const fw_u32 address = at.address + at.stage * STAGE_BYTES;
     const fw_u64 left = matrix_descriptor(address + threadIdx.x / WARPGROUP * (RUN_STRIDE / 2),
                                           RUN_STRIDE, RUN * RUN * 2);
-    const fw_u64 right = matrix_descriptor(address + HALVES_BYTES, RUN_STRIDE, RUN * RUN * 2);
+    const fw_u64 right = matrix_descriptor(address + TILE_BYTES, RUN_STRIDE, RUN * RUN * 2);
     const int low = PART_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
     products_begin(step);
     FW_UNROLL for (int k = 0; k < FW_DEPTH / 16; k++) {
@@ -165,34 +170,17 @@ FW_INLINE int column_of(int sum) {
     return (int)(threadIdx.x % 4 * 2) + sum / 4 * 8 + sum % 2;
 }
 
-typedef FW_VECTOR_OF(f32, 2) two_floats;
-
-typedef struct scales {
-    float rows[2];
-    two_floats columns[SUMS / 4];
-    four_floats some; /* a warp has all the columns' between its threads */
-} scales;
-
-/* They arrive while the tensor cores work. */
-FW_INLINE scales load_scales(job own, int step) {
-    const float *left = (const float *)(own.left + step * TILE_BYTES + HALVES_BYTES);
-    const float *right = (const float *)(own.right + step * TILE_BYTES + HALVES_BYTES);
-    scales found = {
-        {left[row_of(0)], left[row_of(2)]}, {}, ((const four_floats *)right)[threadIdx.x % WARP]};
-    FW_UNROLL for (int i = 0; i < SUMS / 4; i++) {
-        found.columns[i] = *(const two_floats *)(right + column_of(4 * i));
-    }
-    return found;
-}
-
 /* Adds a step's products to the totals, unless one of the warp's lines did not fit halves. */
-FW_INLINE bool add_scaled(const scales *by, const float *step, float *totals) {
-    const float *some = by->some.lanes;
-    const float all = by->rows[0] + by->rows[1] + some[0] + some[1] + some[2] + some[3];
+FW_INLINE bool add_scaled(ring at, const float *step, float *totals) {
+    const float *left = (const float *)(at.start + at.stage * STAGE_BYTES + 2 * PART_BYTES);
+    const float *right = left + TILE_BYTES / 4, rows[] = {left[row_of(0)], left[row_of(2)]};
+    const four_floats some = ((const four_floats *)right)[threadIdx.x % WARP];
+    const float all =
+        rows[0] + rows[1] + some.lanes[0] + some.lanes[1] + some.lanes[2] + some.lanes[3];
     if (__any_sync(~0U, all != all))
         return false;
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
-        totals[i] = fmaf(step[i] * by->rows[i / 2 % 2], by->columns[i / 4].lanes[i % 2], totals[i]);
+        totals[i] = fmaf(step[i] * rows[i / 2 % 2], right[column_of(i)], totals[i]);
     }
     return true;
 }
@@ -286,12 +274,16 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
         }
         FW_ROLLED for (int depth = 0; depth < FW_INNER; depth += FW_DEPTH, advance(&at)) {
             float step[SUMS];
-            const scales found = load_scales(next, depth / FW_DEPTH);
             barrier_wait(full_barrier(at), at.parity);
             multiply_stage(at, step);
-            if (threadIdx.x % WARP < FW_CLUSTER)
-                barrier_arrive(empty_barrier(at), threadIdx.x % WARP);
-            if (!add_scaled(&found, step, tile.piped))
+            const bool is_added = add_scaled(at, step, tile.piped);
+            __syncwarp();
+            if (threadIdx.x % WARP == 0)
+                barrier_arrive(empty_barrier(at));
+            else if (threadIdx.x % WARP < FW_CLUSTER)
+                barrier_arrive_in(empty_barrier(at),
+                                  (blockIdx.x + threadIdx.x % WARP) % FW_CLUSTER);
+            if (!is_added)
                 add_plainly(a, next, depth, step, tile.piped);
         }
         finish(a, next, &tile);
@@ -307,9 +299,9 @@ extern "C" __global__ void __cluster_dims__(FW_CLUSTER, 1, 1) __launch_bounds__(
         return;
     }
     extern __shared__ four_floats shared[];
-    const ring first = {(fw_u32)__cvta_generic_to_shared(shared), 0, 0};
+    const ring first = {(const char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
     if (threadIdx.x < FW_STAGES) {
-        const ring at = {first.address, threadIdx.x, 0};
+        const ring at = {first.start, first.address, threadIdx.x, 0};
         barrier_init(full_barrier(at), 1);
         barrier_init(empty_barrier(at), MULTIPLYING_WARPS * FW_CLUSTER);
     }

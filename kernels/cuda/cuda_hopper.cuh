@@ -17,8 +17,12 @@ FW_INLINE void barrier_expect(fw_u32 barrier, int bytes) {
                  : "memory");
 }
 
+FW_INLINE void barrier_arrive(fw_u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 /* At the barrier of that address in block `rank` of the cluster. */
-FW_INLINE void barrier_arrive(fw_u32 barrier, fw_u32 rank) {
+FW_INLINE void barrier_arrive_in(fw_u32 barrier, fw_u32 rank) {
     asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; "
                  "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
                  "r"(rank)

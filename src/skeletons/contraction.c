@@ -186,7 +186,7 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                        .gap = (int64_t)target->multiprocessors,
                        .block_rows = 1,
                        .block_threads = BLOCK,
-                       .shared_bytes = STAGES * 2 * (TILE * DEPTH * 4 + BARRIER_BYTES),
+                       .shared_bytes = STAGES * 2 * (TILE_BYTES + BARRIER_BYTES),
                        .most_blocks = (int64_t)target->multiprocessors / CLUSTER * CLUSTER,
                        .splits = 1,
                        .launch_count = 2,

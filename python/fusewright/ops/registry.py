@@ -90,7 +90,7 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
 
 
 def precision_of(op: str) -> Callable[[], str]:
-    """What gives PyTorch's setting for a float32 op on CUDA, such as "tf32". It enters no Python."""
+    """A getter, with no Python frame, of a float32 op's setting on CUDA, such as "tf32"."""
     return functools.partial(torch._C._get_fp32_precision_getter, "cuda", op)
 
 
