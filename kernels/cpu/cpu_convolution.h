@@ -107,17 +107,17 @@ FW_INLINE void copy_run(scalar *restrict row, const operand *restrict from, fw_i
 }
 
 /* A row for each input channel. `line` is NULL if it lies above or below the input. */
-FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start) {
+FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start, fw_index length) {
     const tap_axis wide = taps_along(2);
     const int half = (FW_POSITIONS + 1) / 2;
-    fw_index low = 0, high = line ? row_length : 0;
+    fw_index low = 0, high = line ? length : 0;
     while (low < high && !is_input(wide, start + low * FW_INPUT_STEP))
         low++;
     while (low < high && !is_input(wide, start + (high - 1) * FW_INPUT_STEP))
         high--;
     /* Many channels are copied even so, since in place they may all fall in one set of the cache.
      */
-    if (high - low == row_length && FW_INPUT_STEP * wide.input_stride == 1 &&
+    if (high - low == length && FW_INPUT_STEP * wide.input_stride == 1 &&
         sizeof(operand) == sizeof(scalar) && FW_GROUP_INPUTS <= 4) {
         for (fw_index input = 0; input < FW_GROUP_INPUTS; input++)
             all->rows[all->row_count++] =
@@ -127,7 +127,7 @@ FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start) {
     for (fw_index input = 0; input < FW_GROUP_INPUTS; input++) {
         scalar *row = all->copies[all->row_count];
         all->rows[all->row_count++] = row;
-        if (high - low < row_length) {
+        if (high - low < length) {
             _Pragma("omp simd") for (int r = 0; r < row_length; r++) {
                 row[r] = 0;
             }
@@ -153,6 +153,11 @@ FW_INLINE void gather_line(gathered *all, const operand *line, fw_index output,
     const int phase = phase_of(wide, output), first_row = all->row_count;
     fw_index starts[FW_TAPS_WIDE];
     int start_count = 0;
+    fw_index last_start = 0;
+    FW_UNROLL for (int next = 0; next < FW_TAPS_WIDE; next++) {
+        const int tap = wide.step > 0 ? next : FW_TAPS_WIDE - 1 - next;
+        last_start = meets(wide, phase, tap) ? input_offset(wide, phase, tap) : last_start;
+    }
     FW_UNROLL for (int next = 0; next < FW_TAPS_WIDE; next++) {
         const int tap = wide.step > 0 ? next : FW_TAPS_WIDE - 1 - next;
         if (!meets(wide, phase, tap))
@@ -164,7 +169,8 @@ FW_INLINE void gather_line(gathered *all, const operand *line, fw_index output,
             shared++;
         if (shared == start_count) {
             starts[start_count++] = start;
-            gather_rows(all, line, first_input(wide, output) + start);
+            gather_rows(all, line, first_input(wide, output) + start,
+                        FW_POSITIONS + lesser((last_start - start) / FW_INPUT_STEP, slack));
         }
         for (int input = 0; input < FW_GROUP_INPUTS; input++)
             all->terms[all->term_count++] =
@@ -214,5 +220,7 @@ static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_i
     }
 }
 
+/* The tasks are long, so a thread that falls behind is worth helping. */
+#define PARTS_FOR_A_THREAD 16
 #define TASK_COUNT (FW_TASKS * FW_PASSES)
 #include "cpu_tasks.h"

@@ -257,5 +257,6 @@ static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_i
     }
 }
 
+#define PARTS_FOR_A_THREAD 1
 #define TASK_COUNT ((FW_ROWS + FW_TILE_ROWS - 1) / FW_TILE_ROWS * a->splits)
 #include "cpu_tasks.h"

@@ -7,7 +7,12 @@ __attribute__((visibility("default"))) void FW_KERNEL(const fw_arguments *a) {
         run_tasks(a, 0, tasks);
         return;
     }
+    const fw_index parts = a->threads * PARTS_FOR_A_THREAD;
+#if PARTS_FOR_A_THREAD > 1
+#pragma omp parallel for schedule(dynamic) num_threads(a->threads)
+#else
 #pragma omp parallel for schedule(static, 1) num_threads(a->threads)
-    for (fw_index part = 0; part < a->threads; part++)
-        run_tasks(a, tasks * part / a->threads, tasks * (part + 1) / a->threads);
+#endif
+    for (fw_index part = 0; part < parts; part++)
+        run_tasks(a, tasks * part / parts, tasks * (part + 1) / parts);
 }
