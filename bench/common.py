@@ -11,6 +11,7 @@ from fusewright import checking, task_files
 from fusewright.tables import duration
 
 HERE = Path(__file__).parent
+COMPILE_MODES = ["default", "reduce-overhead", "max-autotune"]
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 

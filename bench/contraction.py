@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from common import GPU, HERE, against, load, row, runners
+from common import GPU, HERE, against, checked, load, row, runners
 from fusewright import task_files, timing
 from fusewright.tables import duration
 
@@ -41,7 +41,7 @@ def relative_errors(model, inputs, *candidates):
 
 
 def measured(label, model, inputs, target):
-    fused = fusewright.fuse(model)
+    fused = checked(model, inputs, strict=False)
     errors = [f"{error:.1e}" for error in relative_errors(model, inputs, model, fused)]
     times = timing.call_times(runners(inputs, eager=model, fused=fused), GPU, rounds=5)
     owner = "library" if fusewright.explain(model, *inputs).fallbacks else "kernel"

@@ -1,7 +1,7 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
 Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul plot first-call cpu cpu-voxel cpu-choice
+kernelbench-matmul plot cvae training first-call cpu cpu-voxel cpu-choice cpu-cvae
 
 The kernelbench sections need KERNELBENCH set to a checkout.
 """
@@ -18,11 +18,11 @@ import torch
 import contraction
 import convolution
 import fusewright
-from common import CPU, GPU, HERE, against, checked, launches, load, row, runners
+import networks
+from common import COMPILE_MODES, CPU, GPU, HERE, against, checked, launches, load, row, runners
 from fusewright import timing
 from fusewright.tables import table
 
-COMPILE_MODES = ["default", "reduce-overhead", "max-autotune"]
 BANDWIDTH_CASES = [
     ((8, 4096, 8192), 0),
     ((65536, 4096), 0),
@@ -124,8 +124,9 @@ def cpu():
 
 
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
-GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS
+GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS | networks.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
+SECTIONS |= networks.CPU_SECTIONS
 
 
 @torch.no_grad()

@@ -20,7 +20,8 @@ typedef enum fw_status {
     FW_OUT_OF_MEMORY, /* on the host */
     FW_UNAVAILABLE,   /* no C compiler, NVRTC, driver or GPU */
     FW_COMPILE_FAILED,
-    FW_RUN_FAILED
+    FW_RUN_FAILED,
+    FW_OUT_OF_RANGE /* an index in the data, on a CPU; on a GPU it fails an assertion */
 } fw_status;
 
 enum { FW_DEVICE_CPU = 1, FW_DEVICE_CUDA = 2 };

@@ -42,6 +42,11 @@ def chain(x, weight):
     return pooled.sigmoid(), pooled.softmax(1).amax(1)
 
 
+def network(x, first, second):
+    """Two layers, a row reduction and a sum over the batch."""
+    return ((x @ first).softmax(1) @ second).square().sum()
+
+
 def sample_sources():
     fused, x = fusewright.fuse(sample, rng="fast"), torch.empty(2, 1 << 20)
     operands = torch.empty(8, 2, 8, 32), torch.empty(2, 8, 3, 3)
@@ -57,6 +62,10 @@ def sample_sources():
     for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
         report = fusewright.explain(product, torch.empty(9, 8), torch.empty(8, 200), target="sm_90")
         yield "sm_90", report.kernels[0].source
+    Plan.preference = Preference.NETWORKS
+    for target, rows in ((None, 32), ("sm_90", 32), ("sm_90", 1 << 16)):
+        operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
+        yield target, fusewright.explain(network, *operands, target=target).kernels[0].source
 
 
 def tidy(job):

@@ -72,3 +72,36 @@ def output_of(process):
     printed = process.communicate(timeout=300)[0]
     assert process.returncode == 0
     return printed.strip()
+
+
+class Differentiated(torch.nn.Module):
+    """Returns a model's outputs, then the gradients of a fixed mix of them."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+        with torch.enable_grad():
+            outputs = [y for y in tensors_in(self.model(*inputs)) if y.requires_grad]
+        mixes = [
+            (torch.arange(y.numel(), device=y.device) % 7 - 2).view(y.shape).to(y.dtype)
+            for y in outputs
+        ]
+        wanted = [x for x in (*inputs, *self.parameters()) if x.requires_grad]
+        gradients = torch.autograd.grad(outputs, wanted, mixes, allow_unused=True)
+        return [y.detach() for y in outputs], [
+            g if g is None else g.contiguous() for g in gradients
+        ]
+
+
+def gradients_agree(model, *inputs, strict=True):
+    fused = fusewright.fuse(model, strict=strict)
+    assert check(Differentiated(model), Differentiated(fused), inputs).problem is None
+    return fused
+
+
+def backward_plans(fused):
+    passes = [each for item in captures(fused) for each in item.backwards.fused.values()]
+    return [plan for each in passes for plan in plans(each)]

@@ -164,8 +164,8 @@ def test_voxel_head_with_a_zero_offset(device):
 )
 def test_gradients_of_ties_are_eagers(largest, expected, device):
     x = torch.tensor([3.0, 3.0, 1.0], device=device, requires_grad=True)
-    with torch.enable_grad(), pytest.warns(fusewright.FallbackWarning, match="gradients"):
-        run(largest, x, strict=False).backward()
+    with torch.enable_grad():
+        run(largest, x).backward()
     exactly(x.grad, expected)
 
 

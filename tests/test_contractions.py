@@ -48,6 +48,17 @@ def test_the_promise_on_numbers(inner, data):
 
 @hopper
 @pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("data", [torch.rand, torch.randn])
+def test_the_longest_sums(data):
+    left, right = data(1536, 65536, device="cuda"), data(65536, 1536, device="cuda")
+    exact = left.double() @ right.double()
+    ours, eagers = ((y - exact).norm() for y in (multiplied(left, right), left @ right))
+    assert ours <= max(2 * eagers, 4 * EPSILON * exact.norm())
+
+
+@hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("decades", [4, 8, 30])
 def test_each_element_when_a_row_mixes_magnitudes(decades):
     left = torch.randn(200, 192) * 10 ** (decades * (torch.rand(200, 192) - 0.5))
@@ -148,13 +159,25 @@ def test_contraction_in_several_chunks():
     assert plan.workspace_bytes < 0.05 * 4 * 8 * 256 * 512 * 768
 
 
+@hopper
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("form", ["ragged", "transposed", "batched"])
+def test_spare_warps_split_the_next_chunk(form):
+    with torch.device("cuda"):
+        left = torch.randn(3, 90_001, 301) if form != "transposed" else torch.randn(301, 270_000).T
+        right = torch.randn(3, 301, 770) if form == "batched" else torch.randn(301, 770)
+    kernel = kernels(agree(lambda left, right: (left @ right).amax(-1), left, right))[0]
+    assert "#define FW_OVERLAPS 1" in kernel.source
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "target", "reason"),
     [
         ((4096, 4096), torch.float32, None, "on a CPU"),
         ((4096, 4096), torch.float32, "sm_80", "Hopper"),
         ((4096, 4096), torch.float16, "sm_90", "float32"),
-        ((64, 64), torch.float32, "sm_90", "faster"),
+        ((8, 2048), torch.float32, "sm_90", "faster"),
         ((2, 8192), torch.float32, "sm_90", "faster"),
     ],
 )

@@ -202,13 +202,12 @@ def test_control_flow_on_values_runs_in_pytorch_with_one_warning(model):
     assert explain(model, torch.ones(3)).fallbacks[0].op == "the whole model"
 
 
-def test_gradients_are_pytorchs_and_only_when_needed(device):
+def test_gradients_are_recorded_only_when_needed(device):
     model, x = Scaled().to(device), torch.randn(3, 4, device=device)
     fused = fuse(model)
     assert not fused(x).requires_grad
     with torch.enable_grad():
-        with pytest.warns(FallbackWarning, match="gradients"):
-            fused(x).sum().backward()
+        fused(x).sum().backward()
         torch.testing.assert_close(model.weight.grad, x.sum(0))
         linear = nn.Linear(4, 4).to(device)
         assert not fuse(torch.no_grad()(lambda x: linear(x).relu()))(x).requires_grad
@@ -354,4 +353,4 @@ def test_torch_compile_backend(dynamic, device):
 
 
 def test_the_public_names():
-    assert fusewright.__all__ == ["FallbackWarning", "FusionError", "explain", "fuse"]
+    assert fusewright.__all__ == ["FallbackWarning", "FusionError", "explain", "fuse", "train_step"]

@@ -163,3 +163,49 @@ def test_overlapping_arguments_are_noticed_at_each_call(device):
     twin = whole.clone()
     with pytest.warns(fusewright.FallbackWarning, match="shares memory"):
         exactly(fused(whole[:8], whole[4:]), shift(twin[:8], twin[4:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_positions_from_a_tensor(dtype, device):
+    def model(table, rows, columns):
+        return (
+            F.embedding(rows, table.T) * 2,
+            table[1:].index_select(1, rows[0]).sum(0),
+            table.gather(1, columns),
+            table.scatter(1, columns[:, :1], 7.0),
+            F.one_hot(columns, 9),
+        )
+
+    with device:
+        inputs = torch.randn(6, 9), torch.randint(9, (4, 3), dtype=dtype), torch.randint(9, (6, 2))
+    agree(model, *inputs)
+
+
+@pytest.mark.gpu
+def test_small_tensors_on_the_cpu_go_by_value():
+    def model(x, scale, mix):
+        return (x * scale) @ mix.to(x.device), mix.to(x.device).sort().values
+
+    x, scale, mix = torch.randn(40, 3, device="cuda"), torch.tensor(2.0), torch.randn(3, 3)
+    fused = agree(model, x, scale, mix, strict=False)
+    assert [step.external.fallback.op for step in plans(fused)[0].externals.values()] == [
+        "aten.sort.default"
+    ]
+    exactly(fused(x, scale.zero_(), mix)[0], torch.zeros(40, 3))
+
+
+def test_writes_that_read_each_other_share_a_kernel(device):
+    def model(a, b, c):
+        a.add_(b)
+        b.mul_(a).sub_(c)
+        c.copy_(a - b)
+        return a * 1, b * 1, c * 1
+
+    def in_place(a, b, c):
+        model(a, b, c)
+
+    inputs = [torch.randn(1001, device=device) for _ in range(3)]
+    expected, fused = model(*(x.clone() for x in inputs)), fusewright.fuse(in_place, strict=True)
+    fused(*inputs)
+    exactly(torch.stack(inputs), torch.stack(expected))
+    assert len(kernels(fused)) == 1

@@ -13,9 +13,9 @@ TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks()
 @pytest.mark.parametrize("name", TASKS)
 def test_founding_tasks(name, device):
     task = task_files.load(TASKS[name][0], device, TASKS[name][1])
-    agree(task.model, *task.inputs, strict=name not in ("cvae", "contraction"))
+    agree(task.model, *task.inputs, strict=name != "contraction")
     left = {fallback.op.split(".")[1] for fallback in explain(task.model, *task.inputs).fallbacks}
-    assert left <= {"addmm", "bmm", "randn_like", "rand_like"}
+    assert left <= {"bmm", "randn_like", "rand_like"}
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "metropolis", "voxel_head"])
@@ -41,7 +41,7 @@ def test_transformer_encoder_layer(batch_first, training, device):
     layer.self_attn.dropout = 0.0
     x = torch.randn(5, 7, 32, device=device)
     fused = agree(layer.to(device), x, strict=False)
-    assert sum("aten.native_layer_norm" in kernel.ops for kernel in kernels(fused)) == 2
+    assert sum(kernel.ops.count("aten.native_layer_norm") for kernel in kernels(fused)) == 2
 
 
 @pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell, nn.RNNCell])

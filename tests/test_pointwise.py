@@ -167,6 +167,7 @@ def test_the_tables_reach_every_pointwise_row_of_ops_def():
             [f(x) for f in (UNARY | ACTIVATIONS).values()],
             [f(x, x) for f in (*BINARY.values(), *DIVISIONS.values())],
             [f(n, n) for f in INTEGER.values()],
+            x.index_select(0, n),
         )
 
     graph = fusewright.explain(everything, x, n, target="sm_80").graph

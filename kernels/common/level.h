@@ -143,15 +143,4 @@ FW_INLINE void compute_and_store(const fw_arguments *a, const worker *self, corn
 #undef FW_POOLED
 #undef FW_TILE_ROWS
 #undef FW_TILE_COLUMNS
-#undef FW_ROWS
-#undef FW_COLUMNS
-#undef FW_PHASES
-#undef FW_LAST_PHASE
-#undef FW_SWEEPS
-#undef FW_REDUCERS
-#undef FW_ROW_LOADS
-#undef FW_ROW_DRAWS
-#undef FW_ROW_STORES
-#undef FW_ELEMENT_LOADS
-#undef FW_ELEMENT_DRAWS
-#undef FW_ELEMENT_STORES
+#include "forget_hooks.h"

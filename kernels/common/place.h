@@ -7,7 +7,7 @@
 /* Every kernel's arguments start with these, as src/runtime/run.c fills them. */
 #define FW_LAUNCH_ARGUMENTS                \
     fw_i64 batch, launch, splits, threads; \
-    fw_i64 *divided_by_zero;               \
+    fw_i64 *fault;                         \
     char *partials;
 
 /* The room for one partial state of any reducer. */
@@ -21,6 +21,7 @@ typedef struct fw_place {
     fw_index r, e;        /* the tile's slots for this row and this element */
     fw_index first_row;   /* the thread's row in group 0 */
     int group;
+    int sample; /* in a row network, within the tile */
 } fw_place;
 
 /* Up to FW_CHUNK terms of one row, which a reducer takes at once. */
@@ -43,6 +44,10 @@ FW_INLINE int fw_inside(fw_index index, fw_index extent) {
 
 FW_INLINE fw_index fw_guard(fw_index index, fw_index extent) {
     return fw_inside(index, extent) ? index : 0;
+}
+
+FW_INLINE fw_i64 fw_guard_position(fw_i64 position, fw_i64 length) {
+    return (fw_u64)position < (fw_u64)length ? position : 0;
 }
 
 #endif

@@ -3,6 +3,7 @@
  * A tile's positions lie along the last axis, and are the lanes of the vector unit. The inputs that
  * the terms need are gathered in rows, which the weights then multiply. Where a level
  * reduces the channels, a tile has all FW_TILE_GROUPS groups. */
+#include "cpu_vectors.h"
 
 #define TERMS (FW_GROUP_INPUTS * FW_TAPS_DEEP * FW_TAPS_HIGH * FW_TAPS_WIDE)
 
@@ -12,14 +13,6 @@
 #define IS_FIRST_CHANNEL 0
 #define MERGE_ACROSS_LANES(type, state)
 #define STORE_CHANNEL(type, address, value, is_vector) *(address) = fw_narrow_##type(*(value));
-
-#if defined(__AVX512F__)
-#define WIDEST 64
-#elif defined(__AVX__)
-#define WIDEST 32
-#else
-#define WIDEST 16
-#endif
 
 /* FW_POSITIONS is a power of two. */
 enum {
@@ -48,18 +41,9 @@ typedef struct gathered {
     int row_count, term_count;
 } gathered;
 
-/* Vectors have no fma(), so these functions alone are contracted. */
-#ifdef __clang__
-#define CONTRACTED
-#else
-#define CONTRACTED __attribute__((optimize("fp-contract=fast")))
-#endif
-
 FW_INLINE CONTRACTED void multiply_channels(const gathered *all, const operand *weights,
                                             int channels, scalar *sums) {
-#ifdef __clang__
-#pragma STDC FP_CONTRACT ON
-#endif
+    CONTRACT_HERE
     for (int column = 0; column < tile_vectors; column += held_vectors) {
         vector held[held_channels][held_vectors];
         FW_UNROLL for (int i = 0; i < held_channels * held_vectors; i++) {
@@ -95,10 +79,6 @@ static CONTRACTED __attribute__((noinline)) void multiply(const gathered *all,
                           sums + c * FW_POSITIONS);
 }
 
-FW_INLINE int is_input(tap_axis axis, fw_index at) {
-    return fw_inside(at, axis.extent);
-}
-
 FW_INLINE void copy_run(scalar *restrict row, const operand *restrict from, fw_index first,
                         fw_index count) {
     _Pragma("omp simd") for (fw_index r = first; r < first + count; r++) {
@@ -111,9 +91,9 @@ FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start, f
     const tap_axis wide = taps_along(2);
     const int half = (FW_POSITIONS + 1) / 2;
     fw_index low = 0, high = line ? length : 0;
-    while (low < high && !is_input(wide, start + low * FW_INPUT_STEP))
+    while (low < high && !fw_inside(start + low * FW_INPUT_STEP, wide.extent))
         low++;
-    while (low < high && !is_input(wide, start + (high - 1) * FW_INPUT_STEP))
+    while (low < high && !fw_inside(start + (high - 1) * FW_INPUT_STEP, wide.extent))
         high--;
     /* Many channels are copied even so, since in place they may all fall in one set of the cache.
      */
@@ -190,7 +170,7 @@ static __attribute__((noinline)) void gather(gathered *all, const operand *input
                 continue;
             fw_index plane = first_input(deep, origin.at[0]) + input_offset(deep, phase[0], d);
             fw_index line = first_input(high, origin.at[1]) + input_offset(high, phase[1], h);
-            int is_inside = is_input(deep, plane) && is_input(high, line);
+            int is_inside = fw_inside(plane, deep.extent) && fw_inside(line, high.extent);
             gather_line(
                 all, is_inside ? input + plane * deep.input_stride + line * high.input_stride : 0,
                 origin.at[2], d * deep.weight_stride + h * high.weight_stride);

@@ -16,13 +16,17 @@
 typedef fw_i64 fw_index, fw_signed_index;
 typedef fw_u64 fw_unsigned_index;
 #define FW_NO_POSITION FW_HIGHEST_i64
+#define FW_DESCENDING(index) (index)
 
 #include "cpu_math.h"
 #include "place.h"
 
-/* As in PyTorch, an integer divided by zero is an error. The runtime reports it. */
-#define FW_DIVISOR(divisor) \
-    ((divisor) ? (divisor) : (__atomic_store_n(a->divided_by_zero, 1, __ATOMIC_RELAXED), 1))
+/* As in PyTorch, these two are errors. src/runtime/run.c reports them. */
+enum { FW_DIVIDED_BY_ZERO = 1, FW_OUT_OF_RANGE };
+#define FW_FAULT(kind) __atomic_store_n(a->fault, kind, __ATOMIC_RELAXED)
+#define FW_DIVISOR(divisor) ((divisor) ? (divisor) : (FW_FAULT(FW_DIVIDED_BY_ZERO), 1))
+#define FW_CHECKED(index, extent) \
+    ((fw_u64)(index) < (fw_u64)(extent) ? (index) : (FW_FAULT(FW_OUT_OF_RANGE), 0))
 
 FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) {
     return fw_float_of((fw_u32)stored << 16);

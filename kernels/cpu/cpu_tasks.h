@@ -1,7 +1,11 @@
 /* A CPU kernel's entry. Shares TASK_COUNT tasks among the threads, each of which calls run_tasks.
  */
 
-__attribute__((visibility("default"))) void FW_KERNEL(const fw_arguments *a) {
+#ifndef AFTER_TASKS
+#define AFTER_TASKS
+#endif
+
+static void share_tasks(const fw_arguments *a) {
     const fw_index tasks = TASK_COUNT;
     if (a->threads == 1 || tasks == 1) {
         run_tasks(a, 0, tasks);
@@ -15,4 +19,9 @@ __attribute__((visibility("default"))) void FW_KERNEL(const fw_arguments *a) {
 #endif
     for (fw_index part = 0; part < parts; part++)
         run_tasks(a, tasks * part / parts, tasks * (part + 1) / parts);
+}
+
+__attribute__((visibility("default"))) void FW_KERNEL(const fw_arguments *a) {
+    share_tasks(a);
+    AFTER_TASKS
 }

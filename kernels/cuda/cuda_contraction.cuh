@@ -1,14 +1,16 @@
 /* The contraction skeleton: a float32 matrix product on Hopper's tensor cores, and its tail.
  *
- * Even launches split operands into the workspace (cuda_split.cuh): the right one once, and the
- * left a chunk of panels at a time. Odd launches multiply. A cluster takes a panel, which is one
- * tile of rows for each of its blocks, and a tile of columns, which they share. In each block one
- * thread copies tiles into a ring of stages, and two warpgroups multiply half the rows each. */
+ * Operands are split into the workspace (cuda_split.cuh): the right one once, and the left a chunk
+ * of panels at a time. Launches split and multiply in turn; or with FW_OVERLAPS, spare warps split
+ * the next chunk while one is multiplied. A cluster takes a panel, which is one tile of rows for
+ * each of its blocks, and a tile of columns, which they share. In each block one thread copies
+ * tiles into a ring of stages, and two warpgroups multiply half the rows each. */
 #include "cuda_hopper.cuh"
 #include "cuda_split.cuh"
 
 #define WARPGROUP 128
 #define MULTIPLYING_WARPS 8
+#define SPARE_WARPS 3
 #define SUMS 64
 #define STAGE_BYTES (2 * TILE_BYTES)
 #define STEPS ((FW_INNER + FW_DEPTH - 1) / FW_DEPTH)
@@ -20,13 +22,13 @@
 
 typedef struct chunk {
     fw_i64 first_panel;
-    fw_u32 panels;
+    fw_u32 panels, first_line; /* of the workspace */
 } chunk;
 
-FW_INLINE chunk chunk_of(const fw_arguments *a) {
-    const fw_i64 first = a->launch / 2 * FW_CHUNK_PANELS,
-                 left = FW_MATRICES * PANELS_IN_A_MATRIX - first;
-    chunk own = {first, (fw_u32)(left < FW_CHUNK_PANELS ? left : FW_CHUNK_PANELS)};
+FW_INLINE chunk chunk_of(const fw_arguments *a, fw_i64 number) {
+    const fw_i64 first = number * FW_CHUNK_PANELS, left = FW_MATRICES * PANELS_IN_A_MATRIX - first;
+    chunk own = {first, (fw_u32)max(min(left, (fw_i64)FW_CHUNK_PANELS), (fw_i64)0),
+                 (fw_u32)(number & FW_OVERLAPS) * FW_CHUNK_PANELS * FW_CLUSTER};
     return own;
 }
 
@@ -40,35 +42,62 @@ FW_INLINE matrix right_matrix(const fw_arguments *a, fw_i64 number) {
     return right;
 }
 
-/* The workspace has the chunk's left tiles, then all the right ones. Each line of tiles is
- * together. */
+/* The workspace has the left tiles of a chunk or two, then all the right ones. Each line of tiles
+ * is together. */
 FW_INLINE char *left_tiles(const fw_arguments *a, fw_i64 line) {
     return a->partials + line * STEPS * TILE_BYTES;
 }
 
 FW_INLINE char *right_tiles(const fw_arguments *a, fw_i64 line) {
-    return left_tiles(a, FW_CHUNK_PANELS * FW_CLUSTER + line);
+    return left_tiles(a, (1 + FW_OVERLAPS) * FW_CHUNK_PANELS * FW_CLUSTER + line);
+}
+
+/* A warp's share of a tile: `groups` times 8 lines. */
+typedef struct share {
+    matrix from;
+    fw_i64 first_line;
+    int depth, within;
+    char *tile;
+} share;
+
+FW_INLINE share share_of(const fw_arguments *a, chunk own, fw_u32 task, int groups, bool is_left) {
+    const fw_u32 parts = FW_TILE / RUN / groups, line = task / parts / STEPS;
+    const int step = (int)(task / parts % STEPS), within = (int)(task % parts) * RUN * groups;
+    const fw_i64 tile = is_left ? own.first_panel * FW_CLUSTER + line : line;
+    const fw_i64 in_matrix = is_left ? PANELS_IN_A_MATRIX * FW_CLUSTER : COLUMN_TILES;
+    const fw_i64 number = FW_IS_BATCHED ? tile / in_matrix : 0;
+    share next = {is_left ? left_matrix(a, number) : right_matrix(a, number),
+                  (tile - number * in_matrix) * FW_TILE, step * FW_DEPTH, within,
+                  (is_left ? left_tiles(a, own.first_line + line) : right_tiles(a, line)) +
+                      step * TILE_BYTES};
+    return next;
+}
+
+FW_INLINE void split_share(share own, int groups) {
+    split_lines(own.from, own.first_line, own.depth, own.within, groups, own.tile);
 }
 
 FW_INLINE void split_operands(const fw_arguments *a, chunk own) {
-    const fw_u32 parts = FW_TILE / WARP, left_lines = own.panels * FW_CLUSTER;
-    const fw_u32 lines =
-        left_lines + (a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) : 0);
-    for (fw_u32 task = (blockIdx.x * FW_BLOCK + threadIdx.x) / WARP; task < lines * STEPS * parts;
+    const fw_u32 in_line = STEPS * FW_TILE / WARP, left = own.panels * FW_CLUSTER * in_line;
+    const fw_u32 right = a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) * in_line : 0;
+    for (fw_u32 task = (blockIdx.x * FW_BLOCK + threadIdx.x) / WARP; task < left + right;
          task += gridDim.x * (FW_BLOCK / WARP)) {
-        const fw_u32 line = task / parts / STEPS;
-        const int step = (int)(task / parts % STEPS), within = (int)(task % parts * WARP);
-        if (line < left_lines) {
-            const fw_i64 tile = own.first_panel * FW_CLUSTER + line,
-                         in_matrix = PANELS_IN_A_MATRIX * FW_CLUSTER;
-            const fw_i64 number = FW_IS_BATCHED ? tile / in_matrix : 0;
-            split_lines(left_matrix(a, number), (tile - number * in_matrix) * FW_TILE,
-                        step * FW_DEPTH, within, left_tiles(a, line) + step * TILE_BYTES);
-        } else {
-            const fw_u32 tile = line - left_lines;
-            split_lines(right_matrix(a, tile / COLUMN_TILES), tile % COLUMN_TILES * FW_TILE,
-                        step * FW_DEPTH, within, right_tiles(a, tile) + step * TILE_BYTES);
-        }
+        if (task < left)
+            split_share(share_of(a, own, task, RUNS_IN_A_WARP, true), RUNS_IN_A_WARP);
+        else
+            split_share(share_of(a, own, task - left, RUNS_IN_A_WARP, false), RUNS_IN_A_WARP);
+    }
+}
+
+/* Spare warps have few registers to load into, so they prefetch. */
+FW_INLINE void split_beside_products(const fw_arguments *a, chunk own) {
+    const fw_u32 tasks = own.panels * FW_CLUSTER * STEPS * (FW_TILE / RUN);
+    const fw_u32 warps = gridDim.x * SPARE_WARPS;
+    for (fw_u32 task = blockIdx.x * SPARE_WARPS + threadIdx.x / WARP % SPARE_WARPS; task < tasks;
+         task += warps) {
+        const share later = share_of(a, own, min(task + 2 * warps, tasks - 1), 1, true);
+        prefetch_lines(later.from, later.first_line + later.within, later.depth);
+        split_share(share_of(a, own, task, 1, true), 1);
     }
 }
 
@@ -87,7 +116,7 @@ FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
     job next = {number,
                 (own.first_panel + panel - number * PANELS_IN_A_MATRIX) * PANEL_ROWS +
                     rank * FW_TILE,
-                panel * FW_CLUSTER + rank, within / panels};
+                own.first_line + panel * FW_CLUSTER + rank, within / panels};
     return next;
 }
 
@@ -118,8 +147,8 @@ FW_INLINE void advance(ring *at) {
  * scales for itself, since its threads read those, and their reads are ordered within a block
  * alone. */
 FW_INLINE void fetch_tiles(const fw_arguments *a, chunk own, ring at) {
-    const int halves = 2 * PART_BYTES, share = halves / FW_CLUSTER,
-              offset = (int)(blockIdx.x % FW_CLUSTER) * share;
+    const int halves = 2 * PART_BYTES, portion = halves / FW_CLUSTER,
+              offset = (int)(blockIdx.x % FW_CLUSTER) * portion;
     EACH_ITEM {
         const job next = job_of(a, own, item);
         const char *left = left_tiles(a, next.left_line);
@@ -132,7 +161,7 @@ FW_INLINE void fetch_tiles(const fw_arguments *a, chunk own, ring at) {
             bulk_copy(to, left + step * TILE_BYTES, TILE_BYTES, full_barrier(at));
             bulk_copy(to + TILE_BYTES + halves, right + step * TILE_BYTES + halves,
                       TILE_BYTES - halves, full_barrier(at));
-            bulk_multicast(to + TILE_BYTES + offset, right + step * TILE_BYTES + offset, share,
+            bulk_multicast(to + TILE_BYTES + offset, right + step * TILE_BYTES + offset, portion,
                            full_barrier(at), (1 << FW_CLUSTER) - 1);
         }
     }
@@ -148,8 +177,8 @@ FW_INLINE void multiply_stage(ring at, float *step) {
     const int low = PART_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
     products_begin(step);
     FW_UNROLL for (int k = 0; k < FW_DEPTH / 16; k++) {
-        product(step, left + low + k * deeper, right + k * deeper, k > 0);
-        product(step, left + k * deeper, right + low + k * deeper, 1);
+        add_half_product(step, left + low + k * deeper, right + k * deeper, k > 0);
+        add_half_product(step, left + k * deeper, right + low + k * deeper, 1);
     }
     products_end(step);
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
@@ -157,7 +186,7 @@ FW_INLINE void multiply_stage(ring at, float *step) {
     }
     products_begin(step);
     FW_UNROLL for (int k = 0; k < FW_DEPTH / 16; k++) {
-        product(step, left + k * deeper, right + k * deeper, 1);
+        add_half_product(step, left + k * deeper, right + k * deeper, 1);
     }
     products_end(step);
 }
@@ -277,10 +306,9 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
             barrier_wait(full_barrier(at), at.parity);
             multiply_stage(at, step);
             const bool is_added = add_scaled(at, step, tile.piped);
-            __syncwarp();
-            if (threadIdx.x % WARP == 0)
-                barrier_arrive(empty_barrier(at));
-            else if (threadIdx.x % WARP < FW_CLUSTER)
+            /* Every thread that read the scales arrives; the other blocks wrote only halves. */
+            barrier_arrive(empty_barrier(at));
+            if (threadIdx.x % WARP > 0 && threadIdx.x % WARP < FW_CLUSTER)
                 barrier_arrive_in(empty_barrier(at),
                                   (blockIdx.x + threadIdx.x % WARP) % FW_CLUSTER);
             if (!is_added)
@@ -293,27 +321,29 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
 extern "C" __global__ void __cluster_dims__(FW_CLUSTER, 1, 1) __launch_bounds__(FW_BLOCK, 1)
     FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
-    const chunk own = chunk_of(a);
-    if (a->launch % 2 == 0) {
-        split_operands(a, own);
+    if (FW_OVERLAPS ? a->launch == 0 : a->launch % 2 == 0) {
+        split_operands(a, chunk_of(a, a->launch / 2));
         return;
     }
+    const chunk own = chunk_of(a, FW_OVERLAPS ? a->launch - 1 : a->launch / 2);
     extern __shared__ four_floats shared[];
     const ring first = {(const char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
     if (threadIdx.x < FW_STAGES) {
         const ring at = {first.start, first.address, threadIdx.x, 0};
         barrier_init(full_barrier(at), 1);
-        barrier_init(empty_barrier(at), MULTIPLYING_WARPS * FW_CLUSTER);
+        barrier_init(empty_barrier(at), MULTIPLYING_WARPS * (WARP + FW_CLUSTER - 1));
     }
     cluster_sync();
     if (__shfl_sync(~0U, threadIdx.x / WARP, 0, WARP) < MULTIPLYING_WARPS) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
         multiply_tiles(a, own, first);
         cluster_sync();
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
         if (threadIdx.x == MULTIPLYING_WARPS * WARP)
             fetch_tiles(a, own, first);
+        else if (FW_OVERLAPS && threadIdx.x / WARP > MULTIPLYING_WARPS)
+            split_beside_products(a, chunk_of(a, a->launch));
         /* A block must not end while another may still arrive at its barriers. */
         __syncwarp();
         cluster_sync();

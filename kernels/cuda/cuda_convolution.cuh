@@ -5,7 +5,6 @@
  * keeps its weights in shared memory. Where a level reduces more channels than a thread holds,
  * FW_LANES threads of one warp share each position. On tensor cores, four always do. */
 
-#define WARP 32
 #define TASKS_IN_A_WARP (WARP / FW_LANES)
 #define TASKS_IN_A_BLOCK (FW_BLOCK / FW_LANES)
 #define LANE_STRIDE (FW_ON_TENSOR_CORES ? 1 : TASKS_IN_A_WARP)

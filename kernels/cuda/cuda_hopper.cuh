@@ -1,39 +1,5 @@
-/* Hopper's barriers, bulk copies and warpgroup products. Addresses are in shared memory's space. */
-
-FW_INLINE void barrier_init(fw_u32 barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
-}
-
-FW_INLINE void barrier_wait(fw_u32 barrier, fw_u32 parity) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
-        "@!done bra again; }" ::"r"(barrier),
-        "r"(parity)
-        : "memory");
-}
-
-FW_INLINE void barrier_expect(fw_u32 barrier, int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-                 : "memory");
-}
-
-FW_INLINE void barrier_arrive(fw_u32 barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-/* At the barrier of that address in block `rank` of the cluster. */
-FW_INLINE void barrier_arrive_in(fw_u32 barrier, fw_u32 rank) {
-    asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; "
-                 "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
-                 "r"(rank)
-                 : "memory");
-}
-
-FW_INLINE void cluster_sync(void) {
-    asm volatile(
-        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
-            : "memory");
-}
+/* Hopper's bulk copies and warpgroup products. Addresses are in shared memory's space. */
+#include "cuda_barriers.cuh"
 
 FW_INLINE void bulk_copy(fw_u32 to, const char *from, int bytes, fw_u32 barrier) {
     asm volatile(
@@ -77,7 +43,7 @@ FW_INLINE void products_end(float *sums) {
 
 /* 64 rows by 128 columns by 16 deep. Sum 4 j + 2 i + e of thread t in its warp is row t / 4 + 8 i
  * of the warp's 16, and column 8 j + 2 (t % 4) + e. */
-FW_INLINE void product(float *sums, fw_u64 left, fw_u64 right, int adds) {
+FW_INLINE void add_half_product(float *sums, fw_u64 left, fw_u64 right, int adds) {
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0; "
                  "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
                  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "

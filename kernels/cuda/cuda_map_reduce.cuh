@@ -5,7 +5,6 @@
  * the rows, sweeps the columns, and merges the lanes' states. Places past an edge are moved to 0
  * and their results dropped, so that a tile's loads issue together, with no branch between them. */
 
-#define WARP 32
 #define SLOTS (FW_BLOCK / FW_LANES)
 #define ROW_VECTOR (FW_ALONG_ROWS ? FW_VECTOR : 1)
 #define COLUMN_VECTOR (FW_ALONG_ROWS ? 1 : FW_VECTOR)

@@ -4,6 +4,7 @@
 #define FW_UNROLL _Pragma("unroll")
 #define FW_ROLLED _Pragma("unroll 1")
 #define FW_FIELD
+#define WARP 32
 #define FW_INFINITY __int_as_float(0x7f800000)
 #define FW_NAN __int_as_float(0x7fffffff)
 
@@ -18,6 +19,15 @@ typedef fw_i32 fw_signed_index;
 #endif
 typedef fw_index fw_unsigned_index;
 #define FW_NO_POSITION (~(fw_index)0)
+
+/* An index with a negative term is hidden from the compiler. CUDA 13.0's would move its offset into
+ * the address, and widen the rest, which has wrapped round, as if it had not. */
+FW_INLINE fw_index FW_DESCENDING(fw_index index) {
+#if !FW_WIDE_INDEX
+    asm("" : "+r"(index));
+#endif
+    return index;
+}
 
 #include "place.h"
 
@@ -45,6 +55,16 @@ typedef fw_index fw_unsigned_index;
 #define FW_USE_MATH_2(name, type)
 /* As in PyTorch, an integer divided by zero is whatever the GPU makes of it. */
 #define FW_DIVISOR(divisor) (divisor)
+
+/* And an index out of range fails an assertion on the device. */
+extern "C" __device__ void __assertfail(const char *message, const char *file, unsigned line,
+                                        const char *function, size_t character_bytes);
+FW_INLINE fw_i64 fw_checked(fw_i64 index, fw_i64 extent) {
+    if ((fw_u64)index >= (fw_u64)extent)
+        __assertfail("an index is in range", "fusewright", 0, "kernel", 1);
+    return index;
+}
+#define FW_CHECKED fw_checked
 
 FW_INLINE float fw_widen_f16(fw_stored_f16 stored) {
     float held;

@@ -5,8 +5,8 @@
  * tile lies as the tensor cores read it: the high parts in runs of 8, line after line; the low
  * parts likewise; then the lines' scales. A scale is NaN if halves cannot hold its line. */
 
-#define WARP 32
 #define RUN 8
+#define RUNS_IN_A_WARP (WARP / RUN)
 #define RUN_STRIDE (FW_TILE * RUN * 2)
 #define PART_BYTES (FW_TILE * FW_DEPTH * 2)
 #define TILE_BYTES (2 * PART_BYTES + FW_TILE * 4)
@@ -56,14 +56,15 @@ FW_INLINE float factor_for(const float *values) {
                                                        : __uint_as_float((127 + 14 - top) << 23);
 }
 
-/* A warp splits 32 of a tile's lines, from `within` on. The tile starts at `line` and `depth`. */
-FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, char *tile) {
-    const int groups = WARP / RUN, own_line = (int)(threadIdx.x % RUN),
-              own_run = (int)(threadIdx.x % WARP / RUN);
-    float values[groups][2 * RUN];
+/* A warp splits `groups` times 8 of a tile's lines, from `within` on. The tile starts at `line` and
+ * `depth`. */
+FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int groups,
+                           char *tile) {
+    const int own_line = (int)(threadIdx.x % RUN), own_run = (int)(threadIdx.x % WARP / RUN);
+    float values[RUNS_IN_A_WARP][2 * RUN];
     FW_UNROLL for (int i = 0; i < 2 * groups; i++) {
         load_run(from, line + within + i / 2 * RUN + own_line,
-                 depth + (own_run + i % 2 * groups) * RUN, values[i / 2] + i % 2 * RUN);
+                 depth + (own_run + i % 2 * RUNS_IN_A_WARP) * RUN, values[i / 2] + i % 2 * RUN);
     }
     FW_UNROLL for (int group = 0; group < groups; group++) {
         const float factor = factor_for(values[group]);
@@ -75,11 +76,20 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, char
                 high.lanes[k] = fw_narrow_f16(scaled);
                 low.lanes[k] = fw_narrow_f16((scaled - fw_widen_f16(high.lanes[k])) * LOW_FACTOR);
             }
-            char *to = tile + (own_run + run * groups) * RUN_STRIDE + place * sizeof high;
+            char *to = tile + (own_run + run * RUNS_IN_A_WARP) * RUN_STRIDE + place * sizeof high;
             *(run_of_halves *)to = high;
             *(run_of_halves *)(to + PART_BYTES) = low;
         }
         if (own_run == 0)
             ((float *)(tile + 2 * PART_BYTES))[place] = fw_quick_share(1, factor);
     }
+}
+
+/* Asks the L2 cache for one group of what split_lines reads, if that lies along the depth. */
+FW_INLINE void prefetch_lines(matrix from, fw_i64 line, int depth) {
+    const int lane = (int)(threadIdx.x % WARP), own_depth = depth + lane % 2 * (FW_DEPTH / 2);
+    if (from.depth_stride == 1 && lane / 2 < RUN && line + lane / 2 < from.lines &&
+        own_depth < FW_INNER)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(
+            from.first + (line + lane / 2) * from.line_stride + own_depth));
 }

@@ -17,6 +17,8 @@ bool fwpy_is_plain_tensor(PyObject *object);
 /* -1 on an error. */
 int fwpy_is_grad_enabled(void);
 bool fwpy_address_of(PyObject *tensor, void **data);
+/* From its first byte to just past its last. */
+bool fwpy_span_of(PyObject *tensor, uintptr_t *start, uintptr_t *end);
 bool fwpy_current_stream(int device, void **stream);
 
 /* All that a plan assumes of a tensor. A tensor that cannot be fused has rank -1. */
@@ -26,15 +28,18 @@ typedef struct fwpy_fingerprint {
     int64_t sizes[2 * FW_MAX_RANK]; /* extents, then strides */
 } fwpy_fingerprint;
 
-/* Returns how many of the fingerprint's bytes count. */
-size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint);
+/* Returns how many of the fingerprint's bytes count. A known tensor has had one taken before. */
+size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, bool is_known,
+                             fwpy_fingerprint *fingerprint);
 PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *arguments);
 
 /* guards.c */
 
+/* Pairs a tuple of guards with their decoded form. */
+PyObject *fwpy_checklist(PyObject *module, PyObject *guards);
 /* Appends the tensors that the guards bind to `tensors`. Returns 1 if all hold, 0 if not, or -1. */
-int fwpy_guards_hold(PyObject *guards, bool grad_enabled, PyObject *tensors);
-PyObject *fwpy_check_guards(PyObject *module, PyObject *guards);
+int fwpy_guards_hold(PyObject *checklist, bool grad_enabled, PyObject *tensors);
+PyObject *fwpy_check_guards(PyObject *module, PyObject *checklist);
 
 /* plans.c */
 
@@ -48,8 +53,7 @@ PyObject *fwpy_locate(PyObject *module, PyObject *name);
 
 /* The fields of fusewright.calls.Call. */
 enum {
-    CALL_GUARDS,
-    CALL_ADMITS,
+    CALL_CHECKLIST,
     CALL_PLAN,
     CALL_BATCH,
     CALL_INPUTS,
@@ -59,11 +63,23 @@ enum {
     CALL_EXTERNALS,
     CALL_RESERVE,
     CALL_THREADS,
-    CALL_OUTPUTS
+    CALL_OUTPUTS,
+    CALL_WRITTEN,
+    CALL_NOTE_WRITES,
+    CALL_THROUGH
 };
 
 PyObject *fwpy_run_call(PyObject *call, PyObject *tensors);
 PyObject *fwpy_run(PyObject *module, PyObject *arguments);
+
+/* writes.c */
+
+/* Whether no tensor that the call changes shares memory with another that it uses; -1 on an error.
+ */
+int fwpy_writes_are_apart(PyObject *call, PyObject *tensors);
+PyObject *fwpy_admits(PyObject *module, PyObject *arguments);
+/* Tells autograd. */
+bool fwpy_note_writes(PyObject *call, PyObject *tensors);
 
 /* dispatcher.c */
 

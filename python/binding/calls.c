@@ -126,18 +126,23 @@ static bool execute(python_host *self, const fw_plan *plan) {
     return status == FW_OK && allocate_all(self, &plan->outputs);
 }
 
-/* `outputs` is a buffer's number, a tuple of them, or a function of the buffers and the tensors. */
-static PyObject *collect(const python_host *self, PyObject *tensors) {
-    PyObject *outputs = field(self, CALL_OUTPUTS);
+/* `outputs` is a buffer's number, a list that holds a constant, a function of the buffers and the
+ * tensors, or a tuple of such. */
+static PyObject *collect(const python_host *self, PyObject *outputs, PyObject *tensors) {
     if (PyLong_CheckExact(outputs))
         return Py_XNewRef(PyList_GetItem(self->buffers, PyLong_AsSsize_t(outputs)));
+    if (PyList_CheckExact(outputs))
+        return Py_XNewRef(PyList_GetItem(outputs, 0));
     if (!PyTuple_CheckExact(outputs))
         return PyObject_CallFunctionObjArgs(outputs, self->buffers, tensors, NULL);
     Py_ssize_t count = PyTuple_Size(outputs);
     PyObject *results = PyTuple_New(count);
     for (Py_ssize_t i = 0; i < count && results; i++) {
-        Py_ssize_t buffer = PyLong_AsSsize_t(PyTuple_GetItem(outputs, i));
-        PyTuple_SetItem(results, i, Py_XNewRef(PyList_GetItem(self->buffers, buffer)));
+        PyObject *item = collect(self, PyTuple_GetItem(outputs, i), tensors);
+        if (item)
+            PyTuple_SetItem(results, i, item);
+        else
+            Py_CLEAR(results);
     }
     return results;
 }
@@ -155,7 +160,9 @@ PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
     if (!self.buffers)
         return NULL;
     PyObject *results =
-        prepare(&self, plan) && execute(&self, plan) ? collect(&self, tensors) : NULL;
+        prepare(&self, plan) && execute(&self, plan) && fwpy_note_writes(call, tensors)
+            ? collect(&self, field(&self, CALL_OUTPUTS), tensors)
+            : NULL;
     Py_DECREF(self.buffers);
     return results;
 }

@@ -73,7 +73,7 @@ static PyObject *signature_of(PyObject *modes, PyObject *tensors, bool grad_enab
         while (PyList_GetItem(tensors, first) != tensor)
             first++;
         fwpy_fingerprint fingerprint;
-        size_t length = fwpy_take_fingerprint(tensor, grad_enabled, &fingerprint);
+        size_t length = fwpy_take_fingerprint(tensor, grad_enabled, false, &fingerprint);
         end = put(put(end, &first, sizeof first), &fingerprint, length);
     }
     PyObject *signature = end ? PyBytes_FromStringAndSize(start, end - start) : NULL;
@@ -107,22 +107,13 @@ static PyObject *key_of(PyObject *parts, PyObject *arguments, PyObject *keywords
     return key;
 }
 
-static int is_admitted(PyObject *call, PyObject *tensors) {
-    PyObject *admits = PyTuple_GetItem(call, CALL_ADMITS);
-    PyObject *answer = admits == Py_None ? Py_NewRef(Py_True)
-                                         : PyObject_CallFunctionObjArgs(admits, tensors, NULL);
-    int admitted = answer ? answer == Py_True : -1;
-    Py_XDECREF(answer);
-    return admitted;
-}
-
 /* A new reference to the call that fits, or NULL, with an exception only on an error. */
 static PyObject *find_call(PyObject *table, PyObject *key, bool grad_enabled, PyObject *tensors) {
     PyObject *calls = Py_XNewRef(PyDict_GetItemWithError(table, key)), *found = NULL;
     for (Py_ssize_t i = 0; calls && i < PyTuple_Size(calls); i++) {
         PyObject *call = PyTuple_GetItem(calls, i);
-        int holds = fwpy_guards_hold(PyTuple_GetItem(call, CALL_GUARDS), grad_enabled, tensors);
-        if (holds > 0 && is_admitted(call, tensors) > 0)
+        int holds = fwpy_guards_hold(PyTuple_GetItem(call, CALL_CHECKLIST), grad_enabled, tensors);
+        if (holds > 0 && fwpy_writes_are_apart(call, tensors) > 0)
             found = Py_NewRef(call);
         if (holds)
             break;
@@ -138,7 +129,9 @@ static PyObject *dispatch(PyObject *self, PyObject *arguments, PyObject *keyword
         grad_enabled < 0 ? NULL : key_of(parts, arguments, keywords, grad_enabled, &tensors);
     PyObject *call =
         key ? find_call(PyTuple_GetItem(parts, PART_CALLS), key, grad_enabled, tensors) : NULL;
-    if (call && PyTuple_GetItem(call, CALL_PLAN) != Py_None)
+    if (call && PyTuple_GetItem(call, CALL_THROUGH) != Py_None)
+        results = PyObject_CallFunctionObjArgs(PyTuple_GetItem(call, CALL_THROUGH), tensors, NULL);
+    else if (call && PyTuple_GetItem(call, CALL_PLAN) != Py_None)
         results = fwpy_run_call(call, tensors);
     else if (call)
         results = PyObject_Call(PyTuple_GetItem(parts, PART_TARGET), arguments, keywords);

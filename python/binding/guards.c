@@ -3,23 +3,29 @@
 
 #include <string.h>
 
-enum { GUARD_FETCH, GUARD_TEST, GUARD_OWNER, GUARD_KEY, GUARD_EXPECTED };
 enum { FETCH_OWNER, FETCH_ITEM, FETCH_ATTRIBUTE, FETCH_CALL };
 enum { TEST_SAME, TEST_ABSENT, TEST_KEYS, TEST_LENGTH, TEST_TENSOR, TEST_BOUND };
 
+/* A guard, decoded once. Its references are borrowed from the tuple beside it in a checklist. */
+typedef struct guard {
+    long fetch, test;
+    PyObject *owner, *key, *expected;
+    Py_ssize_t number; /* that is expected, or the expected keys' or bytes' count */
+} guard;
+
 /* A new reference, or NULL, with or without an exception. */
-static PyObject *fetch(PyObject *guard) {
-    PyObject *owner = PyTuple_GetItem(guard, GUARD_OWNER), *key = PyTuple_GetItem(guard, GUARD_KEY);
-    switch (PyLong_AsLong(PyTuple_GetItem(guard, GUARD_FETCH))) {
+static PyObject *fetch(const guard *own) {
+    switch (own->fetch) {
     case FETCH_ITEM:
-        return PyDict_CheckExact(owner) ? Py_XNewRef(PyDict_GetItemWithError(owner, key))
-                                        : PyObject_GetItem(owner, key);
+        return PyDict_CheckExact(own->owner)
+                   ? Py_XNewRef(PyDict_GetItemWithError(own->owner, own->key))
+                   : PyObject_GetItem(own->owner, own->key);
     case FETCH_ATTRIBUTE:
-        return PyObject_GetAttr(owner, key);
+        return PyObject_GetAttr(own->owner, own->key);
     case FETCH_CALL:
-        return PyObject_CallNoArgs(owner);
+        return PyObject_CallNoArgs(own->owner);
     default:
-        return Py_NewRef(owner);
+        return Py_NewRef(own->owner);
     }
 }
 
@@ -39,8 +45,7 @@ static bool is_same(PyObject *value, PyObject *expected) {
            PyObject_RichCompareBool(value, expected, Py_EQ) == 1;
 }
 
-static bool has_keys(PyObject *dict, PyObject *keys) {
-    Py_ssize_t count = PyTuple_Size(keys);
+static bool has_keys(PyObject *dict, PyObject *keys, Py_ssize_t count) {
     if (PyDict_Size(dict) != count)
         return false;
     if (count > 1 && !PyDict_CheckExact(dict)) {
@@ -57,33 +62,58 @@ static bool has_keys(PyObject *dict, PyObject *keys) {
     return true;
 }
 
-static bool has_fingerprint(PyObject *tensor, PyObject *expected, bool grad_enabled) {
+static bool has_fingerprint(PyObject *tensor, const guard *own, bool grad_enabled) {
     fwpy_fingerprint fingerprint;
-    size_t length = fwpy_take_fingerprint(tensor, grad_enabled, &fingerprint);
-    return (Py_ssize_t)length == PyBytes_Size(expected) &&
-           memcmp(&fingerprint, PyBytes_AsString(expected), length) == 0;
+    size_t length =
+        fwpy_take_fingerprint(tensor, grad_enabled, own->fetch == FETCH_OWNER, &fingerprint);
+    return (Py_ssize_t)length == own->number &&
+           memcmp(&fingerprint, PyBytes_AsString(own->expected), length) == 0;
 }
 
-int fwpy_guards_hold(PyObject *guards, bool grad_enabled, PyObject *tensors) {
-    Py_ssize_t first_bound = PyList_Size(tensors), count = PyTuple_Size(guards);
+PyObject *fwpy_checklist(PyObject *module, PyObject *guards) {
+    (void)module;
+    Py_ssize_t count = PyTuple_Size(guards);
+    PyObject *decoded =
+        count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(guard));
+    for (Py_ssize_t i = 0; i < count && decoded; i++) {
+        guard own = {0};
+        if (PyArg_ParseTuple(PyTuple_GetItem(guards, i), "llOOO", &own.fetch, &own.test, &own.owner,
+                             &own.key, &own.expected)) {
+            if (own.test == TEST_KEYS || own.test == TEST_TENSOR)
+                own.number = PyObject_Size(own.expected);
+            else if (own.test == TEST_LENGTH || own.test == TEST_BOUND)
+                own.number = PyLong_AsSsize_t(own.expected);
+        }
+        memcpy(PyBytes_AsString(decoded) + i * sizeof own, &own, sizeof own);
+        if (PyErr_Occurred())
+            Py_CLEAR(decoded);
+    }
+    return decoded ? Py_BuildValue("ON", guards, decoded) : NULL;
+}
+
+int fwpy_guards_hold(PyObject *checklist, bool grad_enabled, PyObject *tensors) {
+    char *decoded;
+    Py_ssize_t first_bound = PyList_Size(tensors), bytes;
+    PyObject *second = PyTuple_GetItem(checklist, 1);
+    if (!second || PyBytes_AsStringAndSize(second, &decoded, &bytes) < 0)
+        return -1;
     bool holds = true;
-    for (Py_ssize_t i = 0; i < count && holds; i++) {
-        PyObject *guard = PyTuple_GetItem(guards, i), *value = fetch(guard);
-        PyObject *expected = PyTuple_GetItem(guard, GUARD_EXPECTED);
-        long test = PyLong_AsLong(PyTuple_GetItem(guard, GUARD_TEST));
+    for (const guard *own = (const guard *)decoded; (const char *)own < decoded + bytes && holds;
+         own++) {
+        PyObject *value = fetch(own), *expected = own->expected;
+        long test = own->test;
         if (!value || test == TEST_ABSENT)
             holds = !value && test == TEST_ABSENT;
         else if (test == TEST_SAME)
             holds = is_same(value, expected);
         else if (test == TEST_KEYS)
-            holds = has_keys(value, expected);
+            holds = has_keys(value, expected, own->number);
         else if (test == TEST_LENGTH)
-            holds = PyObject_Size(value) == PyLong_AsSsize_t(expected);
+            holds = PyObject_Size(value) == own->number;
         else if (test == TEST_TENSOR)
-            holds = has_fingerprint(value, expected, grad_enabled) &&
-                    PyList_Append(tensors, value) == 0;
+            holds = has_fingerprint(value, own, grad_enabled) && PyList_Append(tensors, value) == 0;
         else
-            holds = value == PyList_GetItem(tensors, first_bound + PyLong_AsSsize_t(expected));
+            holds = value == PyList_GetItem(tensors, first_bound + own->number);
         Py_XDECREF(value);
         if ((!value || !holds) && PyErr_Occurred()) {
             if (!PyErr_ExceptionMatches(PyExc_Exception))
@@ -94,11 +124,11 @@ int fwpy_guards_hold(PyObject *guards, bool grad_enabled, PyObject *tensors) {
     return holds ? 1 : PyList_SetSlice(tensors, first_bound, PY_SSIZE_T_MAX, NULL);
 }
 
-PyObject *fwpy_check_guards(PyObject *module, PyObject *guards) {
+PyObject *fwpy_check_guards(PyObject *module, PyObject *checklist) {
     (void)module;
     int grad_enabled = fwpy_is_grad_enabled();
     PyObject *tensors = grad_enabled < 0 ? NULL : PyList_New(0);
-    int holds = tensors ? fwpy_guards_hold(guards, grad_enabled, tensors) : -1;
+    int holds = tensors ? fwpy_guards_hold(checklist, grad_enabled, tensors) : -1;
     if (holds > 0)
         return tensors;
     Py_XDECREF(tensors);

@@ -2,10 +2,12 @@
 
 static PyMethodDef functions[] = {{"configure", fwpy_configure, METH_VARARGS, NULL},
                                   {"fingerprint", fwpy_fingerprint_bytes, METH_VARARGS, NULL},
+                                  {"checklist", fwpy_checklist, METH_O, NULL},
                                   {"check_guards", fwpy_check_guards, METH_O, NULL},
                                   {"compile", fwpy_compile, METH_VARARGS, NULL},
                                   {"serves", fwpy_serves, METH_VARARGS, NULL},
                                   {"locate", fwpy_locate, METH_O, NULL},
+                                  {"admits", fwpy_admits, METH_VARARGS, NULL},
                                   {"run", fwpy_run, METH_VARARGS, NULL},
                                   {NULL, NULL, 0, NULL}};
 

@@ -59,11 +59,24 @@ bool fwpy_address_of(PyObject *tensor, void **data) {
     return true;
 }
 
+bool fwpy_span_of(PyObject *tensor, uintptr_t *start, uintptr_t *end) {
+    fw_tensor view;
+    if (exchange->view(tensor, &view) != 0)
+        return false;
+    int64_t elements = 1;
+    for (int axis = 0; axis < view.rank && elements; axis++)
+        elements = view.shape[axis] ? elements + (view.shape[axis] - 1) * view.strides[axis] : 0;
+    *start = (uintptr_t)view.data + view.byte_offset;
+    *end = *start + (uintptr_t)elements * view.dtype_bits / 8;
+    return true;
+}
+
 bool fwpy_current_stream(int device, void **stream) {
     return exchange->current_stream(FW_DEVICE_CUDA, device, stream) == 0;
 }
 
-size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint) {
+size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, bool is_known,
+                             fwpy_fingerprint *fingerprint) {
     const size_t head_bytes = offsetof(fwpy_fingerprint, sizes);
     memset(fingerprint, 0, head_bytes);
     fingerprint->rank = -1;
@@ -71,7 +84,7 @@ size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerpri
     /* A lazily negated tensor's memory holds the opposite of its values. */
     if (!fwpy_is_plain_tensor(tensor) || exchange->view(tensor, &view) != 0 ||
         view.rank > FW_MAX_RANK ||
-        truth_of(PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL)) != 0) {
+        (!is_known && truth_of(PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL)) != 0)) {
         PyErr_Clear();
         return head_bytes;
     }
@@ -98,7 +111,7 @@ PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O|p", &tensor, &grad_enabled))
         return NULL;
     fwpy_fingerprint fingerprint;
-    size_t length = fwpy_take_fingerprint(tensor, grad_enabled, &fingerprint);
+    size_t length = fwpy_take_fingerprint(tensor, grad_enabled, false, &fingerprint);
     if (fingerprint.rank < 0)
         Py_RETURN_NONE;
     return PyBytes_FromStringAndSize((const char *)&fingerprint, (Py_ssize_t)length);

@@ -5,6 +5,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 from fusewright.errors import FallbackWarning, FusionError
 from fusewright.report import explain
+from fusewright.training import train_step
 from fusewright.wrappers import fuse
 
-__all__ = ["FallbackWarning", "FusionError", "explain", "fuse"]
+__all__ = ["FallbackWarning", "FusionError", "explain", "fuse", "train_step"]

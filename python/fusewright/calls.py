@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._dynamo import guards as fast_allocators
 
+from fusewright import _native
 from fusewright.capture.memory import VECTOR_BYTES
 from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
 from fusewright.generators import Reserve, reserver
-from fusewright.guards import Guard
 from fusewright.layouts import Batched, Layout, at
 from fusewright.plans import Plan
-from fusewright.trees import leaves, map_leaves
+from fusewright.trees import ATOMS, leaves, map_leaves
 
 Buffers = list[Any]
 Fetch = Callable[[Buffers], Any]
@@ -26,8 +25,7 @@ Fetch = Callable[[Buffers], Any]
 class Call(NamedTuple):
     """The fields are in the order of binding/binding.h. With no plan, the call runs in PyTorch."""
 
-    guards: tuple[Guard, ...]
-    admits: Callable[[list[torch.Tensor]], bool] | None = None
+    checklist: tuple[Any, bytes]
     plan: object = None
     batch: int = 0
     inputs: tuple[int, ...] = ()
@@ -38,6 +36,11 @@ class Call(NamedTuple):
     reserve: Reserve | None = None
     threads: Callable[[], int] = torch.get_num_threads
     outputs: Any = None
+    # Positions among the inputs.
+    written: tuple[int, ...] = ()
+    note_writes: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+    # If set, the call goes to this, with its tensors.
+    through: Callable[[list[torch.Tensor]], Any] | None = None
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -64,29 +67,8 @@ def _conformed(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
 
-def _span(tensor: torch.Tensor) -> range:
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return range(tensor.data_ptr(), tensor.data_ptr() + length)
-
-
-def _are_apart(written: list[int], used: list[int], tensors: list[torch.Tensor]) -> bool:
-    """Whether no tensor that the plan changes shares memory with another that it uses."""
-    spans = sorted(
-        (span.start, span.stop, number in written)
-        for number in used
-        if (span := _span(tensors[number]))
-    )
-    end = written_end = 0
-    for start, stop, is_written in spans:
-        if start < (end if is_written else written_end):
-            return False
-        end, written_end = max(end, stop), max(written_end, stop * is_written)
-    return True
-
-
 def _plain_context() -> Callable[[], Any] | None:
-    """Autocast's casts are in the graph already, and the capture found that no gradient is due."""
+    """Autocast's casts are in the graph already, and so is all that concerns gradients."""
     guards: list[Callable[[], Any]] = []
     if torch._C._is_any_autocast_enabled():
         guards.append(torch._C._DisableAutocast)
@@ -208,35 +190,31 @@ class _Preparation:
 
         return run
 
-    def _plain_output(self, leaf: Any) -> int | None:
-        if isinstance(leaf, Viewed) and leaf.source == "output":
-            buffer = self.plan.outputs[leaf.number]
-            return buffer if self.layouts[buffer] == leaf.layout else None
-        return None
+    def _output(self, leaf: Any) -> Callable[[Buffers, Buffers], Any]:
+        if isinstance(leaf, Viewed) and leaf.source == "tensor":
+            [natural] = (x.layout for x in self.capture.inputs if x.tensor_number == leaf.number)
+            view = self._fetch_view(leaf.number, leaf.layout, natural)
+            return lambda _, tensors: view(tensors)
+        if isinstance(leaf, torch.Tensor):
+            return lambda *_: leaf.clone()
+        value = self._fetch(self.plan.outputs, leaf)
+        return lambda buffers, _: value(buffers)
 
-    def outputs(self, written: list[int], context: Callable[[], Any] | None) -> Any:
-        template = self.capture.outputs
-        plain = [
-            self._plain_output(x) for x in (template if type(template) is tuple else [template])
-        ]
-        if None not in plain and not written:
-            return tuple(plain) if type(template) is tuple else plain[0]
-        natural = {item.tensor_number: item.layout for item in self.capture.inputs}
-
-        def fetch(leaf: Any) -> Callable[[Buffers, Buffers], Any]:
-            if isinstance(leaf, Viewed) and leaf.source == "tensor":
-                view = self._fetch_view(leaf.number, leaf.layout, natural[leaf.number])
-                return lambda _, tensors: view(tensors)
-            if isinstance(leaf, torch.Tensor):
-                return lambda *_: leaf.clone()
-            value = self._fetch(self.plan.outputs, leaf)
-            return lambda buffers, _: value(buffers)
-
-        fetches = [fetch(leaf) for leaf in leaves(template)]
+    def outputs(self, template: Any, context: Callable[[], Any] | None) -> Any:
+        """As binding/calls.c collects them."""
+        if type(template) is tuple:
+            return tuple(self.outputs(item, context) for item in template)
+        if isinstance(template, ATOMS):
+            return [template]
+        if isinstance(template, Viewed) and template.source == "output":
+            buffer = self.plan.outputs[template.number]
+            if self.layouts[buffer] == template.layout:
+                return buffer
+        fetches = [self._output(leaf) for leaf in leaves(template)]
+        if isinstance(template, Viewed):
+            return _within(context, fetches[0])
 
         def collect(buffers: Buffers, tensors: Buffers) -> Any:
-            if written:
-                torch.autograd.graph.increment_version([tensors[number] for number in written])
             values = iter([value(buffers, tensors) for value in fetches])
             return map_leaves(lambda _: next(values), template)
 
@@ -246,14 +224,12 @@ class _Preparation:
 def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
     if plan.externals and not plan.kernels:
         # PyTorch does it all, and is quicker about it when called as the model calls it.
-        return Call(capture.guards)
+        return Call(_native.checklist(capture.guards))
     preparation, context = _Preparation(capture, plan, batch), _plain_context()
     used = [item.tensor_number for item in capture.inputs]
-    written = [item.tensor_number for item in capture.inputs if item.written]
     workspace = at(plan.workspace_bytes, batch)
     return Call(
-        capture.guards,
-        functools.partial(_are_apart, written, used) if written and len(used) > 1 else None,
+        _native.checklist(capture.guards),
         plan.handle,
         batch,
         tuple(used),
@@ -265,5 +241,6 @@ def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
             for step in map(plan.externals.get, range(len(capture.externals)))
         ),
         reserver(capture.device),
-        outputs=preparation.outputs(written, context),
+        outputs=preparation.outputs(capture.outputs, context),
+        written=tuple(n for n, item in enumerate(capture.inputs) if item.written),
     )

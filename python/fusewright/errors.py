@@ -2,7 +2,7 @@
 
 
 class FusionError(RuntimeError):
-    """With `strict=True`, some of the model would run in PyTorch."""
+    """With `strict=True`, some of the model would run in PyTorch; or a second derivative is due."""
 
 
 class FallbackWarning(UserWarning):
@@ -22,7 +22,7 @@ class UncapturableError(Exception):
 
 
 class NeedsGradientError(UncapturableError):
-    """The call would record a backward pass."""
+    """The call must be captured again, with autograd recording."""
 
 
 class TransientError(UncapturableError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import warnings
@@ -17,13 +18,14 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from fusewright import _native
+from fusewright import _native, guards
+from fusewright.autograd import Backwards
 from fusewright.calls import Call, prepare
 from fusewright.capture.memory import alignment_of
 from fusewright.capture.records import Capture, Refusal
-from fusewright.capture.session import Request, capture
+from fusewright.capture.session import Request, Role, capture
 from fusewright.capture.tracer import Tracer
-from fusewright.errors import FallbackWarning, FusionError, NeedsGradientError, UncapturableError
+from fusewright.errors import FallbackWarning, FusionError, UncapturableError
 from fusewright.plans import Plan
 from fusewright.trees import MAX_DEPTH, flatten
 
@@ -62,6 +64,7 @@ class Compiled:
     capture: Capture
     batch: int
     strict: bool
+    backwards: Backwards | None
     plans: list[Plan] = field(default_factory=list)
 
     def holds_at(self, batch: int) -> bool:
@@ -77,6 +80,10 @@ class Compiled:
             self.plans.append(plan)
         return next(plan for plan in self.plans if plan.serves(batch))
 
+    def call_at(self, batch: int) -> Call:
+        call = prepare(self.capture, self.plan_for(batch), batch)
+        return self.backwards.differentiable(call) if self.backwards and call.plan else call
+
 
 def obstacle(request: Request) -> Refusal | None:
     """What rules out a capture before the model is looked at."""
@@ -85,6 +92,8 @@ def obstacle(request: Request) -> Refusal | None:
         reason = f"the arguments are nested more than {MAX_DEPTH} deep"
     elif any(not isinstance(mode, DeviceContext) for mode in modes) or torch._C._is_tracing():
         reason = "a PyTorch mode or tracer is active, and must see every op"
+    elif torch._C._are_functorch_transforms_active() and torch.is_grad_enabled():
+        reason = "a transform of torch.func is active"
     elif forward_ad._current_level >= 0:
         reason = "forward-mode differentiation is active"
     elif not all(_native.fingerprint(x) and (x.is_cpu or x.is_cuda) for x in request.tensors):
@@ -139,18 +148,21 @@ def _remember(table: dict[Hashable, tuple[Item, ...]], key: Hashable, item: Item
 class Fuser:
     """The captures, plans and prepared calls of one fused callable."""
 
-    def __init__(self, target: Callable[..., Any], rng: str, *, strict: bool) -> None:
+    def __init__(
+        self, target: Callable[..., Any], rng: str, *, strict: bool, role: Role = "call"
+    ) -> None:
         self.target, self.rng, self.strict = target, rng, strict
+        self.role: Role = role
         self.compiled: dict[Hashable, tuple[Compiled, ...]] = {}
         self._calls: dict[Hashable, tuple[Call, ...]] = {}
         self._capture_counts: Counter[Hashable] = Counter()
-        self._warned: set[bool] = set()
+        self._has_warned = False
 
     def dispatcher_parts(self) -> tuple[Any, ...]:
         return self._calls, self.target, torch.compiler.disable(self._miss), flatten, MODES
 
     def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        request = Request(self.target, args, kwargs or {}, self.rng)
+        request = Request(self.target, args, kwargs or {}, self.rng, self.role)
         if any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack()):
             return self.target(*args, **request.kwargs)
         with _compiling:
@@ -158,22 +170,23 @@ class Fuser:
         if isinstance(found, Refusal):
             return self._fall_back(request, key, found)
         call, tensors = found
-        if call.admits and not call.admits(tensors):
+        if not _native.admits(call, tensors):
             reason = "a tensor that the model changes in place shares memory with another"
             return self._fall_back(request, key, Refusal(UncapturableError(reason)))
         with _compiling:
             _remember(self._calls, key, call)
+        if call.through:
+            return call.through(tensors)
         return _native.run(call, tensors) if call.plan else self.target(*args, **request.kwargs)
 
     def _find(self, request: Request, key: Any) -> tuple[Call, list[torch.Tensor]] | Refusal:
         signature, batch = _signature(request), request.batch
         for compiled in self.compiled.get(signature, ()):
-            bound = _native.check_guards(compiled.capture.guards)
+            bound = guards.check(compiled.capture.guards)
             if bound is not None and compiled.holds_at(batch):
                 # The library may refuse this batch size, and take the graph with a constant one.
                 with contextlib.suppress(ValueError):
-                    call = prepare(compiled.capture, compiled.plan_for(batch), batch)
-                    return call, request.tensors + bound
+                    return compiled.call_at(batch), request.tensors + bound
         layouts = key[0] if isinstance(key, tuple) else key
         if self._capture_counts[layouts] >= MAX_CAPTURES:
             reason = f"its Python state or arguments took more than {MAX_CAPTURES} values"
@@ -186,13 +199,15 @@ class Fuser:
             return outcome
         found, compiled = outcome
         _remember(self.compiled, signature, compiled)
-        bound = _native.check_guards(found.guards)
+        bound = guards.check(found.guards)
         if bound is None:
             return Refusal(UncapturableError("the model changed while it was being compiled"))
-        return prepare(found, compiled.plan_for(batch), batch), request.tensors + bound
+        return compiled.call_at(batch), request.tensors + bound
 
     def _compile(self, found: Capture, batch: int) -> Compiled:
-        compiled = Compiled(found, batch, self.strict)
+        fuse_backward = functools.partial(_backward, rng=self.rng, strict=self.strict)
+        backwards = Backwards(found.recorded, fuse_backward) if found.recorded else None
+        compiled = Compiled(found, batch, self.strict, backwards)
         compiled.plan_for(batch)
         return compiled
 
@@ -205,10 +220,21 @@ class Fuser:
         result = self.target(*request.args, **request.kwargs)
         if refusal.guards is not None:
             with _compiling:
-                _remember(self._calls, key, Call(refusal.guards))
-        is_about_gradients = isinstance(refusal.error, NeedsGradientError)
-        if is_about_gradients not in self._warned:
-            self._warned.add(is_about_gradients)
+                _remember(self._calls, key, Call(_native.checklist(refusal.guards)))
+        if not self._has_warned:
+            self._has_warned = True
             message = f"fusewright runs in PyTorch {refusal.fallback}"
             warnings.warn(message, FallbackWarning, stacklevel=4)
         return result
+
+
+class Fused(_native.Dispatcher):
+    def __new__(cls, fuser: Fuser) -> Any:
+        return super().__new__(cls, *fuser.dispatcher_parts())
+
+    def __init__(self, fuser: Fuser) -> None:
+        self._fuser = fuser
+
+
+def _backward(target: Callable[..., Any], rng: str, strict: bool) -> Fused:
+    return Fused(Fuser(target, rng, strict=strict, role="backward"))

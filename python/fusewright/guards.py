@@ -1,6 +1,11 @@
 """Facts about Python state that a capture relied on. binding/guards.c checks them at each call."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import torch
+
+from fusewright import _native
 
 # How to fetch the value: the owner itself, owner[key], owner.key, or owner().
 OWNER, ITEM, ATTRIBUTE, CALL = range(4)
@@ -16,3 +21,8 @@ class Guard(NamedTuple):
     owner: Any
     key: Any = None
     expected: Any = None
+
+
+def check(guards: Iterable[Guard]) -> list[torch.Tensor] | None:
+    """The tensors that the guards bind, if all hold."""
+    return _native.check_guards(_native.checklist(tuple(guards)))

@@ -45,9 +45,9 @@ class Step(NamedTuple):
 
 
 class Preference(enum.IntEnum):
-    """Who does a convolution, as in src/passes/chains.h."""
+    """Who does a convolution or a matmul, as in src/passes/chains.h."""
 
-    FASTER, KERNELS, LIBRARY, TENSOR_CORES = range(4)
+    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS = range(5)
 
 
 def _with_reason(external: External, reason: str | None) -> External:

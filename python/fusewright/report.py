@@ -64,7 +64,7 @@ def explain(model: Callable[..., Any], *inputs: Any, target: str | None = None) 
     check_options(model, rng)
     if target is not None and target not in TARGETS:
         raise ValueError(f"target is one of {', '.join(TARGETS)}, not {target!r}")
-    request = Request(model, inputs, {}, rng, TARGETS[target] if target else None)
+    request = Request(model, inputs, {}, rng, pretend=TARGETS[target] if target else None)
 
     def plan(capture: Capture) -> tuple[Gpu | None, Plan]:
         gpu = request.pretend or (Gpu.of(capture.device) if capture.device.type == "cuda" else None)

@@ -11,19 +11,15 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from fusewright import _native
-from fusewright.fused import Fuser
+from fusewright.fused import Fused, Fuser
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 
-class FusedFunction(_native.Dispatcher):
-    def __new__(cls, fuser: Fuser) -> Any:
-        return super().__new__(cls, *fuser.dispatcher_parts())
-
+class FusedFunction(Fused):
     def __init__(self, fuser: Fuser) -> None:
         functools.update_wrapper(self, fuser.target, updated=())
-        self._fuser = fuser
+        super().__init__(fuser)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """Binds as a function does, so that `fuse` can decorate a method."""
@@ -95,8 +91,8 @@ def _fuse(model: Callable[..., Any], rng: str, strict: bool) -> Any:
 
 def fuser_of(model: object) -> Fuser | None:
     """The state behind something that `fuse` returned."""
-    call = model if isinstance(model, FusedFunction) else getattr(model, "_fused_call", None)
-    return call._fuser if isinstance(call, FusedFunction) else None
+    call = model if isinstance(model, Fused) else getattr(model, "_fused_call", None)
+    return call._fuser if isinstance(call, Fused) else None
 
 
 def check_options(model: object, rng: object) -> None:

@@ -59,8 +59,8 @@ bool fw_lane_stride(const fw_program *program, const fw_lanes *lanes, int index,
     return lanes->period ? stride->period % lanes->period == 0 : stride->period == 0;
 }
 
-const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
-                          int index) {
+static const char *laned_text(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
+                              int index) {
     fw_stride stride;
     bool regular = fw_lane_stride(program, lanes, index, &stride);
     index_printer out = {arena, &program->indexes, regular ? 0 : lanes->variable};
@@ -70,6 +70,16 @@ const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_l
     if (fw_size_is(stride.step, 1))
         return fw_format(arena, "%s + at.lane", text);
     return fw_format(arena, "%s + at.lane * %s", text, size_text(&out, stride.step));
+}
+
+const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
+                          int index) {
+    const fw_index *sum = fw_index_at(&program->indexes, index);
+    const char *text = laned_text(arena, program, lanes, index);
+    for (int i = 0; i < sum->term_count; i++)
+        if (sum->terms[i].scale.fixed < 0 || sum->terms[i].scale.per_batch < 0)
+            return fw_format(arena, "FW_DESCENDING(%s)", text);
+    return text;
 }
 
 const char *fw_emit_constant(fw_arena *arena, const fw_value *constant) {

@@ -81,7 +81,7 @@ static void emit_field(const emitter *in, const char *type, const char *name, in
 
 static void emit_tile(const emitter *in) {
     const fw_program *program = in->program;
-    fw_append(in->out, "\ntypedef struct {\n");
+    fw_append(in->out, "\ntypedef struct {\n%s", in->options->stage ? "    char *chip;\n" : "");
     for (int i = 0; i < program->values.count; i++) {
         const fw_value *value = fw_value_at(program, i);
         if (value->kind == FW_VALUE_PIPE)
@@ -97,8 +97,8 @@ static void emit_tile(const emitter *in) {
     }
     for (int i = 0; i < program->stores.count; i++) {
         const fw_store *store = &program->stores.items[i];
-        emit_field(in, dtype_name(fw_value_at(program, store->value)->dtype), "out", i,
-                   store->per_element);
+        emit_field(in, dtype_name(fw_value_at(program, store->value)->dtype), "out",
+                   in->options->first_store + i, store->per_element);
     }
     fw_append(in->out, "} fw_tile%s;\n#define FW_REDUCERS(X)", in->options->level);
     for (int i = 0; i < in->usage->reducers.count; i++)
@@ -180,18 +180,47 @@ static void emit_staged(const emitter *in, bool per_element) {
               level, draws.bytes);
 }
 
+/* In bytes. */
+static const char *place_on_chip(const emitter *in, fw_chip_access access, fw_dtype dtype) {
+    const fw_slot *slot = &in->options->slots[access.slot];
+    return fw_format(in->arena, "FW_SAMPLES * %" PRId64 " + at.sample * %" PRId64 " + (%s) * %d",
+                     slot->offset, slot->pitch, index_text(in, access.column),
+                     fw_dtypes[dtype].bytes);
+}
+
 static void emit_stores(const emitter *in, bool per_element) {
-    fw_text list = fw_text_new(in->arena);
+    fw_text list = fw_text_new(in->arena), kept = fw_text_new(in->arena);
+    const fw_laid_stage *stage = in->options->stage;
     for (int i = 0; i < in->program->stores.count; i++) {
         const fw_store *store = &in->program->stores.items[i];
-        if (store->per_element != per_element || store->node == FW_NEXT_LEVEL)
+        if (store->per_element != per_element)
             continue;
-        const char *field = fw_format(in->arena, "out%d", i);
-        emit_function(in, "index", "offset", field, index_text(in, store->index));
-        list_access(in, &list, fw_store_phase(in->program, store), field, store->node,
-                    store->index);
+        const char *field = fw_format(in->arena, "out%d", in->options->first_store + i);
+        int phase = fw_store_phase(in->program, store);
+        if (stage && stage->stores[i].slot != FW_NO_SLOT) {
+            fw_dtype dtype = fw_value_at(in->program, store->value)->dtype;
+            emit_function(in, "index", "slot", field, place_on_chip(in, stage->stores[i], dtype));
+            fw_append(&kept, " X(%d, %s, %s)", phase, field, dtype_name(dtype));
+        }
+        if (store->node != FW_STAYS_ON_CHIP) {
+            emit_function(in, "index", "offset", field, index_text(in, store->index));
+            list_access(in, &list, phase, field, store->node, store->index);
+        }
     }
     fw_append(in->out, "#define FW_%s_STORES(X)%s\n", level_names[per_element], list.bytes);
+    if (stage)
+        fw_append(in->out, "#define FW_%s_KEEPS(X)%s\n", level_names[per_element], kept.bytes);
+}
+
+static const char *load_text(const emitter *in, int number, const char *index) {
+    const fw_value *load = fw_value_at(in->program, number);
+    const char *dtype = dtype_name(load->dtype);
+    const fw_laid_stage *stage = in->options->stage;
+    if (stage && stage->loads[number].slot != FW_NO_SLOT)
+        return fw_format(in->arena, "fw_widen_%s(*(const fw_stored_%s *)(tile->chip + %s))", dtype,
+                         dtype, place_on_chip(in, stage->loads[number], load->dtype));
+    return fw_format(in->arena, "fw_widen_%s(a->buffer%d[%s])", dtype,
+                     fw_ints_find(&in->operands->buffers, load->node), index);
 }
 
 /* How the hook of one phase and level names a value. */
@@ -217,9 +246,14 @@ static const char *value_text(const emitter *in, int number, int phase) {
         return fw_format(in->arena, "fw_inside(%s, %s)", index_text(in, value->index),
                          fw_emit_size(in->arena, value->extent, "fw_index"));
     case FW_VALUE_LOAD:
-        return fw_format(in->arena, "fw_widen_%s(a->buffer%d[%s])", dtype_name(value->dtype),
-                         fw_ints_find(&in->operands->buffers, value->node),
-                         index_text(in, value->index));
+        return load_text(in, number, index_text(in, value->index));
+    case FW_VALUE_GATHER: {
+        fw_size length = fw_node_elements(in->program->graph, value->node);
+        return load_text(in, number,
+                         fw_format(in->arena, "fw_guard_position(%s, %s)",
+                                   name_of(in, value->operands[0], phase, value->per_element),
+                                   fw_emit_size(in->arena, length, "fw_i64")));
+    }
     case FW_VALUE_PIPE:
         return fw_format(in->arena, "tile->piped[%s]", slot_names[value->per_element]);
     case FW_VALUE_DRAW:
@@ -262,7 +296,7 @@ static void emit_phase(const emitter *in, int phase, bool per_element) {
     for (int i = 0; i < program->stores.count; i++) {
         const fw_store *store = &program->stores.items[i];
         if (store->per_element == per_element && fw_store_phase(program, store) == phase)
-            fw_append(&body, "        tile->out%d[%s] = %s;\n", i, slot,
+            fw_append(&body, "        tile->out%d[%s] = %s;\n", in->options->first_store + i, slot,
                       name_of(in, fw_stored_value(program, store), phase, per_element));
     }
     if (body.length)

@@ -6,15 +6,20 @@
 #include "emit/expression.h"
 #include "emit/preamble.h"
 #include "emit/usage.h"
+#include "lower/network.h"
 
 typedef struct fw_hook_options {
     fw_lanes lanes;
     fw_lanes vector; /* what one access may move; a period of 0 for single elements */
     bool on_gpu;     /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
     int64_t sibling_gap; /* if not 0, the row groups are this far apart, to share Philox blocks */
-    /* Empty, or the number of a chain's level: it ends the hooks' names, and they do their own
+    /* Empty, or the number of a level or a stage: it ends the hooks' names, and they do their own
      * loads. */
     const char *level;
+    /* In a row network. Stores are numbered through the whole kernel. */
+    const fw_laid_stage *stage;
+    const fw_slot *slots;
+    int first_store;
 } fw_hook_options;
 
 void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,

@@ -61,15 +61,21 @@ static void add_operands(fw_arena *arena, fw_operands *operands, const fw_progra
         if (fw_value_at(program, i)->kind == FW_VALUE_DRAW)
             fw_ints_include(arena, &operands->draws, fw_value_at(program, i)->node);
     for (int i = 0; i < program->stores.count; i++)
-        if (program->stores.items[i].node != FW_NEXT_LEVEL)
+        if (program->stores.items[i].node != FW_STAYS_ON_CHIP)
             fw_ints_include(arena, &operands->buffers, program->stores.items[i].node);
 }
 
 static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_operands *operands) {
     fw_append(out, "\ntypedef struct fw_arguments {\n    FW_LAUNCH_ARGUMENTS\n");
-    for (int i = 0; i < operands->buffers.count; i++)
-        fw_append(out, "    fw_stored_%s *buffer%d;\n",
-                  fw_dtypes[fw_node_at(graph, operands->buffers.items[i])->dtype].name, i);
+    for (int i = 0; i < operands->buffers.count; i++) {
+        const fw_node *node = fw_node_at(graph, operands->buffers.items[i]);
+        const fw_dtype_info *dtype = &fw_dtypes[node->dtype];
+        if (node->attributes.by_value)
+            fw_append(out, "    fw_stored_%s buffer%d[%d];\n", dtype->name, i,
+                      fw_argument_words(fw_bytes_by_value(node)) * FW_WORD_BYTES / dtype->bytes);
+        else
+            fw_append(out, "    fw_stored_%s *buffer%d;\n", dtype->name, i);
+    }
     for (int i = 0; i < operands->draws.count; i++)
         fw_append(out, "    fw_stream stream%d;\n", i);
     fw_append(out, "} fw_arguments;\n#define FW_STREAMS(X)");

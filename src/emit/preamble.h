@@ -9,6 +9,13 @@ typedef struct fw_operands {
     fw_ints buffers, draws;
 } fw_operands;
 
+enum { FW_WORD_BYTES = 8 };
+
+/* That a buffer takes among a kernel's arguments. */
+static inline int fw_argument_words(int bytes_by_value) {
+    return bytes_by_value ? (bytes_by_value + FW_WORD_BYTES - 1) / FW_WORD_BYTES : 1;
+}
+
 /* For a kernel that runs all of `programs`, and whose indexes stay below `reach`. */
 fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
                              bool on_gpu, int64_t reach);

@@ -74,6 +74,11 @@ fw_size fw_node_elements(const fw_graph *graph, int node) {
     return fw_shape_elements(&fw_node_at(graph, node)->shape);
 }
 
+int fw_bytes_by_value(const fw_node *node) {
+    int64_t elements = node->attributes.by_value ? fw_shape_elements(&node->shape).fixed : 0;
+    return (int)elements * fw_dtypes[node->dtype].bytes;
+}
+
 fw_size fw_reduced_length(const fw_graph *graph, const fw_node *reduction) {
     const fw_shape *shape = &fw_node_at(graph, reduction->operands[0])->shape;
     fw_size length = fw_fixed(1);

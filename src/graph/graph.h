@@ -14,6 +14,8 @@ enum { FW_MAX_RANK = 8, FW_MAX_NODES = 1 << 18, FW_NO_ORIGIN = -1 };
 /* The widest access that a kernel makes, and so the most alignment that matters. */
 enum { FW_VECTOR_BYTES = 16 };
 
+enum { FW_MOST_BYTES_BY_VALUE = 64 };
+
 typedef struct fw_shape {
     int64_t rank;
     fw_size extents[FW_MAX_RANK];
@@ -39,6 +41,7 @@ typedef struct fw_attributes {
     } value;           /* constant; an external node's number among its kind */
     int64_t axes;      /* reduction: one bit an axis of the operand */
     int64_t alignment; /* input: bytes */
+    int64_t by_value;  /* input: it is on the host, and goes among a GPU kernel's arguments */
     /* A draw's place in the Philox stream: `width` neighbours go to one of `threads` counters in
      * turn. */
     int64_t width, threads;
@@ -78,12 +81,21 @@ fw_size fw_shape_elements(const fw_shape *shape);
 bool fw_shape_equal(const fw_shape *a, const fw_shape *b);
 void fw_shape_strides(const fw_shape *shape, fw_size strides[FW_MAX_RANK]);
 fw_size fw_node_elements(const fw_graph *graph, int node);
+/* The bytes of an input that goes by value, or else 0. */
+int fw_bytes_by_value(const fw_node *node);
 /* How many elements a reduction combines into each result. */
 fw_size fw_reduced_length(const fw_graph *graph, const fw_node *reduction);
+
+#define FW_STILL_WINDOW ((fw_window){1, 1, 0, 1})
 
 /* Whether a window takes each element of its axis as it is. */
 static inline bool fw_window_is_still(fw_window window) {
     return window.size == 1 && window.stride == 1 && window.padding == 0;
+}
+/* Whether a pool leaves an axis of `operand` as it is. */
+static inline bool fw_pool_keeps(const fw_node *pool, const fw_node *operand, int64_t axis) {
+    return fw_window_is_still(pool->attributes.windows[axis]) &&
+           fw_size_equal(pool->shape.extents[axis], operand->shape.extents[axis]);
 }
 static inline int64_t fw_window_span(fw_window window) {
     return (int64_t)(window.size - 1) * window.dilation + 1;

@@ -82,6 +82,10 @@ static inline bool fw_is_pool(fw_op op) {
 static inline bool fw_needs_chain(fw_op op) {
     return fw_starts_chain(op) || fw_is_pool(op);
 }
+/* Whether a region has to load the op's result, wherever it uses it. */
+static inline bool fw_is_always_loaded(fw_op op) {
+    return fw_needs_chain(op) || op == FW_LAYER || op == FW_RESULT;
+}
 static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;
 }

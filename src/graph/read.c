@@ -134,6 +134,7 @@ static void read_attributes(reader *in, fw_node *node) {
     fw_attributes *attributes = &node->attributes;
     if (node->op == FW_INPUT) {
         attributes->alignment = read_keyed(in, "align=");
+        attributes->by_value = accept_word(in, "by_value");
     } else if (node->op == FW_CONSTANT && fw_dtypes[node->dtype].floating) {
         expect(in, "value=");
         attributes->value.real = read_real(in);

@@ -187,16 +187,46 @@ static void verify_matmul(const fw_graph *graph, const fw_node *node) {
             node, "it is empty, or more than its first axis depends on the batch size");
 }
 
+/* These read their operands through pointers, which a kernel's own arguments do not have. */
+static void verify_in_memory(const fw_graph *graph, const fw_node *node) {
+    for (int i = 0; i < node->operand_count; i++) {
+        const fw_node *read = operand(graph, node, i);
+        while (read->op == FW_VIEW)
+            read = operand(graph, read, 0);
+        require(!read->attributes.by_value, node, "an operand goes by value");
+    }
+}
+
+static void verify_by_value(const fw_node *node) {
+    fw_size bytes =
+        fw_size_multiply(fw_shape_elements(&node->shape), fw_fixed(fw_dtypes[node->dtype].bytes));
+    require(!node->attributes.by_value ||
+                (bytes.fixed && bytes.fixed <= FW_MOST_BYTES_BY_VALUE &&
+                 node->attributes.alignment == fw_dtypes[node->dtype].bytes),
+            node, "one that goes by value has from 1 to 64 bytes, aligned as one element");
+}
+
+static void verify_gather(const fw_graph *graph, const fw_node *node) {
+    const fw_node *table = operand(graph, node, 0), *positions = operand(graph, node, 1);
+    require(table->dtype == node->dtype && !fw_size_is(fw_shape_elements(&table->shape), 0), node,
+            "the table has the result's dtype, and is not empty");
+    require(positions->dtype == FW_I64 && fw_shape_equal(&positions->shape, &node->shape), node,
+            "the positions are i64, of the result's shape");
+}
+
 void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
     verify_dtypes(graph, node);
+    if (fw_starts_chain(node->op) || node->op == FW_LAYER)
+        verify_in_memory(graph, node);
     int64_t alignment = node->attributes.alignment;
     switch (node->op) {
     case FW_INPUT:
         require(alignment > 0 && FW_VECTOR_BYTES % alignment == 0 &&
                     alignment >= fw_dtypes[node->dtype].bytes,
                 node, "the alignment is a power of two from the element's size to 16");
+        verify_by_value(node);
         return;
     case FW_CONSTANT:
         require(node->shape.rank == 0, node, "must have rank 0");
@@ -207,6 +237,7 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         return;
     case FW_WRITE:
         require(operand(graph, node, 0)->op == FW_INPUT, node, "the target must be an input");
+        require(!operand(graph, node, 0)->attributes.by_value, node, "the target goes by value");
         require(fw_shape_equal(&node->shape, &operand(graph, node, 1)->shape), node,
                 "the shape is not the value's");
         verify_window(graph, node, operand(graph, node, 0));
@@ -218,6 +249,13 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         for (int i = 0; i < node->operand_count; i++)
             require(fw_shape_equal(&operand(graph, node, i)->shape, &node->shape), node,
                     "the shapes disagree");
+        return;
+    case FW_GATHER:
+        verify_gather(graph, node);
+        return;
+    case FW_LAYER:
+        require(fw_size_is(node->shape.extents[0], 1), node, "it is one matrix");
+        verify_matmul(graph, node);
         return;
     case FW_MATMUL:
         verify_matmul(graph, node);

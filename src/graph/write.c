@@ -38,7 +38,8 @@ static void write_windows(fw_text *text, const fw_node *node) {
 static void write_attributes(fw_text *text, const fw_node *node) {
     const fw_attributes *attributes = &node->attributes;
     if (node->op == FW_INPUT) {
-        fw_append(text, " align=%" PRId64, attributes->alignment);
+        fw_append(text, " align=%" PRId64 "%s", attributes->alignment,
+                  attributes->by_value ? " by_value" : "");
     } else if (node->op == FW_CONSTANT && fw_dtypes[node->dtype].floating) {
         fw_append(text, " value=%.17g", attributes->value.real);
     } else if (node->op == FW_CONSTANT) {

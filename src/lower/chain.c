@@ -7,8 +7,7 @@ const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node) {
     return NULL;
 }
 
-/* Looks through one view, if only its first stride depends on the batch size. */
-static fw_strided strided_operand(const fw_graph *graph, int number) {
+fw_strided fw_strided_operand(const fw_graph *graph, int number) {
     const fw_node *node = fw_node_at(graph, number);
     bool through = node->op == FW_VIEW;
     for (int axis = 1; axis < node->shape.rank; axis++)
@@ -31,8 +30,8 @@ static fw_strided strided_operand(const fw_graph *graph, int number) {
 static fw_chain start_at_matmul(fw_arena *arena, const fw_graph *graph, int matmul) {
     const fw_node *node = fw_node_at(graph, matmul);
     const fw_size *extents = node->shape.extents;
-    fw_chain chain = {.input = strided_operand(graph, node->operands[0]),
-                      .weights = strided_operand(graph, node->operands[1]),
+    fw_chain chain = {.input = fw_strided_operand(graph, node->operands[0]),
+                      .weights = fw_strided_operand(graph, node->operands[1]),
                       .is_matmul = true,
                       .level_count = 1,
                       .levels = {{.samples = fw_size_multiply(extents[0], extents[1]),
@@ -48,8 +47,8 @@ fw_chain fw_start_chain(fw_arena *arena, const fw_graph *graph, int convolution)
     if (node->op == FW_MATMUL)
         return start_at_matmul(arena, graph, convolution);
     int64_t groups = node->attributes.groups, channels = node->shape.extents[1].fixed;
-    fw_chain chain = {.input = strided_operand(graph, node->operands[0]),
-                      .weights = strided_operand(graph, node->operands[1]),
+    fw_chain chain = {.input = fw_strided_operand(graph, node->operands[0]),
+                      .weights = fw_strided_operand(graph, node->operands[1]),
                       .groups = groups,
                       .group_inputs =
                           fw_node_at(graph, node->operands[0])->shape.extents[1].fixed / groups,
@@ -62,7 +61,7 @@ fw_chain fw_start_chain(fw_arena *arena, const fw_graph *graph, int convolution)
     for (int axis = 0; axis < FW_SPACE; axis++) {
         int64_t own = axis + node->shape.rank - FW_SPACE;
         level->extents[axis] = own < 2 ? 1 : node->shape.extents[own].fixed;
-        level->windows[axis] = own < 2 ? (fw_window){1, 1, 0, 1} : node->attributes.windows[own];
+        level->windows[axis] = own < 2 ? FW_STILL_WINDOW : node->attributes.windows[own];
     }
     FW_PUSH(arena, level->nodes,
             ((fw_ordered){convolution, channels > 1 ? FW_CHANNELS_FIRST : FW_POSITIONS_ONLY}));

@@ -63,6 +63,9 @@ static inline const fw_level *fw_last_level(const fw_chain *chain) {
 /* The entry of a node, or NULL. */
 const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node);
 
+/* Looks through one view, if only its first stride depends on the batch size. */
+fw_strided fw_strided_operand(const fw_graph *graph, int number);
+
 /* A chain whose level 0 holds the convolution alone. */
 fw_chain fw_start_chain(fw_arena *arena, const fw_graph *graph, int convolution);
 

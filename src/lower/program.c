@@ -121,6 +121,15 @@ static int load(lowerer *in, int node, int flat) {
     return add_indexed(in, (fw_value){.kind = FW_VALUE_LOAD, .dtype = dtype, .node = node}, flat);
 }
 
+static int lower_gather(lowerer *in, const fw_node *node, int flat) {
+    note_load(in, node->operands[0]);
+    return add_value(in, (fw_value){.kind = FW_VALUE_GATHER,
+                                    .dtype = node->dtype,
+                                    .operand_count = 1,
+                                    .operands = {lower_node(in, node->operands[1], flat)},
+                                    .node = node->operands[0]});
+}
+
 static int lower_insert(lowerer *in, const fw_node *node, int flat) {
     fw_indexes *indexes = in->indexes;
     const fw_shape *piece = &fw_node_at(in->graph, node->operands[1])->shape;
@@ -218,6 +227,8 @@ static int compute(lowerer *in, int number, int flat) {
         return lower_node(in, node->operands[0], fw_view_index(in->indexes, node, flat));
     case FW_COPY:
         return lower_node(in, node->operands[0], flat);
+    case FW_GATHER:
+        return lower_gather(in, node, flat);
     case FW_INSERT:
         return lower_insert(in, node, flat);
     default:
@@ -238,8 +249,7 @@ static bool must_load(const lowerer *in, int number, int flat) {
     const fw_node *node = fw_node_at(in->graph, number);
     if (in->level && fw_find_ordered(&in->level->nodes, number))
         return false;
-    if (options->step_of[number] < options->step || node->op == FW_RESULT ||
-        fw_needs_chain(node->op))
+    if (options->step_of[number] < options->step || fw_is_always_loaded(node->op))
         return true;
     if (fw_is_reduce(node->op)) {
         if (!in->anchor || fw_index_at(in->indexes, flat)->uses_column ||
@@ -276,8 +286,11 @@ static void lower_member(lowerer *in, int member) {
     const fw_node *node = fw_node_at(in->graph, member);
     fw_store store = {.node = member, .index = fw_index_variable(in->indexes, FW_ROW)};
     store.per_element = !fw_size_equal(fw_shape_elements(&node->shape), in->indexes->rows);
-    if (store.per_element)
+    if (store.per_element && in->anchor)
         store.index = fw_reduced_index(in->indexes, in->graph, in->anchor, store.index);
+    else if (store.per_element)
+        store.index = fw_index_add(in->indexes, fw_index_variable(in->indexes, FW_COLUMN),
+                                   store.index, in->indexes->columns);
     fw_node inverse;
     if (node->op == FW_WRITE) {
         store.node = node->operands[0];
@@ -326,6 +339,9 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_regi
         .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
         .interned.arena = arena,
     };
+    if (!anchor && !fw_size_is(region->rows, 0) &&
+        fw_size_divide(indexes.rows, region->rows, &indexes.columns))
+        indexes.rows = region->rows;
     lowerer in = start(arena, lowering, indexes);
     in.anchor = anchor;
     for (int i = 0; i < region->members.count; i++)
@@ -356,7 +372,7 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
             lower_result(&in, &level->results.items[i], level->results.items[i].node);
     } else {
         int pooled = fw_node_at(in.graph, fw_level_source(level + 1))->operands[0];
-        lower_result(&in, fw_find_ordered(&level->nodes, pooled), FW_NEXT_LEVEL);
+        lower_result(&in, fw_find_ordered(&level->nodes, pooled), FW_STAYS_ON_CHIP);
     }
     return in.program;
 }

@@ -9,12 +9,13 @@
 
 #include "lower/chain.h"
 
-enum { FW_NO_ANCHOR = -1, FW_NEXT_LEVEL = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
+enum { FW_NO_ANCHOR = -1, FW_STAYS_ON_CHIP = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
 
 typedef struct fw_region {
     int anchor;      /* the reduction whose operand gives the domain */
     fw_ints members; /* the nodes that the region stores: each one value a row, or one an element */
     const fw_chain *chain; /* if set, the members are the results of its last level */
+    fw_size rows; /* if set, and there is no anchor, the members' elements lie in so many rows */
 } fw_region;
 
 typedef enum fw_value_kind {
@@ -22,6 +23,7 @@ typedef enum fw_value_kind {
     FW_VALUE_INDEX,  /* `index` as a number */
     FW_VALUE_INSIDE, /* whether `index` lies in [0, extent) */
     FW_VALUE_LOAD,   /* of `node` at `index` */
+    FW_VALUE_GATHER, /* of `node` at its operand */
     FW_VALUE_PIPE,   /* the convolution or the pool that a level of a chain starts at */
     FW_VALUE_DRAW,   /* of `node` at `index` */
     FW_VALUE_APPLY,
@@ -54,7 +56,7 @@ typedef struct fw_value {
 } fw_value;
 
 typedef struct fw_store {
-    int node, index, value; /* the node is FW_NEXT_LEVEL if no memory is meant */
+    int node, index, value; /* the node is FW_STAYS_ON_CHIP if no memory is meant */
     bool per_element;
 } fw_store;
 
@@ -92,6 +94,10 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
 
 /* Whether `node` has one element for each row, or for each element, of the anchor's domain. */
 bool fw_fits_anchor(const fw_graph *graph, int anchor, int node);
+
+static inline bool fw_reads_memory(const fw_value *value) {
+    return value->kind == FW_VALUE_LOAD || value->kind == FW_VALUE_GATHER;
+}
 
 static inline const fw_value *fw_value_at(const fw_program *program, int value) {
     return &program->values.items[value];

@@ -5,15 +5,16 @@
 #include "lower/chain.h"
 
 /* Tests and benchmarks overrule the cost rule: with the longest chain that fits, with the library,
- * or with the longest chain on tensor cores if they can run it. */
+ * with the longest chain on tensor cores if they can run it, or with a row network. */
 typedef enum fw_preference {
     FW_PREFER_FASTER,
     FW_PREFER_KERNELS,
     FW_PREFER_LIBRARY,
-    FW_PREFER_TENSOR_CORES
+    FW_PREFER_TENSOR_CORES,
+    FW_PREFER_NETWORKS
 } fw_preference;
 
-/* What the passes ask of the convolution skeleton. Times are in seconds. */
+/* What the passes ask of the skeletons. Times are in seconds. */
 typedef struct fw_chain_rules {
     const void *target;
     /* Of a kernel for `chain`, and a further one for the rest of `whole`. Infinite if none fits. */
@@ -22,6 +23,10 @@ typedef struct fw_chain_rules {
     /* Of the library's convolution, and a kernel for the rest. */
     double (*library_time)(const void *target, const fw_graph *graph, fw_batches batches,
                            const fw_chain *whole, bool allows_tf32);
+    /* Of a matmul as a layer of a row network, perhaps its only one. Infinite if it cannot be. */
+    double (*layer_time)(const void *target, const fw_graph *graph, int matmul, fw_batches batches,
+                         bool is_lone);
+    const char *no_contraction; /* why the contraction skeleton is out of the question, or NULL */
     /* A reduction over space is taken into a chain until this many elements are left. */
     int64_t fewest_elements;
     fw_preference preference;

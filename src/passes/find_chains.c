@@ -133,11 +133,10 @@ static bool pools_level(const fw_graph *graph, const fw_level *level, fw_order o
                        .channels = order == FW_POSITIONS_ONLY ? 1 : level->channels};
     for (int i = 0; i < FW_SPACE; i++) {
         next->extents[i] = level->extents[i];
-        next->windows[i] = (fw_window){1, 1, 0, 1};
+        next->windows[i] = FW_STILL_WINDOW;
     }
     for (int64_t i = given->rank - 1; i >= 0; i--) {
-        if (fw_window_is_still(pool->attributes.windows[i]) &&
-            fw_size_equal(given->extents[i], pool->shape.extents[i]))
+        if (fw_pool_keeps(pool, fw_node_at(graph, pool->operands[0]), i))
             continue;
         while (axis >= 0 && !(fw_size_equal(own_strides[space + axis], given_strides[i]) &&
                               fw_size_equal(own.extents[space + axis], given->extents[i])))
@@ -172,7 +171,6 @@ static void take_pool_of_columns(const walker *in, fw_found_chain *found) {
 
 /* The longest chain. Each level but the last keeps, as its results, what it would have to store. */
 static fw_found_chain walk(walker in, bool may_reduce) {
-
     in.too_late = FW_NEW(in.arena, bool, REACH);
     fw_found_chain found = {.chain = fw_start_chain(in.arena, in.graph, in.start)};
     fw_dtype dtype = fw_node_at(in.graph, in.start)->dtype;

@@ -1,5 +1,5 @@
-/* Gives each convolution and matmul to a kernel or to the library, and each pool to a chain or to
- * the map-and-reduce skeleton. */
+/* Gives each convolution and matmul to a chain, a row network or the library, and each pool to a
+ * chain or to the map-and-reduce skeleton. */
 #include <math.h>
 
 #include "graph/build.h"
@@ -18,7 +18,8 @@ typedef struct maker {
     const fw_chain_rules *rules;
     FW_LIST(choice) choices;
     int *choice_of; /* for a choice node, its place in `choices` */
-    bool *needed;
+    bool *needed, *is_layer;
+    bool has_layers;
 } maker;
 
 /* Each side of a choice leads by first operands to what it stands for. */
@@ -70,6 +71,8 @@ static int settle(void *state, fw_graph *graph, int number, fw_node *node, int *
     const maker *in = state;
     if (!in->needed[number])
         return FW_DROPPED;
+    if (in->is_layer[number])
+        node->op = FW_LAYER;
     return node->op == FW_CHOICE ? operands[in->choices.items[in->choice_of[number]].for_library]
                                  : fw_graph_add(graph, *node);
 }
@@ -122,6 +125,11 @@ static bool fit_pools(const maker *in, fw_chained *made, bool splits, fw_ints *f
         if (splits && ends_in_reduction(graph, found))
             pass.reduced[found->sole_user] = &found->chain;
     }
+    bool any = false;
+    for (int number = 0; number < graph->nodes.count; number++)
+        any = any || pass.expands[number] || pass.reduced[number];
+    if (!any)
+        return false;
     fw_ints renamed = *followed;
     renamed.items = fw_duplicate(in->arena, renamed.items, (size_t)renamed.count * sizeof(int));
     const fw_graph *fitted = fw_rebuild(in->arena, graph, reshape_pools, &pass, &renamed);
@@ -140,6 +148,8 @@ static fw_chained attempt(maker *in, fw_ints *sources) {
         FW_PUSH(in->arena, *sources, in->choices.items[i].source);
     mark_needed(in);
     const fw_graph *settled = fw_rebuild(in->arena, in->graph, settle, in, sources);
+    if (in->has_layers)
+        settled = fw_split_batch_sums(in->arena, settled, sources);
     fw_chained made = {.graph = fw_simplify(in->arena, settled, sources)};
     made.chains = fw_find_chains(in->arena, in->scratch, made.graph, in->batches, in->rules);
     fit_pools(in, &made, true, sources);
@@ -148,23 +158,39 @@ static fw_chained attempt(maker *in, fw_ints *sources) {
     return made;
 }
 
-/* NULL if a kernel is to do it. */
-static const char *reason_for_library(const maker *in, const fw_chained *made, const choice *offer,
-                                      int source) {
+static double layer_time(const maker *in, const choice *offer, bool is_lone) {
+    const fw_node *source = fw_node_at(in->graph, offer->source);
     fw_preference preference = in->rules->preference;
-    for (int i = 0; i < made->chains.count; i++) {
-        const fw_found_chain *found = &made->chains.items[i];
-        if (fw_level_source(found->chain.levels) != source)
-            continue;
-        if (isinf(found->time))
-            return "no kernel takes this shape, so it stays with the vendor's library";
-        bool allows_tf32 = fw_node_at(in->graph, offer->node)->attributes.allows_tf32;
-        if (preference == FW_PREFER_LIBRARY ||
-            (preference == FW_PREFER_FASTER &&
-             in->rules->library_time(in->rules->target, made->graph, in->batches, &found->whole,
-                                     allows_tf32) < found->time))
-            return "the vendor's library is expected to be faster at this shape";
+    if (source->op != FW_MATMUL ||
+        (preference != FW_PREFER_FASTER && preference != FW_PREFER_NETWORKS))
+        return INFINITY;
+    double time = in->rules->layer_time(in->rules->target, in->graph, offer->source, in->batches,
+                                        is_lone && preference == FW_PREFER_FASTER);
+    return preference == FW_PREFER_NETWORKS && !isinf(time) ? 0 : time;
+}
+
+/* Marks a matmul that is to be a layer. Returns NULL unless the library is to do it. */
+static const char *decide(maker *in, const fw_graph *graph, const fw_found_chain *found,
+                          const choice *offer, bool is_lone) {
+    const fw_chain_rules *rules = in->rules;
+    bool allows_tf32 = fw_node_at(in->graph, offer->node)->attributes.allows_tf32;
+    bool spares_accuracy = found->chain.is_matmul && allows_tf32;
+    double own = spares_accuracy ? INFINITY : found->time;
+    double library =
+        rules->library_time(rules->target, graph, in->batches, &found->whole, allows_tf32);
+    if (!(spares_accuracy && is_lone) && layer_time(in, offer, is_lone) < fmin(own, library)) {
+        in->is_layer[offer->source] = in->has_layers = true;
+        return NULL;
     }
+    if (spares_accuracy)
+        return "a matrix product stays with the vendor's library where TF32 is allowed";
+    if (found->chain.is_matmul && rules->no_contraction)
+        return rules->no_contraction;
+    if (isinf(own))
+        return "no kernel takes this shape, so it stays with the vendor's library";
+    if (rules->preference == FW_PREFER_LIBRARY ||
+        (rules->preference == FW_PREFER_FASTER && library < own))
+        return "the vendor's library is expected to be faster at this shape";
     return NULL;
 }
 
@@ -184,17 +210,24 @@ fw_chained fw_make_chains(fw_arena *arena, fw_arena *scratch, const fw_graph *gr
         return (fw_chained){.graph = fw_simplify(arena, graph, NULL), .reasons = reasons};
     maker in = {
         .arena = arena, .scratch = scratch, .graph = graph, .batches = batches, .rules = rules};
+    in.is_layer = FW_NEW(arena, bool, graph->nodes.count);
     list_choices(&in);
     fw_ints sources;
     fw_chained made = attempt(&in, &sources);
+    int small_matmuls = 0;
+    for (int i = 0; i < in.choices.count; i++)
+        small_matmuls += !isinf(layer_time(&in, &in.choices.items[i], false));
     bool any_for_library = false;
     for (int i = 0; i < in.choices.count; i++) {
         choice *offer = &in.choices.items[i];
-        const char *reason = reason_for_library(&in, &made, offer, sources.items[i]);
+        const char *reason = NULL;
+        for (int c = 0; c < made.chains.count; c++)
+            if (fw_level_source(made.chains.items[c].chain.levels) == sources.items[i])
+                reason = decide(&in, made.graph, &made.chains.items[c], offer, small_matmuls < 2);
         reasons[fw_node_at(graph, offer->external)->attributes.value.integer] = reason;
         any_for_library |= offer->for_library = reason;
     }
-    if (any_for_library)
+    if (any_for_library || in.has_layers)
         made = attempt(&in, &sources);
     for (int i = 0; i < made.chains.count; i++)
         if (isinf(made.chains.items[i].time))

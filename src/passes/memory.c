@@ -14,6 +14,7 @@ static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph 
         if (node->op == FW_INPUT) {
             buffer.kind = FW_BUFFER_INPUT;
             buffer.alignment = (int)node->attributes.alignment;
+            buffer.bytes_by_value = fw_bytes_by_value(node);
         }
         memory->buffer_of[number] = memory->buffers.count;
         FW_PUSH(arena, memory->buffers, buffer);

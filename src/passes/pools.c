@@ -100,7 +100,7 @@ int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level
                               FEWEST_IN_A_WINDOW, MOST_IN_A_WINDOW);
     fw_node pool = {.shape = own};
     for (int axis = 0; axis < own.rank; axis++)
-        pool.attributes.windows[axis] = (fw_window){1, 1, 0, 1};
+        pool.attributes.windows[axis] = FW_STILL_WINDOW;
     for (int axis = space; axes > 0 && axis < space + FW_SPACE; axis++) {
         bool last = axis == space + FW_SPACE - 1;
         int64_t extent = own.extents[axis].fixed;
@@ -127,7 +127,7 @@ int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_l
     fw_node pool = {
         .shape = {2,
                   {level->samples, fw_fixed(fw_ceil_divide(level->channels, FW_POOLED_COLUMNS))}},
-        .attributes.windows = {{1, 1, 0, 1}, {FW_POOLED_COLUMNS, FW_POOLED_COLUMNS, 0, 1}}};
+        .attributes.windows = {FW_STILL_WINDOW, {FW_POOLED_COLUMNS, FW_POOLED_COLUMNS, 0, 1}}};
     return pool_then_reduce(graph, reduction, &own, axes, pool);
 }
 

@@ -60,8 +60,7 @@ static int pool_before_bias(fw_graph *graph, const fw_node *pool) {
         return -1;
     for (int axis = 0; axis < pool->shape.rank; axis++) {
         fw_window window = pool->attributes.windows[axis];
-        bool kept = fw_window_is_still(window) &&
-                    fw_size_equal(pool->shape.extents[axis], sum->shape.extents[axis]);
+        bool kept = fw_pool_keeps(pool, sum, axis);
         /* A dilated window may hold nothing but padding. */
         if (!kept && (!fw_size_is(bias.attributes.strides[axis], 0) || window.dilation > 1))
             return -1;

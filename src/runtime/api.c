@@ -73,8 +73,9 @@ static const char *complaint_about(const fw_plan *plan, const fw_buffer *buffer,
     if (tensor->dtype_code != dtype->dlpack_code || tensor->dtype_bits != 8 * dtype->bytes ||
         tensor->dtype_lanes != 1)
         return "has the wrong dtype";
-    if (tensor->device_type != (plan->context ? FW_DEVICE_CUDA : FW_DEVICE_CPU) ||
-        (plan->context && tensor->device_id != plan->device))
+    bool on_gpu = plan->context && !buffer->bytes_by_value;
+    if (tensor->device_type != (on_gpu ? FW_DEVICE_CUDA : FW_DEVICE_CPU) ||
+        (on_gpu && tensor->device_id != plan->device))
         return "is on the wrong device";
     int64_t elements = 1;
     bool row_major = true;

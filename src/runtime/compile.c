@@ -58,22 +58,32 @@ static const char *keep_text(fw_plan *plan, const char *text) {
     return fw_duplicate(&plan->arena, text, strlen(text) + 1);
 }
 
+static fw_kernel generate(compilation *in, const fw_schedule *schedule, const fw_step *step) {
+    const fw_target *target = &in->plan->target;
+    fw_batch_alignment *alignment = &in->plan->alignment;
+    fw_lowering lowering = {.graph = schedule->graph,
+                            .batches = schedule->batches,
+                            .step_of = schedule->step_of,
+                            .step = step->number};
+    if (step->network)
+        return fw_network_build(in->scratch, target, lowering, step->network, alignment);
+    if (step->region.chain)
+        return fw_chain_build(in->scratch, target, lowering, step->region.chain, alignment);
+    return fw_map_reduce_build(in->scratch, target, lowering, &step->region, alignment);
+}
+
 static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
                        const int *draw_number, fw_plan_step *step) {
     fw_plan *plan = in->plan;
     fw_arena_clear(in->scratch);
-    fw_lowering lowering = {.graph = schedule->graph,
-                            .batches = schedule->batches,
-                            .step_of = schedule->step_of,
-                            .step = number};
-    const fw_region *region = &schedule->steps.items[number].region;
-    fw_kernel kernel =
-        region->chain
-            ? fw_chain_build(in->scratch, &plan->target, lowering, region->chain, &plan->alignment)
-            : fw_map_reduce_build(in->scratch, &plan->target, lowering, region, &plan->alignment);
-    if (kernel.operands.buffers.count + 3 * kernel.operands.draws.count > FW_MAX_ARGUMENTS - 8)
-        fw_throw(FW_INVALID, "a kernel would take too many arguments");
+    fw_kernel kernel = generate(in, schedule, &schedule->steps.items[number]);
     step->buffers = buffers_of(plan, &kernel.operands.buffers);
+    int words = kernel.operands.draws.count * (int)sizeof(fw_stream) / FW_WORD_BYTES;
+    for (int i = 0; i < step->buffers.count; i++)
+        words +=
+            fw_argument_words(plan->memory.buffers.items[step->buffers.items[i]].bytes_by_value);
+    if (words > FW_MAX_ARGUMENTS)
+        fw_throw(FW_INVALID, "a kernel would take too many arguments");
     for (int i = 0; i < kernel.operands.draws.count; i++)
         FW_PUSH(&plan->arena, step->draws, draw_number[kernel.operands.draws.items[i]]);
     for (int i = 0; i < kernel.computed.count; i++) {
@@ -93,16 +103,20 @@ static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
 static void add_steps(compilation *in, const fw_schedule *schedule, const char **reasons) {
     fw_plan *plan = in->plan;
     const fw_graph *graph = schedule->graph;
-    for (int number = 0; number < schedule->steps.count; number++)
-        FW_PUSH(&plan->arena, plan->steps,
-                ((fw_plan_step){.kind = schedule->steps.items[number].kind}));
+    int *step_of_seed = FW_NEW(&in->arena, int, graph->nodes.count);
+    for (int number = 0; number < schedule->steps.count; number++) {
+        const fw_step *step = &schedule->steps.items[number];
+        FW_PUSH(&plan->arena, plan->steps, ((fw_plan_step){.kind = step->kind}));
+        if (step->kind == FW_STEP_SEED)
+            step_of_seed[step->node] = number;
+    }
     int *draw_number = FW_NEW(&in->arena, int, graph->nodes.count);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         if (!fw_is_draw(node->op))
             continue;
         draw_number[number] = plan->draws.count;
-        FW_PUSH(&plan->arena, plan->steps.items[schedule->step_of[node->operands[0]]].draws,
+        FW_PUSH(&plan->arena, plan->steps.items[step_of_seed[node->operands[0]]].draws,
                 plan->draws.count);
         int64_t per_block =
             node->attributes.threads * FW_VECTOR_BYTES / fw_dtypes[node->dtype].bytes;
@@ -118,7 +132,7 @@ static void add_steps(compilation *in, const fw_schedule *schedule, const char *
             step->reason = reasons[step->external];
             step->buffers = buffers_of(plan, &scheduled->reads);
             step->results = buffers_of(plan, &scheduled->writes);
-        } else if (scheduled->region.members.count) {
+        } else if (scheduled->region.members.count || scheduled->network) {
             add_kernel(in, schedule, number, draw_number, step);
             fw_size bytes = step->kernel.partial_bytes;
             partial_bytes = (fw_size){fw_max(partial_bytes.fixed, bytes.fixed),
@@ -210,6 +224,8 @@ static void compile(void *state) {
     const fw_graph *graph = chained.graph;
     fw_schedule schedule =
         fw_partition(&in->arena, in->scratch, &chained, plan->batches, fw_map_reduce_accepts);
+    schedule =
+        fw_gather_networks(&in->arena, in->scratch, &schedule, fw_most_sample_bytes(&plan->target));
     plan->memory = fw_plan_memory(&plan->arena, &schedule);
     plan->input_count = graph->inputs.count;
     plan->outputs = buffers_of(plan, &graph->outputs);

@@ -9,10 +9,13 @@
 /* Waking another CPU thread pays once it gets this many simple ops. */
 enum { WORK_FOR_A_THREAD = 150000 };
 
+/* As in kernels/cpu/cpu_prelude.h. */
+enum { DIVIDED_BY_ZERO = 1, OUT_OF_RANGE };
+
 /* As FW_LAUNCH_ARGUMENTS in kernels/common/place.h, then the buffers, then the streams. */
 typedef struct arguments {
     int64_t batch, launch, splits, threads;
-    int64_t *divided_by_zero;
+    int64_t *fault;
     char *partials;
     void *words[FW_MAX_ARGUMENTS];
 } arguments;
@@ -38,16 +41,18 @@ static fw_status host_failed(void) {
 
 static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
     const fw_kernel *kernel = &step->kernel;
-    int64_t elements = fw_size_at(kernel->elements, host->batch), divided_by_zero = 0;
+    int64_t elements = fw_size_at(kernel->elements, host->batch), fault = 0;
     int64_t wanted = elements / fw_max(WORK_FOR_A_THREAD / kernel->cost, 1);
     /* All or one: OpenMP ends the threads that a smaller team leaves idle. */
     packed->threads = in_forked_child || wanted < 2 ? 1 : host->threads;
-    packed->divided_by_zero = &divided_by_zero;
+    packed->fault = &fault;
     void (*function)(const arguments *);
     memcpy(&function, &step->function, sizeof function);
     function(packed);
-    packed->divided_by_zero = NULL;
-    return divided_by_zero
+    packed->fault = NULL;
+    if (fault == OUT_OF_RANGE)
+        return fw_fail(FW_OUT_OF_RANGE, "an index or a class is out of range in %s", kernel->name);
+    return fault == DIVIDED_BY_ZERO
                ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s",
                          kernel->name)
                : FW_OK;
@@ -58,16 +63,20 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     arguments packed;
     packed.batch = host->batch;
     packed.threads = 0;
-    packed.divided_by_zero = NULL;
+    packed.fault = NULL;
     packed.partials = in_workspace(host, plan->partials_offset);
+    void **word = packed.words;
     for (int i = 0; i < step->buffers.count; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
         if (buffer->kind == FW_BUFFER_WORKSPACE)
-            packed.words[i] = in_workspace(host, buffer->offset);
-        else if (!host->address(host, step->buffers.items[i], &packed.words[i]))
+            *word = in_workspace(host, buffer->offset);
+        else if (!host->address(host, step->buffers.items[i], word))
             return host_failed();
+        if (buffer->bytes_by_value)
+            memcpy(word, *word, (size_t)buffer->bytes_by_value);
+        word += fw_argument_words(buffer->bytes_by_value);
     }
-    char *streams = (char *)&packed.words[step->buffers.count];
+    char *streams = (char *)word;
     for (int i = 0; i < step->draws.count; i++)
         memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]],
                sizeof(fw_stream));

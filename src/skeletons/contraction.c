@@ -18,8 +18,12 @@ enum {
     /* The workspace for the left operand, and the most for the right one. */
     CHUNK_MEBIBYTES = 136,
     MOST_RIGHT_MEBIBYTES = 16384,
-    /* Past this, adding the steps one after another rounds more than cuBLAS does. */
-    MOST_INNER = 1 << 15,
+    /* With fewer tiles in a row, spare warps could not split as fast as the others multiply. */
+    FEWEST_TILES_TO_OVERLAP = 6,
+    /* cuBLAS shares a small result's long sums among blocks, and past this rounds less than we. */
+    MOST_INNER_IF_SMALL = 1 << 15,
+    SMALL_RESULT = 1 << 21,
+    MOST_INNER = 1 << 16,
     MOST_OUTER = 1 << 24
 };
 
@@ -46,9 +50,19 @@ static int64_t panels_at(const product *work, int64_t batch) {
            fw_ceil_divide(fw_size_at(work->rows, batch), PANEL_ROWS);
 }
 
+static int64_t panels_that_fit(const product *work) {
+    return fw_max(((int64_t)CHUNK_MEBIBYTES << 20) / (CLUSTER * work->steps * TILE_BYTES), 1);
+}
+
+/* Whether one chunk is split while another is multiplied. Each then has half the room. */
+static bool overlaps(const product *work, fw_batches batches) {
+    return work->outer >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE && panels_that_fit(work) > 1 &&
+           panels_at(work, batches.low) > panels_that_fit(work);
+}
+
 /* A multiple of the clusters, if it can be, so that all end together. */
 static int64_t chunk_panels(const fw_target *target, const product *work, fw_batches batches) {
-    int64_t most = ((int64_t)CHUNK_MEBIBYTES << 20) / (CLUSTER * work->steps * TILE_BYTES);
+    int64_t most = panels_that_fit(work) / (1 + overlaps(work, batches));
     int64_t clusters = target->multiprocessors / CLUSTER;
     return fw_min(most < clusters ? most : most / clusters * clusters,
                   panels_at(work, batches.high));
@@ -65,8 +79,9 @@ static const double step_time = 1.28e-6, finish_time = 1.7e-6, launch_time = 5e-
 double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
                            const fw_chain *chain) {
     product work = product_of(graph, chain);
-    if (target->architecture != 90 || work.inner > MOST_INNER || work.outer > MOST_OUTER ||
-        work.outer < 2 ||
+    bool is_small = (double)fw_size_at(work.rows, batches.low) * (double)work.outer < SMALL_RESULT;
+    if (target->architecture != 90 || work.inner > (is_small ? MOST_INNER_IF_SMALL : MOST_INNER) ||
+        work.outer > MOST_OUTER || work.outer < 2 ||
         (double)right_bytes(&work) * (double)fw_size_at(work.right_matrices, batches.high) >
             ldexp(MOST_RIGHT_MEBIBYTES, 20))
         return INFINITY;
@@ -80,14 +95,18 @@ double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_ba
            2 * split / bandwidth + waves * (steps * step_time + finish_time);
 }
 
-/* cuBLAS at its best, so that a doubt goes to it. The tail would cost a pass, but for a bias. */
-double fw_cublas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
-                      const fw_chain *chain) {
+/* The library at its best, so that a doubt goes to it. The tail would cost a pass, but for a bias.
+ */
+double fw_blas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                    const fw_chain *chain) {
     product work = product_of(graph, chain);
     double outputs = (double)fw_size_at(chain->levels[0].samples, batches.low) * (double)work.outer;
     int ops = 0;
     for (int i = 0; i < chain->levels[0].nodes.count; i++)
         ops += fw_is_pointwise(fw_node_at(graph, chain->levels[0].nodes.items[i].node)->op);
+    if (!target->is_gpu)
+        return 15e-6 + (outputs + 4 * (double)work.outer) * (double)work.inner / 40e9 +
+               (ops > 1) * outputs * 0.5e-9;
     return launch_time + outputs * (double)work.inner / (0.197e12 * target->multiprocessors) +
            (chain->level_count > 1 ? 4
             : ops > 1              ? 8
@@ -160,6 +179,8 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
         fw_define_pointer(&source, "POOLS", &operands, &(fw_strided){.node = pool});
         FW_PUSH(arena, computed, pool);
     }
+    bool overlapping = overlaps(&work, lowering.batches);
+    fw_define(&source, "OVERLAPS", overlapping);
     define_product(&source, &work, chunk);
     define_operand(&source, lowering.graph, &operands, &work, true);
     define_operand(&source, lowering.graph, &operands, &work, false);
@@ -189,9 +210,11 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                        .shared_bytes = STAGES * 2 * (TILE_BYTES + BARRIER_BYTES),
                        .most_blocks = (int64_t)target->multiprocessors / CLUSTER * CLUSTER,
                        .splits = 1,
-                       .launch_count = 2,
+                       .launch_count = overlapping ? 1 : 2,
+                       .leading_launches = overlapping,
                        .last_launch_splits = 1,
                        .chunk_rows = chunk * PANEL_ROWS,
                        .partial_bytes =
-                           fw_size_add(right, fw_fixed(chunk * CLUSTER * work.steps * TILE_BYTES))};
+                           fw_size_add(right, fw_fixed((1 + overlapping) * chunk * CLUSTER *
+                                                       work.steps * TILE_BYTES))};
 }

@@ -9,8 +9,6 @@ enum {
     MAX_BUFFERS = 32,
     MAX_PHASES = 6,
     MAX_REDUCTIONS = 16,
-    /* The size of the largest state, as in kernels/common/place.h. */
-    STATE_BYTES = 24,
     OPS_IN_A_NAME = 3
 };
 
@@ -148,7 +146,7 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
     fw_include(&source, "map_reduce", target->is_gpu);
 
     bool split = tiling.splits > 1;
-    int64_t row_bytes = split ? tiling.splits * usage.reducers.count * STATE_BYTES : 0;
+    int64_t row_bytes = split ? tiling.splits * usage.reducers.count * FW_STATE_BYTES : 0;
     return (fw_kernel){
         .name = name,
         .source = source.bytes,

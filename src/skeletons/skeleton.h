@@ -15,6 +15,9 @@ typedef struct fw_target {
     int multiprocessors, threads_per_multiprocessor;
 } fw_target;
 
+/* The size of a reducer's largest state, as in kernels/common/place.h. */
+enum { FW_STATE_BYTES = 24 };
+
 typedef struct fw_kernel {
     const char *name, *source;
     fw_operands operands;
@@ -32,16 +35,19 @@ typedef struct fw_kernel {
     int splits, launch_count;
     int last_launch_splits;
     fw_size partial_bytes;
-    int64_t chunk_rows; /* if not 0, the launches are repeated for every so many rows */
+    int64_t chunk_rows;   /* if not 0, the launches are repeated for every so many rows */
+    int leading_launches; /* come once, before those */
 
     int64_t cost;     /* of one element on a CPU, in simple ops */
     fw_size elements; /* in the domain */
 } fw_kernel;
 
 static inline int64_t fw_launches(const fw_kernel *kernel, int64_t batch) {
-    return kernel->launch_count *
-           (kernel->chunk_rows ? fw_ceil_divide(fw_size_at(kernel->rows, batch), kernel->chunk_rows)
-                               : 1);
+    return kernel->leading_launches +
+           kernel->launch_count *
+               (kernel->chunk_rows
+                    ? fw_ceil_divide(fw_size_at(kernel->rows, batch), kernel->chunk_rows)
+                    : 1);
 }
 
 /* About how many simple instructions an op takes, for each element of its operand. */
@@ -60,6 +66,13 @@ bool fw_map_reduce_accepts(const fw_program *program);
 fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                               const fw_region *region, fw_batch_alignment *alignment);
 
+/* What a row network may keep on chip for each sample. */
+int64_t fw_most_sample_bytes(const fw_target *target);
+double fw_layer_time(const fw_target *target, const fw_graph *graph, int matmul, fw_batches batches,
+                     bool is_lone);
+fw_kernel fw_network_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                           const fw_network *network, fw_batch_alignment *alignment);
+
 fw_chain_rules fw_rules_for_chains(const fw_target *target, fw_preference preference);
 fw_kernel fw_chain_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                          const fw_chain *chain, fw_batch_alignment *alignment);
@@ -67,8 +80,8 @@ fw_kernel fw_chain_build(fw_arena *arena, const fw_target *target, fw_lowering l
 /* What those two choose between. The times are as in fw_chain_rules. */
 double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
                            const fw_chain *chain);
-double fw_cublas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
-                      const fw_chain *chain);
+double fw_blas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                    const fw_chain *chain);
 fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                                const fw_chain *chain, fw_batch_alignment *alignment);
 

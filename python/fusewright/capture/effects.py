@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from fusewright.capture.frames import is_library, module_of, source_line
 from fusewright.capture.state import StateWatcher
 from fusewright.errors import NotLinearError, TransientError, UncapturableError
+from fusewright.trees import map_leaves
 
 _IMPURE_MODULES = {
     "_io",
@@ -38,6 +39,7 @@ _IMPURE_MODULES = {
     "uuid",
 }
 _SEEDING_MODULES = {"torch.cuda.random", "torch.random"}
+_PARALLEL_MODULES = ("torch.nn.parallel.", "torch.distributed.fsdp")
 _SYMBOLIC_MODULES = ("torch.fx.experimental", "sympy")
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "now", "print", "today"}
 _IMPURE_OWNERS = (io.IOBase, random.Random, torch.Generator)
@@ -94,6 +96,8 @@ class EffectMonitor(TorchFunctionMode):
         self._watcher, self._symbolic = watcher, symbolic
         self._is_users: dict[CodeType, bool] = {}
         self._paused = False
+        # While autograd records: the fake for a real tensor.
+        self.stand_in: Callable[[Any], Any] | None = None
         # A call of PyTorch's own business, which may reach import hooks and generated code.
         self._skipped: FrameType | None = None
 
@@ -132,11 +136,14 @@ class EffectMonitor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name == "__get__" and getattr(func.__self__, "__name__", "") == "grad":
-            name = "grad"
-        if not self._paused and (name in _TENSOR_ESCAPES or name == "grad"):
+        hidden = ("grad", "grad_fn") if self.stand_in else ("grad",)
+        if name == "__get__" and getattr(func.__self__, "__name__", "") in hidden:
+            name = func.__self__.__name__
+        if not self._paused and (name in _TENSOR_ESCAPES or name in hidden):
             what = "assigns to a tensor's attribute" if name == "__set__" else f"uses Tensor.{name}"
             self.fail(UncapturableError(f"the model {what}"), sys._getframe())
+        if self.stand_in and not self._paused:
+            args, kwargs = self.unobserved(map_leaves, self.stand_in, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
@@ -174,6 +181,8 @@ class EffectMonitor(TorchFunctionMode):
             self._skipped = frame
         elif imports:
             raise TransientError("the model imports a module")
+        elif module.startswith(_PARALLEL_MODULES):
+            raise UncapturableError("it is a parallel wrapper: fuse the module inside it")
         elif module in _SEEDING_MODULES or (by_user and (logs or module in _IMPURE_MODULES)):
             raise UncapturableError(f"the model calls {module}.{code.co_name.lstrip('_')}")
 

@@ -20,6 +20,8 @@ from fusewright.layouts import Layout
 from fusewright.trees import map_leaves
 
 VECTOR_BYTES = 16
+# A CPU tensor this small reaches a GPU's kernel among its arguments.
+_MOST_BYTES_BY_VALUE = 64
 
 
 class OtherDeviceError(Exception):
@@ -77,8 +79,19 @@ class Memory:
     def is_input(self, tensor: torch.Tensor) -> bool:
         return any(tensor is fake for fake in self._fakes.values())
 
+    def input_fakes(self) -> list[torch.Tensor]:
+        return list(self._fakes.values())
+
+    def written_tensors(self) -> set[int]:
+        return {number for storage, number, _ in self._inputs if storage.written}
+
+    def forget_history(self) -> None:
+        """Lets go of autograd's nodes, and keeps the storages."""
+        self._alive = [x.detach() if isinstance(x, FakeTensor) else x for x in self._alive]
+
     def check_native(self, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        read = [tensor for tensor in operands if self.storage(tensor).known is None]
+        storages = ((tensor, self.storage(tensor)) for tensor in operands)
+        read = [tensor for tensor, own in storages if own.known is None and not own.by_value]
         for tensor in operands + outputs:
             if tensor.dtype not in DTYPE_NAMES:
                 raise UnsupportedError(f"kernels do not take {tensor.dtype}")
@@ -139,16 +152,25 @@ class Memory:
             alignment = alignment_of(real)
             if alignment < real.element_size():
                 raise UncapturableError("a tensor's address is no multiple of its element's size")
+            by_value = (
+                self.device.type == "cuda"
+                and real.is_cpu
+                and real.dtype in DTYPE_NAMES
+                and isinstance(layout.extent, int)
+                and 0 < layout.extent * real.element_size() <= _MOST_BYTES_BY_VALUE
+            )
             node = self.graph.add(
                 "input",
                 real.dtype,
                 (layout.extent,),
-                attributes=f"align={alignment}",
-                opaque=not self.is_native(real),
+                attributes=f"align={real.element_size()} by_value"
+                if by_value
+                else f"align={alignment}",
+                opaque=not (by_value or self.is_native(real)),
             )
             storage = self.define(fake, node)
             storage.input, storage.tensor_number = node, number
-            storage.alignment = alignment
+            storage.alignment, storage.by_value = alignment, by_value
             if not (storage.native and layout.is_dense):
                 storage.frozen = "an input that has gaps, or that kernels cannot read"
             self._inputs.append((storage, number, layout))

@@ -1,4 +1,4 @@
-"""What a capture leaves behind. None of it holds a fake tensor."""
+"""What a capture leaves behind. Only autograd's graph holds fake tensors."""
 
 from __future__ import annotations
 
@@ -75,6 +75,29 @@ class Input(NamedTuple):
     written: bool
 
 
+@dataclass(frozen=True)
+class Picked(Leaf):
+    """A returned tensor: a differentiable output, another result, or one of the call's own."""
+
+    source: Literal["output", "result", "tensor"]
+    number: int
+
+
+class Recorded(NamedTuple):
+    """For a call that needs gradients, whose plan returns outputs, results and saved tensors."""
+
+    # What the model returns, with a Picked for each tensor.
+    structure: Any
+    # The call's tensors that gradients are due to.
+    inputs: list[int]
+    # For each output, whether it shares memory with another or with an input.
+    aliased: list[bool]
+    result_count: int
+    # For each saved tensor, whether it is an input that the plan changes.
+    rewritten: list[bool]
+    backward: Callable[..., tuple[Any, ...]]
+
+
 @dataclass
 class Capture:
     text: str
@@ -87,6 +110,7 @@ class Capture:
     # The model's result, with a Viewed for each tensor.
     outputs: Any
     op_names: list[str]
+    recorded: Recorded | None
 
 
 class Refusal(NamedTuple):

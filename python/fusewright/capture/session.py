@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from fusewright import ops
 from fusewright.capture.effects import EffectMonitor
+from fusewright.capture.gradients import Recorder
 from fusewright.capture.memory import Memory, OtherDeviceError
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.state import StateWatcher
@@ -33,12 +34,17 @@ _CHATTY_MODULES = (
 )
 
 
+# A "step" differentiates by itself. Only a "call" may have a run-time batch size.
+Role = Literal["call", "backward", "step"]
+
+
 @dataclass(frozen=True)
 class Request:
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     rng: str
+    role: Role = "call"
     # Plan for this GPU, though the tensors are on the CPU.
     pretend: Gpu | None = None
 
@@ -94,10 +100,10 @@ def _settings(device: torch.device) -> list[Guard]:
     return [no_tangents, *(Guard(CALL, SAME, getter, None, getter()) for getter in getters)]
 
 
-def _output_template(memory: Memory, leaf: Any) -> Any:
+def _output_template(memory: Memory, recorder: Recorder | None, leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        if leaf.requires_grad and leaf.grad_fn:
-            raise NeedsGradientError("the call needs gradients, which are not fused")
+        if leaf.requires_grad and leaf.grad_fn and not recorder:
+            raise NeedsGradientError
         return memory.output(leaf)
     if not isinstance(leaf, ATOMS + SYMBOLIC):
         raise UncapturableError(f"the model returns a {type(leaf).__name__}")
@@ -123,17 +129,25 @@ def _trace(
     symbol: BatchSymbol | None,
     monitor: EffectMonitor,
     watcher: StateWatcher,
+    records: bool,
 ) -> Capture:
     memory = Memory(device, watcher, len(request.tensors))
     gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
     tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu))
-    settings = _settings(device)
+    settings, recorder, recorded = _settings(device), Recorder(memory) if records else None, None
+    if recorder:
+        monitor.stand_in = recorder.stand_in
+        settings.append(Guard(CALL, SAME, torch._C._are_functorch_transforms_active, None, False))
     for value in [request.target, *leaves((request.args, request.kwargs))]:
         watcher.watch(value)
     with _quiet_stage(), FakeTensorMode(shape_env=symbol.environment if symbol else None):
         args, kwargs = _fake_arguments(request, memory, symbol)
         structure, fakes = flatten(args, kwargs)
-        with tracer, monitor.running():
+        with (
+            recorder.recording() if recorder else contextlib.nullcontext(),
+            tracer,
+            monitor.running(),
+        ):
             returned = request.target(*args, **kwargs)
         if monitor.failure:
             raise monitor.failure
@@ -141,7 +155,9 @@ def _trace(
         if structure_after != structure or list(map(id, fakes_after)) != list(map(id, fakes)):
             raise UncapturableError("the model changes a container among its arguments")
         memory.graph.origin = None
-        outputs = map_leaves(functools.partial(_output_template, memory), returned)
+        outputs = map_leaves(functools.partial(_output_template, memory, recorder), returned)
+        if recorder and request.role == "call":
+            outputs, recorded = recorder.finish(returned, outputs)
     inputs = memory.write_back()
     if symbol and symbol.is_pinned:
         raise NotLinearError
@@ -154,22 +170,27 @@ def _trace(
         tracer.externals,
         outputs,
         tracer.op_names,
+        recorded,
     )
 
 
-def _attempt(request: Request, device: torch.device, *, symbolic: bool) -> Capture | Refusal:
+def _attempt(
+    request: Request, device: torch.device, *, symbolic: bool, records: bool
+) -> Capture | Refusal:
     watcher = StateWatcher()
     monitor = EffectMonitor(watcher, symbolic=symbolic)
     outcome: Capture | Exception
     try:
         symbol = BatchSymbol(request.batch) if symbolic else None
-        outcome = _trace(request, device, symbol, monitor, watcher)
+        outcome = _trace(request, device, symbol, monitor, watcher, records)
     except Exception as error:
         outcome = monitor.failure or error
     finally:
         changed = watcher.undo_changes()
     if isinstance(outcome, OtherDeviceError):
-        return _attempt(request, outcome.device, symbolic=symbolic)
+        return _attempt(request, outcome.device, symbolic=symbolic, records=records)
+    if isinstance(outcome, NeedsGradientError):
+        return _attempt(request, device, symbolic=False, records=True)
     if changed and isinstance(outcome, Capture):
         outcome = UncapturableError(f"the model has a Python side effect: it changes {changed}")
     if isinstance(outcome, Capture):
@@ -179,11 +200,11 @@ def _attempt(request: Request, device: torch.device, *, symbolic: bool) -> Captu
 
 
 def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
-    """Captures with a run-time batch size if the model allows one, else with a constant."""
+    """Captures with a run-time batch size if the model allows one and needs no gradients, else with a constant."""
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
-    if symbolic and any(map(request.is_batched, request.tensors)):
-        outcome = _attempt(request, device, symbolic=True)
+    if symbolic and request.role == "call" and any(map(request.is_batched, request.tensors)):
+        outcome = _attempt(request, device, symbolic=True, records=False)
         if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
             return outcome
-    return _attempt(request, device, symbolic=False)
+    return _attempt(request, device, symbolic=False, records=request.role == "step")

@@ -34,12 +34,15 @@ from fusewright.guards import (
     SAME,
     TENSOR,
     Guard,
+    check,
 )
 from fusewright.trees import ATOMS
 
 MAX_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20
 _MISSING = object()
+# These fill only together with `_forward_hooks`.
+_NOTES_ON_HOOKS = ("_forward_hooks_always_called", "_forward_hooks_with_kwargs")
 _MEMOISED = type(functools.cache(len))
 _WRAPPED_PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -106,17 +109,17 @@ class StateWatcher:
 
     def undo_changes(self) -> str | None:
         """Puts back whatever the model changed, and names one such thing."""
-        if _native.check_guards(tuple(self.guards)) is not None and not self._swapped_tensor():
+        if check(self.guards) is not None and not self._swapped_tensor():
             return None
         changed = "its state"
         for guards, name, undo in reversed(self._undo):
-            if _native.check_guards(guards) is None:
+            if check(guards) is None:
                 changed = name
                 undo()
         return changed
 
     def _swapped_tensor(self) -> bool:
-        bound = _native.check_guards(tuple(self.guards)) or []
+        bound = check(self.guards) or []
         return any(map(operator.is_not, bound, self.tensors))
 
     def _guard(self, guard: Guard, name: str, undo: Callable[[], object]) -> None:
@@ -131,7 +134,8 @@ class StateWatcher:
         fingerprint = _native.fingerprint(value, self._grad_enabled)
         if type(value) in (dict, OrderedDict) and not value:
             # A module's many tables of hooks are nearly always empty, and one guard each will do.
-            self._guard(Guard(fetch, KEYS, owner, key, ()), f"`{key}`", value.clear)
+            if key not in _NOTES_ON_HOOKS:
+                self._guard(Guard(fetch, KEYS, owner, key, ()), f"`{key}`", value.clear)
         elif fingerprint is None:
             self.guards.append(same)
             self._pending.append(value)

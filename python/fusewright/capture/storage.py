@@ -87,6 +87,7 @@ class Storage:
     input: Node | None = None
     tensor_number: int = -1
     alignment: int = 16
+    by_value: bool = False
     written: list[Layout] = field(default_factory=list)
     # Why a write could not be followed, if so.
     frozen: str | None = None

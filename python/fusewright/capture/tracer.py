@@ -81,7 +81,14 @@ class Tracer(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        self._check_gradients(func, args, kwargs)
+        if formula := ops.formula_for(func):
+            with self:
+                if (decomposed := formula(*args, **kwargs)) is not None:
+                    return decomposed
+        if not self._monitor.stand_in:
+            self._check_gradients(func, args, kwargs)
+        elif "rnn" in name:
+            raise UncapturableError(f"{func} keeps state of its own for the backward pass")
         args, kwargs = map_leaves(memory.fake, (args, kwargs))
         changed = _changed_operands(func, args, kwargs)
         if name == "_local_scalar_dense" and memory.storage(args[0]).known is not None:
@@ -111,9 +118,7 @@ class Tracer(TorchDispatchMode):
         if torch.is_grad_enabled() and _name(func) != "detach":
             read = tensors_in((args[1:] if _reads_only_layout(func) else args, kwargs))
             if any(tensor.requires_grad for tensor in read):
-                raise NeedsGradientError(
-                    "the call needs gradients, which are not fused; for inference, use no_grad()"
-                )
+                raise NeedsGradientError
 
     def _record(
         self,
@@ -139,6 +144,8 @@ class Tracer(TorchDispatchMode):
 
         try:
             translate = ops.find(func)
+            if self._monitor.stand_in and _name(func).startswith("_thnn_fused"):
+                raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
             call = ops.Call(func, memory, self._draws, outputs, offer)
             values = translate(call, args, kwargs)

@@ -4,14 +4,17 @@ from fusewright.ops import (
     activations,
     arithmetic,
     arrangement,
+    indexing,
     losses,
     norms,
+    pool_gradients,
     products,
     reductions,
     windows,
 )
 from fusewright.ops.draws import Draws
 from fusewright.ops.frame import Frame
+from fusewright.ops.gradients import formula_for
 from fusewright.ops.registry import Call, find
 
 __all__ = [
@@ -22,8 +25,11 @@ __all__ = [
     "arithmetic",
     "arrangement",
     "find",
+    "formula_for",
+    "indexing",
     "losses",
     "norms",
+    "pool_gradients",
     "products",
     "reductions",
     "windows",

@@ -75,8 +75,11 @@ pointwise("threshold")(lambda x, threshold, value: (x <= threshold).select(value
 
 @translates("log_sigmoid_forward")
 def log_sigmoid_forward(call: Call, x: torch.Tensor) -> list[Array]:
-    value = log_sigmoid(call.read(call.frame, x, call.dtype))
-    return [call.frame.array(value), call.zeros(1)]
+    """The CPU's backward pass reads the second result, which a GPU leaves empty."""
+    node = call.read(call.frame, x, call.dtype)
+    is_kept = call.outputs[1].dim() == x.dim() and x.is_cpu
+    decay = call.frame.array((-abs(node)).apply("exp")) if is_kept else call.zeros(1)
+    return [call.frame.array(log_sigmoid(node)), decay]
 
 
 def _pieces(

@@ -9,15 +9,19 @@ import torch
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import SYMBOLIC, node_of, size_of
 from fusewright.errors import UnsupportedError
-from fusewright.graph import Node, working_dtype
+from fusewright.graph import Graph, Node, working_dtype
 from fusewright.layouts import Layout, Size, parts
+from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
 
 
 def _converted(call: Call, source: Any) -> Array:
     """A tensor or a number in the output's shape. Assigning it converts the dtype."""
     if isinstance(source, torch.Tensor):
-        return call.frame.array(call.frame.read(call.memory.array(source)))
+        node = call.frame.read(call.memory.array(source))
+        if call.memory.storage(source).by_value:
+            node = call.graph.pointwise("copy", node.dtype, [node])
+        return call.frame.array(node)
     if isinstance(source, SYMBOLIC):
         return call.frame.array(node_of(call.graph, source))
     return call.frame.array(call.graph.constant(source, call.dtype))
@@ -35,12 +39,16 @@ translates("clone", "_to_copy")(_converted)
 translates("copy")(lambda call, _target, source, _non_blocking: _converted(call, source))
 
 
-def _coordinate(call: Call, axis: int) -> Node:
-    """Each element's position along an axis of the output."""
-    shape = call.frame.shape
+def coordinate(graph: Graph, frame: Frame, axis: int) -> Node:
+    """Each element's position along an axis."""
+    shape = frame.shape
     steps = tuple(int(other == axis % len(shape)) for other in range(len(shape)))
-    counts = call.graph.add("iota", torch.int64, (shape[axis],))
-    return call.frame.read(Array(counts, Layout(shape, steps)))
+    counts = graph.add("iota", torch.int64, (shape[axis],))
+    return frame.read(Array(counts, Layout(shape, steps)))
+
+
+def _coordinate(call: Call, axis: int) -> Node:
+    return coordinate(call.graph, call.frame, axis)
 
 
 @translates("arange")

@@ -12,7 +12,9 @@ from fusewright.capture.symbols import layout_of
 from fusewright.errors import UnsupportedError
 from fusewright.graph import Node
 from fusewright.ops.activations import log_sigmoid
-from fusewright.ops.frame import Reduction
+from fusewright.ops.arrangement import coordinate
+from fusewright.ops.frame import Frame, Reduction
+from fusewright.ops.indexing import checked, picked
 from fusewright.ops.reductions import mean_of
 from fusewright.ops.registry import Call, translates
 
@@ -73,3 +75,24 @@ def binary_cross_entropy_with_logits(
         return terms if scale is None else terms * scale
 
     return _loss(call, formula, kind, x, target, weight, positive_weight)
+
+
+@translates("nll_loss_forward")
+def nll_loss(call: Call, x: Any, target: Any, weight: Any, kind: int, ignored: int) -> list[Array]:
+    """A sum over each row picks its class, so that the rows can stay on chip."""
+    if x.dim() != 2 or not x.numel():
+        raise UnsupportedError("it is empty, or has no batch axis")
+    rows = Reduction(Frame(layout_of(x).shape, (0, 1)), (1,))
+    labels = call.memory.array(target).dense().to(torch.int64)
+    counts = labels.apply("ne", ignored)
+    classes = checked(counts.select(labels, 0), rows.count)
+    hit = rows.spread(classes).apply("eq", coordinate(call.graph, rows.frame, 1))
+    chosen = rows.reduce("sum", hit.select(call.read(rows.frame, x, call.dtype), 0))
+    scale = chosen.like(1)
+    if weight is not None:
+        scale = call.widen(picked(Frame(labels.shape, (0,)), call.memory.array(weight), [classes]))
+    terms = counts.select(-chosen * scale, 0)
+    if kind == _NONE:
+        return [Array.of(terms), call.zeros(1)]
+    total, whole = terms.reduce("sum", [0]), counts.select(scale, 0).reduce("sum", [0])
+    return [Array.of(total / whole if kind == _MEAN else total), Array.of(whole)]

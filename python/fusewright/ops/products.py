@@ -12,7 +12,6 @@ from fusewright.graph import Node
 from fusewright.layouts import Batched, Layout
 from fusewright.ops.registry import Call, precision_of, translates
 
-_HOPPER = 90
 # Fewer multiply-adds take cuBLAS less time than our two launches.
 _FEWEST_PRODUCTS = 1 << 27
 
@@ -29,13 +28,8 @@ def _stacked(call: Call, operand: torch.Tensor) -> Node:
 
 
 def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
-    gpu = call.draws.gpu
-    if gpu is None or gpu.architecture != _HOPPER:
-        raise _leave("on any GPU but Hopper" if gpu else "on a CPU")
     if left.dtype != torch.float32 or right.dtype != torch.float32:
         raise _leave("for any dtype but float32")
-    if call.memory.depend_on(_precision) == "tf32":
-        raise _leave("where TF32 is allowed")
     if not call.layout.is_row_major:
         raise _leave("when its result is not contiguous")
     operands = [_stacked(call, operand) for operand in (left, right)]
@@ -47,8 +41,8 @@ def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
         or isinstance(outer, Batched)
         or (count != 1 and isinstance(rows, Batched))
     ):
-        if left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
-            raise _leave("when it is this small")
+        if not call.draws.gpu or left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
+            raise _leave("when it is this small, or on a CPU")
         raise NotLinearError
     product = call.graph.add("matmul", torch.float32, (count, rows, outer), operands)
     return product.view(Layout.dense(call.layout.shape))
@@ -56,7 +50,8 @@ def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
 
 def _either(call: Call, ours: Node, *args: Any, **kwargs: Any) -> Array:
     sides = [ours, call.offer(*args, **kwargs).dense()]
-    return Array.of(call.graph.add("choice", call.dtype, ours.shape, sides))
+    tf32 = call.draws.gpu and call.memory.depend_on(_precision) == "tf32"
+    return Array.of(call.graph.add("choice", call.dtype, ours.shape, sides, "tf32" if tf32 else ""))
 
 
 @translates("mm", "bmm")

@@ -52,7 +52,7 @@ def _require(holds: bool) -> None:
         raise UnsupportedError("its geometry is empty, invalid or too large for a kernel")
 
 
-def _windows(rank: int, count: int, *settings: Any) -> list[Window]:
+def windows_along(rank: int, count: int, *settings: Any) -> list[Window]:
     """One for each of `rank` axes, of which the last `count` slide."""
     windows = [
         Window(*axis) for axis in zip(*(_each_axis(s, count) for s in settings), strict=True)
@@ -106,7 +106,7 @@ def convolution(
     ):
         raise UnsupportedError("kernels convolve tensors of one floating dtype")
     _require(3 <= rank <= 5 and weight.dim() == rank)
-    windows = _windows(rank, rank - 2, weight.shape[2:], stride, padding, dilation)
+    windows = windows_along(rank, rank - 2, weight.shape[2:], stride, padding, dilation)
     excesses = _each_axis(excess, rank - 2)
     _require(min(excesses) >= 0)
     _check_convolution(
@@ -147,7 +147,7 @@ class _Pooling:
         self.frame = Frame(call.layout.shape, self.given.order)
         self.space = range(x.dim() - count, x.dim())
         _require(x.dim() - count in (1, 2) and layout_of(x).elements != 0)
-        self.windows = _windows(x.dim(), count, *settings)
+        self.windows = windows_along(x.dim(), count, *settings)
         _require(all(2 * window.padding <= window.size for window in self.windows))
         self.extents = dict(zip(self.space, _counts(self.given.shape[-count:]), strict=True))
         _require(min(_counts(self.frame.shape[-count:])) > 0)

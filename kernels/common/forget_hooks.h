@@ -1,0 +1,19 @@
+/* Makes way for the hooks of the next level or stage. */
+#undef FW_ROWS
+#undef FW_COLUMNS
+#undef FW_PHASES
+#undef FW_LAST_PHASE
+#undef FW_SWEEPS
+#undef FW_REDUCERS
+#undef FW_ROW_LOADS
+#undef FW_ROW_DRAWS
+#undef FW_ROW_STORES
+#undef FW_ROW_KEEPS
+#undef FW_ELEMENT_LOADS
+#undef FW_ELEMENT_DRAWS
+#undef FW_ELEMENT_STORES
+#undef FW_ELEMENT_KEEPS
+#undef FW_STAGE
+#undef FW_SAMPLES
+#undef FW_SAMPLE_ROWS
+#undef FW_LEFT_OPERANDS

@@ -1,0 +1,36 @@
+/* Hopper's barriers in shared memory, and for clusters. Addresses are in shared memory's space. */
+
+FW_INLINE void barrier_init(fw_u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+FW_INLINE void barrier_wait(fw_u32 barrier, fw_u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+        "@!done bra again; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+}
+
+FW_INLINE void barrier_expect(fw_u32 barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+FW_INLINE void barrier_arrive(fw_u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/* At the barrier of that address in block `rank` of the cluster. */
+FW_INLINE void barrier_arrive_in(fw_u32 barrier, fw_u32 rank) {
+    asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; "
+                 "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
+                 "r"(rank)
+                 : "memory");
+}
+
+FW_INLINE void cluster_sync(void) {
+    asm volatile(
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+            : "memory");
+}

@@ -1,0 +1,105 @@
+"""Backward ops, as other ATen ops. Most formulas are PyTorch's own decompositions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+aten = torch.ops.aten
+
+_DECOMPOSED = {
+    "_fused_rms_norm_backward",
+    "_log_softmax_backward_data",
+    "_prelu_kernel_backward",
+    "_softmax_backward_data",
+    "binary_cross_entropy_backward",
+    "cudnn_batch_norm_backward",
+    "elu_backward",
+    "gelu_backward",
+    "glu_backward",
+    "hardsigmoid_backward",
+    "hardswish_backward",
+    "hardtanh_backward",
+    "huber_loss_backward",
+    "leaky_relu_backward",
+    "log_sigmoid_backward",
+    "logit_backward",
+    "mish_backward",
+    "mse_loss_backward",
+    "native_batch_norm_backward",
+    "native_dropout_backward",
+    "native_group_norm_backward",
+    "native_layer_norm_backward",
+    "nll_loss_backward",
+    "sigmoid_backward",
+    "silu_backward",
+    "smooth_l1_loss_backward",
+    "softplus_backward",
+    "tanh_backward",
+    "threshold_backward",
+}
+
+
+def _placed(view: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def gradient_of_view(gradient: torch.Tensor, shape: list[int], *where: Any) -> torch.Tensor:
+        whole = gradient.new_zeros(shape)
+        view(whole, *where).copy_(gradient)
+        return whole
+
+    return gradient_of_view
+
+
+def _shrink(gradient: torch.Tensor, x: torch.Tensor, width: float) -> torch.Tensor:
+    return torch.where(x.abs() <= width, 0, gradient)
+
+
+def _convolution(
+    gradient: Any, x: Any, weight: Any, bias_shape: Any, *settings: Any
+) -> tuple[Any, ...] | None:
+    """The input's gradient is a convolution the other way. The weights' stays with the library."""
+    strides, padding, dilation, transposed, _, groups, wanted = settings
+    space = range(2, x.dim())
+    if not (wanted[0] or wanted[2]) or {len(strides), len(padding), len(dilation)} != {len(space)}:
+        return None
+    large, small = (gradient, x) if transposed else (x, gradient)
+    unread = [
+        large.shape[axis]
+        + 2 * pad
+        - step * (weight.shape[axis] - 1)
+        - 1
+        - (small.shape[axis] - 1) * stride
+        for axis, stride, pad, step in zip(space, strides, padding, dilation, strict=True)
+    ]
+    if transposed and any(left >= stride for left, stride in zip(unread, strides, strict=True)):
+        return None
+    reverse = not transposed, [0] * len(space) if transposed else unread, groups
+    alone = *settings[:-1], [False, True, False]
+    return (
+        aten.convolution(gradient, weight, None, strides, padding, dilation, *reverse)
+        if wanted[0]
+        else None,
+        aten.convolution_backward(gradient, x, weight, bias_shape, *alone)[1]
+        if wanted[1]
+        else None,
+        gradient.sum([0, *space]) if wanted[2] else None,
+    )
+
+
+_OWN: dict[Any, Callable[..., Any]] = {
+    aten.slice_backward.default: _placed(aten.slice),
+    aten.select_backward.default: _placed(aten.select),
+    aten.hardshrink_backward.default: _shrink,
+    aten.softshrink_backward.default: _shrink,
+    aten.convolution_backward.default: _convolution,
+}
+
+
+def formula_for(func: Any) -> Callable[..., Any] | None:
+    """The formula returns None where it does not apply."""
+    if func.namespace == "aten" and func._overloadname == "default":
+        is_decomposed = func.overloadpacket.__name__ in _DECOMPOSED
+        return decomposition_table.get(func) if is_decomposed else _OWN.get(func)
+    return None

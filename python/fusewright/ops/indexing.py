@@ -1,0 +1,102 @@
+"""Ops that take positions from a tensor. A position out of range is an error, as in PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fusewright.capture.storage import Array
+from fusewright.capture.symbols import layout_of
+from fusewright.errors import UnsupportedError
+from fusewright.graph import Node
+from fusewright.layouts import Layout, Size
+from fusewright.ops.arrangement import coordinate
+from fusewright.ops.frame import Frame
+from fusewright.ops.registry import Call, translates
+
+# An embedding's gradient compares every index with every row, which pays only up to here.
+_MOST_COMPARISONS = 1 << 22
+
+
+def checked(index: Node, extent: Size) -> Node:
+    return index.to(torch.int64).apply("checked", index.graph.size(extent, torch.int64))
+
+
+def picked(frame: Frame, table: Array, axes: list[Node]) -> Node:
+    """The table's elements at these coordinates, which are nodes in the frame."""
+    if table.layout.elements == 0 or 0 in frame.shape:
+        raise UnsupportedError("its table or its result is empty")
+    graph, (_, strides, offset) = table.node.graph, table.layout
+    position = graph.size(offset, torch.int64)
+    for along, stride in zip(axes, strides, strict=True):
+        position = position + along * graph.size(stride, torch.int64)
+    shape = frame.node_shape
+    return graph.add("gather", table.dtype, shape, [table.node, position.expand(shape)])
+
+
+def _with_axes(array: Array, before: int, after: int) -> Array:
+    shape, strides, offset = array.layout
+    padded = (1,) * before + shape + (1,) * after, (0,) * before + strides + (0,) * after
+    return Array(array.node, Layout(*padded, offset))
+
+
+@translates("embedding")
+def embedding(call: Call, weight: torch.Tensor, indices: torch.Tensor, *_: Any) -> Array:
+    table, frame = call.memory.array(weight), call.frame
+    rows = frame.read(_with_axes(call.memory.array(indices), 0, 1))
+    axes = [checked(rows, table.shape[0]), coordinate(call.graph, frame, -1)]
+    return frame.array(picked(frame, table, axes))
+
+
+def _along(call: Call, x: torch.Tensor, axis: int, index: Array) -> Array:
+    if not x.dim() or len(index.shape) != x.dim():
+        raise UnsupportedError("its ranks differ, or are 0")
+    table, frame = call.memory.array(x), call.frame
+    axes = [coordinate(call.graph, frame, other) for other in range(x.dim())]
+    axes[axis] = checked(frame.read(index), table.shape[axis])
+    return frame.array(picked(frame, table, axes))
+
+
+@translates("gather")
+def gather(call: Call, x: Any, axis: int, index: Any, sparse_grad: bool = False) -> Array:
+    return _along(call, x, axis, call.memory.array(index))
+
+
+@translates("index_select")
+def index_select(call: Call, x: torch.Tensor, axis: int, index: torch.Tensor) -> Array:
+    before = axis % max(x.dim(), 1)
+    return _along(call, x, axis, _with_axes(call.memory.array(index), before, x.dim() - before - 1))
+
+
+def _scatter(call: Call, x: Any, axis: int, index: Any, source: Any, *, adds: bool) -> Array:
+    """With one index for each line, as in the gradients of `max` and of cross-entropy."""
+    frame, positions = call.frame, call.memory.array(index)
+    lines = tuple(1 if n == axis % max(x.dim(), 1) else size for n, size in enumerate(frame.shape))
+    sources = layout_of(source).shape if isinstance(source, torch.Tensor) else lines
+    if not lines or positions.shape != lines or sources != lines:
+        raise UnsupportedError("it has more than one index for each line, or fewer")
+    hit = checked(frame.read(positions), frame.shape[axis]).apply(
+        "eq", coordinate(call.graph, frame, axis)
+    )
+    base, value = (call.read(frame, operand, call.dtype) for operand in (x, source))
+    return frame.array(hit.select(base + value if adds else value, base))
+
+
+translates("scatter")(lambda call, x, axis, i, s: _scatter(call, x, axis, i, s, adds=False))
+translates("scatter_add")(lambda call, x, axis, i, s: _scatter(call, x, axis, i, s, adds=True))
+
+
+@translates("embedding_dense_backward")
+def embedding_gradient(
+    call: Call, gradient: Any, indices: Any, rows: int, padding: int, by_frequency: bool
+) -> Array:
+    if by_frequency or not 0 < rows * gradient.numel() <= _MOST_COMPARISONS:
+        raise UnsupportedError("its table is large, or it scales by frequency")
+    count = indices.dim()
+    frame = Frame((rows, *layout_of(gradient).shape), (0, count + 1, *range(1, count + 1)))
+    row = coordinate(call.graph, frame, 0)
+    index = frame.read(_with_axes(call.memory.array(indices), 0, 1)).to(torch.int64)
+    hit = index.apply("eq", row) & row.apply("ne", padding)
+    terms = hit.select(call.read(frame, gradient, call.dtype), 0).expand(frame.node_shape)
+    return Array.of(terms.reduce("sum", range(2, count + 2)) if count else terms)

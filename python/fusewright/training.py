@@ -1,0 +1,264 @@
+"""`train_step`: forward, backward and the update as one plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from fusewright import _native
+from fusewright.capture.gradients import Recorder
+from fusewright.fused import Fused, Fuser
+from fusewright.guards import ATTRIBUTE, ITEM, KEYS, LENGTH, OWNER, SAME, Guard
+from fusewright.optimizers import RULES, Rule, State
+from fusewright.trees import map_leaves, tensors_in
+from fusewright.wrappers import check_options, fuse, fuser_of
+
+
+class _Trained(NamedTuple):
+    parameter: torch.Tensor
+    rule: Rule
+    state: State
+
+
+def _loss_of(outputs: Any) -> torch.Tensor:
+    tensors = tensors_in(outputs)
+    if not tensors:
+        raise TypeError(
+            "train_step needs a model whose first output is its loss, not one that "
+            f"returns {type(outputs).__name__}"
+        )
+    return tensors[0]
+
+
+def _detached(outputs: Any) -> Any:
+    return map_leaves(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, outputs)
+
+
+def _step_apart(model: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """The usual loop. A closure serves every optimizer, but only L-BFGS needs one."""
+    results = []
+
+    def closure() -> torch.Tensor:
+        optimizer.zero_grad()
+        results.append(model(*args, **kwargs))
+        loss = _loss_of(results[-1])
+        with torch._C._DisableAutocast():
+            loss.backward()
+        return loss
+
+    if isinstance(optimizer, torch.optim.LBFGS):
+        optimizer.step(closure)
+    else:
+        closure()
+        optimizer.step()
+    optimizer.zero_grad()
+    return _detached(results[0])
+
+
+class _Whole:
+    """What is captured. Also returns a bit for each parameter that it updated."""
+
+    # A capture guards what it can reach, and `_Arrangement` guards these more cheaply.
+    __slots__ = ("optimizer", "trained")
+
+    def __init__(self, optimizer: Any, trained: list[_Trained]) -> None:
+        self.optimizer, self.trained = optimizer, trained
+
+    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+        recorder = Recorder.current()
+        if recorder is None:
+            return _step_apart(model, self.optimizer, args, kwargs), 0
+        outputs, updated = model(*args, **kwargs), 0
+        with torch._C._DisableAutocast():
+            parameters = [item.parameter for item in self.trained]
+            gradients = recorder.differentiate(_loss_of(outputs), parameters)
+            with torch.no_grad():
+                for position, (item, gradient) in enumerate(
+                    zip(self.trained, gradients, strict=True)
+                ):
+                    if gradient is not None:
+                        item.rule.update(item.parameter, gradient, item.state)
+                        updated |= 1 << position
+        return _detached(outputs), updated
+
+
+class _Arrangement:
+    """The optimizer's groups, parameters and state, for as long as the guards hold."""
+
+    def __init__(self, optimizer: Any, before: _Arrangement | None) -> None:
+        self.rules: list[Rule] = []
+        self.trained: list[_Trained] = []
+        # State that is not the optimizer's until its parameter first gets a gradient.
+        self.unborn: dict[torch.Tensor, State] = {}
+        self._guards: list[Guard] = []
+        self.is_plain = self._read(optimizer, before)
+        self.checklist = _native.checklist(tuple(self._guards))
+        self.key = [
+            (item.rule, item.rule.form, id(item.parameter), *map(id, item.state.values()))
+            for item in self.trained
+        ]
+        self.counters: dict[int, tuple[list[Any], list[torch.Tensor]]] = {}
+
+    def _same(self, fetch: int, owner: Any, key: Any) -> Any:
+        value = owner[key] if fetch == ITEM else getattr(owner, key)
+        self._guards.append(Guard(fetch, SAME, owner, key, value))
+        return value
+
+    def _items(self, items: list[Any]) -> list[Any]:
+        self._guards.append(Guard(OWNER, LENGTH, items, None, len(items)))
+        return [self._same(ITEM, items, position) for position in range(len(items))]
+
+    def _is_empty(self, hooks: Any) -> bool:
+        if hooks is not None:
+            self._guards.append(Guard(OWNER, LENGTH, hooks, None, 0))
+        return not hooks
+
+    def _read(self, optimizer: Any, before: _Arrangement | None) -> bool:
+        kind, space = RULES.get(type(optimizer)), vars(optimizer)
+        if kind is None or not hasattr(space.get("step", _Unpatched), "_wrapped_by_lr_sched"):
+            return False
+        hooks = [
+            self._same(ITEM, space, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")
+        ]
+        hooks += [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
+        groups = self._items(self._same(ITEM, space, "param_groups"))
+        if not all(map(self._is_empty, hooks)) or not all(map(kind.takes, groups)):
+            return False
+        states = self._same(ITEM, space, "state")
+        self._guards.append(Guard(OWNER, LENGTH, states, None, len(states)))
+        for group in groups:
+            known = [rule for rule in (before.rules if before else ()) if rule.group is group]
+            self.rules.append(known[0] if known else kind(group))
+            self.rules[-1].refresh()
+            for parameter in self._items(self._same(ITEM, group, "params")):
+                if not self._add(parameter, self.rules[-1], states, before):
+                    return False
+        return len({item.parameter for item in self.trained}) == len(self.trained) > 0
+
+    def _add(self, parameter: Any, rule: Rule, states: Any, before: _Arrangement | None) -> bool:
+        self._guards.append(Guard(ATTRIBUTE, SAME, parameter, "grad", None))
+        if not parameter.requires_grad:
+            return not self._same(ATTRIBUTE, parameter, "requires_grad")
+        hooks = [
+            self._same(ATTRIBUTE, parameter, name)
+            for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+        ]
+        if not all(map(self._is_empty, hooks)) or not parameter.is_floating_point():
+            return False
+        names, state = rule.state_names(), {}
+        own = self._same(ITEM, states, parameter) if parameter in states else {}
+        if own and all(isinstance(own.get(name), torch.Tensor) for name in names):
+            state = {name: self._same(ITEM, own, name) for name in names}
+        elif names and (own or rule.starts_apart):
+            return False
+        elif names:
+            self._guards.append(Guard(OWNER, KEYS, own, None, ()))
+            state = before.unborn.get(parameter, {}) if before else {}
+            fits = tuple(state) == names and state[names[-1]].is_same_size(parameter)
+            fits = fits and state[names[-1]].type() == parameter.type()
+            state = self.unborn[parameter] = state if fits else rule.first_state(parameter)
+        self.trained.append(_Trained(parameter, rule, state))
+        return True
+
+    def count_step(self, optimizer: Any, updated: int) -> None:
+        if updated not in self.counters:
+            items = [item for n, item in enumerate(self.trained) if updated >> n & 1]
+            for item in items:
+                if item.parameter in self.unborn:
+                    optimizer.state[item.parameter].update(self.unborn.pop(item.parameter))
+            steps = [item.state["step"] for item in items if "step" in item.state]
+            self.counters[updated] = (
+                [memoryview(step.view(1).numpy()) for step in steps if step.is_cpu],
+                [step for step in steps if not step.is_cpu],
+            )
+        on_host, on_device = self.counters[updated]
+        for step in on_host:
+            step[0] += 1
+        if on_device:
+            torch._foreach_add_(on_device, 1)
+
+    @functools.cached_property
+    def counts_gpu_steps_on_host(self) -> bool:
+        steps = ((item.parameter, item.state.get("step")) for item in self.trained)
+        return any(step is not None and step.device != owner.device for owner, step in steps)
+
+
+class _Unpatched:
+    """Stands for the `step` of an optimizer that nothing has wrapped."""
+
+    _wrapped_by_lr_sched = False
+
+
+class TrainStep:
+    def __init__(self, model: Callable[..., Any], optimizer: Any, rng: str, strict: bool) -> None:
+        self._model, self._optimizer, self._rng, self._strict = model, optimizer, rng, strict
+        # Its hooks must see every backward pass, and what it wraps may be fused.
+        self._is_parallel = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        self._fused = model if self._is_parallel else fuse(model, rng=rng, strict=strict)
+        self._arrangement: _Arrangement | None = None
+        self._whole: Fused | None = None
+
+    def _arrange(self) -> _Arrangement:
+        self._optimizer.zero_grad()
+        before, found = self._arrangement, _Arrangement(self._optimizer, self._arrangement)
+        if found.is_plain and not (before and before.is_plain and before.key == found.key):
+            target = functools.partial(_Whole(self._optimizer, found.trained), self._model)
+            self._whole = Fused(Fuser(target, self._rng, strict=self._strict, role="step"))
+        self._arrangement = found
+        return found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self(*args, **kwargs)
+        found = self._arrangement
+        if not (
+            found
+            and found.is_plain
+            and _native.check_guards(found.checklist) is not None
+            and all(map(Rule.refresh, found.rules))
+        ):
+            found = self._arrange()
+        goes_further = False
+        for argument in args:
+            goes_further |= getattr(argument, "requires_grad", False) is True
+        if self._is_parallel or goes_further or not found.is_plain or self._whole is None:
+            return _step_apart(self._fused, self._optimizer, args, kwargs)
+        if found.counts_gpu_steps_on_host and torch._C._cuda_isCurrentStreamCapturing():
+            raise RuntimeError("to capture a step in a CUDA graph, give Adam capturable=True")
+        outputs, updated = self._whole(*args, **kwargs)
+        found.count_step(self._optimizer, updated)
+        # Schedulers look for this.
+        self._optimizer._opt_called = True
+        return outputs
+
+
+def train_step(
+    model: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    *,
+    rng: str | None = None,
+    strict: bool | None = None,
+) -> Callable[..., Any]:
+    """Returns a function that runs the model, differentiates its first output and updates.
+
+    It returns the model's outputs, detached, and leaves each trained parameter's `grad` as None.
+
+    Args:
+        model: A module or function whose first output is a scalar loss.
+        optimizer: It keeps all the state. SGD, Adam and AdamW are fused with the backward pass, and
+            any other gets its own `step()`.
+        rng: As for `fuse`. By default, what `model` was fused with, or else "torch".
+        strict: Likewise, or else False.
+    """
+    fuser = fuser_of(model)
+    rng = (fuser.rng if fuser else "torch") if rng is None else rng
+    strict = bool(fuser and fuser.strict) if strict is None else bool(strict)
+    check_options(model, rng)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    return TrainStep(fuser.target if fuser else model, optimizer, rng, strict)

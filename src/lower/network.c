@@ -1,0 +1,214 @@
+#include "lower/network.h"
+
+#include "base/integer.h"
+
+enum { NO_COLUMN = -1, BANK_ROW_BYTES = 128 };
+
+const fw_node *fw_layer_of(const fw_graph *graph, const fw_region *region) {
+    const fw_node *node = region->members.count ? fw_node_at(graph, *region->members.items) : NULL;
+    return node && node->op == FW_LAYER ? node : NULL;
+}
+
+/* 0 unless it is a fixed count. */
+static int64_t share_of(fw_size whole, fw_size samples) {
+    fw_size share;
+    return fw_size_divide(whole, samples, &share) && !share.per_batch ? share.fixed : 0;
+}
+
+fw_program *fw_lower_stage(fw_arena *arena, fw_lowering lowering, const fw_stage *stage,
+                           fw_size samples) {
+    fw_region region = stage->region;
+    const fw_node *layer = fw_layer_of(lowering.graph, &region);
+    int left = layer ? layer->operands[0] : 0;
+    if (layer)
+        region.members = (fw_ints){&left, 1, 1};
+    int sized = region.anchor == FW_NO_ANCHOR ? *region.members.items : region.anchor;
+    if (!share_of(fw_node_elements(lowering.graph, sized), samples))
+        return NULL;
+    region.rows = samples;
+    lowering.step = stage->step;
+    lowering.two_pass = true;
+    return fw_lower(arena, &lowering, &region);
+}
+
+static int column_of(fw_program *program, fw_size samples, int node, int index) {
+    fw_indexes *indexes = &program->indexes;
+    fw_size width = fw_fixed(share_of(fw_node_elements(program->graph, node), samples));
+    int own = fw_index_digit(indexes, fw_index_variable(indexes, FW_ROW),
+                             fw_fixed(share_of(indexes->rows, samples)), samples);
+    return width.fixed && fw_index_digit(indexes, index, width, samples) == own
+               ? fw_index_digit(indexes, index, fw_fixed(1), width)
+               : NO_COLUMN;
+}
+
+bool fw_keeps_to_samples(fw_program *program, fw_size samples, int node) {
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        if (fw_reads_memory(value) && value->node == node &&
+            (value->kind == FW_VALUE_GATHER ||
+             column_of(program, samples, node, value->index) == NO_COLUMN))
+            return false;
+    }
+    for (int i = 0; i < program->stores.count; i++) {
+        const fw_store *store = &program->stores.items[i];
+        if (store->node == node && column_of(program, samples, node, store->index) == NO_COLUMN)
+            return false;
+    }
+    return true;
+}
+
+typedef struct layout {
+    fw_arena *arena;
+    const fw_graph *graph;
+    fw_size samples;
+    fw_laid_part laid;
+} layout;
+
+/* Notes that the stage being laid reads it. */
+static int use_slot(layout *in, int node, bool is_copy) {
+    for (int i = 0; i < in->laid.slots.count; i++) {
+        fw_slot *slot = &in->laid.slots.items[i];
+        if (slot->node == node && slot->is_copy == is_copy) {
+            slot->last_stage = in->laid.stages.count;
+            slot->first_reader = slot->first_reader ? slot->first_reader : slot->last_stage;
+            return i;
+        }
+    }
+    return FW_NO_SLOT;
+}
+
+static int add_slot(layout *in, int node, bool is_copy) {
+    int stage = in->laid.stages.count;
+    fw_slot slot = {.node = node,
+                    .is_copy = is_copy,
+                    .width = share_of(fw_node_elements(in->graph, node), in->samples),
+                    .first_stage = stage,
+                    .last_stage = stage};
+    FW_PUSH(in->arena, in->laid.slots, slot);
+    return in->laid.slots.count - 1;
+}
+
+static void add_region(layout *in, fw_program *program, bool is_copy) {
+    fw_laid_stage stage = {.program = program,
+                           .loads = FW_NEW(in->arena, fw_chip_access, program->values.count),
+                           .stores = FW_NEW(in->arena, fw_chip_access, program->stores.count),
+                           .sample_rows = share_of(program->indexes.rows, in->samples)};
+    program->loaded = (fw_ints){0};
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        stage.loads[i].slot =
+            fw_reads_memory(value) ? use_slot(in, value->node, false) : FW_NO_SLOT;
+        if (stage.loads[i].slot != FW_NO_SLOT)
+            stage.loads[i].column = column_of(program, in->samples, value->node, value->index);
+        else if (fw_reads_memory(value))
+            fw_ints_include(in->arena, &program->loaded, value->node);
+    }
+    for (int i = 0; i < program->stores.count; i++) {
+        const fw_store *store = &program->stores.items[i];
+        bool is_write = !is_copy && fw_node_at(in->graph, store->node)->op == FW_INPUT;
+        stage.stores[i] =
+            (fw_chip_access){is_write ? FW_NO_SLOT : add_slot(in, store->node, is_copy),
+                             column_of(program, in->samples, store->node, store->index)};
+    }
+    FW_PUSH(in->arena, in->laid.stages, stage);
+}
+
+/* The slot that holds the left operand just as `fetch` would store it. */
+static int slot_as_it_lies(layout *in, fw_program *fetch) {
+    const fw_store *store = &fetch->stores.items[0];
+    const fw_value *value = fw_value_at(fetch, store->value);
+    bool is_whole = value->kind == FW_VALUE_LOAD && value->index == store->index &&
+                    fw_size_equal(fw_node_elements(in->graph, value->node),
+                                  fw_node_elements(in->graph, store->node));
+    return is_whole ? use_slot(in, value->node, false) : FW_NO_SLOT;
+}
+
+static void add_layer(layout *in, int layer, fw_program *fetch) {
+    int operand = fw_node_at(in->graph, layer)->operands[0], left = slot_as_it_lies(in, fetch);
+    if (left == FW_NO_SLOT && use_slot(in, operand, true) == FW_NO_SLOT)
+        add_region(in, fetch, true);
+    left = left == FW_NO_SLOT ? use_slot(in, operand, true) : left;
+    fw_laid_stage stage = {.layer = layer, .left = left, .product = add_slot(in, layer, false)};
+    in->laid.slots.items[left].is_left = in->laid.slots.items[stage.product].is_product = true;
+    FW_PUSH(in->arena, in->laid.stages, stage);
+}
+
+/* Each is padded so that a GPU's accesses to several rows fall in different banks. */
+static int64_t pitch_of(const fw_graph *graph, const fw_slot *slot) {
+    int64_t bytes = slot->width * fw_dtypes[fw_node_at(graph, slot->node)->dtype].bytes;
+    int64_t run = FW_LAYER_COLUMNS * (int64_t)sizeof(float);
+    if (slot->is_left)
+        return (fw_ceil_divide(bytes, run) | 1) * run;
+    if (slot->is_product)
+        return fw_ceil_divide(bytes, run) * run + FW_VECTOR_BYTES;
+    if (slot->first_stage == slot->last_stage)
+        return 0;
+    return fw_ceil_divide(bytes, FW_VECTOR_BYTES) * FW_VECTOR_BYTES +
+           (bytes % BANK_ROW_BYTES ? 0 : 2 * FW_VECTOR_BYTES);
+}
+
+static bool lives_by(const fw_slot *slot, int stage, bool others_fill_products) {
+    return slot->first_stage <= stage ||
+           (others_fill_products && slot->is_product && slot->first_reader);
+}
+
+static bool collide(const fw_slot *a, const fw_slot *b, bool others_fill_products) {
+    return lives_by(a, b->last_stage, others_fill_products) &&
+           lives_by(b, a->last_stage, others_fill_products) && a->offset < b->offset + b->pitch &&
+           b->offset < a->offset + a->pitch;
+}
+
+/* The widest first, each at the lowest offset that is free while it lives. */
+void fw_place_slots(fw_arena *arena, fw_laid_part *laid, bool others_fill_products) {
+    fw_slot *slots = laid->slots.items;
+    int count = laid->slots.count;
+    bool *placed = FW_NEW(arena, bool, count);
+    laid->sample_bytes = 0;
+    for (int turn = 0; turn < count; turn++) {
+        int next = -1;
+        for (int i = 0; i < count; i++)
+            if (!placed[i] && (next < 0 || slots[i].pitch > slots[next].pitch))
+                next = i;
+        slots[next].offset = 0;
+        for (int i = 0; i < count; i++)
+            if (placed[i] && collide(&slots[i], &slots[next], others_fill_products)) {
+                slots[next].offset = slots[i].offset + slots[i].pitch;
+                i = -1;
+            }
+        placed[next] = true;
+        laid->sample_bytes = fw_max(laid->sample_bytes, slots[next].offset + slots[next].pitch);
+    }
+}
+
+static void drop_needless_stores(const fw_laid_part *laid, fw_laid_stage *stage,
+                                 const bool *in_memory) {
+    for (int i = 0; i < stage->program->stores.count; i++) {
+        if (stage->stores[i].slot == FW_NO_SLOT)
+            continue;
+        const fw_slot *slot = &laid->slots.items[stage->stores[i].slot];
+        if (slot->is_copy || !in_memory[slot->node])
+            stage->program->stores.items[i].node = FW_STAYS_ON_CHIP;
+        if (!slot->pitch)
+            stage->stores[i].slot = FW_NO_SLOT;
+    }
+}
+
+fw_laid_part fw_lay_out_part(fw_arena *arena, fw_lowering lowering, const fw_part *part,
+                             const bool *in_memory) {
+    layout in = {arena, lowering.graph, part->samples, {.part = part}};
+    for (int i = 0; i < part->stages.count; i++) {
+        const fw_stage *stage = &part->stages.items[i];
+        fw_program *program = fw_lower_stage(arena, lowering, stage, part->samples);
+        if (fw_layer_of(in.graph, &stage->region))
+            add_layer(&in, *stage->region.members.items, program);
+        else
+            add_region(&in, program, false);
+    }
+    for (int i = 0; i < in.laid.slots.count; i++)
+        in.laid.slots.items[i].pitch = pitch_of(in.graph, &in.laid.slots.items[i]);
+    fw_place_slots(arena, &in.laid, false);
+    for (int i = 0; in_memory && i < in.laid.stages.count; i++)
+        if (in.laid.stages.items[i].program)
+            drop_needless_stores(&in.laid, &in.laid.stages.items[i], in_memory);
+    return in.laid;
+}

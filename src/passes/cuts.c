@@ -1,0 +1,57 @@
+/* Marks the values that go to memory, though they could be computed where they are used. */
+#include "base/integer.h"
+#include "passes/partitioner.h"
+
+enum {
+    /* An expression is cut where it grows past these, which bounds recursion and compile time. */
+    MAX_EXPRESSION_SIZE = 256,
+    MAX_EXPRESSION_BUFFERS = 24,
+    /* So is one with this many library calls, if it is broadcast this often to this many elements.
+     */
+    CALLS_WORTH_STORING = 4,
+    BROADCAST_WORTH_STORING = 16,
+    ELEMENTS_WORTH_STORING = 1 << 20
+};
+
+static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) {
+    int operand = view->operands[0];
+    int64_t batch = in->schedule.batches.low;
+    int64_t elements = fw_size_at(fw_shape_elements(&view->shape), batch);
+    if (elements < ELEMENTS_WORTH_STORING || in->facts[operand].chained ||
+        !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
+        fw_size_at(fw_node_elements(in->graph, operand), batch) >
+            elements / BROADCAST_WORTH_STORING)
+        return;
+    const fw_program *program = fw_probe(in, operand);
+    int calls = 0;
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        calls += value->kind == FW_VALUE_APPLY && fw_ops[value->op].class == FW_CLASS_LIBRARY;
+    }
+    /* What follows a reduction is computed once a row already. */
+    if (calls >= CALLS_WORTH_STORING && !program->wanted.count)
+        in->facts[operand].cut = true;
+}
+
+void fw_cut_large_expressions(fw_partitioner *in) {
+    /* Sizes as trees are upper bounds, so that few nodes need a probe. */
+    int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
+    for (int number = 0; number < in->graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(in->graph, number);
+        sizes[number] = 1;
+        if (fw_ops[node->op].class == FW_CLASS_HOST || fw_is_reduce(node->op) ||
+            fw_is_always_loaded(node->op) || in->facts[number].chained || node->op == FW_WRITE ||
+            fw_is_empty(in, number))
+            continue;
+        for (int i = 0; i < node->operand_count; i++)
+            sizes[number] += sizes[node->operands[i]];
+        if (node->op == FW_VIEW)
+            cut_if_costly_to_broadcast(in, node);
+        if (sizes[number] <= 2 * MAX_EXPRESSION_BUFFERS)
+            continue;
+        const fw_program *program = fw_probe(in, number);
+        in->facts[number].cut =
+            program->size > MAX_EXPRESSION_SIZE || program->loaded.count > MAX_EXPRESSION_BUFFERS;
+        sizes[number] = in->facts[number].cut ? 1 : (int)fw_min(sizes[number], MAX_EXPRESSION_SIZE);
+    }
+}

@@ -1,0 +1,227 @@
+/* A step joins the part of one that it reads, if both keep to their samples. Any other dependence
+ * puts it in a later wave. So a wave's parts are independent. */
+#include "passes/waves.h"
+
+#include "base/integer.h"
+
+enum {
+    MOST_STAGES_IN_A_PART = 40,
+    /* One block can take so many terms of a sum over the batch. */
+    MOST_CLOSING_TERMS = 1 << 15,
+    /* The widest sample of a pointwise step that no layer gives one. */
+    LOOSE_WIDTH = 64,
+    NONE = -1
+};
+
+bool fw_is_kernel(const fw_gatherer *in, int number) {
+    return in->members[number].step->region.members.count > 0;
+}
+
+const fw_node *fw_layer_at(const fw_gatherer *in, int number) {
+    return fw_layer_of(in->schedule->graph, &in->members[number].stage.region);
+}
+
+static bool is_weights_of(const fw_gatherer *in, int number, int node) {
+    const fw_node *layer = fw_layer_at(in, number);
+    return layer && fw_strided_operand(in->schedule->graph, layer->operands[1]).node == node;
+}
+
+static int writer_of(const fw_gatherer *in, int node) {
+    int step = in->schedule->step_of[node];
+    return step >= in->first && step < in->end && fw_is_kernel(in, step) ? step : NONE;
+}
+
+static int leader_of(const fw_gatherer *in, int number) {
+    while (in->members[number].leader != number)
+        number = in->members[number].leader;
+    return number;
+}
+
+static int64_t elements_of(const fw_program *program) {
+    const fw_indexes *domain = &program->indexes;
+    return fw_size_at(fw_size_multiply(domain->rows, domain->columns), domain->batches.low);
+}
+
+/* Returns whether the step can be a stage with so many samples. */
+static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
+    if (own->step->region.chain || fw_size_is(samples, 0))
+        return false;
+    if (!own->program || !fw_size_equal(samples, own->samples))
+        own->program = fw_lower_stage(in->arena, in->lowering, &own->stage, samples);
+    own->samples = samples;
+    int64_t most = fw_size_is(samples, 1) ? MOST_CLOSING_TERMS : FW_MOST_SAMPLE_ELEMENTS;
+    if (own->program &&
+        elements_of(own->program) > most * fw_size_at(samples, in->schedule->batches.low))
+        own->program = NULL;
+    return own->program;
+}
+
+static bool can_hand_over(const fw_gatherer *in, int node, int number) {
+    const fw_member *from = &in->members[writer_of(in, node)], *to = &in->members[number];
+    return from->program && to->program && !to->starts_anew &&
+           fw_size_equal(from->samples, to->samples) && !is_weights_of(in, number, node) &&
+           fw_keeps_to_samples(from->program, from->samples, node) &&
+           fw_keeps_to_samples(to->program, to->samples, node);
+}
+
+static fw_size own_samples(const fw_gatherer *in, const fw_region *region) {
+    if (region->anchor != FW_NO_ANCHOR)
+        return fw_node_elements(in->schedule->graph, region->anchor);
+    fw_size elements = fw_node_elements(in->schedule->graph, *region->members.items);
+    int64_t width = fw_gcd(fw_gcd(elements.fixed, elements.per_batch), LOOSE_WIDTH);
+    return (fw_size){elements.fixed / width, elements.per_batch / width};
+}
+
+/* Those of a step in the latest wave that it reads, if it keeps to them. */
+static void choose_samples(fw_gatherer *in, int number) {
+    fw_member *own = &in->members[number];
+    const fw_ints *reads = &own->step->reads;
+    if (fw_layer_at(in, number)) {
+        try_samples(in, own, fw_layer_at(in, number)->shape.extents[1]);
+        return;
+    }
+    int latest = 0;
+    for (int i = 0; i < reads->count; i++)
+        if (writer_of(in, reads->items[i]) != NONE)
+            latest = (int)fw_max(latest, in->members[writer_of(in, reads->items[i])].wave);
+    for (int i = 0; i < reads->count; i++) {
+        int writer = writer_of(in, reads->items[i]);
+        if (writer != NONE && in->members[writer].wave == latest &&
+            try_samples(in, own, in->members[writer].samples) &&
+            can_hand_over(in, reads->items[i], number))
+            return;
+    }
+    if (!try_samples(in, own, own->wish))
+        try_samples(in, own, own_samples(in, &own->stage.region));
+}
+
+static void note_wishes(fw_gatherer *in) {
+    for (int number = in->end - 1; number >= in->first; number--) {
+        const fw_member *own = &in->members[number];
+        fw_size wish =
+            fw_layer_at(in, number) ? fw_layer_at(in, number)->shape.extents[1] : own->wish;
+        for (int i = 0; i < own->step->reads.count && !fw_size_is(wish, 0); i++) {
+            int node = own->step->reads.items[i];
+            if (writer_of(in, node) != NONE && !is_weights_of(in, number, node))
+                in->members[writer_of(in, node)].wish = wish;
+        }
+    }
+}
+
+/* A write waits for every step that uses its input. */
+static int wave_after_hazards(const fw_gatherer *in, int number) {
+    const fw_ints *writes = &in->members[number].step->writes;
+    int wave = 0;
+    for (int i = 0; i < writes->count; i++) {
+        if (fw_node_at(in->schedule->graph, writes->items[i])->op != FW_INPUT)
+            continue;
+        for (const fw_member *other = &in->members[in->first]; other < &in->members[number];
+             other++)
+            if (fw_ints_find(&other->step->reads, writes->items[i]) >= 0 ||
+                fw_ints_find(&other->step->writes, writes->items[i]) >= 0)
+                wave = (int)fw_max(wave, other->wave + 1);
+    }
+    return wave;
+}
+
+static void assign_waves(fw_gatherer *in) {
+    for (int number = in->first; number < in->end; number++) {
+        fw_member *own = &in->members[number];
+        own->leader = number;
+        if (!fw_is_kernel(in, number))
+            continue;
+        const fw_ints *reads = &own->step->reads;
+        choose_samples(in, number);
+        own->wave = wave_after_hazards(in, number);
+        for (int i = 0; i < reads->count; i++)
+            if (writer_of(in, reads->items[i]) != NONE)
+                own->wave =
+                    (int)fw_max(own->wave, in->members[writer_of(in, reads->items[i])].wave +
+                                               !can_hand_over(in, reads->items[i], number));
+        for (int i = 0; i < reads->count; i++) {
+            int writer = writer_of(in, reads->items[i]);
+            if (writer != NONE && in->members[writer].wave == own->wave) {
+                int one = leader_of(in, writer), other = leader_of(in, number);
+                in->members[fw_max(one, other)].leader = (int)fw_min(one, other);
+            }
+        }
+    }
+}
+
+static bool reads_from(const fw_gatherer *in, int number, int writer) {
+    const fw_ints *reads = &in->members[number].step->reads;
+    for (int i = 0; i < reads->count; i++)
+        if (writer_of(in, reads->items[i]) == writer)
+            return true;
+    return false;
+}
+
+/* A stage that no other reads goes as early as it can, which frees its operands' room. */
+fw_part fw_part_of(const fw_gatherer *in, int leader) {
+    fw_part part = {.samples = in->members[leader].samples};
+    for (int number = leader; number < in->end; number++)
+        if (leader_of(in, number) == leader)
+            FW_PUSH(in->arena, part.stages, in->members[number].stage);
+    fw_stage *stages = part.stages.items;
+    for (int i = 1; i < part.stages.count; i++) {
+        fw_stage moved = stages[i];
+        bool stays = fw_layer_at(in, moved.step);
+        for (int later = i + 1; later < part.stages.count; later++)
+            stays = stays || reads_from(in, stages[later].step, moved.step);
+        int place = i;
+        for (; !stays && place > 0 && !reads_from(in, moved.step, stages[place - 1].step); place--)
+            stages[place] = stages[place - 1];
+        stages[place] = moved;
+    }
+    return part;
+}
+
+fw_census fw_count_part(const fw_gatherer *in, const fw_part *part) {
+    fw_census all = {.stages = part->stages.count};
+    for (int i = 0; i < part->stages.count; i++) {
+        const fw_member *own = &in->members[part->stages.items[i].step];
+        all.buffers += own->step->reads.count + own->step->writes.count;
+        all.has_layer = all.has_layer || fw_layer_at(in, own->stage.step);
+        all.elements +=
+            fw_size_is(own->program->indexes.rows, 1) && own->stage.region.anchor != FW_NO_ANCHOR
+                ? 1
+                : elements_of(own->program);
+    }
+    return all;
+}
+
+bool fw_leads_part(const fw_gatherer *in, int number) {
+    return fw_is_kernel(in, number) && in->members[number].program &&
+           leader_of(in, number) == number;
+}
+
+/* Cuts each part that is too large near its middle. Returns whether there was one. */
+static bool cut_large_parts(fw_gatherer *in) {
+    bool any = false;
+    for (int leader = in->first; leader < in->end; leader++) {
+        if (!fw_leads_part(in, leader))
+            continue;
+        fw_part part = fw_part_of(in, leader);
+        fw_census all = fw_count_part(in, &part);
+        fw_arena_clear(in->scratch);
+        if (all.stages <= MOST_STAGES_IN_A_PART && all.buffers <= FW_MOST_NETWORK_BUFFERS &&
+            fw_lay_out_part(in->scratch, in->lowering, &part, NULL).sample_bytes <=
+                in->most_sample_bytes)
+            continue;
+        int middle = (int)fw_min(all.stages / 2, MOST_STAGES_IN_A_PART), tried = 0;
+        while (tried < all.stages &&
+               in->members[part.stages.items[(middle + tried) % all.stages].step].starts_anew)
+            tried++;
+        if (tried == all.stages)
+            fw_throw(FW_INVALID, "a layer is too wide for a row network");
+        in->members[part.stages.items[(middle + tried) % all.stages].step].starts_anew = any = true;
+    }
+    return any;
+}
+
+void fw_assign_waves(fw_gatherer *in) {
+    note_wishes(in);
+    do
+        assign_waves(in);
+    while (cut_large_parts(in));
+}

@@ -1,0 +1,47 @@
+/* What waves.c and networks.c share. */
+#ifndef FW_PASSES_WAVES_H
+#define FW_PASSES_WAVES_H
+
+#include "passes/passes.h"
+
+/* This bounds a kernel's arguments. */
+enum { FW_MOST_NETWORK_BUFFERS = 200 };
+
+typedef struct fw_member {
+    fw_stage stage;
+    const fw_step *step;
+    fw_size samples, wish; /* the wish is the samples of a layer that it feeds */
+    fw_program *program;   /* NULL if it cannot be a stage */
+    bool starts_anew;      /* it joins nothing earlier, which would not fit */
+    int wave, leader;      /* a part's members lead to its first */
+} fw_member;
+
+typedef struct fw_gatherer {
+    fw_arena *arena, *scratch;
+    const fw_schedule *schedule;
+    fw_lowering lowering;
+    int64_t most_sample_bytes;
+    fw_member *members; /* for each step */
+    int first, end;     /* the run of steps between two external ones */
+    bool *in_memory;
+    fw_schedule gathered;
+} fw_gatherer;
+
+typedef struct fw_census {
+    int stages, buffers;
+    bool has_layer;
+    int64_t elements; /* the terms of a sum over the batch count for less, as they are cheap */
+} fw_census;
+
+bool fw_is_kernel(const fw_gatherer *in, int number);
+/* The layer that a step is, or NULL. */
+const fw_node *fw_layer_at(const fw_gatherer *in, int number);
+
+/* Gives each step of the run a wave, and a part if it can be a stage. */
+void fw_assign_waves(fw_gatherer *in);
+
+bool fw_leads_part(const fw_gatherer *in, int number);
+fw_part fw_part_of(const fw_gatherer *in, int leader);
+fw_census fw_count_part(const fw_gatherer *in, const fw_part *part);
+
+#endif

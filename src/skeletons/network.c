@@ -1,0 +1,287 @@
+/* The row-network skeleton: small layers and the maths between them, with activations on chip.
+ * lower/network.h explains parts and stages. */
+#include "skeletons/network.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* Both sides of a layer must fit on chip, and every tile reads all its weights. */
+enum { MOST_WIDTH = 1280, MOST_WEIGHTS = 1 << 19 };
+
+static const fw_network_rules *rules_for(const fw_target *target) {
+    return target->is_gpu ? &fw_gpu_network : &fw_cpu_network;
+}
+
+int64_t fw_most_sample_bytes(const fw_target *target) {
+    return rules_for(target)->most_sample_bytes(target);
+}
+
+fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer) {
+    int right = fw_node_at(graph, layer)->operands[1];
+    const fw_size *extents = fw_node_at(graph, right)->shape.extents;
+    return (fw_layer_shape){extents[1].fixed, extents[2].fixed, fw_strided_operand(graph, right)};
+}
+
+double fw_layer_time(const fw_target *target, const fw_graph *graph, int matmul, fw_batches batches,
+                     bool is_lone) {
+    const fw_size *extents = fw_node_at(graph, matmul)->shape.extents;
+    fw_layer_shape layer = fw_shape_of_layer(graph, matmul);
+    if (!fw_size_is(extents[0], 1) || layer.inner > MOST_WIDTH || layer.outer > MOST_WIDTH ||
+        layer.inner * layer.outer > MOST_WEIGHTS)
+        return INFINITY;
+    return rules_for(target)->layer_time(target, layer, fw_size_at(extents[1], batches.low),
+                                         is_lone);
+}
+
+double fw_stage_ops(const fw_laid_stage *stage) {
+    const fw_program *program = stage->program;
+    int64_t ops = 2 * (int64_t)program->stores.count;
+    for (int i = 0; i < program->values.count; i++)
+        ops += fw_op_cost(fw_value_at(program, i)->op);
+    return (double)(ops * stage->sample_rows *
+                    fw_size_at(program->indexes.columns, program->indexes.batches.low));
+}
+
+bool fw_part_has_layer(const fw_laid_part *part) {
+    for (int i = 0; i < part->stages.count; i++)
+        if (!part->stages.items[i].program)
+            return true;
+    return false;
+}
+
+typedef struct builder {
+    fw_arena *arena;
+    const fw_target *target;
+    const fw_graph *graph;
+    const bool *in_memory;
+    fw_batch_alignment *alignment;
+    fw_text source;
+    fw_kernel kernel;
+    int stage_count, store_count;
+    const fw_laid_stage *tile_sums; /* a closing stage that each tile begins */
+} builder;
+
+/* What a part's stages need to know of it. */
+typedef struct setting {
+    const fw_laid_part *laid;
+    int64_t samples, blocks, early_weights;
+} setting;
+
+static const char *slot_text(const builder *in, const fw_slot *slot, int64_t samples) {
+    return fw_format(in->arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 "}", slot->offset * samples,
+                     slot->pitch / (int64_t)sizeof(float), slot->width);
+}
+
+static const char *pointer_text(const builder *in, int node, fw_size offset) {
+    return fw_format(in->arena, "a->buffer%d + %s",
+                     fw_ints_find(&in->kernel.operands.buffers, node),
+                     fw_emit_size(in->arena, offset, "fw_i64"));
+}
+
+/* Returns the weights that a thread can load early. */
+static int64_t emit_layer(builder *in, const setting *part, const fw_laid_stage *stage) {
+    fw_layer_shape layer = fw_shape_of_layer(in->graph, stage->layer);
+    const fw_slot *slots = part->laid->slots.items, *product = &slots[stage->product];
+    fw_layer_tiling tiling =
+        rules_for(in->target)->tile_layer(in->arena, in->graph, layer, part->samples, part->blocks);
+    bool is_stored = in->in_memory[stage->layer];
+    fw_append(&in->source,
+              "FW_LAYER(%d, %" PRId64 ", {%s, %s, %s, %" PRId64 ", %" PRId64 ", %s, %d, %d}, %s)\n",
+              in->stage_count, layer.inner, slot_text(in, &slots[stage->left], part->samples),
+              slot_text(in, product, part->samples),
+              pointer_text(in, layer.weights.node, layer.weights.offset), layer.weights.channel,
+              layer.weights.strides[FW_SPACE - 1],
+              is_stored ? pointer_text(in, stage->layer, fw_fixed(0)) : "0", is_stored,
+              product->first_reader > 0, tiling.fields);
+    return tiling.early_weights;
+}
+
+static void emit_region(builder *in, const setting *part, const fw_laid_stage *stage) {
+    fw_define(&in->source, "STAGE", in->stage_count);
+    fw_define(&in->source, "SAMPLES", part->samples);
+    fw_define(&in->source, "SAMPLE_ROWS", stage->sample_rows);
+    rules_for(in->target)->define_region(&in->source, stage, part->samples, part->blocks);
+    fw_append(&in->source, "#define FW_LEFT_OPERANDS(X)");
+    for (int i = 0; i < stage->program->stores.count; i++) {
+        int slot = stage->stores[i].slot;
+        if (slot != FW_NO_SLOT && part->laid->slots.items[slot].is_left)
+            fw_append(&in->source, " X(%s)",
+                      slot_text(in, &part->laid->slots.items[slot], part->samples));
+    }
+    fw_append(&in->source, "\n");
+    fw_usage usage = fw_find_usage(in->arena, stage->program, false);
+    fw_hook_options options = {.lanes = {FW_COLUMN, in->target->is_gpu, in->alignment},
+                               .level = fw_format(in->arena, "%d", in->stage_count),
+                               .stage = stage,
+                               .slots = part->laid->slots.items,
+                               .first_store = in->store_count};
+    fw_emit_hooks(&in->source, stage->program, &usage, &in->kernel.operands, &options);
+    fw_include(&in->source, stage == in->tile_sums ? "tile_sums" : "stage", in->target->is_gpu);
+    in->store_count += stage->program->stores.count;
+}
+
+/* Each layer's first weights are asked for as soon as there are registers for them, and its result
+ * is awaited only when a stage reads it. */
+static void emit_part(builder *in, const setting *part, int number) {
+    const fw_laid_part *laid = part->laid;
+    int first = in->stage_count, count = laid->stages.count, begun = 0;
+    int64_t *early = FW_NEW(in->arena, int64_t, count), held = 0;
+    for (int i = 0; i < count; i++, in->stage_count++)
+        if (laid->stages.items[i].program)
+            emit_region(in, part, &laid->stages.items[i]);
+        else
+            early[i] = emit_layer(in, part, &laid->stages.items[i]);
+    fw_text *out = &in->source;
+    fw_append(out, "FW_INLINE void part%d(const fw_arguments *a, batch_tile own) {\n", number);
+    if (fw_part_has_layer(laid))
+        fw_append(out, "    FW_JOIN_CLUSTER\n");
+    for (int i = 0; i < count; held -= early[i++]) {
+        /* The first stage's own loads must not queue behind many. */
+        int64_t room = i ? part->early_weights : 0;
+        for (; begun < count && (begun <= i || begun < 2 || held + early[begun] <= room);
+             held += early[begun++])
+            if (!laid->stages.items[begun].program)
+                fw_append(out, "    FW_BEGIN_LAYER(%d)\n", first + begun);
+        if (i == 1 && fw_part_has_layer(laid))
+            fw_append(out, "    FW_MEET_CLUSTER\n");
+        for (const fw_slot *slot = laid->slots.items; slot < laid->slots.items + laid->slots.count;
+             slot++)
+            if (i && slot->is_product && slot->first_reader == i)
+                fw_append(out, "    FW_AWAIT_LAYER(%d)\n", first + slot->first_stage);
+        fw_append(out,
+                  laid->stages.items[i].program ? "    stage%d(a, own);\n"
+                                                : "    FW_RUN_LAYER(%d)\n",
+                  first + i);
+    }
+    fw_append(out, "}\n");
+}
+
+static void emit_preamble(builder *in, const fw_laid_part *parts, int count) {
+    FW_LIST(const fw_program *) programs = {0};
+    /* It stands for the layers, whose operands are all that it has. */
+    fw_program *layers = FW_NEW(in->arena, fw_program, 1);
+    layers->graph = in->graph;
+    FW_PUSH(in->arena, programs, layers);
+    int64_t reach = 0;
+    for (const fw_laid_part *part = parts; part < parts + count; part++)
+        for (int i = 0; i < part->stages.count; i++) {
+            const fw_laid_stage *stage = &part->stages.items[i];
+            if (stage->program) {
+                FW_PUSH(in->arena, programs, stage->program);
+                reach = fw_max(reach, fw_indexes_reach(&stage->program->indexes));
+                for (int n = 0; n < stage->program->computed.count; n++)
+                    FW_PUSH(in->arena, in->kernel.computed, stage->program->computed.items[n]);
+                continue;
+            }
+            FW_PUSH(in->arena, in->kernel.computed, stage->layer);
+            FW_PUSH(in->arena, layers->loaded,
+                    fw_shape_of_layer(in->graph, stage->layer).weights.node);
+            if (in->in_memory[stage->layer])
+                FW_PUSH(in->arena, layers->loaded, stage->layer);
+        }
+    in->kernel.operands =
+        fw_emit_preamble(&in->source, programs.items, programs.count, in->target->is_gpu, reach);
+}
+
+/* A kernel's rows are FW_MOST_TILE_SAMPLES for each tile. The runtime rounds up once, so the rest
+ * of the parts whose samples vary get a tile to spare. */
+static fw_size rows_for_tiles(const fw_laid_part *parts, int count, const int64_t *samples) {
+    fw_size rows = {0};
+    for (int i = 0; i < count && !parts[i].part->closes; i++) {
+        fw_size all = parts[i].part->samples;
+        int64_t tiles = fw_ceil_divide(all.fixed, samples[i]) + (all.per_batch && rows.per_batch);
+        rows = fw_size_add(rows, (fw_size){tiles * FW_MOST_TILE_SAMPLES,
+                                           all.per_batch * FW_MOST_TILE_SAMPLES / samples[i]});
+    }
+    return rows;
+}
+
+/* Whether there is one part, and the first closing stage only reduces a value of each sample. */
+static bool sums_samples(const fw_laid_part *parts) {
+    fw_program *program = parts[1].stages.items[0].program;
+    if (!parts[1].part->closes || !fw_size_is(parts[1].part->samples, 1) ||
+        program->phase_count != 2 || !fw_size_is(program->indexes.rows, 1) ||
+        !fw_size_equal(program->indexes.columns, parts[0].part->samples))
+        return false;
+    int own = fw_index_variable(&program->indexes, FW_COLUMN);
+    bool fits = true;
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        fits &=
+            !fw_reads_memory(value) ||
+            (value->kind == FW_VALUE_LOAD && value->index == own &&
+             fw_size_equal(fw_node_elements(program->graph, value->node), parts[0].part->samples));
+        for (int s = 0; s < parts[0].stages.count && fw_reads_memory(value); s++)
+            fits &= !parts[0].stages.items[s].program ||
+                    fw_keeps_to_samples(parts[0].stages.items[s].program, parts[0].part->samples,
+                                        value->node);
+    }
+    for (int i = 0; i < program->stores.count; i++)
+        fits &= !program->stores.items[i].per_element;
+    return fits;
+}
+
+fw_kernel fw_network_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
+                           const fw_network *network, fw_batch_alignment *alignment) {
+    int count = network->parts.count;
+    fw_laid_part *parts = FW_NEW(arena, fw_laid_part, count);
+    for (int i = 0; i < count; i++)
+        parts[i] = fw_lay_out_part(arena, lowering, &network->parts.items[i], network->in_memory);
+    builder in = {.arena = arena,
+                  .target = target,
+                  .graph = lowering.graph,
+                  .in_memory = network->in_memory,
+                  .alignment = alignment,
+                  .source = fw_text_new(arena),
+                  .kernel = {.name = "fw_network",
+                             .block_rows = 1,
+                             .splits = 1,
+                             .launch_count = 1,
+                             .last_launch_splits = 1}};
+    fw_network_tiling tiling = rules_for(target)->tile(target, in.graph, lowering.batches, parts,
+                                                       count, &in.source, &in.kernel);
+    fw_append(&in.source, "#define FW_KERNEL %s\n", in.kernel.name);
+    int64_t record_bytes = FW_WORD_BYTES;
+    if (tiling.is_crowded && tiling.cluster == 1 && count > 1 && sums_samples(parts)) {
+        in.tile_sums = parts[1].stages.items;
+        record_bytes += FW_STATE_BYTES *
+                        (int64_t)fw_find_usage(arena, in.tile_sums->program, false).reducers.count;
+    }
+    fw_define(&in.source, "RECORD_BYTES", record_bytes);
+    int64_t chip_bytes = 0, stages = 0;
+    for (int i = 0; i < count; i++) {
+        chip_bytes = fw_max(chip_bytes, parts[i].sample_bytes * tiling.samples[i]);
+        stages += parts[i].stages.count;
+    }
+    fw_define(&in.source, "STAGES", stages);
+    fw_define(&in.source, "CHIP_BYTES", chip_bytes);
+    emit_preamble(&in, parts, count);
+    fw_include(&in.source, "layer", target->is_gpu);
+    fw_text lists[] = {fw_text_new(arena), fw_text_new(arena)};
+    for (int i = 0; i < count; i++) {
+        const fw_part *part = parts[i].part;
+        emit_part(&in,
+                  &(setting){&parts[i], tiling.samples[i], part->closes ? 1 : tiling.cluster,
+                             tiling.early_weights},
+                  i);
+        fw_append(&lists[part->closes], " X(part%d, %s, %" PRId64 ")", i,
+                  fw_emit_size(arena, part->samples, "fw_i64"), tiling.samples[i]);
+    }
+    fw_append(&in.source, "#define FW_PARTS(X)%s\n#define FW_CLOSING_PARTS(X)%s\n", lists[0].bytes,
+              lists[1].bytes);
+    fw_define(&in.source, "CLOSES", lists[1].length > 0);
+    fw_include(&in.source, "network", target->is_gpu);
+
+    in.kernel.source = in.source.bytes;
+    in.kernel.rows = rows_for_tiles(parts, count, tiling.samples);
+    in.kernel.gap = tiling.cluster;
+    in.kernel.groups = FW_MOST_TILE_SAMPLES / tiling.cluster;
+    if (target->is_gpu)
+        in.kernel.shared_bytes = (int)chip_bytes;
+    /* Each block's record says that it is done, and may hold its tile's sums. */
+    if (target->is_gpu && lists[1].length)
+        in.kernel.partial_bytes =
+            (fw_size){record_bytes * (in.kernel.rows.fixed / in.kernel.groups + tiling.cluster),
+                      fw_ceil_divide(record_bytes * in.kernel.rows.per_batch, in.kernel.groups)};
+    return in.kernel;
+}

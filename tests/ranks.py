@@ -1,0 +1,37 @@
+"""One rank of test_training.py's distributed run. It saves its weights, and one process's."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+import fusewright
+from networks import Classifier
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+distributed.init_process_group("gloo")
+rank = distributed.get_rank()
+torch.manual_seed(0)
+model = Classifier()
+alone = copy.deepcopy(model).double()
+parallel = DistributedDataParallel(fusewright.fuse(model, strict=True))
+optimizer, alones = (torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (parallel, alone))
+step = fusewright.train_step(parallel, optimizer)
+for turn in range(4):
+    x, labels = torch.randn(2, 8, 35), torch.randint(10, (2, 8))
+    if turn % 2:
+        step(x[rank], labels[rank])
+    else:
+        parallel(x[rank], labels[rank])[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    alone(x.flatten(0, 1).double(), labels.flatten())[0].backward()
+    alones.step()
+    alones.zero_grad()
+weights = {"trained": model.state_dict(), "alone": alone.state_dict()}
+torch.save(weights, Path(sys.argv[1], f"{rank}.pt"))
+distributed.destroy_process_group()
