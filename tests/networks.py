@@ -1,4 +1,4 @@
-"""Small networks for the tests of forward passes, gradients and training. Each returns a loss first."""
+"""Small networks for tests of forward passes, gradients and training. Each returns a loss first."""
 
 import random
 

@@ -103,7 +103,7 @@ def test_work_across_samples_goes_through_memory(device):
 
 
 LAYOUTS = {
-    "rows": lambda k, n: torch.randn(k, n),
+    "rows": torch.randn,
     "columns": lambda k, n: torch.randn(n, k).T,
     "misaligned": lambda k, n: torch.randn(n * k + 1)[1:].view(n, k).T,
     "gaps": lambda k, n: torch.randn(2 * k, 3 * n)[::2, ::3],

@@ -22,11 +22,11 @@ typedef fw_u64 fw_unsigned_index;
 #include "place.h"
 
 /* As in PyTorch, these two are errors. src/runtime/run.c reports them. */
-enum { FW_DIVIDED_BY_ZERO = 1, FW_OUT_OF_RANGE };
+enum { FW_DIVIDED_BY_ZERO = 1, FW_INDEXED_OUTSIDE };
 #define FW_FAULT(kind) __atomic_store_n(a->fault, kind, __ATOMIC_RELAXED)
 #define FW_DIVISOR(divisor) ((divisor) ? (divisor) : (FW_FAULT(FW_DIVIDED_BY_ZERO), 1))
 #define FW_CHECKED(index, extent) \
-    ((fw_u64)(index) < (fw_u64)(extent) ? (index) : (FW_FAULT(FW_OUT_OF_RANGE), 0))
+    ((fw_u64)(index) < (fw_u64)(extent) ? (index) : (FW_FAULT(FW_INDEXED_OUTSIDE), 0))
 
 FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) {
     return fw_float_of((fw_u32)stored << 16);

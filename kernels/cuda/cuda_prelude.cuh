@@ -57,6 +57,7 @@ FW_INLINE fw_index FW_DESCENDING(fw_index index) {
 #define FW_DIVISOR(divisor) (divisor)
 
 /* And an index out of range fails an assertion on the device. */
+/* NOLINTNEXTLINE(*-reserved-identifier,cert-dcl*): the name is CUDA's own. */
 extern "C" __device__ void __assertfail(const char *message, const char *file, unsigned line,
                                         const char *function, size_t character_bytes);
 FW_INLINE fw_i64 fw_checked(fw_i64 index, fw_i64 extent) {

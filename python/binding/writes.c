@@ -38,7 +38,11 @@ int fwpy_writes_are_apart(PyObject *call, PyObject *tensors) {
     if (!PyTuple_Size(written))
         return 1;
     span *spans = PyMem_Calloc((size_t)count, sizeof *spans);
-    bool measured = spans || PyErr_NoMemory();
+    if (!spans) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    bool measured = true;
     for (Py_ssize_t i = 0; i < count && measured; i++) {
         PyObject *tensor = input_of(call, tensors, i);
         measured = tensor && fwpy_span_of(tensor, &spans[i].start, &spans[i].end);

@@ -79,6 +79,6 @@ class FusedCall(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise FusionError(
-                "a fused call has no second derivative: for create_graph=True, call the model itself"
+                "a fused call has no second derivative: for create_graph=True, call the model"
             )
         return None, *ctx.backwards.run(ctx.saved_tensors, gradients)

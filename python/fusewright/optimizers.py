@@ -26,14 +26,14 @@ class Rule:
         self.group = group
         self._get, self._values = operator.itemgetter(*self.settings), ()
         self._numbers = torch.zeros(_MOST_NUMBERS, dtype=torch.float64, device="cpu")
-        self._room = memoryview(self._numbers.numpy())
+        self._room: Any = self._numbers.numpy().data
         # All that the ops of an update depend on.
         self.form: tuple[Any, ...] = ()
         self.refresh()
 
     @classmethod
     def takes(cls, group: dict[str, Any]) -> bool:
-        values = [group.get(name) for name in cls.settings[1:]]
+        values: list[Any] = [group.get(name) for name in cls.settings[1:]]
         values += values.pop(0) if isinstance(values[0], tuple | list) else []
         return not group.get("differentiable") and all(isinstance(v, int | float) for v in values)
 

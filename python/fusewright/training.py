@@ -172,7 +172,7 @@ class _Arrangement:
                     optimizer.state[item.parameter].update(self.unborn.pop(item.parameter))
             steps = [item.state["step"] for item in items if "step" in item.state]
             self.counters[updated] = (
-                [memoryview(step.view(1).numpy()) for step in steps if step.is_cpu],
+                [step.view(1).numpy().data for step in steps if step.is_cpu],
                 [step for step in steps if not step.is_cpu],
             )
         on_host, on_device = self.counters[updated]

@@ -28,7 +28,7 @@ static inline bool fw_is_empty(const fw_partitioner *in, int node) {
 /* Lowers one node alone, with its reductions as loads. The result lasts until the next probe. */
 fw_program *fw_probe(fw_partitioner *in, int node);
 /* Has some step store the node, and earlier ones all that it loads. */
-void fw_place(fw_partitioner *in, int node);
+void fw_place(fw_partitioner *in, int root);
 /* Places all that a region would load, and returns its program as the next step. */
 const fw_program *fw_place_operands(fw_partitioner *in, const fw_region *region);
 void fw_place_region(fw_partitioner *in, fw_region region);

@@ -10,7 +10,7 @@
 enum { WORK_FOR_A_THREAD = 150000 };
 
 /* As in kernels/cpu/cpu_prelude.h. */
-enum { DIVIDED_BY_ZERO = 1, OUT_OF_RANGE };
+enum { DIVIDED_BY_ZERO = 1, INDEXED_OUTSIDE };
 
 /* As FW_LAUNCH_ARGUMENTS in kernels/common/place.h, then the buffers, then the streams. */
 typedef struct arguments {
@@ -50,7 +50,7 @@ static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, ar
     memcpy(&function, &step->function, sizeof function);
     function(packed);
     packed->fault = NULL;
-    if (fault == OUT_OF_RANGE)
+    if (fault == INDEXED_OUTSIDE)
         return fw_fail(FW_OUT_OF_RANGE, "an index or a class is out of range in %s", kernel->name);
     return fault == DIVIDED_BY_ZERO
                ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s",
@@ -72,7 +72,7 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
             *word = in_workspace(host, buffer->offset);
         else if (!host->address(host, step->buffers.items[i], word))
             return host_failed();
-        if (buffer->bytes_by_value)
+        if (buffer->bytes_by_value && *word)
             memcpy(word, *word, (size_t)buffer->bytes_by_value);
         word += fw_argument_words(buffer->bytes_by_value);
     }

@@ -161,13 +161,13 @@ static void emit_preamble(builder *in, const fw_laid_part *parts, int count) {
     /* It stands for the layers, whose operands are all that it has. */
     fw_program *layers = FW_NEW(in->arena, fw_program, 1);
     layers->graph = in->graph;
-    FW_PUSH(in->arena, programs, layers);
+    FW_PUSH(in->arena, programs, layers); /* NOLINT(*-sizeof-expression): items are pointers */
     int64_t reach = 0;
     for (const fw_laid_part *part = parts; part < parts + count; part++)
         for (int i = 0; i < part->stages.count; i++) {
             const fw_laid_stage *stage = &part->stages.items[i];
             if (stage->program) {
-                FW_PUSH(in->arena, programs, stage->program);
+                FW_PUSH(in->arena, programs, stage->program); /* NOLINT(*-sizeof-expression) */
                 reach = fw_max(reach, fw_indexes_reach(&stage->program->indexes));
                 for (int n = 0; n < stage->program->computed.count; n++)
                     FW_PUSH(in->arena, in->kernel.computed, stage->program->computed.items[n]);

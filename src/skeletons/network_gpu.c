@@ -182,7 +182,7 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
         }
         /* Clusters that take over half of the GPU are slower than their work explains. */
         longest += cluster > 1 && 2 * all_blocks > target->multiprocessors ? crowding * stages : 0;
-        if (fmax(longest, busy) < least) {
+        if (!best.samples || fmax(longest, busy) < least) {
             least = fmax(longest, busy);
             best = next;
             best_blocks = all_blocks;

@@ -113,7 +113,7 @@ class Recorder:
         return fake.requires_grad_() if leaf.requires_grad and not fake.requires_grad else fake
 
     def _leaves_of(self, edges: Sequence[GradientEdge]) -> list[torch.Tensor]:
-        found, seen, pending = [], set(), [edge.node for edge in edges]
+        found, seen, pending = [], set(), list[Any](edge.node for edge in edges)
         while pending:
             node = pending.pop()
             if node is None or node in seen:
@@ -124,7 +124,8 @@ class Recorder:
             found += [node.variable] if hasattr(node, "variable") else []
         if not all(map(self._memory.is_input, found)):
             raise UncapturableError(
-                "a gradient is due to a tensor that the model makes, or gives to an autograd.Function"
+                "a gradient is due to a tensor that the model makes, "
+                "or gives to an autograd.Function"
             )
         return found
 
@@ -148,7 +149,7 @@ class Recorder:
 
     def finish(self, returned: Any, template: Any) -> tuple[Any, Recorded | None]:
         """The plan's flat results, and how to make a differentiable call of them."""
-        memory, outputs, results = self._memory, [], list[Any]()
+        memory, outputs, results = self._memory, list[Any](), list[Any]()
         picks: dict[int, Picked] = {}
         for leaf, viewed in zip(leaves(returned), leaves(template), strict=True):
             if not isinstance(leaf, torch.Tensor) or id(leaf) in picks:

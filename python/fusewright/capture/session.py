@@ -200,7 +200,7 @@ def _attempt(
 
 
 def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
-    """Captures with a run-time batch size if the model allows one and needs no gradients, else with a constant."""
+    """The batch size is a run-time value if the model allows that and needs no gradients."""
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
     if symbolic and request.role == "call" and any(map(request.is_batched, request.tensors)):
