@@ -30,7 +30,7 @@ add_custom_command(
 find_package(Threads REQUIRED)
 file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(fusewright STATIC ${library_sources} ${PROJECT_BINARY_DIR}/embedded.c)
-target_include_directories(fusewright PUBLIC include src)
+target_include_directories(fusewright PUBLIC include src kernels)
 target_compile_definitions(fusewright PUBLIC _GNU_SOURCE=1)
 target_link_libraries(fusewright PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 

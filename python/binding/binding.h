@@ -45,6 +45,8 @@ PyObject *fwpy_check_guards(PyObject *module, PyObject *checklist);
 
 const fw_plan *fwpy_plan_of(PyObject *capsule);
 PyObject *fwpy_raise(fw_status status);
+/* Reads None, or (architecture, multiprocessors, threads of each) with architecture 0 for a CPU. */
+bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **inspected);
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments);
 PyObject *fwpy_serves(PyObject *module, PyObject *arguments);
 PyObject *fwpy_locate(PyObject *module, PyObject *name);
@@ -80,6 +82,11 @@ int fwpy_writes_are_apart(PyObject *call, PyObject *tensors);
 PyObject *fwpy_admits(PyObject *module, PyObject *arguments);
 /* Tells autograd. */
 bool fwpy_note_writes(PyObject *call, PyObject *tensors);
+
+/* samplers.c */
+
+PyObject *fwpy_make_sampler(PyObject *module, PyObject *arguments);
+PyObject *fwpy_advance(PyObject *module, PyObject *arguments);
 
 /* dispatcher.c */
 

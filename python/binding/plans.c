@@ -81,8 +81,17 @@ static PyObject *describe_buffers(const fw_plan *plan) {
     return list;
 }
 
-/* compile(text, gpu, batch, inspected, preference): `gpu` is a device number or -1, and `inspected`
- * is None or (architecture, multiprocessors, threads of each), with architecture 0 for the CPU. */
+bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **inspected) {
+    *inspected = given == Py_None ? NULL : target;
+    if (*inspected &&
+        !PyArg_ParseTuple(given, "iii", &target->architecture, &target->multiprocessors,
+                          &target->threads_per_multiprocessor))
+        return false;
+    target->is_gpu = *inspected && target->architecture;
+    return true;
+}
+
+/* compile(text, gpu, batch, inspected, preference): `gpu` is a device number or -1. */
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
@@ -94,15 +103,11 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     fw_plan_options options = {0};
     if (!PyArg_ParseTuple(arguments, "s#iLOi", &text, &length, &options.device, &batch, &inspected,
                           &preference) ||
-        (inspected != Py_None &&
-         !PyArg_ParseTuple(inspected, "iii", &target.architecture, &target.multiprocessors,
-                           &target.threads_per_multiprocessor)))
+        !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
-    target.is_gpu = target.architecture != 0;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
     options.batch = batch;
     options.preference = (fw_preference)preference;
-    options.inspected = inspected == Py_None ? NULL : &target;
 
     fw_graph *graph;
     fw_plan *plan = NULL;

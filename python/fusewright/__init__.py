@@ -1,11 +1,12 @@
 """Fusewright turns an unmodified PyTorch model into a few fused kernels.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface. Every other submodule is private.
 """
 
+from fusewright import mcmc
 from fusewright.errors import FallbackWarning, FusionError
 from fusewright.report import explain
 from fusewright.training import train_step
 from fusewright.wrappers import fuse
 
-__all__ = ["FallbackWarning", "FusionError", "explain", "fuse", "train_step"]
+__all__ = ["FallbackWarning", "FusionError", "explain", "fuse", "mcmc", "train_step"]

@@ -27,4 +27,23 @@ def compile(
 def serves(plan: object, batch: int, /) -> bool: ...
 def locate(name: str, /) -> str: ...
 def run(call: tuple[Any, ...], tensors: list[Tensor], /) -> Any: ...
+def make_sampler(
+    text: str | None,
+    gpu: int,
+    shape: tuple[int, bool, int, int, bool],
+    inspected: tuple[int, int, int] | None,
+    /,
+) -> tuple[Any, ...]: ...
+def advance(
+    sampler: object,
+    schedule: tuple[int, ...],
+    buffers: tuple[Tensor | None, ...],
+    data: tuple[Tensor, ...],
+    evaluate: Callable[[int, memoryview, memoryview], None] | None,
+    gpu: int,
+    threads: int,
+    step: int,
+    seconds: float,
+    /,
+) -> int: ...
 def admits(call: tuple[Any, ...], tensors: list[Tensor], /) -> bool: ...

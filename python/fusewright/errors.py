@@ -6,7 +6,11 @@ class FusionError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """A call ran whole in PyTorch."""
+    """A call ran whole in PyTorch, or a log density is evaluated there."""
+
+
+class ConvergenceWarning(UserWarning):
+    """The draws may not represent the density."""
 
 
 class UnsupportedError(Exception):

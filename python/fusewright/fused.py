@@ -49,11 +49,11 @@ _native.configure(
 )
 
 # Tracing uses process-wide parts of PyTorch.
-_compiling = threading.RLock()
+compiling = threading.RLock()
 os.register_at_fork(
-    before=_compiling.acquire,
-    after_in_parent=_compiling.release,
-    after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
+    before=compiling.acquire,
+    after_in_parent=compiling.release,
+    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
 )
 
 Item = TypeVar("Item")
@@ -107,7 +107,7 @@ def capture_and_plan(
     request: Request, plan: Callable[[Capture], Item]
 ) -> tuple[Capture, Item] | Refusal:
     """A graph that the library refuses is captured again, with a constant batch size."""
-    with _compiling:
+    with compiling:
         outcome = capture(request)
         while isinstance(outcome, Capture):
             try:
@@ -165,7 +165,7 @@ class Fuser:
         request = Request(self.target, args, kwargs or {}, self.rng, self.role)
         if any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack()):
             return self.target(*args, **request.kwargs)
-        with _compiling:
+        with compiling:
             found = obstacle(request) or self._find(request, key)
         if isinstance(found, Refusal):
             return self._fall_back(request, key, found)
@@ -173,7 +173,7 @@ class Fuser:
         if not _native.admits(call, tensors):
             reason = "a tensor that the model changes in place shares memory with another"
             return self._fall_back(request, key, Refusal(UncapturableError(reason)))
-        with _compiling:
+        with compiling:
             _remember(self._calls, key, call)
         if call.through:
             return call.through(tensors)
@@ -219,7 +219,7 @@ class Fuser:
         # If the call itself is wrong, PyTorch says so here, and nothing is remembered.
         result = self.target(*request.args, **request.kwargs)
         if refusal.guards is not None:
-            with _compiling:
+            with compiling:
                 _remember(self._calls, key, Call(_native.checklist(refusal.guards)))
         if not self._has_warned:
             self._has_warned = True

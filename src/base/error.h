@@ -19,4 +19,10 @@ fw_status fw_try(void (*body)(void *), void *state);
 /* Leaves the innermost fw_try. The caller must hold nothing but arena memory. */
 _Noreturn void fw_throw(fw_status status, const char *format, ...) FW_PRINTF(2);
 
+/* Throws a status that is not FW_OK, with its message. */
+static inline void fw_must(fw_status status) {
+    if (status != FW_OK)
+        fw_throw(status, "%s", fw_last_error());
+}
+
 #endif

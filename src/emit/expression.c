@@ -72,14 +72,22 @@ static const char *laned_text(fw_arena *arena, const fw_program *program, const 
     return fw_format(arena, "%s + at.lane * %s", text, size_text(&out, stride.step));
 }
 
-const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
-                          int index) {
-    const fw_index *sum = fw_index_at(&program->indexes, index);
-    const char *text = laned_text(arena, program, lanes, index);
+static const char *mark_descent(fw_arena *arena, const fw_index *sum, const char *text) {
     for (int i = 0; i < sum->term_count; i++)
         if (sum->terms[i].scale.fixed < 0 || sum->terms[i].scale.per_batch < 0)
             return fw_format(arena, "FW_DESCENDING(%s)", text);
     return text;
+}
+
+const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
+                          int index) {
+    return mark_descent(arena, fw_index_at(&program->indexes, index),
+                        laned_text(arena, program, lanes, index));
+}
+
+const char *fw_emit_plain_index(fw_arena *arena, const fw_indexes *indexes, int index) {
+    return mark_descent(arena, fw_index_at(indexes, index),
+                        sum_text(&(index_printer){arena, indexes, 0}, index));
 }
 
 const char *fw_emit_constant(fw_arena *arena, const fw_value *constant) {
@@ -110,9 +118,8 @@ static const char *cast_text(fw_arena *arena, fw_dtype from, fw_dtype to, const 
     return fw_format(arena, "(fw_%s)%s", name, operand);
 }
 
-const char *fw_emit_apply(fw_arena *arena, const fw_program *program, const fw_value *value,
+const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype,
                           const char *const *operands) {
-    fw_dtype dtype = fw_value_at(program, value->operands[value->operand_count - 1])->dtype;
     if (value->op == FW_CAST)
         return cast_text(arena, dtype, value->dtype, operands[0]);
     const char *const forms[] = {[FW_NO_SHORTCUT] = fw_op_form(value->op, dtype),

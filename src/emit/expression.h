@@ -21,9 +21,11 @@ bool fw_lane_stride(const fw_program *program, const fw_lanes *lanes, int index,
 const char *fw_emit_size(fw_arena *arena, fw_size size, const char *type);
 const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
                           int index);
+/* With no lanes. */
+const char *fw_emit_plain_index(fw_arena *arena, const fw_indexes *indexes, int index);
 const char *fw_emit_constant(fw_arena *arena, const fw_value *constant);
-/* A pointwise op of the given operands, each a name or in parentheses. */
-const char *fw_emit_apply(fw_arena *arena, const fw_program *program, const fw_value *value,
+/* A pointwise op of the given operands, each a name or in parentheses. The last is of `dtype`. */
+const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype,
                           const char *const *operands);
 
 #endif

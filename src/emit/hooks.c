@@ -269,7 +269,9 @@ static const char *value_text(const emitter *in, int number, int phase) {
         const char *operands[3];
         for (int i = 0; i < value->operand_count; i++)
             operands[i] = name_of(in, value->operands[i], phase, value->per_element);
-        return fw_emit_apply(in->arena, in->program, value, operands);
+        return fw_emit_apply(
+            in->arena, value,
+            fw_value_at(in->program, value->operands[value->operand_count - 1])->dtype, operands);
     }
     }
 }

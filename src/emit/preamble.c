@@ -31,21 +31,18 @@ void fw_include(fw_text *source, const char *name, bool on_gpu) {
               on_gpu ? "cuh" : "h");
 }
 
-static void emit_types(fw_text *out, const fw_program *const *programs, int count) {
-    bool dtypes[FW_DTYPE_COUNT] = {false}, calls[FW_OP_COUNT][FW_DTYPE_COUNT] = {{false}};
-    for (int p = 0; p < count; p++)
-        for (int i = 0; i < programs[p]->values.count; i++) {
-            const fw_value *value = fw_value_at(programs[p], i);
-            dtypes[fw_dtypes[value->dtype].held_as] = true;
-            calls[value->op][value->dtype] = true;
-        }
+void fw_emit_prelude(fw_text *out, const fw_needs *needs, bool on_gpu, int64_t reach) {
+    if (on_gpu)
+        fw_define(out, "WIDE_INDEX", reach > narrow_reach);
+    fw_include(out, "prelude", on_gpu);
+    const bool(*calls)[FW_DTYPE_COUNT] = needs->calls;
     for (int op = 0; op < FW_OP_COUNT; op++)
         for (int dtype = FW_F32; dtype <= FW_F64; dtype++)
             if (calls[op][dtype] && fw_ops[op].class == FW_CLASS_LIBRARY)
                 fw_append(out, "FW_USE_MATH_%d(%s%s, %s)\n", fw_ops[op].arity, fw_ops[op].name,
                           dtype == FW_F32 ? "f" : "", fw_dtypes[dtype].name);
     for (int dtype = 0; dtype < FW_DTYPE_COUNT; dtype++) {
-        if (!dtypes[dtype])
+        if (!needs->dtypes[dtype])
             continue;
         fw_append(out, "#define FW_T %s\n#include \"%s.h\"\n#undef FW_T\n", fw_dtypes[dtype].name,
                   fw_dtypes[dtype].floating ? "floating" : "integer");
@@ -86,10 +83,11 @@ static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_operand
 
 fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
                              bool on_gpu, int64_t reach) {
-    if (on_gpu)
-        fw_define(source, "WIDE_INDEX", reach > narrow_reach);
-    fw_include(source, "prelude", on_gpu);
-    emit_types(source, programs, count);
+    fw_needs needs = {0};
+    for (int p = 0; p < count; p++)
+        for (int i = 0; i < programs[p]->values.count; i++)
+            fw_need(&needs, fw_value_at(programs[p], i)->op, fw_value_at(programs[p], i)->dtype);
+    fw_emit_prelude(source, &needs, on_gpu, reach);
     fw_operands operands = {{0}, {0}};
     for (int i = 0; i < count; i++)
         add_operands(source->arena, &operands, programs[i]);

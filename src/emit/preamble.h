@@ -16,6 +16,18 @@ static inline int fw_argument_words(int bytes_by_value) {
     return bytes_by_value ? (bytes_by_value + FW_WORD_BYTES - 1) / FW_WORD_BYTES : 1;
 }
 
+/* The dtypes and the ops that a kernel uses. */
+typedef struct fw_needs {
+    bool dtypes[FW_DTYPE_COUNT], calls[FW_OP_COUNT][FW_DTYPE_COUNT];
+} fw_needs;
+
+static inline void fw_need(fw_needs *needs, fw_op op, fw_dtype dtype) {
+    needs->dtypes[fw_dtypes[dtype].held_as] = needs->calls[op][dtype] = true;
+}
+
+/* The preamble without the arguments. */
+void fw_emit_prelude(fw_text *out, const fw_needs *needs, bool on_gpu, int64_t reach);
+
 /* For a kernel that runs all of `programs`, and whose indexes stay below `reach`. */
 fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
                              bool on_gpu, int64_t reach);

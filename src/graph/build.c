@@ -54,6 +54,19 @@ int fw_add_constant(fw_graph *graph, const fw_node *model, double value) {
     return fw_graph_add(graph, constant);
 }
 
+int fw_add_pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, const int *operands) {
+    const fw_node *model = fw_node_at(graph, operands[0]);
+    for (int i = 1; i < fw_ops[op].arity; i++)
+        if (fw_node_at(graph, operands[i])->shape.rank > model->shape.rank)
+            model = fw_node_at(graph, operands[i]);
+    return fw_graph_add(graph, (fw_node){.op = op,
+                                         .dtype = dtype,
+                                         .shape = model->shape,
+                                         .operand_count = fw_ops[op].arity,
+                                         .origin = model->origin,
+                                         .operands = operands});
+}
+
 int fw_add_view(fw_graph *graph, int operand, const fw_shape *shape, const fw_size *strides,
                 fw_size offset) {
     fw_node view = {.op = FW_VIEW,

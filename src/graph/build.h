@@ -21,6 +21,9 @@ int *fw_count_uses(fw_arena *arena, const fw_graph *graph);
 int fw_add_like(fw_graph *graph, const fw_node *model, fw_op op, int a, int b);
 int fw_add_constant(fw_graph *graph, const fw_node *model, double value);
 
+/* This takes the shape and the origin of the first operand of the highest rank. */
+int fw_add_pointwise(fw_graph *graph, fw_op op, fw_dtype dtype, const int *operands);
+
 /* These keep the operand's dtype. NULL strides are all 0. */
 int fw_add_view(fw_graph *graph, int operand, const fw_shape *shape, const fw_size *strides,
                 fw_size offset);

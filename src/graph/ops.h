@@ -90,6 +90,16 @@ static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;
 }
 
+/* About how many simple instructions an op takes, for each element of its operand. */
+static inline int fw_op_cost(fw_op op) {
+    enum { CALL = 20, EXPONENTIAL = 8, DRAW = 25 };
+    if (fw_ops[op].class == FW_CLASS_LIBRARY || op == FW_LOG)
+        return CALL;
+    if (op == FW_EXP || op == FW_DIV || op == FW_LOGSUMEXP || op == FW_SUM_EXP)
+        return EXPONENTIAL;
+    return fw_is_draw(op) ? DRAW : fw_ops[op].class != FW_CLASS_LAYOUT;
+}
+
 /* The op's form for operands of `dtype`, or NULL if it has none. */
 static inline const char *fw_op_form(fw_op op, fw_dtype dtype) {
     return fw_dtypes[dtype].floating ? fw_ops[op].floating_form : fw_ops[op].integer_form;

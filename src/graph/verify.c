@@ -214,6 +214,14 @@ static void verify_gather(const fw_graph *graph, const fw_node *node) {
             "the positions are i64, of the result's shape");
 }
 
+static void verify_scatter_sum(const fw_graph *graph, const fw_node *node) {
+    const fw_node *terms = operand(graph, node, 0), *positions = operand(graph, node, 1);
+    require(terms->dtype == node->dtype && (node->dtype == FW_F32 || node->dtype == FW_F64), node,
+            "the terms and the result are f32, or f64");
+    require(positions->dtype == FW_I64 && fw_shape_equal(&positions->shape, &terms->shape), node,
+            "the positions are i64, of the terms' shape");
+}
+
 void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
@@ -252,6 +260,9 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         return;
     case FW_GATHER:
         verify_gather(graph, node);
+        return;
+    case FW_SCATTER_SUM:
+        verify_scatter_sum(graph, node);
         return;
     case FW_LAYER:
         require(fw_size_is(node->shape.extents[0], 1), node, "it is one matrix");

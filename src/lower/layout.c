@@ -52,12 +52,44 @@ static fw_node axes_view(const fw_graph *graph, const fw_node *reduction, bool r
     return view;
 }
 
+int fw_first_reduced_index(fw_indexes *indexes, const fw_graph *graph, const fw_node *reduction,
+                           int flat) {
+    fw_node kept = axes_view(graph, reduction, false);
+    return fw_view_index(indexes, &kept, flat);
+}
+
 int fw_reduced_index(fw_indexes *indexes, const fw_graph *graph, const fw_node *reduction,
                      int flat) {
-    fw_node kept = axes_view(graph, reduction, false), reduced = axes_view(graph, reduction, true);
-    int row_part = fw_view_index(indexes, &kept, flat);
+    fw_node reduced = axes_view(graph, reduction, true);
+    int row_part = fw_first_reduced_index(indexes, graph, reduction, flat);
     int column_part = fw_view_index(indexes, &reduced, fw_index_variable(indexes, FW_COLUMN));
     return fw_index_add(indexes, row_part, column_part, fw_fixed(1));
+}
+
+fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const fw_node *insert,
+                              int flat) {
+    const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
+    int coordinates[FW_MAX_RANK];
+    fw_size strides[FW_MAX_RANK];
+    fw_coordinates(indexes, &insert->shape, flat, coordinates);
+    fw_shape_strides(piece, strides);
+    for (int axis = 0; axis < piece->rank; axis++) {
+        int start = fw_index_constant(indexes, insert->attributes.starts[axis]);
+        coordinates[axis] = fw_index_add(indexes, coordinates[axis], start, fw_fixed(-1));
+        if (fw_index_outside(indexes, coordinates[axis], piece->extents[axis]))
+            return (fw_insertion){.misses = true};
+    }
+    fw_insertion found = {.index = fw_index_constant(indexes, fw_fixed(0))};
+    for (int axis = 0; axis < piece->rank; axis++) {
+        fw_size extent = piece->extents[axis];
+        if (!fw_index_within(indexes, coordinates[axis], extent)) {
+            found.doubts[found.doubt_count].coordinate = coordinates[axis];
+            found.doubts[found.doubt_count++].extent = extent;
+        }
+        int guarded = fw_index_guard(indexes, coordinates[axis], extent);
+        found.index = fw_index_add(indexes, found.index, guarded, strides[axis]);
+    }
+    return found;
 }
 
 static bool covers_operand(const fw_graph *graph, const fw_node *node) {

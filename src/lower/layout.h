@@ -11,6 +11,22 @@ int fw_view_index(fw_indexes *indexes, const fw_node *view, int flat);
 /* The element of its operand that a reduction reads for result `flat` at the current column. */
 int fw_reduced_index(fw_indexes *indexes, const fw_graph *graph, const fw_node *reduction,
                      int flat);
+/* The same at column 0. */
+int fw_first_reduced_index(fw_indexes *indexes, const fw_graph *graph, const fw_node *reduction,
+                           int flat);
+
+/* Where an element of an insert lies in its piece, if each doubtful coordinate is in range. */
+typedef struct fw_insertion {
+    bool misses; /* it never lies there */
+    int index, doubt_count;
+    struct {
+        int coordinate;
+        fw_size extent;
+    } doubts[FW_MAX_RANK];
+} fw_insertion;
+
+fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const fw_node *insert,
+                              int flat);
 
 /* Whether a node is a view that only changes the shape. */
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node);

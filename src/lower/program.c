@@ -131,30 +131,17 @@ static int lower_gather(lowerer *in, const fw_node *node, int flat) {
 }
 
 static int lower_insert(lowerer *in, const fw_node *node, int flat) {
-    fw_indexes *indexes = in->indexes;
-    const fw_shape *piece = &fw_node_at(in->graph, node->operands[1])->shape;
-    int coordinates[FW_MAX_RANK], inside = -1;
-    fw_size strides[FW_MAX_RANK];
-    fw_coordinates(indexes, &node->shape, flat, coordinates);
-    fw_shape_strides(piece, strides);
-    for (int axis = 0; axis < piece->rank; axis++) {
-        int start = fw_index_constant(indexes, node->attributes.starts[axis]);
-        coordinates[axis] = fw_index_add(indexes, coordinates[axis], start, fw_fixed(-1));
-        if (fw_index_outside(indexes, coordinates[axis], piece->extents[axis]))
-            return lower_node(in, node->operands[0], flat);
+    fw_insertion found = fw_find_in_piece(in->indexes, in->graph, node, flat);
+    if (found.misses)
+        return lower_node(in, node->operands[0], flat);
+    int inside = -1;
+    for (int i = 0; i < found.doubt_count; i++) {
+        fw_value test = {
+            .kind = FW_VALUE_INSIDE, .dtype = FW_BOOL, .extent = found.doubts[i].extent};
+        int here = add_indexed(in, test, found.doubts[i].coordinate);
+        inside = inside < 0 ? here : apply(in, FW_AND, FW_BOOL, inside, here, 0);
     }
-    int piece_flat = fw_index_constant(indexes, fw_fixed(0));
-    for (int axis = 0; axis < piece->rank; axis++) {
-        fw_size extent = piece->extents[axis];
-        if (!fw_index_within(indexes, coordinates[axis], extent)) {
-            fw_value test = {.kind = FW_VALUE_INSIDE, .dtype = FW_BOOL, .extent = extent};
-            int here = add_indexed(in, test, coordinates[axis]);
-            inside = inside < 0 ? here : apply(in, FW_AND, FW_BOOL, inside, here, 0);
-        }
-        int guarded = fw_index_guard(indexes, coordinates[axis], extent);
-        piece_flat = fw_index_add(indexes, piece_flat, guarded, strides[axis]);
-    }
-    int inserted = lower_node(in, node->operands[1], piece_flat);
+    int inserted = lower_node(in, node->operands[1], found.index);
     if (inside < 0)
         return inserted;
     int base = lower_node(in, node->operands[0], flat);
@@ -229,6 +216,8 @@ static int compute(lowerer *in, int number, int flat) {
         return lower_node(in, node->operands[0], flat);
     case FW_GATHER:
         return lower_gather(in, node, flat);
+    case FW_SCATTER_SUM:
+        fw_throw(FW_INVALID, "scatter_sum: only a log density may hold one");
     case FW_INSERT:
         return lower_insert(in, node, flat);
     default:

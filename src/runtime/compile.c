@@ -147,11 +147,6 @@ static void add_steps(compilation *in, const fw_schedule *schedule, const char *
     }
 }
 
-static void must(fw_status status) {
-    if (status != FW_OK)
-        fw_throw(status, "%s", fw_last_error());
-}
-
 /* Lists the distinct kernels that the process has not loaded yet. */
 static void list_builds(compilation *in) {
     fw_plan *plan = in->plan;
@@ -163,7 +158,7 @@ static void list_builds(compilation *in) {
         if (!step->kernel.source)
             continue;
         if (!*identity.text)
-            must(fw_identify(&plan->target, &identity));
+            fw_must(fw_identify(&plan->target, &identity));
         const char *key = fw_build_key(&in->arena, &identity, step->kernel.source);
         if (!in->options->inspected && (step->function = fw_find_loaded(plan->context, key)))
             continue;
@@ -176,22 +171,10 @@ static void list_builds(compilation *in) {
     }
 }
 
-static fw_status load_step(const fw_plan *plan, const fw_build *build, fw_plan_step *step) {
-    if ((step->function = fw_find_loaded(plan->context, build->key)))
-        return FW_OK;
-    bool entered = false;
-    fw_status status = plan->context ? fw_cuda_enter(plan->context, &entered) : FW_OK;
-    if (status == FW_OK)
-        status = fw_load(plan->context, build, &step->kernel, &step->function);
-    if (entered)
-        fw_cuda_leave();
-    return status;
-}
-
 static void build_kernels(compilation *in) {
     fw_plan *plan = in->plan;
     list_builds(in);
-    must(fw_build_all(&plan->target, in->builds.items, in->builds.count));
+    fw_must(fw_build_all(&plan->target, in->builds.items, in->builds.count));
     for (int i = 0; i < in->builds.count; i++)
         plan->compiled_count += in->builds.items[i].compiled;
     for (int i = 0; i < in->build_of.count; i++) {
@@ -201,7 +184,8 @@ static void build_kernels(compilation *in) {
         if (in->options->inspected)
             plan->steps.items[i].notes = keep_text(plan, build->binary.notes.data);
         else
-            must(load_step(plan, build, &plan->steps.items[i]));
+            fw_must(fw_load(plan->context, build, &plan->steps.items[i].kernel,
+                            &plan->steps.items[i].function));
     }
 }
 
@@ -213,7 +197,7 @@ static void compile(void *state) {
     if (options->inspected)
         plan->target = *options->inspected;
     else if (options->device_type == FW_DEVICE_CUDA)
-        must(fw_cuda_open(options->device, &plan->target, &plan->context));
+        fw_must(fw_cuda_open(options->device, &plan->target, &plan->context));
     else if (options->device_type != FW_DEVICE_CPU)
         fw_throw(FW_INVALID, "device type %d is neither CPU nor CUDA", options->device_type);
     plan->batches = batches_around(in->graph, options->batch);

@@ -27,6 +27,9 @@ static struct {
                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                   void *stream, void **parameters, void **extra);
     int (*is_capturing)(void *stream, int *status);
+    int (*upload)(void *device, const void *host, size_t bytes, void *stream);
+    int (*download)(void *host, const void *device, size_t bytes, void *stream);
+    int (*synchronize)(void *stream);
     int (*describe)(int result, const char **text);
 } driver;
 
@@ -54,6 +57,9 @@ static bool open_driver(void) {
                                  {"cuFuncSetAttribute", &driver.set_attribute},
                                  {"cuLaunchKernel", &driver.launch},
                                  {"cuStreamIsCapturing", &driver.is_capturing},
+                                 {"cuMemcpyHtoDAsync_v2", &driver.upload},
+                                 {"cuMemcpyDtoHAsync_v2", &driver.download},
+                                 {"cuStreamSynchronize", &driver.synchronize},
                                  {"cuGetErrorString", &driver.describe}};
     pthread_mutex_lock(&lock);
     if (!opened)
@@ -120,4 +126,13 @@ fw_status fw_cuda_launch(void *function, const fw_kernel *kernel, int64_t blocks
 bool fw_cuda_is_capturing(void *stream) {
     int status = 0;
     return driver.is_capturing(stream, &status) == 0 && status != 0;
+}
+
+fw_status fw_cuda_upload(void *device, const void *host, size_t bytes, void *stream) {
+    return check(driver.upload(device, host, bytes, stream), "copy to the GPU");
+}
+
+fw_status fw_cuda_download(void *host, const void *device, size_t bytes, void *stream) {
+    int result = bytes ? driver.download(host, device, bytes, stream) : 0;
+    return check(result ? result : driver.synchronize(stream), "run a kernel");
 }

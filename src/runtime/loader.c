@@ -59,12 +59,25 @@ static fw_status load_for_cpu(const fw_bytes *code, const char *name, void **fun
     return status;
 }
 
+static fw_status load_for_gpu(void *context, const fw_bytes *code, const fw_kernel *kernel,
+                              void **function) {
+    bool entered = false;
+    fw_status status = fw_cuda_enter(context, &entered);
+    if (status == FW_OK)
+        status = fw_cuda_load(code->data, kernel, function);
+    if (entered)
+        fw_cuda_leave();
+    return status;
+}
+
 fw_status fw_load(void *context, const fw_build *build, const fw_kernel *kernel, void **function) {
+    if ((*function = fw_find_loaded(context, build->key)))
+        return FW_OK;
     size_t key_bytes = strlen(build->key) + 1;
     loaded *entry = malloc(sizeof *entry + key_bytes);
     if (!entry)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory while loading a kernel");
-    fw_status status = context ? fw_cuda_load(build->binary.code.data, kernel, function)
+    fw_status status = context ? load_for_gpu(context, &build->binary.code, kernel, function)
                                : load_for_cpu(&build->binary.code, kernel->name, function);
     if (status != FW_OK) {
         free(entry);

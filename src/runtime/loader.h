@@ -6,7 +6,7 @@
 
 #include "jit/jit.h"
 
-/* `context` is a CUDA context, which must be current to load, or NULL for the CPU. */
+/* `context` is a CUDA context, or NULL for the CPU. */
 void *fw_find_loaded(void *context, const char *key);
 fw_status fw_load(void *context, const fw_build *build, const fw_kernel *kernel, void **function);
 

@@ -80,6 +80,9 @@ typedef struct fw_host {
     fw_stream *streams; /* room for one for each of the plan's draws */
 } fw_host;
 
+/* How many of the offered threads should share so many simple ops. */
+int fw_cpu_threads(double ops, int offered);
+
 fw_status fw_plan_execute(const fw_plan *plan, fw_host *host);
 
 #endif

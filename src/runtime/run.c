@@ -31,6 +31,11 @@ __attribute__((constructor)) static void watch_for_forks(void) {
     pthread_atfork(NULL, NULL, note_fork);
 }
 
+/* All or one: OpenMP ends the threads that a smaller team leaves idle. */
+int fw_cpu_threads(double ops, int offered) {
+    return in_forked_child || ops < 2 * WORK_FOR_A_THREAD ? 1 : offered;
+}
+
 static char *in_workspace(const fw_host *host, fw_size offset) {
     return host->workspace ? (char *)host->workspace + fw_size_at(offset, host->batch) : NULL;
 }
@@ -42,9 +47,7 @@ static fw_status host_failed(void) {
 static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
     const fw_kernel *kernel = &step->kernel;
     int64_t elements = fw_size_at(kernel->elements, host->batch), fault = 0;
-    int64_t wanted = elements / fw_max(WORK_FOR_A_THREAD / kernel->cost, 1);
-    /* All or one: OpenMP ends the threads that a smaller team leaves idle. */
-    packed->threads = in_forked_child || wanted < 2 ? 1 : host->threads;
+    packed->threads = fw_cpu_threads((double)elements * (double)kernel->cost, host->threads);
     packed->fault = &fault;
     void (*function)(const arguments *);
     memcpy(&function, &step->function, sizeof function);

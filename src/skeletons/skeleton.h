@@ -50,16 +50,6 @@ static inline int64_t fw_launches(const fw_kernel *kernel, int64_t batch) {
                     : 1);
 }
 
-/* About how many simple instructions an op takes, for each element of its operand. */
-static inline int fw_op_cost(fw_op op) {
-    enum { CALL = 20, EXPONENTIAL = 8, DRAW = 25 };
-    if (fw_ops[op].class == FW_CLASS_LIBRARY || op == FW_LOG)
-        return CALL;
-    if (op == FW_EXP || op == FW_DIV || op == FW_LOGSUMEXP || op == FW_SUM_EXP)
-        return EXPONENTIAL;
-    return fw_is_draw(op) ? DRAW : fw_ops[op].class != FW_CLASS_LAYOUT;
-}
-
 /* Whether a program is small enough for one map-and-reduce kernel. */
 bool fw_map_reduce_accepts(const fw_program *program);
 

@@ -34,8 +34,8 @@ _CHATTY_MODULES = (
 )
 
 
-# A "step" differentiates by itself. Only a "call" may have a run-time batch size.
-Role = Literal["call", "backward", "step"]
+# A "step" and a "density" differentiate by themselves. Only a "call" may have a run-time batch size.
+Role = Literal["call", "backward", "step", "density"]
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,8 @@ def _trace(
 ) -> Capture:
     memory = Memory(device, watcher, len(request.tensors))
     gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
-    tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu))
+    rules = ops.FOR_DENSITIES if request.role == "density" else ops.FOR_PLANS
+    tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu), rules)
     settings, recorder, recorded = _settings(device), Recorder(memory) if records else None, None
     if recorder:
         monitor.stand_in = recorder.stand_in
@@ -207,4 +208,4 @@ def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
         outcome = _attempt(request, device, symbolic=True, records=False)
         if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
             return outcome
-    return _attempt(request, device, symbolic=False, records=request.role == "step")
+    return _attempt(request, device, symbolic=False, records=request.role in ("step", "density"))

@@ -62,11 +62,13 @@ def _changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Te
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, memory: Memory, monitor: EffectMonitor, draws: ops.Draws) -> None:
+    def __init__(
+        self, memory: Memory, monitor: EffectMonitor, draws: ops.Draws, rules: ops.Rules
+    ) -> None:
         super().__init__()
         self.externals: list[External] = []
         self.op_names: list[str] = []
-        self._memory, self._monitor, self._draws = memory, monitor, draws
+        self._memory, self._monitor, self._draws, self._rules = memory, monitor, draws, rules
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
@@ -81,7 +83,7 @@ class Tracer(TorchDispatchMode):
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if formula := ops.formula_for(func):
+        if formula := self._rules.formula_for(func):
             with self:
                 if (decomposed := formula(*args, **kwargs)) is not None:
                     return decomposed
@@ -143,7 +145,7 @@ class Tracer(TorchDispatchMode):
             return memory.array(outputs[0])
 
         try:
-            translate = ops.find(func)
+            translate = self._rules.find(func)
             if self._monitor.stand_in and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)

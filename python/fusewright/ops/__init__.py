@@ -4,6 +4,7 @@ from fusewright.ops import (
     activations,
     arithmetic,
     arrangement,
+    densities,
     indexing,
     losses,
     norms,
@@ -15,17 +16,21 @@ from fusewright.ops import (
 from fusewright.ops.draws import Draws
 from fusewright.ops.frame import Frame
 from fusewright.ops.gradients import formula_for
-from fusewright.ops.registry import Call, find
+from fusewright.ops.registry import Call, Rules, find
+
+FOR_PLANS = Rules(formula_for, find)
+FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
 __all__ = [
+    "FOR_DENSITIES",
+    "FOR_PLANS",
     "Call",
     "Draws",
     "Frame",
+    "Rules",
     "activations",
     "arithmetic",
     "arrangement",
-    "find",
-    "formula_for",
     "indexing",
     "losses",
     "norms",

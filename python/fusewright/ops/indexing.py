@@ -9,7 +9,7 @@ import torch
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of
 from fusewright.errors import UnsupportedError
-from fusewright.graph import Node
+from fusewright.graph import Graph, Node
 from fusewright.layouts import Layout, Size
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
@@ -23,19 +23,23 @@ def checked(index: Node, extent: Size) -> Node:
     return index.to(torch.int64).apply("checked", index.graph.size(extent, torch.int64))
 
 
+def position_in(graph: Graph, layout: Layout, axes: list[Node]) -> Node:
+    position = graph.size(layout.offset, torch.int64)
+    for along, stride in zip(axes, layout.strides, strict=True):
+        position = position + along * graph.size(stride, torch.int64)
+    return position
+
+
 def picked(frame: Frame, table: Array, axes: list[Node]) -> Node:
     """The table's elements at these coordinates, which are nodes in the frame."""
     if table.layout.elements == 0 or 0 in frame.shape:
         raise UnsupportedError("its table or its result is empty")
-    graph, (_, strides, offset) = table.node.graph, table.layout
-    position = graph.size(offset, torch.int64)
-    for along, stride in zip(axes, strides, strict=True):
-        position = position + along * graph.size(stride, torch.int64)
-    shape = frame.node_shape
-    return graph.add("gather", table.dtype, shape, [table.node, position.expand(shape)])
+    graph, shape = table.node.graph, frame.node_shape
+    position = position_in(graph, table.layout, axes).expand(shape)
+    return graph.add("gather", table.dtype, shape, [table.node, position])
 
 
-def _with_axes(array: Array, before: int, after: int) -> Array:
+def with_axes(array: Array, before: int, after: int) -> Array:
     shape, strides, offset = array.layout
     padded = (1,) * before + shape + (1,) * after, (0,) * before + strides + (0,) * after
     return Array(array.node, Layout(*padded, offset))
@@ -44,7 +48,7 @@ def _with_axes(array: Array, before: int, after: int) -> Array:
 @translates("embedding")
 def embedding(call: Call, weight: torch.Tensor, indices: torch.Tensor, *_: Any) -> Array:
     table, frame = call.memory.array(weight), call.frame
-    rows = frame.read(_with_axes(call.memory.array(indices), 0, 1))
+    rows = frame.read(with_axes(call.memory.array(indices), 0, 1))
     axes = [checked(rows, table.shape[0]), coordinate(call.graph, frame, -1)]
     return frame.array(picked(frame, table, axes))
 
@@ -66,7 +70,7 @@ def gather(call: Call, x: Any, axis: int, index: Any, sparse_grad: bool = False)
 @translates("index_select")
 def index_select(call: Call, x: torch.Tensor, axis: int, index: torch.Tensor) -> Array:
     before = axis % max(x.dim(), 1)
-    return _along(call, x, axis, _with_axes(call.memory.array(index), before, x.dim() - before - 1))
+    return _along(call, x, axis, with_axes(call.memory.array(index), before, x.dim() - before - 1))
 
 
 def _scatter(call: Call, x: Any, axis: int, index: Any, source: Any, *, adds: bool) -> Array:
@@ -96,7 +100,7 @@ def embedding_gradient(
     count = indices.dim()
     frame = Frame((rows, *layout_of(gradient).shape), (0, count + 1, *range(1, count + 1)))
     row = coordinate(call.graph, frame, 0)
-    index = frame.read(_with_axes(call.memory.array(indices), 0, 1)).to(torch.int64)
+    index = frame.read(with_axes(call.memory.array(indices), 0, 1)).to(torch.int64)
     hit = index.apply("eq", row) & row.apply("ne", padding)
     terms = hit.select(call.read(frame, gradient, call.dtype), 0).expand(frame.node_shape)
     return Array.of(terms.reduce("sum", range(2, count + 2)) if count else terms)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -149,11 +149,21 @@ def _translate(translation: Translation, call: Call, args: Any, kwargs: Any) -> 
     return [values] if isinstance(values, Array) else values
 
 
-def find(func: OpOverload) -> Callable[[Call, Any, Any], Sequence[Array]]:
+Translator = Callable[[Call, Any, Any], Sequence[Array]]
+
+
+class Rules(NamedTuple):
+    """An op is traced as other ops if it has a formula, and is translated otherwise."""
+
+    formula_for: Callable[[OpOverload], Callable[..., Any] | None]
+    find: Callable[[OpOverload], Translator]
+
+
+def find(func: OpOverload, table: Mapping[str, Translation] = _translations) -> Translator:
     name = func.overloadpacket.__name__
     name = name if name.endswith("__") else name.removesuffix("_")
-    if func.namespace == "aten" and name in _translations:
-        return functools.partial(_translate, _translations[name])
+    if func.namespace == "aten" and name in table:
+        return functools.partial(_translate, table[name])
     if name in _MATRIX_PRODUCTS:
         raise UnsupportedError("a matrix product stays with the vendor's library")
     raise UnsupportedError("no skeleton takes this op")

@@ -1,0 +1,18 @@
+/* What a log density's generated functions may count on, beyond the prelude.
+ *
+ * A thread runs a tile of chains: one on a GPU, and a vector's worth on a CPU. On a GPU a chain may
+ * have several lanes, which share its long sums and each repeat the rest. An array is near, and so
+ * a local variable, or far, in scratch memory where the threads of a block interleave. */
+#include "sampler_arguments.h"
+
+typedef fw_sampler_arguments fw_arguments;
+
+#define FW_NEAR(array, position) (array)[(position)*FW_TILE_CHAINS + c]
+#define FW_FAR(array, position) (array)[(fw_i64)(position)*FW_PITCH + c]
+#define FW_ROOM(type, offset) ((type *)(scratch + (fw_i64)(offset)*FW_PITCH) + FW_THREAD)
+#define FW_DATUM(type, number, position) \
+    fw_widen_##type(FW_READ((const fw_stored_##type *)a->data[number] + (position)))
+
+#define FW_EACH_ROW(count) for (at.row = 0; at.row < (count); at.row++)
+#define FW_EACH_COLUMN(count) for (at.column = 0; at.column < (count); at.column++)
+#define FW_SHARE_ROWS(count) for (at.row = FW_LANE; at.row < (count); at.row += FW_LANES)

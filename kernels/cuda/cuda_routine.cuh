@@ -1,0 +1,42 @@
+/* A GPU's part of routine.h. */
+#include "routine.h"
+
+#define FW_EACH_CHAIN for (int c = 0; c < 1; c++)
+#define FW_PITCH FW_BLOCK
+#define FW_THREAD threadIdx.x
+#define FW_LANE (threadIdx.x % FW_LANES)
+#define FW_READ __ldg
+#define FW_WARP_LANES (FW_LANES < WARP ? FW_LANES : WARP)
+#define FW_FROM_LANE(value, lane) \
+    (FW_LANES > 1 ? __shfl_sync(~0U, value, lane, FW_WARP_LANES) : (value))
+
+#if FW_IS_NEAR
+#define FW_UNROLL_DIMENSIONS FW_UNROLL
+#else
+#define FW_UNROLL_DIMENSIONS
+#endif
+
+/* A chain with more lanes than a warp has a block to itself. Every thread takes the same steps. */
+__shared__ double fw_warp_totals[FW_BLOCK / WARP];
+
+/* `merged` combines `own` and `other`. It commutes, so all the lanes end with the same bits. */
+#define FW_MERGE_LANES(count, type, place, merged)                                  \
+    FW_EACH_ROW(FW_LANES > 1 ? (count) : 0) FW_EACH_CHAIN {                         \
+        type own = place, *const totals = (type *)fw_warp_totals;                   \
+        FW_UNROLL for (int distance = 1; distance < FW_WARP_LANES; distance *= 2) { \
+            const type other = __shfl_xor_sync(~0U, own, distance);                 \
+            own = merged;                                                           \
+        }                                                                           \
+        if (FW_LANES > WARP) {                                                      \
+            if (threadIdx.x % WARP == 0)                                            \
+                totals[threadIdx.x / WARP] = own;                                   \
+            __syncthreads();                                                        \
+            own = totals[0];                                                        \
+            FW_UNROLL for (int warp = 1; warp < FW_LANES / WARP; warp++) {          \
+                const type other = totals[warp];                                    \
+                own = merged;                                                       \
+            }                                                                       \
+            __syncthreads();                                                        \
+        }                                                                           \
+        place = own;                                                                \
+    }

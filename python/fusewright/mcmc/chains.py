@@ -1,0 +1,186 @@
+"""Gives a run its buffers and drives it, with a progress bar and an ear for Ctrl-C."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright import _native
+from fusewright.capture.records import Fallback
+from fusewright.errors import FallbackWarning, FusionError
+from fusewright.mcmc import memory
+from fusewright.mcmc.density import LogProb, Stepwise
+from fusewright.mcmc.kernels import METHODS, Sampler, Shape, compiled_sampler, stepwise_sampler
+from fusewright.mcmc.state import DENSITY_NOW, TALLIES, State
+
+Tensor = torch.Tensor
+
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_A_BAR = 0.1, 1.0
+_FEWER_DRAWS = "take fewer chains or draws, raise thin, or pass moments_only=True"
+
+
+class Buffers(NamedTuple):
+    """In the order of binding/samplers.c."""
+
+    position: Tensor
+    tallies: Tensor
+    kept: Tensor | None
+    moments: Tensor | None
+    tuning: Tensor
+    adaptation: Tensor | None
+    gradient: Tensor | None
+    scale: Tensor
+    reports: Tensor | None
+    scratch: Tensor | None
+
+
+def _kept_bytes(state: State) -> int:
+    each = 16 if state.moments_only else state.draws * state.position.element_size()
+    return each * state.position.numel()
+
+
+def _copy(tensor: Tensor, device: Any) -> Tensor:
+    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
+    """Copies, so that an earlier result stays as it is."""
+    needed = _kept_bytes(state) + 2 * state.position.nbytes + sampler.scratch_bytes
+    memory.require(needed, device, _FEWER_DRAWS)
+    position, double = _copy(state.position, device), torch.float64
+    chains, dimensions = position.shape
+    if state.moments_only:
+        kept = position.new_zeros((chains, 2, dimensions), dtype=double)
+    else:
+        kept = position.new_empty((chains, state.draws, dimensions))
+    if state.kept is not None:
+        kept[:, : state.kept.shape[1]] = state.kept
+    adaptation = None
+    if state.adapts and state.step < state.warmup:
+        adaptation = state.tuning.new_zeros(sampler.adaptation_length)
+        if state.step and (state.adaptation is None or state.adaptation.shape != adaptation.shape):
+            raise ValueError("the saved run is damaged: its warm-up has the wrong size")
+        if state.adaptation is not None:
+            adaptation.copy_(state.adaptation)
+    is_new = state.tallies is None
+    return Buffers(
+        position,
+        position.new_zeros((chains, TALLIES), dtype=double)
+        if is_new
+        else _copy(state.tallies, device),  # type: ignore[arg-type]
+        None if state.moments_only else kept,
+        kept if state.moments_only else None,
+        _copy(state.tuning, "cpu"),
+        adaptation,
+        None if state.method == "metropolis" else torch.empty_like(position),
+        position.new_empty(len(state.tuning) - 2),
+        None if adaptation is None else position.new_empty(sampler.report_length, dtype=double),
+        position.new_empty(sampler.scratch_bytes, dtype=torch.uint8)
+        if sampler.scratch_bytes
+        else None,
+    )
+
+
+def _check_start(state: State, buffers: Buffers) -> None:
+    density = buffers.tallies[:, DENSITY_NOW]
+    if state.tallies is not None:
+        before = state.tallies[:, DENSITY_NOW].to(density.device)
+        if not torch.allclose(density, before, rtol=1e-4, atol=1e-2):
+            raise ValueError(
+                "log_prob or data is not what this run was sampling: the densities differ"
+            )
+    elif density.isnan().any():
+        [chains] = density.isnan().nonzero(as_tuple=True)
+        chain = int(chains[0])
+        inside = buffers.position[chain].isfinite().all()
+        raise ValueError(
+            f"chain {state.first_chain + chain} starts "
+            + (
+                "where the log density or its gradient is not finite"
+                if inside
+                else "at a value that is not finite, or not strictly within its constraint"
+            )
+            + (f", and {len(chains) - 1} more start badly" if len(chains) > 1 else "")
+        )
+
+
+@contextlib.contextmanager
+def _deferred_interrupts() -> Iterator[list[bool]]:
+    """The first Ctrl-C is noted, so that the run can stop between steps. A second one raises."""
+    heard: list[bool] = []
+    usual = signal.default_int_handler
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not usual:
+        yield heard
+        return
+
+    def note(*_: Any) -> None:
+        if heard:
+            raise KeyboardInterrupt
+        heard.append(True)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield heard
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _take_steps(advance: Any, state: State, shows_progress: bool) -> int:
+    step, bar, bar_time = state.step, None, time.monotonic() + _SECONDS_BEFORE_A_BAR
+    with _deferred_interrupts() as heard, contextlib.ExitStack() as stack:
+        while step < state.steps and not heard:
+            step = advance(step, _SECONDS_BETWEEN_LOOKS)
+            if bar is None and shows_progress and time.monotonic() > bar_time:
+                from tqdm.auto import tqdm  # Slow to import, and most runs end sooner.
+
+                bar = stack.enter_context(tqdm(total=state.steps, initial=step, unit="step"))
+            if bar is not None:
+                bar.set_description("warm-up" if step < state.warmup else "sampling", refresh=False)
+                bar.update(step - bar.n)
+    return step
+
+
+def run(
+    state: State, log_prob: LogProb, data: tuple[Any, ...], *, strict: bool, progress: bool
+) -> State:
+    """Takes the state to its last step, or to a Ctrl-C."""
+    like, device = state.position, state.position.device
+    memory.require(_kept_bytes(state), device, _FEWER_DRAWS)
+    method, is_double = METHODS.index(state.method), like.dtype == torch.float64
+    shape = Shape(method, is_double, len(like), state.space.dimensions, state.is_dense)
+    found = compiled_sampler(log_prob, state.space, shape, like[0], data)
+    evaluate = None
+    if isinstance(found, Fallback):
+        if strict:
+            raise FusionError(f"cannot compile {found}")
+        message = f"fusewright samples step by step in PyTorch, since it cannot compile {found}"
+        warnings.warn(message, FallbackWarning, stacklevel=4)
+        found, evaluate = (stepwise_sampler(shape), ()), Stepwise(log_prob, state.space, data, like)
+    sampler, arrays = found
+    buffers = _allocate(state, sampler, torch.device("cpu") if evaluate else device)
+    schedule = state.seed, state.first_chain, state.warmup, state.thin, state.draws
+    place = buffers.position.get_device(), torch.get_num_threads()
+
+    def advance(step: int, seconds: float) -> int:
+        return _native.advance(
+            sampler.handle, schedule, buffers, arrays, evaluate, *place, step, seconds
+        )
+
+    advance(state.step, 0)
+    _check_start(state, buffers)
+    state = dataclasses.replace(state, step=_take_steps(advance, state, progress))
+    kept = buffers.moments if buffers.kept is None else buffers.kept[:, : state.drawn]
+    assert kept is not None
+    state.position, state.tallies = buffers.position.to(device), buffers.tallies.to(device)
+    state.tuning, state.adaptation = buffers.tuning, buffers.adaptation
+    state.kept = kept.to(device).contiguous()
+    return state

@@ -1,0 +1,120 @@
+"""The user's log density as a function of the free point, for capture or for PyTorch to run."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fusewright.mcmc.space import Space
+
+Tensor = torch.Tensor
+LogProb = Callable[..., Any]
+
+# As in src/passes/density.h.
+LOG_DENSITY, CONSTRAINED_POINT, GRADIENT = range(3)
+
+
+class _Checks(TorchFunctionMode):
+    """Collects the checks of torch.distributions, which would raise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passed: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "_is_all_true":
+            return func(*args, **(kwargs or {}))
+        self.passed.append(args[0].all())
+        return True
+
+
+def log_density(
+    log_prob: LogProb, space: Space, free: Tensor, *data: Any
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The value to differentiate; then the value with its checks, and the constrained point."""
+    point, flat, jacobian = space.constrain(free)
+    with _Checks() as checks:
+        value = log_prob(point, *data)
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
+        kind = f"{value.dtype} {tuple(value.shape)}" if torch.is_tensor(value) else type(value)
+        raise TypeError(
+            f"log_prob takes one point and returns one floating-point value, not {kind}"
+        )
+    total = value.reshape(()) + jacobian
+    checked = total.detach()
+    for passed in checks.passed:
+        checked = torch.where(passed, checked, -math.inf)
+    return total, (checked, flat.detach())
+
+
+def outputs_of(
+    log_prob: LogProb, space: Space, wants_gradient: bool, free: Tensor, *data: Any
+) -> tuple[Tensor, ...]:
+    """What is captured: the outputs in their order, each in memory of its own."""
+    total, outputs = log_density(log_prob, space, free, *data)
+    gradients: tuple[Tensor | None, ...] = (None,) * wants_gradient
+    if wants_gradient and total.requires_grad:
+        with torch.autograd.set_multithreading_enabled(False), torch._C.DisableTorchFunction():
+            gradients = torch.autograd.grad(total, free, allow_unused=True)
+    found = [torch.zeros_like(free) if gradient is None else gradient for gradient in gradients]
+    return tuple(
+        x.detach().clone(memory_format=torch.contiguous_format) for x in (*outputs, *found)
+    )
+
+
+class Stepwise:
+    """Evaluates, for a CPU's kernel, a density that was not compiled."""
+
+    def __init__(
+        self, log_prob: LogProb, space: Space, data: tuple[Any, ...], like: Tensor
+    ) -> None:
+        self._log_prob, self._space, self._data = log_prob, space, data
+        self._dtype, self._device = like.dtype, like.device
+        self._takes_batches = True
+
+    def _batched(self, output: int, points: Tensor) -> Tensor:
+        def one(free: Tensor) -> Any:
+            return log_density(self._log_prob, self._space, free, *self._data)
+
+        if output == GRADIENT:
+            return torch.func.vmap(torch.func.grad(one, has_aux=True))(points)[0]  # type: ignore[no-any-return]
+        with torch.no_grad():
+            return torch.func.vmap(one)(points)[1][output]  # type: ignore[no-any-return]
+
+    def _alone(self, output: int, free: Tensor) -> Tensor:
+        wants_gradient = output == GRADIENT
+        free = free.clone().requires_grad_(wants_gradient)
+        one = functools.partial(outputs_of, self._log_prob, self._space, wants_gradient)
+        try:
+            if free.isfinite().all():
+                return one(free, *self._data)[output].to(free.device)
+        except torch.linalg.LinAlgError:
+            pass
+        return free.new_full(free.shape if wants_gradient else (), math.nan)
+
+    def evaluate(self, output: int, points: Tensor) -> Tensor:
+        if output == CONSTRAINED_POINT:
+            return torch.func.vmap(lambda free: self._space.constrain(free)[1])(points)  # type: ignore[no-any-return]
+        if self._takes_batches:
+            try:
+                return self._batched(output, points)
+            except torch.linalg.LinAlgError:
+                pass  # Some chain's matrix cannot be factored, and that chain alone is to suffer.
+            except Exception:
+                # Control flow on values, say. A true error comes again below.
+                self._takes_batches = False
+        return torch.stack([self._alone(output, free) for free in points])
+
+    def __call__(self, output: int, points: memoryview, results: memoryview) -> None:
+        # The buffers are the kernel's, and a traceback must not keep a tensor over them.
+        with points, results:
+            given = torch.frombuffer(bytearray(points), dtype=self._dtype)
+            given = given.view(self._space.dimensions, -1).T.to(self._device).contiguous()
+            found = self.evaluate(output, given).detach().t()
+            dtype = torch.float64 if output == LOG_DENSITY else self._dtype
+            results[:] = found.to("cpu", dtype).numpy().tobytes()

@@ -1,0 +1,145 @@
+"""Captures a log density, compiles its sampler, and remembers both."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright import _native
+from fusewright.calls import Call, prepare
+from fusewright.capture.records import Capture, Fallback, Refusal, Viewed
+from fusewright.capture.session import Request, capture
+from fusewright.fused import MODES, compiling, obstacle
+from fusewright.layouts import Layout
+from fusewright.mcmc.density import LogProb, outputs_of
+from fusewright.mcmc.space import Space
+from fusewright.plans import Plan
+from fusewright.targets import Gpu, preload_nvrtc
+from fusewright.trees import flatten
+
+# As in kernels/common/sampler_arguments.h.
+METHODS = ("metropolis", "mala", "hmc")
+# Densities remembered; the one unused for longest is forgotten first.
+_MOST_DENSITIES = 8
+
+
+class Shape(NamedTuple):
+    method: int
+    is_double: bool
+    chains: int
+    dimensions: int
+    is_dense: bool
+
+
+class Sampler(NamedTuple):
+    """The fields are in the order of binding/samplers.c."""
+
+    handle: object
+    prologue: str | None
+    data_count: int
+    scratch_bytes: int
+    report_length: int
+    adaptation_length: int
+    source: str
+    notes: str | None
+
+
+class Compiled(NamedTuple):
+    # Kept alive, since the key holds its address.
+    log_prob: LogProb
+    sampler: Sampler
+    checklist: tuple[Any, bytes]
+    prologue: Call | None
+
+
+_remembered: dict[Hashable, Compiled] = {}
+
+
+def stepwise_sampler(shape: Shape) -> Sampler:
+    return Sampler(*_native.make_sampler(None, -1, shape, None))
+
+
+def density_request(
+    log_prob: LogProb, space: Space, shape: Shape, point: torch.Tensor, data: tuple[Any, ...]
+) -> Request:
+    target = functools.partial(outputs_of, log_prob, space, shape.method != 0)
+    return Request(target, (point.detach().requires_grad_(), *data), {}, "fast", "density")
+
+
+def make_sampler(found: Capture, shape: Shape, inspected: Gpu | None = None) -> Sampler | Fallback:
+    for external in found.externals:
+        op: Any = external.op
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            return dataclasses.replace(external.fallback, reason="it is random")
+    gpu = found.device.index if found.device.type == "cuda" else -1
+    if gpu >= 0 or inspected:
+        preload_nvrtc()
+    try:
+        return Sampler(*_native.make_sampler(found.text, gpu, shape, inspected))
+    except ValueError as error:
+        reason, origin, number = error.args
+    if number >= 0:
+        return dataclasses.replace(found.externals[number].fallback, reason=reason)
+    return Fallback(found.op_names[origin] if origin >= 0 else "the whole density", reason, "")
+
+
+def _prologue(found: Capture, sampler: Sampler) -> Call | None:
+    if not sampler.data_count or not sampler.prologue:
+        return None
+    found = dataclasses.replace(found, text=sampler.prologue)
+    plan = Plan(found, 1)
+    layouts = [Layout.dense((plan.buffers[buffer].elements,)) for buffer in plan.outputs]
+    outputs = tuple(Viewed("output", number, layout) for number, layout in enumerate(layouts))
+    return prepare(dataclasses.replace(found, outputs=outputs), plan, 1)
+
+
+def _compile(log_prob: LogProb, request: Request, shape: Shape) -> Compiled | Fallback:
+    found = obstacle(request) or capture(request)
+    if isinstance(found, Refusal):
+        # A wrong density raises PyTorch's own error here, and a lazy one fills its caches.
+        request.target(*request.args)
+        found = obstacle(request) or capture(request)
+    if isinstance(found, Refusal):
+        return dataclasses.replace(found.fallback, op="the whole density")
+    if found.device != request.args[0].device:
+        return Fallback("the whole density", f"it uses {found.device}, and init does not", "")
+    sampler = make_sampler(found, shape)
+    if isinstance(sampler, Fallback):
+        return sampler
+    return Compiled(log_prob, sampler, _native.checklist(found.guards), _prologue(found, sampler))
+
+
+def _key(log_prob: LogProb, space: Space, shape: Shape, request: Request) -> Hashable:
+    is_method = isinstance(log_prob, types.MethodType)
+    owners = (log_prob.__func__, log_prob.__self__) if is_method else (log_prob,)  # type: ignore[attr-defined]
+    structure, tensors = flatten(request.args, None)
+    numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+    layouts = tuple((numbers[id(x)], _native.fingerprint(x, True)) for x in tensors)
+    return *map(id, owners), space, shape, structure, layouts, *(mode() for mode in MODES)
+
+
+def compiled_sampler(
+    log_prob: LogProb, space: Space, shape: Shape, point: torch.Tensor, data: tuple[Any, ...]
+) -> tuple[Sampler, tuple[torch.Tensor, ...]] | Fallback:
+    """The sampler, and the data that its kernel reads."""
+    request = density_request(log_prob, space, shape, point, data)
+    key = _key(log_prob, space, shape, request)
+    with compiling:
+        known: Compiled | Fallback | None = _remembered.pop(key, None)
+        if not isinstance(known, Compiled) or _native.check_guards(known.checklist) is None:
+            known = _compile(log_prob, request, shape)
+        if isinstance(known, Fallback):
+            return known
+        bound = _native.check_guards(known.checklist)
+        if bound is None:
+            return Fallback("the whole density", "it changed while it was being compiled", "")
+        _remembered[key] = known
+        if len(_remembered) > _MOST_DENSITIES:
+            del _remembered[next(iter(_remembered))]
+    tensors = request.tensors + bound
+    return known.sampler, _native.run(known.prologue, tensors) if known.prologue else ()

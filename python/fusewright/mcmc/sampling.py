@@ -1,0 +1,109 @@
+"""`sample` and `resume`."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fusewright.errors import ConvergenceWarning
+from fusewright.mcmc import chains
+from fusewright.mcmc.density import LogProb
+from fusewright.mcmc.results import Result
+from fusewright.mcmc.space import Space
+from fusewright.mcmc.state import MOST_DENSE_DIMENSIONS, State, Tuning, packed
+
+_FIRST_STEP_SIZE = 0.1
+
+
+def _run(state: State, log_prob: LogProb, data: Any, *, strict: bool, progress: bool) -> Result:
+    if not callable(log_prob):
+        raise TypeError(f"log_prob is a function, not {type(log_prob).__name__}")
+    state.check()
+    arguments = () if data is None else (data,)
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+        result = Result(chains.run(state, log_prob, arguments, strict=strict, progress=progress))
+    if doubts := result._doubts():
+        warnings.warn("; ".join(doubts), ConvergenceWarning, stacklevel=3)
+    return result
+
+
+def sample(
+    log_prob: LogProb,
+    init: torch.Tensor | Mapping[str, torch.Tensor],
+    *,
+    data: Any = None,
+    method: str = "hmc",
+    draws: int = 1000,
+    warmup: int = 1000,
+    thin: int = 1,
+    seed: int | None = None,
+    constraints: Any = None,
+    tuning: Tuning | None = None,
+    moments_only: bool = False,
+    first_chain: int = 0,
+    strict: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Draws from a density, with many chains at once, on the device and in the dtype of `init`.
+
+    Args:
+        log_prob: Maps one point to its log density, up to a constant.
+        init: Each chain's first point: a tensor, or a dict of tensors, with a leading chain axis.
+        data: If given, the second argument of `log_prob`: tensors, in any containers.
+        method: "hmc", "mala" or "metropolis".
+        draws: How many points each chain keeps.
+        warmup: How many steps come before those, and adapt the tuning.
+        thin: How many steps each draw takes.
+        seed: By default, drawn from PyTorch's generator.
+        constraints: "positive", "ordered" or (low, high); or for a dict `init`, a dict of such.
+        tuning: Use this, and adapt nothing.
+        moments_only: Keep each chain's mean and variance in place of its draws.
+        first_chain: The number of the first chain, where several processes share a run.
+        strict: Raise FusionError, rather than evaluate the density step by step in PyTorch.
+        progress: Show a bar once the run has taken a second.
+    """
+    space, position = Space.of(init, constraints)
+    if not isinstance(tuning, Tuning | None):
+        raise TypeError(f"tuning is a Tuning, not {type(tuning).__name__}")
+    adapts = tuning is None
+    if tuning is None:
+        is_dense = space.dimensions <= MOST_DENSE_DIMENSIONS and warmup != 0
+        scale = torch.eye(space.dimensions, device="cpu") if is_dense else None
+        tuning = Tuning(_FIRST_STEP_SIZE, scale=scale)
+    if seed is None:
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+    schedule = method, seed, first_chain, warmup, thin, draws, bool(moments_only), adapts
+    state = State(space, *schedule, position, packed(tuning, space.dimensions))
+    return _run(state, log_prob, data, strict=strict, progress=progress)
+
+
+def resume(
+    result: Result,
+    log_prob: LogProb,
+    *,
+    data: Any = None,
+    draws: int | None = None,
+    strict: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Goes on with a run, and returns all its draws: those of a run that was never stopped.
+
+    Args:
+        result: From `sample`, `resume` or `load`. It is left as it is.
+        log_prob: The same density.
+        data: The same data.
+        draws: The total to reach. By default, what the run was first asked for.
+        strict: As for `sample`.
+        progress: As for `sample`.
+    """
+    if not isinstance(result, Result):
+        raise TypeError(f"resume takes a Result, such as load gives, not {type(result).__name__}")
+    state = result._state
+    if isinstance(draws, int) and draws * state.thin < state.step - state.warmup:
+        raise ValueError(f"draws is a total, and the run is already past {draws}")
+    state = dataclasses.replace(state, draws=state.draws if draws is None else draws)
+    return _run(state, log_prob, data, strict=strict, progress=progress)

@@ -1,0 +1,206 @@
+"""Ops as a log density takes them. Inside a chain no library can be called, so products are sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from fusewright.capture.storage import Array
+from fusewright.capture.symbols import layout_of
+from fusewright.errors import UnsupportedError
+from fusewright.graph import Node
+from fusewright.layouts import Layout, Shape
+from fusewright.ops import gradients, registry
+from fusewright.ops.arrangement import coordinate
+from fusewright.ops.frame import Frame
+from fusewright.ops.indexing import checked, picked, position_in, with_axes
+from fusewright.ops.registry import Call, Translation, Translator
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+# A larger triangular system is solved by an inverse, which only data can have.
+_MOST_SUBSTITUTED = 8
+
+
+def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    if left.shape[-1] != right.shape[-2] or left.dtype != right.dtype:
+        raise RuntimeError("the operands of a matrix product disagree in shape or in dtype")
+    return (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1, dtype=left.dtype).contiguous()
+
+
+def _matrix_by_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    return _matrix_product(matrix, vector.unsqueeze(1)).squeeze(1)
+
+
+def _plus(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def formula(base: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        scaled = product(left, right) * alpha
+        return scaled + base * beta if beta else scaled
+
+    return formula
+
+
+def _running_sum(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Tensor | None:
+    if not x.dim():
+        return None
+    places = torch.arange(x.shape[axis], device=x.device)
+    terms = x.movedim(axis, -1).unsqueeze(-2).masked_fill(places > places.unsqueeze(1), 0)
+    return terms.sum(-1, dtype=dtype).movedim(-1, axis).contiguous()
+
+
+def _solve_triangular(
+    matrix: Tensor, given: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor | None:
+    if unitriangular:
+        return None
+    if not left:
+        solved = _solve_triangular(matrix.mT, given.mT, upper=not upper)
+        return solved if solved is None else solved.mT
+    size = matrix.shape[-1]
+    if size > _MOST_SUBSTITUTED:
+        inverse = torch.linalg.inv_ex(matrix.triu() if upper else matrix.tril())[0]
+        return _matrix_product(inverse, given)
+    rows: dict[int, Tensor] = {}
+    for i in reversed(range(size)) if upper else range(size):
+        rest = given.select(-2, i)
+        for j, row in rows.items():
+            rest = rest - matrix.select(-2, i).narrow(-1, j, 1) * row
+        rows[i] = rest / matrix.select(-2, i).narrow(-1, i, 1)
+    return torch.stack([rows[i] for i in range(size)], -2)
+
+
+def _digamma(x: Tensor) -> Tensor:
+    """Reflects a negative argument, shifts it up, and takes the asymptotic series."""
+    shift, series = (10, 7) if x.dtype == torch.float64 else (5, 3)
+    bernoulli = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12][:series]
+    positive = torch.where(x < 0, 1 - x, x)
+    far = positive + shift
+    inverse_square = (far * far).reciprocal()
+    tail: Any = 0
+    for coefficient in reversed(bernoulli):
+        tail = (tail + coefficient) * inverse_square
+    value: Tensor = far.log() - 0.5 / far - tail
+    for k in range(shift):
+        value = value - (positive + k).reciprocal()
+    return torch.where(x < 0, value - math.pi / (math.pi * (x - x.round())).tan(), value)
+
+
+def _add_along(base: Tensor, axis: int, index: Tensor, terms: Tensor, alpha: Any = 1) -> Any:
+    if not base.dim() or not index.dim():
+        return None
+    return aten.index_put(base, [None] * (axis % base.dim()) + [index], terms * alpha, True)
+
+
+def _scatter_add(base: Tensor, axis: int, index: Tensor, terms: Tensor) -> Any:
+    if not base.dim() or index.shape[axis] == 1:
+        return None
+    axes = [
+        torch.arange(size, device=base.device).view(-1, *[1] * (index.dim() - 1 - other))
+        for other, size in enumerate(index.shape)
+    ]
+    axes[axis] = index
+    return aten.index_put(base, axes, terms.as_strided(index.shape, terms.stride()), True)
+
+
+def _embedding_gradient(
+    gradient: Tensor, indices: Tensor, rows: int, padding: int, scaled: bool
+) -> Any:
+    if scaled or padding >= 0:
+        return None
+    return aten.index_put(gradient.new_zeros(rows, gradient.shape[-1]), [indices], gradient, True)
+
+
+def _put_in_place(base: Tensor, indices: Any, values: Tensor, adds: bool = False, *_: Any) -> Any:
+    return base.copy_(aten.index_put(base, indices, values, adds))
+
+
+def _diagonal_gradient(gradient: Tensor, shape: list[int], offset: int, *axes: int) -> Any:
+    last = [len(shape) - 2, len(shape) - 1]
+    if offset or [axis % len(shape) for axis in axes] != last or shape[-1] != shape[-2]:
+        return None
+    return _embed_diagonal(gradient)
+
+
+def _embed_diagonal(x: Tensor, offset: int = 0, first: int = -2, second: int = -1) -> Any:
+    if (offset, first, second) != (0, -2, -1):
+        return None
+    places = torch.arange(x.shape[-1], device=x.device)
+    return x.unsqueeze(-1).masked_fill(places != places.unsqueeze(1), 0).contiguous()
+
+
+_FORMULAS: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: _matrix_product,
+    aten.bmm.default: _matrix_product,
+    aten.mv.default: _matrix_by_vector,
+    aten.dot.default: lambda a, b: _matrix_by_vector(a.unsqueeze(0), b).squeeze(0),
+    aten.addmm.default: _plus(_matrix_product),
+    aten.baddbmm.default: _plus(_matrix_product),
+    aten.addmv.default: _plus(_matrix_by_vector),
+    aten.cumsum.default: _running_sum,
+    aten.linalg_solve_triangular.default: _solve_triangular,
+    aten.digamma.default: _digamma,
+    aten.index_add.default: _add_along,
+    aten.index_add_.default: lambda base, *a, **k: base.copy_(aten.index_add(base, *a, **k)),
+    aten.scatter_add.default: _scatter_add,
+    aten.scatter_add_.default: lambda base, *a: base.copy_(aten.scatter_add(base, *a)),
+    aten.embedding_dense_backward.default: _embedding_gradient,
+    aten.index_put_.default: _put_in_place,
+    aten._index_put_impl_.default: _put_in_place,
+    aten.diagonal_backward.default: _diagonal_gradient,
+    aten.diag_embed.default: _embed_diagonal,
+}
+
+
+def _indexed(call: Call, shape: Shape, indices: list[Any]) -> tuple[Frame, list[Node]]:
+    """The frame of `x[indices]`, and in it the coordinate along each axis of x."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
+        raise UnsupportedError("it takes a mask, or no index")
+    common = tuple(torch.broadcast_shapes(*(index.shape for index in given.values())))
+    others = [axis for axis in range(len(shape)) if axis not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    sizes = [shape[axis] for axis in others]
+    whole = (*sizes[:start], *common, *sizes[start:])
+    frame, axes = Frame(whole, tuple(range(len(whole)))), {}
+    for place, axis in enumerate(others):
+        axes[axis] = coordinate(call.graph, frame, place + len(common) * (place >= start))
+    for axis, index in given.items():
+        placed = call.memory.array(index).dense().to(torch.int64)
+        wrapped = (placed < 0).select(placed + call.graph.size(shape[axis], torch.int64), placed)
+        along = with_axes(Array.of(checked(wrapped, shape[axis])), 0, len(others) - start)
+        axes[axis] = frame.read(along)
+    return frame, [axes[axis] for axis in range(len(shape))]
+
+
+def _index(call: Call, x: Tensor, indices: list[Any]) -> Array:
+    table = call.memory.array(x)
+    frame, axes = _indexed(call, table.shape, indices)
+    return frame.array(picked(frame, table, axes))
+
+
+def _index_put(call: Call, x: Tensor, indices: list[Any], values: Tensor, adds: bool) -> Array:
+    shape = layout_of(x).shape
+    frame, axes = _indexed(call, shape, indices)
+    if not adds or x.dtype not in (torch.float32, torch.float64) or 0 in (*shape, *frame.shape):
+        raise UnsupportedError("it does not add to floats")
+    terms = call.read(frame, values, x.dtype).expand(frame.node_shape)
+    positions = position_in(call.graph, Layout.dense(shape), axes).expand(frame.node_shape)
+    sums = call.graph.add("scatter_sum", x.dtype, shape, [terms, positions])
+    return Array.of(call.memory.array(x).dense() + sums)
+
+
+_TRANSLATIONS: dict[str, Translation] = {"index": _index, "index_put": _index_put}
+
+
+def formula_for(func: OpOverload) -> Callable[..., Any] | None:
+    return _FORMULAS.get(func) or gradients.formula_for(func)
+
+
+def find(func: OpOverload) -> Translator:
+    is_own = func.overloadpacket.__name__ in _TRANSLATIONS
+    return registry.find(func, _TRANSLATIONS) if is_own else registry.find(func)

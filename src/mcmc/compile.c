@@ -1,0 +1,91 @@
+/* From a captured log density to a sampler. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "mcmc/sampler.h"
+#include "runtime/cuda.h"
+#include "runtime/loader.h"
+
+typedef struct compilation {
+    const fw_graph *captured;
+    const fw_sampler_options *options;
+    fw_sampler *sampler;
+    fw_obstacle *obstacle;
+    fw_arena arena;
+    fw_build build;
+} compilation;
+
+static void check(const compilation *in) {
+    const fw_sampler_shape *shape = &in->options->shape;
+    if (shape->method < FW_METROPOLIS || shape->method > FW_HMC || shape->chains < 1 ||
+        shape->chains > INT32_MAX || shape->dimensions < 1 ||
+        shape->dimensions > (shape->is_dense ? FW_MOST_UNROLLED : FW_MOST_DIMENSIONS))
+        fw_throw(FW_INVALID, "the method, the chains or the dimensions are out of range");
+    const fw_graph *graph = in->captured;
+    if (graph &&
+        !(graph->inputs.count && fw_node_at(graph, graph->inputs.items[0])->dtype == shape->dtype &&
+          fw_size_is(fw_node_elements(graph, graph->inputs.items[0]), shape->dimensions)))
+        fw_throw(FW_INVALID, "the density's first input is not the point");
+    if (!graph && in->options->gpu >= 0)
+        fw_throw(FW_INVALID, "only a CPU's kernel can ask the host for a density");
+}
+
+static const fw_graph *prepare_density(compilation *in, const fw_target *target) {
+    fw_density parts = fw_split_density(&in->arena, in->captured, target->is_gpu, in->obstacle);
+    fw_text prologue = fw_text_new(&in->sampler->arena);
+    fw_graph_write(parts.prologue, &prologue);
+    in->sampler->prologue = prologue.bytes;
+    in->sampler->data_count = parts.prologue->outputs.count;
+    return fw_widen_long_sums(&in->arena, fw_make_reductions_plain(&in->arena, parts.graph));
+}
+
+static const char *keep_text(fw_sampler *sampler, const char *text) {
+    return fw_duplicate(&sampler->arena, text, strlen(text) + 1);
+}
+
+static void compile(void *state) {
+    compilation *in = state;
+    fw_sampler *sampler = in->sampler;
+    const fw_target *inspected = in->options->inspected;
+    fw_target target = inspected ? *inspected : (fw_target){0};
+    check(in);
+    if (!inspected && in->options->gpu >= 0)
+        fw_must(fw_cuda_open(in->options->gpu, &target, &sampler->context));
+    sampler->shape = in->options->shape;
+    sampler->built = fw_sampler_build(&in->arena, &target, &sampler->shape,
+                                      in->captured ? prepare_density(in, &target) : NULL);
+    fw_kernel *kernel = &sampler->built.kernel;
+    in->build.source = kernel->source = keep_text(sampler, kernel->source);
+    fw_identity identity;
+    fw_must(fw_identify(&target, &identity));
+    in->build.key = fw_build_key(&in->arena, &identity, kernel->source);
+    if (inspected || !fw_find_loaded(sampler->context, in->build.key))
+        fw_must(fw_build_all(&target, &in->build, 1));
+    if (inspected)
+        sampler->notes = keep_text(sampler, in->build.binary.notes.data);
+    else
+        fw_must(fw_load(sampler->context, &in->build, kernel, &sampler->function));
+}
+
+fw_status fw_sampler_create(const fw_graph *density, const fw_sampler_options *options,
+                            fw_sampler **sampler, fw_obstacle *obstacle) {
+    *obstacle = (fw_obstacle){FW_NO_ORIGIN, -1};
+    compilation in = {.captured = density,
+                      .options = options,
+                      .sampler = calloc(1, sizeof(fw_sampler)),
+                      .obstacle = obstacle};
+    fw_status status =
+        in.sampler ? fw_try(compile, &in) : fw_fail(FW_OUT_OF_MEMORY, "out of memory");
+    fw_binary_free(&in.build.binary);
+    fw_arena_clear(&in.arena);
+    if (status != FW_OK)
+        fw_sampler_destroy(in.sampler);
+    *sampler = status == FW_OK ? in.sampler : NULL;
+    return status;
+}
+
+void fw_sampler_destroy(fw_sampler *sampler) {
+    if (sampler)
+        fw_arena_clear(&sampler->arena);
+    free(sampler);
+}
