@@ -1,9 +1,10 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
 Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul plot cvae training first-call cpu cpu-voxel cpu-choice cpu-cvae
+kernelbench-matmul plot cvae training mcmc-metropolis mcmc first-call cpu cpu-voxel cpu-choice
+cpu-cvae cpu-mcmc
 
-The kernelbench sections need KERNELBENCH set to a checkout.
+The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
 """
 
 import functools
@@ -19,6 +20,7 @@ import contraction
 import convolution
 import fusewright
 import networks
+import sampling
 from common import COMPILE_MODES, CPU, GPU, HERE, against, checked, launches, load, row, runners
 from fusewright import timing
 from fusewright.tables import table
@@ -125,8 +127,9 @@ def cpu():
 
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
 GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS | networks.GPU_SECTIONS
+GPU_SECTIONS |= sampling.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
-SECTIONS |= networks.CPU_SECTIONS
+SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS
 
 
 @torch.no_grad()

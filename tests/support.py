@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import socket
 import subprocess
 import sys
 import textwrap
@@ -72,6 +73,14 @@ def output_of(process):
     printed = process.communicate(timeout=300)[0]
     assert process.returncode == 0
     return printed.strip()
+
+
+def run_two_ranks(script, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *launch, f"--master-port={port}", ROOT / "tests" / script, folder]
+    subprocess.run(command, check=True, timeout=240)
 
 
 class Differentiated(torch.nn.Module):

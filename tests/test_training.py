@@ -3,9 +3,6 @@
 import copy
 import functools
 import io
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ from torch import nn, optim
 import fusewright
 from fusewright import task_files
 from networks import NETWORKS
-from support import ROOT, exactly, plans
+from support import ROOT, exactly, plans, run_two_ranks
 
 close = functools.partial(torch.testing.assert_close, rtol=2e-4, atol=2e-6, check_dtype=False)
 
@@ -208,18 +205,7 @@ def test_a_step_in_a_cuda_graph():
 
 
 def test_two_ranks_train_as_one_process(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [
-        sys.executable,
-        "-m",
-        *launch,
-        f"--master-port={port}",
-        ROOT / "tests/ranks.py",
-        tmp_path,
-    ]
-    subprocess.run(command, check=True, timeout=240)
+    run_two_ranks("ranks.py", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     exactly(
         torch.cat([w.flatten() for w in first["trained"].values()]),

@@ -54,16 +54,19 @@ FW_INLINE void report(const fw_arguments *a, const tile *own, fw_i64 first,
     }
 }
 
-/* Early in warm-up, a chain on a steep slope shortens its own steps, and not everyone's. Its
- * progress then counts for less. */
+/* In warm-up, a chain on a steep slope changes its own steps, and not everyone's. With a gradient
+ * it needs shorter ones, and its progress then counts for less. A random walk, which there takes
+ * half of its proposals, needs longer ones. */
 FW_INLINE void note_progress(const fw_arguments *a, tile *own, fw_real *progress) {
-    const fw_real hopeless = 0.02F, recovery = 0.5F, most_caution = 60;
+    const fw_real hopeless = 0.02F, recovery = 0.5F, easy = 0.4F, most = 60;
     const int is_cautious = a->is_cautious != 0;
     FW_EACH_CHAIN {
-        const fw_real before = own->caution[c];
-        const fw_real after = own->chance[c] < hopeless ? before + 1 : before - recovery;
-        progress[c] += own->chance[c] / (1 + before);
-        own->caution[c] = is_cautious & (after > 0) ? (after < most_caution ? after : before) : 0;
+        const fw_real before = own->caution[c], chance = own->chance[c];
+        const fw_real shorter = chance < hopeless ? before + 1 : before - recovery;
+        const fw_real after = FW_HAS_GRADIENT ? shorter : before + (easy - chance) / 2;
+        const fw_real size = FW_HAS_GRADIENT ? after : -after;
+        progress[c] += FW_HAS_GRADIENT ? chance / (1 + before) : chance;
+        own->caution[c] = is_cautious & (size > 0) ? (size < most ? after : before) : 0;
     }
 }
 

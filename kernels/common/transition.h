@@ -10,7 +10,7 @@ typedef fw_f64 fw_energy;
 #endif
 #define EACH_DIMENSION(i) FW_UNROLL_DIMENSIONS for (int i = 0; i < FW_DIMENSIONS; i++)
 #define FMA FW_TYPED(fw_fma_, )
-#define SCALE(i, j) ((const fw_real *)a->scale)[FW_DENSE ? (i)*FW_DIMENSIONS + (j) : (i)]
+#define SCALE(i, j) FW_READ(scale + (FW_DENSE ? (i)*FW_DIMENSIONS + (j) : (i)))
 #define NORMALS_IN_A_BLOCK (16 / (int)sizeof(fw_real))
 #define SHARING_LANES (FW_LANES < 32 ? FW_LANES : 32)
 /* As in Stan. */
@@ -70,6 +70,7 @@ FW_INLINE void draw_momentum(const fw_arguments *a, tile *own, fw_i64 step) {
 /* Adds `share` of a stride times the scale, or its transpose, times `from`. */
 FW_INLINE void add_scaled(const fw_arguments *a, const tile *own, fw_real *to, const fw_real *from,
                           fw_real share, int transposed) {
+    const fw_real *const scale = (const fw_real *)(FW_DENSE ? FW_AFRESH(a->scale) : a->scale);
     EACH_DIMENSION(i) {
         FW_FIELD fw_real sum[FW_TILE_CHAINS];
         const fw_real diagonal = SCALE(i, i);

@@ -6,6 +6,7 @@
 #define FW_THREAD 0
 #define FW_LANE 0
 #define FW_READ(address) (*(address))
+#define FW_AFRESH(address) (address)
 #define FW_MERGE_LANES(count, type, place, merged)
 #define FW_FROM_LANE(value, lane) (value)
 #define FW_UNROLL_DIMENSIONS

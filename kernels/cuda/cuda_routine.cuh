@@ -10,6 +10,12 @@
 #define FW_FROM_LANE(value, lane) \
     (FW_LANES > 1 ? __shfl_sync(~0U, value, lane, FW_WARP_LANES) : (value))
 
+/* Keeps a matrix from being loaded ahead of a loop, into registers that are not there. */
+FW_INLINE void *FW_AFRESH(void *address) {
+    asm volatile("" : "+l"(address));
+    return __builtin_assume_aligned(address, 16);
+}
+
 #if FW_IS_NEAR
 #define FW_UNROLL_DIMENSIONS FW_UNROLL
 #else

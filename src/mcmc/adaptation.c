@@ -19,7 +19,7 @@ fw_round fw_round_from(const fw_sampler_shape *shape, int64_t step, int64_t warm
     double share = (double)step / (double)warmup;
     int64_t steps = fw_min(fw_watched_chains(shape) / CHAINS_FOR_A_STEP, warmup / FEWEST_ROUNDS);
     return (fw_round){step, share < settled ? 1 : fw_clamp(steps, 1, warmup - step), warmup,
-                      shape->method != FW_METROPOLIS && share < frozen};
+                      share < frozen};
 }
 
 typedef struct lesson {
@@ -79,9 +79,9 @@ static double dot(const lesson *in, const double *a, const double *b) {
 }
 
 /* Climbs the ChEES criterion (Hoffman, Radul and Sountsov, 2021): the mean square of a step's
- * change in squared distance from the centre. */
+ * change in squared distance from the centre. Far out that is flat, so a length has a price too. */
 static void adapt_trajectory(const lesson *in) {
-    const double rate = 0.03, memory = 0.95, shortest = 1, longest = 100;
+    const double rate = 0.03, memory = 0.95, price = 0.15, shortest = 1, longest = 100;
     double pull = 0;
     for (int64_t chain = 0; chain < in->watched; chain++) {
         double *head = report_of(in, chain), *start = head + FW_REPORT_HEAD;
@@ -91,7 +91,8 @@ static void adapt_trajectory(const lesson *in) {
         whiten(in, start);
         whiten(in, end);
         double change = dot(in, end, end) - dot(in, start, start);
-        pull += head[FW_CHANCE] * head[FW_DURATION] * change * dot(in, end, momentum);
+        pull += head[FW_CHANCE] * change *
+                (4 * head[FW_DURATION] * dot(in, end, momentum) - price * change);
     }
     fw_adaptation *state = in->adaptation;
     fw_tuning *tuning = in->tuning;

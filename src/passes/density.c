@@ -24,12 +24,23 @@ static dependence *find_dependences(fw_arena *arena, const fw_graph *graph) {
     return found;
 }
 
-/* A divisor is often data, or shared by many rows. Its reciprocal is then taken once. */
-static int multiply_by_reciprocal(void *state, fw_graph *graph, int number, fw_node *node,
-                                  int *operands) {
+/* As in the gradient of a maximum. */
+static bool is_surely_in_range(const fw_graph *graph, int index, int extent) {
+    const fw_node *source = fw_node_at(graph, index), *bound = fw_node_at(graph, extent);
+    while (source->op == FW_VIEW)
+        source = fw_node_at(graph, source->operands[0]);
+    return (source->op == FW_ARGMAX || source->op == FW_ARGMIN) && bound->op == FW_CONSTANT &&
+           fw_reduced_length(graph, source).fixed <= bound->attributes.value.integer;
+}
+
+static int simplify_for_chains(void *state, fw_graph *graph, int number, fw_node *node,
+                               int *operands) {
     const dependence *depends = state;
+    if (node->op == FW_CHECKED && is_surely_in_range(graph, operands[0], operands[1]))
+        return operands[0];
     if (node->op != FW_DIV || depends[number] != ON_POINT || !fw_dtypes[node->dtype].floating)
         return fw_graph_add(graph, *node);
+    /* A divisor is often data, or shared by many rows. Its reciprocal is then taken once. */
     fw_node divisor = *fw_node_at(graph, operands[1]);
     int one = fw_add_constant(graph, node, 1);
     return fw_add_like(graph, node, FW_MUL, operands[0],
@@ -146,7 +157,7 @@ static void place_node(splitter *in, int number, bool is_used) {
 fw_density fw_split_density(fw_arena *arena, const fw_graph *graph, bool transposes,
                             fw_obstacle *obstacle) {
     graph = fw_simplify(arena, graph, NULL);
-    graph = fw_rebuild(arena, graph, multiply_by_reciprocal, find_dependences(arena, graph), NULL);
+    graph = fw_rebuild(arena, graph, simplify_for_chains, find_dependences(arena, graph), NULL);
     splitter in = {.whole = graph,
                    .depends = find_dependences(arena, graph),
                    .transposes = transposes,

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
+from fusewright.capture.frames import module_of
 from fusewright.mcmc.space import Space
 
 Tensor = torch.Tensor
@@ -27,7 +30,10 @@ class _Checks(TorchFunctionMode):
         self.passed: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") != "_is_all_true":
+        name = getattr(func, "__name__", "")
+        # The check of a covariance first asks whether it is symmetric.
+        asks = name == "__bool__" and module_of(sys._getframe(1)) == constraints.__name__
+        if name != "_is_all_true" and not asks:
             return func(*args, **(kwargs or {}))
         self.passed.append(args[0].all())
         return True

@@ -1,0 +1,31 @@
+"""One rank of test_sampling.py's sharded run. The first saves all the draws, and one process's."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from densities import posterior
+from fusewright import mcmc
+
+CHAINS = 42
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+distributed.init_process_group("gloo")
+rank, share = distributed.get_rank(), CHAINS // distributed.get_world_size()
+torch.manual_seed(0)
+(log_prob, init), options, _ = posterior("kidiq", CHAINS, "cpu")
+options |= {"seed": 1, "draws": 500}
+pilot = mcmc.sample(log_prob, init, **options)
+init = {name: x[:, -1] for name, x in pilot.draws.items()}
+options |= {"seed": 2, "warmup": 0, "tuning": pilot.tuning}
+own = {name: x[rank * share :][:share] for name, x in init.items()}
+draws = mcmc.sample(log_prob, own, first_chain=rank * share, **options).draws["beta"].contiguous()
+shards = [torch.empty_like(draws) for _ in range(distributed.get_world_size())]
+distributed.all_gather(shards, draws)
+if rank == 0:
+    alone = mcmc.sample(log_prob, init, **options).draws["beta"]
+    torch.save({"sharded": torch.cat(shards), "alone": alone}, Path(sys.argv[1], "draws.pt"))
+distributed.destroy_process_group()

@@ -1,0 +1,272 @@
+"""Compiled log densities and their gradients, against PyTorch in float64."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import distributions as dist
+
+from fusewright import FusionError, mcmc
+from fusewright.capture.session import capture
+from fusewright.mcmc import chains, kernels
+from fusewright.mcmc.space import Space
+from fusewright.targets import TARGETS
+from fusewright.trees import map_leaves
+
+
+def evaluated(log_prob, points, data, constraints=None):
+    """The density and the gradient that a kernel finds at its start."""
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chains, "_check_start", lambda _, buffers: seen.append(buffers))
+        options = {"draws": 0, "warmup": 0, "constraints": constraints, "strict": True}
+        mcmc.sample(log_prob, points, data=data, **options)
+    return seen[0].tallies[:, 0].cpu(), seen[0].gradient.cpu()
+
+
+def compiled_for(target, log_prob, points, data, method=2):
+    space, free = Space.of(points, None)
+    shape = kernels.Shape(method, free.dtype == torch.float64, *free.shape, free.shape[1] <= 32)
+    with torch.enable_grad():
+        found = capture(kernels.density_request(log_prob, space, shape, free[0], (data,)))
+    return kernels.make_sampler(found, shape, TARGETS[target])
+
+
+def cast(data, device, dtype):
+    return map_leaves(lambda x: x.to(device, dtype if x.is_floating_point() else None), data)
+
+
+def agree(log_prob, dimensions, data, device, dtype=torch.float32):
+    points, data = torch.randn(3, dimensions, dtype=dtype) / 2, cast(data, "cpu", dtype)
+    density, gradient = evaluated(log_prob, points.to(device), cast(data, device, dtype))
+    tolerance = 40 * torch.finfo(dtype).eps
+    for point, ours, slope in zip(points.double(), density, gradient, strict=True):
+        with torch.enable_grad():
+            exact = log_prob(point.requires_grad_(), cast(data, "cpu", torch.float64))
+            [due] = torch.autograd.grad(exact, point)
+        assert abs(ours - exact) <= tolerance * (1 + abs(exact))
+        assert (slope - due).norm() <= tolerance * (1 + due.norm())
+    if not torch.cuda.is_available():
+        assert compiled_for("sm_90", log_prob, points, data).notes
+
+
+def continuous_families(x, data):
+    y, unit, a, b = data["y"], data["y"].sigmoid(), x[0].exp(), x[1].exp()
+    on_line = [dist.Normal, dist.Cauchy, dist.Laplace, dist.Gumbel]
+    on_half_line = [
+        dist.Gamma(a, b),
+        dist.LogNormal(x[2], a),
+        dist.Weibull(a, b),
+        dist.Exponential(a),
+        dist.HalfNormal(b),
+        dist.InverseGamma(a, b),
+    ]
+    return (
+        sum(family(x[2], a).log_prob(y).sum() for family in on_line)
+        + sum(each.log_prob(y.exp()).sum() for each in on_half_line)
+        + dist.StudentT(1 + b, x[2], a).log_prob(y).sum()
+        + dist.Beta(a, b).log_prob(unit).sum()
+        + dist.Uniform(-a, 1 + b).log_prob(unit).sum()
+        + dist.Dirichlet(x.exp()).log_prob(y[:3].softmax(0))
+    )
+
+
+def discrete_families(x, data):
+    counts, logits = data["counts"], x[0] + x[1] * data["y"]
+    return (
+        dist.Poisson(logits.exp()).log_prob(counts).sum()
+        + dist.Binomial(counts + 2, logits=logits).log_prob(counts).sum()
+        + dist.NegativeBinomial(x[2].exp(), logits=logits).log_prob(counts).sum()
+        + dist.Bernoulli(logits.sigmoid()).log_prob(counts.clamp(max=1)).sum()
+        + dist.Categorical(logits=x * data["y"][:, None]).log_prob(counts.long()).sum()
+    )
+
+
+def multivariate_normals(x, data):
+    own = torch.diag(x[:3].exp()) + x[3:12].view(3, 3).tril(-1)
+    covariance = data["root"] @ data["root"].T + 12 * data["root"].new_ones(12).diag()
+    return dist.MultivariateNormal(x[9:], scale_tril=own).log_prob(
+        data["rows"]
+    ).sum() + dist.MultivariateNormal(data["root"][0], covariance).log_prob(x)
+
+
+def mixture(x, data):
+    weights, parts = dist.Categorical(logits=x[:3]), dist.Normal(x[3:6], x[6:].exp())
+    return dist.MixtureSameFamily(weights, parts).log_prob(data["y"]).sum()
+
+
+def regression(x, data):
+    return dist.Bernoulli(logits=data["x"] @ x).log_prob(data["y"]).sum() - x @ x / 2
+
+
+def hierarchy(x, data):
+    effects = x[2:] * x[1].exp() + x[0]
+    return -(data["y"] - effects[data["groups"]]).square().sum() - x.square().sum()
+
+
+def indexing(x, data):
+    table, rows, columns = x.view(5, 4), data["rows"], data["columns"]
+    picks = [
+        table[rows, columns],
+        table[rows],
+        table[:, columns - 4].T,
+        x[[0, 7, 7]].sum() * data["y"],
+        x.index_select(0, rows),
+        table.gather(0, torch.stack([rows, columns], 1)),
+        F.embedding(rows, table),
+    ]
+    return sum((each.sin().movedim(0, -1) * data["y"]).sum() for each in picks)
+
+
+def network(x, data):
+    hidden = torch.tanh(F.linear(data["x"], x[:120].view(40, 3), x[120:160]))
+    return -F.cross_entropy(hidden @ x[160:].view(40, 2), data["labels"], reduction="sum")
+
+
+def reductions(x, _):
+    grid = x.view(-1, 5)
+    return (
+        grid.logsumexp(0).square().sum()
+        + grid.max(0).values.sum()
+        + grid.amin(1).sum()
+        + grid.var(0).sum()
+        + (grid.softmax(0) * grid).sum()
+        + x.cumsum(0).sin().mean()
+        + x.diff().norm()
+        + torch.lgamma(3 * x).sum()
+    )
+
+
+def in_place_loop(x, data):
+    total, level = torch.zeros((), dtype=x.dtype, device=x.device), torch.zeros_like(data["y"])
+    for t in range(1, len(level)):
+        level[t] = x[0] * level[t - 1].clone() + x[1] * data["y"][t - 1]
+        total += -((data["y"][t] - level[t]) ** 2)
+    return total
+
+
+def grouped(groups, rows):
+    return {"y": torch.randn(rows), "groups": torch.randint(groups, (rows,))}
+
+
+def labelled(rows, features):
+    return {"x": torch.randn(rows, features), "y": torch.rand(rows).round()}
+
+
+CASES = {
+    "continuous": lambda: (continuous_families, 3, {"y": torch.randn(41)}),
+    "discrete": lambda: (
+        discrete_families,
+        3,
+        {"y": torch.randn(50), "counts": torch.randint(3, (50,)).float()},
+    ),
+    "multivariate": lambda: (
+        multivariate_normals,
+        12,
+        {"root": torch.randn(12, 12), "rows": torch.randn(35, 3)},
+    ),
+    "mixture": lambda: (mixture, 9, {"y": torch.randn(300)}),
+    "regression": lambda: (regression, 25, labelled(1001, 25)),
+    "wide regression": lambda: (regression, 70, labelled(333, 70)),
+    "more features than rows": lambda: (regression, 90, labelled(40, 90)),
+    "few groups": lambda: (hierarchy, 9, grouped(7, 5000)),
+    "many groups": lambda: (hierarchy, 87, grouped(85, 919)),
+    "indexing": lambda: (
+        indexing,
+        20,
+        {"y": torch.randn(37), "rows": torch.randint(5, (37,)), "columns": torch.randint(4, (37,))},
+    ),
+    "network": lambda: (network, 240, {"x": torch.randn(65, 3), "labels": torch.randint(2, (65,))}),
+    "short reductions": lambda: (reductions, 15, {}),
+    "long reductions": lambda: (reductions, 185, {}),
+    "loop": lambda: (in_place_loop, 2, {"y": torch.randn(12)}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_density_and_gradient(name, device):
+    agree(*CASES[name](), device)
+
+
+@pytest.mark.parametrize("name", ["discrete", "many groups"])
+def test_float64(name, device):
+    agree(*CASES[name](), device, torch.float64)
+
+
+def random_density(seed):
+    """Broadcasts, transposes, slices and reductions, on both sides of what is unrolled."""
+    rng = random.Random(seed)
+    shape = [rng.choice([1, 2, 3, 7, 33, 40]) for _ in range(3)]
+    axis, fold = rng.randrange(3), rng.choice([torch.sum, torch.logsumexp, torch.amax, torch.mean])
+    order, again = rng.sample(range(3), 3), rng.sample(range(3), rng.randint(1, 2))
+
+    def log_prob(x, data):
+        first, second, third = x.split(shape)
+        grid = (first[:, None, None] * data + second[:, None]).tanh() * third.flip(0)
+        grid = (grid - fold(grid, axis, keepdim=True) / 9).permute(order)
+        grid = torch.cat([grid[1:], grid[:1].cos()])
+        return fold(grid, again).sin().mean()
+
+    return log_prob, sum(shape), torch.randn(shape)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_densities(seed, device):
+    agree(*random_density(seed), device)
+
+
+def test_constraints_bring_their_jacobians(device):
+    limits = {"a": "positive", "b": (-1, 3), "c": (None, 2), "d": "ordered"}
+    init = {"a": torch.rand(3), "b": torch.rand(3, 2), "c": -torch.rand(3)}
+    init["d"] = torch.randn(3, 2, 3).sort().values
+    space, free = Space.of(cast(init, "cpu", torch.float64), limits)
+    density, _ = evaluated(lambda p: 0 * p["a"], cast(init, device, None), None, limits)
+    for chain, point in enumerate(free):
+        values = space.constrain(point)[0]
+        torch.testing.assert_close(
+            cast(values, "cpu", torch.float32), {k: x[chain] for k, x in init.items()}
+        )
+        jacobian = torch.autograd.functional.jacobian(lambda x: space.constrain(x)[1], point)
+        assert float(density[chain]) + 2 * math.log(4) == pytest.approx(
+            float(jacobian.slogdet()[1]), abs=1e-5
+        )
+
+
+def test_long_sums_keep_differences_accurate(device):
+    def log_prob(x, y):
+        return dist.Normal(x[0], x[1].exp()).log_prob(y).sum()
+
+    y, points = 50 + torch.randn(100_000), torch.tensor([50.0, 0.0]) + torch.randn(32, 2) / 300
+    density, _ = evaluated(log_prob, points.to(device), y.to(device))
+    exact = torch.stack([log_prob(x, y.double()) for x in points.double()])
+    assert abs(exact[0]) > 1e5
+    assert (density - exact).std() < 0.005
+
+
+def test_a_sum_over_the_data_needs_no_memory_for_each_row():
+    for target in TARGETS:
+        sampler = compiled_for(target, regression, torch.zeros(64, 4), labelled(100_000, 4))
+        assert sampler.scratch_bytes == 0
+        assert "0 bytes spill stores" in sampler.notes
+
+
+def test_an_index_out_of_range_is_an_error():
+    with pytest.raises(IndexError):
+        mcmc.sample(hierarchy, torch.zeros(2, 9), data=grouped(8, 5000), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("log_prob", "words"),
+    [
+        (lambda x: -(x.sort().values[0] ** 2), r"aten\.sort.*test_densities\.py:\d+"),
+        (lambda x: -(x + torch.randn(2)).square().sum(), "random"),
+        (lambda x: -(x + torch.poisson(torch.ones(2))).square().sum(), "random"),
+        (lambda x: -x[x.argmax()[None]].sum(), "indices depend on the point"),
+        (lambda x: -x[0] if x[0] > 0 else x[0], "values"),
+    ],
+)
+def test_what_cannot_be_compiled_is_named(log_prob, words):
+    with pytest.raises(FusionError, match=words):
+        mcmc.sample(log_prob, torch.ones(2, 2), strict=True)

@@ -1,0 +1,26 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+
+def printed_by(name, picture, *options):
+    pytest.importorskip("matplotlib")
+    command = [sys.executable, ROOT / "examples" / name, "--output", picture, *options]
+    printed = subprocess.check_output(command, text=True, timeout=300)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    return printed
+
+
+def test_cvae_digits(tmp_path):
+    pytest.importorskip("sklearn")
+    printed = printed_by("cvae_digits.py", tmp_path / "digits.png", "--epochs", "3")
+    assert float(re.search(r"at most (.*)%", printed)[1]) < 0.1
+
+
+def test_eight_schools(tmp_path):
+    printed = printed_by("eight_schools.py", tmp_path / "schools.png", "--chains", "64")
+    assert float(re.search(r"^mu +(\S+)", printed, re.MULTILINE)[1]) == pytest.approx(4.4, abs=0.2)

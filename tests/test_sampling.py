@@ -1,0 +1,333 @@
+"""What sampling promises: the right moments, the same bits, and clear refusals."""
+
+import math
+import os
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import distributions as dist
+
+from densities import POSTERIORS, posterior, reported, unit_gaussian
+from fusewright import FallbackWarning, mcmc
+from fusewright.mcmc import chains, kernels
+from support import ROOT, exactly, run_two_ranks
+
+METHODS = ["metropolis", "mala", "hmc"]
+SHORT = {"warmup": 40, "draws": 20, "seed": 7}
+pytestmark = pytest.mark.filterwarnings("ignore::fusewright.mcmc.ConvergenceWarning")
+
+
+def gaussian(x, data):
+    gap = x - data["mean"]
+    return -0.5 * gap @ data["precision"] @ gap
+
+
+def correlated(device, dimensions=4, dtype=torch.float32):
+    places, sds = torch.arange(dimensions), torch.logspace(-1, 1, dimensions, dtype=torch.float64)
+    covariance = 0.9 ** (places[:, None] - places).abs() * sds[:, None] * sds
+    data = {"mean": 2 * sds, "precision": covariance.inverse().contiguous()}
+    return {name: x.to(device, dtype) for name, x in data.items()}, covariance
+
+
+def start(count, device, dimensions=4):
+    return torch.randn(count, dimensions).to(device)
+
+
+@pytest.mark.parametrize("name", POSTERIORS)
+def test_posteriors(name, device):
+    arguments, options, reference = posterior(name, 64, device)
+    result = mcmc.sample(*arguments, **options)
+    draws = reported(result.draws)
+    for key, due in reference.items():
+        assert abs(draws[key].mean() - due["mean"]) < 0.05 * due["sd"]
+        assert abs(draws[key].std() / due["sd"] - 1) < 0.05
+    assert all((r_hat < 1.01).all() for r_hat in result.summary().r_hat.values())
+    assert result.acceptance.shape == result.divergences.shape == (64,)
+    assert result.divergences.sum() < 640
+
+
+@pytest.mark.parametrize(
+    ("method", "dimensions", "dtype", "thin"),
+    [
+        ("metropolis", 4, torch.float32, 10),
+        ("mala", 4, torch.float32, 3),
+        ("hmc", 4, torch.float32, 1),
+        ("hmc", 4, torch.float64, 1),
+        ("hmc", 35, torch.float32, 1),
+    ],
+)
+def test_a_correlated_gaussian(method, dimensions, dtype, thin, device):
+    data, covariance = correlated(device, dimensions, dtype)
+    init = start(48, device, dimensions).to(dtype)
+    with warnings.catch_warnings(action="error"):
+        result = mcmc.sample(gaussian, init, data=data, method=method, thin=thin, strict=True)
+    assert (result.draws.shape, result.draws.dtype) == ((48, 1000, dimensions), dtype)
+    draws, sds = result.draws.flatten(0, 1).double().cpu(), covariance.diag().sqrt()
+    assert ((draws.mean(0) - data["mean"].cpu()) / sds).abs().max() < 0.04
+    assert ((draws.T.cov() - covariance) / sds / sds[:, None]).abs().max() < 0.05
+
+
+def test_constrained_parameters(device):
+    def log_prob(point):
+        beta = dist.Beta(2.0, 5.0).log_prob((point["bounded"] + 1) / 4)
+        return beta + point["negative"] - point["positive"] + unit_gaussian(point["ordered"])
+
+    ones = torch.ones(64, device=device)
+    init = {"bounded": ones, "negative": -ones, "positive": ones}
+    init["ordered"] = torch.stack([-ones, ones], 1)
+    limits = {
+        "bounded": (-1, 3),
+        "negative": (None, 0),
+        "positive": "positive",
+        "ordered": "ordered",
+    }
+    result = mcmc.sample(log_prob, init, constraints=limits, strict=True)
+    gap = 1 / math.sqrt(math.pi)
+    due = {"bounded": 4 * 2 / 7 - 1, "negative": -1, "positive": 1, "ordered": [-gap, gap]}
+    for name, mean in result.summary().mean.items():
+        assert mean.tolist() == pytest.approx(due[name], abs=0.03)
+    assert (result.draws["ordered"].diff() >= 0).all()
+
+
+@pytest.mark.parametrize("method", ["metropolis", "hmc"])
+def test_proposals_outside_the_support_or_with_nan_are_refused(method, device):
+    def log_prob(x):
+        return dist.Exponential(2.0).log_prob(x[0]) + (1 - x[1] ** 2).sqrt().log()
+
+    result = mcmc.sample(log_prob, torch.full((64, 2), 0.5, device=device), method=method)
+    first, second = result.draws.unbind(2)
+    assert first.min() >= 0
+    assert second.abs().max() < 1
+    assert [float(first.mean()), float(second.std())] == pytest.approx([0.5, 0.5], abs=0.04)
+
+
+def test_a_bad_start_names_its_chain(device):
+    init = torch.ones(20, 2, device=device)
+    init[17, 1] = -1
+    with pytest.raises(ValueError, match="chain 117 starts where the log density"):
+        mcmc.sample(lambda x: x.log().sum(), init, first_chain=100)
+    with pytest.raises(ValueError, match=r"chain 17 starts at a value .* constraint"):
+        mcmc.sample(lambda x: x[0] * 0, init, constraints="positive")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_chain_does_not_depend_on_the_others(method, device):
+    data, init = correlated(device)[0], start(40, device)
+    options = {"data": data, "method": method, "tuning": mcmc.Tuning(0.03, 0.3), **SHORT}
+    whole = mcmc.sample(gaussian, init, **options).draws
+    exactly(mcmc.sample(gaussian, init[21:24], first_chain=21, **options).draws, whole[21:24])
+    assert len(whole[:, -1].unique(dim=0)) == 40
+    assert not torch.equal(mcmc.sample(gaussian, init, **options | {"seed": 8}).draws, whole)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [0, 50_000])
+def test_lanes_leave_the_bits_alone(rows):
+    def log_prob(x, y):
+        return unit_gaussian(x) + (y - x[0]).cos().mean() if rows else unit_gaussian(x)
+
+    init, y = start(20_000 if not rows else 300, "cuda", 30), torch.randn(rows, device="cuda")
+    options = {"data": y, "tuning": mcmc.Tuning(0.3), "strict": True, **SHORT}
+    many = mcmc.sample(log_prob, init, **options).draws
+    exactly(mcmc.sample(log_prob, init[5:8], first_chain=5, **options).draws, many[5:8])
+    assert many[:, -1].var().item() == pytest.approx(1, abs=0.1)
+
+
+def test_two_ranks_give_the_draws_of_one_process(tmp_path):
+    run_two_ranks("sampling_ranks.py", tmp_path)
+    saved = torch.load(tmp_path / "draws.pt")
+    exactly(saved["sharded"], saved["alone"])
+
+
+def test_thinning_moments_and_seeding(device):
+    data, init = correlated(device)[0], start(20, device)
+    run = lambda **options: mcmc.sample(gaussian, init, data=data, **SHORT | options)  # noqa: E731
+    every = run(draws=60)
+    exactly(run(thin=3).draws, every.draws[:, 2::3])
+    moments = run(draws=60, moments_only=True)
+    for name in ("mean", "sd"):
+        torch.testing.assert_close(getattr(moments.summary(), name), getattr(every.summary(), name))
+    exactly(moments.acceptance, every.acceptance)
+    with pytest.raises(ValueError, match="keeps no draws"):
+        _ = moments.draws
+    seeded = [(torch.manual_seed(1), run(seed=None).draws)[1] for _ in range(2)]
+    exactly(*seeded)
+    assert not torch.equal(run(seed=None).draws, seeded[0])
+
+
+def test_new_data_compiles_nothing_and_nothing_is_stale(device, monkeypatch):
+    settings = {"sd": 1.0, "shift": torch.zeros((), device=device)}
+
+    def log_prob(x, y):
+        return unit_gaussian((x - y.mean() - settings["shift"]) / settings["sd"])
+
+    def moments(y):
+        draws = mcmc.sample(log_prob, start(32, device, 1), data=y.to(device), strict=True).draws
+        return pytest.approx([draws.mean().item(), draws.std().item()], abs=0.1)
+
+    assert moments(torch.zeros(9)) == [0, 1]
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "_compile", None)
+        settings["shift"] += 2
+        assert moments(torch.full((9,), 3.0)) == [5, 1]
+    settings["sd"] = 2.0
+    assert moments(torch.zeros(9)) == [2, 2]
+
+
+def sorted_gaussian(x):
+    return unit_gaussian(x.sort().values)
+
+
+def branching_gaussian(x):
+    return unit_gaussian(x if x[0] > 0 else -x)
+
+
+@pytest.mark.parametrize(
+    ("log_prob", "cause"), [(sorted_gaussian, r"aten\.sort"), (branching_gaussian, "values")]
+)
+def test_step_by_step_takes_the_same_steps(log_prob, cause, device):
+    init, options = start(5, device, 2), {"warmup": 0, "draws": 12, "seed": 3}
+    options["tuning"] = mcmc.Tuning(0.7)
+    with pytest.warns(FallbackWarning, match=cause):
+        stepwise = mcmc.sample(log_prob, init, **options)
+    compiled = mcmc.sample(unit_gaussian, init, strict=True, **options)
+    torch.testing.assert_close(stepwise.draws, compiled.draws, rtol=1e-3, atol=1e-3)
+
+
+def test_step_by_step_adapts_and_keeps_to_the_support():
+    def log_prob(x):
+        return dist.Exponential(0.1).log_prob(x.sort().values).sum()
+
+    with pytest.warns(FallbackWarning):
+        result = mcmc.sample(
+            log_prob, torch.ones(256, 2), method="metropolis", warmup=200, draws=200
+        )
+    assert result.draws.min() >= 0
+    assert result.draws.mean().item() == pytest.approx(10, rel=0.1)
+
+
+@pytest.mark.parametrize("moments_only", [False, True])
+@pytest.mark.parametrize("stop", [17, 340])
+def test_ctrl_c_save_and_resume(stop, moments_only, device, tmp_path, monkeypatch):
+    data, init = correlated(device)[0], start(70, device)
+    options = {"data": data, "warmup": 500, "draws": 9, "thin": 2, "seed": 5}
+    whole = mcmc.sample(gaussian, init, moments_only=moments_only, **options | {"draws": 20})
+    advance = chains._native.advance
+
+    def interrupted(*arguments):
+        step = advance(*arguments[:-1], arguments[-1] and 1e-9)
+        if step >= stop:
+            signal.raise_signal(signal.SIGINT)
+        return step
+
+    with monkeypatch.context() as patch:
+        patch.setattr(chains._native, "advance", interrupted)
+        with pytest.warns(mcmc.ConvergenceWarning, match="interrupted, with 0 of 9"):
+            result = mcmc.sample(gaussian, init, moments_only=moments_only, **options)
+    assert not result.finished
+    for draws in (None, 20):
+        result.save(tmp_path / "run")
+        result = mcmc.resume(mcmc.load(tmp_path / "run", device), gaussian, data=data, draws=draws)
+        assert result.finished
+    exactly(result._kept, whole._kept)
+    exactly(result.acceptance, whole.acceptance)
+    assert os.listdir(tmp_path) == ["run"]
+    with pytest.raises(ValueError, match="densities differ"):
+        mcmc.resume(result, gaussian, data=data | {"mean": data["mean"] + 1}, draws=30)
+
+
+def test_a_long_run_shows_progress_and_stops_with_its_draws(device, capfd, monkeypatch):
+    init, options = start(16, device), {"warmup": 0, "thin": 1000, "seed": 1}
+    first = mcmc.sample(unit_gaussian, init, draws=2, **options)
+    monkeypatch.setattr(chains, "_SECONDS_BEFORE_A_BAR", 0)
+    check_start, ctrl_c = (
+        chains._check_start,
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)),
+    )
+    monkeypatch.setattr(chains, "_check_start", lambda *run: (check_start(*run), ctrl_c.start()))
+    result = mcmc.sample(unit_gaussian, init, draws=200_000, **options)
+    assert 2 <= result.draws.shape[1] < 200_000
+    exactly(result.draws[:, :2], first.draws)
+    assert "sampling" in capfd.readouterr().err
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_run_saved_in_format_1_goes_on():
+    """It was stopped during warm-up."""
+    saved = mcmc.load(ROOT / "tests/saved/mcmc-1.pt")
+    result = mcmc.resume(saved, lambda point: unit_gaussian(point["x"] - 3) - point["s"])
+    assert result.draws["x"].shape == (8, 500, 2)
+    assert result.draws["x"].mean().item() == pytest.approx(3, abs=0.1)
+    assert result.draws["s"].mean().item() == pytest.approx(1, abs=0.15)
+
+
+def test_damaged_files_are_refused(tmp_path):
+    path, whole = tmp_path / "run", (ROOT / "tests/saved/mcmc-1.pt").read_bytes()
+    for contents in (b"", b"text", whole[: len(whole) // 2]):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match="damaged"):
+            mcmc.load(path)
+    saved = torch.load(ROOT / "tests/saved/mcmc-1.pt")
+    for change, words in (
+        ({"version": 2}, "version 2"),
+        ({"state": saved["state"] | {"tallies": torch.zeros(1)}}, "tallies"),
+    ):
+        torch.save(saved | change, path)
+        with pytest.raises(ValueError, match=words):
+            mcmc.load(path)
+
+
+def test_separate_modes_give_a_warning():
+    init = torch.tensor([[-20.0], [20.0]]).repeat(4, 1)
+    for moments_only in (False, True):
+        with pytest.warns(mcmc.ConvergenceWarning, match=r"x\[0\] has R-hat"):
+            mcmc.sample(
+                lambda x: unit_gaussian(x.abs() - 20),
+                init,
+                tuning=mcmc.Tuning(0.5),
+                moments_only=moments_only,
+            )
+
+
+@pytest.mark.parametrize(("count", "draws"), [(4, 1000), (7, 101), (3, 9), (2, 4)])
+@pytest.mark.parametrize("method", ["metropolis", "hmc"])
+def test_the_summary_is_arvizs(method, count, draws):
+    arviz = pytest.importorskip("arviz")
+    data = correlated("cpu")[0]
+    result = mcmc.sample(gaussian, start(count, "cpu"), data=data, method=method, draws=draws)
+    summary, converted = result.summary(), result.to_arviz()
+    assert summary.r_hat.tolist() == pytest.approx(arviz.rhat(converted)["x"].values.tolist(), 1e-4)
+    assert summary.ess.tolist() == pytest.approx(arviz.ess(converted)["x"].values.tolist(), 1e-4)
+    torch.testing.assert_close(summary.sd, result.draws.double().std((0, 1)))
+    assert str(summary).splitlines()[-1].startswith("x[3]")
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "change"),
+    [
+        (MemoryError, "moments_only", {"draws": 10**11}),
+        (ValueError, "method is one of", {"method": "nuts"}),
+        (ValueError, "thin is from 1", {"thin": 0}),
+        (TypeError, "draws is an int", {"draws": 1e3}),
+        (ValueError, "seed is from 0", {"seed": -1}),
+        (TypeError, "float32 or float64", {"init": torch.zeros(2, 2, dtype=torch.long)}),
+        (ValueError, "none that is empty", {"init": torch.zeros(0, 2)}),
+        (ValueError, "differs", {"init": {"a": torch.zeros(2), "b": torch.zeros(3)}}),
+        (
+            ValueError,
+            "names 'b'",
+            {"init": {"a": torch.zeros(2)}, "constraints": {"b": "positive"}},
+        ),
+        (ValueError, "no room", {"constraints": (1, 1)}),
+        (ValueError, "not 'simplex'", {"constraints": "simplex"}),
+        (ValueError, "positive diagonal", {"tuning": mcmc.Tuning(1, scale=torch.zeros(2))}),
+        (TypeError, "one floating-point value", {"log_prob": lambda x: -x}),
+        (RuntimeError, "size", {"log_prob": lambda x: x @ torch.ones(3)}),
+    ],
+)
+def test_bad_requests(error, words, change):
+    with pytest.raises(error, match=words):
+        mcmc.sample(**{"log_prob": unit_gaussian, "init": torch.zeros(2, 2)} | change)
