@@ -24,7 +24,7 @@ typedef struct fw_sampler_arguments {
     double step_size, trajectory;
 
     /* Those that are void hold the chains' dtype. */
-    void *scale;               /* a lower triangle, or a diagonal */
+    void *scale;               /* a diagonal; or a lower triangle, mirrored into the upper */
     void *position, *gradient; /* [chains, dimensions] */
     void *kept;                /* [chains, draws, dimensions], or NULL to keep moments */
     double *moments;           /* [chains, 2, dimensions]: the mean, and squared deviations */

@@ -78,7 +78,7 @@ FW_INLINE void add_scaled(const fw_arguments *a, const tile *own, fw_real *to, c
         FW_UNROLL_DIMENSIONS for (int k = 0;
                                   k < FW_DENSE * (transposed ? FW_DIMENSIONS - 1 - i : i); k++) {
             const int j = transposed ? i + 1 + k : k;
-            const fw_real weight = transposed ? SCALE(j, i) : SCALE(i, j);
+            const fw_real weight = SCALE(i, j);
             FW_EACH_CHAIN sum[c] = FMA(weight, AT(from, j), sum[c]);
         }
         FW_EACH_CHAIN AT(to, i) = FMA(share * own->stride[c], sum[c], AT(to, i));

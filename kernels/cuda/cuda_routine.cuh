@@ -13,7 +13,7 @@
 /* Keeps a matrix from being loaded ahead of a loop, into registers that are not there. */
 FW_INLINE void *FW_AFRESH(void *address) {
     asm volatile("" : "+l"(address));
-    return __builtin_assume_aligned(address, 16);
+    return address;
 }
 
 #if FW_IS_NEAR

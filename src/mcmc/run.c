@@ -37,15 +37,19 @@ static fw_status send_tuning(const runner *in) {
     const fw_tuning *tuning = in->run->tuning;
     in->arguments->step_size = tuning->step_size;
     in->arguments->trajectory = tuning->trajectory;
-    const void *scale = shape->dtype == FW_F32 ? (void *)in->staged : tuning->scale;
-    for (int64_t i = 0; shape->dtype == FW_F32 && i < fw_scale_length(shape); i++) {
-        float narrow = (float)tuning->scale[i];
-        memcpy((char *)in->staged + i * sizeof narrow, &narrow, sizeof narrow);
-    }
-    size_t bytes = (size_t)(fw_scale_length(shape) * fw_dtypes[shape->dtype].bytes);
+    size_t width = (size_t)fw_dtypes[shape->dtype].bytes, bytes = 0;
+    for (int64_t i = 0; i < shape->dimensions; i++)
+        for (int64_t j = 0; j < (shape->is_dense ? shape->dimensions : 1); j++, bytes += width) {
+            double wide =
+                tuning
+                    ->scale[shape->is_dense ? fw_max(i, j) * shape->dimensions + fw_min(i, j) : i];
+            float narrow = (float)wide;
+            memcpy((char *)in->staged + bytes, width == sizeof wide ? (void *)&wide : &narrow,
+                   width);
+        }
     if (in->sampler->context)
-        return fw_cuda_upload(in->arguments->scale, scale, bytes, in->run->stream);
-    memcpy(in->arguments->scale, scale, bytes);
+        return fw_cuda_upload(in->arguments->scale, in->staged, bytes, in->run->stream);
+    memcpy(in->arguments->scale, in->staged, bytes);
     return FW_OK;
 }
 

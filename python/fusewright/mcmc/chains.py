@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import signal
 import threading
 import time
@@ -55,8 +56,12 @@ def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
     """Copies, so that an earlier result stays as it is."""
     needed = _kept_bytes(state) + 2 * state.position.nbytes + sampler.scratch_bytes
     memory.require(needed, device, _FEWER_DRAWS)
-    position, double = _copy(state.position, device), torch.float64
-    chains, dimensions = position.shape
+    double, (chains, dimensions) = torch.float64, state.position.shape
+    if state.tallies is None:
+        position = state.position.to(device)
+        tallies = position.new_zeros((chains, TALLIES), dtype=double)
+    else:
+        position, tallies = _copy(state.position, device), _copy(state.tallies, device)
     if state.moments_only:
         kept = position.new_zeros((chains, 2, dimensions), dtype=double)
     else:
@@ -70,12 +75,9 @@ def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
             raise ValueError("the saved run is damaged: its warm-up has the wrong size")
         if state.adaptation is not None:
             adaptation.copy_(state.adaptation)
-    is_new = state.tallies is None
     return Buffers(
         position,
-        position.new_zeros((chains, TALLIES), dtype=double)
-        if is_new
-        else _copy(state.tallies, device),  # type: ignore[arg-type]
+        tallies,
         None if state.moments_only else kept,
         kept if state.moments_only else None,
         _copy(state.tuning, "cpu"),
@@ -97,7 +99,7 @@ def _check_start(state: State, buffers: Buffers) -> None:
             raise ValueError(
                 "log_prob or data is not what this run was sampling: the densities differ"
             )
-    elif density.isnan().any():
+    elif math.isnan(density.sum()):
         [chains] = density.isnan().nonzero(as_tuple=True)
         chain = int(chains[0])
         inside = buffers.position[chain].isfinite().all()
@@ -135,7 +137,10 @@ def _deferred_interrupts() -> Iterator[list[bool]]:
 
 
 def _take_steps(advance: Any, state: State, shows_progress: bool) -> int:
-    step, bar, bar_time = state.step, None, time.monotonic() + _SECONDS_BEFORE_A_BAR
+    bar, bar_time = None, time.monotonic() + _SECONDS_BEFORE_A_BAR
+    step: int = advance(state.step, _SECONDS_BETWEEN_LOOKS)
+    if step == state.steps:
+        return step
     with _deferred_interrupts() as heard, contextlib.ExitStack() as stack:
         while step < state.steps and not heard:
             step = advance(step, _SECONDS_BETWEEN_LOOKS)
