@@ -51,7 +51,7 @@ def test_the_promise_on_numbers(inner, data):
 @pytest.mark.large
 @pytest.mark.parametrize("data", [torch.rand, torch.randn])
 def test_the_longest_sums(data):
-    left, right = data(1536, 65536, device="cuda"), data(65536, 1536, device="cuda")
+    left, right = data(512, 65536, device="cuda"), data(65536, 4096, device="cuda")
     exact = left.double() @ right.double()
     ours, eagers = ((y - exact).norm() for y in (multiplied(left, right), left @ right))
     assert ours <= max(2 * eagers, 4 * EPSILON * exact.norm())

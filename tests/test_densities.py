@@ -252,6 +252,18 @@ def test_a_sum_over_the_data_needs_no_memory_for_each_row():
         assert "0 bytes spill stores" in sampler.notes
 
 
+@pytest.mark.gpu
+def test_priors_and_data_may_be_on_the_cpu():
+    prior, y = dist.HalfCauchy(2.0), torch.randn(100)
+
+    def log_prob(x, y):
+        return prior.log_prob(x[0]) + dist.Gamma(2.0, 3.0).log_prob(x[1]) - (y - x[0]).abs().sum()
+
+    points = torch.rand(3, 2)
+    density, _ = evaluated(log_prob, points.cuda(), y)
+    torch.testing.assert_close(density.float(), torch.stack([log_prob(x, y) for x in points]))
+
+
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(IndexError):
         mcmc.sample(hierarchy, torch.zeros(2, 9), data=grouped(8, 5000), strict=True)

@@ -10,8 +10,9 @@ typedef fw_sampler_arguments fw_arguments;
 #define FW_NEAR(array, position) (array)[(position)*FW_TILE_CHAINS + c]
 #define FW_FAR(array, position) (array)[(fw_i64)(position)*FW_PITCH + c]
 #define FW_ROOM(type, offset) ((type *)(scratch + (fw_i64)(offset)*FW_PITCH) + FW_THREAD)
-#define FW_DATUM(type, number, position) \
-    fw_widen_##type(FW_READ((const fw_stored_##type *)a->data[number] + (position)))
+#define FW_ARRAY(type, address, is_held) \
+    ((const type *)__builtin_assume_aligned((is_held) ? (address) : FW_AFRESH(address), 16))
+#define FW_DATA(type, number) FW_ARRAY(fw_stored_##type, a->data[number], FW_HOLDS_DATA)
 
 #define FW_EACH_ROW(count) for (at.row = 0; at.row < (count); at.row++)
 #define FW_EACH_COLUMN(count) for (at.column = 0; at.column < (count); at.column++)

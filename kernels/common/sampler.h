@@ -93,25 +93,32 @@ FW_INLINE void run_tile(const fw_arguments *a, fw_i64 first, char *scratch) {
     }
     const fw_i64 end = a->first_step + (a->steps ? a->steps : 1);
     fw_i64 draw = a->first_step > a->warmup ? (a->first_step - a->warmup) / a->thin : 0;
-    FW_ROLLED for (fw_i64 step = a->first_step; step < end; step++) {
-        FW_FIELD fw_energy gain[FW_TILE_CHAINS];
-        plan_trajectory(a, &own, step);
-        draw_momentum(a, &own, step);
-        propose(a, &own, gain);
-        decide(a, &own, step, gain);
-        if (a->watched) {
-            note_progress(a, &own, progress);
-            if (step + 1 == end)
-                report(a, &own, first, progress);
+    if (DRAWS_AHEAD)
+        draw_normals(a, &own, a->first_step, 0);
+    FW_ROLLED for (fw_i64 step = a->first_step; step < end;) {
+        const fw_i64 kept = a->warmup + (draw + 1) * a->thin, stop = kept < end ? kept : end;
+        /* This loop stores nothing, so what it reads can stay in registers. */
+        FW_ROLLED while (step < stop) {
+            FW_FIELD fw_energy gain[FW_TILE_CHAINS];
+            plan_trajectory(a, &own, step);
+            draw_noise(a, &own, step);
+            propose(a, &own, gain);
+            decide(a, &own, gain);
+            if (a->watched)
+                note_progress(a, &own, progress);
+            const int counts = step >= a->warmup && a->steps;
+            FW_EACH_CHAIN {
+                acceptance[c] += counts ? own.chance[c] : 0;
+                divergences[c] += counts & own.diverges[c];
+            }
+            if (++step == stop)
+                break;
+            take_accepted(&own);
         }
+        if (a->watched)
+            report(a, &own, first, progress);
         take_accepted(&own);
-        if (step < a->warmup || !a->steps)
-            continue;
-        FW_EACH_CHAIN {
-            acceptance[c] += own.chance[c];
-            divergences[c] += FW_HAS_GRADIENT ? own.diverges[c] : 0;
-        }
-        if (step + 1 == a->warmup + (draw + 1) * a->thin)
+        if (step == kept && a->steps)
             keep_draw(a, &own, first, draw++);
     }
     EACH_STORED {

@@ -10,9 +10,11 @@ typedef fw_f64 fw_energy;
 #endif
 #define EACH_DIMENSION(i) FW_UNROLL_DIMENSIONS for (int i = 0; i < FW_DIMENSIONS; i++)
 #define FMA FW_TYPED(fw_fma_, )
-#define SCALE(i, j) FW_READ(scale + (FW_DENSE ? (i)*FW_DIMENSIONS + (j) : (i)))
+#define SCALE(i, j) scale[FW_DENSE ? (i)*FW_DIMENSIONS + (j) : (i)]
 #define NORMALS_IN_A_BLOCK (16 / (int)sizeof(fw_real))
 #define SHARING_LANES (FW_LANES < 32 ? FW_LANES : 32)
+/* With few threads, the next step's draws fill the waits in this one's density. */
+#define DRAWS_AHEAD (FW_LANES > 1 && SHARING_LANES * NORMALS_IN_A_BLOCK >= FW_DIMENSIONS)
 /* As in Stan. */
 #define DIVERGENT_ERROR 1000
 
@@ -22,6 +24,7 @@ typedef struct tile {
     fw_u32 numbers[FW_TILE_CHAINS]; /* among all the shards' chains */
     fw_f64 density[FW_TILE_CHAINS];
     fw_real caution[FW_TILE_CHAINS], stride[FW_TILE_CHAINS], chance[FW_TILE_CHAINS];
+    fw_real normals[NORMALS_IN_A_BLOCK * FW_TILE_CHAINS], uniform[FW_TILE_CHAINS];
     int leaps, accepts[FW_TILE_CHAINS], diverges[FW_TILE_CHAINS];
 } tile;
 
@@ -48,29 +51,37 @@ FW_INLINE fw_real uniform_of(fw_words words) {
 #endif
 }
 
-FW_INLINE void draw_momentum(const fw_arguments *a, tile *own, fw_i64 step) {
-    FW_UNROLL_DIMENSIONS
-    for (int first = 0; first < FW_DIMENSIONS; first += SHARING_LANES * NORMALS_IN_A_BLOCK) {
-        FW_FIELD fw_real drawn[NORMALS_IN_A_BLOCK * FW_TILE_CHAINS];
-        const fw_u32 block = 1 + first / NORMALS_IN_A_BLOCK + FW_LANE % SHARING_LANES;
-        FW_EACH_CHAIN {
-            const fw_words words = words_of(a, own->numbers[c], step, block);
-            FW_UNROLL for (int k = 0; k < NORMALS_IN_A_BLOCK; k++) {
-                FW_NEAR(drawn, k) = normal_of(words, k);
-            }
-        }
-        FW_UNROLL for (int k = 0; k < SHARING_LANES * NORMALS_IN_A_BLOCK; k++) {
-            if (first + k < FW_DIMENSIONS)
-                FW_EACH_CHAIN AT(own->momentum, first + k) =
-                    FW_FROM_LANE(FW_NEAR(drawn, k % NORMALS_IN_A_BLOCK), k / NORMALS_IN_A_BLOCK);
+/* A lane's block of the momentum, among those from dimension `first` on. */
+FW_INLINE void draw_normals(const fw_arguments *a, tile *own, fw_i64 step, int first) {
+    const fw_u32 block = 1 + first / NORMALS_IN_A_BLOCK + FW_LANE % SHARING_LANES;
+    FW_EACH_CHAIN {
+        const fw_words words = words_of(a, own->numbers[c], step, block);
+        FW_UNROLL for (int k = 0; k < NORMALS_IN_A_BLOCK; k++) {
+            FW_NEAR(own->normals, k) = normal_of(words, k);
         }
     }
+}
+
+FW_INLINE void draw_noise(const fw_arguments *a, tile *own, fw_i64 step) {
+    FW_UNROLL_DIMENSIONS
+    for (int first = 0; first < FW_DIMENSIONS; first += SHARING_LANES * NORMALS_IN_A_BLOCK) {
+        if (!DRAWS_AHEAD)
+            draw_normals(a, own, step, first);
+        FW_UNROLL for (int k = 0; k < SHARING_LANES * NORMALS_IN_A_BLOCK; k++) {
+            if (first + k < FW_DIMENSIONS)
+                FW_EACH_CHAIN AT(own->momentum, first + k) = FW_FROM_LANE(
+                    FW_NEAR(own->normals, k % NORMALS_IN_A_BLOCK), k / NORMALS_IN_A_BLOCK);
+        }
+    }
+    if (DRAWS_AHEAD)
+        draw_normals(a, own, step + 1, 0);
+    FW_EACH_CHAIN own->uniform[c] = uniform_of(words_of(a, own->numbers[c], step, 0));
 }
 
 /* Adds `share` of a stride times the scale, or its transpose, times `from`. */
 FW_INLINE void add_scaled(const fw_arguments *a, const tile *own, fw_real *to, const fw_real *from,
                           fw_real share, int transposed) {
-    const fw_real *const scale = (const fw_real *)(FW_DENSE ? FW_AFRESH(a->scale) : a->scale);
+    const fw_real *const scale = FW_ARRAY(fw_real, a->scale, FW_HOLDS_DATA && !FW_DENSE);
     EACH_DIMENSION(i) {
         FW_FIELD fw_real sum[FW_TILE_CHAINS];
         const fw_real diagonal = SCALE(i, i);
@@ -133,7 +144,7 @@ FW_INLINE void propose(const fw_arguments *a, tile *own, fw_energy *gain) {
 
 /* A proposal whose density or energy is not finite is refused. A launch with no steps takes it, and
  * so shows the host a start that is not finite. */
-FW_INLINE void decide(const fw_arguments *a, tile *own, fw_i64 step, const fw_energy *gain) {
+FW_INLINE void decide(const fw_arguments *a, tile *own, const fw_energy *gain) {
     FW_FIELD fw_f64 density[FW_TILE_CHAINS];
     fw_log_density(a, own->scratch, own->proposal, density);
     const int starts = !a->steps;
@@ -143,8 +154,7 @@ FW_INLINE void decide(const fw_arguments *a, tile *own, fw_i64 step, const fw_en
         const fw_real chance = FW_TYPED(fw_exp_, )(ratio < 0 ? ratio : 0);
         own->chance[c] = is_finite ? chance : 0;
         own->diverges[c] = FW_HAS_GRADIENT & !(is_finite & (ratio > -DIVERGENT_ERROR));
-        const fw_real uniform = uniform_of(words_of(a, own->numbers[c], step, 0));
-        own->accepts[c] = starts | (uniform <= own->chance[c]);
+        own->accepts[c] = starts | (own->uniform[c] <= own->chance[c]);
         own->density[c] = own->accepts[c] ? (is_finite ? density[c] : FW_NAN) : own->density[c];
     }
 }

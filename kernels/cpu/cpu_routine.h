@@ -5,7 +5,6 @@
 #define FW_PITCH FW_TILE_CHAINS
 #define FW_THREAD 0
 #define FW_LANE 0
-#define FW_READ(address) (*(address))
 #define FW_AFRESH(address) (address)
 #define FW_MERGE_LANES(count, type, place, merged)
 #define FW_FROM_LANE(value, lane) (value)

@@ -5,14 +5,14 @@
 #define FW_PITCH FW_BLOCK
 #define FW_THREAD threadIdx.x
 #define FW_LANE (threadIdx.x % FW_LANES)
-#define FW_READ __ldg
 #define FW_WARP_LANES (FW_LANES < WARP ? FW_LANES : WARP)
 #define FW_FROM_LANE(value, lane) \
     (FW_LANES > 1 ? __shfl_sync(~0U, value, lane, FW_WARP_LANES) : (value))
 
-/* Keeps a matrix from being loaded ahead of a loop, into registers that are not there. */
-FW_INLINE void *FW_AFRESH(void *address) {
+/* Keeps an array from being loaded ahead of a loop, into registers that are not there. */
+FW_INLINE const void *FW_AFRESH(const void *address) {
     asm volatile("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
     return address;
 }
 

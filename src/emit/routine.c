@@ -98,8 +98,8 @@ static const char *name_of(emitter *out, int number) {
 static const char *element_text(const emitter *out, int number, const char *position) {
     const fw_entry *array = entry_at(out, number);
     if (array->kind == FW_ENTRY_DATA)
-        return fw_format(out->arena, "FW_DATUM(%s, %d, %s)", fw_dtypes[array->dtype].name,
-                         array->number, position);
+        return fw_format(out->arena, "fw_widen_%s(t%d[%s])", fw_dtypes[array->dtype].name, number,
+                         position);
     const char *name = array->kind == FW_ENTRY_POINT    ? "point"
                        : number == out->routine->result ? "result"
                                                         : fw_format(out->arena, "t%d", number);
@@ -151,9 +151,15 @@ static void emit_loops(emitter *out, int first);
 
 static void ensure(emitter *out, int number) {
     const fw_entry *entry = entry_at(out, number);
-    if (out->homes[number] || entry->kind == FW_ENTRY_CONSTANT || entry->kind == FW_ENTRY_POINT ||
-        entry->kind == FW_ENTRY_DATA)
+    if (out->homes[number] || entry->kind == FW_ENTRY_CONSTANT || entry->kind == FW_ENTRY_POINT)
         return;
+    if (entry->kind == FW_ENTRY_DATA) {
+        const char *type = fw_dtypes[entry->dtype].name;
+        fw_append(out->pieces.items, "const fw_stored_%s *const t%d = FW_DATA(%s, %d);\n", type,
+                  number, type, entry->number);
+        out->homes[number] = ANYWHERE;
+        return;
+    }
     if (entry->rows || entry->columns) {
         emit_loops(out, number);
         return;
@@ -178,7 +184,11 @@ static void ensure(emitter *out, int number) {
         in_block(out, statement);
     else
         fw_append(&out->pieces.items[out->block - 1], "%s;\n", statement);
-    *out->work += out->repeats * (!entry->varies && entry->kind == FW_ENTRY_ELEMENT);
+    if (!entry->varies && entry->kind == FW_ENTRY_ELEMENT) {
+        *out->work += out->repeats;
+        out->cost.lone_data_bytes +=
+            (depth_of(entry) == TOP) * (int64_t)fw_dtypes[entry->dtype].bytes;
+    }
     settle(out, number, entry->varies ? out->block : ANYWHERE);
 }
 

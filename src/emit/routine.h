@@ -11,6 +11,7 @@ typedef struct fw_routine_cost {
     double own_work;    /* that each lane repeats */
     double merges;      /* of one value across the lanes */
     int64_t scratch_bytes;
+    int64_t lone_data_bytes; /* read outside any loop */
 } fw_routine_cost;
 
 /* Emits `name(a, scratch, point, result)`. */

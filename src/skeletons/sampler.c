@@ -11,6 +11,8 @@ enum {
     MOST_LANES = 256,
     /* With fewer threads than this, a GPU waits for each one's own instructions. */
     BUSY_THREADS = 1 << 14,
+    /* Of data, which a thread may then keep in registers from step to step. */
+    MOST_HELD_BYTES = 256,
     CPU_TILE = 16,
     MOST_ASKED_CHAINS = 1024,
     DRAW_WORK = 40,
@@ -89,6 +91,9 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
         tile = fw_ceil_divide(shape->chains, fw_ceil_divide(shape->chains, MOST_ASKED_CHAINS));
     bool is_near = density && shape->dimensions <= FW_MOST_UNROLLED;
     bool has_gradient = shape->method != FW_METROPOLIS;
+    bool holds_data =
+        shape->chains * lanes <= BUSY_THREADS &&
+        made.costs[has_gradient ? FW_GRADIENT : FW_LOG_DENSITY].lone_data_bytes <= MOST_HELD_BYTES;
     int64_t vector_bytes = shape->dimensions * fw_dtypes[shape->dtype].bytes;
     int64_t room = is_near ? 0 : fw_ceil_divide(vector_bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
     int64_t vectors = has_gradient ? 5 : 3, scratch_bytes = vectors * room + made.scratch_bytes;
@@ -103,6 +108,7 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
                      {"IS_DOUBLE", shape->dtype == FW_F64},
                      {"DENSE", shape->is_dense},
                      {"IS_NEAR", is_near},
+                     {"HOLDS_DATA", holds_data},
                      {"ASKS_HOST", !density},
                      {"TILE_CHAINS", tile},
                      {"LANES", lanes},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import copy
 import math
 import signal
 import threading
@@ -83,7 +83,7 @@ def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
         _copy(state.tuning, "cpu"),
         adaptation,
         None if state.method == "metropolis" else torch.empty_like(position),
-        position.new_empty(len(state.tuning) - 2),
+        position.new_empty(state.tuning.numel() - 2),
         None if adaptation is None else position.new_empty(sampler.report_length, dtype=double),
         position.new_empty(sampler.scratch_bytes, dtype=torch.uint8)
         if sampler.scratch_bytes
@@ -161,7 +161,7 @@ def run(
     like, device = state.position, state.position.device
     memory.require(_kept_bytes(state), device, _FEWER_DRAWS)
     method, is_double = METHODS.index(state.method), like.dtype == torch.float64
-    shape = Shape(method, is_double, len(like), state.space.dimensions, state.is_dense)
+    shape = Shape(method, is_double, like.shape[0], like.shape[1], state.is_dense)
     found = compiled_sampler(log_prob, state.space, shape, like[0], data)
     evaluate = None
     if isinstance(found, Fallback):
@@ -182,10 +182,11 @@ def run(
 
     advance(state.step, 0)
     _check_start(state, buffers)
-    state = dataclasses.replace(state, step=_take_steps(advance, state, progress))
-    kept = buffers.moments if buffers.kept is None else buffers.kept[:, : state.drawn]
+    step, state = _take_steps(advance, state, progress), copy.copy(state)
+    state.step, kept = step, buffers.moments if buffers.kept is None else buffers.kept
     assert kept is not None
     state.position, state.tallies = buffers.position.to(device), buffers.tallies.to(device)
     state.tuning, state.adaptation = buffers.tuning, buffers.adaptation
-    state.kept = kept.to(device).contiguous()
+    is_whole = state.moments_only or state.drawn == state.draws
+    state.kept = (kept if is_whole else kept[:, : state.drawn].contiguous()).to(device)
     return state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -11,15 +12,19 @@ from typing import Any
 import torch
 from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 
 from fusewright.capture.frames import module_of
 from fusewright.mcmc.space import Space
+from fusewright.trees import map_leaves
 
 Tensor = torch.Tensor
 LogProb = Callable[..., Any]
 
 # As in src/passes/density.h.
 LOG_DENSITY, CONSTRAINED_POINT, GRADIENT = range(3)
+
+_CONSTRUCTORS = _device_constructors()
 
 
 class _Checks(TorchFunctionMode):
@@ -39,19 +44,47 @@ class _Checks(TorchFunctionMode):
         return True
 
 
+class _OnDevice(TorchFunctionMode):
+    """Brings what is on the CPU, such as the numbers in a prior, to the chains' GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._is_wanted = device, True
+        # Each with its original, which keeps the id its own.
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def _brought(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or not leaf.is_cpu:
+            return leaf
+        if id(leaf) not in self._copies:
+            self._copies[id(leaf)] = leaf.to(self._device), leaf
+        return self._copies[id(leaf)][0]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._is_wanted and getattr(func, "__name__", "") not in ("numpy", "__array__"):
+            args, kwargs = map_leaves(self._brought, (args, kwargs))
+            if func in _CONSTRUCTORS:
+                kwargs["device"] = self._device
+        result = func(*args, **kwargs)
+        # A density that goes to the CPU by itself is left to it.
+        self._is_wanted &= not (isinstance(result, Tensor) and result.is_cpu)
+        return result
+
+
 def log_density(
     log_prob: LogProb, space: Space, free: Tensor, *data: Any
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The value to differentiate; then the value with its checks, and the constrained point."""
     point, flat, jacobian = space.constrain(free)
-    with _Checks() as checks:
+    with _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext(), _Checks() as checks:
         value = log_prob(point, *data)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         kind = f"{value.dtype} {tuple(value.shape)}" if torch.is_tensor(value) else type(value)
         raise TypeError(
             f"log_prob takes one point and returns one floating-point value, not {kind}"
         )
-    total = value.reshape(()) + jacobian
+    total = value.reshape(()).to(free.device) + jacobian
     checked = total.detach()
     for passed in checks.passed:
         checked = torch.where(passed, checked, -math.inf)

@@ -68,7 +68,7 @@ def density_request(
     log_prob: LogProb, space: Space, shape: Shape, point: torch.Tensor, data: tuple[Any, ...]
 ) -> Request:
     target = functools.partial(outputs_of, log_prob, space, shape.method != 0)
-    return Request(target, (point.detach().requires_grad_(), *data), {}, "fast", "density")
+    return Request(target, (point.detach().clone().requires_grad_(), *data), {}, "fast", "density")
 
 
 def make_sampler(found: Capture, shape: Shape, inspected: Gpu | None = None) -> Sampler | Fallback:
@@ -114,32 +114,34 @@ def _compile(log_prob: LogProb, request: Request, shape: Shape) -> Compiled | Fa
     return Compiled(log_prob, sampler, _native.checklist(found.guards), _prologue(found, sampler))
 
 
-def _key(log_prob: LogProb, space: Space, shape: Shape, request: Request) -> Hashable:
+def _key(log_prob: LogProb, data: tuple[Any, ...]) -> tuple[Hashable, list[torch.Tensor]]:
+    """Also lists the data's tensors."""
     is_method = isinstance(log_prob, types.MethodType)
     owners = (log_prob.__func__, log_prob.__self__) if is_method else (log_prob,)  # type: ignore[attr-defined]
-    structure, tensors = flatten(request.args, None)
+    structure, tensors = flatten(data, None) if data else ((), [])
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
     layouts = tuple((numbers[id(x)], _native.fingerprint(x, True)) for x in tensors)
-    return *map(id, owners), space, shape, structure, layouts, *(mode() for mode in MODES)
+    return (*map(id, owners), structure, layouts, *(mode() for mode in MODES)), tensors
 
 
 def compiled_sampler(
     log_prob: LogProb, space: Space, shape: Shape, point: torch.Tensor, data: tuple[Any, ...]
 ) -> tuple[Sampler, tuple[torch.Tensor, ...]] | Fallback:
     """The sampler, and the data that its kernel reads."""
-    request = density_request(log_prob, space, shape, point, data)
-    key = _key(log_prob, space, shape, request)
+    identity, tensors = _key(log_prob, data)
+    key = identity, space, shape, point.device
     with compiling:
-        known: Compiled | Fallback | None = _remembered.pop(key, None)
-        if not isinstance(known, Compiled) or _native.check_guards(known.checklist) is None:
-            known = _compile(log_prob, request, shape)
-        if isinstance(known, Fallback):
-            return known
-        bound = _native.check_guards(known.checklist)
+        known = _remembered.pop(key, None)
+        bound = _native.check_guards(known.checklist) if known else None
+        if known is None or bound is None:
+            made = _compile(log_prob, density_request(log_prob, space, shape, point, data), shape)
+            if isinstance(made, Fallback):
+                return made
+            known, bound = made, _native.check_guards(made.checklist)
         if bound is None:
             return Fallback("the whole density", "it changed while it was being compiled", "")
         _remembered[key] = known
         if len(_remembered) > _MOST_DENSITIES:
             del _remembered[next(iter(_remembered))]
-    tensors = request.tensors + bound
+    tensors = [point, *tensors, *bound]
     return known.sampler, _native.run(known.prologue, tensors) if known.prologue else ()

@@ -86,7 +86,11 @@ def _named_tensors(init: Any) -> dict[Any, Tensor]:
                 f"{label} has shape {tuple(value.shape)}: it needs an axis of chains, at most "
                 f"{_MOST_RANK} more, and none that is empty"
             )
-        if (len(value), value.dtype, value.device) != (len(first), first.dtype, first.device):
+        if (value.shape[0], value.dtype, value.device) != (
+            first.shape[0],
+            first.dtype,
+            first.device,
+        ):
             raise ValueError(f"{label} differs from the first in its chains, dtype or device")
     return named
 
@@ -114,7 +118,7 @@ class Space(NamedTuple):
                 f"a point has at most {MOST_DIMENSIONS} values, not {space.dimensions}"
             )
         pairs = zip(parameters, named.values(), strict=True)
-        free = [each.free(x.detach()).reshape(len(x), -1) for each, x in pairs]
+        free = [each.free(x.detach()).reshape(x.shape[0], -1) for each, x in pairs]
         return space, torch.cat(free, 1).contiguous()
 
     @property

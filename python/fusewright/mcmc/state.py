@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from fusewright.mcmc.kernels import METHODS
@@ -46,7 +47,7 @@ def packed(tuning: Tuning, dimensions: int) -> Tensor:
     if not all(isinstance(length, int | float) and 0 < length < math.inf for length in lengths):
         raise ValueError(f"a step size and a trajectory length are positive numbers, not {lengths}")
     if tuning.scale is None:
-        return torch.tensor(lengths + [1.0] * dimensions, dtype=torch.float64, device="cpu")
+        return torch.from_numpy(numpy.array(lengths + [1.0] * dimensions, numpy.float64))
     scale = torch.as_tensor(tuning.scale).detach().to("cpu", torch.float64)
     is_dense = scale.shape == (dimensions, dimensions) and dimensions <= MOST_DENSE_DIMENSIONS
     if not is_dense and scale.shape != (dimensions,):
@@ -90,8 +91,8 @@ class State:
     def check(self) -> None:
         if self.method not in METHODS:
             raise ValueError(f"method is one of {', '.join(METHODS)}, not {self.method!r}")
-        check_count("the number of chains", len(self.position), 1, MOST_CHAINS)
-        check_count("first_chain", self.first_chain, 0, MOST_CHAINS - len(self.position))
+        check_count("the number of chains", self.position.shape[0], 1, MOST_CHAINS)
+        check_count("first_chain", self.first_chain, 0, MOST_CHAINS - self.position.shape[0])
         check_count("seed", self.seed, 0, 2**64 - 1)
         check_count("warmup", self.warmup, 0, MOST_STEPS)
         check_count("thin", self.thin, 1, MOST_STEPS)
@@ -108,7 +109,7 @@ class State:
 
     @property
     def is_dense(self) -> bool:
-        return len(self.tuning) > 2 + self.space.dimensions
+        return self.tuning.numel() > 2 + self.position.shape[1]
 
     def unpacked_tuning(self) -> Tuning:
         scale = self.tuning[2:].view((self.space.dimensions,) * (1 + self.is_dense)).clone()
