@@ -152,14 +152,26 @@ FW_INLINE fw_chunk chunk_of_lane(fw_index start, int columns, fw_index lane) {
     return (fw_chunk){count, FW_VECTOR, start + lane, 1, FW_VECTOR};
 }
 
+/* Asks for the strip that is read a chunk after this one. */
+FW_INLINE void prefetch(const fw_arguments *a, fw_place at) {
+    const int is_last = at.column + FW_CHUNK >= FW_COLUMNS;
+    at.row += is_last ? FW_TILE_ROWS : 0;
+    at.column = is_last ? at.column % FW_CHUNK : at.column + FW_CHUNK;
+#define PREFETCH(buffer, index)                                                       \
+    FW_UNROLL for (fw_u64 byte = 0; byte < FW_VECTOR * sizeof *a->buffer; byte += 64) \
+        __builtin_prefetch((const char *)(a->buffer + (index)) + byte);
+    FW_PREFETCHES(PREFETCH)
+}
+
 FW_INLINE void map_chunk(int phase, const fw_arguments *a, fw_tile *tile, fw_place at, int columns,
                          fw_index lanes, cascade *sums) {
     if (FW_ALONG_ROWS)
-        for (fw_index column = 0; column < columns; column++)
-            map_elements(
-                phase, a, tile,
-                (fw_place){.row = at.row, .column = at.column + column, .e = column * FW_VECTOR},
-                lanes);
+        for (fw_index column = 0; column < columns; column++) {
+            const fw_place strip = {
+                .row = at.row, .column = at.column + column, .e = column * FW_VECTOR};
+            prefetch(a, strip);
+            map_elements(phase, a, tile, strip, lanes);
+        }
     else
         map_elements(phase, a, tile, at, columns);
     states *found = next_level(sums);

@@ -69,7 +69,7 @@ int fw_reduced_index(fw_indexes *indexes, const fw_graph *graph, const fw_node *
 fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const fw_node *insert,
                               int flat) {
     const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
-    int coordinates[FW_MAX_RANK];
+    int coordinates[FW_MAX_RANK] = {0};
     fw_size strides[FW_MAX_RANK];
     fw_coordinates(indexes, &insert->shape, flat, coordinates);
     fw_shape_strides(piece, strides);

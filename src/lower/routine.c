@@ -183,7 +183,7 @@ static int combine_unrolled(lowerer *in, const fw_node *reduction, const nest *a
     int64_t length = length_of(&axes->unrolled);
     int total = -1, run = -1;
     for (int64_t i = 0; i < length; i++) {
-        int at = step_along(in, index, &axes->unrolled, constant_index(in, i)), terms[3];
+        int at = step_along(in, index, &axes->unrolled, constant_index(in, i)), terms[3] = {0};
         if (lower_term(in, reduction, at, terms) == 2) {
             terms[2] = run;
             run = apply(in, run < 0 ? FW_MUL : FW_FMA, reduction->dtype, terms);
@@ -211,7 +211,7 @@ static int lower_reduction(lowerer *in, const fw_node *node, int flat) {
         return combine_unrolled(in, node, &axes, index);
     bool in_row = fw_index_at(in->indexes, flat)->uses_row;
     index = in_row ? step_by_one(in, index, &axes, FW_COLUMN) : step_by_both(in, index, &axes);
-    int terms[2], count = 1;
+    int terms[2] = {0}, count = 1;
     if (length_of(&axes.unrolled) == 1)
         count = lower_term(in, node, index, terms);
     else
@@ -245,7 +245,7 @@ static int lower_insert(lowerer *in, const fw_node *node, int flat) {
 static int compute(lowerer *in, int number, int index) {
     const fw_node *node = fw_node_at(in->graph, number);
     fw_entry entry = {.dtype = node->dtype};
-    int operands[3];
+    int operands[3] = {0};
     switch (node->op) {
     case FW_CONSTANT:
         entry.kind = FW_ENTRY_CONSTANT;
@@ -329,7 +329,7 @@ static int tabulate(lowerer *in, int number, fw_entry array, int value_at(lowere
     array.length = length_of(fw_node_at(in->graph, number));
     array.kind = array.length <= in->unrolled ? FW_ENTRY_TABLE : FW_ENTRY_FILL;
     array.rows = array.kind == FW_ENTRY_FILL ? array.length : 0;
-    int values[FW_MOST_UNROLLED], count = array.rows ? 1 : (int)array.length;
+    int values[FW_MOST_UNROLLED] = {0}, count = array.rows ? 1 : (int)array.length;
     for (int i = 0; i < count; i++) {
         int index = array.rows ? variable(in, FW_ROW, array.rows) : constant_index(in, i);
         values[i] = apply(in, FW_CAST, array.dtype, (int[]){value_at(in, number, index)});

@@ -125,7 +125,7 @@ static fw_status run_for(const fw_sampler *sampler, fw_run *run, const double *s
     int64_t reports =
         run->adaptation ? (fw_watched_chains(shape) + 1) * fw_report_length(shape) : 0;
     runner in = {sampler, run, &run->arguments,
-                 malloc((size_t)fw_max(reports, fw_scale_length(shape)) * sizeof(double))};
+                 malloc((size_t)fw_max(reports + fw_scale_length(shape), 1) * sizeof(double))};
     if (!in.staged)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory");
     run->arguments.chains = shape->chains;

@@ -165,7 +165,7 @@ fw_density fw_split_density(fw_arena *arena, const fw_graph *graph, bool transpo
                    .in_prologue = FW_NEW(arena, int, graph->nodes.count),
                    .in_density = FW_NEW(arena, int, graph->nodes.count)};
     int point = graph->inputs.items[0];
-    in.in_density[point] = copy_node(&in, in.parts.graph, point, NULL);
+    in.in_density[point] = copy_node(&in, in.parts.graph, point, in.in_density);
     const int *uses = fw_count_uses(arena, graph);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);

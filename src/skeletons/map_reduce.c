@@ -143,6 +143,8 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
                                .sibling_gap = tiling.shares_draws ? tiling.gap : 0,
                                .level = ""};
     fw_emit_hooks(&source, program, &usage, &operands, &options);
+    if (!target->is_gpu)
+        fw_emit_prefetches(&source, &survey, &tiling, &operands);
     fw_include(&source, "map_reduce", target->is_gpu);
 
     bool split = tiling.splits > 1;

@@ -16,6 +16,7 @@ enum {
     TILE_BYTES = 128 * 1024,
     /* Runs shorter than this are not worth cutting a loop for. */
     SHORTEST_PERIOD = 4,
+    FEWEST_ELEMENTS_TO_PREFETCH = 1 << 19,
     ENOUGH_TASKS = 128,
     ELEMENTS_IN_A_SPLIT = 1 << 16
 };
@@ -88,4 +89,22 @@ fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source) {
     fw_define(source, "PERIOD", tiling.period);
     fw_define(source, "LEVELS", 64 - __builtin_clzll((uint64_t)merges));
     return tiling;
+}
+
+void fw_emit_prefetches(fw_text *source, const fw_survey *survey, const fw_tiling *tiling,
+                        const fw_operands *operands) {
+    const fw_indexes *indexes = &survey->program->indexes;
+    bool pays = tiling->along_rows && survey->reduces &&
+                survey->rows * survey->columns >= FEWEST_ELEMENTS_TO_PREFETCH;
+    fw_append(source, "#define FW_PREFETCHES(X)");
+    for (int i = 0; pays && i < survey->accesses.count; i++) {
+        const fw_access *access = &survey->accesses.items[i];
+        fw_stride stride = fw_index_stride(indexes, access->index, FW_ROW, survey->alignment);
+        int buffer = fw_ints_find(&operands->buffers, access->node);
+        if (access->is_load && buffer >= 0 && fw_index_at(indexes, access->index)->uses_column &&
+            fw_size_is(stride.step, 1))
+            fw_append(source, " X(buffer%d, %s)", buffer,
+                      fw_emit_plain_index(source->arena, indexes, access->index));
+    }
+    fw_append(source, "\n");
 }

@@ -34,7 +34,7 @@ _CHATTY_MODULES = (
 )
 
 
-# A "step" and a "density" differentiate by themselves. Only a "call" may have a run-time batch size.
+# A "step" and a "density" differentiate by themselves. Only a "call" has a run-time batch size.
 Role = Literal["call", "backward", "step", "density"]
 
 

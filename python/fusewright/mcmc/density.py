@@ -132,7 +132,7 @@ class Stepwise:
         try:
             if free.isfinite().all():
                 return one(free, *self._data)[output].to(free.device)
-        except torch.linalg.LinAlgError:
+        except torch._C._LinAlgError:
             pass
         return free.new_full(free.shape if wants_gradient else (), math.nan)
 
@@ -142,7 +142,7 @@ class Stepwise:
         if self._takes_batches:
             try:
                 return self._batched(output, points)
-            except torch.linalg.LinAlgError:
+            except torch._C._LinAlgError:
                 pass  # Some chain's matrix cannot be factored, and that chain alone is to suffer.
             except Exception:
                 # Control flow on values, say. A true error comes again below.

@@ -1,4 +1,4 @@
-"""Ops as a log density takes them. Inside a chain no library can be called, so products are sums."""
+"""Ops as a log density takes them. A chain can call no library, so products are sums."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def _matrix_by_vector(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _plus(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def formula(base: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-        scaled = product(left, right) * alpha
-        return scaled + base * beta if beta else scaled
+        scaled: Tensor = product(left, right) * alpha
+        return torch.add(scaled, base, alpha=beta) if beta else scaled
 
     return formula
 
