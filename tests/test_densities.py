@@ -14,6 +14,7 @@ from fusewright.mcmc import chains, kernels
 from fusewright.mcmc.space import Space
 from fusewright.targets import TARGETS
 from fusewright.trees import map_leaves
+from support import INF, NAN
 
 
 def evaluated(log_prob, points, data, constraints=None):
@@ -80,6 +81,8 @@ def discrete_families(x, data):
         + dist.Binomial(counts + 2, logits=logits).log_prob(counts).sum()
         + dist.NegativeBinomial(x[2].exp(), logits=logits).log_prob(counts).sum()
         + dist.Bernoulli(logits.sigmoid()).log_prob(counts.clamp(max=1)).sum()
+        + dist.Geometric(x[2].sigmoid()).log_prob(counts).sum()
+        + dist.Multinomial(6, logits=x).log_prob(counts[:3])
         + dist.Categorical(logits=x * data["y"][:, None]).log_prob(counts.long()).sum()
     )
 
@@ -134,8 +137,8 @@ def reductions(x, _):
         + grid.var(0).sum()
         + (grid.softmax(0) * grid).sum()
         + x.cumsum(0).sin().mean()
-        + x.diff().norm()
-        + torch.lgamma(3 * x).sum()
+        + (x.diff() * x.roll(2)[1:]).norm()
+        + torch.lgamma(3 * x[:3]).sum()
     )
 
 
@@ -282,3 +285,46 @@ def test_an_index_out_of_range_is_an_error():
 def test_what_cannot_be_compiled_is_named(log_prob, words):
     with pytest.raises(FusionError, match=words):
         mcmc.sample(log_prob, torch.ones(2, 2), strict=True)
+
+
+def test_logsumexp_at_the_edges(device):
+    def log_prob(x, row):
+        return (row + 0 * x).logsumexp(0)
+
+    rows = [[1, 2], [-INF, -INF], [INF, 0], [NAN, 0], [1e4, 1e4], [-INF, 3]]
+    # A density that is not finite is tallied as NaN.
+    for row, due in zip(rows, [2.3133, NAN, NAN, NAN, 10000.693, 3], strict=True):
+        density, _ = evaluated(
+            log_prob, torch.zeros(1, 1, device=device), torch.tensor(row).to(device, torch.float32)
+        )
+        assert density.item() == pytest.approx(due, rel=2e-5, nan_ok=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_special_functions_far_out(dtype, device):
+    def log_prob(x):
+        return torch.special.log_ndtr(x[0]) + x[1].lgamma()
+
+    firsts, seconds = [-50, -29, -11, -9, -1, 2, 9], [1e-3, 0.7, 1.46, 6.5, 1e3, -0.3, -7.6]
+    points = torch.tensor([firsts, seconds], dtype=dtype).T
+    density, gradient = evaluated(log_prob, points.to(device), None)
+    value, due = log_prob(points.double().T), points.double().digamma()
+    tolerance = 20 * torch.finfo(dtype).eps
+    torch.testing.assert_close(density, value, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(gradient[:, 1].double(), due[:, 1], rtol=tolerance, atol=tolerance)
+
+
+def test_cases_that_break_compilers(device):
+    def log_prob(x, data):
+        ties = x[:3].max(0).values + x[3:6].amax()
+        sharp = (x[6:] / 1e-6).detach().softmax(0).sum()
+        sums = (data["tenths"] + 0 * x[0]).sum() + (data["empty"] * x[0]).sum()
+        return ties + sharp + sums + (data["close"] + 0 * x[0]).var()
+
+    data = {"tenths": torch.full((1_000_001,), 0.1), "empty": torch.ones(0)}
+    data = cast(data | {"close": 1e4 + torch.arange(6.0) / 2}, device, None)
+    data |= {"tenths": data["tenths"][1:], "close": data["close"][::2]}
+    point = torch.tensor([[3, 3, 1, 3, 3, 1, 0.3, 0.7]], device=device)
+    density, gradient = evaluated(log_prob, point, data)
+    assert density.item() == pytest.approx(6 + 1 + 100_000 + 1, abs=0.01)
+    assert gradient.tolist() == [[1, 0, 0, 0.5, 0.5, 0, 0, 0]]

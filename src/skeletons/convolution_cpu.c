@@ -131,9 +131,9 @@ static double library_time(const fw_workload *work, bool allows_tf32) {
     /* oneDNN works on blocks of 8 channels, and reorders its operands into them. */
     int64_t blocked = depthwise ? chain->groups : chain->group_outputs;
     double padding = (double)(fw_ceil_divide(blocked, 8) * 8) / (double)blocked;
-    double per_cycle = work->sum_bytes > 4 ? 4 : 10.6;
-    double per_byte = (chain->input.channel == 1 ? 0.35 : 0.55) + (chain->transposed ? 1.5 : 0);
-    return 400e-6 + cycle * padding * (work->products / per_cycle + per_byte * bytes);
+    double per_cycle = work->sum_bytes > 4 ? 4 : 7.3;
+    double per_byte = (chain->input.channel == 1 ? 0.2 : 0.7) + (chain->transposed ? 2 : 0);
+    return 60e-6 + cycle * padding * (work->products / per_cycle + per_byte * bytes);
 }
 
 static double pass_time(const fw_target *target, double bytes, double ops) {

@@ -6,11 +6,11 @@ import contextlib
 import functools
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
@@ -24,6 +24,8 @@ LogProb = Callable[..., Any]
 # As in src/passes/density.h.
 LOG_DENSITY, CONSTRAINED_POINT, GRADIENT = range(3)
 
+# Here an `if` asks whether a covariance is symmetric, or a probability positive.
+_CHECK_BY_BRANCH = ("torch.distributions.constraints", "torch.distributions.geometric")
 _CONSTRUCTORS = _device_constructors()
 
 
@@ -36,8 +38,7 @@ class _Checks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        # The check of a covariance first asks whether it is symmetric.
-        asks = name == "__bool__" and module_of(sys._getframe(1)) == constraints.__name__
+        asks = name == "__bool__" and module_of(sys._getframe(1)) in _CHECK_BY_BRANCH
         if name != "_is_all_true" and not asks:
             return func(*args, **(kwargs or {}))
         self.passed.append(args[0].all())
@@ -141,7 +142,9 @@ class Stepwise:
             return torch.func.vmap(lambda free: self._space.constrain(free)[1])(points)  # type: ignore[no-any-return]
         if self._takes_batches:
             try:
-                return self._batched(output, points)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return self._batched(output, points)
             except torch._C._LinAlgError:
                 pass  # Some chain's matrix cannot be factored, and that chain alone is to suffer.
             except Exception:

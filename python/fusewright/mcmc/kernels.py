@@ -84,7 +84,8 @@ def make_sampler(found: Capture, shape: Shape, inspected: Gpu | None = None) -> 
     except ValueError as error:
         reason, origin, number = error.args
     if number >= 0:
-        return dataclasses.replace(found.externals[int(number)].fallback, reason=reason)
+        fallback: Fallback = found.externals[number].fallback
+        return dataclasses.replace(fallback, reason=reason)
     return Fallback(found.op_names[origin] if origin >= 0 else "the whole density", reason, "")
 
 

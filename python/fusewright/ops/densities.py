@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from fusewright.capture.storage import Array
@@ -90,6 +91,23 @@ def _digamma(x: Tensor) -> Tensor:
     return torch.where(x < 0, value - math.pi / (math.pi * (x - x.round())).tan(), value)
 
 
+def _log_normal_cdf(x: Tensor) -> Tensor:
+    """Where erfc would underflow, by the asymptotic series."""
+    lowest, terms = (-30, 7) if x.dtype == torch.float64 else (-10, 4)
+    tail, series = torch.erfc(x.abs() * math.sqrt(0.5)) / 2, torch.ones_like(x)
+    for k in range(terms, 0, -1):
+        series = 1 - (2 * k - 1) * series / (x * x)
+    far = (series / -x).log() - x * x / 2 - math.log(2 * math.pi) / 2
+    return torch.where(x > 0, (-tail).log1p(), torch.where(x > lowest, tail.log(), far))
+
+
+def _put_by_mask(base: Tensor, indices: Any, value: Tensor, adds: bool = False) -> Tensor | None:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype != torch.bool or mask.shape != base.shape or value.dim():
+        return None
+    return torch.where(mask, base + value if adds else value, base)
+
+
 def _add_along(base: Tensor, axis: int, index: Tensor, terms: Tensor, alpha: Any = 1) -> Any:
     if not base.dim() or not index.dim():
         return None
@@ -144,6 +162,9 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.cumsum.default: _running_sum,
     aten.linalg_solve_triangular.default: _solve_triangular,
     aten.digamma.default: _digamma,
+    aten.special_log_ndtr.default: _log_normal_cdf,
+    aten.roll.default: decomposition_table[aten.roll.default],
+    aten.index_put.default: _put_by_mask,
     aten.index_add.default: _add_along,
     aten.index_add_.default: lambda base, *a, **k: base.copy_(aten.index_add(base, *a, **k)),
     aten.scatter_add.default: _scatter_add,
