@@ -27,6 +27,7 @@ LOG_DENSITY, CONSTRAINED_POINT, GRADIENT = range(3)
 # Here an `if` asks whether a covariance is symmetric, or a probability positive.
 _CHECK_BY_BRANCH = ("torch.distributions.constraints", "torch.distributions.geometric")
 _CONSTRUCTORS = _device_constructors()
+_CannotFactor: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 class _Checks(TorchFunctionMode):
@@ -133,7 +134,7 @@ class Stepwise:
         try:
             if free.isfinite().all():
                 return one(free, *self._data)[output].to(free.device)
-        except torch._C._LinAlgError:
+        except _CannotFactor:
             pass
         return free.new_full(free.shape if wants_gradient else (), math.nan)
 
@@ -145,7 +146,7 @@ class Stepwise:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     return self._batched(output, points)
-            except torch._C._LinAlgError:
+            except _CannotFactor:
                 pass  # Some chain's matrix cannot be factored, and that chain alone is to suffer.
             except Exception:
                 # Control flow on values, say. A true error comes again below.
