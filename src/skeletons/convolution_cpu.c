@@ -1,5 +1,5 @@
 /* Tiling rules for kernels/cpu/cpu_convolution.h, and what oneDNN is expected to take. Times are
- * for one core with AVX2. None looks at the machine, so results do not depend on it. */
+ * for one core, in nominal cycles. None looks at the machine, so results do not depend on it. */
 #include <math.h>
 #include <stdlib.h>
 
