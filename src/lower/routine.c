@@ -188,10 +188,10 @@ static int combine_unrolled(lowerer *in, const fw_node *reduction, const nest *a
             terms[2] = run;
             run = apply(in, run < 0 ? FW_MUL : FW_FMA, reduction->dtype, terms);
         } else {
-            run = run < 0 ? terms[0] : apply(in, op, reduction->dtype, (int[]){run, terms[0]});
+            run = run < 0 ? terms[0] : apply(in, op, reduction->dtype, (int[3]){run, terms[0]});
         }
         if (i % RUN == RUN - 1 || i == length - 1) {
-            total = total < 0 ? run : apply(in, op, reduction->dtype, (int[]){total, run});
+            total = total < 0 ? run : apply(in, op, reduction->dtype, (int[3]){total, run});
             run = -1;
         }
     }
@@ -332,7 +332,7 @@ static int tabulate(lowerer *in, int number, fw_entry array, int value_at(lowere
     int values[FW_MOST_UNROLLED] = {0}, count = array.rows ? 1 : (int)array.length;
     for (int i = 0; i < count; i++) {
         int index = array.rows ? variable(in, FW_ROW, array.rows) : constant_index(in, i);
-        values[i] = apply(in, FW_CAST, array.dtype, (int[]){value_at(in, number, index)});
+        values[i] = apply(in, FW_CAST, array.dtype, (int[3]){value_at(in, number, index)});
     }
     return add(in, array, values, count);
 }
