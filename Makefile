@@ -38,9 +38,10 @@ test-c: $(VENV)/ready
 		(cd build/c-sanitize-$$sanitize && ctest --output-on-failure --parallel $(JOBS)) || exit 1; \
 	done
 
+# Huge pages spare the largest tests most of their page faults.
 test-python: build
 	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
 
 sanitize-gpu: build
 	for tool in memcheck racecheck; do \

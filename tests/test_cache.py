@@ -13,11 +13,15 @@ from fusewright.targets import TARGETS
 from support import output_of, start_python
 
 PROGRAM = """
+    import os, torch._dynamo
     from fusewright.wrappers import fuser_of
-    fused, x = fusewright.fuse(lambda x: x.exp().sum(1), strict=True), torch.ones(4, 5, device="{}")
+    for _ in range({forks}):
+        os.fork()
+    fused = fusewright.fuse(lambda x: x.exp().sum(1), strict=True)
+    x = torch.ones(4, 5, device="{device}")
     torch.testing.assert_close(fused(x), x.exp().sum(1))
     [[compiled]] = fuser_of(fused).compiled.values()
-    print(compiled.plans[0].compiled_count)
+    os.write(1, b"%d" % compiled.plans[0].compiled_count)
 """
 
 
@@ -38,12 +42,13 @@ def runs_a_new_kernel(seed):
 
 
 def test_eight_processes_at_once_and_then_one_that_compiles_nothing(folder, device):
-    count = 8 if device.type == "cpu" else 1
-    for process in [start_python(PROGRAM.format(device)) for _ in range(count)]:
-        assert output_of(process) in ("0", "1")
+    forks = 3 if device.type == "cpu" else 0
+    counts = output_of(start_python(PROGRAM.format(device=device, forks=forks)))
+    assert len(counts) == 2**forks
+    assert max(counts) == "1"
     assert [entry.suffix for entry in folder.iterdir()] == [".kernel"]
     assert folder.stat().st_mode & 0o077 == 0
-    assert output_of(start_python(PROGRAM.format(device))) == "0"
+    assert output_of(start_python(PROGRAM.format(device=device, forks=0))) == "0"
 
 
 @pytest.mark.parametrize("target", [(0, 0, 0), TARGETS["sm_90"]], ids=["cpu", "sm_90"])

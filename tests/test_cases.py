@@ -78,7 +78,7 @@ def test_more_than_two_to_the_31_elements(device):
     x = torch.arange(251, dtype=torch.uint8, device=device).repeat(13_150_000)
     assert x.numel() > 3.3e9
     actual = run(lambda x: x * 3 + 1, x)
-    for ours, piece in zip(actual.split(2**28), x.split(2**28), strict=True):
+    for ours, piece in zip(actual.split(2**22), x.split(2**22), strict=True):
         assert torch.equal(ours, piece * 3 + 1)
     x[-5] = 255
     exactly(run(torch.argmax, x), x.numel() - 5)

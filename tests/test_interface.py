@@ -353,4 +353,7 @@ def test_torch_compile_backend(dynamic, device):
 
 
 def test_the_public_names():
-    assert fusewright.__all__ == ["FallbackWarning", "FusionError", "explain", "fuse", "train_step"]
+    names = "FallbackWarning FusionError explain fuse mcmc train_step"
+    assert fusewright.__all__ == names.split()
+    names = "ConvergenceWarning Result Summary Tuning load resume sample"
+    assert fusewright.mcmc.__all__ == names.split()

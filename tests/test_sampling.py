@@ -93,12 +93,16 @@ def test_constrained_parameters(device):
 
 
 @pytest.mark.parametrize("method", ["metropolis", "hmc"])
-def test_proposals_outside_the_support_or_with_nan_are_refused(method, device):
+def test_proposals_outside_the_support_or_with_nan_are_refused(method, device, monkeypatch):
+    # As torch.compile leaves it.
+    monkeypatch.setattr(dist.Distribution, "_validate_args", False)
+
     def log_prob(x):
         return dist.Exponential(2.0).log_prob(x[0]) + (1 - x[1] ** 2).sqrt().log()
 
     result = mcmc.sample(log_prob, torch.full((64, 2), 0.5, device=device), method=method)
     first, second = result.draws.unbind(2)
+    assert not dist.Distribution._validate_args
     assert first.min() >= 0
     assert second.abs().max() < 1
     assert [float(first.mean()), float(second.std())] == pytest.approx([0.5, 0.5], abs=0.04)

@@ -106,7 +106,7 @@ def _check_start(state: State, buffers: Buffers) -> None:
         raise ValueError(
             f"chain {state.first_chain + chain} starts "
             + (
-                "where the log density or its gradient is not finite"
+                "where the log density or its gradient is not finite, or outside a support"
                 if inside
                 else "at a value that is not finite, or not strictly within its constraint"
             )

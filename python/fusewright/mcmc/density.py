@@ -6,11 +6,13 @@ import contextlib
 import functools
 import math
 import sys
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
@@ -29,13 +31,34 @@ _CHECK_BY_BRANCH = ("torch.distributions.constraints", "torch.distributions.geom
 _CONSTRUCTORS = _device_constructors()
 _CannotFactor: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
+_turning_on = threading.Lock()
+
 
 class _Checks(TorchFunctionMode):
     """Collects the checks of torch.distributions, which would raise."""
 
+    # How many threads are collecting, and the setting that the first of them found.
+    _users, _default = 0, True
+
     def __init__(self) -> None:
         super().__init__()
         self.passed: list[Tensor] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """The first use of torch.compile turns the checks off, for the whole process."""
+        with _turning_on:
+            _Checks._users += 1
+            if _Checks._users == 1:
+                _Checks._default, Distribution._validate_args = Distribution._validate_args, True
+        try:
+            with self:
+                yield
+        finally:
+            with _turning_on:
+                _Checks._users -= 1
+                if not _Checks._users:
+                    Distribution._validate_args = _Checks._default
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -79,7 +102,8 @@ def log_density(
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The value to differentiate; then the value with its checks, and the constrained point."""
     point, flat, jacobian = space.constrain(free)
-    with _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext(), _Checks() as checks:
+    checks, placed = _Checks(), _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext()
+    with placed, checks.collecting():
         value = log_prob(point, *data)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         kind = f"{value.dtype} {tuple(value.shape)}" if torch.is_tensor(value) else type(value)
