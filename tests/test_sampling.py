@@ -32,6 +32,14 @@ def correlated(device, dimensions=4, dtype=torch.float32):
     return {name: x.to(device, dtype) for name, x in data.items()}, covariance
 
 
+@pytest.fixture
+def _hears_ctrl_c():
+    """A job in the background starts with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def start(count, device, dimensions=4):
     return torch.randn(count, dimensions).to(device)
 
@@ -215,6 +223,7 @@ def test_step_by_step_adapts_and_keeps_to_the_support():
 
 @pytest.mark.parametrize("moments_only", [False, True])
 @pytest.mark.parametrize("stop", [17, 340])
+@pytest.mark.usefixtures("_hears_ctrl_c")
 def test_ctrl_c_save_and_resume(stop, moments_only, device, tmp_path, monkeypatch):
     data, init = correlated(device)[0], start(70, device)
     options = {"data": data, "warmup": 500, "draws": 9, "thin": 2, "seed": 5}
@@ -243,6 +252,7 @@ def test_ctrl_c_save_and_resume(stop, moments_only, device, tmp_path, monkeypatc
         mcmc.resume(result, gaussian, data=data | {"mean": data["mean"] + 1}, draws=30)
 
 
+@pytest.mark.usefixtures("_hears_ctrl_c")
 def test_a_long_run_shows_progress_and_stops_with_its_draws(device, capfd, monkeypatch):
     init, options = start(16, device), {"warmup": 0, "thin": 1000, "seed": 1}
     first = mcmc.sample(unit_gaussian, init, draws=2, **options)

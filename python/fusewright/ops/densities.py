@@ -105,6 +105,7 @@ def _put_by_mask(base: Tensor, indices: Any, value: Tensor, adds: bool = False) 
     mask = indices[0] if len(indices) == 1 else None
     if mask is None or mask.dtype != torch.bool or mask.shape != base.shape or value.dim():
         return None
+    value = value.to(base.device)
     return torch.where(mask, base + value if adds else value, base)
 
 
