@@ -12,7 +12,7 @@ NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/*)
 C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* scripts/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run build test test-c test-python sanitize-gpu bench lint format clean
+.PHONY: run build test test-c test-python sanitize-gpu bench lint lint-c lint-package format clean
 
 run: build
 	$(BIN)/python -m fusewright run $(ARGS)
@@ -54,10 +54,15 @@ sanitize-gpu: build
 bench: build
 	$(BIN)/python bench/run.py $(ARGS)
 
-lint: build
+lint: lint-c lint-package
+
+lint-c:
+	@clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) scripts/tidy.py sources
+
+lint-package: build
 	$(PYTHON) scripts/environment.py $(VENV) ruff mypy
-	clang-format --dry-run --Werror $(C_FILES)
-	$(BIN)/python scripts/tidy.py
+	$(BIN)/python scripts/tidy.py kernels
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m mypy

@@ -25,7 +25,7 @@ int __any_sync(unsigned mask, int holds);
 template <typename T> T min(T a, T b);
 template <typename T> T max(T a, T b);
 size_t __cvta_generic_to_shared(const void *address);
-bool __isGlobal(const void *address);
+__attribute__((const)) bool __isGlobal(const void *address);
 void __syncwarp();
 void __syncthreads();
 unsigned __umulhi(unsigned a, unsigned b);

@@ -13,8 +13,10 @@ from fusewright.targets import TARGETS
 from support import output_of, start_python
 
 PROGRAM = """
-    import os, torch._dynamo
+    import os
     from fusewright.wrappers import fuser_of
+    # This does the slow imports once, and has no kernel.
+    fusewright.explain(torch.sort, torch.ones(2, 2))
     for _ in range({forks}):
         os.fork()
     fused = fusewright.fuse(lambda x: x.exp().sum(1), strict=True)

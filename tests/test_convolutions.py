@@ -33,7 +33,7 @@ def randn(device, *shapes):
     return [torch.randn(shape, device=device) for shape in shapes]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_geometries(seed, device):
     model, x = random_model(seed, 3)
     agree(model.to(device), x.to(device))

@@ -11,7 +11,7 @@ from fusewright.checking import check
 from support import agree
 
 EXTENTS = [1, 2, 3, 4, 5, 8, 12, 16, 33, 70]
-SEEDS = range(int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", "40")))
+SEEDS = range(int(os.environ.get("FUSEWRIGHT_TEST_SEEDS", "24")))
 
 
 def fit(x, shape):

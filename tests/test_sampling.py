@@ -1,9 +1,9 @@
 """What sampling promises: the right moments, the same bits, and clear refusals."""
 
+import itertools
 import math
 import os
 import signal
-import threading
 import warnings
 
 import pytest
@@ -257,11 +257,14 @@ def test_a_long_run_shows_progress_and_stops_with_its_draws(device, capfd, monke
     init, options = start(16, device), {"warmup": 0, "thin": 1000, "seed": 1}
     first = mcmc.sample(unit_gaussian, init, draws=2, **options)
     monkeypatch.setattr(chains, "_SECONDS_BEFORE_A_BAR", 0)
-    check_start, ctrl_c = (
-        chains._check_start,
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)),
-    )
-    monkeypatch.setattr(chains, "_check_start", lambda *run: (check_start(*run), ctrl_c.start()))
+    advance, calls = chains._native.advance, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return advance(*arguments)
+
+    monkeypatch.setattr(chains._native, "advance", interrupted)
     result = mcmc.sample(unit_gaussian, init, draws=200_000, **options)
     assert 2 <= result.draws.shape[1] < 200_000
     exactly(result.draws[:, :2], first.draws)

@@ -66,7 +66,7 @@ FW_INLINE void note_progress(const fw_arguments *a, tile *own, fw_real *progress
         const fw_real after = FW_HAS_GRADIENT ? shorter : before + (easy - chance) / 2;
         const fw_real size = FW_HAS_GRADIENT ? after : -after;
         progress[c] += FW_HAS_GRADIENT ? chance / (1 + before) : chance;
-        own->caution[c] = is_cautious & (size > 0) ? (size < most ? after : before) : 0;
+        own->caution[c] = (is_cautious & (size > 0)) ? (size < most ? after : before) : 0;
     }
 }
 

@@ -1,0 +1,61 @@
+"""Generated kernels that between them include every skeleton, for tidy.py."""
+
+import torch
+
+import fusewright
+from fusewright.capture.session import capture
+from fusewright.mcmc import kernels
+from fusewright.mcmc.space import Space
+from fusewright.plans import Plan, Preference
+from fusewright.targets import TARGETS, Gpu
+
+
+def sample(x):
+    """Uses both floating dtypes, an integer one, both kinds of draw and a split reduction."""
+    noisy = (x + torch.randn_like(x)).tanh() + torch.rand_like(x, dtype=torch.float64)
+    return noisy.softmax(1), noisy.argmax(1)
+
+
+def chain(x, weight):
+    """Two levels, with a reduction over the channels and a store of each kind."""
+    pooled = torch.nn.functional.max_pool2d(torch.conv_transpose2d(x, weight, stride=2).exp(), 2)
+    return pooled.sigmoid(), pooled.softmax(1).amax(1)
+
+
+def network(x, first, second):
+    """Two layers, a row reduction and a sum over the batch."""
+    return ((x @ first).softmax(1) @ second).square().sum()
+
+
+def sample_sources():
+    fused, x = fusewright.fuse(sample, rng="fast"), torch.empty(2, 1 << 20)
+    operands = torch.empty(8, 2, 8, 32), torch.empty(2, 8, 3, 3)
+    for target in (None, "sm_90"):
+        yield target, fusewright.explain(fused, x, target=target).kernels[0].source
+    for target, preference in (
+        (None, Preference.KERNELS),
+        ("sm_120", Preference.KERNELS),
+        ("sm_90", Preference.TENSOR_CORES),
+    ):
+        Plan.preference = preference
+        yield target, fusewright.explain(chain, *operands, target=target).kernels[0].source
+    for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
+        report = fusewright.explain(product, torch.empty(9, 8), torch.empty(8, 200), target="sm_90")
+        yield "sm_90", report.kernels[0].source
+    Plan.preference = Preference.NETWORKS
+    for target, rows in ((None, 32), ("sm_90", 32), ("sm_90", 1 << 16)):
+        operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
+        yield target, fusewright.explain(network, *operands, target=target).kernels[0].source
+    yield from sampler_sources()
+
+
+def regression(point, x):
+    return -(x @ point).square().sum()
+
+
+def sampler_sources():
+    space, points = Space.of(torch.zeros(16, 3), None)
+    shape = kernels.Shape(kernels.METHODS.index("hmc"), False, *points.shape, True)
+    request = kernels.density_request(regression, space, shape, points[0], (torch.ones(999, 3),))
+    for target, gpu in ((None, Gpu(0, 0, 0)), ("sm_90", TARGETS["sm_90"])):
+        yield target, kernels.make_sampler(capture(request), shape, gpu).source
