@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[1]
 KERNEL_FOLDERS = [f"-I{folder}" for folder in sorted(ROOT.glob("kernels/*"))]
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/include", f"-I{ROOT}/src", *KERNEL_FOLDERS]
 C_FLAGS += [f"-I{ROOT}/kernels"]
+# A third of the analyzer's usual budget for a function, which recursive passes always use up.
+C_FLAGS += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
 C_FLAGS += ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030B0000"]
 CUDA_FLAGS = ["-xc++", "-std=c++17", "-include", ROOT / "scripts/cuda_builtins.h", *KERNEL_FOLDERS]
 # A skeleton is a template: its macros take types and names, its conditions are constant for any one
