@@ -35,6 +35,10 @@ void *fw_duplicate(fw_arena *arena, const void *source, size_t bytes) {
     return bytes ? memcpy(copy, source, bytes) : copy;
 }
 
+char *fw_duplicate_text(fw_arena *arena, const char *text) {
+    return fw_duplicate(arena, text, strlen(text) + 1);
+}
+
 void fw_arena_clear(fw_arena *arena) {
     while (arena->newest) {
         fw_arena_block *older = arena->newest->older;

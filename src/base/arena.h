@@ -11,6 +11,7 @@ typedef struct fw_arena {
 /* Zeroed, and aligned for any type. */
 void *fw_allocate(fw_arena *arena, size_t bytes);
 void *fw_duplicate(fw_arena *arena, const void *source, size_t bytes);
+char *fw_duplicate_text(fw_arena *arena, const char *text);
 void fw_arena_clear(fw_arena *arena);
 
 #define FW_NEW(arena, type, count) ((type *)fw_allocate((arena), sizeof(type) * (size_t)(count)))

@@ -12,11 +12,16 @@ void fw_define(fw_text *source, const char *name, int64_t value) {
     fw_append(source, "#define FW_%s %" PRId64 "\n", name, value);
 }
 
+const char *fw_emit_pointer(fw_arena *arena, const fw_operands *operands, int node,
+                            fw_size offset) {
+    return fw_format(arena, "a->buffer%d + %s", fw_ints_find(&operands->buffers, node),
+                     fw_emit_size(arena, offset, "fw_i64"));
+}
+
 void fw_define_pointer(fw_text *source, const char *name, const fw_operands *operands,
                        const fw_strided *operand) {
-    fw_append(source, "#define FW_%s (a->buffer%d + %s)\n", name,
-              fw_ints_find(&operands->buffers, operand->node),
-              fw_emit_size(source->arena, operand->offset, "fw_i64"));
+    fw_append(source, "#define FW_%s (%s)\n", name,
+              fw_emit_pointer(source->arena, operands, operand->node, operand->offset));
 }
 
 void fw_define_pool(fw_text *source, const fw_node *pool) {

@@ -77,6 +77,13 @@ static inline const fw_node *fw_node_at(const fw_graph *graph, int node) {
     return &graph->nodes.items[node];
 }
 
+/* What a run of views shows, or the node itself if it is no view. */
+static inline int fw_under_views(const fw_graph *graph, int node) {
+    while (fw_node_at(graph, node)->op == FW_VIEW)
+        node = fw_node_at(graph, node)->operands[0];
+    return node;
+}
+
 fw_size fw_shape_elements(const fw_shape *shape);
 bool fw_shape_equal(const fw_shape *a, const fw_shape *b);
 void fw_shape_strides(const fw_shape *shape, fw_size strides[FW_MAX_RANK]);

@@ -190,9 +190,7 @@ static void verify_matmul(const fw_graph *graph, const fw_node *node) {
 /* These read their operands through pointers, which a kernel's own arguments do not have. */
 static void verify_in_memory(const fw_graph *graph, const fw_node *node) {
     for (int i = 0; i < node->operand_count; i++) {
-        const fw_node *read = operand(graph, node, i);
-        while (read->op == FW_VIEW)
-            read = operand(graph, read, 0);
+        const fw_node *read = fw_node_at(graph, fw_under_views(graph, node->operands[i]));
         require(!read->attributes.by_value, node, "an operand goes by value");
     }
 }

@@ -1,6 +1,5 @@
 /* From a captured log density to a sampler. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "mcmc/sampler.h"
 #include "runtime/cuda.h"
@@ -39,10 +38,6 @@ static const fw_graph *prepare_density(compilation *in, const fw_target *target)
     return fw_widen_long_sums(&in->arena, fw_make_reductions_plain(&in->arena, parts.graph));
 }
 
-static const char *keep_text(fw_sampler *sampler, const char *text) {
-    return fw_duplicate(&sampler->arena, text, strlen(text) + 1);
-}
-
 static void compile(void *state) {
     compilation *in = state;
     fw_sampler *sampler = in->sampler;
@@ -55,14 +50,14 @@ static void compile(void *state) {
     sampler->built = fw_sampler_build(&in->arena, &target, &sampler->shape,
                                       in->captured ? prepare_density(in, &target) : NULL);
     fw_kernel *kernel = &sampler->built.kernel;
-    in->build.source = kernel->source = keep_text(sampler, kernel->source);
+    in->build.source = kernel->source = fw_duplicate_text(&sampler->arena, kernel->source);
     fw_identity identity;
     fw_must(fw_identify(&target, &identity));
     in->build.key = fw_build_key(&in->arena, &identity, kernel->source);
     if (inspected || !fw_find_loaded(sampler->context, in->build.key))
         fw_must(fw_build_all(&target, &in->build, 1));
     if (inspected)
-        sampler->notes = keep_text(sampler, in->build.binary.notes.data);
+        sampler->notes = fw_duplicate_text(&sampler->arena, in->build.binary.notes.data);
     else
         fw_must(fw_load(sampler->context, &in->build, kernel, &sampler->function));
 }

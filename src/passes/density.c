@@ -26,9 +26,8 @@ static dependence *find_dependences(fw_arena *arena, const fw_graph *graph) {
 
 /* As in the gradient of a maximum. */
 static bool is_surely_in_range(const fw_graph *graph, int index, int extent) {
-    const fw_node *source = fw_node_at(graph, index), *bound = fw_node_at(graph, extent);
-    while (source->op == FW_VIEW)
-        source = fw_node_at(graph, source->operands[0]);
+    const fw_node *source = fw_node_at(graph, fw_under_views(graph, index));
+    const fw_node *bound = fw_node_at(graph, extent);
     return (source->op == FW_ARGMAX || source->op == FW_ARGMIN) && bound->op == FW_CONSTANT &&
            fw_reduced_length(graph, source).fixed <= bound->attributes.value.integer;
 }

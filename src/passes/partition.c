@@ -177,9 +177,7 @@ static void try_to_place_chain(fw_partitioner *in, const fw_chain *chain, fw_int
 
 /* What must be stored for a layer: all that its operands view. */
 static void operands_of_layer(const fw_graph *graph, const fw_node *layer, int operands[2]) {
-    operands[0] = layer->operands[0];
-    while (fw_node_at(graph, operands[0])->op == FW_VIEW)
-        operands[0] = fw_node_at(graph, operands[0])->operands[0];
+    operands[0] = fw_under_views(graph, layer->operands[0]);
     operands[1] = fw_strided_operand(graph, layer->operands[1]).node;
 }
 

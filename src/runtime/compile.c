@@ -54,10 +54,6 @@ static fw_ints buffers_of(fw_plan *plan, const fw_ints *nodes) {
     return buffers;
 }
 
-static const char *keep_text(fw_plan *plan, const char *text) {
-    return fw_duplicate(&plan->arena, text, strlen(text) + 1);
-}
-
 static fw_kernel generate(compilation *in, const fw_schedule *schedule, const fw_step *step) {
     const fw_target *target = &in->plan->target;
     fw_batch_alignment *alignment = &in->plan->alignment;
@@ -93,8 +89,8 @@ static void add_kernel(compilation *in, const fw_schedule *schedule, int number,
             !fw_is_reshape(schedule->graph, node))
             fw_ints_include(&plan->arena, &step->origins, node->origin);
     }
-    kernel.name = keep_text(plan, kernel.name);
-    kernel.source = keep_text(plan, kernel.source);
+    kernel.name = fw_duplicate_text(&plan->arena, kernel.name);
+    kernel.source = fw_duplicate_text(&plan->arena, kernel.source);
     kernel.operands = (fw_operands){{0}, {0}};
     kernel.computed = (fw_ints){0};
     step->kernel = kernel;
@@ -182,7 +178,7 @@ static void build_kernels(compilation *in) {
             continue;
         const fw_build *build = &in->builds.items[in->build_of.items[i]];
         if (in->options->inspected)
-            plan->steps.items[i].notes = keep_text(plan, build->binary.notes.data);
+            plan->steps.items[i].notes = fw_duplicate_text(&plan->arena, build->binary.notes.data);
         else
             fw_must(fw_load(plan->context, build, &plan->steps.items[i].kernel,
                             &plan->steps.items[i].function));

@@ -72,27 +72,22 @@ static const char *slot_text(const builder *in, const fw_slot *slot, int64_t sam
                      slot->pitch / (int64_t)sizeof(float), slot->width);
 }
 
-static const char *pointer_text(const builder *in, int node, fw_size offset) {
-    return fw_format(in->arena, "a->buffer%d + %s",
-                     fw_ints_find(&in->kernel.operands.buffers, node),
-                     fw_emit_size(in->arena, offset, "fw_i64"));
-}
-
 /* Returns the weights that a thread can load early. */
 static int64_t emit_layer(builder *in, const setting *part, const fw_laid_stage *stage) {
     fw_layer_shape layer = fw_shape_of_layer(in->graph, stage->layer);
     const fw_slot *slots = part->laid->slots.items, *product = &slots[stage->product];
     fw_layer_tiling tiling =
         rules_for(in->target)->tile_layer(in->arena, in->graph, layer, part->samples, part->blocks);
+    const fw_operands *operands = &in->kernel.operands;
     bool is_stored = in->in_memory[stage->layer];
     fw_append(&in->source,
               "FW_LAYER(%d, %" PRId64 ", {%s, %s, %s, %" PRId64 ", %" PRId64 ", %s, %d, %d}, %s)\n",
               in->stage_count, layer.inner, slot_text(in, &slots[stage->left], part->samples),
               slot_text(in, product, part->samples),
-              pointer_text(in, layer.weights.node, layer.weights.offset), layer.weights.channel,
-              layer.weights.strides[FW_SPACE - 1],
-              is_stored ? pointer_text(in, stage->layer, fw_fixed(0)) : "0", is_stored,
-              product->first_reader > 0, tiling.fields);
+              fw_emit_pointer(in->arena, operands, layer.weights.node, layer.weights.offset),
+              layer.weights.channel, layer.weights.strides[FW_SPACE - 1],
+              is_stored ? fw_emit_pointer(in->arena, operands, stage->layer, fw_fixed(0)) : "0",
+              is_stored, product->first_reader > 0, tiling.fields);
     return tiling.early_weights;
 }
 

@@ -25,7 +25,6 @@ from fusewright.mcmc.state import DENSITY_NOW, TALLIES, State
 Tensor = torch.Tensor
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_A_BAR = 0.1, 1.0
-_FEWER_DRAWS = "take fewer chains or draws, raise thin, or pass moments_only=True"
 
 
 class Buffers(NamedTuple):
@@ -55,7 +54,7 @@ def _copy(tensor: Tensor, device: Any) -> Tensor:
 def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
     """Copies, so that an earlier result stays as it is."""
     needed = _kept_bytes(state) + 2 * state.position.nbytes + sampler.scratch_bytes
-    memory.require(needed, device, _FEWER_DRAWS)
+    memory.require(needed, device)
     double, (chains, dimensions) = torch.float64, state.position.shape
     if state.tallies is None:
         position = state.position.to(device)
@@ -159,7 +158,7 @@ def run(
 ) -> State:
     """Takes the state to its last step, or to a Ctrl-C."""
     like, device = state.position, state.position.device
-    memory.require(_kept_bytes(state), device, _FEWER_DRAWS)
+    memory.require(_kept_bytes(state), device)
     method, is_double = METHODS.index(state.method), like.dtype == torch.float64
     shape = Shape(method, is_double, like.shape[0], like.shape[1], state.is_dense)
     found = compiled_sampler(log_prob, state.space, shape, like[0], data)

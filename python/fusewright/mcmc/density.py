@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import sys
 import threading
@@ -154,10 +153,10 @@ class Stepwise:
     def _alone(self, output: int, free: Tensor) -> Tensor:
         wants_gradient = output == GRADIENT
         free = free.clone().requires_grad_(wants_gradient)
-        one = functools.partial(outputs_of, self._log_prob, self._space, wants_gradient)
         try:
             if free.isfinite().all():
-                return one(free, *self._data)[output].to(free.device)
+                outputs = outputs_of(self._log_prob, self._space, wants_gradient, free, *self._data)
+                return outputs[output].to(free.device)
         except _CannotFactor:
             pass
         return free.new_full(free.shape if wants_gradient else (), math.nan)

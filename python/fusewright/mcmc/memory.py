@@ -28,9 +28,9 @@ def _free_bytes(device: torch.device) -> float:
     return free
 
 
-def require(needed: int, device: torch.device, advice: str) -> None:
+def require(needed: int, device: torch.device) -> None:
     if needed > _SURELY_FREE and needed > (free := _free_bytes(device)):
         raise MemoryError(
             f"the run needs {needed / 2**30:,.1f} GiB on {device}, where {free / 2**30:,.1f} GiB "
-            f"are free: {advice}"
+            "are free: take fewer chains or draws, raise thin, or pass moments_only=True"
         )
