@@ -25,7 +25,7 @@ FW_INLINE bool closes(const fw_arguments *a) {
     return true;
 }
 
-#if FW_CLUSTER > 1
+#if FW_TRADES
 #define IN_CLUSTERS __cluster_dims__(FW_CLUSTER, 1, 1)
 #else
 #define IN_CLUSTERS

@@ -38,7 +38,7 @@ FW_INLINE void clear_padding(batch_tile own, slot left) {
 }
 #define CLEAR_PADDING(...) clear_padding(own, __VA_ARGS__);
 
-#if FW_CLUSTER > 1
+#if FW_TRADES
 #include "cuda_barriers.cuh"
 
 /* For each layer, a barrier that counts the bytes of its result as they arrive. */

@@ -156,11 +156,22 @@ static int64_t samples_for(const fw_target *target, const fw_graph *graph, fw_ba
     return best;
 }
 
+/* Blocks that share a tile but read no layer's result need not be launched as a cluster, and can
+ * then use every multiprocessor. */
+static bool reads_products(const fw_laid_part *parts, int count) {
+    for (const fw_laid_part *part = parts; part < parts + count; part++)
+        for (int i = 0; i < part->slots.count; i++)
+            if (part->slots.items[i].is_product && part->slots.items[i].first_reader > 0)
+                return true;
+    return false;
+}
+
 static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw_batches batches,
                               fw_laid_part *parts, int count, fw_text *source, fw_kernel *kernel) {
     fw_network_tiling best = {0};
     double least = INFINITY;
     int64_t best_blocks = 0;
+    bool trades = reads_products(parts, count);
     for (int64_t cluster = 1; cluster <= most_cluster(target); cluster *= 2) {
         fw_network_tiling next = {FW_NEW(source->arena, int64_t, count), cluster, 0, false};
         double longest = 0, busy = 0, stages = 0;
@@ -181,7 +192,8 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
             stages = fmax(stages, parts[i].stages.count);
         }
         /* Clusters that take over half of the GPU are slower than their work explains. */
-        longest += cluster > 1 && 2 * all_blocks > target->multiprocessors ? crowding * stages : 0;
+        if (trades && cluster > 1 && 2 * all_blocks > target->multiprocessors)
+            longest += crowding * stages;
         if (!best.samples || fmax(longest, busy) < least) {
             least = fmax(longest, busy);
             best = next;
@@ -202,6 +214,7 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
     fw_define(source, "BLOCK", BLOCK);
     fw_define(source, "BLOCKS_AT_ONCE", is_crowded ? 2 : 1);
     fw_define(source, "CLUSTER", best.cluster);
+    fw_define(source, "TRADES", trades && best.cluster > 1);
     fw_define(source, "CHUNK", 4);
     fw_define(source, "TILE_ROWS", 1);
     fw_define(source, "TILE_COLUMNS", MOST_STEPS);
