@@ -20,7 +20,8 @@ run: build
 build: $(VENV)/built
 
 $(VENV)/ready: scripts/environment.py
-	$(PYTHON) scripts/environment.py $(VENV) torch numpy tqdm scikit-build-core cmake
+	$(PYTHON) scripts/environment.py $(VENV) torch jinja2 ninja numpy psutil setuptools tqdm \
+		scikit-build-core cmake
 	touch $@
 
 $(VENV)/built: $(VENV)/ready $(NATIVE) CMakeLists.txt cmake/embed.cmake pyproject.toml

@@ -47,6 +47,7 @@ def sample_sources():
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
         yield target, fusewright.explain(network, *operands, target=target).kernels[0].source
     yield from sampler_sources()
+    yield "sm_90", '#include "cuda_distance.cuh"\n'
 
 
 def regression(point, x):

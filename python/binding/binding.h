@@ -88,6 +88,10 @@ bool fwpy_note_writes(PyObject *call, PyObject *tensors);
 PyObject *fwpy_make_sampler(PyObject *module, PyObject *arguments);
 PyObject *fwpy_advance(PyObject *module, PyObject *arguments);
 
+/* comparisons.c */
+
+PyObject *fwpy_compare(PyObject *module, PyObject *arguments);
+
 /* dispatcher.c */
 
 extern PyType_Spec fwpy_dispatcher_spec;

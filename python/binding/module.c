@@ -11,6 +11,7 @@ static PyMethodDef functions[] = {{"configure", fwpy_configure, METH_VARARGS, NU
                                   {"run", fwpy_run, METH_VARARGS, NULL},
                                   {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},
                                   {"advance", fwpy_advance, METH_VARARGS, NULL},
+                                  {"compare", fwpy_compare, METH_VARARGS, NULL},
                                   {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewright._native",

@@ -47,3 +47,14 @@ def advance(
     /,
 ) -> int: ...
 def admits(call: tuple[Any, ...], tensors: list[Tensor], /) -> bool: ...
+def compare(
+    slices: tuple[Tensor, Tensor, Tensor],
+    aside: Tensor | None,
+    partials: Tensor | None,
+    count: int,
+    are_integers: bool,
+    scale: float,
+    tolerance: float,
+    gpu: int,
+    /,
+) -> tuple[float, float, float, float, float, float]: ...

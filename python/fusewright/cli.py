@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from fusewright import doctor, running, task_files
+from fusewright.judge import commands as judging
+from fusewright.judge.store import StoreError
 from fusewright.report import explain
 from fusewright.targets import TARGETS
 from fusewright.task_files import TaskError
@@ -60,11 +62,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--compile", action="store_true", help="time torch.compile too")
     run.add_argument("--json", action="store_true", help="print one JSON object a task")
+    run.set_defaults(act=_run)
     show = commands.add_parser("explain", parents=[common], help="show what a task fuses into")
     show.add_argument("tasks", nargs=1, type=Path, metavar="TASK.py")
     show.add_argument("--target", choices=TARGETS, help="plan for this GPU, present or not")
     show.add_argument("--source", action="store_true", help="print each kernel's generated source")
-    commands.add_parser("doctor", help="check the installation")
+    show.set_defaults(act=_explain)
+    judging.add_commands(commands, common)
+    check = commands.add_parser("doctor", help="check the installation")
+    check.set_defaults(act=lambda _: 0 if doctor.diagnose() else 1)
     return parser
 
 
@@ -75,17 +81,15 @@ def _tasks(options: argparse.Namespace, device: torch.device) -> list[tuple[Path
         for path, sizes in task_files.founding_tasks().items()
     ]
     names = {path: task_files.setting_names(path) for path, _ in defaults}
-    known = list(dict.fromkeys(name for listed in names.values() for name in listed))
-    for name, _ in options.set:
-        if name not in known:
-            raise TaskError(f"no task has a module-level {name}; there is {', '.join(known)}")
+    task_files.check_settings(dict(options.set), [n for listed in names.values() for n in listed])
     return [
         (path, sizes | {name: value for name, value in options.set if name in names[path]})
         for path, sizes in defaults
     ]
 
 
-def _run(options: argparse.Namespace, device: torch.device) -> int:
+def _run(options: argparse.Namespace) -> int:
+    device = options.device
     tasks, outcomes = _tasks(options, device), []
     for number, (path, settings) in enumerate(tasks, 1):
         # What a task prints must not land among the results.
@@ -100,9 +104,9 @@ def _run(options: argparse.Namespace, device: torch.device) -> int:
     return 0 if all(outcome.correct for outcome in outcomes) else 1
 
 
-def _explain(options: argparse.Namespace, device: torch.device) -> int:
-    [(path, settings)] = _tasks(options, device)
-    task = task_files.load(path, device, settings)
+def _explain(options: argparse.Namespace) -> int:
+    [(path, settings)] = _tasks(options, options.device)
+    task = task_files.load(path, options.device, settings)
     report = explain(task.model, *task.inputs, target=options.target)
     print(report)
     for kernel in report.kernels if options.source else ():
@@ -112,12 +116,11 @@ def _explain(options: argparse.Namespace, device: torch.device) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    if options.command == "doctor":
-        return 0 if doctor.diagnose() else 1
-    device = options.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if "device" in options and options.device is None:
+        options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return (_run if options.command == "run" else _explain)(options, device)
-    except TaskError as error:
+        return int(options.act(options))
+    except (TaskError, StoreError, OSError) as error:
         print(f"fusewright: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fusewright.trees import leaves, map_leaves, tensors_in
 
 _ORDERINGS = {"lt", "le", "gt", "ge"}
+_PRODUCTS = {"mm", "bmm"}
+_COPIES = {"_unsafe_view", "clone"}
 
 
 class ReplayError(Exception):
@@ -38,8 +40,15 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.draws: list[Any] = []
         self.gaps: list[torch.Tensor] | None = [] if gaps else None
+        self._arithmetic: list[str] = []
+
+    @property
+    def is_one_product(self) -> bool:
+        return len(self._arithmetic) == 1 and self._arithmetic[0] in _PRODUCTS
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view and func.overloadpacket.__name__ not in _COPIES:
+            self._arithmetic.append(func.overloadpacket.__name__)
         if self.gaps is not None and (gap := _gap(func, args)) is not None:
             self.gaps.append(gap)
         result = func(*args, **(kwargs or {}))

@@ -1,12 +1,16 @@
-"""Loads tasks in KernelBench's format: `Model`, `get_init_inputs()` and `get_inputs()`."""
+"""Loads tasks in KernelBench's format: `Model`, `get_init_inputs()` and `get_inputs()`.
+
+A functional task, as in robust-kbench, may give its arguments in a file beside it instead.
+"""
 
 from __future__ import annotations
 
 import ast
+import json
 import sys
 import tomllib
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +22,7 @@ from fusewright.trees import map_leaves
 
 SEED = 42
 _REQUIRED = ("Model", "get_init_inputs", "get_inputs")
+FUNCTIONAL_ARGUMENTS = "config_forward.json"
 
 
 class TaskError(Exception):
@@ -59,28 +64,85 @@ def setting_names(path: Path) -> list[str]:
     return [name for statement in _parse(path).body for name in _assigned(statement)]
 
 
-def _execute(path: Path, settings: Mapping[str, Any]) -> types.ModuleType:
-    """A setting takes effect right after its assignment, so sizes derived from it follow."""
+def check_settings(settings: Mapping[str, Any], names: list[str]) -> None:
+    for name in settings:
+        if name not in names:
+            known = ", ".join(dict.fromkeys(names)) or "none"
+            raise TaskError(f"no task has a module-level {name}; there is {known}")
+
+
+def execute(
+    path: Path, settings: Mapping[str, Any], names: Mapping[str, Any] | None = None
+) -> types.ModuleType:
+    """Runs a file as a module that starts with `names`.
+
+    A setting takes effect right after its assignment, so sizes derived from it follow.
+    """
     tree, body = _parse(path), []
     for statement in tree.body:
         body.append(statement)
         for name in settings.keys() & _assigned(statement):
             body.append(ast.parse(f"{name} = __settings__[{name!r}]").body[0])
     module = types.ModuleType(f"task_{path.stem}")
+    vars(module).update({**(names or {}), **vars(module)})
     vars(module).update(__file__=str(path), __settings__=settings)
     sys.modules[module.__name__] = module
-    exec(compile(ast.Module(body, []), str(path), "exec"), vars(module))
+    exec(compile(ast.Module(body, []), str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 
+def _functional_keywords(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of the model's constructor, and those of get_inputs."""
+    listing = path.with_name(FUNCTIONAL_ARGUMENTS)
+    try:
+        given = json.loads(listing.read_bytes()) if listing.exists() else {}
+        shared, model, inputs = (
+            (given.get(f"single_{kind}_configs") or [{}])[0] for kind in ("shared", "init", "input")
+        )
+        return shared | model, shared | inputs
+    except (OSError, ValueError, AttributeError, TypeError, KeyError) as error:
+        raise TaskError(f"cannot use {listing}: {error}") from None
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """As torch.manual_seed does for one device, in a hundredth of its time."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.init()
+        number = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[number].manual_seed(seed)
+
+
+class Definition:
+    """A task's code, which makes models and inputs as KernelBench does."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self.module = execute(path, settings)
+        self._model_keywords: dict[str, Any] = {}
+        self._input_keywords: dict[str, Any] = {}
+        if hasattr(self.module, "forward_fn") and not hasattr(self.module, "get_init_inputs"):
+            vars(self.module)["get_init_inputs"] = list
+            self._model_keywords, self._input_keywords = _functional_keywords(path)
+        if missing := [name for name in _REQUIRED if not hasattr(self.module, name)]:
+            raise TaskError(f"{path} does not define {', '.join(missing)}")
+
+    def model(self, device: torch.device, kind: Callable[..., Any] | None = None) -> Any:
+        """Seeded, and in training mode. `kind` stands in for the task's class."""
+        reseed(SEED, device)
+        arguments = _moved(list(self.module.get_init_inputs()), device)
+        reseed(SEED, device)
+        return (kind or self.module.Model)(*arguments, **self._model_keywords).to(device)
+
+    def inputs(self, device: torch.device, seed: int) -> list[Any]:
+        reseed(seed, device)
+        with device:
+            return _moved(list(self.module.get_inputs(**self._input_keywords)), device)
+
+
+def _moved(values: list[Any], device: torch.device) -> list[Any]:
+    return list(map_leaves(lambda x: x.to(device) if torch.is_tensor(x) else x, values))
+
+
 def load(path: Path, device: torch.device, settings: Mapping[str, Any]) -> Task:
-    """Builds the model and its inputs as KernelBench does: seeded, and in training mode."""
-    module = _execute(path, settings)
-    if missing := [name for name in _REQUIRED if not hasattr(module, name)]:
-        raise TaskError(f"{path} does not define {', '.join(missing)}")
-    torch.manual_seed(SEED)
-    model = module.Model(*module.get_init_inputs()).to(device)
-    torch.manual_seed(SEED)
-    with device:
-        inputs = list(module.get_inputs())
-    return Task(model, map_leaves(lambda x: x.to(device) if torch.is_tensor(x) else x, inputs))
+    definition = Definition(path, settings)
+    return Task(definition.model(device), definition.inputs(device, SEED))

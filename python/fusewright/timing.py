@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
+from time import perf_counter
 
 import torch
 
@@ -14,15 +16,27 @@ _WARM_UPS = 3
 _MOST_REPEATS = 2000
 
 
-def _elapsed(run: Runner, repeats: int, device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
+def waiter(device: torch.device) -> Runner:
+    """What waits for every stream of the device."""
+    return functools.partial(torch.cuda.synchronize, device) if device.type == "cuda" else tuple
+
+
+def elapsed(runs: Iterable[Runner], wait: Runner) -> float:
+    """Wall seconds for some calls, with one final wait."""
+    wait()
+    start = perf_counter()
+    for run in runs:
         run()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return (time.perf_counter() - start) / repeats
+    wait()
+    return perf_counter() - start
+
+
+def repeats_within(seconds: float, each: float, most: int) -> int:
+    return max(1, min(most, round(seconds / each)))
+
+
+def _elapsed(run: Runner, repeats: int, device: torch.device) -> float:
+    return elapsed(repeat(run, repeats), waiter(device)) / repeats
 
 
 def call_times(
@@ -32,7 +46,7 @@ def call_times(
     repeats = {}
     for name, run in runners.items():
         _elapsed(run, _WARM_UPS, device)
-        repeats[name] = max(1, min(_MOST_REPEATS, round(seconds / _elapsed(run, 2, device))))
+        repeats[name] = repeats_within(seconds, _elapsed(run, 2, device), _MOST_REPEATS)
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
@@ -43,7 +57,7 @@ def call_times(
 def device_times(runners: Mapping[str, Runner], device: torch.device) -> dict[str, float]:
     """Median seconds for a call on the GPU, from replays of a CUDA graph of several."""
     calls = call_times(runners, device, rounds=1)
-    repeats = {name: max(1, min(50, round(2e-3 / seconds))) for name, seconds in calls.items()}
+    repeats = {name: repeats_within(2e-3, seconds, 50) for name, seconds in calls.items()}
     graphs = {name: torch.cuda.CUDAGraph() for name in runners}
     for name, run in runners.items():
         with torch.cuda.graph(graphs[name]):

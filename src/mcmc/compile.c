@@ -50,16 +50,11 @@ static void compile(void *state) {
     sampler->built = fw_sampler_build(&in->arena, &target, &sampler->shape,
                                       in->captured ? prepare_density(in, &target) : NULL);
     fw_kernel *kernel = &sampler->built.kernel;
-    in->build.source = kernel->source = fw_duplicate_text(&sampler->arena, kernel->source);
-    fw_identity identity;
-    fw_must(fw_identify(&target, &identity));
-    in->build.key = fw_build_key(&in->arena, &identity, kernel->source);
-    if (inspected || !fw_find_loaded(sampler->context, in->build.key))
-        fw_must(fw_build_all(&target, &in->build, 1));
+    kernel->source = fw_duplicate_text(&sampler->arena, kernel->source);
+    fw_must(fw_load_one(&in->arena, &target, sampler->context, kernel, &in->build,
+                        inspected ? NULL : &sampler->function));
     if (inspected)
         sampler->notes = fw_duplicate_text(&sampler->arena, in->build.binary.notes.data);
-    else
-        fw_must(fw_load(sampler->context, &in->build, kernel, &sampler->function));
 }
 
 fw_status fw_sampler_create(const fw_graph *density, const fw_sampler_options *options,

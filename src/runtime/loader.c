@@ -90,3 +90,14 @@ fw_status fw_load(void *context, const fw_build *build, const fw_kernel *kernel,
         continue;
     return FW_OK;
 }
+
+fw_status fw_load_one(fw_arena *arena, const fw_target *target, void *context,
+                      const fw_kernel *kernel, fw_build *build, void **function) {
+    fw_identity identity;
+    fw_must(fw_identify(target, &identity));
+    build->source = kernel->source;
+    build->key = fw_build_key(arena, &identity, kernel->source);
+    if (!function || !fw_find_loaded(context, build->key))
+        fw_must(fw_build_all(target, build, 1));
+    return function ? fw_load(context, build, kernel, function) : FW_OK;
+}

@@ -1,0 +1,67 @@
+"""Compiles a candidate and makes its model, in its own process."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusewright import task_files
+from fusewright.judge.entries import Kind
+from fusewright.wrappers import fuse
+
+# What a candidate is compiled for where there is no GPU.
+_ASSUMED_ARCHITECTURE = "9.0"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    task: Path
+    settings: dict[str, Any]
+    kind: Kind
+    file: Path
+    device: torch.device
+    threads: int
+
+
+class Build:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        torch.set_num_threads(recipe.threads)
+        if recipe.device.type == "cuda":
+            torch.cuda.set_device(recipe.device)
+            major, minor = torch.cuda.get_device_capability()
+            os.environ.setdefault("TORCH_CUDA_ARCH_LIST", f"{major}.{minor}")
+        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", _ASSUMED_ARCHITECTURE)
+        self.definition = task_files.Definition(recipe.task, recipe.settings)
+        self._entry: Any = None
+
+    def compile(self) -> None:
+        recipe = self.recipe
+        if recipe.kind == "python":
+            # In KernelBench a candidate sees the task's names, and some count on it.
+            module = task_files.execute(recipe.file, recipe.settings, vars(self.definition.module))
+            self._entry = self._exported(module, "ModelNew")
+        elif recipe.kind == "cuda":
+            from torch.utils import cpp_extension
+
+            module = cpp_extension.load("candidate", [str(recipe.file)], extra_cuda_cflags=["-O3"])
+            self._entry = self._exported(module, "forward")
+
+    def _exported(self, module: object, name: str) -> Any:
+        if not hasattr(module, name):
+            raise task_files.TaskError(f"{self.recipe.file.name} does not define {name}")
+        return getattr(module, name)
+
+    def model(self) -> Any:
+        kind = self.recipe.kind
+        model = self.definition.model(self.recipe.device, self._entry if kind == "python" else None)
+        if kind == "cuda":
+            model.forward = functools.partial(model.forward, fn=self._entry)
+        if kind == "compile":
+            return torch.compile(model)
+        return fuse(model) if kind == "fusewright" else model

@@ -1,0 +1,221 @@
+"""The correctness stage, and the checks of timed calls."""
+
+from __future__ import annotations
+
+import collections
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusewright.checking import (
+    EAGER_FACTOR,
+    PRECISIONS,
+    Expectation,
+    Verdict,
+    misfit,
+    seeded,
+    twin,
+)
+from fusewright.distances import allclose_tolerance, measure
+from fusewright.judge import distribution, parameters, variants
+from fusewright.judge.results import Result
+from fusewright.judge.session import Session
+from fusewright.judge.subject import Subject, combined
+from fusewright.trees import tensors_in
+
+OWN_TRIALS = 5
+BY_DISTRIBUTION = f"by distribution, at a false-alarm rate of {distribution.FALSE_ALARM_RATE:g}"
+_SEED_BITS = 31
+
+
+class WrongError(Exception):
+    """The candidate gave a wrong output. The result says which."""
+
+
+def draw_seed(input_seed: int) -> int:
+    """With the inputs' own seed, a model's noise would equal its inputs."""
+    return input_seed + 1
+
+
+class Examiner:
+    def __init__(self, subject: Subject, result: Result, refused: list[str]) -> None:
+        """`refused` names the variants that the task itself does not take."""
+        self._subject, self._result, self._refused = subject, result, refused
+        self._seeds = random.Random(result.seed)
+        self._all: Verdict | None = None
+        self._outliers: dict[str, list[bool]] = collections.defaultdict(list)
+        self.by_distribution = False
+
+    def new_seed(self) -> int:
+        return self._seeds.getrandbits(_SEED_BITS)
+
+    def _caller(self, session: Session, inputs: list[Any]) -> Callable[[int], list[Any]]:
+        def call(seed: int) -> list[Any]:
+            session.give([inputs])
+            session.ask("call", seed, self._subject.output_bytes)
+            if self._subject.is_large:
+                session.ask("release")
+            return session.outputs()
+
+        return call
+
+    def _tolerance(self, model: Any, inputs: list[Any]) -> float:
+        expectation = Expectation(model, inputs, self.new_seed())
+        rounding = EAGER_FACTOR * expectation.judge(expectation.eager).eager_error
+        allowed = allclose_tolerance(self._subject.dtype), PRECISIONS[self._result.admitted]
+        return max(rounding, *allowed)
+
+    def _runs(
+        self, session: Session, model: Any, inputs: list[Any]
+    ) -> tuple[distribution.Run, distribution.Run, distribution.Sampler]:
+        call, eager = self._caller(session, inputs), seeded(twin(model), inputs, self.new_seed())
+
+        def candidate(seed: int) -> list[Any]:
+            outputs = call(seed)
+            if verdict := misfit(outputs, eager):
+                raise WrongError(verdict.problem)
+            return outputs
+
+        sampler = distribution.Sampler(eager, self._seeds)
+        return lambda seed: seeded(twin(model), inputs, seed), candidate, sampler
+
+    def _verdict(
+        self, session: Session, model: Any, inputs: list[Any], seed: int, *, reduced: bool
+    ) -> Verdict:
+        if not self.by_distribution:
+            outputs = self._caller(session, inputs)(draw_seed(seed))
+            return self._subject.verdict(model, inputs, draw_seed(seed), outputs, reduced=reduced)
+        try:
+            runs, tolerance = self._runs(session, model, inputs), self._tolerance(model, inputs)
+            problem = distribution.difference(*runs, self._seeds, tolerance)
+        except WrongError as error:
+            problem = str(error)
+        return Verdict(problem=problem, precision=None if problem else "full", allclose=False)
+
+    def _note(self, name: str, seed: int, verdict: Verdict) -> None:
+        """Keeps the figures, and the first input that fails."""
+        result = self._result
+        if not self.by_distribution:
+            self._all = so_far = combined(self._all or verdict, verdict)
+            result.error, result.eager_error = so_far.error, so_far.eager_error
+            result.largest_difference, result.precision = (
+                so_far.largest_difference,
+                so_far.precision,
+            )
+            result.set_aside += verdict.set_aside
+        if not verdict.admitted(result.admitted) and result.failing_input is None:
+            result.failing_input = {"name": name, "seed": seed}
+            result.message = f"with {name} (seed {seed}), {verdict.problem}"
+
+    def _fail(self, name: str, seed: int, problem: str) -> None:
+        self._note(name, seed, Verdict(problem=problem, precision=None))
+        raise WrongError
+
+    def _trial(
+        self, session: Session, name: str, model: Any, vary: variants.Variant = list
+    ) -> Verdict:
+        seed, result = self.new_seed(), self._result
+        failing, result.failing_input = result.failing_input, {"name": name, "seed": seed}
+        inputs = vary(self._subject.inputs(seed))
+        verdict = self._verdict(session, model, inputs, seed, reduced=name != variants.OWN)
+        if name == variants.OWN and result.allclose is None and not self._subject.changes_inputs:
+            verdict = combined(verdict, self._inputs_verdict(session, inputs))
+        # Had the call crashed, this input would have stayed on record.
+        result.failing_input = failing
+        self._note(name, seed, verdict)
+        return verdict
+
+    @staticmethod
+    def _inputs_verdict(session: Session, inputs: list[Any]) -> Verdict:
+        session.ask("show_inputs")
+        theirs, ours = session.outputs(), [x.to(session.device) for x in tensors_in(inputs)]
+        for number, (left, given) in enumerate(zip(theirs, ours, strict=False)):
+            found = None if misfit([left], [given]) else measure(left, given, given)
+            if found is None or found.largest_difference or found.mismatches:
+                return Verdict(problem=f"it changed input {number}", precision=None)
+        return Verdict()
+
+    def _choose_comparison(self, session: Session) -> None:
+        seed = self.new_seed()
+        try:
+            runs = self._runs(session, self._subject.model, self._subject.inputs(seed))
+            self.by_distribution = not distribution.follows_stream(*runs, self._seeds)
+        except WrongError as error:
+            self._fail(variants.OWN, seed, str(error))
+        self._result.random = BY_DISTRIBUTION if self.by_distribution else "draw for draw"
+
+    def _stop_if_wrong(self) -> None:
+        """One of a lower class goes on, so that its class is that of all the inputs."""
+        if self._result.failing_input and self._result.precision is None:
+            raise WrongError
+
+    def _try_parameters(self, session: Session, matches: list[parameters.Match]) -> None:
+        seeds = [self.new_seed() for _ in matches]
+        model: Any = twin(self._subject.model)
+        pairs = list(zip(matches, seeds, strict=True))
+        parameters.perturb(model, {name: seed for match, seed in pairs for name in match.task})
+        session.construct({name: seed for match, seed in pairs for name in match.candidate})
+        self._trial(session, variants.PERTURBED, model)
+        session.construct()
+
+    def _try_gradients(self, session: Session, matches: list[parameters.Match]) -> None:
+        model = self._subject.model
+        trained = {name for name, tensor in model.named_parameters() if tensor.requires_grad}
+        matches = [match for match in matches if trained.issuperset(match.task)]
+        differentiated = parameters.Differentiated(model, [match.task for match in matches])
+        session.ask("differentiate", [match.candidate for match in matches])
+        self._trial(session, "the gradients", differentiated)
+        session.ask("differentiate", None)
+
+    def examine(self, session: Session, held: list[parameters.Held]) -> None:
+        """Raises WrongError if any input fails."""
+        subject, result = self._subject, self._result
+        matches, result.unmatched_parameters = parameters.matched(subject.held, held)
+        if subject.is_random:
+            self._choose_comparison(session)
+        for _ in range(1 if self.by_distribution else OWN_TRIALS):
+            verdict = self._trial(session, variants.OWN, subject.model)
+            result.allclose = verdict.allclose and result.allclose is not False
+        self._stop_if_wrong()
+        for name, vary in subject.binding.items():
+            if name not in self._refused:
+                self._trial(session, name, subject.model, vary)
+                self._stop_if_wrong()
+        if matches and variants.PERTURBED not in self._refused:
+            self._try_parameters(session, matches)
+            self._stop_if_wrong()
+        if result.backward:
+            self._try_gradients(session, matches)
+        if result.failing_input:
+            raise WrongError
+
+    def check_timed(self, session: Session, name: str, inputs: list[Any], seed: int) -> None:
+        """Checks the timed call that was kept. `seed` made its inputs."""
+        model, outputs = self._subject.model, session.outputs()
+        if not self.by_distribution:
+            verdict = self._subject.verdict(model, inputs, draw_seed(seed), outputs, reduced=False)
+            self._note(name, seed, verdict)
+            if self._result.failing_input:
+                raise WrongError
+            return
+        eager, _, sampler = self._runs(session, model, inputs)
+        if unfit := misfit(outputs, eager(seed)):
+            self._fail(name, seed, str(unfit.problem))
+        tolerance, outliers = self._tolerance(model, inputs), self._outliers[name]
+        outliers.append(distribution.is_outlier(eager, outputs, sampler, self._seeds, tolerance))
+        if distribution.are_too_many(outliers):
+            self._fail(name, seed, f"{sum(outliers)} of {len(outliers)} calls are far from eager's")
+
+    def try_robustness(self, session: Session, name: str) -> str:
+        if name in self._refused:
+            return "not tried, since the task refuses it"
+        seed = self.new_seed()
+        inputs = self._subject.robustness[name](self._subject.inputs(seed))
+        verdict = self._verdict(session, self._subject.model, inputs, seed, reduced=False)
+        return "ok" if verdict.admitted(self._result.admitted) else str(verdict.problem)
+
+
+def is_finite(outputs: list[Any]) -> bool:
+    return all(bool(x.isfinite().all()) for x in outputs if isinstance(x, torch.Tensor))

@@ -1,0 +1,252 @@
+"""Takes a candidate through its stages: compile, correctness, timing and robustness."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import gc
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+
+import torch
+
+from fusewright.judge import hardware, messages, nsight
+from fusewright.judge.baselines import Baselines
+from fusewright.judge.entries import OURS, Candidate, Kind, Options, TaskFile
+from fusewright.judge.examiner import Examiner, WrongError
+from fusewright.judge.results import Result
+from fusewright.judge.sandbox import CandidateError
+from fusewright.judge.session import Session
+from fusewright.judge.stopwatch import Stopwatch, ranked
+from fusewright.judge.store import Store
+from fusewright.judge.subject import Subject
+from fusewright.task_files import SEED, TaskError
+
+# Reading alone is faster than the copy that the floor is measured by.
+_FLOOR_MARGIN = 0.6
+_MOST_KERNEL_NAMES = 64
+
+
+class Stage(enum.IntEnum):
+    """How far to go. A profile is of a candidate that has passed, and is not timed."""
+
+    COMPILE, CORRECTNESS, PROFILE, TIMING = range(4)
+
+
+@dataclasses.dataclass
+class _Case:
+    task: TaskFile
+    candidate: Candidate
+    result: Result
+
+
+class Judge:
+    def __init__(
+        self,
+        device: torch.device,
+        options: Options,
+        store: Store,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.device, self.options, self.store = device, options, store
+        self.hardware, self._versions = hardware.Hardware.of(device), hardware.versions()
+        self._progress = progress
+        self._prepared: tuple[Subject, Baselines] | None = None
+
+    def blank(self, task: TaskFile, candidate: Candidate) -> Result:
+        """A result that says what is judged, and nothing more yet."""
+        options = self.options
+        return Result(
+            task.name,
+            candidate.name,
+            level=task.level,
+            problem_id=task.problem_id,
+            settings=task.settings,
+            task_digest=task.digest,
+            candidate_digest=candidate.digest,
+            **dataclasses.asdict(candidate.origin),
+            hardware=self.hardware.name,
+            card=self.hardware.card,
+            versions=self._versions,
+            admitted=options.precision,
+            backward=options.backward,
+            seed=secrets.randbits(32) if options.seed is None else options.seed,
+            files={"task.py": task.source, candidate.file_name: candidate.source},
+        )
+
+    def _subject(self, task: TaskFile) -> tuple[Subject, Baselines]:
+        if self._prepared is None or self._prepared[0].file != task:
+            self._prepared = None
+            self._progress("reading the task")
+            subject = Subject(task, self.device)
+            self._prepared = (
+                subject,
+                Baselines(subject, self.store, self.hardware.card, self.options),
+            )
+        return self._prepared
+
+    def _session(self, case: _Case) -> Session:
+        return Session(case.task, case.candidate, self.device, self.options)
+
+    def _compile(self, case: _Case, session: Session) -> bool:
+        """Returns whether the candidate can go on."""
+        result = case.result
+        try:
+            session.compile()
+        except CandidateError as error:
+            result.status, result.message = "compile_error", str(error)
+            return False
+        result.compiled, result.compile_seconds = True, session.sandbox.last_seconds
+        result.status = "not_run"
+        if case.candidate.needs_gpu and self.device.type != "cuda":
+            result.message = "it has GPU code, and was compiled but not run"
+            if "triton" in case.candidate.source:
+                result.notes.append(
+                    "Triton compiles a kernel at its launch, so it was only imported"
+                )
+            return False
+        return True
+
+    def compile(self, task: TaskFile, candidate: Candidate) -> Result:
+        """The first stage alone. Several threads may call this at once."""
+        case = _Case(task, candidate, self.blank(task, candidate))
+        with self._session(case) as session:
+            self._compile(case, session)
+        return case.result
+
+    def _describe_task(self, subject: Subject, baselines: Baselines, result: Result) -> None:
+        if subject.ignores_inputs:
+            result.notes.append("the task's output ignores its inputs, so it proves little")
+        if skipped := [name for name in baselines.refused if name not in subject.robustness]:
+            result.notes.append(f"the task raises or is not finite with {', '.join(skipped)}")
+        if subject.rows_at_once:
+            result.notes.append(
+                f"the variants were compared at a reduced batch: the last {subject.rows_at_once} "
+                f"of {subject.batch} rows"
+            )
+
+    def _survey(self, case: _Case, session: Session, subject: Subject, *, keep: bool) -> None:
+        result, on_gpu = case.result, self.device.type == "cuda"
+        session.give([subject.inputs(SEED)])
+        found = session.ask("survey", keep)
+        names = [str(name)[:200] for name in found["kernels"]]
+        result.kernel_count = len(names) if on_gpu else None
+        result.kernel_names = list(dict.fromkeys(names))[:_MOST_KERNEL_NAMES]
+        result.only_pytorch, result.peak_bytes = (
+            bool(found["only_pytorch"]),
+            int(found["peak_bytes"]),
+        )
+        result.files |= {n: str(found["files"][n]) for n in ("trace.json", "profile.txt") if keep}
+        if result.only_pytorch:
+            result.notes.append("it only calls PyTorch or NVIDIA's libraries")
+        if case.candidate.kind == OURS:
+            result.fallbacks, result.files[case.candidate.file_name] = session.ask("explain")
+
+    def _time(self, case: _Case, session: Session, examiner: Examiner) -> None:
+        result, (subject, baselines) = case.result, self._subject(case.task)
+        times = Stopwatch(subject, session, result.seed, examiner.check_timed).time()
+        result.times_us, result.runtime_stats = times.of, ranked(times.of, self.device.type)
+        result.runtime = result.runtime_stats["median"]
+        if times.misreported:
+            result.notes.append("its own clock ran short, so the call time is by the judge's")
+        roofline, floor = baselines.floors()
+        cold = times.of["cold"]["median"] / 1e6
+        busy = cold if self.device.type == "cuda" and cold else result.runtime / 1e3
+        result.roofline_share, result.below_floor = roofline / busy, cold < _FLOOR_MARGIN * floor
+        if result.below_floor:
+            result.notes.append("it is faster than memory allows, so it cannot read all its data")
+
+    def _set_beside_baselines(self, case: _Case) -> None:
+        result, (_, baselines) = case.result, self._subject(case.task)
+        kinds: list[Kind] = ["eager", "compile"] if self.options.compile else ["eager"]
+        for kind in kinds:
+            self._progress(f"timing {kind}")
+            try:
+                result.baseline_times_us[kind] = times = baselines.times(kind)
+            except CandidateError as error:
+                result.notes.append(f"the {kind} baseline failed: {str(error).splitlines()[0]}")
+                continue
+            runtime = ranked(times, self.device.type)["median"]
+            if kind == "eager":
+                result.eager_runtime, result.speedup = runtime, runtime / result.runtime
+            else:
+                result.compile_runtime, result.compile_speedup = runtime, runtime / result.runtime
+
+    def _try_robustness(self, case: _Case, session: Session, examiner: Examiner) -> None:
+        """A crash here is no part of the verdict, and the next input gets a new process."""
+        subject, _ = self._subject(case.task)
+        with contextlib.ExitStack() as sessions:
+            for name in subject.robustness:
+                try:
+                    if not session.sandbox.is_alive:
+                        session = sessions.enter_context(self._session(case))
+                        session.compile()
+                        session.construct()
+                    case.result.robustness[name] = examiner.try_robustness(session, name)
+                except CandidateError as error:
+                    case.result.robustness[name] = str(error).splitlines()[0]
+
+    def _profile_kernels(self, case: _Case) -> None:
+        self._progress("profiling with Nsight Compute")
+        try:
+            with self._session(case) as session:
+                session.compile()
+                case.result.files["nsight.txt"] = str(session.ask("nsight"))
+        except CandidateError as error:
+            case.result.notes.append(f"Nsight Compute failed: {str(error).splitlines()[0]}")
+
+    def _run_stages(self, case: _Case, last: Stage) -> None:
+        result, keep = case.result, self.options.profile or last == Stage.PROFILE
+        with self._session(case) as session:
+            self._progress("compiling")
+            if not self._compile(case, session) or last == Stage.COMPILE:
+                return
+            subject, baselines = self._subject(case.task)
+            self._describe_task(subject, baselines, result)
+            examiner = Examiner(subject, result, baselines.refused)
+            self._progress("checking against float64")
+            examiner.examine(session, session.construct())
+            if last == Stage.TIMING:
+                self._progress("timing")
+                self._time(case, session, examiner)
+            if last >= Stage.PROFILE:
+                self._survey(case, session, subject, keep=keep)
+            self._try_robustness(case, session, examiner)
+        if last == Stage.TIMING:
+            self._set_beside_baselines(case)
+        if keep and self.device.type == "cuda" and nsight.is_installed():
+            self._profile_kernels(case)
+        result.status, result.correctness = "correct", True
+
+    @contextlib.contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+        # What a task prints must not land among the results.
+        with torch.no_grad(), on_device, contextlib.redirect_stdout(sys.stderr):
+            yield
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def judge(self, task: TaskFile, candidate: Candidate, last: Stage = Stage.TIMING) -> Result:
+        """Whatever the task or the candidate does, this returns a result. It stores none."""
+        case = _Case(task, candidate, result := self.blank(task, candidate))
+        with self._surroundings():
+            try:
+                self._run_stages(case, last)
+            except WrongError:
+                result.status = "wrong"
+            except CandidateError as error:
+                result.status, result.message = "run_error", str(error)
+                if "Error building extension" in result.message:
+                    result.status, result.compiled = "compile_error", False
+            except Exception as error:
+                cause = str(error) if isinstance(error, TaskError) else repr(error)
+                result.status, result.message = "not_judged", messages.printable(cause)[:2000]
+        if not result.correctness:
+            result.runtime, result.runtime_stats, result.times_us = -1.0, {}, {}
+        return result

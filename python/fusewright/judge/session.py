@@ -1,0 +1,169 @@
+"""A candidate in its process, as the judge drives it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusewright import _native
+from fusewright.distances import Index
+from fusewright.judge import window
+from fusewright.judge.building import Recipe
+from fusewright.judge.entries import Candidate, Options, TaskFile, digest
+from fusewright.judge.parameters import Held
+from fusewright.judge.sandbox import CandidateError, Sandbox
+
+_PINGS = 9
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An output in the candidate's process. A slice of it holds until the next is read."""
+
+    session: Session
+    number: int
+    dtype: torch.dtype
+    shape: torch.Size
+    device: torch.device
+    rows: slice | None = None
+
+    def __getitem__(self, index: Index) -> torch.Tensor:
+        self.session.window.wait()
+        self.session.ask("fetch", self.number, self.rows, index)
+        shape = torch.empty(self.shape, device="meta")[index].shape if index else self.shape
+        return self.session.window.viewed(self.dtype, shape).to(self.device)
+
+    def narrowed(self, rows: slice) -> Remote:
+        count = len(range(self.shape[0])[rows])
+        return dataclasses.replace(self, shape=torch.Size([count, *self.shape[1:]]), rows=rows)
+
+
+class Shown:
+    """An output that is no tensor, by its repr."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __eq__(self, other: object) -> bool:
+        return repr(other) == self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return self._text[:80]
+
+
+def _builds() -> Path:
+    try:
+        return Path(_native.locate("cache"), "candidates")
+    except RuntimeError:
+        return Path(tempfile.mkdtemp(prefix="fusewright-"))
+
+
+class Session(contextlib.AbstractContextManager["Session"]):
+    def __init__(
+        self, task: TaskFile, candidate: Candidate, device: torch.device, options: Options
+    ) -> None:
+        # Unchanged code finds its build again.
+        self._folder = _builds() / digest(candidate.digest, task.digest, torch.__version__)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._code, self.device = candidate.code, device
+        file, threads = self._folder / candidate.file_name, torch.get_num_threads()
+        self._recipe = Recipe(task.path, task.settings, candidate.kind, file, device, threads)
+        self._memory = window.shared_file(device)
+        self.sandbox = Sandbox(self._folder, self._memory, options)
+        self.ask = self.sandbox.ask
+        self._window: window.Window | None = None
+        # What a request takes by itself, measured before the candidate can have a say.
+        self.latency = sorted(self._ping() for _ in range(_PINGS))[_PINGS // 2]
+
+    def _ping(self) -> float:
+        self.ask("ping")
+        return self.sandbox.last_seconds
+
+    def __exit__(self, *_: object) -> None:
+        self.sandbox.close()
+        if self._window:
+            self._window.close()
+        os.close(self._memory)
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """PyTorch would wait for ever on the lock file of a build that was killed."""
+        with (self._folder / "building").open("w") as held:
+            fcntl.flock(held, fcntl.LOCK_EX)
+            for stale in self._folder.glob("extensions/*/lock"):
+                stale.unlink()
+            yield
+
+    def compile(self) -> None:
+        with self._building():
+            file = self._recipe.file
+            if not file.exists() or file.read_bytes() != self._code:
+                file.write_bytes(self._code)
+            self.ask("compile", self._recipe)
+
+    def construct(self, perturbed: dict[str, int] | None = None) -> list[Held]:
+        """Makes the model anew, and lists its tensors as they start."""
+        with self._building():
+            listed = self.ask("construct", perturbed or {})
+        with _checked():
+            return [Held(str(name), bool(kind), str(value)) for name, kind, value in listed]
+
+    @property
+    def window(self) -> window.Window:
+        if self._window is None:
+            self._window = window.Window(self.device, self._memory)
+            handle = self._window.offer()
+            if self.ask("open_window", handle) and handle:
+                self._window.accept()
+        return self._window
+
+    def give(self, sets: list[list[Any]]) -> None:
+        """Copies over the inputs of one or more calls."""
+        shared, (trees, storages) = self.window, window.packed(sets)
+        sizes = [storage.numel() for storage in storages]
+        self.ask("allocate", trees, sizes)
+        for pieces in shared.loads(sizes):
+            for number, start, place, count in pieces:
+                shared.bytes[place : place + count] = storages[number][start : start + count]
+            shared.wait()
+            self.ask("fill", pieces)
+
+    def _output(self, number: int, form: Any) -> Remote | Shown:
+        if isinstance(form, str):
+            return Shown(form)
+        dtype, shape, device = form
+        return Remote(self, number, vars(torch)[dtype], torch.Size(shape), torch.device(device))
+
+    def outputs(self) -> list[Any]:
+        """Those of the latest call that was kept."""
+        forms = self.ask("forms")
+        with _checked():
+            return [self._output(number, form) for number, form in enumerate(forms)]
+
+    def seconds(self, request: str) -> list[float]:
+        answer = self.ask(request)
+        with _checked():
+            times = [float(time) for time in (answer if isinstance(answer, list) else [answer])]
+            if not all(0 <= time < float("inf") for time in times):
+                raise ValueError
+        return times
+
+
+@contextlib.contextmanager
+def _checked() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, KeyError, RuntimeError):
+        raise CandidateError("it tampered with its replies to the judge") from None

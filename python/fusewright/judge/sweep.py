@@ -1,0 +1,75 @@
+"""Judges many candidates, and goes on from where an earlier run stopped."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from tqdm import tqdm
+
+from fusewright.judge.entries import OURS
+from fusewright.judge.folders import Job
+from fusewright.judge.judging import Judge
+from fusewright.judge.ranks import Ranks
+from fusewright.judge.results import Result
+
+# Candidates are compiled so many for each compiler, and then judged on a quiet machine.
+_BATCH_DEPTH = 4
+
+
+def _finished(judge: Judge, job: Job) -> Result | None:
+    wanted = judge.blank(*job)
+    same = ("hardware", "versions", "admitted", "backward", "sample_id", "task", "level")
+    for result in reversed(judge.store.results(job.task.digest, job.candidate.digest)):
+        lacks_peer = judge.options.compile and result.correctness and not result.compile_runtime
+        is_same = all(getattr(result, name) == getattr(wanted, name) for name in same)
+        if is_same and result.status != "not_judged" and not lacks_peer:
+            return result
+    return None
+
+
+def _share(jobs: list[Job], pending: list[int], ranks: Ranks) -> list[int]:
+    """A task's candidates stay together, beside one set of baselines on one card."""
+    own = set(list(dict.fromkeys(jobs[n].task.path for n in pending))[ranks.own :: ranks.size])
+    return [number for number in pending if jobs[number].task.path in own]
+
+
+def _compiled_ahead(judge: Judge, jobs: dict[int, Job], compilers: int) -> dict[int, Result]:
+    """The results of those that get no further."""
+    files = {number: job for number, job in jobs.items() if job.candidate.kind != OURS}
+    pool = ThreadPoolExecutor(compilers)
+    try:
+        results = pool.map(lambda job: judge.compile(*job), files.values())
+        return {number: r for number, r in zip(files, results, strict=True) if r.message}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def sweep(
+    judge: Judge, jobs: list[Job], ranks: Ranks, compilers: int, tell: Callable[[Result], None]
+) -> list[Result]:
+    """A result for each job. Each rank stores its own at once, and the first all at the end."""
+    known = {n: result for n, job in enumerate(jobs) if (result := _finished(judge, job))}
+    held = {n: dataclasses.replace(r, files=judge.store.files(r.id)) for n, r in known.items()}
+    done = {number for numbers in ranks.gathered(list(known)) for number in numbers}
+    own = _share(jobs, [number for number in range(len(jobs)) if number not in done], ranks)
+    resumed, size = len(done) if ranks.size == 1 else 0, _BATCH_DEPTH * compilers
+    label = f"rank {ranks.own}" if ranks.size > 1 else None
+    with tqdm(total=resumed + len(own), initial=resumed, desc=label, position=ranks.own) as bar:
+        for start in range(0, len(own), size):
+            batch = {number: jobs[number] for number in own[start : start + size]}
+            bar.set_postfix_str("compiling")
+            stopped = _compiled_ahead(judge, batch, compilers)
+            judge.store.add(*stopped.values())
+            for number, job in batch.items():
+                bar.set_postfix_str(ascii(job.task.name[:32])[1:-1])
+                held[number] = result = stopped.get(number) or judge.judge(*job)
+                judge.store.add(result)
+                with bar.external_write_mode():
+                    tell(result)
+                bar.update()
+    results = {n: result for share in ranks.gathered(held) for n, result in share.items()}
+    if ranks.own == 0 and ranks.size > 1:
+        judge.store.add(*results.values())
+    return [results[number] for number in range(len(jobs))]
