@@ -1,5 +1,6 @@
 """Small tasks and candidates for the judge's tests."""
 
+import dataclasses
 import functools
 import os
 import textwrap
@@ -9,6 +10,7 @@ import torch
 
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile, digest
 from fusewright.judge.judging import Judge, Stage
+from fusewright.judge.results import Result
 from fusewright.judge.store import Store
 
 PRELUDE = "import gc, os, sys, threading, time\nimport torch\nfrom torch import nn\n"
@@ -74,3 +76,14 @@ def failed_on(result):
 def passed(result):
     assert (result.status, result.correctness) == ("correct", True), result.message
     return result
+
+
+def made_up(candidate, runtime=None, spread=0.0, **fields):
+    """A result with no judging behind it. With no runtime, it is wrong."""
+    result = Result("task", candidate, "wrong", "it is wrong", candidate_digest=candidate)
+    result.hardware, result.files = "A card", {"task.py": task_source("x"), "candidate.py": "pass"}
+    if runtime:
+        result.status, result.correctness, result.message = "correct", True, None
+        result.runtime, result.runtime_stats = runtime, {"spread": spread}
+        result.eager_runtime, result.speedup = 8.0, 8 / runtime
+    return dataclasses.replace(result, **fields)

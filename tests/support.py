@@ -75,11 +75,11 @@ def output_of(process):
     return printed.strip()
 
 
-def run_two_ranks(script, folder):
+def run_two_ranks(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [sys.executable, *launch, f"--master-port={port}", ROOT / "tests" / script, folder]
+    command = [sys.executable, *launch, f"--master-port={port}", *arguments]
     subprocess.run(command, check=True, timeout=240)
 
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import gc
 import logging
 import random
 import time
@@ -244,6 +245,21 @@ def test_printing_logging_and_the_clock(capsys, caplog):
     assert capsys.readouterr().out == "hello\nhello\n"
     assert [name for name, _, _ in caplog.record_tuples].count("model") == 2
     exactly(fuse(lambda x: log.debug("quiet") or x + 1, strict=True)(x), [2, 2])
+
+
+def test_the_garbage_collectors_callbacks_are_not_the_models():
+    def model(x):
+        return x + len([[] for _ in range(5000)])
+
+    def note(*_):
+        time.perf_counter()
+
+    gc.callbacks.append(note)
+    try:
+        exactly(fusewright.fuse(model, strict=True)(torch.zeros(2)), [5000, 5000])
+    finally:
+        gc.callbacks.remove(note)
+    assert gc.isenabled()
 
 
 def test_a_recording_hook_sees_real_tensors():

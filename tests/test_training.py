@@ -205,7 +205,7 @@ def test_a_step_in_a_cuda_graph():
 
 
 def test_two_ranks_train_as_one_process(tmp_path):
-    run_two_ranks("ranks.py", tmp_path)
+    run_two_ranks(ROOT / "tests/ranks.py", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     exactly(
         torch.cat([w.flatten() for w in first["trained"].values()]),

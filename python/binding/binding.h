@@ -45,11 +45,19 @@ PyObject *fwpy_check_guards(PyObject *module, PyObject *checklist);
 
 const fw_plan *fwpy_plan_of(PyObject *capsule);
 PyObject *fwpy_raise(fw_status status);
+/* Appends and consumes `item`. On an error, consumes the list too. */
+void fwpy_append(PyObject **list, PyObject *item);
+PyObject *fwpy_list_of(const fw_ints *numbers);
 /* Reads None, or (architecture, multiprocessors, threads of each) with architecture 0 for a CPU. */
 bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **inspected);
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments);
 PyObject *fwpy_serves(PyObject *module, PyObject *arguments);
 PyObject *fwpy_locate(PyObject *module, PyObject *name);
+
+/* launches.c */
+
+PyObject *fwpy_launches(PyObject *module, PyObject *arguments);
+PyObject *fwpy_ingredients(PyObject *module, PyObject *unused);
 
 /* calls.c */
 

@@ -7,6 +7,8 @@ static PyMethodDef functions[] = {{"configure", fwpy_configure, METH_VARARGS, NU
                                   {"compile", fwpy_compile, METH_VARARGS, NULL},
                                   {"serves", fwpy_serves, METH_VARARGS, NULL},
                                   {"locate", fwpy_locate, METH_O, NULL},
+                                  {"launches", fwpy_launches, METH_VARARGS, NULL},
+                                  {"ingredients", fwpy_ingredients, METH_NOARGS, NULL},
                                   {"admits", fwpy_admits, METH_VARARGS, NULL},
                                   {"run", fwpy_run, METH_VARARGS, NULL},
                                   {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},

@@ -23,17 +23,16 @@ PyObject *fwpy_raise(fw_status status) {
     return PyErr_Format(type, "fusewright: %s", fw_last_error());
 }
 
-/* Appends and consumes `item`. On an error, consumes the list too. */
-static void append(PyObject **list, PyObject *item) {
+void fwpy_append(PyObject **list, PyObject *item) {
     if (!item || PyList_Append(*list, item) < 0)
         Py_CLEAR(*list);
     Py_XDECREF(item);
 }
 
-static PyObject *list_of(const fw_ints *numbers) {
+PyObject *fwpy_list_of(const fw_ints *numbers) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < numbers->count && list; i++)
-        append(&list, PyLong_FromLong(numbers->items[i]));
+        fwpy_append(&list, PyLong_FromLong(numbers->items[i]));
     return list;
 }
 
@@ -42,9 +41,10 @@ static PyObject *describe_kernels(const fw_plan *plan, int64_t batch) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kernel.source)
-            append(&list, Py_BuildValue("sNsis", step->kernel.name, list_of(&step->origins),
-                                        step->kernel.source, (int)fw_launches(&step->kernel, batch),
-                                        step->notes ? step->notes : ""));
+            fwpy_append(&list,
+                        Py_BuildValue("sNsis", step->kernel.name, fwpy_list_of(&step->origins),
+                                      step->kernel.source, (int)fw_launches(&step->kernel, batch),
+                                      step->notes ? step->notes : ""));
     }
     return list;
 }
@@ -54,8 +54,8 @@ static PyObject *describe_externals(const fw_plan *plan) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kind == FW_STEP_EXTERNAL)
-            append(&list, Py_BuildValue("iNNz", step->external, list_of(&step->buffers),
-                                        list_of(&step->results), step->reason));
+            fwpy_append(&list, Py_BuildValue("iNNz", step->external, fwpy_list_of(&step->buffers),
+                                             fwpy_list_of(&step->results), step->reason));
     }
     return list;
 }
@@ -73,10 +73,11 @@ static PyObject *describe_buffers(const fw_plan *plan) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < plan->memory.buffers.count && list; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[i];
-        append(&list, Py_BuildValue("ss(LL)N", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
-                                    (long long)buffer->elements.fixed,
-                                    (long long)buffer->elements.per_batch,
-                                    PyBool_FromLong(is_read_by_kernel(plan, i))));
+        fwpy_append(&list,
+                    Py_BuildValue("ss(LL)N", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
+                                  (long long)buffer->elements.fixed,
+                                  (long long)buffer->elements.per_batch,
+                                  PyBool_FromLong(is_read_by_kernel(plan, i))));
     }
     return list;
 }
@@ -126,9 +127,9 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     }
     fw_size workspace = plan->memory.workspace_bytes;
     return Py_BuildValue("NNNNN(LL)i", capsule, describe_kernels(plan, batch),
-                         describe_externals(plan), describe_buffers(plan), list_of(&plan->outputs),
-                         (long long)workspace.fixed, (long long)workspace.per_batch,
-                         plan->compiled_count);
+                         describe_externals(plan), describe_buffers(plan),
+                         fwpy_list_of(&plan->outputs), (long long)workspace.fixed,
+                         (long long)workspace.per_batch, plan->compiled_count);
 }
 
 PyObject *fwpy_serves(PyObject *module, PyObject *arguments) {

@@ -95,10 +95,11 @@ def _within(context: Callable[[], Any] | None, function: Callable[..., Any]) -> 
     return run
 
 
-class _Preparation:
+class BufferLayouts:
+    """The tensors that stand for a plan's buffers."""
+
     def __init__(self, capture: Capture, plan: Plan, batch: int) -> None:
         self.capture, self.plan, self.batch = capture, plan, batch
-        # The layout of the tensor that stands for each buffer.
         self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
         # The results that something reads through other strides than their own.
         self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
@@ -128,6 +129,8 @@ class _Preparation:
         layout = self.layouts.get(number, Layout.dense((buffer.elements,)))
         return (*layout.at(self.batch)[:2], buffer.dtype)
 
+
+class _Preparation(BufferLayouts):
     def _fetch_view(self, number: int, layout: Layout, natural: Layout | None) -> Fetch:
         if layout == natural:
             return operator.itemgetter(number)

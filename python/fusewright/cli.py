@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fusewright import doctor, running, task_files
+from fusewright.agents import commands as agents
 from fusewright.judge import commands as judging
 from fusewright.judge.store import StoreError
 from fusewright.report import explain
@@ -69,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--source", action="store_true", help="print each kernel's generated source")
     show.set_defaults(act=_explain)
     judging.add_commands(commands, common)
+    agents.add_commands(commands, common)
     check = commands.add_parser("doctor", help="check the installation")
     check.set_defaults(act=lambda _: 0 if doctor.diagnose() else 1)
     return parser

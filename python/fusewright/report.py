@@ -50,6 +50,22 @@ class Report:
     __repr__ = __str__
 
 
+def inspected(
+    model: Callable[..., Any], inputs: tuple[Any, ...], rng: str, target: str | None
+) -> tuple[Request, tuple[Capture, tuple[Gpu | None, Plan]] | Refusal]:
+    """A plan that is compiled and not loaded."""
+    if target is not None and target not in TARGETS:
+        raise ValueError(f"target is one of {', '.join(TARGETS)}, not {target!r}")
+    request = Request(model, inputs, {}, rng, pretend=TARGETS[target] if target else None)
+
+    def plan(capture: Capture) -> tuple[Gpu | None, Plan]:
+        gpu = request.pretend or (Gpu.of(capture.device) if capture.device.type == "cuda" else None)
+        return gpu, Plan(capture, request.batch, gpu or (0, 0, 0))
+
+    with torch.no_grad():
+        return request, obstacle(request) or capture_and_plan(request, plan)
+
+
 def explain(model: Callable[..., Any], *inputs: Any, target: str | None = None) -> Report:
     """Plans and compiles a call of `model`, without gradients, and reports on it. Nothing runs.
 
@@ -62,16 +78,7 @@ def explain(model: Callable[..., Any], *inputs: Any, target: str | None = None) 
     fuser = fuser_of(model)
     model, rng = (fuser.target, fuser.rng) if fuser else (model, "torch")
     check_options(model, rng)
-    if target is not None and target not in TARGETS:
-        raise ValueError(f"target is one of {', '.join(TARGETS)}, not {target!r}")
-    request = Request(model, inputs, {}, rng, pretend=TARGETS[target] if target else None)
-
-    def plan(capture: Capture) -> tuple[Gpu | None, Plan]:
-        gpu = request.pretend or (Gpu.of(capture.device) if capture.device.type == "cuda" else None)
-        return gpu, Plan(capture, request.batch, gpu or (0, 0, 0))
-
-    with torch.no_grad():
-        outcome = obstacle(request) or capture_and_plan(request, plan)
+    outcome = inspected(model, inputs, rng, target)[1]
     if isinstance(outcome, Refusal):
         return Report(target or "no target", [], [outcome.fallback])
     capture, (gpu, planned) = outcome

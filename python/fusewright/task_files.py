@@ -6,6 +6,7 @@ A functional task, as in robust-kbench, may give its arguments in a file beside 
 from __future__ import annotations
 
 import ast
+import importlib.util
 import json
 import sys
 import tomllib
@@ -71,23 +72,34 @@ def check_settings(settings: Mapping[str, Any], names: list[str]) -> None:
             raise TaskError(f"no task has a module-level {name}; there is {known}")
 
 
+def _settled(path: Path, values: Mapping[str, str]) -> ast.Module:
+    """A setting takes effect right after its assignment, so sizes derived from it follow."""
+    body = []
+    for statement in _parse(path).body:
+        body.append(statement)
+        for name in values.keys() & _assigned(statement):
+            body.append(ast.parse(f"{name} = {values[name]}").body[0])
+    return ast.Module(body, [])
+
+
+def source_with(path: Path, settings: Mapping[str, Any]) -> str:
+    """A task's source, with its settings written in."""
+    tree = _settled(path, {name: ast.unparse(ast.Constant(x)) for name, x in settings.items()})
+    if settings:
+        return ast.unparse(tree) + "\n"
+    return importlib.util.decode_source(path.read_bytes())
+
+
 def execute(
     path: Path, settings: Mapping[str, Any], names: Mapping[str, Any] | None = None
 ) -> types.ModuleType:
-    """Runs a file as a module that starts with `names`.
-
-    A setting takes effect right after its assignment, so sizes derived from it follow.
-    """
-    tree, body = _parse(path), []
-    for statement in tree.body:
-        body.append(statement)
-        for name in settings.keys() & _assigned(statement):
-            body.append(ast.parse(f"{name} = __settings__[{name!r}]").body[0])
+    """Runs a file as a module that starts with `names`."""
+    tree = _settled(path, {name: f"__settings__[{name!r}]" for name in settings})
     module = types.ModuleType(f"task_{path.stem}")
     vars(module).update({**(names or {}), **vars(module)})
     vars(module).update(__file__=str(path), __settings__=settings)
     sys.modules[module.__name__] = module
-    exec(compile(ast.Module(body, []), str(path), "exec", dont_inherit=True), vars(module))
+    exec(compile(tree, str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 

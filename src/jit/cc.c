@@ -45,6 +45,20 @@ static const char *const common_flags[] = {
 static const char *const fallbacks[][9] = {
     {GCC_FLAGS, "-DFW_LIBMVEC", "-lmvec"}, {GCC_FLAGS}, {"-fopenmp"}, {"-fopenmp-simd"}};
 
+_Static_assert(FW_COUNT(common_flags) + FW_COUNT(*fallbacks) + 2 <= FW_MOST_CC_FLAGS, "no room");
+
+bool fw_cc_flags(int attempt, const char **flags) {
+    if (attempt >= FW_COUNT(fallbacks))
+        return false;
+    for (int i = 0; i < FW_COUNT(common_flags); i++)
+        *flags++ = common_flags[i];
+    for (int i = 0; i < FW_COUNT(*fallbacks) && fallbacks[attempt][i]; i++)
+        *flags++ = fallbacks[attempt][i];
+    *flags++ = "-lm";
+    *flags = NULL;
+    return true;
+}
+
 static bool find_on_path(const char *name, fw_path *found) {
     if (strchr(name, '/'))
         return snprintf(found->text, sizeof found->text, "%s", name) < PATH_MAX &&
@@ -133,19 +147,13 @@ static fw_status spawn_and_wait(const char *const *arguments, const char *log) {
     return WIFEXITED(outcome) && WEXITSTATUS(outcome) == 0 ? FW_OK : FW_COMPILE_FAILED;
 }
 
-static fw_status compile_in(const fw_path *folder, const fw_path *compiler,
-                            const char *const *extra, fw_binary *binary) {
+static fw_status compile_in(const fw_path *folder, const fw_path *compiler, int attempt,
+                            fw_binary *binary) {
     fw_path source = fw_path_join(folder->text, "kernel.c"),
             log = fw_path_join(folder->text, "log");
     fw_path output = fw_path_join(folder->text, "kernel.so");
-    const char *arguments[FW_COUNT(common_flags) + FW_COUNT(*fallbacks) + 6] = {
-        compiler->text, source.text, "-o", output.text};
-    int count = 4;
-    for (int i = 0; i < FW_COUNT(common_flags); i++)
-        arguments[count++] = common_flags[i];
-    for (int i = 0; i < FW_COUNT(*fallbacks) && extra[i]; i++)
-        arguments[count++] = extra[i];
-    arguments[count] = "-lm";
+    const char *arguments[4 + FW_MOST_CC_FLAGS] = {compiler->text, source.text, "-o", output.text};
+    fw_cc_flags(attempt, arguments + 4);
     fw_status status = spawn_and_wait(arguments, log.text);
     if (status == FW_UNAVAILABLE)
         return status;
@@ -176,7 +184,7 @@ fw_status fw_cc_compile(const char *source, fw_binary *binary) {
                  ? FW_COMPILE_FAILED
                  : fw_fail(FW_UNAVAILABLE, "cannot write to %s: %s", folder.text, strerror(errno));
     for (int i = 0; i < FW_COUNT(fallbacks) && status == FW_COMPILE_FAILED; i++)
-        status = compile_in(&folder, &compiler, fallbacks[i], binary);
+        status = compile_in(&folder, &compiler, i, binary);
     fw_remove_scratch(&folder);
     return status;
 }

@@ -12,6 +12,10 @@ typedef struct fw_identity {
 fw_status fw_nvrtc_identify(int architecture, fw_identity *identity);
 fw_status fw_nvrtc_compile(int architecture, const char *source, fw_binary *binary);
 
+enum { FW_MOST_CC_FLAGS = 32 };
+
+/* Lists one attempt's flags, up to a NULL. Returns false past the last attempt. */
+bool fw_cc_flags(int attempt, const char **flags);
 fw_status fw_cc_identify(fw_identity *identity);
 fw_status fw_cc_compile(const char *source, fw_binary *binary);
 

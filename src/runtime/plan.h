@@ -28,6 +28,10 @@ typedef struct fw_plan_draw {
     int64_t per_block; /* elements that one count of the stream's counter serves */
 } fw_plan_draw;
 
+static inline uint64_t fw_draw_blocks(const fw_plan_draw *draw, int64_t batch) {
+    return (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, batch), draw->per_block);
+}
+
 struct fw_plan {
     fw_arena arena;
     fw_target target;

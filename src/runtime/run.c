@@ -46,8 +46,8 @@ static fw_status host_failed(void) {
 
 static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
     const fw_kernel *kernel = &step->kernel;
-    int64_t elements = fw_size_at(kernel->elements, host->batch), fault = 0;
-    packed->threads = fw_cpu_threads((double)elements * (double)kernel->cost, host->threads);
+    int64_t fault = 0;
+    packed->threads = fw_cpu_threads(fw_kernel_ops(kernel, host->batch), host->threads);
     packed->fault = &fault;
     void (*function)(const arguments *);
     memcpy(&function, &step->function, sizeof function);
@@ -83,18 +83,14 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     for (int i = 0; i < step->draws.count; i++)
         memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]],
                sizeof(fw_stream));
-    int64_t spans =
-        fw_ceil_divide(fw_size_at(kernel->rows, host->batch), kernel->gap * kernel->groups);
-    int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
-    blocks = kernel->most_blocks ? fw_min(blocks, kernel->most_blocks) : blocks;
+    int64_t blocks = fw_blocks(kernel, host->batch);
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host);
     int64_t launches = fw_launches(kernel, host->batch);
     for (int64_t launch = 0; launch < launches && status == FW_OK; launch++) {
         packed.launch = launch;
-        packed.splits =
-            launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
+        packed.splits = fw_splits(kernel, launch);
         status = plan->context ? fw_cuda_launch(step->function, kernel, blocks, (int)packed.splits,
                                                 host->stream, &packed)
                                : launch_on_cpu(step, host, &packed);
@@ -110,10 +106,8 @@ static fw_status run_seed(const fw_plan *plan, const fw_plan_step *step, fw_host
         return FW_OK;
     uint64_t blocks = 0;
     for (int i = 0; i < step->draws.count; i++) {
-        const fw_plan_draw *draw = &plan->draws.items[step->draws.items[i]];
         host->streams[step->draws.items[i]].counter = blocks;
-        blocks +=
-            (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, host->batch), draw->per_block);
+        blocks += fw_draw_blocks(&plan->draws.items[step->draws.items[i]], host->batch);
     }
     fw_stream first;
     if (!host->reserve(host, blocks, plan->context && fw_cuda_is_capturing(host->stream), &first))

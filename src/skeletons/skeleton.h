@@ -50,6 +50,20 @@ static inline int64_t fw_launches(const fw_kernel *kernel, int64_t batch) {
                     : 1);
 }
 
+static inline int64_t fw_blocks(const fw_kernel *kernel, int64_t batch) {
+    int64_t spans = fw_ceil_divide(fw_size_at(kernel->rows, batch), kernel->gap * kernel->groups);
+    int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
+    return kernel->most_blocks ? fw_min(blocks, kernel->most_blocks) : blocks;
+}
+
+static inline int fw_splits(const fw_kernel *kernel, int64_t launch) {
+    return launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
+}
+
+static inline double fw_kernel_ops(const fw_kernel *kernel, int64_t batch) {
+    return (double)fw_size_at(kernel->elements, batch) * (double)kernel->cost;
+}
+
 /* Whether a program is small enough for one map-and-reduce kernel. */
 bool fw_map_reduce_accepts(const fw_program *program);
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -67,9 +68,11 @@ class Request:
 
 @contextlib.contextmanager
 def _quiet_stage() -> Iterator[None]:
-    """Autocast must not cache fake copies of real weights, nor a failed fake op log its error."""
-    caching = torch.is_autocast_cache_enabled()
+    """Autocast must not cache fake copies of real weights, nor a failed fake op log its error. What
+    the garbage collector calls would be taken for the model's doing."""
+    caching, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
     torch.set_autocast_cache_enabled(False)
+    gc.disable()
     logs, silence = list(map(logging.getLogger, _CHATTY_MODULES)), logging.Filter("nothing")
     for log in logs:
         log.addFilter(silence)
@@ -80,6 +83,8 @@ def _quiet_stage() -> Iterator[None]:
             log.removeFilter(silence)
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(caching)
+        if collecting:
+            gc.enable()
 
 
 def _default_device() -> str:

@@ -8,6 +8,7 @@ import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -53,6 +54,24 @@ def cache_bytes(device: torch.device) -> int:
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     listed = [re.match(r"(\d+)K", path.read_text()) for path in sizes]
     return max((int(size[1]) << 10 for size in listed if size), default=_ASSUMED_CACHE_BYTES)
+
+
+def specifications(device: torch.device) -> dict[str, Any]:
+    """What a kernel's author needs to know."""
+    found = {"name": Hardware.of(device).name, "last_cache_bytes": cache_bytes(device)}
+    if device.type != "cuda":
+        return found | {"vectors": torch.backends.cpu.get_cpu_capability(), **versions()}
+    card: Any = torch.cuda.get_device_properties(device)
+    return found | {
+        "architecture": f"sm_{card.major}{card.minor}",
+        "multiprocessors": card.multi_processor_count,
+        "threads_per_multiprocessor": card.max_threads_per_multi_processor,
+        "registers_per_multiprocessor": card.regs_per_multiprocessor,
+        "shared_bytes_per_block": card.shared_memory_per_block_optin,
+        "memory_bytes": card.total_memory,
+        "memory_bytes_per_second": card.memory_clock_rate * 2000 * card.memory_bus_width // 8,
+        **versions(),
+    }
 
 
 def evictor(device: torch.device) -> timing.Runner:

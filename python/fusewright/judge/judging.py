@@ -232,9 +232,16 @@ class Judge:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def judge(self, task: TaskFile, candidate: Candidate, last: Stage = Stage.TIMING) -> Result:
+    def judge(
+        self,
+        task: TaskFile,
+        candidate: Candidate,
+        last: Stage = Stage.TIMING,
+        seed: int | None = None,
+    ) -> Result:
         """Whatever the task or the candidate does, this returns a result. It stores none."""
         case = _Case(task, candidate, result := self.blank(task, candidate))
+        result.seed = result.seed if seed is None else seed
         with self._surroundings():
             try:
                 self._run_stages(case, last)

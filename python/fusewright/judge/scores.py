@@ -8,6 +8,7 @@ import statistics
 from pathlib import Path
 
 from fusewright import tables
+from fusewright.files import write_whole
 from fusewright.judge import reports
 from fusewright.judge.entries import TaskFile
 from fusewright.judge.results import Result
@@ -72,7 +73,5 @@ def write_eval_results(results: list[Result], folder: Path) -> list[Path]:
             name = result.task if result.problem_id is None else str(result.problem_id)
             problems[name].append({field: fields[field] for field in _KERNELBENCH_FIELDS})
         paths.append(folder / f"eval_results{f'_level_{level}' * (len(levels) > 1)}.json")
-        draft = paths[-1].with_suffix(".part")
-        draft.write_text(json.dumps(problems, indent=1), encoding="utf-8")
-        draft.replace(paths[-1])
+        write_whole(paths[-1], json.dumps(problems, indent=1))
     return paths

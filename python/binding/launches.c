@@ -1,0 +1,77 @@
+/* What it takes to build and launch a plan's kernels without this library. */
+#include "binding.h"
+
+#include "jit/compilers.h"
+#include "jit/embedded.h"
+
+/* Each buffer's number, its offset if it is in the workspace, and its bytes if it goes by value. */
+static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < step->buffers.count && list; i++) {
+        const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
+        fwpy_append(&list, Py_BuildValue("iLi", step->buffers.items[i],
+                                         (long long)fw_size_at(buffer->offset, batch),
+                                         buffer->bytes_by_value));
+    }
+    return list;
+}
+
+static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
+    const fw_kernel *kernel = &step->kernel;
+    PyObject *splits = PyList_New(0);
+    for (int64_t launch = 0; launch < fw_launches(kernel, batch) && splits; launch++)
+        fwpy_append(&splits, PyLong_FromLong(fw_splits(kernel, launch)));
+    return Py_BuildValue(
+        "NNLNLiiN", describe_arguments(plan, step, batch), fwpy_list_of(&step->draws),
+        (long long)fw_size_at(plan->partials_offset, batch), splits,
+        (long long)fw_blocks(kernel, batch), kernel->block_threads, kernel->shared_bytes,
+        PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, batch), 2) > 1));
+}
+
+static PyObject *describe_draws(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < step->draws.count && list; i++) {
+        unsigned long long blocks = fw_draw_blocks(&plan->draws.items[step->draws.items[i]], batch);
+        fwpy_append(&list, Py_BuildValue("iK", step->draws.items[i], blocks));
+    }
+    return list;
+}
+
+/* launches(plan, batch) gives each step's kind, what it does, and the buffers that it ends. */
+PyObject *fwpy_launches(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *capsule;
+    long long batch;
+    const fw_plan *plan =
+        PyArg_ParseTuple(arguments, "OL", &capsule, &batch) ? fwpy_plan_of(capsule) : NULL;
+    PyObject *list = plan ? PyList_New(0) : NULL;
+    for (int i = 0; list && i < plan->steps.count; i++) {
+        const fw_plan_step *step = &plan->steps.items[i];
+        PyObject *ended = fwpy_list_of(&step->expired);
+        if (step->kind == FW_STEP_EXTERNAL)
+            fwpy_append(&list, Py_BuildValue("siN", "external", step->external, ended));
+        else if (step->kernel.source)
+            fwpy_append(&list,
+                        Py_BuildValue("sNN", "kernel", describe_kernel(plan, step, batch), ended));
+        else
+            fwpy_append(&list,
+                        Py_BuildValue("sNN", "seed", describe_draws(plan, step, batch), ended));
+    }
+    return list;
+}
+
+/* ingredients() gives the skeletons' files, and the C compiler's flags for each attempt. */
+PyObject *fwpy_ingredients(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    PyObject *files = PyList_New(0), *attempts = PyList_New(0);
+    for (int i = 0; i < fw_embedded_count && files; i++)
+        fwpy_append(&files, Py_BuildValue("ss", fw_embedded[i].name, fw_embedded[i].text));
+    const char *flags[FW_MOST_CC_FLAGS];
+    for (int attempt = 0; attempts && fw_cc_flags(attempt, flags); attempt++) {
+        PyObject *list = PyList_New(0);
+        for (const char **flag = flags; *flag && list; flag++)
+            fwpy_append(&list, PyUnicode_FromString(*flag));
+        fwpy_append(&attempts, list);
+    }
+    return Py_BuildValue("NN", files, attempts);
+}

@@ -1,0 +1,97 @@
+"""`fusewright export --candidate`."""
+
+import ast
+import shutil
+
+import pytest
+import torch
+
+from fusewright import task_files
+from fusewright.candidates.module import export
+from fusewright.checking import check
+from fusewright.cli import main
+from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
+from fusewright.judge.judging import Stage
+from judging import judge_on, passed, task_source
+from support import ROOT
+
+needs_nvcc = pytest.mark.skipif(
+    not (shutil.which("nvcc") and torch.version.cuda), reason="needs nvcc and a CUDA PyTorch"
+)
+SIZES = {
+    "cpu": {"voxel_head": {"batch": 2, "depth": 2}, "contraction": {"batch": 1, "rows": 2}},
+    "cuda": {"voxel_head": {"batch": 8}, "contraction": {"batch": 1, "rows": 16}},
+}
+
+
+@pytest.fixture
+def loaded(device, tmp_path, monkeypatch):
+    """From a task's path and settings: its model, the exported one, and inputs."""
+    if device.type == "cuda" and not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+
+    def load(path, settings):
+        source, _, kernel_count, _ = export(path, device, settings)
+        assert kernel_count
+        imports = [
+            n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)
+        ]
+        assert not any("fusewright" in ast.unparse(node) for node in imports)
+        names, definition = {}, task_files.Definition(path, settings)
+        exec(source, names)  # As KernelBench does.
+        exported = definition.model(device, names["ModelNew"])
+        return definition.model(device), exported, definition.inputs(device, 0)
+
+    return load
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"])
+def test_the_founding_tasks(loaded, device, name):
+    model, exported, inputs = loaded(ROOT / f"tasks/{name}.py", SIZES[device.type].get(name, {}))
+    assert check(model, exported, inputs).problem is None
+
+
+def test_steps_left_to_pytorch_views_and_changed_buffers(loaded, tmp_path):
+    init = "self.parts = nn.ModuleDict({'a b\\'\\n': nn.BatchNorm1d(64)})"
+    forward = """
+        normed = self.parts["a b'\\n"](x * y)
+        values, places = normed.T.sort(1)
+        running = (values[1:] + 1).clone().cumsum_(0)
+        return {"sum": running.clamp(max=float("inf")).logsumexp(0), "rest": [places, x[0], 3]}
+    """
+    (tmp_path / "task.py").write_text(task_source(forward, "torch.rand(rows, 64), 0.5", init))
+    model, exported, (x, y) = loaded(tmp_path / "task.py", {"rows": 8})
+    assert check(model, exported, [x, y]).problem is None
+    model(x, y)
+    torch.testing.assert_close(exported.state_dict(), model.state_dict())
+    strided = x.T.contiguous().T
+    torch.testing.assert_close(exported(strided, y), model(strided, y))
+    with pytest.raises(ValueError, match=r"made for inputs\[1\] = 0.5"):
+        exported(x, 2.0)
+    with pytest.raises(ValueError, match=r"not torch.float32 \(4, 64\)"):
+        exported(x[:4], y)
+
+
+def test_a_model_that_cannot_be_captured_says_so(tmp_path, capsys):
+    (tmp_path / "task.py").write_text(task_source("x if x.sum() > 0 else -x"))
+    assert main(["export", str(tmp_path / "task.py"), "--candidate", str(tmp_path / "out.py")]) == 0
+    assert "Kernels: 0. Left to PyTorch: the whole model." in capsys.readouterr().out
+    assert "# Left to PyTorch, the whole model" in (tmp_path / "out.py").read_text()
+    assert (
+        main(["export", str(tmp_path / "task.py"), "--candidate", str(tmp_path / "task.py")]) == 2
+    )
+    assert "would replace the task" in capsys.readouterr().err
+
+
+@needs_nvcc
+def test_an_export_for_a_gpu_compiles_and_is_judged(device, tmp_path):
+    task, out = ROOT / "tasks/metropolis.py", str(tmp_path / "out.py")
+    target = ["--target", "sm_90"] if device.type == "cpu" else []
+    assert main(["export", str(task), "--candidate", out, "--device", device.type, *target]) == 0
+    entries = TaskFile.read(task, {}), Candidate.read(out, Origin())
+    result = judge_on(device, Options()).judge(*entries, Stage.CORRECTNESS)
+    if device.type == "cpu":
+        assert (result.status, result.compiled) == ("not_run", True), result.message
+    else:
+        assert passed(result).random == "draw for draw"
