@@ -59,6 +59,13 @@ def test_judge_prints_and_stores_each_result(tmp_path, capsys, monkeypatch):
     assert json.loads(store.files(third.id)["trace.json"])["traceEvents"]
 
 
+def test_a_measurement_can_be_replaced_once(tmp_path):
+    first, second = Store(tmp_path / "one.db"), Store(tmp_path / "one.db")
+    values = iter(range(9))
+    asked = (first, False), (second, False), (second, True), (second, True), (first, False)
+    assert [s.cached("key", values.__next__, anew=anew) for s, anew in asked] == [0, 0, 1, 1, 1]
+
+
 def test_torch_compile_is_a_baseline(tmp_path, capsys):
     """A product goes to the library, which spares Inductor most of its compiling."""
     task = write(tmp_path / "task.py", task_source("x @ x.T"))

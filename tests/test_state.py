@@ -2,8 +2,8 @@
 
 import collections
 import functools
-import itertools
 import gc
+import itertools
 import logging
 import random
 import time
@@ -256,7 +256,7 @@ def test_the_garbage_collectors_callbacks_are_not_the_models():
 
     gc.callbacks.append(note)
     try:
-        exactly(fusewright.fuse(model, strict=True)(torch.zeros(2)), [5000, 5000])
+        exactly(fuse(model, strict=True)(torch.zeros(2)), [5000, 5000])
     finally:
         gc.callbacks.remove(note)
     assert gc.isenabled()

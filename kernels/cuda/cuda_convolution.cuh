@@ -73,8 +73,8 @@ FW_INLINE scalar input_at(const cursor *at, corner moved, int checks) {
 /* What the generated turns are made of (src/skeletons/convolution_gpu.h). */
 #define LOAD(name, deep, high, wide, checks) \
     const scalar name = input_at(at, corner{{deep, high, wide}}, checks);
-FW_INLINE fw_index tile_of(fw_index pass, int lane) {
-    return lesser((fw_signed_index)pass * FW_LANES + lane, FW_TILES - 1);
+FW_INLINE fw_index tile_of(fw_index channel_pass, int lane) {
+    return lesser((fw_signed_index)channel_pass * FW_LANES + lane, FW_TILES - 1);
 }
 
 FW_INLINE fw_signed_index tap_offset(fw_u32 tap) {
@@ -159,11 +159,12 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
     FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
     /* The passes over one part of the input run together, so that they share it in the L2 cache. */
-    const fw_index block = (fw_index)blockIdx.y * gridDim.x + blockIdx.x, pass = block % FW_PASSES;
+    const fw_index block = (fw_index)blockIdx.y * gridDim.x + blockIdx.x,
+                   channel_pass = block % FW_PASSES;
     extern __shared__ weight_vector staged[];
     const int lane = (int)(threadIdx.x % WARP / LANE_STRIDE % FW_LANES);
-    const fw_index tile = tile_of(pass, lane), first_channel = first_channel_of(tile);
-    worker self = {0, first_channel, 0, 0, stage_weights(a, pass, lane, staged)};
+    const fw_index tile = tile_of(channel_pass, lane), first_channel = first_channel_of(tile);
+    worker self = {0, first_channel, 0, 0, stage_weights(a, channel_pass, lane, staged)};
     __syncthreads();
 
     if (FW_LANES > FW_TILES && lane >= FW_TILES)

@@ -18,14 +18,14 @@ typedef struct turn_operands {
 
 /* Returns where a lane's weights start. Neighbouring threads read along the terms, as the weights
  * usually lie. */
-FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index pass, int own_lane,
-                                             weight_vector *staged) {
+FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index channel_pass,
+                                             int own_lane, weight_vector *staged) {
     const fw_u32 terms = FW_GROUP_INPUTS * TAPS;
     FW_ROLLED for (fw_u32 i = threadIdx.x; i < FW_LANES * FW_FETCHES * terms; i += FW_BLOCK) {
         const fw_u32 term = i % terms, v = i / terms % FW_FETCHES, lane = i / terms / FW_FETCHES;
         const operand *weights =
             FW_WEIGHTS + tap_offset(term % TAPS) +
-            weight_offset(first_channel_of(tile_of(pass, FW_LANES > 1 ? (int)lane : 0)),
+            weight_offset(first_channel_of(tile_of(channel_pass, FW_LANES > 1 ? (int)lane : 0)),
                           (int)(term / TAPS));
         weight_vector loaded;
         FW_UNROLL for (int k = 0; k < FW_WEIGHT_VECTOR; k++) {

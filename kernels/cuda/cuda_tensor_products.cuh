@@ -94,11 +94,12 @@ FW_INLINE weight_vector split(float weight) {
 enum { staged_at_once = 16 / FW_FETCHES };
 
 /* Returns where a thread's weights start. Thread 4 n + k holds column n's for input channel k. */
-FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index pass, int lane,
+FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index channel_pass, int lane,
                                              weight_vector *staged) {
     const int column = (int)(threadIdx.x % WARP / FW_LANES);
     const operand *own =
-        FW_WEIGHTS + weight_offset(first_channel_of(tile_of(pass, column / 2)) + column % 2, 0);
+        FW_WEIGHTS +
+        weight_offset(first_channel_of(tile_of(channel_pass, column / 2)) + column % 2, 0);
     staged += threadIdx.x % WARP;
 #pragma unroll staged_at_once
     for (fw_u32 term = threadIdx.x / WARP; term < FW_INPUT_TURNS * TAPS; term += FW_BLOCK / WARP) {

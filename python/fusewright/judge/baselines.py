@@ -23,11 +23,13 @@ class Baselines:
     def __init__(self, subject: Subject, store: Store, card: str, options: Options) -> None:
         self._subject, self._store, self._card = subject, store, card
         # The limits are for candidates.
-        self._options = Options(seconds=max(options.seconds, Options().seconds))
+        self._options = Options(
+            seconds=max(options.seconds, Options.seconds), remeasure=options.remeasure
+        )
 
     def _cached(self, name: str, task: TaskFile | None, measure: Any) -> Any:
         key = [name, task and task.digest, self._card, hardware.versions()]
-        return self._store.cached(key, measure)
+        return self._store.cached(key, measure, anew=self._options.remeasure)
 
     def _session(self, kind: Kind) -> Session:
         return Session(

@@ -63,6 +63,7 @@ def add_judging(parser: argparse.ArgumentParser) -> None:
     add("--backward", action="store_true", help="check gradients too")
     add("--profile", action="store_true", help="keep the profiles")
     add("--no-compile", action="store_true", help="do not time torch.compile")
+    add("--remeasure", action="store_true", help="replace the cached baselines")
     add(
         "--timeout",
         type=positive(float),
@@ -129,6 +130,7 @@ def judge_from(
         options.backward,
         options.profile,
         not options.no_compile,
+        options.remeasure,
         getattr(options, "seed", None),
         options.timeout,
         options.memory and int(options.memory * 2**30),

@@ -142,6 +142,8 @@ class Options:
     profile: bool = False
     # Whether torch.compile is timed too.
     compile: bool = True
+    # Whether to replace the baselines that the database has.
+    remeasure: bool = False
     # By default each judging draws a new one.
     seed: int | None = None
     # For all that one process is asked to do.

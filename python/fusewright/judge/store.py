@@ -40,6 +40,7 @@ class Store:
 
     def __init__(self, path: Path, *, create: bool = True) -> None:
         self.path = path
+        self._measured: set[str] = set()
         if not create and not path.exists():
             raise StoreError(f"there is no {path}; `fusewright judge` makes one")
         with self._transaction(writes=create) as database:
@@ -109,15 +110,17 @@ class Store:
         with self._transaction() as database:
             return dict(database.execute("SELECT digest, text FROM texts"))
 
-    def cached(self, key: object, measure: Callable[[], Any]) -> Any:
+    def cached(self, key: object, measure: Callable[[], Any], *, anew: bool) -> Any:
+        """With `anew`, only what this object has measured counts."""
         text = json.dumps(key, sort_keys=True)
         with self._transaction() as database:
             row = database.execute(
                 "SELECT value FROM measurements WHERE key = ?", (text,)
             ).fetchone()
-        if row:
+        if row and (text in self._measured or not anew):
             return json.loads(row[0])
         value = measure()
+        self._measured.add(text)
         with self._transaction(writes=True) as database:
             database.execute(
                 "INSERT OR REPLACE INTO measurements VALUES (?, ?)", (text, json.dumps(value))
