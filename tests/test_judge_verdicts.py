@@ -28,6 +28,19 @@ def test_more_accurate_than_a_tf32_reference(device):
     assert (result.allclose, result.precision) == (False, "full")
 
 
+def test_a_rounded_weight_where_a_variant_is_ill_conditioned(device):
+    """An offset of 100 puts the exponent near 60, and the sum averages eager's own errors out."""
+    init = "self.rate = nn.Parameter(torch.tensor(0.6))"
+    task = task_source("(x * self.rate).exp().sum()", init=init)
+    folded = candidate_source("(x * (self.rate * 1.442695)).exp2().sum()", init)
+    said = "with inputs offset by 100, it needed the allowance for ill conditioning"
+    assert said in passed(judged(task, folded, device)).notes
+    halved = candidate_source(
+        "(x * self.rate.where(x.max() < 99, self.rate.half())).exp().sum()", init
+    )
+    assert failed_on(judged(task, halved, device)) == "inputs scaled by 128"
+
+
 def test_integer_inputs_and_several_outputs(device):
     forward = "x.gather(1, y).sum(1), {'best': x.argmax(1), 'rows': len(x)}, y > 9"
     task = task_source(forward, "torch.rand(rows, 64), torch.randint(64, (rows, 5))")

@@ -20,6 +20,8 @@ EPSILONS = 8
 # The classes of precision, best first, and the relative error that each allows beyond the promise.
 PRECISIONS = {"full": 0.0, "tf32": 2.0**-10, "half": 2.0**-6}
 _JITTER = 1e-10
+# More than an exponential amplifies an error before it overflows float32. Past it is a jump.
+_MOST_CONDITION = 128
 
 Model = Callable[..., Any]
 
@@ -39,6 +41,8 @@ class Verdict:
     precision: str | None = "full"
     # KernelBench's verdict.
     allclose: bool = True
+    # Whether it passed only by the allowance for an ill-conditioned model.
+    is_excused: bool = False
 
     def admitted(self, precision: str) -> bool:
         return self.precision is not None and PRECISIONS[self.precision] <= PRECISIONS[precision]
@@ -120,15 +124,21 @@ class Expectation:
             for a, b in zip(one, other, strict=True)
         ]
 
-    def _cancelled(self, exact: list[Any]) -> list[float]:
-        """The size of the values that cancel in each output: how far it moves with the inputs."""
-        most, moves = math.hypot(*map(norm, tensors_in(self._inputs))), [0.0] * len(exact)
+    def _moves(self, exact: list[Any], *, with_parameters: bool) -> list[float]:
+        """How far each output moves for a relative change in the inputs."""
+        moves = [0.0] * len(exact)
         for _ in range(3):
-            moved = reference(self._model, self._inputs, self.recording, jitter=_JITTER)
+            moved = reference(
+                self._model,
+                self._inputs,
+                self.recording,
+                jitter=_JITTER,
+                jitters_parameters=with_parameters,
+            )
             for number, output in enumerate(exact):
                 if isinstance(output, torch.Tensor) and output.is_floating_point():
                     move = measure(moved[number], output, output).error / _JITTER
-                    moves[number] = min(most, max(moves[number], move))
+                    moves[number] = max(moves[number], move)
         return moves
 
     def _verdict(self, outputs: list[Any], asides: list[Any], scales: list[float]) -> Verdict:
@@ -167,15 +177,29 @@ class Expectation:
                     )
         return verdict
 
-    def judge(self, outputs: list[Any], *, strides: bool = False) -> Verdict:
-        """An output may be anything with a tensor's form that gives its slices."""
+    def judge(
+        self, outputs: list[Any], *, strides: bool = False, conditioned: bool = False
+    ) -> Verdict:
+        """An output may be anything with a tensor's form that gives its slices. `conditioned` also
+        allows what the model makes of a rounding of its inputs and parameters."""
         if verdict := misfit(outputs, self.eager, strides=strides):
             return verdict
         verdict = self._verdict(outputs, [None] * len(outputs), [0.0] * len(outputs))
-        if verdict.problem is None or self._exact is None:
+        if verdict.problem is None or (exact := self._exact) is None:
             return verdict
-        # The two allowances cost more runs, so they are worked out only when needed.
-        return self._verdict(outputs, self._ties(), self._cancelled(self._exact))
+        # The allowances cost more runs, so they are worked out only when needed.
+        ties, most = self._ties(), math.hypot(*map(norm, tensors_in(self._inputs)))
+        cancelled = [min(most, move) for move in self._moves(exact, with_parameters=False)]
+        verdict = self._verdict(outputs, ties, cancelled)
+        if verdict.problem is None or not conditioned:
+            return verdict
+        moves = zip(cancelled, self._moves(exact, with_parameters=True), exact, strict=True)
+        scales = [
+            max(least, move and min(move, _MOST_CONDITION * norm(x))) for least, move, x in moves
+        ]
+        verdict = self._verdict(outputs, ties, scales)
+        verdict.is_excused = verdict.problem is None
+        return verdict
 
 
 @torch.no_grad()

@@ -97,6 +97,7 @@ def measure(
                 (found.error, found.eager_error, found.size), squares, strict=True
             )
         )
+        largest = math.inf if mismatches and is_inexact(eager.dtype) else largest
         found.largest_difference = max(found.largest_difference, largest)
         found.mismatches += int(mismatches)
         found.not_close += int(not_close)

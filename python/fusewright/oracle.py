@@ -113,9 +113,10 @@ def reference(
     *,
     tie_goes: bool | None = None,
     jitter: float = 0,
+    jitters_parameters: bool = False,
 ) -> list[Any]:
     """The outputs in float64. Comparisons within rounding of a tie can be sent one way, and the
-    inputs moved at random by a relative `jitter`."""
+    inputs, or the parameters too, moved at random by a relative `jitter`."""
 
     def widen(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -126,6 +127,9 @@ def reference(
         return wide
 
     wide_model = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    if jitters_parameters and isinstance(wide_model, torch.nn.Module):
+        for parameter in wide_model.parameters():
+            parameter.data = widen(parameter.data)
     wide_inputs = map_leaves(widen, tuple(inputs))
     with _default_float64(), _Replayer(recording, tie_goes):
         return leaves(wide_model(*wide_inputs))

@@ -82,11 +82,13 @@ class Examiner:
         return lambda seed: seeded(twin(model), inputs, seed), candidate, sampler
 
     def _verdict(
-        self, session: Session, model: Any, inputs: list[Any], seed: int, *, reduced: bool
+        self, session: Session, model: Any, inputs: list[Any], seed: int, *, is_variant: bool
     ) -> Verdict:
         if not self.by_distribution:
             outputs = self._caller(session, inputs)(draw_seed(seed))
-            return self._subject.verdict(model, inputs, draw_seed(seed), outputs, reduced=reduced)
+            return self._subject.verdict(
+                model, inputs, draw_seed(seed), outputs, is_variant=is_variant
+            )
         try:
             runs, tolerance = self._runs(session, model, inputs), self._tolerance(model, inputs)
             problem = distribution.difference(*runs, self._seeds, tolerance)
@@ -100,11 +102,14 @@ class Examiner:
         if not self.by_distribution:
             self._all = so_far = combined(self._all or verdict, verdict)
             result.error, result.eager_error = so_far.error, so_far.eager_error
-            result.largest_difference, result.precision = (
-                so_far.largest_difference,
-                so_far.precision,
-            )
+            result.precision = so_far.precision
+            # A variant's outputs have another scale, so its difference counts only if it fails.
+            if name not in self._subject.binding or not verdict.admitted(result.admitted):
+                largest = result.largest_difference or 0
+                result.largest_difference = max(largest, verdict.largest_difference)
             result.set_aside += verdict.set_aside
+        if verdict.is_excused:
+            result.notes.append(f"with {name}, it needed the allowance for ill conditioning")
         if not verdict.admitted(result.admitted) and result.failing_input is None:
             result.failing_input = {"name": name, "seed": seed}
             result.message = f"with {name} (seed {seed}), {verdict.problem}"
@@ -119,7 +124,9 @@ class Examiner:
         seed, result = self.new_seed(), self._result
         failing, result.failing_input = result.failing_input, {"name": name, "seed": seed}
         inputs = vary(self._subject.inputs(seed))
-        verdict = self._verdict(session, model, inputs, seed, reduced=name != variants.OWN)
+        verdict = self._verdict(
+            session, model, inputs, seed, is_variant=name in self._subject.binding
+        )
         if name == variants.OWN and result.allclose is None and not self._subject.changes_inputs:
             verdict = combined(verdict, self._inputs_verdict(session, inputs))
         # Had the call crashed, this input would have stayed on record.
@@ -195,7 +202,9 @@ class Examiner:
         """Checks the timed call that was kept. `seed` made its inputs."""
         model, outputs = self._subject.model, session.outputs()
         if not self.by_distribution:
-            verdict = self._subject.verdict(model, inputs, draw_seed(seed), outputs, reduced=False)
+            verdict = self._subject.verdict(
+                model, inputs, draw_seed(seed), outputs, is_variant=False
+            )
             self._note(name, seed, verdict)
             if self._result.failing_input:
                 raise WrongError
@@ -213,7 +222,7 @@ class Examiner:
             return "not tried, since the task refuses it"
         seed = self.new_seed()
         inputs = self._subject.robustness[name](self._subject.inputs(seed))
-        verdict = self._verdict(session, self._subject.model, inputs, seed, reduced=False)
+        verdict = self._verdict(session, self._subject.model, inputs, seed, is_variant=False)
         return "ok" if verdict.admitted(self._result.admitted) else str(verdict.problem)
 
 

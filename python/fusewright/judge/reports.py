@@ -55,7 +55,7 @@ def facts(result: Result) -> dict[str, str]:
         "Time": result.times_us and _times(result.times_us, on_gpu=on_gpu),
         "Eager": "eager" in peers and _times(peers["eager"], on_gpu=on_gpu),
         "torch.compile": "compile" in peers and _times(peers["compile"], on_gpu=on_gpu),
-        "Share of the roofline": result.roofline_share and f"{result.roofline_share:.0%}",
+        "Share of the roofline": result.roofline_share and f"{100 * result.roofline_share:.3g}%",
         "Kernels": on_gpu and str(result.kernel_count),
         "Left to PyTorch": result.fallbacks is not None
         and (", ".join(result.fallbacks) or "nothing"),

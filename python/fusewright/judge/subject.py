@@ -44,6 +44,7 @@ def combined(one: Verdict, other: Verdict) -> Verdict:
         max(one.largest_difference, other.largest_difference),
         precision,
         one.allclose and other.allclose,
+        one.is_excused or other.is_excused,
     )
 
 
@@ -125,12 +126,13 @@ class Subject:
             yield slice(min(start, self.batch - step), start + step)
 
     def verdict(
-        self, model: Any, inputs: list[Any], seed: int, outputs: list[Any], *, reduced: bool
+        self, model: Any, inputs: list[Any], seed: int, outputs: list[Any], *, is_variant: bool
     ) -> Verdict:
-        """The candidate and eager always take the whole batch. With `reduced`, a large task is
-        compared on its last rows alone."""
+        """The candidate and eager always take the whole batch. For a variant, a large task is
+        compared on its last rows alone. A variant may also be far from what the model is meant for,
+        where honest float32 kernels differ from eager by more than the promise."""
         if not self.rows_at_once or isinstance(model, parameters.Differentiated):
-            return Expectation(model, inputs, seed).judge(outputs)
+            return Expectation(model, inputs, seed).judge(outputs, conditioned=is_variant)
         eager = seeded(twin(model), inputs, seed)
         if verdict := misfit(outputs, eager):
             return verdict
@@ -140,7 +142,7 @@ class Subject:
                 self._rows(inputs, rows, self._batched_inputs),
                 seed,
                 [x[rows] for x in eager],
-            ).judge([output.narrowed(rows) for output in outputs])
-            for rows in self._parts(reduced=reduced)
+            ).judge([output.narrowed(rows) for output in outputs], conditioned=is_variant)
+            for rows in self._parts(reduced=is_variant)
         )
         return functools.reduce(combined, verdicts)
