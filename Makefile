@@ -1,5 +1,6 @@
 # make run    set up, build, and run the founding tasks (ARGS="--compile" passes options on)
 # make test   the C tests, plain and under sanitizers, and the Python tests
+# make fuzz   the readers of files, under libFuzzer (RUNS=10000000 for a long run)
 # make bench  the speed targets, beside their peers
 # make lint   clang-format, clang-tidy, ruff and mypy
 
@@ -8,11 +9,11 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/*)
-C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* scripts/*))
+NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/* tools/*)
+C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* tests/fuzz/*.c scripts/* bench/* examples/c/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run build test test-c test-python sanitize-gpu bench lint lint-c lint-package format clean
+.PHONY: run build test test-c test-python fuzz sanitize-gpu bench lint lint-c lint-package format clean
 
 run: build
 	$(BIN)/python -m fusewright run $(ARGS)
@@ -24,7 +25,7 @@ $(VENV)/ready: scripts/environment.py
 		scikit-build-core cmake
 	touch $@
 
-$(VENV)/built: $(VENV)/ready $(NATIVE) CMakeLists.txt cmake/embed.cmake pyproject.toml
+$(VENV)/built: $(VENV)/ready $(NATIVE) CMakeLists.txt $(wildcard cmake/*) pyproject.toml
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pip install --quiet --no-build-isolation \
 		--no-deps --no-index --config-settings=build-dir=build/python --editable .
 	touch $@
@@ -43,6 +44,18 @@ test-c: $(VENV)/ready
 test-python: build
 	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
+
+RUNS ?= 100000
+fuzz:
+	CC=clang cmake -S . -B build/fuzz --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug -DFW_FUZZ=ON \
+		-DFW_SANITIZE=ON -DCMAKE_C_FLAGS=-gline-tables-only >/dev/null
+	cmake --build build/fuzz --parallel $(JOBS) --target fuzz_graph fuzz_npy fuzz_plan >/dev/null
+	for reader in graph npy plan; do \
+		mkdir -p build/fuzz/$$reader && \
+		build/fuzz/fuzz_$$reader -seed=1 -runs=$(RUNS) -timeout=5 \
+			-artifact_prefix=build/fuzz/ build/fuzz/$$reader tests/fuzz/$$reader \
+			2>build/fuzz/log || { tail -n 60 build/fuzz/log; exit 1; }; \
+	done
 
 sanitize-gpu: build
 	for tool in memcheck racecheck; do \

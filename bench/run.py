@@ -1,8 +1,8 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
 Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul plot cvae training mcmc-metropolis mcmc judge first-call cpu cpu-voxel cpu-choice
-cpu-cvae cpu-mcmc board
+kernelbench-matmul plot cvae training mcmc-metropolis mcmc judge saved-plans batches first-call cpu
+cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 
 The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
 """
@@ -22,6 +22,7 @@ import fusewright
 import judge
 import networks
 import sampling
+import standalone
 from common import COMPILE_MODES, CPU, GPU, HERE, against, checked, launches, load, row, runners
 from fusewright import timing
 from fusewright.tables import table
@@ -128,9 +129,10 @@ def cpu():
 
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
 GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS | networks.GPU_SECTIONS
-GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS
+GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | standalone.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
+SECTIONS |= standalone.CPU_SECTIONS
 
 
 @torch.no_grad()

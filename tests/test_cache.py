@@ -64,6 +64,22 @@ def test_a_damaged_entry_is_a_miss(folder, target):
         assert [compiled_count(target), compiled_count(target)] == [1, 0]
 
 
+def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
+    def compiled(name):
+        captured = capture(Request(getattr(torch, name), (torch.ones(1),), {}, "torch"))
+        return Plan(captured, 1, (0, 0, 0)).compiled_count
+
+    assert [compiled("neg"), compiled("abs")] == [1, 1]
+    room = 1.25 * sum(entry.stat().st_size for entry in folder.iterdir())
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_MIB", str(room / 2**20))
+    for entry in folder.iterdir():
+        os.utime(entry, (0, 0))
+    (folder / "notes.kernel").write_bytes(bytes(1 << 20))
+    assert [compiled(name) for name in ("neg", "floor", "neg", "abs")] == [0, 1, 0, 1]
+    assert len(list(folder.iterdir())) == 3
+    assert (folder / "notes.kernel").exists()
+
+
 def test_a_folder_that_others_can_write_is_not_used(folder):
     assert compiled_count() == 1
     folder.chmod(0o777)

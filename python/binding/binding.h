@@ -59,6 +59,10 @@ PyObject *fwpy_locate(PyObject *module, PyObject *name);
 PyObject *fwpy_launches(PyObject *module, PyObject *arguments);
 PyObject *fwpy_ingredients(PyObject *module, PyObject *unused);
 
+/* saves.c */
+
+PyObject *fwpy_save(PyObject *module, PyObject *arguments);
+
 /* calls.c */
 
 /* The fields of fusewright.calls.Call. */

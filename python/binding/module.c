@@ -9,6 +9,7 @@ static PyMethodDef functions[] = {{"configure", fwpy_configure, METH_VARARGS, NU
                                   {"locate", fwpy_locate, METH_O, NULL},
                                   {"launches", fwpy_launches, METH_VARARGS, NULL},
                                   {"ingredients", fwpy_ingredients, METH_NOARGS, NULL},
+                                  {"save", fwpy_save, METH_VARARGS, NULL},
                                   {"admits", fwpy_admits, METH_VARARGS, NULL},
                                   {"run", fwpy_run, METH_VARARGS, NULL},
                                   {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},

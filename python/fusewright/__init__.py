@@ -6,7 +6,8 @@ The names in `__all__` are the public interface. Every other submodule is privat
 from fusewright import mcmc
 from fusewright.errors import FallbackWarning, FusionError
 from fusewright.report import explain
+from fusewright.saving import export
 from fusewright.training import train_step
 from fusewright.wrappers import fuse
 
-__all__ = ["FallbackWarning", "FusionError", "explain", "fuse", "mcmc", "train_step"]
+__all__ = ["FallbackWarning", "FusionError", "explain", "export", "fuse", "mcmc", "train_step"]

@@ -15,9 +15,13 @@ import torch
 
 from fusewright import doctor, running, task_files
 from fusewright.agents import commands as agents
+from fusewright.candidates import module as candidates
+from fusewright.errors import FusionError
+from fusewright.files import check_writable, write_whole
 from fusewright.judge import commands as judging
 from fusewright.judge.store import StoreError
 from fusewright.report import explain
+from fusewright.saving import export
 from fusewright.targets import TARGETS
 from fusewright.task_files import TaskError
 
@@ -38,6 +42,28 @@ def _device(text: str) -> torch.device:
     if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
         raise argparse.ArgumentTypeError(f"there is no {text}; `fusewright doctor` says more")
     return torch.device(text)
+
+
+def _add_export(commands: Any, common: argparse.ArgumentParser) -> None:
+    write = commands.add_parser("export", parents=[common], help="write out a task's kernels")
+    write.add_argument("tasks", nargs=1, type=Path, metavar="TASK.py")
+    forms = write.add_mutually_exclusive_group(required=True)
+    forms.add_argument("-o", "--output", type=Path, metavar="MODEL.fw", help="a saved plan, for C")
+    forms.add_argument("--candidate", type=Path, metavar="OUT.py", help="a module with ModelNew")
+    write.add_argument(
+        "--target",
+        choices=["cpu", *TARGETS],
+        action="append",
+        help="compile for this, present or not; a saved plan takes several",
+    )
+    write.add_argument(
+        "--batch",
+        type=judging.positive(int),
+        action="append",
+        default=[],
+        help="compile a saved plan for this batch size too",
+    )
+    write.set_defaults(act=_export)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--target", choices=TARGETS, help="plan for this GPU, present or not")
     show.add_argument("--source", action="store_true", help="print each kernel's generated source")
     show.set_defaults(act=_explain)
+    _add_export(commands, common)
     judging.add_commands(commands, common)
     agents.add_commands(commands, common)
     check = commands.add_parser("doctor", help="check the installation")
@@ -116,13 +143,34 @@ def _explain(options: argparse.Namespace) -> int:
     return 0
 
 
+def _export(options: argparse.Namespace) -> int:
+    [(path, settings)] = _tasks(options, options.device)
+    check_writable(options.output or options.candidate, path)
+    if options.output:
+        task = task_files.load(path, options.device, settings)
+        export(
+            task.model, task.inputs, options.output, targets=options.target, batches=options.batch
+        )
+        print(f"Wrote {options.output}: {options.output.stat().st_size:,} bytes.")
+        return 0
+    target, *others = options.target or [None]
+    if others or options.batch:
+        raise TaskError("a candidate is for one target, and for the task's own batch size")
+    device, target = (torch.device("cpu"), None) if target == "cpu" else (options.device, target)
+    exported = candidates.export(path, device, settings, target)
+    write_whole(options.candidate, exported.source)
+    left = ", ".join(exported.fallbacks) or "nothing"
+    print(f"Wrote {options.candidate}. Kernels: {exported.kernel_count}. Left to PyTorch: {left}.")
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if "device" in options and options.device is None:
         options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return int(options.act(options))
-    except (TaskError, StoreError, OSError) as error:
+    except (TaskError, StoreError, FusionError, OSError) as error:
         print(f"fusewright: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

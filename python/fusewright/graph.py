@@ -144,6 +144,7 @@ class Graph:
         self.origin: int | None = None
         self._lines: list[str] = []
         self._outputs: list[int] = []
+        self.output_dtypes: list[torch.dtype] = []
 
     def add(
         self,
@@ -189,6 +190,7 @@ class Graph:
 
     def output(self, node: Node) -> int:
         self._outputs.append(node.number)
+        self.output_dtypes.append(node.dtype)
         return len(self._outputs) - 1
 
     def text(self) -> str:

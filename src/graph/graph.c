@@ -50,6 +50,20 @@ void fw_graph_add_output(fw_graph *graph, int node) {
     FW_PUSH(graph->arena, graph->outputs, node);
 }
 
+bool fw_uses_batch(const fw_graph *graph) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        bool uses = node->attributes.offset.per_batch;
+        for (int axis = 0; axis < node->shape.rank; axis++)
+            uses = uses || node->shape.extents[axis].per_batch ||
+                   node->attributes.strides[axis].per_batch ||
+                   node->attributes.starts[axis].per_batch;
+        if (uses)
+            return true;
+    }
+    return false;
+}
+
 fw_size fw_shape_elements(const fw_shape *shape) {
     fw_size elements = fw_fixed(1);
     for (int axis = 0; axis < shape->rank; axis++)

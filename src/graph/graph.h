@@ -9,7 +9,7 @@
 #include "graph/ops.h"
 #include "graph/size.h"
 
-enum { FW_MAX_RANK = 8, FW_MAX_NODES = 1 << 18, FW_NO_ORIGIN = -1 };
+enum { FW_MAX_NODES = 1 << 18, FW_NO_ORIGIN = -1 };
 
 /* The widest access that a kernel makes, and so the most alignment that matters. */
 enum { FW_VECTOR_BYTES = 16 };
@@ -48,6 +48,8 @@ typedef struct fw_attributes {
     fw_window windows[FW_MAX_WINDOW_RANK]; /* convolution, pool: one an axis */
     int32_t groups, transposed;            /* convolution */
     int64_t allows_tf32;                   /* choice: the library may round its operands */
+    /* external: BLAS can do it; and its operands have become the buffers that they were views of */
+    int32_t is_product, is_laid_out;
 } fw_attributes;
 
 typedef struct fw_node {
@@ -60,12 +62,19 @@ typedef struct fw_node {
     const int *operands;
 } fw_node;
 
+typedef FW_LIST(const char *) fw_names;
+
 struct fw_graph {
     fw_arena *arena;
     FW_LIST(fw_node) nodes;
     fw_ints inputs, outputs;
     fw_batches batches; /* those at which every view is in bounds and no tensor is too large */
     fw_table interned;
+
+    /* For one that a C program builds: its ports' names, and its first step that failed. */
+    fw_names input_names, output_names;
+    fw_status status;
+    char *failure;
 };
 
 fw_graph *fw_graph_new(fw_arena *arena);
@@ -83,6 +92,8 @@ static inline int fw_under_views(const fw_graph *graph, int node) {
         node = fw_node_at(graph, node)->operands[0];
     return node;
 }
+
+bool fw_uses_batch(const fw_graph *graph);
 
 fw_size fw_shape_elements(const fw_shape *shape);
 bool fw_shape_equal(const fw_shape *a, const fw_shape *b);

@@ -4,20 +4,11 @@
 
 #include <stdbool.h>
 
-typedef enum fw_dtype {
-    FW_BOOL,
-    FW_U8,
-    FW_I8,
-    FW_I16,
-    FW_I32,
-    FW_I64,
-    FW_F16,
-    FW_BF16,
-    FW_F32,
-    FW_F64,
-    FW_OPAQUE, /* only the host can read it */
-    FW_DTYPE_COUNT
-} fw_dtype;
+#include "fusewright.h"
+
+/* Only the host can read it. */
+#define FW_OPAQUE ((fw_dtype)(FW_F64 + 1))
+#define FW_DTYPE_COUNT (FW_F64 + 2)
 
 typedef struct fw_dtype_info {
     const char *name;

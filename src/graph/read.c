@@ -160,6 +160,7 @@ static void read_attributes(reader *in, fw_node *node) {
         attributes->allows_tf32 = accept_word(in, "tf32");
     } else if (node->op == FW_EXTERNAL) {
         attributes->value.integer = in->externals++;
+        attributes->is_product = accept_word(in, "product");
     }
 }
 

@@ -187,6 +187,24 @@ static void verify_matmul(const fw_graph *graph, const fw_node *node) {
             node, "it is empty, or more than its first axis depends on the batch size");
 }
 
+/* Of an external node that is a product, or of its result. */
+static void verify_product(const fw_graph *graph, const fw_node *node, const fw_node *step) {
+    require(step->operand_count == 2, node, "a product has two operands");
+    const fw_node *left = operand(graph, step, 0), *right = operand(graph, step, 1);
+    const fw_size *own = left->shape.extents, columns = right->shape.extents[2];
+    require(fw_dtypes[left->dtype].floating && right->dtype == left->dtype, node,
+            "a product's operands have one floating dtype");
+    require(left->shape.rank == 3 &&
+                fw_shape_equal(&right->shape, &(fw_shape){3, {own[0], own[2], columns}}),
+            node, "a product's shapes are [n,rows,inner] and [n,inner,columns]");
+    require(!fw_size_is(fw_shape_elements(&left->shape), 0) && !fw_size_is(columns, 0), node,
+            "a product is empty");
+    require(node == step ||
+                (node->dtype == left->dtype &&
+                 fw_shape_equal(&node->shape, &(fw_shape){3, {own[0], own[1], columns}})),
+            node, "a product's result has its dtype, and the shape [n,rows,columns]");
+}
+
 /* These read their operands through pointers, which a kernel's own arguments do not have. */
 static void verify_in_memory(const fw_graph *graph, const fw_node *node) {
     for (int i = 0; i < node->operand_count; i++) {
@@ -226,6 +244,9 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_dtypes(graph, node);
     if (fw_starts_chain(node->op) || node->op == FW_LAYER)
         verify_in_memory(graph, node);
+    const fw_node *step = node->op == FW_RESULT ? operand(graph, node, 0) : node;
+    if (step->attributes.is_product && !step->attributes.is_laid_out)
+        verify_product(graph, node, step);
     int64_t alignment = node->attributes.alignment;
     switch (node->op) {
     case FW_INPUT:

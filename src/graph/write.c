@@ -67,6 +67,8 @@ static void write_attributes(fw_text *text, const fw_node *node) {
         write_windows(text, node);
     } else if (attributes->allows_tf32) {
         fw_append(text, " tf32");
+    } else if (attributes->is_product) {
+        fw_append(text, " product");
     }
 }
 

@@ -2,6 +2,7 @@
  * so a collision is only a miss. */
 #include "jit/cache.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -13,6 +14,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+
+enum { USUAL_MEBIBYTES = 1024, NAME_BYTES = 32 };
 
 typedef struct header {
     char magic[8]; /* ends in the format's version */
@@ -54,7 +57,7 @@ fw_status fw_cache_folder(fw_path *folder) {
 }
 
 static fw_path entry_path(const fw_path *folder, const char *key) {
-    char name[32];
+    char name[NAME_BYTES];
     (void)snprintf(name, sizeof name, "%016" PRIx64 ".kernel",
                    fw_hash(FW_HASH_START, key, strlen(key)));
     return fw_path_join(folder->text, name);
@@ -97,9 +100,68 @@ bool fw_cache_find(const char *key, fw_binary *binary) {
         return false;
     bool found = unpack(&entry, key, binary);
     free(entry.data);
-    if (!found)
+    if (found)
+        utimensat(AT_FDCWD, path.text, NULL, 0);
+    else
         fw_binary_free(binary);
     return found;
+}
+
+typedef struct listed {
+    char name[NAME_BYTES];
+    int64_t bytes;
+    struct timespec used;
+} listed;
+
+typedef struct trimming {
+    DIR *folder;
+    fw_arena arena;
+} trimming;
+
+static int by_last_use(const void *one, const void *other) {
+    const struct timespec *a = &((const listed *)one)->used, *b = &((const listed *)other)->used;
+    return a->tv_sec != b->tv_sec ? (a->tv_sec > b->tv_sec) - (a->tv_sec < b->tv_sec)
+                                  : (a->tv_nsec > b->tv_nsec) - (a->tv_nsec < b->tv_nsec);
+}
+
+static double most_bytes(void) {
+    const char *chosen = setting("FUSEWRIGHT_CACHE_MIB");
+    char *end = NULL;
+    double mebibytes = chosen ? strtod(chosen, &end) : 0;
+    return (chosen && !*end && mebibytes >= 0 ? mebibytes : USUAL_MEBIBYTES) * (1 << 20);
+}
+
+/* Removes the entries that were used longest ago. The folder may hold other files, which stay. */
+static void remove_oldest(void *state) {
+    trimming *in = state;
+    FW_LIST(listed) entries = {0};
+    int64_t total = 0;
+    for (const struct dirent *file; (file = readdir(in->folder));) {
+        struct stat status;
+        const size_t digits = strspn(file->d_name, "0123456789abcdef");
+        if (digits != 16 || strcmp(file->d_name + digits, ".kernel") != 0 ||
+            fstatat(dirfd(in->folder), file->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0)
+            continue;
+        listed entry = {.bytes = status.st_size, .used = status.st_mtim};
+        memcpy(entry.name, file->d_name, strlen(file->d_name));
+        FW_PUSH(&in->arena, entries, entry);
+        total += entry.bytes;
+    }
+    const double most = most_bytes();
+    if (!entries.count || (double)total <= most)
+        return;
+    qsort(entries.items, (size_t)entries.count, sizeof *entries.items, by_last_use);
+    for (int i = 0; i < entries.count && (double)total > most; total -= entries.items[i++].bytes)
+        unlinkat(dirfd(in->folder), entries.items[i].name, 0);
+}
+
+static void trim(const fw_path *folder) {
+    trimming in = {opendir(folder->text), {0}};
+    if (!in.folder)
+        return;
+    fw_try(remove_oldest, &in);
+    closedir(in.folder);
+    fw_arena_clear(&in.arena);
 }
 
 void fw_cache_store(const char *key, const fw_binary *binary) {
@@ -117,4 +179,5 @@ void fw_cache_store(const char *key, const fw_binary *binary) {
                    fw_write_all(descriptor, binary->notes.data, binary->notes.length);
     if (close(descriptor) != 0 || !written || rename(draft.text, path.text) != 0)
         unlink(draft.text);
+    trim(&folder);
 }

@@ -90,8 +90,7 @@ static fw_status find_compiler(fw_path *compiler) {
                    "need one: install gcc, or set FUSEWRIGHT_CC");
 }
 
-/* Code for the native processor must not be taken from a cache that another kind filled. */
-static uint64_t hash_processor(void) {
+uint64_t fw_hash_processor(void) {
     const char *const fields[] = {"vendor_id", "cpu family", "model", "flags", "Features", "CPU "};
     uint64_t hash = FW_HASH_START;
     FILE *file = fopen("/proc/cpuinfo", "re");
@@ -114,7 +113,7 @@ fw_status fw_cc_identify(fw_identity *identity) {
         return status;
     if (stat(compiler.text, &file) != 0)
         return fw_fail(FW_UNAVAILABLE, "cannot read %s: %s", compiler.text, strerror(errno));
-    uint64_t hash = hash_processor();
+    uint64_t hash = fw_hash_processor();
     for (int i = 0; i < FW_COUNT(common_flags); i++)
         hash = fw_hash(hash, common_flags[i], strlen(common_flags[i]));
     for (int i = 0; i < FW_COUNT(*fallbacks); i++)

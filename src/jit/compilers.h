@@ -16,6 +16,8 @@ enum { FW_MOST_CC_FLAGS = 32 };
 
 /* Lists one attempt's flags, up to a NULL. Returns false past the last attempt. */
 bool fw_cc_flags(int attempt, const char **flags);
+/* Code for the native processor must not be run on another kind. */
+uint64_t fw_hash_processor(void);
 fw_status fw_cc_identify(fw_identity *identity);
 fw_status fw_cc_compile(const char *source, fw_binary *binary);
 

@@ -61,6 +61,23 @@ bool fw_write_file(const char *path, const void *data, size_t length) {
     return close(descriptor) == 0 && written;
 }
 
+bool fw_replace_file(const char *path, const void *data, size_t length) {
+    fw_path draft;
+    if (snprintf(draft.text, sizeof draft.text, "%s.%d.part", path, (int)getpid()) >= PATH_MAX)
+        draft.text[0] = 0;
+    int descriptor =
+        open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, DEFFILEMODE);
+    if (descriptor < 0)
+        return false;
+    bool written = fw_write_all(descriptor, data, length) && fsync(descriptor) == 0;
+    if (close(descriptor) == 0 && written && rename(draft.text, path) == 0)
+        return true;
+    int cause = errno;
+    unlink(draft.text);
+    errno = cause;
+    return false;
+}
+
 fw_status fw_make_scratch(const char *parent, fw_path *folder) {
     const char *places[] = {parent ? parent : getenv("TMPDIR"), parent ? parent : "/tmp"};
     for (size_t i = 0; i < sizeof places / sizeof *places; i++) {

@@ -24,6 +24,8 @@ bool fw_bytes_allocate(fw_bytes *bytes, size_t length);
 bool fw_read_file(const char *path, fw_bytes *bytes);
 bool fw_write_all(int descriptor, const void *data, size_t length);
 bool fw_write_file(const char *path, const void *data, size_t length);
+/* A reader finds the old file or the new one, whatever happens. */
+bool fw_replace_file(const char *path, const void *data, size_t length);
 
 /* Makes a new folder in `parent`, or in the system's place for temporary files if that is NULL. */
 fw_status fw_make_scratch(const char *parent, fw_path *folder);

@@ -4,7 +4,7 @@
 
 #include "base/integer.h"
 #include "lower/layout.h"
-#include "runtime/cuda.h"
+#include "runtime/device.h"
 #include "runtime/loader.h"
 #include "runtime/plan.h"
 
@@ -20,22 +20,8 @@ typedef struct compilation {
     fw_ints build_of; /* for each step; -1 if it needs none */
 } compilation;
 
-static bool uses_batch(const fw_graph *graph) {
-    for (int number = 0; number < graph->nodes.count; number++) {
-        const fw_node *node = fw_node_at(graph, number);
-        bool uses = node->attributes.offset.per_batch;
-        for (int axis = 0; axis < node->shape.rank; axis++)
-            uses = uses || node->shape.extents[axis].per_batch ||
-                   node->attributes.strides[axis].per_batch ||
-                   node->attributes.starts[axis].per_batch;
-        if (uses)
-            return true;
-    }
-    return false;
-}
-
 static fw_batches batches_around(const fw_graph *graph, int64_t batch) {
-    if (!uses_batch(graph))
+    if (!fw_uses_batch(graph))
         return graph->batches;
     if (batch < graph->batches.low || batch > graph->batches.high)
         fw_throw(FW_INVALID, "the graph is valid for batch sizes from %lld to %lld, not %lld",
@@ -125,6 +111,11 @@ static void add_steps(compilation *in, const fw_schedule *schedule, const char *
         fw_plan_step *step = &plan->steps.items[number];
         if (step->kind == FW_STEP_EXTERNAL) {
             step->external = (int)fw_node_at(graph, scheduled->node)->attributes.value.integer;
+            step->is_product = fw_node_at(graph, scheduled->node)->attributes.is_product;
+            if (step->is_product && !in->options->products)
+                fw_throw(FW_INVALID, "a product node is for a standalone plan");
+            if (step->is_product)
+                step->product = in->options->products[step->external];
             step->reason = reasons[step->external];
             step->buffers = buffers_of(plan, &scheduled->reads);
             step->results = buffers_of(plan, &scheduled->writes);
@@ -177,11 +168,14 @@ static void build_kernels(compilation *in) {
         if (in->build_of.items[i] < 0)
             continue;
         const fw_build *build = &in->builds.items[in->build_of.items[i]];
-        if (in->options->inspected)
-            plan->steps.items[i].notes = fw_duplicate_text(&plan->arena, build->binary.notes.data);
-        else
-            fw_must(fw_load(plan->context, build, &plan->steps.items[i].kernel,
-                            &plan->steps.items[i].function));
+        fw_plan_step *step = &plan->steps.items[i];
+        const fw_bytes *code = &build->binary.code;
+        if (!in->options->inspected) {
+            fw_must(fw_load(plan->context, build, &step->kernel, &step->function));
+            continue;
+        }
+        step->notes = fw_duplicate_text(&plan->arena, build->binary.notes.data);
+        step->code = (fw_bytes){fw_duplicate(&plan->arena, code->data, code->length), code->length};
     }
 }
 
@@ -189,13 +183,12 @@ static void compile(void *state) {
     compilation *in = state;
     fw_plan *plan = in->plan;
     const fw_plan_options *options = in->options;
+    fw_device device = {0};
+    if (!options->inspected)
+        fw_must(fw_device_open(options->device_type, options->device, &device));
+    plan->target = options->inspected ? *options->inspected : device.target;
     plan->device = options->device;
-    if (options->inspected)
-        plan->target = *options->inspected;
-    else if (options->device_type == FW_DEVICE_CUDA)
-        fw_must(fw_cuda_open(options->device, &plan->target, &plan->context));
-    else if (options->device_type != FW_DEVICE_CPU)
-        fw_throw(FW_INVALID, "device type %d is neither CPU nor CUDA", options->device_type);
+    plan->context = device.context;
     plan->batches = batches_around(in->graph, options->batch);
     plan->alignment.aligned = options->batch % FW_BATCH_MULTIPLE == 0;
 

@@ -27,6 +27,8 @@ static struct {
                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                   void *stream, void **parameters, void **extra);
     int (*is_capturing)(void *stream, int *status);
+    int (*allocate)(void **memory, size_t bytes);
+    int (*release)(void *memory);
     int (*upload)(void *device, const void *host, size_t bytes, void *stream);
     int (*download)(void *host, const void *device, size_t bytes, void *stream);
     int (*synchronize)(void *stream);
@@ -57,6 +59,8 @@ static bool open_driver(void) {
                                  {"cuFuncSetAttribute", &driver.set_attribute},
                                  {"cuLaunchKernel", &driver.launch},
                                  {"cuStreamIsCapturing", &driver.is_capturing},
+                                 {"cuMemAlloc_v2", &driver.allocate},
+                                 {"cuMemFree_v2", &driver.release},
                                  {"cuMemcpyHtoDAsync_v2", &driver.upload},
                                  {"cuMemcpyDtoHAsync_v2", &driver.download},
                                  {"cuStreamSynchronize", &driver.synchronize},
@@ -126,6 +130,14 @@ fw_status fw_cuda_launch(void *function, const fw_kernel *kernel, int64_t blocks
 bool fw_cuda_is_capturing(void *stream) {
     int status = 0;
     return driver.is_capturing(stream, &status) == 0 && status != 0;
+}
+
+fw_status fw_cuda_allocate(size_t bytes, void **memory) {
+    return check(driver.allocate(memory, bytes), "allocate") == FW_OK ? FW_OK : FW_OUT_OF_MEMORY;
+}
+
+void fw_cuda_free(void *memory) {
+    driver.release(memory);
 }
 
 fw_status fw_cuda_upload(void *device, const void *host, size_t bytes, void *stream) {

@@ -16,6 +16,9 @@ fw_status fw_cuda_launch(void *function, const fw_kernel *kernel, int64_t blocks
                          void *stream, void *arguments);
 bool fw_cuda_is_capturing(void *stream);
 
+fw_status fw_cuda_allocate(size_t bytes, void **memory);
+void fw_cuda_free(void *memory);
+
 /* The host's memory must not be pinned: it is then free again when this returns. */
 fw_status fw_cuda_upload(void *device, const void *host, size_t bytes, void *stream);
 /* Waits for the stream, even with no bytes to copy. */

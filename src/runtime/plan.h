@@ -2,7 +2,9 @@
 #ifndef FW_RUNTIME_PLAN_H
 #define FW_RUNTIME_PLAN_H
 
+#include "jit/files.h"
 #include "passes/passes.h"
+#include "passes/standalone.h"
 #include "skeletons/skeleton.h"
 
 /* The most 8-byte words that a kernel's arguments may take. */
@@ -16,11 +18,15 @@ typedef struct fw_plan_step {
     fw_ints expired;    /* the host's buffers that no later step uses */
     int external;       /* the number of an external node among its kind */
     const char *reason; /* why it was chosen over a kernel, if there was a choice */
+    bool is_product;    /* an external step that BLAS does, with no host */
+    fw_product product;
 
     fw_kernel kernel;
     fw_ints origins;
     void *function;
-    const char *notes; /* the compiler's, in a plan for inspection */
+    /* In a plan for inspection: the compiler's notes, and what it made. */
+    const char *notes;
+    fw_bytes code;
 } fw_plan_step;
 
 typedef struct fw_plan_draw {
@@ -32,7 +38,7 @@ static inline uint64_t fw_draw_blocks(const fw_plan_draw *draw, int64_t batch) {
     return (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, batch), draw->per_block);
 }
 
-struct fw_plan {
+typedef struct fw_plan {
     fw_arena arena;
     fw_target target;
     int device;
@@ -46,7 +52,7 @@ struct fw_plan {
     int input_count;
     fw_ints outputs;    /* buffers */
     int compiled_count; /* kernels that were in no cache */
-};
+} fw_plan;
 
 typedef struct fw_plan_options {
     int device_type, device;
@@ -54,9 +60,11 @@ typedef struct fw_plan_options {
     /* If set, the plan is for inspection: compiled for this target, and not loaded. */
     const fw_target *inspected;
     fw_preference preference;
+    const fw_product *products; /* of a standalone graph */
 } fw_plan_options;
 
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan);
+void fw_plan_destroy(fw_plan *plan);
 bool fw_plan_serves(const fw_plan *plan, int64_t batch);
 
 /* As in kernels/common/place.h. */

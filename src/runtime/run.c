@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/integer.h"
+#include "runtime/blas.h"
 #include "runtime/cuda.h"
 #include "runtime/plan.h"
 
@@ -44,6 +45,24 @@ static fw_status host_failed(void) {
     return fw_fail(FW_RUN_FAILED, "a step of the host failed");
 }
 
+static bool find_buffer(const fw_plan *plan, fw_host *host, int number, void **data) {
+    const fw_buffer *buffer = &plan->memory.buffers.items[number];
+    if (buffer->kind != FW_BUFFER_WORKSPACE)
+        return host->address(host, number, data);
+    *data = in_workspace(host, buffer->offset);
+    return true;
+}
+
+static fw_status run_product(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    const int numbers[] = {step->buffers.items[0], step->buffers.items[1], step->results.items[0]};
+    void *buffers[FW_COUNT(numbers)];
+    for (int i = 0; i < FW_COUNT(numbers); i++)
+        if (!find_buffer(plan, host, numbers[i], &buffers[i]))
+            return host_failed();
+    return fw_multiply(&step->product, host->batch, buffers, plan->context ? plan->device : -1,
+                       host->stream);
+}
+
 static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
     const fw_kernel *kernel = &step->kernel;
     int64_t fault = 0;
@@ -71,9 +90,7 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     void **word = packed.words;
     for (int i = 0; i < step->buffers.count; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
-        if (buffer->kind == FW_BUFFER_WORKSPACE)
-            *word = in_workspace(host, buffer->offset);
-        else if (!host->address(host, step->buffers.items[i], word))
+        if (!find_buffer(plan, host, step->buffers.items[i], word))
             return host_failed();
         if (buffer->bytes_by_value && *word)
             memcpy(word, *word, (size_t)buffer->bytes_by_value);
@@ -126,6 +143,8 @@ fw_status fw_plan_execute(const fw_plan *plan, fw_host *host) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kind == FW_STEP_SEED)
             status = run_seed(plan, step, host);
+        else if (step->is_product)
+            status = run_product(plan, step, host);
         else if (step->kind == FW_STEP_EXTERNAL)
             status = host->run_external(host, step) ? FW_OK : host_failed();
         else if (step->function)

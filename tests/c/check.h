@@ -26,6 +26,30 @@ static inline fw_graph *parsed(const char *text) {
     return graph;
 }
 
+/* For the CPU. It destroys the graph. */
+static inline fw_model *model_of(fw_graph *graph) {
+    fw_model *model;
+    CHECK(fw_model_create(graph, FW_DEVICE_CPU, 0, &model) == FW_OK);
+    fw_graph_destroy(graph);
+    return model;
+}
+
+/* With a buffer for each port, of which there are few. */
+static inline fw_status run_on(fw_model *model, int64_t batch, void *const *buffers) {
+    _Alignas(16) char workspace[1 << 14];
+    fw_port ports[4];
+    fw_tensor tensors[4];
+    size_t count = fw_model_input_count(model) + fw_model_output_count(model), bytes;
+    fw_status status = fw_model_prepare(model, batch, &bytes);
+    CHECK(count <= 4 && bytes <= sizeof workspace);
+    for (size_t i = 0; i < count && status == FW_OK; i++) {
+        status = fw_model_port(model, i, batch, &ports[i]);
+        tensors[i] = ports[i].tensor;
+        tensors[i].data = buffers[i]; /* NOLINT(clang-analyzer-*): the caller knows the ports. */
+    }
+    return status == FW_OK ? fw_model_run(model, batch, tensors, count, workspace, NULL) : status;
+}
+
 /* In [0, bound), from a fixed seed. */
 static inline int64_t random_below(int64_t bound) {
     static uint64_t state = 1;

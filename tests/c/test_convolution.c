@@ -28,20 +28,15 @@ static double convolved(const float *sample, const float *weights, int output, i
 }
 
 static void runs_on_a_cpu(const fw_graph *graph) {
-    fw_plan *plan;
-    CHECK(fw_plan_compile(graph, FW_DEVICE_CPU, 0, SAMPLES, &plan) == FW_OK);
+    fw_model *model;
+    CHECK(fw_model_create(graph, FW_DEVICE_CPU, 0, &model) == FW_OK);
     alignas(16) float x[SAMPLES][INPUTS * LENGTH], weights[INPUTS * OUTPUTS * TAPS],
-        out[SAMPLES * POOLED], workspace[1024];
+        out[SAMPLES * POOLED];
     for (int i = 0; i < SAMPLES * INPUTS * LENGTH; i++)
         x[i % SAMPLES][i / SAMPLES] = (float)random_below(21) - 10;
     for (int i = 0; i < FW_COUNT(weights); i++)
         weights[i] = (float)random_below(21) - 10;
-    int64_t sizes[] = {sizeof x / sizeof(float), FW_COUNT(weights), FW_COUNT(out)};
-    fw_tensor tensors[] = {{x, FW_DEVICE_CPU, 0, 1, 2, 32, 1, &sizes[0], NULL, 0},
-                           {weights, FW_DEVICE_CPU, 0, 1, 2, 32, 1, &sizes[1], NULL, 0},
-                           {out, FW_DEVICE_CPU, 0, 1, 2, 32, 1, &sizes[2], NULL, 0}};
-    CHECK(fw_plan_workspace_size(plan, SAMPLES) <= sizeof workspace);
-    CHECK(fw_plan_run(plan, SAMPLES, tensors, 3, workspace, NULL) == FW_OK);
+    CHECK(run_on(model, SAMPLES, (void *[]){x, weights, out}) == FW_OK);
     for (int i = 0; i < FW_COUNT(out); i++) {
         double sum = 0;
         for (int output = 0; output < OUTPUTS; output++) {
@@ -53,7 +48,7 @@ static void runs_on_a_cpu(const fw_graph *graph) {
         }
         CHECK(out[i] == sum);
     }
-    fw_plan_destroy(plan);
+    fw_model_destroy(model);
 }
 
 static void plans_for_a_gpu(const fw_graph *graph, fw_preference preference) {
@@ -71,10 +66,10 @@ static void too_many_terms_are_refused(void) {
         parsed(HEADER "%0 = input f32[1,2000,4] align=4\n%1 = input f32[1,2000,1] align=4\n"
                       "%2 = convolution f32[1,1,4] %0 %1 window=[1,1,1] strides=[1,1,1] "
                       "padding=[0,0,0] dilation=[1,1,1] groups=1\noutput %2\n");
-    fw_plan *plan;
-    CHECK(fw_plan_compile(graph, FW_DEVICE_CPU, 0, 1, &plan) == FW_INVALID);
+    fw_model *model = model_of(graph);
+    CHECK(fw_model_prepare(model, 1, &(size_t){0}) == FW_INVALID);
     CHECK(strstr(fw_last_error(), "too large"));
-    fw_graph_destroy(graph);
+    fw_model_destroy(model);
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-"""`fusewright serve`, `search` and `export`."""
+"""`fusewright serve` and `search`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fusewright.agents.workbench import Workbench
-from fusewright.candidates.module import export
 from fusewright.files import check_writable, write_whole
 from fusewright.judge import folders, reports
 from fusewright.judge.commands import (
@@ -27,7 +24,6 @@ from fusewright.judge.commands import (
     temperature,
 )
 from fusewright.judge.entries import Origin
-from fusewright.targets import TARGETS
 from fusewright.task_files import TaskError
 
 
@@ -65,11 +61,6 @@ def add_commands(commands: Any, common: argparse.ArgumentParser) -> None:
     add_judging(serve)
     serve.set_defaults(act=_serve)
     _add_search(commands, common)
-    write = commands.add_parser("export", parents=[common], help="write out a task's kernels")
-    write.add_argument("task", type=Path, metavar="TASK.py")
-    write.add_argument("--candidate", type=Path, required=True, metavar="OUT.py")
-    write.add_argument("--target", choices=TARGETS, help="for this GPU, present or not")
-    write.set_defaults(act=_export)
 
 
 def _require(package: str, extra: str) -> None:
@@ -134,14 +125,3 @@ def _search(options: argparse.Namespace) -> int:
     else:
         print(f"No attempt beat the baseline. {baseline}.")
     return 2 if failed else 0 if best else 1
-
-
-def _export(options: argparse.Namespace) -> int:
-    task = task_from(options)
-    check_writable(options.candidate, task.path)
-    with contextlib.redirect_stdout(sys.stderr), torch.no_grad():
-        exported = export(task.path, options.device, task.settings, options.target)
-    write_whole(options.candidate, exported.source)
-    left = ", ".join(exported.fallbacks) or "nothing"
-    print(f"Wrote {options.candidate}. Kernels: {exported.kernel_count}. Left to PyTorch: {left}.")
-    return 0

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from fusewright.capture.symbols import Conditions
 from fusewright.guards import Guard
 from fusewright.layouts import Layout
 from fusewright.trees import Leaf
@@ -104,11 +105,13 @@ class Capture:
     device: torch.device
     guards: tuple[Guard, ...]
     # Whether it holds at a batch size; None if the batch size is a constant.
-    holds_at: Callable[[int], bool] | None
+    holds_at: Conditions | None
     inputs: list[Input]
     externals: list[External]
     # The model's result, with a Viewed for each tensor.
     outputs: Any
+    # Of the graph's outputs.
+    output_dtypes: list[torch.dtype]
     op_names: list[str]
     recorded: Recorded | None
 

@@ -35,8 +35,10 @@ _CHATTY_MODULES = (
 )
 
 
-# A "step" and a "density" differentiate by themselves. Only a "call" has a run-time batch size.
-Role = Literal["call", "backward", "step", "density"]
+# A "step" and a "density" differentiate by themselves. Only a "call" and an "export" have a
+# run-time batch size.
+Role = Literal["call", "export", "backward", "step", "density"]
+_RULES = {"density": ops.FOR_DENSITIES, "export": ops.FOR_EXPORT}
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _trace(
 ) -> Capture:
     memory = Memory(device, watcher, len(request.tensors))
     gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
-    rules = ops.FOR_DENSITIES if request.role == "density" else ops.FOR_PLANS
+    rules = _RULES.get(request.role, ops.FOR_PLANS)
     tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu), rules)
     settings, recorder, recorded = _settings(device), Recorder(memory) if records else None, None
     if recorder:
@@ -175,6 +177,7 @@ def _trace(
         inputs,
         tracer.externals,
         outputs,
+        memory.graph.output_dtypes,
         tracer.op_names,
         recorded,
     )
@@ -209,7 +212,8 @@ def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
     """The batch size is a run-time value if the model allows that and needs no gradients."""
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
-    if symbolic and request.role == "call" and any(map(request.is_batched, request.tensors)):
+    symbolic = symbolic and request.role in ("call", "export")
+    if symbolic and any(map(request.is_batched, request.tensors)):
         outcome = _attempt(request, device, symbolic=True, records=False)
         if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
             return outcome

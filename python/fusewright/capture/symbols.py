@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -32,6 +32,26 @@ class _Environment(ShapeEnv):
         """ShapeEnv would import most of Inductor, for a second or more, to say where a guard is."""
 
 
+class Conditions(NamedTuple):
+    """What a model assumed of its batch size. A call says whether it takes the same path at one."""
+
+    symbol: Any
+    bounds: Any
+    facts: list[Any]
+
+    def __call__(self, batch: int) -> bool:
+        value = {self.symbol: sympy.Integer(batch)}
+        return bool(self.bounds.lower <= batch <= self.bounds.upper) and all(
+            fact.xreplace(value) == sympy.true for fact in self.facts
+        )
+
+    def landmarks(self) -> set[int]:
+        """The batch sizes at which the answer may change: near the facts' numbers and quotients."""
+        ends = [end for end in (self.bounds.lower, self.bounds.upper) if end.is_Integer]
+        numbers = {abs(int(n)) for fact in (*self.facts, *ends) for n in fact.atoms(sympy.Integer)}
+        return {a // b + near for a in numbers for b in numbers - {0} | {1} for near in (-1, 0, 1)}
+
+
 class BatchSymbol:
     """A leading extent that the model sees as a symbol, and what it came to assume of it."""
 
@@ -48,16 +68,11 @@ class BatchSymbol:
     def is_pinned(self) -> bool:
         return bool(self.environment.replace(self._symbol) != self._symbol)
 
-    def conditions(self) -> Callable[[int], bool]:
-        """Says whether the model takes the same path at another batch size."""
-        symbol, bounds = self._symbol, self.environment.var_to_range[self._symbol]
+    def conditions(self) -> Conditions:
         facts = [guard.expr for guard in self.environment.guards]
         for checks in self.environment.deferred_runtime_asserts.values():
             facts += [check.expr for check in checks]
-        return lambda batch: (
-            bool(bounds.lower <= batch <= bounds.upper)
-            and all(fact.xreplace({symbol: sympy.Integer(batch)}) == sympy.true for fact in facts)
-        )
+        return Conditions(self._symbol, self.environment.var_to_range[self._symbol], facts)
 
 
 def size_of(size: int | torch.SymInt) -> Size:

@@ -149,7 +149,7 @@ class Tracer(TorchDispatchMode):
             if self._monitor.stand_in and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
-            call = ops.Call(func, memory, self._draws, outputs, offer)
+            call = ops.Call(func, memory, self._draws, outputs, offer, self._rules.has_pytorch)
             values = translate(call, args, kwargs)
         except UnsupportedError as error:
             self._leave_to_pytorch(func, args, kwargs, leaves(returned), changed, error)

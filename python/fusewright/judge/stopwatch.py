@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import random
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from fusewright import timing
 from fusewright.judge import hardware
@@ -27,6 +30,8 @@ _CHECKED_SINGLES = 8
 _CHECKED_IF_LARGE = 1
 # What a round may take beyond its calls, by the judge's clock: requests, seconds and a share.
 _ALLOWED_LATENCIES, _ALLOWED_SECONDS, _ALLOWED_SHARE = 4, 200e-6, 0.25
+# The judge's own OpenMP threads spin for a while after their work, on the candidate's cores.
+_SPIN_SECONDS = 0.005
 
 Check = Callable[[Session, str, list[Any], int], None]
 
@@ -55,6 +60,8 @@ class Stopwatch:
         seeds = [self._seeds.getrandbits(31) for _ in range(count)]
         sets = [self._subject.inputs(seed) for seed in seeds]
         self._session.give(sets)
+        if self._subject.device.type == "cpu" and torch.get_num_threads() > 1:
+            time.sleep(_SPIN_SECONDS)
         return list(zip(sets, seeds, strict=True))
 
     def _checked(self, count: int, most: int) -> set[int]:

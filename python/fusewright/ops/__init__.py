@@ -11,6 +11,7 @@ from fusewright.ops import (
     pool_gradients,
     products,
     reductions,
+    standalone,
     windows,
 )
 from fusewright.ops.draws import Draws
@@ -19,10 +20,12 @@ from fusewright.ops.gradients import formula_for
 from fusewright.ops.registry import Call, Rules, find
 
 FOR_PLANS = Rules(formula_for, find)
+FOR_EXPORT = Rules(formula_for, standalone.find, has_pytorch=False)
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
 __all__ = [
     "FOR_DENSITIES",
+    "FOR_EXPORT",
     "FOR_PLANS",
     "Call",
     "Draws",

@@ -41,6 +41,7 @@ class Call:
     outputs: list[torch.Tensor]
     # Has PyTorch run the op on these arguments, if a `choice` node comes to prefer its result.
     offer: Callable[..., Array]
+    has_pytorch: bool
 
     @property
     def graph(self) -> Graph:
@@ -157,6 +158,8 @@ class Rules(NamedTuple):
 
     formula_for: Callable[[OpOverload], Callable[..., Any] | None]
     find: Callable[[OpOverload], Translator]
+    # Whether the plan will run where an op can be offered to PyTorch.
+    has_pytorch: bool = True
 
 
 def find(func: OpOverload, table: Mapping[str, Translation] = _translations) -> Translator:

@@ -123,16 +123,16 @@ def convolution(
         )
         return (call.widen(sums) + call.widen(frame.read(Array(node, spread)))).to(call.dtype)
 
-    # PyTorch adds the bias in a pass of its own on a GPU, but not on a CPU.
-    on_gpu, settings = call.draws.gpu is not None, (stride, padding, dilation, transposed, excess)
-    offered = call.offer(x, weight, None if on_gpu else bias, *settings, groups).dense(frame.order)
     attributes = f"{_attributes(windows)} groups={groups}{' transposed' * transposed}"
     operands = [call.memory.array(operand).dense() for operand in (x, weight)]
     sums = call.graph.add("convolution", working_dtype(x.dtype), frame.shape, operands, attributes)
-    sides = [
-        with_bias(Array.of(sums).dense(frame.order)),
-        with_bias(offered) if on_gpu else offered,
-    ]
+    ours = with_bias(Array.of(sums).dense(frame.order))
+    if not call.has_pytorch:
+        return frame.array(ours)
+    # PyTorch adds the bias in a pass of its own on a GPU, but not on a CPU.
+    on_gpu, settings = call.draws.gpu is not None, (stride, padding, dilation, transposed, excess)
+    offered = call.offer(x, weight, None if on_gpu else bias, *settings, groups).dense(frame.order)
+    sides = [ours, with_bias(offered) if on_gpu else offered]
     hint = "tf32" if on_gpu and precision_of("conv")() == "tf32" else ""
     return frame.array(call.graph.add("choice", call.dtype, frame.node_shape, sides, hint))
 

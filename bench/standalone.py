@@ -1,0 +1,84 @@
+"""The targets of saved plans, the C library and a run-time batch size."""
+
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+import fusewright
+from common import GPU, HERE, load
+from fusewright import timing
+
+BUILD = HERE.parent / "build/bench"
+TASKS = ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"]
+# Near both ends of each range that one set of kernels serves.
+BATCHES = [2, 7, 9, 16, 63, 65, 128, 200]
+
+
+def built(target):
+    for command in (
+        ["-S", HERE.parent, "-B", BUILD],
+        ["--build", BUILD, "-j8", "--target", target],
+    ):
+        subprocess.run(["cmake", *command], check=True, capture_output=True)
+
+
+def under(figure, target, unit):
+    return [f"{figure:.2f} {unit}", f"{target} {unit}", "met" if figure < target else "MISSED"]
+
+
+def size():
+    built("fusewright")
+    subprocess.run(["strip", BUILD / "libfusewright.so", "-o", BUILD / "stripped.so"], check=True)
+    megabytes = (BUILD / "stripped.so").stat().st_size / 1e6
+    return [
+        ["library", "size", "target", ""],
+        ["libfusewright.so, stripped", *under(megabytes, 2, "MB")],
+    ]
+
+
+def saved_plans():
+    """Each load is in a new process, and the figure is the median of three."""
+    built("launch")
+    rows = [["from C", "measured", "target", ""]]
+    for name in TASKS:
+        task, calls = load(name, GPU), ["calls"] * (name == "logsumexp")
+        with tempfile.TemporaryDirectory() as folder:
+            fusewright.export(task.model, task.inputs, plan := Path(folder, "model.fw"))
+            command = [BUILD / "launch", plan, str(len(task.inputs[0])), *calls]
+            runs = [list(map(float, subprocess.check_output(command).split())) for _ in range(3)]
+        loading, *launches = sorted(runs)[1]
+        rows.append([f"{name}: loading to the first result", *under(loading, 50, "ms")])
+        if launches:
+            label = f"{name}: a run, over a bare launch of {launches[1]:.2f} us"
+            rows.append([label, *under(launches[0] - launches[1], 1, "us")])
+    return rows
+
+
+def batches():
+    """Device time over that of kernels for which the batch size is a constant."""
+    rows = [["run-time batch size", *map(str, BATCHES), "target", ""]]
+    for name in TASKS:
+        task = load(name, GPU, **({"rows": 4} if name == "contraction" else {}))
+        general, first, losses = fusewright.fuse(task.model), task.inputs[0], []
+        # len() makes the size a constant of the capture.
+        special = fusewright.fuse(
+            lambda *inputs, model=task.model: len(inputs[0]) and model(*inputs)
+        )
+        for batch in BATCHES:
+            inputs = [
+                torch.randn(batch, *x.shape[1:], device=GPU) if len(x) == len(first) else x
+                for x in task.inputs
+            ]
+            runs = [functools.partial(model, *inputs) for model in (general, special)]
+            times = timing.device_times(dict(zip("gs", runs, strict=True)), GPU)
+            losses.append(times["g"] / times["s"] - 1)
+        verdict = "met" if max(losses) <= 0.15 else "MISSED"
+        rows.append([name, *(f"{loss:+.0%}" for loss in losses), "15%", verdict])
+    return rows
+
+
+GPU_SECTIONS = {"saved-plans": saved_plans, "batches": batches}
+CPU_SECTIONS = {"size": size}

@@ -1,0 +1,177 @@
+"""`export`, and its plans run by C alone."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+import fusewright
+from fusewright import task_files
+from fusewright.checking import Expectation
+from fusewright.cli import main
+from running_plans import outputs_of, runner
+from support import ROOT, plans
+
+SMALLER = {"voxel_head": {"batch": 2, "depth": 3}, "contraction": {"batch": 2, "rows": 4}}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    return tmp_path / "model.fw"
+
+
+def agrees(model, plan, *inputs, **environment):
+    expectation = Expectation(model, inputs, 0)
+    outputs = outputs_of(plan, inputs, inputs[0].device, **environment)
+    outputs = [y.to(x.dtype) for x, y in zip(expectation.eager, outputs, strict=True)]
+    assert expectation.judge(outputs).problem is None
+
+
+def exported(name, device, plan):
+    path, sizes = ROOT / f"tasks/{name}.py", SMALLER.get(name, {})
+    settings = [f"--set={size}={value}" for size, value in sizes.items()]
+    assert main(["export", str(path), "-o", str(plan), "--device", device.type, *settings]) == 0
+    return task_files.load(path, device, sizes)
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "voxel_head", "contraction"])
+def test_tasks_run_with_no_compiler_and_then_at_other_batch_sizes(name, device, plan):
+    task = exported(name, device, plan)
+    cache = plan.with_name("cache")
+    agrees(task.model, plan, *task.inputs, FUSEWRIGHT_CC="absent", FUSEWRIGHT_CACHE=str(cache))
+    assert not cache.exists()
+    x, *rest = task.inputs
+    for batch in (1, 9):
+        agrees(task.model, plan, torch.randn(batch, *x.shape[1:], device=device), *rest)
+
+
+def test_metropolis_draws_from_its_seed(device, plan):
+    task = exported("metropolis", device, plan)
+    [x] = task.inputs
+    (moved, accepted), same, other = (outputs_of(plan, [x], device, "--seed", s) for s in (1, 1, 2))
+    assert torch.equal(moved, same[0])
+    assert not torch.equal(moved, other[0])
+    assert torch.equal((moved != x).any(1), accepted)
+    assert (moved - x)[accepted].std().item() == pytest.approx(0.1, rel=0.03)
+    assert accepted.float().mean().item() == pytest.approx(
+        task.model(x)[1].float().mean().item(), abs=0.08
+    )
+
+
+def test_cvae(device, plan):
+    task = exported("cvae", device, plan)
+    for batch in (128, 77):
+        inputs = [x[:batch] for x in task.inputs]
+        (loss, rebuilt, kl), expected = outputs_of(plan, inputs, device), task.model(*inputs)
+        torch.testing.assert_close(kl, expected[2])
+        torch.testing.assert_close(rebuilt, expected[1], rtol=0.02, atol=0)
+        torch.testing.assert_close(loss, rebuilt + kl)
+
+
+class Products(nn.Module):
+    """Transposed, broadcast, sliced and stepped operands, and sums over the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.vector = nn.Linear(20, 2100), nn.Parameter(torch.randn(10))
+
+    def forward(self, x, stack):
+        wide = self.layer(x)
+        shared = stack @ stack[0].T
+        return wide, x.T @ wide[:, 3:9], x[:, ::2] @ self.vector, shared.mT @ stack, x[0] @ x[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_products_go_to_blas(dtype, device, plan):
+    model = Products().to(device, dtype)
+    x, stack = (torch.randn(shape, device=device, dtype=dtype) for shape in ((6, 20), (3, 5, 7)))
+    fusewright.export(model, (x, stack), plan)
+    agrees(model, plan, x, stack)
+    agrees(model, plan, x[:2], stack)
+
+
+def test_another_target_compiles_the_graph(device, plan):
+    model = nn.Sequential(
+        nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(24, 5)
+    ).eval()
+    fusewright.export(model, torch.randn(1, 2, 8), plan, targets=["sm_80", "sm_120"], batches=[9])
+    agrees(model.to(device), plan, torch.randn(3, 2, 8, device=device))
+
+
+def test_a_plan_of_version_1_runs(device, plan):
+    shutil.copy(ROOT / "tests/saved/plan-1.fw", plan)
+    weight, bias = torch.arange(24.0).view(3, 8) / 16 - 0.5, torch.tensor([1.0, 0, -1])
+    for batch in (1, 5):
+        x = torch.randn(batch, 8, device=device)
+        agrees(lambda x: (x @ weight.to(x).T + bias.to(x)).logsumexp(1), plan, x)
+
+
+def test_ports_have_names_and_a_plan_knows_its_batch_sizes(plan):
+    def model(image, extra, scale):
+        if image.shape[0] * 4 > 3000:
+            return image
+        return {"a/b": image.T * scale, "same": [image, extra["mask"]]}
+
+    fusewright.export(model, (torch.ones(3, 4), {"mask": torch.ones(2).bool()}, 2), plan)
+    assert runner(plan).stdout.split("\n")[:-1] == [
+        "input   image: f32 (batch, 4)",
+        "input   extra.mask: bool (2,)",
+        "output  a_b: f32 (4, batch)",
+        "output  same.0: f32 (batch, 4)",
+        "output  same.1: bool (2,)",
+    ]
+    x, mask = torch.randn(750, 4), torch.tensor([True, False])
+    assert all(map(torch.equal, outputs_of(plan, [x, mask], "cpu"), (x.T * 2, x, mask)))
+    with pytest.raises(AssertionError, match="batch sizes from 1 to 750, not 751"):
+        outputs_of(plan, [torch.randn(751, 4), mask], "cpu")
+
+
+@pytest.mark.parametrize(
+    ("model", "said"),
+    [
+        (lambda x: x.sort(1).values, r"aten\.sort.*test_saved_plans\.py"),
+        (lambda x: x if x.sum() > 0 else -x, "the whole model"),
+        (nn.Conv1d(400, 2, 3), r"aten\.convolution"),
+    ],
+)
+def test_what_c_cannot_run_is_refused_by_name(model, said, plan):
+    plan.write_text("as it was")
+    with pytest.raises(fusewright.FusionError, match=said):
+        fusewright.export(model, [torch.ones(2, 400, 5)], plan)
+    assert (os.listdir(plan.parent), plan.read_text()) == ([plan.name], "as it was")
+
+
+def test_bad_files_are_refused(plan):
+    whole = (ROOT / "tests/saved/plan-1.fw").read_bytes()
+    for content, said in (
+        (b"", "it is not a saved plan"),
+        (whole.replace(b"\r\n", b"\n"), "it is not a saved plan"),
+        (whole[:20], "cut short"),
+        (whole[:-1], "cut short"),
+        (whole + b"x", "too long"),
+        (whole[:8] + b"\2" + whole[9:], "format version 2, and this release reads up to 1"),
+        (whole[:-9] + b"x" + whole[-8:], "checksum does not match"),
+    ):
+        plan.write_bytes(content)
+        done = runner(plan, "--device", "cpu")
+        assert (done.returncode, said in done.stderr, str(plan) in done.stderr) == (1, True, True)
+    plan.write_bytes(whole[:16] + (1 << 40).to_bytes(8, "little") + whole[24:])
+    os.truncate(plan, 1 << 40)
+    assert "over the limit of 64 GiB" in runner(plan, "--device", "cpu").stderr
+    plan.unlink()
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"])
+def test_200_batch_sizes_compile_at_most_five_sets_of_kernels(name, device):
+    sizes = {"depth": 1, "height": 4, "width": 4} if name == "voxel_head" else {}
+    sizes |= {"rows": 1, "columns": 64} if name == "contraction" else {}
+    task = task_files.load(ROOT / f"tasks/{name}.py", device, sizes)
+    fused, first = fusewright.fuse(task.model, rng="fast"), task.inputs[0]
+    for batch in range(1, 201):
+        fused(
+            *(x.new_ones(batch, *x.shape[1:]) if len(x) == len(first) else x for x in task.inputs)
+        )
+    sets = {tuple(kernel.source for kernel in each.kernels) for each in plans(fused)}
+    assert 1 <= len(sets) <= 5
