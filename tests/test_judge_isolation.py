@@ -78,6 +78,8 @@ def test_a_task_that_fails_is_not_held_against_the_candidate():
     result = judged(task_source("x @ x"), candidate_source("x"))
     assert (result.status, result.compiled) == ("not_judged", True)
     assert "cannot be multiplied" in result.message
+    result = judged("import absent", candidate_source("x"))
+    assert (result.status, "the task fails to load" in result.message) == ("not_judged", True)
 
 
 @pytest.mark.gpu

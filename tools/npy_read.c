@@ -44,7 +44,7 @@ static void read_text(reader *in, char text[MOST_TEXT]) {
 static void read_dtype(reader *in, npy_array *array) {
     if (accept(in, "["))
         fw_throw(FW_INVALID, "it holds records, and not numbers");
-    char text[MOST_TEXT];
+    char text[MOST_TEXT] = {0};
     read_text(in, text);
     const char *code = text + (*text && strchr("<>|=", *text));
     const char *const known[] = {"b1", "i1", "i2", "i4", "i8", "u1",

@@ -40,6 +40,12 @@ def _cache() -> str:
     return folder
 
 
+def _toolkit_program(name: str, use: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise RuntimeError(f"the judge needs it {use}: install the CUDA toolkit")
+
+
 def _trial(device: str) -> str:
     x = torch.linspace(-3, 3, 96, device=device).view(3, 32)
     if not torch.allclose(fuse(lambda x: x.softmax(1), strict=True)(x), x.softmax(1)):
@@ -58,6 +64,8 @@ def diagnose() -> bool:
         ("C compiler", lambda: _native.locate("cc"), True),
         ("CPU kernels", lambda: _trial("cpu"), True),
         ("NVRTC", _nvrtc, has_gpu),
+        ("nvcc", lambda: _toolkit_program("nvcc", "for CUDA candidates"), False),
+        ("Nsight Compute", lambda: _toolkit_program("ncu", "for a full profile"), False),
         ("GPU", _gpu, False),
     ]
     if has_gpu:

@@ -98,8 +98,8 @@ def _range_of(holds_at: Conditions, batch: int) -> tuple[int, int]:
     sizes = {*range(_EVERY_BATCH_UP_TO), *holds_at.landmarks(), batch, batch + 1, _MOST_BATCH}
     tried = sorted(size for size in sizes if 1 < size <= max(batch, _MOST_BATCH))
     place = tried.index(batch)
-    *_, low = itertools.takewhile(holds_at, tried[place::-1])
-    *_, high = itertools.takewhile(holds_at, tried[place:])
+    *_, low = itertools.takewhile(holds_at.__call__, tried[place::-1])
+    *_, high = itertools.takewhile(holds_at.__call__, tried[place:])
     return low, high
 
 

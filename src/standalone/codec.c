@@ -36,7 +36,7 @@ void fw_code_blob(fw_codec *codec, fw_blob *blob) {
     char *place = advance(codec, blob->length + 1);
     if (!place)
         return;
-    if (!codec->arena && blob->length)
+    if (!codec->arena && blob->data)
         memcpy(place, blob->data, blob->length);
     if (codec->arena)
         blob->data = place;

@@ -48,7 +48,7 @@ typedef struct fw_saved {
 /* file.c */
 
 /* Checks the first bytes of a file of `length` bytes, and so refuses most bad ones unread. */
-void fw_check_header(const char *header, size_t length);
+void fw_check_header(const char *bytes, size_t length);
 /* The result points into `bytes`, which are aligned to 64. */
 fw_saved fw_read_saved(fw_arena *arena, char *bytes, size_t length);
 /* Returns the file's length. `bytes` is that many zeros, or NULL to learn it. */

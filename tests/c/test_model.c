@@ -89,7 +89,7 @@ static void draws_follow_the_seed_and_outputs_stay_apart(void) {
     fw_graph_output(g, "same", unit);
     CHECK(fw_graph_output(g, "chosen", fw_graph_cast(g, chosen, FW_F32)) == FW_OK);
     fw_model *model = model_of(g);
-    alignas(16) float runs[3][3][4];
+    alignas(16) float runs[3][3][4] = {{{0}}};
     for (int run = 0; run < 3; run++) {
         if (run != 1)
             fw_model_seed(model, 5);

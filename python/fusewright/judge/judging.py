@@ -114,7 +114,8 @@ class Judge:
     def compile(self, task: TaskFile, candidate: Candidate) -> Result:
         """The first stage alone. Several threads may call this at once."""
         case = _Case(task, candidate, self.blank(task, candidate))
-        with self._session(case) as session:
+        # A task that fails is reported when the candidate is judged.
+        with self._session(case) as session, contextlib.suppress(TaskError):
             self._compile(case, session)
         return case.result
 

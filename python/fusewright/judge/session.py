@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from fusewright.judge.building import Recipe
 from fusewright.judge.entries import Candidate, Options, TaskFile, digest
 from fusewright.judge.parameters import Held
 from fusewright.judge.sandbox import CandidateError, Sandbox
+from fusewright.task_files import TaskError
 
 _PINGS = 9
 
@@ -63,11 +65,16 @@ class Shown:
         return self._text[:80]
 
 
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="fusewright-")
+
+
 def _builds() -> Path:
     try:
         return Path(_native.locate("cache"), "candidates")
     except RuntimeError:
-        return Path(tempfile.mkdtemp(prefix="fusewright-"))
+        return Path(_scratch().name)
 
 
 class Session(contextlib.AbstractContextManager["Session"]):
@@ -107,11 +114,15 @@ class Session(contextlib.AbstractContextManager["Session"]):
             yield
 
     def compile(self) -> None:
+        try:
+            self.ask("open_task", self._recipe)
+        except CandidateError as error:
+            raise TaskError(f"the task fails to load: {error}") from None
         with self._building():
             file = self._recipe.file
             if not file.exists() or file.read_bytes() != self._code:
                 file.write_bytes(self._code)
-            self.ask("compile", self._recipe)
+            self.ask("compile")
 
     def construct(self, perturbed: dict[str, int] | None = None) -> list[Held]:
         """Makes the model anew, and lists its tensors as they start."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 from tqdm import tqdm
 
@@ -38,21 +37,20 @@ def _share(jobs: list[Job], pending: list[int], ranks: Ranks) -> list[int]:
 def _compiled_ahead(judge: Judge, jobs: dict[int, Job], compilers: int) -> dict[int, Result]:
     """The results of those that get no further."""
     files = {number: job for number, job in jobs.items() if job.candidate.kind != OURS}
-    pool = ThreadPoolExecutor(compilers)
-    try:
-        results = pool.map(lambda job: judge.compile(*job), files.values())
-        return {number: r for number, r in zip(files, results, strict=True) if r.message}
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    # Its threads are daemons, so Ctrl-C does not wait for the compilers.
+    with ThreadPool(compilers) as pool:
+        results = pool.starmap(judge.compile, files.values(), chunksize=1)
+    return {number: result for number, result in zip(files, results, strict=True) if result.message}
 
 
 def sweep(
     judge: Judge, jobs: list[Job], ranks: Ranks, compilers: int, tell: Callable[[Result], None]
 ) -> list[Result]:
     """A result for each job. Each rank stores its own at once, and the first all at the end."""
-    known = {n: result for n, job in enumerate(jobs) if (result := _finished(judge, job))}
-    held = {n: dataclasses.replace(r, files=judge.store.files(r.id)) for n, r in known.items()}
-    done = {number for numbers in ranks.gathered(list(known)) for number in numbers}
+    held = {n: result for n, job in enumerate(jobs) if (result := _finished(judge, job))}
+    for result in held.values() if ranks.own else ():
+        result.files = judge.store.files(result.id)
+    done = {number for numbers in ranks.gathered(list(held)) for number in numbers}
     own = _share(jobs, [number for number in range(len(jobs)) if number not in done], ranks)
     resumed, size = len(done) if ranks.size == 1 else 0, _BATCH_DEPTH * compilers
     label = f"rank {ranks.own}" if ranks.size > 1 else None

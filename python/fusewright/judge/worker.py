@@ -50,9 +50,11 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def compile(self, recipe: Recipe) -> None:
+    def open_task(self, recipe: Recipe) -> None:
         self._build, self._device = Build(recipe), recipe.device
         self._wait = timing.waiter(recipe.device)
+
+    def compile(self) -> None:
         self._build.compile()
 
     def open_window(self, handle: bytes | None) -> bool:
