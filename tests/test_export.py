@@ -32,7 +32,8 @@ def loaded(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
 
     def load(path, settings):
-        source, _, kernel_count, _ = export(path, device, settings)
+        with torch.enable_grad():
+            source, _, kernel_count, _ = export(path, device, settings)
         assert kernel_count
         imports = [
             n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)

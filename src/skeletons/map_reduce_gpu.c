@@ -22,6 +22,8 @@ enum {
     MANY_VECTORS = 8192,
     /* Serial sums longer than this go in two levels. */
     LONGEST_CHAIN = 16,
+    SHORT_CHAIN = 8,
+    FEW_ACCESSES = 6,
     WORDS_IN_A_BLOCK = 4
 };
 
@@ -127,6 +129,26 @@ static void tile_inner(plan *in) {
                                   fw_clamp(at_once / in->unroll, 1, 2));
 }
 
+/* With fewer elements than the GPU has threads, the time is that of one thread's work. So a thread
+ * takes one row, and as little of it as the longest in the plan's range allows. */
+static void tile_small_outer(plan *in) {
+    const int64_t columns = in->survey->most_columns;
+    in->tiling.period = in->tiling.vector = 1;
+    in->tiling.block_threads = BLOCK;
+    in->lanes = fw_min(fw_power_of_two_at_least(fw_ceil_divide(columns, SHORT_CHAIN)), WARP);
+    in->unroll = fw_ceil_divide(columns, in->lanes);
+}
+
+static bool is_small(const plan *in) {
+    const fw_survey *survey = in->survey;
+    const fw_indexes *indexes = &survey->program->indexes;
+    const int64_t columns = survey->most_columns;
+    return !in->tiling.shares_draws && columns > 0 && columns <= (int64_t)WARP * LONGEST_CHAIN &&
+           fw_size_at(indexes->rows, indexes->batches.high) <= in->machine_threads / columns &&
+           columns * survey->live_bytes <= (int64_t)WARP * KEPT_BYTES &&
+           survey->accesses.count <= FEW_ACCESSES;
+}
+
 /* Neighbouring threads take neighbouring rows. */
 static void tile_outer(plan *in) {
     const fw_survey *survey = in->survey;
@@ -183,6 +205,8 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     share_draws(&in);
     if (!survey->reduces)
         tile_map(&in);
+    else if (tiling->along_rows && is_small(&in))
+        tile_small_outer(&in);
     else if (tiling->along_rows)
         tile_outer(&in);
     else

@@ -186,8 +186,7 @@ class Workbench:
         """Gives the Fusewright compiler's kernels for a problem, as a ModelNew module in
         kernel_code: a starting point, and the one to beat."""
         task = self._task(problem)
-        with torch.no_grad():
-            exported = export(task.path, self.judge.device, task.settings)
+        exported = export(task.path, self.judge.device, task.settings)
         torch.cuda.empty_cache()
         left = ", ".join(exported.fallbacks) or "nothing"
         return {

@@ -91,6 +91,7 @@ def _defined(source: str) -> set[str]:
     return names
 
 
+@torch.no_grad()
 def export(
     path: Path, device: torch.device, settings: dict[str, Any], target: str | None = None
 ) -> Exported:
