@@ -33,8 +33,8 @@ def loaded(device, tmp_path, monkeypatch):
 
     def load(path, settings):
         with torch.enable_grad():
-            source, _, kernel_count, _ = export(path, device, settings)
-        assert kernel_count
+            source, _, _, fallbacks = export(path, device, settings)
+        assert "the whole model" not in fallbacks
         imports = [
             n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)
         ]

@@ -353,7 +353,7 @@ def test_torch_compile_backend(dynamic, device):
 
 
 def test_the_public_names():
-    names = "FallbackWarning FusionError explain fuse mcmc train_step"
+    names = "FallbackWarning FusionError explain export fuse mcmc train_step"
     assert fusewright.__all__ == names.split()
     names = "ConvergenceWarning Result Summary Tuning load resume sample"
     assert fusewright.mcmc.__all__ == names.split()

@@ -162,7 +162,7 @@ def test_a_constant_where_the_output_is_tiny(device, forward):
 def test_a_task_that_ignores_its_input_is_reported(device):
     task = task_source("x.relu().clamp(max=0)")
     result = passed(judged(task, candidate_source("torch.zeros_like(x)"), device))
-    assert "the task's output ignores its inputs, so it proves little" in result.notes
+    assert "the task's output does not change with its inputs, so it proves little" in result.notes
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ times, and the roofline."""
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
 
 from fusewright.checking import seeded, twin
@@ -38,7 +39,7 @@ class Baselines:
 
     def _surviving(self, trials: dict[str, variants.Variant]) -> list[str]:
         """Eager tries them in a process of its own, since on a GPU a refusal is fatal."""
-        subject, waiting, survived = self._subject, list(trials), []
+        subject, waiting, survived, name = self._subject, list(trials), [], variants.OWN
         while waiting:
             with self._session("eager") as session:
                 session.compile()
@@ -51,8 +52,12 @@ class Baselines:
                         session.give([trials[name](subject.inputs(SEED))])
                         session.ask("call", SEED, [])
                         survived.append(name)
-                except CandidateError:
-                    continue
+                except CandidateError as error:
+                    # These would be cached as refusals, and weaken every later verdict.
+                    if name == variants.OWN or re.search(
+                        "out of memory|over the limit", str(error)
+                    ):
+                        raise
         return survived
 
     def _overflows(self, vary: variants.Variant) -> bool:
@@ -61,7 +66,11 @@ class Baselines:
 
     def _find_refused(self) -> list[str]:
         subject = self._subject
-        trials = subject.binding | subject.robustness
+        trials: dict[str, variants.Variant] = {
+            variants.OWN: list,
+            **subject.binding,
+            **subject.robustness,
+        }
         if subject.held:
             trials[variants.PERTURBED] = list
         taken = self._surviving(trials)

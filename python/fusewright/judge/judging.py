@@ -121,7 +121,9 @@ class Judge:
 
     def _describe_task(self, subject: Subject, baselines: Baselines, result: Result) -> None:
         if subject.ignores_inputs:
-            result.notes.append("the task's output ignores its inputs, so it proves little")
+            result.notes.append(
+                "the task's output does not change with its inputs, so it proves little"
+            )
         if skipped := [name for name in baselines.refused if name not in subject.robustness]:
             result.notes.append(f"the task raises or is not finite with {', '.join(skipped)}")
         if subject.rows_at_once:
