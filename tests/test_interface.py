@@ -217,10 +217,10 @@ def test_gradients_are_recorded_only_when_needed(device):
 
 def test_inference_mode_and_a_default_device(device):
     model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)).to(device)
-    fused = fuse(lambda x: model(x) + torch.ones(4))
+    fused = fuse(lambda x: model(x) + torch.ones(4) + model[0].weight[:, 0])
     with torch.inference_mode(), device:
         x = torch.randn(3, 4)
-        torch.testing.assert_close(fused(x), model(x) + 1)
+        torch.testing.assert_close(fused(x), model(x) + 1 + model[0].weight[:, 0])
     assert len(plans(fused)[0].kernels) == 1
 
 

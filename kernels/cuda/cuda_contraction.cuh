@@ -33,12 +33,12 @@ FW_INLINE chunk chunk_of(const fw_arguments *a, fw_i64 number) {
 }
 
 FW_INLINE matrix left_matrix(const fw_arguments *a, fw_i64 number) {
-    matrix left = {FW_LEFT + number * FW_LEFT_STRIDE, FW_LEFT_ROWS, FW_LEFT_LAYOUT};
+    matrix left = {FW_LEFT + number * FW_LEFT_STRIDE, FW_LEFT_ROWS, FW_LEFT_LAYOUT, FW_INNER};
     return left;
 }
 
 FW_INLINE matrix right_matrix(const fw_arguments *a, fw_i64 number) {
-    matrix right = {FW_RIGHT + number * FW_RIGHT_STRIDE, FW_OUTER, FW_RIGHT_LAYOUT};
+    matrix right = {FW_RIGHT + number * FW_RIGHT_STRIDE, FW_OUTER, FW_RIGHT_LAYOUT, FW_INNER};
     return right;
 }
 

@@ -259,7 +259,7 @@ FW_INLINE void multiply(batch_tile own, layer shape, coming_weights *coming) {
     __syncthreads();
 }
 
-#define FW_LAYER(number, inner, ...)                       \
+#define FW_LAYER(number, most_inner, ...)                  \
     FW_INLINE layer layer##number(const fw_arguments *a) { \
         return layer{number, __VA_ARGS__};                 \
     }

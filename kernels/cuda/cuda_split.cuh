@@ -15,7 +15,7 @@
 typedef struct matrix {
     const float *first;
     fw_i64 lines, line_stride, depth_stride;
-    int in_vectors;
+    int in_vectors, depth;
 } matrix;
 
 typedef FW_VECTOR_OF(f32, 4) four_floats;
@@ -25,10 +25,10 @@ FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
     const float *first = from.first + line * from.line_stride + depth * from.depth_stride;
     FW_UNROLL for (int i = 0; i < RUN; i += 4) {
         four_floats loaded = {{0, 0, 0, 0}};
-        if (from.in_vectors && line < from.lines && depth + i < FW_INNER)
+        if (from.in_vectors && line < from.lines && depth + i < from.depth)
             loaded = *(const four_floats *)(first + i);
         FW_UNROLL for (int k = i; k < i + 4; k++) {
-            if (!from.in_vectors && line < from.lines && depth + k < FW_INNER)
+            if (!from.in_vectors && line < from.lines && depth + k < from.depth)
                 loaded.lanes[k - i] = first[k * from.depth_stride];
             values[k] = loaded.lanes[k - i];
         }
@@ -89,7 +89,7 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int 
 FW_INLINE void prefetch_lines(matrix from, fw_i64 line, int depth) {
     const int lane = (int)(threadIdx.x % WARP), own_depth = depth + lane % 2 * (FW_DEPTH / 2);
     if (from.depth_stride == 1 && lane / 2 < RUN && line + lane / 2 < from.lines &&
-        own_depth < FW_INNER)
+        own_depth < from.depth)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(
             from.first + (line + lane / 2) * from.line_stride + own_depth));
 }

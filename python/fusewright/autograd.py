@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,25 +11,84 @@ import torch
 
 from fusewright import _native
 from fusewright.calls import Call
-from fusewright.capture.records import Picked, Recorded
-from fusewright.errors import FusionError
+from fusewright.capture.records import Blank, Picked, Recorded
+from fusewright.capture.session import compiling
+from fusewright.capture.tapes import Tape
+from fusewright.errors import FusionError, NotLinearError
+from fusewright.layouts import Batched, Layout
 from fusewright.trees import map_leaves
+
+
+_MARKER = Layout((Batched(1), 0), (1, 1))
+_CONSTANT_NEEDED = (
+    "the backward pass needs a constant batch size: call len() of the input in forward"
+)
+
+
+def _laid_out(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
+    """A gradient may come in any layout, and so may a saved tensor that went through hooks."""
+    if tensor.stride() == strides:
+        return tensor
+    copy = tensor.new_empty_strided(shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
+
+
+def _broadcast(blank: Blank) -> Blank:
+    shape = blank.layout.shape
+    return dataclasses.replace(blank, layout=Layout(shape, (0,) * len(shape)))
 
 
 class Backwards:
     """One capture's backward passes, each fused when a set of outputs first gets gradients."""
 
-    def __init__(self, recorded: Recorded, fuse: Callable[[Any], Callable[..., Any]]) -> None:
+    def __init__(self, recorded: Recorded, fuse: Callable[..., Callable[..., Any]]) -> None:
         self.recorded, self._fuse = recorded, fuse
-        self.fused: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self.fused: dict[Any, Callable[..., Any]] = {}
+        self._tapes: dict[Any, Tape] = {}
 
-    def run(self, saved: Sequence[torch.Tensor], gradients: Sequence[Any]) -> Sequence[Any]:
+    def run(self, saved: Sequence[torch.Tensor], gradients: Sequence[Any], batch: int) -> Any:
         used = tuple(n for n, gradient in enumerate(gradients) if gradient is not None)
         if not used:
             return [None] * len(self.recorded.inputs)
+        if self.recorded.symbol:
+            # Distinct objects, since one given twice may stand for two symbolic shapes.
+            return self._run_taped(
+                saved, {n: gradients[n].to_dense().detach() for n in used}, batch
+            )
         if used not in self.fused:
-            self.fused[used] = self._fuse(functools.partial(self.recorded.backward, used))
-        return self.fused[used](*saved, *(gradients[n] for n in used))  # type: ignore[no-any-return]
+            self.fused[used] = self._fuse(functools.partial(self.recorded.backward, used), ())
+        return self.fused[used](*saved, *(gradients[n] for n in used))
+
+    def _add_tape(self, key: tuple[tuple[int, bool], ...]) -> None:
+        recorded = self.recorded
+        assert recorded.symbol
+        given = [
+            _broadcast(recorded.gradients[n]) if is_broadcast else recorded.gradients[n]
+            for n, is_broadcast in key
+        ]
+        backward = functools.partial(recorded.backward, [n for n, _ in key])
+        try:
+            with compiling:
+                tape = Tape(backward, recorded.symbol, recorded.saved + given)
+        except NotLinearError:
+            raise FusionError(_CONSTANT_NEEDED) from None
+        self.fused[key] = self._fuse(tape, (_MARKER, *(blank.layout for blank in tape.given)))
+        self._tapes[key] = tape
+
+    def _run_taped(
+        self, saved: Sequence[torch.Tensor], gradients: dict[int, torch.Tensor], batch: int
+    ) -> Any:
+        key = tuple((n, not any(gradient.stride())) for n, gradient in gradients.items())
+        if key not in self._tapes:
+            self._add_tape(key)
+        sizes = self._tapes[key].sizes(batch)
+        if sizes is None:
+            raise FusionError(_CONSTANT_NEEDED)
+        given = [*saved, *gradients.values()]
+        marker = given[-1].new_empty((batch, 0))
+        return self.fused[key](marker, *map(_laid_out, given, *sizes))
 
     def differentiable(self, call: Call) -> Call:
         return call._replace(through=functools.partial(self._call, call))
@@ -56,6 +116,7 @@ class FusedCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: tuple[Any, ...], *_inputs: torch.Tensor) -> tuple[Any, ...]:
         ctx.backwards, call, tensors, results = parts
+        ctx.batch = call.batch
         recorded = ctx.backwards.recorded
         made = _native.run(call, tensors)
         first_result = len(recorded.aliased)
@@ -81,4 +142,4 @@ class FusedCall(torch.autograd.Function):
             raise FusionError(
                 "a fused call has no second derivative: for create_graph=True, call the model"
             )
-        return None, *ctx.backwards.run(ctx.saved_tensors, gradients)
+        return None, *ctx.backwards.run(ctx.saved_tensors, gradients, ctx.batch)

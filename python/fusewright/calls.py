@@ -142,10 +142,7 @@ class _Preparation(BufferLayouts):
             buffer = buffers[leaf.number]
             return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
         if isinstance(leaf, Blank):
-            shape, strides, _ = leaf.layout.at(self.batch)
-            return lambda _: torch.empty_strided(
-                shape, strides, dtype=leaf.dtype, device=leaf.device
-            )
+            return lambda _: leaf.at(self.batch)
         if isinstance(leaf, Changed):
             return self._fetch_copy(buffers, leaf)
         if isinstance(leaf, list | tuple):

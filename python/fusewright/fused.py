@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-import os
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -23,9 +22,10 @@ from fusewright.autograd import Backwards
 from fusewright.calls import Call, prepare
 from fusewright.capture.memory import alignment_of
 from fusewright.capture.records import Capture, Refusal
-from fusewright.capture.session import Request, Role, capture
+from fusewright.capture.session import Request, Role, capture, compiling
 from fusewright.capture.tracer import Tracer
 from fusewright.errors import FallbackWarning, FusionError, UncapturableError
+from fusewright.layouts import Batched, Layout
 from fusewright.plans import Plan
 from fusewright.trees import MAX_DEPTH, flatten
 
@@ -48,14 +48,6 @@ _native.configure(
     torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
 )
 
-# Tracing uses process-wide parts of PyTorch.
-compiling = threading.RLock()
-os.register_at_fork(
-    before=compiling.acquire,
-    after_in_parent=compiling.release,
-    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
-)
-
 Item = TypeVar("Item")
 
 
@@ -76,7 +68,9 @@ class Compiled:
             plan = Plan(self.capture, batch)
             for external, _, _ in plan.externals.values():
                 if self.strict and not external.is_supplied_draw:
-                    raise FusionError(f"cannot fuse {external.fallback}")
+                    # A kernel may yet take it with a constant batch size.
+                    error = ValueError if self.capture.holds_at else FusionError
+                    raise error(f"cannot fuse {external.fallback}")
             self.plans.append(plan)
         return next(plan for plan in self.plans if plan.serves(batch))
 
@@ -128,12 +122,11 @@ def _signature(request: Request) -> Hashable:
             numbers[id(x)],
             x.dtype,
             x.device,
-            (None, *x.shape[1:]) if request.is_batched(x) else x.shape,
-            x.stride(),
+            request.sizes(number, Batched(1)),
             alignment_of(x),
             grad_enabled and x.requires_grad,
         )
-        for x in request.tensors
+        for number, x in enumerate(request.tensors)
     )
     modes = tuple(mode() for mode in MODES)
     return flatten(request.args, request.kwargs)[0], tensors, grad_enabled, modes
@@ -149,9 +142,15 @@ class Fuser:
     """The captures, plans and prepared calls of one fused callable."""
 
     def __init__(
-        self, target: Callable[..., Any], rng: str, *, strict: bool, role: Role = "call"
+        self,
+        target: Callable[..., Any],
+        rng: str,
+        *,
+        strict: bool,
+        role: Role = "call",
+        layouts: tuple[Layout, ...] = (),
     ) -> None:
-        self.target, self.rng, self.strict = target, rng, strict
+        self.target, self.rng, self.strict, self._layouts = target, rng, strict, layouts
         self.role: Role = role
         self.compiled: dict[Hashable, tuple[Compiled, ...]] = {}
         self._calls: dict[Hashable, tuple[Call, ...]] = {}
@@ -162,7 +161,9 @@ class Fuser:
         return self._calls, self.target, torch.compiler.disable(self._miss), flatten, MODES
 
     def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        request = Request(self.target, args, kwargs or {}, self.rng, self.role)
+        request = Request(
+            self.target, args, kwargs or {}, self.rng, self.role, layouts=self._layouts
+        )
         if any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack()):
             return self.target(*args, **request.kwargs)
         with compiling:
@@ -181,7 +182,8 @@ class Fuser:
 
     def _find(self, request: Request, key: Any) -> tuple[Call, list[torch.Tensor]] | Refusal:
         signature, batch = _signature(request), request.batch
-        for compiled in self.compiled.get(signature, ()):
+        earlier = self.compiled.get(signature, ())
+        for compiled in earlier:
             bound = guards.check(compiled.capture.guards)
             if bound is not None and compiled.holds_at(batch):
                 # The library may refuse this batch size, and take the graph with a constant one.
@@ -191,6 +193,7 @@ class Fuser:
         if self._capture_counts[layouts] >= MAX_CAPTURES:
             reason = f"its Python state or arguments took more than {MAX_CAPTURES} values"
             return Refusal(UncapturableError(reason), guards=())
+        request = dataclasses.replace(request, varies=bool(earlier) and earlier[0].batch != batch)
         outcome = capture_and_plan(request, lambda found: self._compile(found, batch))
         if len(self._capture_counts) > MAX_SIGNATURES:
             self._capture_counts.clear()
@@ -236,5 +239,5 @@ class Fused(_native.Dispatcher):
         self._fuser = fuser
 
 
-def _backward(target: Callable[..., Any], rng: str, strict: bool) -> Fused:
-    return Fused(Fuser(target, rng, strict=strict, role="backward"))
+def _backward(target: Callable[..., Any], layouts: Any, rng: str, strict: bool) -> Fused:
+    return Fused(Fuser(target, rng, strict=strict, role="backward", layouts=layouts))

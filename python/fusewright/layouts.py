@@ -57,8 +57,7 @@ def parts(size: Size) -> tuple[int, int]:
 
 
 def at(size: Size, batch: int) -> int:
-    per_batch, fixed = parts(size)
-    return per_batch * batch + fixed
+    return size.per_batch * batch + size.fixed if isinstance(size, Batched) else size
 
 
 def product(sizes: Iterable[Size]) -> Size:

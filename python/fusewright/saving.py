@@ -13,11 +13,11 @@ import torch
 
 from fusewright import _native, guards
 from fusewright.capture.records import Capture, Refusal, Viewed
-from fusewright.capture.session import Request, capture
+from fusewright.capture.session import Request, capture, compiling
 from fusewright.capture.symbols import Conditions
 from fusewright.errors import FusionError
 from fusewright.files import write_whole
-from fusewright.fused import compiling, obstacle
+from fusewright.fused import obstacle
 from fusewright.graph import DTYPE_NAMES
 from fusewright.layouts import Shape, parts
 from fusewright.targets import TARGETS, Gpu, preload_nvrtc

@@ -182,9 +182,10 @@ static void verify_matmul(const fw_graph *graph, const fw_node *node) {
                 fw_shape_equal(&left->shape, &(fw_shape){3, {own[0], own[1], inner}}) &&
                 fw_shape_equal(&right->shape, &(fw_shape){3, {own[0], inner, own[2]}}),
             node, "the shapes are [n,rows,inner] and [n,inner,columns]");
-    require(inner.fixed && own[2].fixed && !fw_size_is(fw_shape_elements(&node->shape), 0) &&
-                (own[1].fixed || fw_size_is(own[0], 1)),
-            node, "it is empty, or more than its first axis depends on the batch size");
+    require(!fw_size_is(inner, 0) && !fw_size_is(fw_shape_elements(&node->shape), 0), node,
+            "it is empty");
+    require(own[2].fixed && !own[1].fixed + !inner.fixed <= fw_size_is(own[0], 1), node,
+            "only n, or one matrix's rows or inner axis, may depend on the batch size");
 }
 
 /* Of an external node that is a product, or of its result. */

@@ -9,10 +9,10 @@ const fw_node *fw_layer_of(const fw_graph *graph, const fw_region *region) {
     return node && node->op == FW_LAYER ? node : NULL;
 }
 
-/* 0 unless it is a fixed count. */
-static int64_t share_of(fw_size whole, fw_size samples) {
+/* 0 unless it divides. */
+static fw_size share_of(fw_size whole, fw_size samples) {
     fw_size share;
-    return fw_size_divide(whole, samples, &share) && !share.per_batch ? share.fixed : 0;
+    return fw_size_divide(whole, samples, &share) ? share : fw_fixed(0);
 }
 
 fw_program *fw_lower_stage(fw_arena *arena, fw_lowering lowering, const fw_stage *stage,
@@ -23,7 +23,8 @@ fw_program *fw_lower_stage(fw_arena *arena, fw_lowering lowering, const fw_stage
     if (layer)
         region.members = (fw_ints){&left, 1, 1};
     int sized = region.anchor == FW_NO_ANCHOR ? *region.members.items : region.anchor;
-    if (!share_of(fw_node_elements(lowering.graph, sized), samples))
+    /* Only a layer's left operand may be as wide as the batch, as for a weight's gradient. */
+    if (!layer && !share_of(fw_node_elements(lowering.graph, sized), samples).fixed)
         return NULL;
     region.rows = samples;
     lowering.step = stage->step;
@@ -33,10 +34,10 @@ fw_program *fw_lower_stage(fw_arena *arena, fw_lowering lowering, const fw_stage
 
 static int column_of(fw_program *program, fw_size samples, int node, int index) {
     fw_indexes *indexes = &program->indexes;
-    fw_size width = fw_fixed(share_of(fw_node_elements(program->graph, node), samples));
+    fw_size width = share_of(fw_node_elements(program->graph, node), samples);
     int own = fw_index_digit(indexes, fw_index_variable(indexes, FW_ROW),
-                             fw_fixed(share_of(indexes->rows, samples)), samples);
-    return width.fixed && fw_index_digit(indexes, index, width, samples) == own
+                             share_of(indexes->rows, samples), samples);
+    return !fw_size_is(width, 0) && fw_index_digit(indexes, index, width, samples) == own
                ? fw_index_digit(indexes, index, fw_fixed(1), width)
                : NO_COLUMN;
 }
@@ -92,7 +93,7 @@ static void add_region(layout *in, fw_program *program, bool is_copy) {
     fw_laid_stage stage = {.program = program,
                            .loads = FW_NEW(in->arena, fw_chip_access, program->values.count),
                            .stores = FW_NEW(in->arena, fw_chip_access, program->stores.count),
-                           .sample_rows = share_of(program->indexes.rows, in->samples)};
+                           .sample_rows = share_of(program->indexes.rows, in->samples).fixed};
     program->loaded = (fw_ints){0};
     for (int i = 0; i < program->values.count; i++) {
         const fw_value *value = fw_value_at(program, i);
@@ -134,8 +135,9 @@ static void add_layer(layout *in, int layer, fw_program *fetch) {
 }
 
 /* Each is padded so that a GPU's accesses to several rows fall in different banks. */
-static int64_t pitch_of(const fw_graph *graph, const fw_slot *slot) {
-    int64_t bytes = slot->width * fw_dtypes[fw_node_at(graph, slot->node)->dtype].bytes;
+static int64_t pitch_of(const fw_graph *graph, const fw_slot *slot, int64_t batch) {
+    int64_t bytes =
+        fw_size_at(slot->width, batch) * fw_dtypes[fw_node_at(graph, slot->node)->dtype].bytes;
     int64_t run = FW_LAYER_COLUMNS * (int64_t)sizeof(float);
     if (slot->is_left)
         return (fw_ceil_divide(bytes, run) | 1) * run;
@@ -205,7 +207,8 @@ fw_laid_part fw_lay_out_part(fw_arena *arena, fw_lowering lowering, const fw_par
             add_region(&in, program, false);
     }
     for (int i = 0; i < in.laid.slots.count; i++)
-        in.laid.slots.items[i].pitch = pitch_of(in.graph, &in.laid.slots.items[i]);
+        in.laid.slots.items[i].pitch =
+            pitch_of(in.graph, &in.laid.slots.items[i], lowering.batches.high);
     fw_place_slots(arena, &in.laid, false);
     for (int i = 0; in_memory && i < in.laid.stages.count; i++)
         if (in.laid.stages.items[i].program)

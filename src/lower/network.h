@@ -33,7 +33,7 @@ typedef struct fw_slot {
     int node;
     bool is_copy;             /* of a layer's left operand, which is in memory or lies otherwise */
     bool is_left, is_product; /* of a layer */
-    int64_t width;            /* elements of a sample */
+    fw_size width;            /* elements of a sample */
     int64_t offset, pitch;    /* bytes */
     int first_stage, first_reader, last_stage; /* the first reader is 0 if there is none */
 } fw_slot;

@@ -29,20 +29,21 @@ enum {
 
 typedef struct product {
     const fw_chain *chain;
-    fw_size matrices, right_matrices, rows;
-    int64_t inner, outer, steps;
+    fw_size matrices, right_matrices, rows, inner;
+    int64_t outer, steps; /* the steps are at the smallest batch */
 } product;
 
-static product product_of(const fw_graph *graph, const fw_chain *chain) {
-    const fw_shape *shape = &fw_node_at(graph, fw_level_source(chain->levels))->shape;
-    int64_t inner = chain->input.extents[FW_SPACE - 1];
+static product product_of(const fw_graph *graph, const fw_chain *chain, fw_batches batches) {
+    const fw_node *matmul = fw_node_at(graph, fw_level_source(chain->levels));
+    const fw_shape *shape = &matmul->shape;
+    fw_size inner = fw_node_at(graph, matmul->operands[0])->shape.extents[2];
     return (product){chain,
                      shape->extents[0],
                      fw_size_is(chain->weights.outer, 0) ? fw_fixed(1) : shape->extents[0],
                      shape->extents[1],
                      inner,
                      shape->extents[2].fixed,
-                     fw_ceil_divide(inner, DEPTH)};
+                     fw_ceil_divide(fw_size_at(inner, batches.low), DEPTH)};
 }
 
 static int64_t panels_at(const product *work, int64_t batch) {
@@ -68,8 +69,17 @@ static int64_t chunk_panels(const fw_target *target, const product *work, fw_bat
                   panels_at(work, batches.high));
 }
 
-static int64_t right_bytes(const product *work) {
-    return fw_ceil_divide(work->outer, TILE) * work->steps * TILE_BYTES;
+/* Room for so many lines of tiles. It stays linear in the batch size by having a step to spare. */
+static fw_size bytes_of_lines(const product *work, int64_t lines) {
+    if (!work->inner.per_batch)
+        return fw_fixed(lines * work->steps * TILE_BYTES);
+    return fw_size_add(fw_fixed(lines * TILE_BYTES),
+                       fw_size_multiply(work->inner, fw_fixed(lines * (TILE_BYTES / DEPTH))));
+}
+
+static fw_size right_bytes(const product *work) {
+    return fw_size_multiply(work->right_matrices,
+                            bytes_of_lines(work, fw_ceil_divide(work->outer, TILE)));
 }
 
 /* Fitted to an H100. A step is one tile's, and a finish is its stores. */
@@ -78,17 +88,17 @@ static const double step_time = 1.28e-6, finish_time = 1.7e-6, launch_time = 5e-
 
 double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
                            const fw_chain *chain) {
-    product work = product_of(graph, chain);
+    product work = product_of(graph, chain, batches);
     bool is_small = (double)fw_size_at(work.rows, batches.low) * (double)work.outer < SMALL_RESULT;
-    if (target->architecture != 90 || work.inner > (is_small ? MOST_INNER_IF_SMALL : MOST_INNER) ||
+    if (target->architecture != 90 ||
+        fw_size_at(work.inner, batches.high) > (is_small ? MOST_INNER_IF_SMALL : MOST_INNER) ||
         work.outer > MOST_OUTER || work.outer < 2 ||
-        (double)right_bytes(&work) * (double)fw_size_at(work.right_matrices, batches.high) >
-            ldexp(MOST_RIGHT_MEBIBYTES, 20))
+        fw_size_at(right_bytes(&work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20)
         return INFINITY;
     /* The smallest batch, since a kernel gains as the batch grows. */
     double panels = (double)panels_at(&work, batches.low), steps = (double)work.steps;
-    double split = panels * CLUSTER * steps * TILE_BYTES +
-                   (double)(right_bytes(&work) * fw_size_at(work.right_matrices, batches.low));
+    double split =
+        panels * CLUSTER * steps * TILE_BYTES + (double)fw_size_at(right_bytes(&work), batches.low);
     double waves =
         ceil(panels * ceil((double)work.outer / TILE) * CLUSTER / target->multiprocessors);
     return 2 * launch_time * ceil(panels / (double)chunk_panels(target, &work, batches)) +
@@ -99,25 +109,27 @@ double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_ba
  */
 double fw_blas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
                     const fw_chain *chain) {
-    product work = product_of(graph, chain);
+    product work = product_of(graph, chain, batches);
     double outputs = (double)fw_size_at(chain->levels[0].samples, batches.low) * (double)work.outer;
+    double inner = (double)fw_size_at(work.inner, batches.low);
     int ops = 0;
     for (int i = 0; i < chain->levels[0].nodes.count; i++)
         ops += fw_is_pointwise(fw_node_at(graph, chain->levels[0].nodes.items[i].node)->op);
     if (!target->is_gpu)
-        return 15e-6 + (outputs + 4 * (double)work.outer) * (double)work.inner / 40e9 +
+        return 15e-6 + (outputs + 4 * (double)work.outer) * inner / 40e9 +
                (ops > 1) * outputs * 0.5e-9;
-    return launch_time + outputs * (double)work.inner / (0.197e12 * target->multiprocessors) +
+    return launch_time + outputs * inner / (0.197e12 * target->multiprocessors) +
            (chain->level_count > 1 ? 4
             : ops > 1              ? 8
                                    : 0) *
                outputs / bandwidth;
 }
 
-static bool is_in_vectors(const fw_graph *graph, const fw_strided *operand, int64_t line_stride,
-                          int64_t depth_stride, int64_t inner) {
+static bool is_in_vectors(const fw_graph *graph, const fw_strided *operand, fw_size line_stride,
+                          int64_t depth_stride, fw_size inner) {
     const fw_node *node = fw_node_at(graph, operand->node);
-    const int64_t lengths[] = {line_stride,           inner,
+    const int64_t lengths[] = {line_stride.fixed,     line_stride.per_batch,
+                               inner.fixed,           inner.per_batch,
                                operand->offset.fixed, operand->offset.per_batch,
                                operand->outer.fixed,  operand->outer.per_batch};
     bool aligned = node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES;
@@ -134,11 +146,15 @@ static void define_operand(fw_text *source, const fw_graph *graph, const fw_oper
                            const product *work, bool is_left) {
     const fw_strided *operand = is_left ? &work->chain->input : &work->chain->weights;
     const char *name = is_left ? "LEFT" : "RIGHT";
-    int64_t lines = is_left ? operand->channel : operand->strides[FW_SPACE - 1];
+    const fw_node *matmul = fw_node_at(graph, fw_level_source(work->chain->levels));
+    fw_size lines = is_left && operand->node == matmul->operands[0]
+                        ? work->inner
+                        : fw_fixed(is_left ? operand->channel : operand->strides[FW_SPACE - 1]);
     int64_t depth = is_left ? operand->strides[FW_SPACE - 1] : operand->channel;
     fw_define_pointer(source, name, operands, operand);
     define_size(source, fw_format(source->arena, "%s_STRIDE", name), operand->outer);
-    fw_append(source, "#define FW_%s_LAYOUT %" PRId64 ", %" PRId64 ", %d\n", name, lines, depth,
+    fw_append(source, "#define FW_%s_LAYOUT %s, %" PRId64 ", %d\n", name,
+              fw_emit_size(source->arena, lines, "fw_i64"), depth,
               is_in_vectors(graph, operand, lines, depth, work->inner));
 }
 
@@ -148,7 +164,7 @@ static void define_product(fw_text *source, const product *work, int64_t chunk) 
     fw_define(source, "CLUSTER", CLUSTER);
     fw_define(source, "STAGES", STAGES);
     fw_define(source, "BLOCK", BLOCK);
-    fw_define(source, "INNER", work->inner);
+    fw_append(source, "#define FW_INNER (%s)\n", fw_emit_size(source->arena, work->inner, "int"));
     fw_define(source, "OUTER", work->outer);
     fw_define(source, "CHUNK_PANELS", chunk);
     fw_define(source, "IS_BATCHED", !fw_size_is(work->matrices, 1));
@@ -161,7 +177,7 @@ static void define_product(fw_text *source, const product *work, int64_t chunk) 
 
 fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                                const fw_chain *chain, fw_batch_alignment *alignment) {
-    product work = product_of(lowering.graph, chain);
+    product work = product_of(lowering.graph, chain, lowering.batches);
     const fw_program *program = fw_lower_level(arena, &lowering, chain, 0);
     bool pools = chain->level_count > 1;
     const fw_program *programs[] = {program,
@@ -196,7 +212,7 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
             ? work.rows
             : fw_size_multiply(work.matrices,
                                fw_fixed(fw_ceil_divide(work.rows.fixed, PANEL_ROWS) * PANEL_ROWS));
-    fw_size right = fw_size_multiply(work.right_matrices, fw_fixed(right_bytes(&work)));
+    fw_size left = bytes_of_lines(&work, (1 + overlapping) * chunk * CLUSTER);
     return (fw_kernel){.name = "fw_contraction",
                        .source = source.bytes,
                        .operands = operands,
@@ -214,7 +230,5 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                        .leading_launches = overlapping,
                        .last_launch_splits = 1,
                        .chunk_rows = chunk * PANEL_ROWS,
-                       .partial_bytes =
-                           fw_size_add(right, fw_fixed((1 + overlapping) * chunk * CLUSTER *
-                                                       work.steps * TILE_BYTES))};
+                       .partial_bytes = fw_size_add(left, right_bytes(&work))};
 }

@@ -16,19 +16,24 @@ int64_t fw_most_sample_bytes(const fw_target *target) {
     return rules_for(target)->most_sample_bytes(target);
 }
 
-fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer) {
+fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_batches batches) {
     int right = fw_node_at(graph, layer)->operands[1];
     const fw_size *extents = fw_node_at(graph, right)->shape.extents;
-    return (fw_layer_shape){extents[1].fixed, extents[2].fixed, fw_strided_operand(graph, right)};
+    return (fw_layer_shape){fw_size_at(extents[1], fw_usual_batch(batches)), extents[2].fixed,
+                            fw_size_at(extents[1], batches.high),
+                            extents[1].fixed + extents[1].per_batch,
+                            fw_strided_operand(graph, right)};
 }
 
 double fw_layer_time(const fw_target *target, const fw_graph *graph, int matmul, fw_batches batches,
                      bool is_lone) {
     const fw_size *extents = fw_node_at(graph, matmul)->shape.extents;
-    fw_layer_shape layer = fw_shape_of_layer(graph, matmul);
-    if (!fw_size_is(extents[0], 1) || layer.inner > MOST_WIDTH || layer.outer > MOST_WIDTH ||
+    fw_layer_shape layer = fw_shape_of_layer(graph, matmul, batches);
+    if (!fw_size_is(extents[0], 1) || layer.most_inner > MOST_WIDTH || layer.outer > MOST_WIDTH ||
         layer.inner * layer.outer > MOST_WEIGHTS)
         return INFINITY;
+    /* Its rivals are timed at the smallest batch. */
+    layer = fw_shape_of_layer(graph, matmul, (fw_batches){batches.low, batches.low});
     return rules_for(target)->layer_time(target, layer, fw_size_at(extents[1], batches.low),
                                          is_lone);
 }
@@ -53,6 +58,7 @@ typedef struct builder {
     fw_arena *arena;
     const fw_target *target;
     const fw_graph *graph;
+    fw_batches batches;
     const bool *in_memory;
     fw_batch_alignment *alignment;
     fw_text source;
@@ -68,13 +74,14 @@ typedef struct setting {
 } setting;
 
 static const char *slot_text(const builder *in, const fw_slot *slot, int64_t samples) {
-    return fw_format(in->arena, "{%" PRId64 ", %" PRId64 ", %" PRId64 "}", slot->offset * samples,
-                     slot->pitch / (int64_t)sizeof(float), slot->width);
+    return fw_format(in->arena, "{%" PRId64 ", %" PRId64 ", %s}", slot->offset * samples,
+                     slot->pitch / (int64_t)sizeof(float),
+                     fw_emit_size(in->arena, slot->width, "int"));
 }
 
 /* Returns the weights that a thread can load early. */
 static int64_t emit_layer(builder *in, const setting *part, const fw_laid_stage *stage) {
-    fw_layer_shape layer = fw_shape_of_layer(in->graph, stage->layer);
+    fw_layer_shape layer = fw_shape_of_layer(in->graph, stage->layer, in->batches);
     const fw_slot *slots = part->laid->slots.items, *product = &slots[stage->product];
     fw_layer_tiling tiling =
         rules_for(in->target)->tile_layer(in->arena, in->graph, layer, part->samples, part->blocks);
@@ -82,7 +89,7 @@ static int64_t emit_layer(builder *in, const setting *part, const fw_laid_stage 
     bool is_stored = in->in_memory[stage->layer];
     fw_append(&in->source,
               "FW_LAYER(%d, %" PRId64 ", {%s, %s, %s, %" PRId64 ", %" PRId64 ", %s, %d, %d}, %s)\n",
-              in->stage_count, layer.inner, slot_text(in, &slots[stage->left], part->samples),
+              in->stage_count, layer.most_inner, slot_text(in, &slots[stage->left], part->samples),
               slot_text(in, product, part->samples),
               fw_emit_pointer(in->arena, operands, layer.weights.node, layer.weights.offset),
               layer.weights.channel, layer.weights.strides[FW_SPACE - 1],
@@ -170,7 +177,7 @@ static void emit_preamble(builder *in, const fw_laid_part *parts, int count) {
             }
             FW_PUSH(in->arena, in->kernel.computed, stage->layer);
             FW_PUSH(in->arena, layers->loaded,
-                    fw_shape_of_layer(in->graph, stage->layer).weights.node);
+                    fw_shape_of_layer(in->graph, stage->layer, in->batches).weights.node);
             if (in->in_memory[stage->layer])
                 FW_PUSH(in->arena, layers->loaded, stage->layer);
         }
@@ -225,6 +232,7 @@ fw_kernel fw_network_build(fw_arena *arena, const fw_target *target, fw_lowering
     builder in = {.arena = arena,
                   .target = target,
                   .graph = lowering.graph,
+                  .batches = lowering.batches,
                   .in_memory = network->in_memory,
                   .alignment = alignment,
                   .source = fw_text_new(arena),

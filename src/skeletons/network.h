@@ -14,7 +14,8 @@ typedef struct fw_network_tiling {
 enum { FW_MOST_TILE_SAMPLES = 256 };
 
 typedef struct fw_layer_shape {
-    int64_t inner, outer;
+    int64_t inner, outer;             /* the inner axis is at the usual batch size */
+    int64_t most_inner, inner_factor; /* at every batch size */
     fw_strided weights;
 } fw_layer_shape;
 
@@ -23,7 +24,12 @@ typedef struct fw_layer_tiling {
     int64_t early_weights; /* that a thread can load before the layer's turn */
 } fw_layer_tiling;
 
-fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer);
+/* The middle one of the three powers of two that a plan serves. */
+static inline int64_t fw_usual_batch(fw_batches batches) {
+    return fw_min(2 * batches.low, batches.high);
+}
+
+fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_batches batches);
 /* Simple instructions for each sample of a stage that is no layer. */
 double fw_stage_ops(const fw_laid_stage *stage);
 bool fw_part_has_layer(const fw_laid_part *part);

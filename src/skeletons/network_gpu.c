@@ -103,8 +103,8 @@ static bool keeps_on_chip(const fw_laid_stage *stage) {
     return false;
 }
 
-static effort part_effort(const fw_target *target, const fw_graph *graph, const fw_laid_part *part,
-                          int64_t samples, int64_t cluster) {
+static effort part_effort(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                          const fw_laid_part *part, int64_t samples, int64_t cluster) {
     effort all = {0};
     for (int i = 0; i < part->stages.count; i++) {
         const fw_laid_stage *stage = &part->stages.items[i];
@@ -112,15 +112,15 @@ static effort part_effort(const fw_target *target, const fw_graph *graph, const 
             stage->program
                 ? (effort){stage_latency, (double)samples * fw_stage_ops(stage) / op_rate /
                                               (double)(keeps_on_chip(stage) ? 1 : cluster)}
-                : layer_effort(target, fw_shape_of_layer(graph, stage->layer), samples, cluster);
+                : layer_effort(target, fw_shape_of_layer(graph, stage->layer, batches), samples,
+                               cluster);
         all = (effort){all.waiting + next.waiting, all.busy + next.busy};
     }
     return all;
 }
 
-/* At the middle one of the three powers of two that a plan serves. */
 static int64_t usual_samples(const fw_laid_part *part, fw_batches batches) {
-    return fw_size_at(part->part->samples, fw_min(2 * batches.low, batches.high));
+    return fw_size_at(part->part->samples, fw_usual_batch(batches));
 }
 
 static int64_t loose_samples(const fw_laid_part *part, fw_batches batches) {
@@ -148,7 +148,7 @@ static int64_t samples_for(const fw_target *target, const fw_graph *graph, fw_ba
          samples <= MOST_LAYER_SAMPLES &&
          samples * part->sample_bytes + RESERVED_BYTES <= shared_bytes(target) / 2;
          samples *= 2) {
-        double time = time_of(target, part_effort(target, graph, part, samples, cluster),
+        double time = time_of(target, part_effort(target, graph, batches, part, samples, cluster),
                               fw_ceil_divide(rows, samples) * cluster);
         best = time < least ? samples : best;
         least = fmin(least, time);
@@ -183,7 +183,7 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
             next.samples[i] = samples_for(target, graph, batches, &parts[i], cluster);
             if (parts[i].part->closes)
                 continue;
-            effort each = part_effort(target, graph, &parts[i], next.samples[i], cluster);
+            effort each = part_effort(target, graph, batches, &parts[i], next.samples[i], cluster);
             int64_t blocks =
                 cluster * fw_ceil_divide(usual_samples(&parts[i], batches), next.samples[i]);
             longest = fmax(longest, time_of(target, each, blocks));
@@ -266,7 +266,7 @@ static fw_layer_tiling tile_layer(fw_arena *arena, const fw_graph *graph, fw_lay
     int64_t ahead = fw_ceil_divide(turns, fw_ceil_divide(turns, most_ahead));
     return (fw_layer_tiling){
         fw_format(arena, "%d, %d, %d, %d, %d, %d",
-                  (int)run_length(graph, &layer.weights, down, across, layer.inner),
+                  (int)run_length(graph, &layer.weights, down, across, layer.inner_factor),
                   run_length(graph, &layer.weights, across, down, layer.outer) > 1, (int)row_splits,
                   (int)depth_splits, (int)products, (int)ahead),
         ahead * RUN_WEIGHTS};

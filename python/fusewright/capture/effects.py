@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright.capture.frames import is_library, module_of, source_line
 from fusewright.capture.state import StateWatcher
+from fusewright.capture.symbols import products_of_symbols
 from fusewright.errors import NotLinearError, TransientError, UncapturableError
 from fusewright.trees import map_leaves
 
@@ -144,7 +145,10 @@ class EffectMonitor(TorchFunctionMode):
             self.fail(UncapturableError(f"the model {what}"), sys._getframe())
         if self.stand_in and not self._paused:
             args, kwargs = self.unobserved(map_leaves, self.stand_in, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+        with (
+            products_of_symbols(name, args, kwargs) if self._symbolic else contextlib.nullcontext()
+        ):
+            return func(*args, **(kwargs or {}))
 
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
         if self._skipped:

@@ -7,6 +7,7 @@ autograd saves becomes further results of the forward pass, so those are what ea
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections import Counter
@@ -21,9 +22,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from fusewright.capture.memory import Memory
-from fusewright.capture.records import Picked, Recorded, Viewed
-from fusewright.capture.symbols import layout_of
-from fusewright.errors import UncapturableError
+from fusewright.capture.records import Blank, Picked, Recorded, Viewed
+from fusewright.capture.symbols import BatchSymbol, layout_of
+from fusewright.capture.tapes import Tape
+from fusewright.errors import NotLinearError, UncapturableError
+from fusewright.layouts import Layout
+from fusewright.ops import Frame
 from fusewright.trees import ATOMS, leaves, map_leaves
 
 _this_thread = threading.local()
@@ -78,9 +82,23 @@ def _check_node(node: Any) -> None:
         raise UncapturableError(f"{node.name()} keeps state of its own for the backward pass")
 
 
+def _blank(tensor: torch.Tensor, layout: Layout) -> Blank:
+    return Blank(layout._replace(offset=0), tensor.dtype, tensor.device)
+
+
+def rehearse(recorded: Recorded) -> None:
+    """Finds what the backward pass assumes of the batch size, while that can be made a constant."""
+    assert recorded.symbol
+    backward = functools.partial(recorded.backward, range(len(recorded.gradients)))
+    try:
+        Tape(backward, recorded.symbol, recorded.saved + recorded.gradients)
+    except Exception as error:
+        raise NotLinearError from error
+
+
 class Recorder:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, memory: Memory, symbol: BatchSymbol | None) -> None:
+        self._memory, self._symbol = memory, symbol
         self._saved: list[weakref.ref[_Saved]] = []
         # The real tensor behind each fake leaf of the model's.
         self._reals: dict[int, torch.Tensor] = {}
@@ -112,7 +130,7 @@ class Recorder:
         self._reals[id(fake)] = leaf
         return fake.requires_grad_() if leaf.requires_grad and not fake.requires_grad else fake
 
-    def _leaves_of(self, edges: Sequence[GradientEdge]) -> list[torch.Tensor]:
+    def _leaves_of(self, edges: Sequence[GradientEdge], *, taped: bool) -> list[torch.Tensor]:
         found, seen, pending = [], set(), list[Any](edge.node for edge in edges)
         while pending:
             node = pending.pop()
@@ -120,6 +138,9 @@ class Recorder:
                 continue
             seen.add(node)
             _check_node(node)
+            # A tape would freeze whatever the Python code of such a node reads.
+            if taped and isinstance(node, BackwardCFunction):
+                raise NotLinearError
             pending += [earlier for earlier, _ in node.next_functions]
             found += [node.variable] if hasattr(node, "variable") else []
         if not all(map(self._memory.is_input, found)):
@@ -136,7 +157,7 @@ class Recorder:
         if loss.numel() != 1 or not loss.requires_grad:
             raise UncapturableError("the first output is no scalar that needs gradients")
         with torch._C.DisableTorchFunction():
-            found = self._leaves_of([get_gradient_edge(loss)])
+            found = self._leaves_of([get_gradient_edge(loss)], taped=False)
             reals = [self._reals.get(id(leaf)) for leaf in found]
             if not all(real is not None and real.is_leaf for real in reals):
                 raise UncapturableError("a gradient is due to a tensor that is no parameter")
@@ -158,7 +179,8 @@ class Recorder:
                 picks[id(leaf)] = Picked("tensor", viewed.number)
             elif leaf.requires_grad:
                 picks[id(leaf)] = Picked("output", len(outputs))
-                outputs.append((get_gradient_edge(leaf), viewed))
+                gradient = _blank(leaf, Frame.of(layout_of(leaf)).layout)
+                outputs.append((get_gradient_edge(leaf), viewed, gradient))
             else:
                 picks[id(leaf)] = Picked("result", len(results))
                 results.append(viewed)
@@ -166,10 +188,10 @@ class Recorder:
             raise UncapturableError("the model changes an input that then needs gradients")
         if not outputs:
             return template, None
-        edges, viewed_outputs = map(list, zip(*outputs, strict=True))
-        inputs = self._leaves_of(edges)
+        edges, viewed_outputs, gradients = map(list, zip(*outputs, strict=True))
+        inputs = self._leaves_of(edges, taped=bool(self._symbol))
         structure = map_leaves(lambda leaf: picks.get(id(leaf), leaf), returned)
-        saved = self._saved_templates()
+        saved, blanks = self._saved_templates()
         owners = Counter((viewed.source, viewed.number) for viewed in viewed_outputs)
         written = memory.written_tensors()
         return (*viewed_outputs, *results, *saved), Recorded(
@@ -179,11 +201,14 @@ class Recorder:
             len(results),
             [isinstance(v, Viewed) and v.source == "tensor" and v.number in written for v in saved],
             Backward(edges, list(map(get_gradient_edge, inputs))),
+            self._symbol,
+            blanks,
+            gradients,
         )
 
-    def _saved_templates(self) -> list[Any]:
+    def _saved_templates(self) -> tuple[list[Any], list[Blank]]:
         self._memory.forget_history()
-        templates: list[Any] = []
+        templates, blanks = list[Any](), list[Blank]()
         numbers: dict[Any, int] = {}
         for saved in filter(None, (reference() for reference in self._saved)):
             tensor = _unpack(saved)
@@ -191,5 +216,6 @@ class Recorder:
             if key not in numbers:
                 numbers[key] = len(templates)
                 templates.append(self._memory.output(tensor))
+                blanks.append(_blank(tensor, layout_of(tensor)))
             saved.tensor, saved.number = None, numbers[key]
-        return templates
+        return templates, blanks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -143,11 +144,11 @@ class Memory:
             args, kwargs = map_leaves(real, (args, kwargs))
             return func(*args, **kwargs)
 
-    def add_input(self, real: torch.Tensor, number: int, leading: Any = None) -> torch.Tensor:
-        """The fake that stands for a real tensor, with `leading` as its first extent if given."""
+    def add_input(self, real: torch.Tensor, number: int, sizes: Any = None) -> torch.Tensor:
+        """The fake that stands for a real tensor. `sizes` are a symbolic shape and strides."""
         if id(real) not in self._fakes:
-            shape = real.shape if leading is None else (leading, *real.shape[1:])
-            fake = torch.empty_strided(shape, real.stride(), dtype=real.dtype, device=real.device)
+            shape, strides = sizes or (real.shape, real.stride())
+            fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
             layout = layout_of(fake)
             alignment = alignment_of(real)
             if alignment < real.element_size():
@@ -186,7 +187,13 @@ class Memory:
             return self._fakes[id(leaf)]
         if _native.fingerprint(leaf) is None:
             raise UncapturableError(f"the model uses an unusual tensor ({type(leaf).__name__})")
-        return self.add_input(leaf, self._argument_count + self._watcher.bind(leaf))
+        # PyTorch gives a view the real tensor's version counter, which an inference tensor refuses.
+        with (
+            torch.inference_mode(False)
+            if torch.is_inference_mode_enabled()
+            else contextlib.nullcontext()
+        ):
+            return self.add_input(leaf, self._argument_count + self._watcher.bind(leaf))
 
     def lift(self, literal: torch.Tensor) -> torch.Tensor:
         """What torch.tensor() made: a constant, which each call is to get anew."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from fusewright.capture.symbols import Conditions
+from fusewright.capture.symbols import BatchSymbol, Conditions
 from fusewright.guards import Guard
 from fusewright.layouts import Layout
 from fusewright.trees import Leaf
@@ -37,11 +37,15 @@ class Viewed(Leaf):
 
 @dataclass(frozen=True)
 class Blank(Leaf):
-    """An operand whose values the op does not read."""
+    """A tensor but for its values, such as an operand that the op does not read."""
 
     layout: Layout
     dtype: torch.dtype
     device: torch.device
+
+    def at(self, batch: int) -> torch.Tensor:
+        shape, strides, _ = self.layout.at(batch)
+        return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,10 @@ class Recorded(NamedTuple):
     # For each saved tensor, whether it is an input that the plan changes.
     rewritten: list[bool]
     backward: Callable[..., tuple[Any, ...]]
+    # With a run-time batch size: its symbol, the saved tensors, and the outputs' gradients.
+    symbol: BatchSymbol | None
+    saved: list[Blank]
+    gradients: list[Blank]
 
 
 @dataclass

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import gc
 import logging
+import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,7 +18,7 @@ from torch.autograd import forward_ad
 
 from fusewright import ops
 from fusewright.capture.effects import EffectMonitor
-from fusewright.capture.gradients import Recorder
+from fusewright.capture.gradients import Recorder, rehearse
 from fusewright.capture.memory import Memory, OtherDeviceError
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.state import StateWatcher
@@ -24,6 +26,7 @@ from fusewright.capture.symbols import SYMBOLIC, BatchSymbol, plain_template
 from fusewright.capture.tracer import Tracer
 from fusewright.errors import NeedsGradientError, NotLinearError, TransientError, UncapturableError
 from fusewright.guards import CALL, ITEM, SAME, Guard
+from fusewright.layouts import Layout
 from fusewright.targets import Gpu
 from fusewright.trees import ATOMS, flatten, leaves, map_leaves, tensors_in
 
@@ -34,9 +37,15 @@ _CHATTY_MODULES = (
     "torch.fx.experimental.symbolic_shapes",
 )
 
+# Tracing uses process-wide parts of PyTorch.
+compiling = threading.RLock()
+os.register_at_fork(
+    before=compiling.acquire,
+    after_in_parent=compiling.release,
+    after_in_child=compiling._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
-# A "step" and a "density" differentiate by themselves. Only a "call" and an "export" have a
-# run-time batch size.
+# A "step" and a "density" differentiate by themselves.
 Role = Literal["call", "export", "backward", "step", "density"]
 _RULES = {"density": ops.FOR_DENSITIES, "export": ops.FOR_EXPORT}
 
@@ -50,6 +59,10 @@ class Request:
     role: Role = "call"
     # Plan for this GPU, though the tensors are on the CPU.
     pretend: Gpu | None = None
+    # How each tensor depends on the batch size, if more is known than its sizes tell.
+    layouts: tuple[Layout, ...] = ()
+    # Whether the batch size has been seen to change. Until then, gradients take it as a constant.
+    varies: bool = False
 
     @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
@@ -66,6 +79,19 @@ class Request:
             return False
         inner = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
         return tensor.stride(0) > sum((size - 1) * stride for size, stride in inner)
+
+    @property
+    def may_be_symbolic(self) -> bool:
+        takes_it = self.role in ("call", "export") or (self.role == "step" and self.varies)
+        return bool(self.layouts) or (takes_it and any(map(self.is_batched, self.tensors)))
+
+    def sizes(self, number: int, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """A tensor's shape and strides at another batch size."""
+        if self.layouts:
+            return self.layouts[number].at(batch)[:2]
+        tensor = self.tensors[number]
+        shape = (batch, *tensor.shape[1:]) if self.is_batched(tensor) else tuple(tensor.shape)
+        return shape, tensor.stride()
 
 
 @contextlib.contextmanager
@@ -123,8 +149,8 @@ def _fake_arguments(request: Request, memory: Memory, symbol: BatchSymbol | None
     def fake(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        leading = symbol.value if symbol and request.is_batched(leaf) else None
-        stand_in = memory.add_input(leaf, next(numbers), leading)
+        number = next(numbers)
+        stand_in = memory.add_input(leaf, number, symbol and request.sizes(number, symbol.value))
         return stand_in.requires_grad_() if leaf.requires_grad else stand_in
 
     return map_leaves(fake, (request.args, request.kwargs))
@@ -142,7 +168,8 @@ def _trace(
     gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
     rules = _RULES.get(request.role, ops.FOR_PLANS)
     tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu), rules)
-    settings, recorder, recorded = _settings(device), Recorder(memory) if records else None, None
+    recorder = Recorder(memory, symbol) if records else None
+    settings, recorded = _settings(device), None
     if recorder:
         monitor.stand_in = recorder.stand_in
         settings.append(Guard(CALL, SAME, torch._C._are_functorch_transforms_active, None, False))
@@ -166,6 +193,8 @@ def _trace(
         outputs = map_leaves(functools.partial(_output_template, memory, recorder), returned)
         if recorder and request.role == "call":
             outputs, recorded = recorder.finish(returned, outputs)
+        if recorded and symbol:
+            rehearse(recorded)
     inputs = memory.write_back()
     if symbol and symbol.is_pinned:
         raise NotLinearError
@@ -199,7 +228,7 @@ def _attempt(
     if isinstance(outcome, OtherDeviceError):
         return _attempt(request, outcome.device, symbolic=symbolic, records=records)
     if isinstance(outcome, NeedsGradientError):
-        return _attempt(request, device, symbolic=False, records=True)
+        return _attempt(request, device, symbolic=symbolic and request.varies, records=True)
     if changed and isinstance(outcome, Capture):
         outcome = UncapturableError(f"the model has a Python side effect: it changes {changed}")
     if isinstance(outcome, Capture):
@@ -209,12 +238,12 @@ def _attempt(
 
 
 def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
-    """The batch size is a run-time value if the model allows that and needs no gradients."""
+    """The batch size is a run-time value if the model allows that."""
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
-    symbolic = symbolic and request.role in ("call", "export")
-    if symbolic and any(map(request.is_batched, request.tensors)):
-        outcome = _attempt(request, device, symbolic=True, records=False)
+    records = request.role in ("step", "density")
+    if symbolic and request.may_be_symbolic:
+        outcome = _attempt(request, device, symbolic=True, records=records)
         if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
             return outcome
-    return _attempt(request, device, symbolic=False, records=request.role in ("step", "density"))
+    return _attempt(request, device, symbolic=False, records=records)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -25,6 +27,19 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
     "FloatPow": lambda base, exponent: base.apply("pow", exponent),
     "ToFloat": operator.add,  # of one argument, so nothing is added
 }
+_MULTIPLY = {"matmul", "__matmul__", "__rmatmul__", "linear", "gru_cell", "lstm_cell"}
+_ATTENTION_DROPOUT = 10
+
+
+def products_of_symbols(
+    name: str, args: Any, kwargs: Any
+) -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's matmul needs sizes as numbers, and its twin in Python does not. Other ops keep to
+    what eager runs, since some twins differ from it, as that of dropout does."""
+    attends = name == "multi_head_attention_forward" and not (
+        kwargs["training"] and args[_ATTENTION_DROPOUT]
+    )
+    return enable_python_dispatcher() if attends or name in _MULTIPLY else contextlib.nullcontext()
 
 
 class _Environment(ShapeEnv):

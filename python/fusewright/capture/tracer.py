@@ -82,6 +82,10 @@ class Tracer(TorchDispatchMode):
         # Inference mode leaves composite ops whole.
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
+                if func is aten.matmul.default and torch._C._dispatch_tls_is_dispatch_key_included(
+                    torch._C.DispatchKey.PythonDispatcher
+                ):
+                    return func.decompose(*args, **kwargs)
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if formula := self._rules.formula_for(func):
             with self:

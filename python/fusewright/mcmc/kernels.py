@@ -13,8 +13,8 @@ import torch
 from fusewright import _native
 from fusewright.calls import Call, prepare
 from fusewright.capture.records import Capture, Fallback, Refusal, Viewed
-from fusewright.capture.session import Request, capture
-from fusewright.fused import MODES, compiling, obstacle
+from fusewright.capture.session import Request, capture, compiling
+from fusewright.fused import MODES, obstacle
 from fusewright.layouts import Layout
 from fusewright.mcmc.density import LogProb, outputs_of
 from fusewright.mcmc.space import Space

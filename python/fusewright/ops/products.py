@@ -36,11 +36,8 @@ def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
     (count, rows, inner), outer = operands[0].shape, operands[1].shape[2]
     if 0 in (count, rows, inner, outer) or operands[1].shape[:2] != (count, inner):
         raise _leave("when it is empty or its shapes disagree")
-    if (
-        isinstance(inner, Batched)
-        or isinstance(outer, Batched)
-        or (count != 1 and isinstance(rows, Batched))
-    ):
+    varying = [isinstance(size, Batched) for size in (rows, inner)]
+    if isinstance(outer, Batched) or sum(varying) > (count == 1):
         if not call.draws.gpu or left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
             raise _leave("when it is this small, or on a CPU")
         raise NotLinearError
