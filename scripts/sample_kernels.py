@@ -32,6 +32,7 @@ def sample_sources():
     operands = torch.empty(8, 2, 8, 32), torch.empty(2, 8, 3, 3)
     for target in (None, "sm_90"):
         yield target, fusewright.explain(fused, x, target=target).kernels[0].source
+        yield target, fusewright.explain(torch.cumsum, x, 1, target=target).kernels[0].source
     for target, preference in (
         (None, Preference.KERNELS),
         ("sm_120", Preference.KERNELS),

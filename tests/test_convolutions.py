@@ -299,6 +299,8 @@ def test_kinds_of_pool(memory, device):
         "divisor": lambda x: F.avg_pool2d(x, 2, divisor_override=3),
         "adaptive average": lambda x: F.adaptive_avg_pool2d(x, (4, 6)),
         "adaptive max": lambda x: F.adaptive_max_pool2d(x, (6, 1)),
+        "unequal windows": lambda x: F.adaptive_avg_pool2d(x, (5, 7)),
+        "more windows than elements": lambda x: F.adaptive_avg_pool3d(x.half(), (7, 5, 2)),
         "no batch axis": lambda x: F.max_pool2d(x[0], 2),
     }
     agree_each(pools, x)
@@ -310,7 +312,10 @@ def test_max_pool_indices_among_ties_and_nan(memory, device):
     x[0, 0, 2:4, 3:6], x[1, 2, :4, :4] = NAN, -INF
 
     def pool(x):
-        return F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)
+        return (
+            *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            *F.adaptive_max_pool2d(x, (4, 5), True),
+        )
 
     expected = pool(x.cpu().contiguous())
     for result, right in zip(fusewright.fuse(pool, strict=True)(x), expected, strict=True):

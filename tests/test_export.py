@@ -58,7 +58,7 @@ def test_steps_left_to_pytorch_views_and_changed_buffers(loaded, tmp_path):
     forward = """
         normed = self.parts["a b'\\n"](x * y)
         values, places = normed.T.sort(1)
-        running = (values[1:] + 1).clone().cumsum_(0)
+        running = (values[1:] + 1).clone().renorm_(2, 0, 1.0)
         return {"sum": running.clamp(max=float("inf")).logsumexp(0), "rest": [places, x[0], 3]}
     """
     (tmp_path / "task.py").write_text(task_source(forward, "torch.rand(rows, 64), 0.5", init))

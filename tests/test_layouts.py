@@ -144,7 +144,7 @@ def test_pytorch_may_change_a_tensor_between_kernels(device):
     def scatter(x, index):
         y = x * 2
         y[:, 1:].index_add_(0, index, x[:2, 1:])
-        x.cumsum_(1)
+        x.renorm_(2, 0, 1.0)
         return y + x
 
     x, index = torch.randn(4, 5, device=device), torch.tensor([3, 0], device=device)

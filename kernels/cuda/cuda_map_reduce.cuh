@@ -1,27 +1,7 @@
 /* The map-and-reduce skeleton on a GPU.
  *
- * FW_LANES threads share each row. A thread holds a tile of FW_GROUPS runs of rows by one chunk of
- * columns, and vectors run along the rows or the columns, whichever memory does. Each phase maps
- * the rows, sweeps the columns, and merges the lanes' states. Places past an edge are moved to 0
- * and their results dropped, so that a tile's loads issue together, with no branch between them. */
-
-#define SLOTS (FW_BLOCK / FW_LANES)
-#define ROW_VECTOR (FW_ALONG_ROWS ? FW_VECTOR : 1)
-#define COLUMN_VECTOR (FW_ALONG_ROWS ? 1 : FW_VECTOR)
-#define UNROLL (FW_CHUNK / COLUMN_VECTOR)
-#define CHUNK_COLUMNS (FW_CHUNK * FW_LANES)
-
-/* How a row's lanes lie in the block: some in each warp, LANE_STRIDE threads apart. */
-#define LANE_STRIDE (FW_ALONG_ROWS ? SLOTS : 1)
-#define LANES_THAT_FIT (LANE_STRIDE >= WARP ? 1 : WARP / LANE_STRIDE)
-#define WARP_LANES (FW_LANES < LANES_THAT_FIT ? FW_LANES : LANES_THAT_FIT)
-#define ROW_WARPS (FW_LANES / WARP_LANES)
-
-typedef struct worker {
-    int slot, lane;
-    fw_index first_row, rows[FW_GROUPS];
-    bool live[FW_GROUPS];
-} worker;
+ * Each phase maps the rows, sweeps the columns, and merges the lanes' states. */
+#include "cuda_rows.cuh"
 
 #define DECLARE_STATE(at_phase, number, type) type state##number[FW_TILE_ROWS];
 typedef struct states {
@@ -29,120 +9,11 @@ typedef struct states {
     char never_empty;
 } states;
 
-#define EACH_GROUP FW_UNROLL for (int group = 0; group < FW_GROUPS; group++)
-#define EACH_STEP FW_UNROLL for (int step = 0; step < UNROLL; step++)
-#define EACH_ROW FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
-#define EACH_LANE(count) FW_UNROLL for (int lane = 0; lane < (count); lane++)
-
-/* These two work on `LANE_COUNT` lanes from the place `at`, in the tile's slots named SLOT. */
-#define LOAD(at_phase, field, type, buffer, is_vector)                                       \
-    if (phase == (at_phase) && (is_vector)) {                                                \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                        \
-        vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));             \
-        EACH_LANE(LANE_COUNT) {                                                              \
-            tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]);       \
-        }                                                                                    \
-    } else if (phase == (at_phase)) {                                                        \
-        EACH_LANE(LANE_COUNT) {                                                              \
-            fw_place here = in_lane(at, lane);                                               \
-            tile->field[here.SLOT] = fw_widen_##type(a->buffer[offset_of_##field(a, here)]); \
-        }                                                                                    \
-    }
-
-#define STORE(at_phase, field, type, buffer, is_vector)                                       \
-    if (phase == (at_phase) && (is_vector)) {                                                 \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                         \
-        vector stored;                                                                        \
-        EACH_LANE(LANE_COUNT) {                                                               \
-            stored.lanes[lane] = fw_narrow_##type(tile->field[in_lane(at, lane).SLOT]);       \
-        }                                                                                     \
-        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;                           \
-    } else if (phase == (at_phase)) {                                                         \
-        EACH_LANE(LANE_COUNT) {                                                               \
-            fw_place here = in_lane(at, lane);                                                \
-            a->buffer[offset_of_##field(a, here)] = fw_narrow_##type(tile->field[here.SLOT]); \
-        }                                                                                     \
-    }
-
-FW_INLINE fw_place place_of(const worker *self, int group, int step, fw_index column) {
-    fw_index r = group * ROW_VECTOR, e = r * FW_CHUNK + step * COLUMN_VECTOR;
-    fw_place at = {self->rows[group], column, 0, r, e, self->first_row, group};
-    return at;
-}
-
-FW_INLINE fw_place in_lane(fw_place at, int lane) {
-    at.lane = lane;
-    at.r += FW_ALONG_ROWS ? lane : 0;
-    at.e += FW_ALONG_ROWS ? lane * FW_CHUNK : lane;
-    return at;
-}
-
-/* A row's lanes would all make the same draws, so each makes one group's and they trade. */
-#define DRAW(at_phase, field, type, kind, stream)                                 \
-    if (phase == (at_phase) && WARP_LANES >= FW_GROUPS) {                         \
-        fw_place own = place_of(self, 0, 0, 0);                                   \
-        own.group = self->lane % FW_GROUPS;                                       \
-        own.row = self->first_row + (fw_index)own.group * FW_GAP;                 \
-        fw_##type drawn = draw_of_##field(a, own);                                \
-        EACH_GROUP {                                                              \
-            tile->field[group] = __shfl_sync(~0U, drawn, group, WARP_LANES);      \
-        }                                                                         \
-    } else if (phase == (at_phase)) {                                             \
-        EACH_GROUP {                                                              \
-            tile->field[group] = draw_of_##field(a, place_of(self, group, 0, 0)); \
-        }                                                                         \
-    }
-
-#define SLOT r
-#define LANE_COUNT ROW_VECTOR
-FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
-    EACH_GROUP {
-        fw_place at = place_of(self, group, 0, 0);
-        FW_ROW_LOADS(LOAD)
-    }
-    FW_ROW_DRAWS(DRAW)
-    EACH_GROUP {
-        EACH_LANE(ROW_VECTOR) {
-            fw_map_row(phase, a, tile, in_lane(place_of(self, group, 0, 0), lane));
-        }
-    }
-    EACH_GROUP {
-        fw_place at = place_of(self, group, 0, 0);
-        if (self->live[group] && self->lane == 0 && blockIdx.y == 0) {
-            FW_ROW_STORES(STORE)
-        }
-    }
-}
-#undef SLOT
-#undef LANE_COUNT
-
-#define SLOT e
-#define LANE_COUNT FW_VECTOR
-/* Maps one chunk of columns, and leaves the reducers' states for it in `found`. */
+/* Leaves the reducers' states for one chunk of columns in `found`. */
 FW_INLINE void map_chunk(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
                          fw_index start, bool whole, states *found) {
-    fw_index first = start + self->lane * COLUMN_VECTOR, columns[UNROLL];
-    int live_steps = 0;
-    EACH_STEP {
-        fw_index column = first + step * FW_LANES * COLUMN_VECTOR;
-        bool live = whole || (step + 1) * FW_LANES * COLUMN_VECTOR + start <= FW_COLUMNS ||
-                    column < FW_COLUMNS;
-        columns[step] = live ? column : 0;
-        live_steps += live;
-    }
-    EACH_STEP EACH_GROUP {
-        fw_place at = place_of(self, group, step, columns[step]);
-        FW_ELEMENT_LOADS(LOAD)
-    }
-    EACH_STEP EACH_GROUP EACH_LANE(FW_VECTOR) {
-        fw_map_element(phase, a, tile, in_lane(place_of(self, group, step, columns[step]), lane));
-    }
-    EACH_STEP EACH_GROUP {
-        fw_place at = place_of(self, group, step, columns[step]);
-        if (self->live[group] && step < live_steps) {
-            FW_ELEMENT_STORES(STORE)
-        }
-    }
+    const int live_steps = map_elements(phase, a, tile, self, start, whole);
+    const fw_index first = start + self->lane * COLUMN_VECTOR;
     fw_chunk chunk = {live_steps * COLUMN_VECTOR, 1, first, COLUMN_VECTOR,
                       FW_LANES * COLUMN_VECTOR};
 #define REDUCE(at_phase, number, type) \
@@ -231,10 +102,6 @@ FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
 #endif
 }
 
-FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 split, int r) {
-    return (fw_u64)split * FW_ROWS + self->rows[r / ROW_VECTOR] + r % ROW_VECTOR;
-}
-
 FW_INLINE void save_partials(int phase, const fw_arguments *a, const worker *self,
                              const states *total) {
 #define SAVE(at_phase, number, type)                                          \
@@ -286,22 +153,7 @@ FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const 
 
 extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
-#define JUMP(stream)           \
-    if (arguments.stream.jump) \
-        arguments.stream.counter += *arguments.stream.jump;
-    FW_STREAMS(JUMP)
-
-    worker self;
-    self.slot = FW_ALONG_ROWS ? threadIdx.x % SLOTS : threadIdx.x / FW_LANES;
-    self.lane = FW_ALONG_ROWS ? threadIdx.x / SLOTS : threadIdx.x % FW_LANES;
-    fw_index position = ((fw_index)blockIdx.x * SLOTS + self.slot) * ROW_VECTOR;
-    self.first_row = position / FW_GAP * FW_GAP * FW_GROUPS + position % FW_GAP;
-    EACH_GROUP {
-        fw_index row = self.first_row + (fw_index)group * FW_GAP;
-        self.live[group] = row < FW_ROWS;
-        self.rows[group] = self.live[group] ? row : 0;
-    }
-
+    const worker self = start_worker(arguments);
     fw_tile tile;
 #define RUN(phase)                          \
     if (!run_phase(phase, a, &tile, &self)) \

@@ -260,6 +260,9 @@ static const char *value_text(const emitter *in, int number, int phase) {
         return draw_text(in, value);
     case FW_VALUE_REDUCE: {
         int reducer = in->usage->values[number].reducer;
+        /* A scan leaves its results in place of its terms. */
+        if (value->per_element)
+            return fw_format(in->arena, "tile->term%d[at.e]", reducer);
         fw_dtype dtype = fw_value_at(in->program, value->operands[0])->dtype;
         return fw_format(in->arena, "fw_%s_%s(tile->state%d[at.r])",
                          in->usage->reducers.items[reducer].name,

@@ -39,7 +39,7 @@ typedef struct fw_attributes {
         int64_t integer;
         double real;
     } value;           /* constant; an external node's number among its kind */
-    int64_t axes;      /* reduction: one bit an axis of the operand */
+    int64_t axes;      /* reduction, scan: one bit an axis of the operand */
     int64_t alignment; /* input: bytes */
     int64_t by_value;  /* input: it is on the host, and goes among a GPU kernel's arguments */
     /* A draw's place in the Philox stream: `width` neighbours go to one of `threads` counters in

@@ -35,6 +35,7 @@ typedef enum fw_op_class {
     FW_CLASS_POINTWISE,
     FW_CLASS_LIBRARY,
     FW_CLASS_REDUCE,
+    FW_CLASS_SCAN,
     FW_CLASS_WINDOW,
     FW_CLASS_MATMUL
 } fw_op_class;
@@ -62,6 +63,13 @@ static inline bool fw_is_pointwise(fw_op op) {
 }
 static inline bool fw_is_reduce(fw_op op) {
     return fw_ops[op].class == FW_CLASS_REDUCE;
+}
+static inline bool fw_is_scan(fw_op op) {
+    return fw_ops[op].class == FW_CLASS_SCAN;
+}
+/* Whether the op has axes, and so gives a region its rows and columns. */
+static inline bool fw_sweeps(fw_op op) {
+    return fw_is_reduce(op) || fw_is_scan(op);
 }
 static inline bool fw_starts_chain(fw_op op) {
     return op == FW_CONVOLUTION || op == FW_MATMUL;

@@ -152,7 +152,7 @@ static void read_attributes(reader *in, fw_node *node) {
     } else if (fw_is_draw(node->op)) {
         attributes->width = read_keyed(in, "width=");
         attributes->threads = read_keyed(in, "threads=");
-    } else if (fw_is_reduce(node->op)) {
+    } else if (fw_sweeps(node->op)) {
         attributes->axes = read_axes(in);
     } else if (fw_ops[node->op].class == FW_CLASS_WINDOW) {
         read_windows(in, node);

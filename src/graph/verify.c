@@ -120,6 +120,15 @@ static void verify_reduction(const fw_graph *graph, const fw_node *node) {
             "cannot reduce an axis of length 0");
 }
 
+static void verify_scan(const fw_graph *graph, const fw_node *node) {
+    int64_t axes = node->attributes.axes;
+    require(fw_shape_equal(&operand(graph, node, 0)->shape, &node->shape), node,
+            "the shape is not the operand's");
+    require(axes > 0 && axes >> node->shape.rank == 0 && !(axes & (axes - 1)), node,
+            "it takes one of the operand's axes");
+    require(node->dtype == FW_F64 || node->dtype == FW_I64, node, "scans are f64 or i64");
+}
+
 static void verify_draw(const fw_node *node) {
     int64_t width = node->attributes.width, threads = node->attributes.threads;
     require(node->dtype == FW_F32 || node->dtype == FW_F64, node, "draws are f32 or f64");
@@ -301,6 +310,8 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         verify_draw(node);
     if (fw_is_reduce(node->op))
         verify_reduction(graph, node);
+    if (fw_is_scan(node->op))
+        verify_scan(graph, node);
     if (fw_ops[node->op].class == FW_CLASS_WINDOW)
         verify_sliding(graph, node);
     if (node->op == FW_CONVOLUTION)

@@ -56,7 +56,7 @@ static void write_attributes(fw_text *text, const fw_node *node) {
     } else if (fw_is_draw(node->op)) {
         fw_append(text, " width=%" PRId64 " threads=%" PRId64, attributes->width,
                   attributes->threads);
-    } else if (fw_is_reduce(node->op)) {
+    } else if (fw_sweeps(node->op)) {
         fw_size axes[FW_MAX_RANK];
         int count = 0;
         for (int axis = 0; axis < FW_MAX_RANK; axis++)

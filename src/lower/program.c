@@ -32,7 +32,7 @@ static int add_value(lowerer *in, fw_value value) {
     }
     if (value.kind == FW_VALUE_REDUCE) {
         value.phase++;
-        value.per_element = false;
+        value.per_element = fw_is_scan(value.op);
     }
     int equal = fw_table_find(&in->interned, &value, sizeof value);
     if (equal >= 0)
@@ -75,7 +75,7 @@ static int exponent_in(const fw_program *program, int divisor) {
 }
 
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
-    fw_value value = {.kind = fw_is_reduce(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY,
+    fw_value value = {.kind = fw_sweeps(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY,
                       .op = op,
                       .dtype = dtype,
                       .operand_count = fw_ops[op].arity,
@@ -190,6 +190,27 @@ static int lower_reduction(lowerer *in, const fw_node *node, int flat) {
     return apply(in, node->op, node->dtype, x, 0, 0);
 }
 
+/* The way in which the columns run through the anchor, if they do so at this index. */
+static fw_direction direction_at(const lowerer *in, int flat) {
+    int row = fw_index_variable(in->indexes, FW_ROW);
+    int forwards = fw_reduced_index(in->indexes, in->graph, in->anchor, row);
+    if (flat == forwards)
+        return FW_FORWARDS;
+    fw_node flip = {.op = FW_VIEW, .shape = in->anchor->shape};
+    fw_shape_strides(&flip.shape, flip.attributes.strides);
+    fw_size *stride =
+        &flip.attributes.strides[__builtin_ctzll((uint64_t)in->anchor->attributes.axes)];
+    flip.attributes.offset =
+        fw_size_multiply(*stride, fw_size_subtract(in->indexes->columns, fw_fixed(1)));
+    *stride = fw_size_subtract(fw_fixed(0), *stride);
+    return flat == fw_view_index(in->indexes, &flip, forwards) ? FW_BACKWARDS : FW_NO_SCAN;
+}
+
+static bool can_scan(const lowerer *in, const fw_node *node, int flat) {
+    fw_direction direction = node == in->anchor ? direction_at(in, flat) : FW_NO_SCAN;
+    return direction && (!in->program->scan || direction == in->program->scan);
+}
+
 static int lower_pointwise(lowerer *in, const fw_node *node, int flat) {
     int operands[3] = {0};
     for (int i = 0; i < node->operand_count; i++)
@@ -229,6 +250,8 @@ static int compute(lowerer *in, int number, int flat) {
         draw.node = number;
         return add_indexed(in, draw, flat);
     }
+    if (fw_is_scan(node->op))
+        in->program->scan = direction_at(in, flat);
     return fw_is_reduce(node->op) ? lower_reduction(in, node, flat)
                                   : lower_pointwise(in, node, flat);
 }
@@ -240,8 +263,11 @@ static bool must_load(const lowerer *in, int number, int flat) {
         return false;
     if (options->step_of[number] < options->step || fw_is_always_loaded(node->op))
         return true;
+    if (fw_is_scan(node->op) && !can_scan(in, node, flat))
+        return true;
     if (fw_is_reduce(node->op)) {
-        if (!in->anchor || fw_index_at(in->indexes, flat)->uses_column ||
+        if (!in->anchor || fw_is_scan(in->anchor->op) ||
+            fw_index_at(in->indexes, flat)->uses_column ||
             !fw_reduce_alike(in->graph, node, in->anchor))
             return true;
         if (options->prefers_memory && (in->nested_reductions >= MAX_NESTED_REDUCTIONS ||
@@ -328,6 +354,8 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_regi
         .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
         .interned.arena = arena,
     };
+    if (anchor && fw_is_scan(anchor->op))
+        fw_size_divide(indexes.rows, indexes.columns, &indexes.rows);
     if (!anchor && !fw_size_is(region->rows, 0) &&
         fw_size_divide(indexes.rows, region->rows, &indexes.columns))
         indexes.rows = region->rows;

@@ -1,7 +1,8 @@
 /* A region of the graph, lowered to scalar values over a domain of rows and columns.
  *
  * A reduction combines the columns of each row. Values that need a reduction's result belong to a
- * later phase. A region with no reduction has one column. */
+ * later phase. A scan is a reduction with a result at every column; a region with one has no other.
+ * A region with neither has one column. */
 #ifndef FW_LOWER_PROGRAM_H
 #define FW_LOWER_PROGRAM_H
 
@@ -12,7 +13,7 @@
 enum { FW_NO_ANCHOR = -1, FW_STAYS_ON_CHIP = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
 
 typedef struct fw_region {
-    int anchor;      /* the reduction whose operand gives the domain */
+    int anchor;      /* the reduction or scan whose operand gives the domain */
     fw_ints members; /* the nodes that the region stores: each one value a row, or one an element */
     const fw_chain *chain; /* if set, the members are the results of its last level */
     fw_size rows; /* if set, and there is no anchor, the members' elements lie in so many rows */
@@ -60,17 +61,20 @@ typedef struct fw_store {
     bool per_element;
 } fw_store;
 
+typedef enum fw_direction { FW_NO_SCAN, FW_FORWARDS, FW_BACKWARDS } fw_direction;
+
 typedef struct fw_program {
     const fw_graph *graph;
     fw_indexes indexes;
     FW_LIST(fw_value) values; /* operands before users */
     FW_LIST(fw_store) stores;
     int phase_count;
-    fw_ints computed; /* nodes that the program computes */
-    fw_ints loaded;   /* nodes that it loads */
-    fw_ints wanted;   /* those of them that no earlier step stores */
-    int latest_step;  /* the latest step that it depends on */
-    int size;         /* how many times a node was lowered */
+    fw_direction scan; /* along the columns; backwards between two flips */
+    fw_ints computed;  /* nodes that the program computes */
+    fw_ints loaded;    /* nodes that it loads */
+    fw_ints wanted;    /* those of them that no earlier step stores */
+    int latest_step;   /* the latest step that it depends on */
+    int size;          /* how many times a node was lowered */
 } fw_program;
 
 typedef struct fw_lowering {

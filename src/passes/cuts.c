@@ -39,7 +39,7 @@ void fw_cut_large_expressions(fw_partitioner *in) {
     for (int number = 0; number < in->graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(in->graph, number);
         sizes[number] = 1;
-        if (fw_ops[node->op].class == FW_CLASS_HOST || fw_is_reduce(node->op) ||
+        if (fw_ops[node->op].class == FW_CLASS_HOST || fw_sweeps(node->op) ||
             fw_is_always_loaded(node->op) || in->facts[number].chained || node->op == FW_WRITE ||
             fw_is_empty(in, number))
             continue;

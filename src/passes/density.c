@@ -55,7 +55,8 @@ static const char *complaint_about(const fw_node *node, dependence depends) {
         return NULL;
     if (node->op == FW_CHECKED)
         return "its indices depend on the point";
-    if (node->op == FW_EXTERNAL || fw_needs_chain(node->op) || node->op == FW_LAYER)
+    if (node->op == FW_EXTERNAL || fw_needs_chain(node->op) || node->op == FW_LAYER ||
+        fw_is_scan(node->op))
         return "it depends on the point, and has no form inside a chain";
     return NULL;
 }

@@ -148,6 +148,8 @@ static fw_chained attempt(maker *in, fw_ints *sources) {
         FW_PUSH(in->arena, *sources, in->choices.items[i].source);
     mark_needed(in);
     const fw_graph *settled = fw_rebuild(in->arena, in->graph, settle, in, sources);
+    if (in->rules->preference == FW_PREFER_FASTER)
+        settled = fw_move_product_sums(in->arena, settled, in->batches, sources);
     if (in->has_layers)
         settled = fw_split_batch_sums(in->arena, settled, sources);
     fw_chained made = {.graph = fw_simplify(in->arena, settled, sources)};

@@ -68,18 +68,18 @@ static bool prefers_memory(void *state, int node, int step) {
     if (facts->computed_in == UNKNOWN || facts->computed_in == step)
         return false;
     /* A reduction runs once, so that all its users see the same bits. */
-    return fw_is_reduce(op) ||
-           (fw_is_pointwise(op) && tensor_reads(in, node) >= READS_WORTH_STORING);
+    return fw_sweeps(op) || (fw_is_pointwise(op) && tensor_reads(in, node) >= READS_WORTH_STORING);
 }
 
-/* The largest reduction that `node` needs, no kernel computes yet, and shares its domain. */
+/* The largest reduction or scan that `node` needs, no kernel computes yet, and shares its domain.
+ */
 static int choose_anchor(const fw_partitioner *in, int node, const fw_program *alone) {
     int anchor = FW_NO_ANCHOR;
     int64_t most_work = 0;
     for (int i = 0; i < alone->wanted.count && fw_node_at(in->graph, node)->op != FW_WRITE; i++) {
         int wanted = alone->wanted.items[i];
         const fw_node *candidate = fw_node_at(in->graph, wanted);
-        if (!fw_is_reduce(candidate->op) || !fw_fits_anchor(in->graph, wanted, node) ||
+        if (!fw_sweeps(candidate->op) || !fw_fits_anchor(in->graph, wanted, node) ||
             (wanted != node && in->facts[wanted].computed_in != UNKNOWN))
             continue;
         int64_t work = fw_size_at(fw_node_elements(in->graph, candidate->operands[0]),

@@ -9,6 +9,9 @@
  * nodes and their results keep their order. `followed` is as for fw_rebuild. */
 fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed);
 
+const fw_graph *fw_move_product_sums(fw_arena *arena, const fw_graph *graph, fw_batches batches,
+                                     fw_ints *followed);
+
 /* A row network's stage has at most this many elements for each sample. */
 enum { FW_MOST_SAMPLE_ELEMENTS = 1 << 12 };
 

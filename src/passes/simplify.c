@@ -87,6 +87,8 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
         operands[1] = fw_add_like(graph, node, FW_COPY, operands[1], 0);
     if (node->op == FW_INSERT && fw_size_is(fw_node_elements(graph, operands[1]), 0))
         return operands[0];
+    if (fw_is_scan(node->op) && fw_size_is(fw_reduced_length(graph, node), 1))
+        return operands[0];
     if (fw_is_reduce(node->op) && fw_size_is(fw_reduced_length(graph, node), 0))
         return fw_add_like(graph, node, FW_VIEW,
                            fw_add_constant(graph, node, result_of_nothing(node->op)), 0);

@@ -44,7 +44,10 @@ static int64_t elements_of(const fw_program *program) {
 
 /* Returns whether the step can be a stage with so many samples. */
 static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
-    if (own->step->region.chain || fw_size_is(samples, 0))
+    const fw_region *region = &own->step->region;
+    if (region->chain || fw_size_is(samples, 0) ||
+        (region->anchor != FW_NO_ANCHOR &&
+         fw_is_scan(fw_node_at(in->schedule->graph, region->anchor)->op)))
         return false;
     if (!own->program || !fw_size_equal(samples, own->samples))
         own->program = fw_lower_stage(in->arena, in->lowering, &own->stage, samples);

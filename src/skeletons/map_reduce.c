@@ -1,4 +1,4 @@
-/* The map-and-reduce skeleton: pointwise chains, and reductions over one set of axes. */
+/* The map-and-reduce skeleton: pointwise chains, with reductions over one set of axes or a scan. */
 #include "skeletons/map_reduce.h"
 
 #include "base/integer.h"
@@ -94,7 +94,7 @@ static const char *name_kernel(fw_arena *arena, const fw_program *program) {
     fw_ints ops = {0};
     for (int i = 0; i < program->values.count; i++) {
         fw_op op = fw_value_at(program, i)->op;
-        if (fw_is_reduce(op) || fw_is_draw(op))
+        if (fw_sweeps(op) || fw_is_draw(op))
             fw_ints_include(arena, &ops, (int)op);
     }
     bool distinctive = ops.count > 0;
@@ -102,7 +102,7 @@ static const char *name_kernel(fw_arena *arena, const fw_program *program) {
         if (fw_is_pointwise(fw_value_at(program, i)->op))
             fw_ints_include(arena, &ops, (int)fw_value_at(program, i)->op);
     fw_text name = fw_text_new(arena);
-    fw_append(&name, "fw_%s", program->phase_count > 1 ? "reduce" : "map");
+    fw_append(&name, "fw_%s", program->scan ? "scan" : program->phase_count > 1 ? "reduce" : "map");
     for (int i = 0; i < ops.count && i < OPS_IN_A_NAME; i++)
         fw_append(&name, "_%s", fw_ops[ops.items[i]].name);
     return name.bytes;
@@ -128,8 +128,9 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
     const char *name = name_kernel(arena, streamed);
     fw_text source = fw_text_new(arena);
     fw_append(&source, "#define FW_KERNEL %s\n", name);
-    fw_tiling tiling = target->is_gpu ? fw_tile_for_gpu(&survey, target, &source)
-                                      : fw_tile_for_cpu(&survey, &source);
+    fw_tiling tiling = streamed->scan   ? fw_tile_scan(&survey, target, &source)
+                       : target->is_gpu ? fw_tile_for_gpu(&survey, target, &source)
+                                        : fw_tile_for_cpu(&survey, &source);
     const fw_program *program = tiling.keeps_row ? kept : streamed;
     define_tiling(&source, &tiling);
     fw_operands operands =
@@ -145,7 +146,7 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
     fw_emit_hooks(&source, program, &usage, &operands, &options);
     if (!target->is_gpu)
         fw_emit_prefetches(&source, &survey, &tiling, &operands);
-    fw_include(&source, "map_reduce", target->is_gpu);
+    fw_include(&source, program->scan ? "scan" : "map_reduce", target->is_gpu);
 
     bool split = tiling.splits > 1;
     int64_t row_bytes = split ? tiling.splits * usage.reducers.count * FW_STATE_BYTES : 0;

@@ -42,6 +42,12 @@ typedef struct fw_tiling {
 /* Each also defines, in `source`, the constants that its kernel alone reads. */
 fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source);
 fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source);
+fw_tiling fw_tile_scan(const fw_survey *survey, const fw_target *target, fw_text *source);
+
+/* The widest vector that divides the extent and that half of the contiguous traffic can use. */
+int64_t fw_choose_vector(const fw_survey *survey, bool along_rows);
+/* The longest run of lanes over which the program's indexes step evenly. */
+int64_t fw_choose_period(const fw_survey *survey, bool along_rows);
 /* A CPU does not see the next strip of rows coming when a reduction hops from column to column. */
 void fw_emit_prefetches(fw_text *source, const fw_survey *survey, const fw_tiling *tiling,
                         const fw_operands *operands);

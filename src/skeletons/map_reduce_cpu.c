@@ -21,8 +21,8 @@ enum {
     ELEMENTS_IN_A_SPLIT = 1 << 16
 };
 
-/* The longest run of lanes over which the program's indexes step evenly. */
-static int64_t choose_period(const fw_survey *survey, int variable) {
+int64_t fw_choose_period(const fw_survey *survey, bool along_rows) {
+    const int variable = along_rows ? FW_ROW : FW_COLUMN;
     const fw_indexes *indexes = &survey->program->indexes;
     int64_t period = 0;
     for (int i = 0; i < survey->accesses.count; i++) {
@@ -74,7 +74,7 @@ fw_tiling fw_tile_for_cpu(const fw_survey *survey, fw_text *source) {
         tile_along_rows(survey, &tiling);
     else
         tile_along_columns(survey, &tiling);
-    tiling.period = choose_period(survey, tiling.along_rows ? FW_ROW : FW_COLUMN);
+    tiling.period = fw_choose_period(survey, tiling.along_rows);
     tiling.gap = tiling.block_rows = tiling.tile_rows;
 
     int64_t chunk_columns = tiling.chunk * (tiling.along_rows ? 1 : tiling.vector);

@@ -35,8 +35,7 @@ typedef struct plan {
     int64_t unroll; /* vectors of a row that a thread takes at once */
 } plan;
 
-/* The widest vector that divides the extent and that half of the contiguous traffic can use. */
-static int64_t choose_vector(const fw_survey *survey, bool along_rows) {
+int64_t fw_choose_vector(const fw_survey *survey, bool along_rows) {
     const fw_indexes *indexes = &survey->program->indexes;
     int64_t factor =
         fw_known_factor(along_rows ? indexes->rows : indexes->columns, survey->alignment);
@@ -201,7 +200,7 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
                .lanes = 1,
                .unroll = 1};
     fw_tiling *tiling = &in.tiling;
-    tiling->period = tiling->vector = choose_vector(survey, tiling->along_rows);
+    tiling->period = tiling->vector = fw_choose_vector(survey, tiling->along_rows);
     share_draws(&in);
     if (!survey->reduces)
         tile_map(&in);

@@ -7,7 +7,9 @@ import dataclasses
 import fcntl
 import functools
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,8 @@ from fusewright.judge.parameters import Held
 from fusewright.judge.sandbox import CandidateError, Sandbox
 from fusewright.task_files import TaskError
 
+MOST_BUILDS = 512
+_RECENT_SECONDS = 3600
 _PINGS = 9
 
 
@@ -77,6 +81,15 @@ def _builds() -> Path:
         return Path(_scratch().name)
 
 
+def _remove_old_builds(builds: Path) -> None:
+    """A recent one may be in use by another process, however many there are."""
+    with contextlib.suppress(OSError):
+        dated = sorted((folder.stat().st_mtime, folder) for folder in builds.iterdir())
+        for used, folder in dated[:-MOST_BUILDS]:
+            if time.time() - used > _RECENT_SECONDS:
+                shutil.rmtree(folder)
+
+
 class Session(contextlib.AbstractContextManager["Session"]):
     def __init__(
         self, task: TaskFile, candidate: Candidate, device: torch.device, options: Options
@@ -84,6 +97,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
         # Unchanged code finds its build again.
         self._folder = _builds() / digest(candidate.digest, task.digest, torch.__version__)
         self._folder.mkdir(parents=True, exist_ok=True)
+        os.utime(self._folder)
+        _remove_old_builds(self._folder.parent)
         self._code, self.device = candidate.code, device
         file, threads = self._folder / candidate.file_name, torch.get_num_threads()
         self._recipe = Recipe(task.path, task.settings, candidate.kind, file, device, threads)

@@ -1,4 +1,4 @@
-"""Reductions over any axes, and the softmax family."""
+"""Reductions over any axes, scans, and the softmax family."""
 
 from __future__ import annotations
 
@@ -137,6 +137,23 @@ def norm(call: Call, x: torch.Tensor, order: Any, axes: Any = None, _keep: bool 
         return _finish(call, reduction, reduction.reduce("sum", abs(node)))
     total = reduction.reduce("sum", (node if order == 2 else abs(node)).apply("pow", order))
     return _finish(call, reduction, total.apply("pow", 1 / order))
+
+
+def _scan(op: str, call: Call, x: torch.Tensor, axis: int) -> Array:
+    """In 64 bits, as eager scans on a CPU: a running total's errors would add up."""
+    if call.dtype == torch.bool:
+        raise UnsupportedError("PyTorch does not scan into bool")
+    reduction, node = _begin(call, x, axis, call.dtype)
+    frame, wide = reduction.frame, torch.float64 if call.dtype.is_floating_point else torch.int64
+    if not x.dim():
+        return frame.array(node)
+    terms, position = node.to(wide).expand(frame.node_shape), frame.order.index(*reduction.axes)
+    totals = call.graph.add(op, wide, terms.shape, [terms], f"axes=[{position}]")
+    return frame.array(totals.to(node.dtype))
+
+
+for _op in ("cumsum", "cumprod"):
+    translates(_op)(functools.partial(_scan, _op))
 
 
 def _softmax_parts(call: Call, x: torch.Tensor, axis: int) -> tuple[Reduction, Node, Node, Node]:

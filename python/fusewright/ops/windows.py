@@ -14,6 +14,7 @@ from fusewright.capture.symbols import layout_of, size_of
 from fusewright.errors import NotLinearError, UnsupportedError
 from fusewright.graph import Node, listed, working_dtype
 from fusewright.layouts import Layout, Size
+from fusewright.ops.adaptive import UnequalWindows
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, precision_of, translates
 
@@ -211,12 +212,14 @@ def _average_pool(
     return pooling.average(with_padding=with_padding, divisor=divisor)
 
 
-def _adaptive(call: Call, x: torch.Tensor, count: int) -> _Pooling:
+def _adaptive(call: Call, x: torch.Tensor, size: Any) -> _Pooling | UnequalWindows:
+    count = len(size)
     pairs = list(
         zip(*(_counts(layout_of(t).shape[-count:]) for t in (x, call.outputs[0])), strict=True)
     )
-    if any(not wanted or given % wanted for given, wanted in pairs):
-        raise UnsupportedError("its windows differ in size")
+    _require(x.is_floating_point() and 0 not in (call.layout.elements, layout_of(x).elements))
+    if any(given % wanted for given, wanted in pairs):
+        return UnequalWindows(call, x, pairs)
     sizes = [given // wanted for given, wanted in pairs]
     return _Pooling(call, x, count, sizes, sizes, 0, 1)
 
@@ -225,8 +228,8 @@ for _count in (2, 3):
     translates(f"max_pool{_count}d_with_indices")(functools.partial(_max_pool, _count))
     translates(f"avg_pool{_count}d")(functools.partial(_average_pool, _count))
     translates(f"adaptive_max_pool{_count}d")(
-        lambda call, x, shape: _adaptive(call, x, len(shape)).largest()
+        lambda call, x, shape: _adaptive(call, x, shape).largest()
     )
     translates(f"_adaptive_avg_pool{_count}d")(
-        lambda call, x, shape: _adaptive(call, x, len(shape)).average()
+        lambda call, x, shape: _adaptive(call, x, shape).average()
     )
