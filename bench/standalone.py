@@ -1,6 +1,5 @@
 """The targets of saved plans, the C library and a run-time batch size."""
 
-import functools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 
 import fusewright
-from common import GPU, HERE, load
+from common import GPU, HERE, load, runners
 from fusewright import timing
 
 BUILD = HERE.parent / "build/bench"
@@ -57,27 +56,39 @@ def saved_plans():
     return rows
 
 
+def loss_row(label, task, general, special):
+    first, losses = task.inputs[0], []
+    for batch in BATCHES:
+        inputs = [
+            torch.randn(batch, *x.shape[1:], device=GPU) if len(x) == len(first) else x
+            for x in task.inputs
+        ]
+        times = timing.device_times(runners(inputs, general=general, special=special), GPU)
+        losses.append(times["general"] / times["special"] - 1)
+    verdict = "met" if max(losses) <= 0.15 else "MISSED"
+    return [label, *(f"{loss:+.0%}" for loss in losses), "15%", verdict]
+
+
+def constant_batch(model):
+    """len() makes the size a constant of the capture."""
+    return lambda *inputs: len(inputs[0]) and model(*inputs)
+
+
 def batches():
     """Device time over that of kernels for which the batch size is a constant."""
     rows = [["run-time batch size", *map(str, BATCHES), "target", ""]]
     for name in TASKS:
         task = load(name, GPU, **({"rows": 4} if name == "contraction" else {}))
-        general, first, losses = fusewright.fuse(task.model), task.inputs[0], []
-        # len() makes the size a constant of the capture.
-        special = fusewright.fuse(
-            lambda *inputs, model=task.model: len(inputs[0]) and model(*inputs)
-        )
-        for batch in BATCHES:
-            inputs = [
-                torch.randn(batch, *x.shape[1:], device=GPU) if len(x) == len(first) else x
-                for x in task.inputs
-            ]
-            runs = [functools.partial(model, *inputs) for model in (general, special)]
-            times = timing.device_times(dict(zip("gs", runs, strict=True)), GPU)
-            losses.append(times["g"] / times["s"] - 1)
-        verdict = "met" if max(losses) <= 0.15 else "MISSED"
-        rows.append([name, *(f"{loss:+.0%}" for loss in losses), "15%", verdict])
-    return rows
+        models = task.model, constant_batch(task.model)
+        rows.append(loss_row(name, task, *map(fusewright.fuse, models)))
+    task = load("cvae", GPU, batch_size=BATCHES[-1] + 1)
+    general, special = (
+        fusewright.train_step(model, torch.optim.Adam(task.model.parameters(), capturable=True))
+        for model in (task.model, constant_batch(task.model))
+    )
+    # A step's first batch size gets kernels of its own.
+    general(*task.inputs)
+    return [*rows, loss_row("cvae, training step", task, general, special)]
 
 
 GPU_SECTIONS = {"saved-plans": saved_plans, "batches": batches}

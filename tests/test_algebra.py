@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from support import INF, NAN, agree, kernels
+from support import INF, NAN, agree
 
 FORMS = {
     "scaled": lambda x, w, b: (x @ w.T / 2).sum(1, keepdim=True) * 1.5,
@@ -23,7 +23,9 @@ def inputs(device):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_no_product_is_made(form, inputs):
-    assert all("reduce" in k.name or "map" in k.name for k in kernels(agree(FORMS[form], *inputs)))
+    agree(FORMS[form], *inputs)
+    report = fusewright.explain(FORMS[form], *inputs, target="sm_90")
+    assert {kernel.name.split("_")[1] for kernel in report.kernels} - {"map"} == {"reduce"}
 
 
 def test_infinities_and_nan_fall_where_eager_has_them(inputs):

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusewright
 from fusewright.checking import check
 from fusewright.plans import Plan, Preference
+from fusewright.report import inspected
 from networks import NETWORKS
 from support import Differentiated, backward_plans, captures, plans
 
@@ -93,6 +94,17 @@ def test_200_batch_sizes_train_with_at_most_five_sets_of_kernels(device):
     for batch in range(1, 201):
         fused(torch.ones(batch, 6, device=device)).sum().backward()
     assert len(plans(fused)) == len(backward_plans(fused)) == 5
+
+
+@pytest.mark.parametrize("width", [9, 65_535])
+def test_rows_of_odd_length_need_at_most_five_plans(width):
+    made = []
+    for batch in range(2, 201):
+        if not any(plan.serves(batch) for plan in made):
+            made.append(
+                inspected(torch.relu, (torch.empty(batch, width),), "fast", "sm_90")[1][1][1]
+            )
+    assert 1 + len(made) == (4 if width == 9 else 5)
 
 
 def test_a_convolutional_network(device):

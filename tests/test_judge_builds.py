@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import os
+from fusewright.judge import session
 import shutil
 
 import pytest
@@ -147,3 +149,15 @@ def test_the_example_candidates(name):
     assert (result.robustness["strided"] == "ok") == (name == "cuda")
     assert "merge" in result.files["profile.txt"]
     assert ("nsight.txt" in result.files) == bool(shutil.which("ncu"))
+
+
+def test_old_builds_are_removed_and_recent_ones_stay(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(session, "MOST_BUILDS", 1)
+    (tmp_path / "cache").mkdir(mode=0o700)
+    old, recent = (tmp_path / "cache/candidates" / name for name in ("old", "recent"))
+    for folder in (old, recent):
+        (folder / "objects").mkdir(parents=True)
+    os.utime(old, (0, 0))
+    passed(judged(DOUBLED, candidate_source("x * 2")))
+    assert (old.exists(), recent.exists()) == (False, True)

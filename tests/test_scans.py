@@ -55,6 +55,7 @@ def test_among_other_ops(device):
         "broadcast": lambda x: x[:, :1].expand(-1, 9).cumsum(1),
         "counts": lambda x: (x > 0).cumsum(1),
         "wrapping": lambda x: (x * 40).cumsum(1, dtype=torch.int8),
+        "double": lambda x: x.double().cumsum(0),
         "half": lambda x: x.bfloat16().cumsum(1),
         "trivial": lambda x: (x[0, 0].cumsum(0), x[:, :1].cumprod(1), x[:, :0].cumsum(1)),
     }

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
+from fusewright.checking import check
 from support import agree, agree_each
 
 SHAPES = [
@@ -42,6 +43,24 @@ def test_other_widths(dtype, axis, device):
 @pytest.mark.parametrize("length", [1, 7, 4099, 2_500_000, 2_500_001])
 def test_maps(length, device):
     agree(lambda x, y: (x * y + 1, x > y), *(torch.randn(length, device=device) for _ in range(2)))
+
+
+@pytest.mark.gpu
+def test_rows_as_long_as_the_batch_take_fewer_steps_when_it_is_small():
+    def model(x, line):
+        return x.softmax(0), x.argmax(0), line.log_softmax(0)
+
+    fused = fusewright.fuse(model, strict=True)
+    for batch in (16, 17, 32, 33, 63, 65, 128, 129, 256, 257, 511):
+        inputs = torch.randn(batch, 37, device="cuda"), torch.randn(batch, device="cuda")
+        assert check(model, fused, inputs).problem is None
+
+
+@pytest.mark.gpu
+def test_long_columns_beside_rows_of_odd_length():
+    x = torch.randn(1, 1030, 68_001, device="cuda")
+    agree(lambda x: x.sum(1), x)
+    agree(lambda x: x.argmin(1), x)
 
 
 def test_guarded_loads_stay_in_bounds(device):

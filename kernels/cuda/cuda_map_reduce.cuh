@@ -151,12 +151,25 @@ FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const 
     return true;
 }
 
-extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
-    const fw_arguments *a = &arguments;
-    const worker self = start_worker(arguments);
+FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
+    self.steps = steps;
     fw_tile tile;
 #define RUN(phase)                          \
     if (!run_phase(phase, a, &tile, &self)) \
         return;
     FW_PHASES(RUN)
+}
+
+/* A row as long as the batch has copies of the code with fewer steps, for the small batches. */
+extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
+    const fw_arguments *a = &arguments;
+    const worker self = start_worker(arguments);
+#if FW_SHORTENS
+    if (FW_COLUMNS <= CHUNK_COLUMNS / 4)
+        run_phases(a, self, UNROLL / 4);
+    else if (FW_COLUMNS <= CHUNK_COLUMNS / 2)
+        run_phases(a, self, UNROLL / 2);
+    else
+#endif
+        run_phases(a, self, UNROLL);
 }

@@ -19,6 +19,7 @@
 
 typedef struct worker {
     int slot, lane;
+    int steps; /* of a chunk, that may lie inside the row */
     fw_index first_row, rows[FW_GROUPS];
     bool live[FW_GROUPS];
 } worker;
@@ -119,8 +120,9 @@ FW_INLINE int map_elements(int phase, const fw_arguments *a, fw_tile *tile, cons
     int live_steps = 0;
     EACH_STEP {
         fw_index column = first + step * FW_LANES * COLUMN_VECTOR;
-        bool live = whole || (step + 1) * FW_LANES * COLUMN_VECTOR + start <= FW_COLUMNS ||
-                    column < FW_COLUMNS;
+        bool live = step < self->steps &&
+                    (whole || (step + 1) * FW_LANES * COLUMN_VECTOR + start <= FW_COLUMNS ||
+                     column < FW_COLUMNS);
         columns[step] = live ? column : 0;
         live_steps += live;
     }
@@ -137,7 +139,7 @@ FW_INLINE int map_elements(int phase, const fw_arguments *a, fw_tile *tile, cons
             FW_ELEMENT_STORES(STORE)
         }
     }
-    return live_steps;
+    return min(live_steps, self->steps);
 }
 
 FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 split, int r) {
@@ -152,6 +154,7 @@ FW_INLINE worker start_worker(fw_arguments &arguments) {
     FW_STREAMS(JUMP)
 
     worker self;
+    self.steps = UNROLL;
     self.slot = FW_ALONG_ROWS ? threadIdx.x % SLOTS : threadIdx.x / FW_LANES;
     self.lane = FW_ALONG_ROWS ? threadIdx.x / SLOTS : threadIdx.x % FW_LANES;
     fw_index position = ((fw_index)blockIdx.x * SLOTS + self.slot) * ROW_VECTOR;

@@ -126,7 +126,7 @@ static void verify_scan(const fw_graph *graph, const fw_node *node) {
             "the shape is not the operand's");
     require(axes > 0 && axes >> node->shape.rank == 0 && !(axes & (axes - 1)), node,
             "it takes one of the operand's axes");
-    require(node->dtype == FW_F64 || node->dtype == FW_I64, node, "scans are f64 or i64");
+    require(node->dtype != FW_BOOL, node, "it takes numbers");
 }
 
 static void verify_draw(const fw_node *node) {

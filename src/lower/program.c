@@ -190,16 +190,15 @@ static int lower_reduction(lowerer *in, const fw_node *node, int flat) {
     return apply(in, node->op, node->dtype, x, 0, 0);
 }
 
-/* The way in which the columns run through the anchor, if they do so at this index. */
-static fw_direction direction_at(const lowerer *in, int flat) {
+/* The way in which the columns run through a scan, if they do so at this index. */
+static fw_direction direction_at(const lowerer *in, const fw_node *scan, int flat) {
     int row = fw_index_variable(in->indexes, FW_ROW);
-    int forwards = fw_reduced_index(in->indexes, in->graph, in->anchor, row);
+    int forwards = fw_reduced_index(in->indexes, in->graph, scan, row);
     if (flat == forwards)
         return FW_FORWARDS;
-    fw_node flip = {.op = FW_VIEW, .shape = in->anchor->shape};
+    fw_node flip = {.op = FW_VIEW, .shape = scan->shape};
     fw_shape_strides(&flip.shape, flip.attributes.strides);
-    fw_size *stride =
-        &flip.attributes.strides[__builtin_ctzll((uint64_t)in->anchor->attributes.axes)];
+    fw_size *stride = &flip.attributes.strides[__builtin_ctzll((uint64_t)scan->attributes.axes)];
     flip.attributes.offset =
         fw_size_multiply(*stride, fw_size_subtract(in->indexes->columns, fw_fixed(1)));
     *stride = fw_size_subtract(fw_fixed(0), *stride);
@@ -207,8 +206,16 @@ static fw_direction direction_at(const lowerer *in, int flat) {
 }
 
 static bool can_scan(const lowerer *in, const fw_node *node, int flat) {
-    fw_direction direction = node == in->anchor ? direction_at(in, flat) : FW_NO_SCAN;
+    fw_direction direction = node == in->anchor ? direction_at(in, node, flat) : FW_NO_SCAN;
     return direction && (!in->program->scan || direction == in->program->scan);
+}
+
+/* In 64 bits, as PyTorch scans on a CPU: the errors of a running total would add up. */
+static int lower_scan(lowerer *in, const fw_node *node, int flat) {
+    in->program->scan = direction_at(in, node, flat);
+    fw_dtype wide = fw_dtypes[node->dtype].floating ? FW_F64 : FW_I64;
+    int term = apply(in, FW_CAST, wide, lower_node(in, node->operands[0], flat), 0, 0);
+    return apply(in, FW_CAST, node->dtype, apply(in, node->op, wide, term, 0, 0), 0, 0);
 }
 
 static int lower_pointwise(lowerer *in, const fw_node *node, int flat) {
@@ -251,7 +258,7 @@ static int compute(lowerer *in, int number, int flat) {
         return add_indexed(in, draw, flat);
     }
     if (fw_is_scan(node->op))
-        in->program->scan = direction_at(in, flat);
+        return lower_scan(in, node, flat);
     return fw_is_reduce(node->op) ? lower_reduction(in, node, flat)
                                   : lower_pointwise(in, node, flat);
 }

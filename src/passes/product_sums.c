@@ -28,13 +28,26 @@ static bool is_large(const fw_graph *graph, const fw_node *product, int64_t batc
            terms * (double)extents[2].fixed >= FEWEST_PRODUCTS;
 }
 
+/* NaN unless the node is a constant, or the reciprocal by which a GPU divides. */
+static float value_of(const fw_graph *graph, int number) {
+    const fw_node *node = fw_node_at(graph, number);
+    if (node->op == FW_CONSTANT)
+        return (float)node->attributes.value.real;
+    for (int i = 0; i < node->operand_count; i++)
+        if (fw_node_at(graph, node->operands[i])->op != FW_CONSTANT)
+            return NAN;
+    return node->op == FW_DIV
+               ? (float)(fw_node_at(graph, node->operands[0])->attributes.value.real /
+                         fw_node_at(graph, node->operands[1])->attributes.value.real)
+               : NAN;
+}
+
 static bool is_linear_in(const fw_graph *graph, const fw_node *node, int operand) {
     if (node->op == FW_ADD || node->op == FW_SUB || fw_is_reshape(graph, node))
         return true;
     if (node->op != FW_MUL && (node->op != FW_DIV || operand != 0))
         return false;
-    const fw_node *factor = fw_node_at(graph, node->operands[1 - operand]);
-    return factor->op == FW_CONSTANT && isnormal((float)factor->attributes.value.real);
+    return isnormal(value_of(graph, node->operands[1 - operand]));
 }
 
 /* Whether the node sums its operand's last axis, and perhaps others, and that is the columns. */

@@ -10,6 +10,9 @@
 
 /* A plan serves the batch sizes from a power of this up to the next. */
 enum { BATCH_RANGE = 8 };
+/* Only from this batch size and so many elements on are aligned batches worth plans of their own.
+ */
+enum { SMALLEST_ALIGNED_BATCH = 64, FEWEST_ALIGNED_ELEMENTS = 1 << 20 };
 
 typedef struct compilation {
     const fw_graph *graph;
@@ -31,6 +34,14 @@ static fw_batches batches_around(const fw_graph *graph, int64_t batch) {
         low *= BATCH_RANGE;
     return (fw_batches){fw_max(low, graph->batches.low),
                         fw_min(low * BATCH_RANGE - 1, graph->batches.high)};
+}
+
+static bool alignment_pays(const fw_graph *graph, fw_batches batches) {
+    for (int number = 0; number < graph->nodes.count && batches.low >= SMALLEST_ALIGNED_BATCH;
+         number++)
+        if (fw_node_elements(graph, number).per_batch >= FEWEST_ALIGNED_ELEMENTS / batches.high)
+            return true;
+    return false;
 }
 
 static fw_ints buffers_of(fw_plan *plan, const fw_ints *nodes) {
@@ -190,7 +201,8 @@ static void compile(void *state) {
     plan->device = options->device;
     plan->context = device.context;
     plan->batches = batches_around(in->graph, options->batch);
-    plan->alignment.aligned = options->batch % FW_BATCH_MULTIPLE == 0;
+    const bool aligns = alignment_pays(in->graph, plan->batches);
+    plan->alignment.aligned = aligns && options->batch % FW_BATCH_MULTIPLE == 0;
 
     fw_chain_rules rules = fw_rules_for_chains(&plan->target, options->preference);
     fw_chained chained = fw_make_chains(&in->arena, in->scratch, in->graph, plan->batches, &rules);
@@ -203,6 +215,7 @@ static void compile(void *state) {
     plan->input_count = graph->inputs.count;
     plan->outputs = buffers_of(plan, &graph->outputs);
     add_steps(in, &schedule, chained.reasons);
+    plan->alignment.matters &= aligns;
     build_kernels(in);
 }
 

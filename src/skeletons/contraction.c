@@ -58,7 +58,7 @@ static int64_t panels_that_fit(const product *work) {
 /* Whether one chunk is split while another is multiplied. Each then has half the room. */
 static bool overlaps(const product *work, fw_batches batches) {
     return work->outer >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE && panels_that_fit(work) > 1 &&
-           panels_at(work, batches.low) > panels_that_fit(work);
+           panels_at(work, fw_usual_batch(batches)) > panels_that_fit(work);
 }
 
 /* A multiple of the clusters, if it can be, so that all end together. */

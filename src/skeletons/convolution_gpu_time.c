@@ -214,6 +214,17 @@ static int64_t blocks_that_shared_memory_holds(const fw_target *target, int64_t 
     return kibibytes / (fw_ceil_divide(bytes, 1024) + 1);
 }
 
+/* Each phase of a transposed convolution stores a part of every sector, which L2 takes slowly. */
+static double scattered_store_time(const trial *in) {
+    const fw_ordered_list *results = &fw_last_level(in->chain)->results;
+    double phases = (double)in->axes[FW_SPACE - 1].residues;
+    if (phases == 1 || !results->count || results->items[0].order == FW_CHANNELS_LAST)
+        return 0;
+    bool is_ragged = fw_last_level(in->chain)->extents[FW_SPACE - 1] % 2;
+    return (is_ragged ? 1.2 : 1) * (2.2 + 1.6 * fmin(phases, 8)) * in->work->stored_bytes /
+           (bandwidth * in->work->target->multiprocessors);
+}
+
 void fw_time_gpu_tiling(const fw_workload *work, fw_chain_tiling *tiling) {
     trial in = {.work = work,
                 .chain = work->chain,
@@ -246,7 +257,9 @@ void fw_time_gpu_tiling(const fw_workload *work, fw_chain_tiling *tiling) {
      * too. */
     double exposed = tiling->on_tensor_cores ? 1.25 : 6 / pow((double)tiling->resident_blocks, 2);
     computing += exposed * work->stored_bytes / (bandwidth * work->target->multiprocessors);
-    tiling->time = launch + cbrt(pow(computing, 3) + pow(memory, 3));
+    double time = cbrt(pow(computing, 3) + pow(memory, 3));
+    /* Among tilings that wait for their stores, the one that would otherwise be best still wins. */
+    tiling->time = launch + fmax(time, scattered_store_time(&in) + 0.01 * time);
 }
 
 static double padded(int64_t count, int64_t multiple) {
@@ -267,6 +280,8 @@ double fw_time_cudnn(const fw_workload *work, bool allows_tf32) {
                       : positions * (terms + 33 + extra) * 32 / 16e12;
     time *= work->sum_bytes / 4.0;
     bool is_last = chain->input.channel == 1;
+    /* A window of one element is a plain matrix product in either layout. */
+    bool transposes = !is_last && (work->terms > chain->group_inputs || chain->transposed);
     /* With few input channels, cuDNN's own rules would rather not transpose. */
     int64_t fewest = is_last || chain->transposed   ? 1
                      : chain->input.extents[0] == 1 ? 16
@@ -277,7 +292,7 @@ double fw_time_cudnn(const fw_workload *work, bool allows_tf32) {
         time =
             fmin(time, positions * (terms / (extra > 0 ? 2 : 1) + 90 + extra) *
                                padded(chain->group_outputs, 64) / (480e12 / work->operand_bytes) +
-                           (is_last ? 0 : 2.4 * copy));
+                           (transposes ? 2.4 * copy : 0));
     if (chain->groups > 1 && chain->group_inputs == 1)
         time = fmin(time, is_last ? 1.5 * copy : work->products / 1.2e12);
     /* The host takes this long to call it. */

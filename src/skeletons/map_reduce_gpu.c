@@ -148,6 +148,12 @@ static bool is_small(const plan *in) {
            survey->accesses.count <= FEW_ACCESSES;
 }
 
+/* Whether it fits the registers that the largest block leaves a thread. */
+static bool is_light(const fw_survey *survey) {
+    return survey->sweep_count == 1 && survey->reducer_count == 1 && survey->accesses.count == 1 &&
+           !survey->draw_count && survey->program->values.count <= LONGEST_CHAIN;
+}
+
 /* Neighbouring threads take neighbouring rows. */
 static void tile_outer(plan *in) {
     const fw_survey *survey = in->survey;
@@ -164,7 +170,15 @@ static void tile_outer(plan *in) {
         return;
     }
     int64_t vectors = fw_ceil_divide(survey->rows, tiling->vector);
-    if (!tiling->shares_draws && tiling->vector == 1 && vectors >= in->machine_threads)
+    const bool lacks_vectors = !tiling->shares_draws && tiling->vector == 1;
+    /* Rows that start anywhere in a sector stream best in many short-lived blocks. */
+    if (lacks_vectors && vectors >= in->machine_threads / WAVES &&
+        survey->columns >= LARGEST_BLOCK && is_light(survey)) {
+        tiling->block_threads = LARGEST_BLOCK;
+        in->lanes = in->unroll = SHORT_CHAIN;
+        return;
+    }
+    if (lacks_vectors && vectors >= in->machine_threads)
         tiling->groups = 2;
     int64_t at_once = vectors_at_once(in, (int64_t)2 * REDUCE_BYTES_IN_FLIGHT);
     in->unroll = fw_clamp(at_once / tiling->groups, 1, LONGEST_CHAIN);
@@ -222,6 +236,9 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     tiling->splits = choose_splits(&in, survey->columns / chunk_columns);
 
     int64_t chain = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
+    fw_define(source, "SHORTENS",
+              tiling->keeps_row && survey->columns < survey->most_columns && in.lanes > 1 &&
+                  in.unroll % 4 == 0);
     fw_define(source, "BLOCK", tiling->block_threads);
     fw_define(source, "LANES", in.lanes);
     fw_define(source, "GROUPS", tiling->groups);

@@ -44,7 +44,7 @@ double fw_stage_ops(const fw_laid_stage *stage) {
     for (int i = 0; i < program->values.count; i++)
         ops += fw_op_cost(fw_value_at(program, i)->op);
     return (double)(ops * stage->sample_rows *
-                    fw_size_at(program->indexes.columns, program->indexes.batches.low));
+                    fw_size_at(program->indexes.columns, fw_usual_batch(program->indexes.batches)));
 }
 
 bool fw_part_has_layer(const fw_laid_part *part) {

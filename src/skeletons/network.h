@@ -24,11 +24,6 @@ typedef struct fw_layer_tiling {
     int64_t early_weights; /* that a thread can load before the layer's turn */
 } fw_layer_tiling;
 
-/* The middle one of the three powers of two that a plan serves. */
-static inline int64_t fw_usual_batch(fw_batches batches) {
-    return fw_min(2 * batches.low, batches.high);
-}
-
 fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_batches batches);
 /* Simple instructions for each sample of a stage that is no layer. */
 double fw_stage_ops(const fw_laid_stage *stage);

@@ -126,9 +126,9 @@ static int64_t usual_samples(const fw_laid_part *part, fw_batches batches) {
 static int64_t loose_samples(const fw_laid_part *part, fw_batches batches) {
     int64_t widest = 1;
     for (int i = 0; i < part->stages.count; i++)
-        widest = fw_max(
-            widest, part->stages.items[i].sample_rows *
-                        fw_size_at(part->stages.items[i].program->indexes.columns, batches.low));
+        widest = fw_max(widest, part->stages.items[i].sample_rows *
+                                    fw_size_at(part->stages.items[i].program->indexes.columns,
+                                               fw_usual_batch(batches)));
     int64_t samples = fw_power_of_two_at_least(
         fw_clamp(LOOSE_ELEMENTS / widest, 1,
                  fw_min(FW_MOST_TILE_SAMPLES, fw_size_at(part->part->samples, batches.high))));
@@ -224,18 +224,22 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
 static void define_region(fw_text *source, const fw_laid_stage *stage, int64_t samples,
                           int64_t blocks) {
     const fw_indexes *domain = &stage->program->indexes;
-    int64_t columns = fw_size_at(domain->columns, domain->batches.low);
+    /* A sum over the batch in one row is all that its block does, so it takes the longest at once.
+     */
+    const bool is_one_row = fw_size_is(domain->rows, 1);
+    const int64_t columns = fw_size_at(domain->columns, fw_usual_batch(domain->batches));
     int64_t sharing = keeps_on_chip(stage) ? 1 : blocks;
     int64_t rows = fw_ceil_divide(samples * stage->sample_rows, sharing);
     bool is_light = fw_stage_ops(stage) <= (double)(LIGHT_OPS * stage->sample_rows * columns);
-    int64_t steps = !is_light ? STEPS : fw_size_is(domain->rows, 1) ? MOST_STEPS : LIGHT_STEPS;
+    int64_t steps = !is_light ? STEPS : is_one_row ? MOST_STEPS : LIGHT_STEPS;
     /* Enough lanes to fill the block and a sector, and up to a warp if the row is long. */
     int64_t lanes = fw_max(fw_max(BLOCK / fw_power_of_two_at_least(rows), 8),
                            fw_min(fw_power_of_two_at_least(fw_ceil_divide(columns, steps)), WARP));
     if (stage->program->phase_count > 1 && columns <= (int64_t)WARP * STEPS)
         lanes = fw_min(lanes, WARP);
     lanes = fw_min(lanes, fw_power_of_two_at_least(columns));
-    int64_t each = fw_ceil_divide(fw_size_at(domain->columns, domain->batches.high), lanes);
+    int64_t each = fw_ceil_divide(
+        is_one_row ? fw_size_at(domain->columns, domain->batches.high) : columns, lanes);
     fw_define(source, "LANES", lanes);
     fw_define(source, "STEPS", fw_ceil_divide(each, fw_ceil_divide(each, steps)));
     fw_define(source, "SHARING", sharing);

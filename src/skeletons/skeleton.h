@@ -42,6 +42,11 @@ typedef struct fw_kernel {
     fw_size elements; /* in the domain */
 } fw_kernel;
 
+/* The middle one of the three powers of two that a plan serves. */
+static inline int64_t fw_usual_batch(fw_batches batches) {
+    return fw_min(2 * batches.low, batches.high);
+}
+
 static inline int64_t fw_launches(const fw_kernel *kernel, int64_t batch) {
     return kernel->leading_launches +
            kernel->launch_count *

@@ -1,7 +1,7 @@
 """A backward pass for any batch size.
 
-Autograd's graph of a symbolic trace runs only on that trace's sizes. So the ATen calls that it makes
-are written down once, and their replay is a function that serves real tensors and new traces.
+Autograd's graph of a symbolic trace runs only on that trace's sizes. So its ATen calls are written
+down once, and their replay is a function that serves real tensors and new traces.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Adaptive pools whose windows differ in size, as a gather of the largest window and a reduction."""
+"""Adaptive pools whose windows differ in size, as a gather and a reduction."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class UnequalWindows:
         return self._result(total / self._is_inside.to(total.dtype).reduce("sum", self._axes))
 
     def largest(self) -> list[Array]:
-        """The values, and the place of each window's last NaN or else of its first largest value."""
+        """The values, and the place of each window's last NaN, or else of its first peak."""
         values, places = self._values, self._places
         peak = values.reduce("amax", self._axes)
         strides = (*Layout.dense(peak.shape).strides, *(0 for _ in self._axes))

@@ -140,16 +140,13 @@ def norm(call: Call, x: torch.Tensor, order: Any, axes: Any = None, _keep: bool 
 
 
 def _scan(op: str, call: Call, x: torch.Tensor, axis: int) -> Array:
-    """In 64 bits, as eager scans on a CPU: a running total's errors would add up."""
     if call.dtype == torch.bool:
         raise UnsupportedError("PyTorch does not scan into bool")
-    reduction, node = _begin(call, x, axis, call.dtype)
-    frame, wide = reduction.frame, torch.float64 if call.dtype.is_floating_point else torch.int64
-    if not x.dim():
+    (frame, axes), node = _begin(call, x, axis, call.dtype)
+    if not axes:
         return frame.array(node)
-    terms, position = node.to(wide).expand(frame.node_shape), frame.order.index(*reduction.axes)
-    totals = call.graph.add(op, wide, terms.shape, [terms], f"axes=[{position}]")
-    return frame.array(totals.to(node.dtype))
+    terms, attributes = node.expand(frame.node_shape), f"axes=[{frame.order.index(*axes)}]"
+    return frame.array(call.graph.add(op, terms.dtype, terms.shape, [terms], attributes))
 
 
 for _op in ("cumsum", "cumprod"):
