@@ -3,12 +3,12 @@
 import importlib.util
 import json
 import os
-from fusewright.judge import session
 import shutil
 
 import pytest
 import torch
 
+from fusewright.judge import session
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
 from fusewright.judge.judging import Stage
 from judging import candidate_source, judge_on, judged, passed, task_source, timed

@@ -85,3 +85,8 @@ def test_gradients_and_draws_between_layers(device):
     drop.register_forward_hook(lambda *given: given[2].cumsum(1).tanh())
     gradients_agree(model, torch.randn(20, 12, device=device), strict=False)
     gradients_agree(lambda x: x.sin().cumsum(1).tanh(), torch.randn(20, 12, device=device))
+
+
+def test_a_product_that_needs_gradients_runs_in_pytorch():
+    with pytest.warns(fusewright.FallbackWarning, match="cumprod"):
+        gradients_agree(lambda x: x.cumprod(1), torch.randn(4, 500).sigmoid(), strict=False)

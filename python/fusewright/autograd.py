@@ -18,7 +18,6 @@ from fusewright.errors import FusionError, NotLinearError
 from fusewright.layouts import Batched, Layout
 from fusewright.trees import map_leaves
 
-
 _MARKER = Layout((Batched(1), 0), (1, 1))
 _CONSTANT_NEEDED = (
     "the backward pass needs a constant batch size: call len() of the input in forward"

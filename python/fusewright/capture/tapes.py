@@ -67,7 +67,7 @@ class Tape:
     """Takes an empty tensor as long as the batch, and then tensors laid out as `given`."""
 
     # A capture guards what it can reach, and none of this changes.
-    __slots__ = ("_calls", "_results", "_holds_at", "given", "sizes")
+    __slots__ = ("_calls", "_holds_at", "_results", "given", "sizes")
 
     def __init__(
         self, backward: Callable[..., Any], symbol: BatchSymbol, given: Sequence[Blank]

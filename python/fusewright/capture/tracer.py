@@ -95,6 +95,8 @@ class Tracer(TorchDispatchMode):
             self._check_gradients(func, args, kwargs)
         elif "rnn" in name:
             raise UncapturableError(f"{func} keeps state of its own for the backward pass")
+        elif name.startswith("cumprod") and args[0].requires_grad and torch.is_grad_enabled():
+            raise UncapturableError(f"a trace of the gradient of {func} has a step for each column")
         args, kwargs = map_leaves(memory.fake, (args, kwargs))
         changed = _changed_operands(func, args, kwargs)
         if name == "_local_scalar_dense" and memory.storage(args[0]).known is not None:
