@@ -31,6 +31,17 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
+def _one_thread_beside_other_processes(request, monkeypatch):
+    """Two processes whose threads spin for each other on few cores are many times slower."""
+    threads = torch.get_num_threads()
+    if request.path.stem.startswith(("test_judge", "test_server", "test_search", "test_examples")):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
 def _seeded_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():

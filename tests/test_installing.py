@@ -165,7 +165,8 @@ def test_a_wheel_from_the_sdist(sdist, tmp_path):
     runs_from_outside_the_checkout(wheel, tmp_path)
 
 
-def test_installing_from_git(sdist, tmp_path):
+def test_installing_from_git(sdist, tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "Debug")
     if not shutil.which("git"):
         pytest.skip("needs git")
     with tarfile.open(sdist) as archive:

@@ -166,7 +166,9 @@ def test_bad_files_are_refused(plan):
 @pytest.mark.parametrize("name", ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"])
 def test_200_batch_sizes_compile_at_most_five_sets_of_kernels(name, device):
     sizes = {"depth": 1, "height": 4, "width": 4} if name == "voxel_head" else {}
-    sizes |= {"rows": 1, "columns": 64} if name == "contraction" else {}
+    sizes |= (
+        {"rows": 1, "columns": 64 if device.type == "cuda" else 2} if name == "contraction" else {}
+    )
     task = task_files.load(ROOT / f"tasks/{name}.py", device, sizes)
     fused, first = fusewright.fuse(task.model, rng="fast"), task.inputs[0]
     for batch in range(1, 201):
