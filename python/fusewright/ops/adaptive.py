@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -29,7 +30,7 @@ class UnequalWindows:
             self._is_inside &= place <= last
             # A shorter window repeats its last element.
             self._places = self._places * given + place.apply("minimum", last)
-        positions = self._along(0) * product(given for given, _ in pairs) + self._places
+        positions = self._along(0) * math.prod(given for given, _ in pairs) + self._places
         source = call.memory.array(x).dense()
         self._values = call.widen(
             self._graph.add("gather", x.dtype, self._shape, [source, positions])
