@@ -77,7 +77,7 @@ class BatchSymbol:
         self._symbol = self.environment.create_symbol(
             hint, ConstantSource("batch"), DimDynamic.DYNAMIC
         )
-        self.value = self.environment.create_symintnode(self._symbol, hint=hint)
+        self.value: Any = self.environment.create_symintnode(self._symbol, hint=hint)
 
     @property
     def is_pinned(self) -> bool:
