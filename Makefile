@@ -62,7 +62,7 @@ sanitize-gpu: build
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=fw_ $(BIN)/python -m pytest -q -m "gpu and not large" \
 			tests/test_tilings.py tests/test_convolutions.py tests/test_contractions.py \
-			tests/test_networks.py tests/test_densities.py tests/test_scans.py \
+			tests/test_networks.py tests/test_densities.py tests/test_scans.py tests/test_patches.py \
 			-k "not (fill or invalid or promise or graph)" || exit 1; \
 	done
 

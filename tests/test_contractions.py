@@ -10,18 +10,21 @@ import fusewright
 from fusewright import task_files
 from fusewright.checking import check
 from fusewright.plans import Plan, Preference
-from support import INF, NAN, ROOT, agree, exactly, kernels, plans
+from support import INF, NAN, ROOT, agree, exactly, hopper, kernels, plans
 
 EPSILON = torch.finfo(torch.float32).eps
-hopper = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
+# Operands from the workspace, the right one streamed, and what is cheapest: mostly both streamed.
+WAYS = [Preference.TENSOR_CORES, Preference.STREAMING, Preference.KERNELS]
 
 
 @pytest.fixture(autouse=True)
 def _in_kernels(monkeypatch):
-    monkeypatch.setattr(Plan, "preference", Preference.KERNELS)
+    monkeypatch.setattr(Plan, "preference", Preference.TENSOR_CORES)
+
+
+@pytest.fixture(params=WAYS)
+def _each_way(request, _in_kernels):
+    Plan.preference = request.param
 
 
 def multiplied(left, right):
@@ -36,6 +39,7 @@ def spread(shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("data", [torch.rand, torch.randn, spread])
 @pytest.mark.parametrize("inner", [2, 63, 256, 4100, 32768])
+@pytest.mark.usefixtures("_each_way")
 def test_the_promise_on_numbers(inner, data):
     left, right = data((150, inner)).cuda(), data((inner, 140)).cuda()
     fused = fusewright.fuse(torch.matmul, strict=True)
@@ -60,6 +64,7 @@ def test_the_longest_sums(data):
 @hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("decades", [4, 8, 30])
+@pytest.mark.usefixtures("_each_way")
 def test_each_element_when_a_row_mixes_magnitudes(decades):
     left = torch.randn(200, 192) * 10 ** (decades * (torch.rand(200, 192) - 0.5))
     for right in (torch.eye(192), torch.randn(192, 192) / left[0, :, None].abs()):
@@ -71,6 +76,7 @@ def test_each_element_when_a_row_mixes_magnitudes(decades):
 
 @hopper
 @pytest.mark.gpu
+@pytest.mark.usefixtures("_each_way")
 def test_values_that_halves_cannot_hold():
     left, right = torch.zeros(7, 2), torch.tensor([[1, 1e-30, 0], [1, 1e30, 0]])
     left[:6, 0] = torch.tensor([INF, -INF, NAN, 0, 1e-42, 1e30])
@@ -105,7 +111,7 @@ def test_one_kernel_does_it(form, device):
     assert report.fallbacks == []
     [kernel] = report.kernels
     assert not re.search(r"C75\d\d", kernel.notes), "ptxas serialised products or ignored a limit"
-    if device.type == "cuda":
+    for Plan.preference in WAYS if device.type == "cuda" else ():
         agree(model, *inputs)
 
 
@@ -135,6 +141,7 @@ def test_a_row_reduction_does_not_store_the_product(reduction, columns, device):
 
 @hopper
 @pytest.mark.gpu
+@pytest.mark.usefixtures("_each_way")
 def test_layers_between_other_kernels_with_new_weights_and_batches():
     model = torch.nn.Sequential(
         torch.nn.LayerNorm(96),
@@ -200,3 +207,22 @@ def test_allowing_tf32_takes_effect():
     finally:
         torch.set_float32_matmul_precision("highest")
     exactly(fused(x, x), precise)
+
+
+@pytest.mark.parametrize("preference", [Preference.STREAMING, Preference.KERNELS])
+@pytest.mark.parametrize("form", ["rows", "columns", "batched"])
+def test_streamed_operands(form, preference, device):
+    Plan.preference = preference
+    shapes = {"batched": ((5, 197, 70), (5, 70, 131))}.get(form, ((130, 200), (200, 700)))
+    left, right = (torch.randn(shape, device=device) for shape in shapes)
+    right = right.mT.contiguous().mT if form == "columns" else right
+
+    def model(left, right):
+        return (left @ right).tanh()
+
+    [kernel] = fusewright.explain(model, left, right, target="sm_90").kernels
+    streamed = 1 if preference == Preference.STREAMING else 2
+    assert f"#define FW_STREAMED {streamed}" in kernel.source
+    assert kernel.launches == 3 - streamed
+    if device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        agree(model, left, right)

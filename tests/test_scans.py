@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fusewright
 from fusewright.checking import check
@@ -41,6 +42,25 @@ def test_what_comes_before_and_after_is_in_the_kernel(device):
     with device:
         inputs = torch.randn(50, 700), torch.rand(50, 700) < 0.5, torch.rand(50, 1)
     assert len(kernels(agree(model, *inputs))) == 1
+
+
+def test_an_exclusive_scan_is_one_kernel(device):
+    forms = [
+        lambda x: torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1].cumsum(1)], 1),
+        lambda x: torch.cat([torch.ones_like(x[:2]), (1 + x / 8).cumprod(0)]),
+        lambda x: F.pad(x.long().cumsum(1), (1, 0)),
+    ]
+    x = torch.randn(9, 300, device=device)
+    assert [len(kernels(agree(form, x))) for form in forms] == [1, 1, 1]
+    others = {
+        "another value in front": lambda x: F.pad(x.cumsum(1), (1, 0), value=1),
+        "zeros before a product": lambda x: F.pad(x.cumprod(1), (1, 0)),
+        "zeros behind": lambda x: F.pad(x.cumsum(1), (1, 1)),
+        "another axis": lambda x: F.pad(x.cumsum(0), (1, 0)),
+        "terms in front": lambda x: torch.cat([x[:, :1], x.cumsum(1)], 1),
+        "a second piece": lambda x: torch.cat([x[:, :1] * 0, x[:, :1], x.cumsum(1)], 1),
+    }
+    agree_each(others, x)
 
 
 def test_among_other_ops(device):

@@ -63,6 +63,26 @@ def test_long_columns_beside_rows_of_odd_length():
     agree(lambda x: x.argmin(1), x)
 
 
+@pytest.mark.parametrize("columns", [40_000, 65_535, 262_144, 400_004])
+def test_rows_that_a_cluster_shares(columns, device):
+    def model(x, scale):
+        return F.layer_norm(x, (columns,)).softmax(1) * scale, (x - x.mean(1, True)).argmax(1)
+
+    x, scale = torch.randn(20, columns, device=device), torch.rand(20, 1, device=device)
+    [kernel] = fusewright.explain(model, x, scale, target="sm_90").kernels
+    assert kernel.launches == 1
+    assert "#define FW_IS_CLUSTER 1" in kernel.source
+    if device.type == "cuda":
+        agree(model, x, scale)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [33, 64, 200])
+def test_short_rows_that_a_few_warps_hold(channels):
+    x = torch.randn(3, channels, 50_001, device="cuda")
+    agree(lambda x: (x.softmax(1), x.var(1)), x)
+
+
 def test_guarded_loads_stay_in_bounds(device):
     def join(x, y):
         return F.pad(torch.cat([x, y.flip(1), x[:, :3]], 1), (2, 1, 1, 0)).softmax(1)

@@ -4,13 +4,18 @@
  * of panels at a time. Launches split and multiply in turn; or with FW_OVERLAPS, spare warps split
  * the next chunk while one is multiplied. A cluster takes a panel, which is one tile of rows for
  * each of its blocks, and a tile of columns, which they share. In each block one thread copies
- * tiles into a ring of stages, and two warpgroups multiply half the rows each. */
+ * tiles into a ring of stages, and two warpgroups multiply half the rows each.
+ *
+ * An operand that few tiles read is better not stored. With FW_STREAMED of 1 or 2, two more
+ * warpgroups split the right one, or both, straight into the stages. */
 #include "cuda_hopper.cuh"
 #include "cuda_split.cuh"
 
 #define WARPGROUP 128
 #define MULTIPLYING_WARPS 8
 #define SPARE_WARPS 3
+#define STREAMING_WARPS 8
+#define STEPS_AHEAD 3
 #define SUMS 64
 #define STAGE_BYTES (2 * TILE_BYTES)
 #define STEPS ((FW_INNER + FW_DEPTH - 1) / FW_DEPTH)
@@ -79,7 +84,7 @@ FW_INLINE void split_share(share own, int groups) {
 
 FW_INLINE void split_operands(const fw_arguments *a, chunk own) {
     const fw_u32 in_line = STEPS * FW_TILE / WARP, left = own.panels * FW_CLUSTER * in_line;
-    const fw_u32 right = a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) * in_line : 0;
+    const fw_u32 right = !FW_STREAMED && a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) * in_line : 0;
     for (fw_u32 task = (blockIdx.x * FW_BLOCK + threadIdx.x) / WARP; task < left + right;
          task += gridDim.x * (FW_BLOCK / WARP)) {
         if (task < left)
@@ -126,7 +131,7 @@ FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
 
 /* The stages, then a barrier that says each is full, then one that says each is empty. */
 typedef struct ring {
-    const char *start;
+    char *start;
     fw_u32 address, stage, parity;
 } ring;
 
@@ -163,6 +168,34 @@ FW_INLINE void fetch_tiles(const fw_arguments *a, chunk own, ring at) {
                       TILE_BYTES - halves, full_barrier(at));
             bulk_multicast(to + TILE_BYTES + offset, right + step * TILE_BYTES + offset, portion,
                            full_barrier(at), (1 << FW_CLUSTER) - 1);
+        }
+    }
+}
+
+FW_INLINE void stream_tiles(const fw_arguments *a, chunk own, ring at) {
+    const int thread = (int)threadIdx.x - MULTIPLYING_WARPS * WARP,
+              groups = FW_TILE / RUN / STREAMING_WARPS, within = thread / WARP * groups * RUN;
+    EACH_ITEM {
+        const job next = job_of(a, own, item);
+        const matrix left = left_matrix(a, next.matrix), right = right_matrix(a, next.matrix);
+        const fw_i64 column = (fw_i64)next.column_tile * FW_TILE;
+        FW_ROLLED for (int step = 0; step < STEPS; step++, advance(&at)) {
+            char *stage = at.start + at.stage * STAGE_BYTES;
+            prefetch_tile(right, column, (step + STEPS_AHEAD) * FW_DEPTH, thread);
+            if (FW_STREAMED > 1)
+                prefetch_tile(left, next.row, step * FW_DEPTH, thread);
+            barrier_wait(empty_barrier(at), at.parity ^ 1);
+            if (FW_STREAMED == 1 && thread == 0) {
+                barrier_expect(full_barrier(at), TILE_BYTES);
+                bulk_copy(at.address + at.stage * STAGE_BYTES,
+                          left_tiles(a, next.left_line) + step * TILE_BYTES, TILE_BYTES,
+                          full_barrier(at));
+            }
+            split_lines(right, column, step * FW_DEPTH, within, groups, stage + TILE_BYTES);
+            if (FW_STREAMED > 1)
+                split_lines(left, next.row, step * FW_DEPTH, within, groups, stage);
+            publish_to_tensor_cores();
+            barrier_arrive(full_barrier(at));
         }
     }
 }
@@ -321,26 +354,28 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
 extern "C" __global__ void __cluster_dims__(FW_CLUSTER, 1, 1) __launch_bounds__(FW_BLOCK, 1)
     FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
-    if (FW_OVERLAPS ? a->launch == 0 : a->launch % 2 == 0) {
+    if (FW_STREAMED < 2 && (FW_OVERLAPS ? a->launch == 0 : a->launch % 2 == 0)) {
         split_operands(a, chunk_of(a, a->launch / 2));
         return;
     }
     const chunk own = chunk_of(a, FW_OVERLAPS ? a->launch - 1 : a->launch / 2);
     extern __shared__ four_floats shared[];
-    const ring first = {(const char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
+    const ring first = {(char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
     if (threadIdx.x < FW_STAGES) {
         const ring at = {first.start, first.address, threadIdx.x, 0};
-        barrier_init(full_barrier(at), 1);
+        barrier_init(full_barrier(at), (FW_STREAMED ? STREAMING_WARPS * WARP : 0) + (FW_STREAMED < 2));
         barrier_init(empty_barrier(at), MULTIPLYING_WARPS * (WARP + FW_CLUSTER - 1));
     }
     cluster_sync();
     if (__shfl_sync(~0U, threadIdx.x / WARP, 0, WARP) < MULTIPLYING_WARPS) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(FW_STREAMED ? 184 : 224));
         multiply_tiles(a, own, first);
         cluster_sync();
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-        if (threadIdx.x == MULTIPLYING_WARPS * WARP)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FW_STREAMED ? 72 : 56));
+        if (FW_STREAMED)
+            stream_tiles(a, own, first);
+        else if (threadIdx.x == MULTIPLYING_WARPS * WARP)
             fetch_tiles(a, own, first);
         else if (FW_OVERLAPS && threadIdx.x / WARP > MULTIPLYING_WARPS)
             split_beside_products(a, chunk_of(a, a->launch));

@@ -19,7 +19,12 @@ FW_INLINE void bulk_multicast(fw_u32 to, const char *from, int bytes, fw_u32 bar
         : "memory");
 }
 
-/* Of halves in blocks of 8 by 8, unswizzled, with these distances between blocks. */
+/* Lets the tensor cores and the copy engine see what this thread wrote to shared memory. */
+FW_INLINE void publish_to_tensor_cores(void) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Of blocks of 8 rows by 16 bytes, unswizzled, with these distances between blocks. */
 FW_INLINE fw_u64 matrix_descriptor(fw_u32 address, int along_depth, int along_rows) {
     return (address & 0x3ffff) >> 4 | (fw_u64)(along_depth >> 4) << 16 |
            (fw_u64)(along_rows >> 4) << 32;

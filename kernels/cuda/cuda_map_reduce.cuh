@@ -1,7 +1,10 @@
 /* The map-and-reduce skeleton on a GPU.
  *
- * Each phase maps the rows, sweeps the columns, and merges the lanes' states. */
+ * Each phase maps the rows, sweeps the columns, and merges the lanes' states. FW_SPLITS blocks may
+ * share a row: as a cluster, or with a launch for each phase. */
 #include "cuda_rows.cuh"
+
+#define HAS_LAUNCHES (FW_SPLITS > 1 && !FW_IS_CLUSTER)
 
 #define DECLARE_STATE(at_phase, number, type) type state##number[FW_TILE_ROWS];
 typedef struct states {
@@ -46,7 +49,8 @@ FW_INLINE void merge(int phase, states *total, const states *more) {
 FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
                      states *total) {
     if (FW_KEEPS_ROW) {
-        map_chunk(phase, a, tile, self, 0, false, total);
+        const bool whole = FW_IS_CLUSTER && FW_COLUMNS == FW_SPLITS * CHUNK_COLUMNS;
+        map_chunk(phase, a, tile, self, FW_IS_CLUSTER ? blockIdx.y * CHUNK_COLUMNS : 0, whole, total);
         return;
     }
     states older, found;
@@ -102,6 +106,36 @@ FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
 #endif
 }
 
+#if FW_IS_CLUSTER
+#define KERNEL_SHAPE __cluster_dims__(1, FW_SPLITS, 1) __launch_bounds__(FW_BLOCK)
+
+/* Each block writes its states to all. It may once all have started, and none ends before that. */
+FW_INLINE void merge_blocks(int phase, states *total) {
+    __shared__ states gathered[FW_LAST_PHASE][FW_SPLITS];
+    if (phase == 0)
+        asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (threadIdx.x < FW_SPLITS) {
+        states *theirs = &gathered[phase][blockIdx.y];
+        asm("mapa.u64 %0, %0, %1;" : "+l"(theirs) : "r"(threadIdx.x));
+#define SEND(at_phase, number, type) \
+    if (phase == (at_phase))         \
+        theirs->state##number[0] = total->state##number[0];
+        FW_REDUCERS(SEND)
+    }
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#define RECEIVE(at_phase, number, type)                                                  \
+    if (phase == (at_phase)) {                                                           \
+        total->state##number[0] = gathered[phase][threadIdx.x % FW_SPLITS].state##number[0]; \
+        FW_BUTTERFLY(type, total->state##number[0], FW_SPLITS, 1)                        \
+    }
+    FW_REDUCERS(RECEIVE)
+}
+#else
+#define KERNEL_SHAPE __launch_bounds__(FW_BLOCK)
+
+FW_INLINE void merge_blocks(int phase, states *total) {}
+#endif
+
 FW_INLINE void save_partials(int phase, const fw_arguments *a, const worker *self,
                              const states *total) {
 #define SAVE(at_phase, number, type)                                          \
@@ -125,20 +159,22 @@ FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *s
     }
 }
 
-/* Returns false when this launch is done. With splits, launch n sweeps phase n alone, and takes the
+/* Returns false when this launch is done. With several, launch n sweeps phase n alone, and takes the
  * earlier phases' states from the launches before it. */
 FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
     map_rows(phase, a, tile, self);
     if (phase >= FW_SWEEPS)
         return false;
     states total;
-    bool swept_before = FW_SPLITS > 1 && phase < FW_LAST_PHASE && phase < a->launch;
+    bool swept_before = HAS_LAUNCHES && phase < FW_LAST_PHASE && phase < a->launch;
     if (swept_before)
         gather_partials(phase, a, self, &total);
     else
         sweep(phase, a, tile, self, &total);
     merge_lanes(phase, self, &total);
-    if (FW_SPLITS > 1 && !swept_before) {
+    if (phase < FW_LAST_PHASE)
+        merge_blocks(phase, &total);
+    if (HAS_LAUNCHES && !swept_before) {
         save_partials(phase, a, self, &total);
         return false;
     }
@@ -161,9 +197,11 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
 }
 
 /* A row as long as the batch has copies of the code with fewer steps, for the small batches. */
-extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
+extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
     const worker self = start_worker(arguments);
+    if (FW_IS_CLUSTER)
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #if FW_SHORTENS
     if (FW_COLUMNS <= CHUNK_COLUMNS / 4)
         run_phases(a, self, UNROLL / 4);

@@ -85,11 +85,23 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int 
     }
 }
 
+FW_INLINE void prefetch(matrix from, fw_i64 line, int depth) {
+    if (line < from.lines && depth < from.depth)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(from.first + line * from.line_stride +
+                                                      depth * from.depth_stride));
+}
+
 /* Asks the L2 cache for one group of what split_lines reads, if that lies along the depth. */
 FW_INLINE void prefetch_lines(matrix from, fw_i64 line, int depth) {
-    const int lane = (int)(threadIdx.x % WARP), own_depth = depth + lane % 2 * (FW_DEPTH / 2);
-    if (from.depth_stride == 1 && lane / 2 < RUN && line + lane / 2 < from.lines &&
-        own_depth < from.depth)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(
-            from.first + (line + lane / 2) * from.line_stride + own_depth));
+    const int lane = (int)(threadIdx.x % WARP);
+    if (from.depth_stride == 1 && lane / 2 < RUN)
+        prefetch(from, line + lane / 2, depth + lane % 2 * (FW_DEPTH / 2));
+}
+
+/* 256 threads ask for a whole tile, 32 neighbours each. */
+FW_INLINE void prefetch_tile(matrix from, fw_i64 line, int depth, int thread) {
+    if (from.depth_stride == 1)
+        prefetch(from, line + thread / 2, depth + thread % 2 * WARP);
+    else
+        prefetch(from, line + thread % 4 * WARP, depth + thread / 4);
 }

@@ -47,7 +47,7 @@ class Step(NamedTuple):
 class Preference(enum.IntEnum):
     """Who does a convolution or a matmul, as in src/passes/chains.h."""
 
-    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS = range(5)
+    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, PATCHES, STREAMING = range(7)
 
 
 def _with_reason(external: External, reason: str | None) -> External:

@@ -12,6 +12,14 @@ void fw_define(fw_text *source, const char *name, int64_t value) {
     fw_append(source, "#define FW_%s %" PRId64 "\n", name, value);
 }
 
+const char *fw_emit_braced(fw_arena *arena, const int64_t *fields, int count) {
+    fw_text text = fw_text_new(arena);
+    for (int i = 0; i < count; i++)
+        fw_append(&text, "%s%" PRId64, i ? ", " : "{", fields[i]);
+    fw_append(&text, "}");
+    return text.bytes;
+}
+
 const char *fw_emit_pointer(fw_arena *arena, const fw_operands *operands, int node,
                             fw_size offset) {
     return fw_format(arena, "a->buffer%d + %s", fw_ints_find(&operands->buffers, node),

@@ -33,6 +33,8 @@ fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs,
                              bool on_gpu, int64_t reach);
 
 void fw_define(fw_text *source, const char *name, int64_t value);
+/* As the initialiser of a struct. */
+const char *fw_emit_braced(fw_arena *arena, const int64_t *fields, int count);
 /* The address of an element of a node's buffer. */
 const char *fw_emit_pointer(fw_arena *arena, const fw_operands *operands, int node, fw_size offset);
 /* As the address of the operand's first element. */

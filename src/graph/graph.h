@@ -47,7 +47,7 @@ typedef struct fw_attributes {
     int64_t width, threads;
     fw_window windows[FW_MAX_WINDOW_RANK]; /* convolution, pool: one an axis */
     int32_t groups, transposed;            /* convolution */
-    int64_t allows_tf32;                   /* choice: the library may round its operands */
+    int64_t allows_tf32;                   /* choice: the library may round; convolution: we may */
     /* external: BLAS can do it; and its operands have become the buffers that they were views of */
     int32_t is_product, is_laid_out;
 } fw_attributes;

@@ -127,6 +127,7 @@ static void read_windows(reader *in, fw_node *node) {
         expect(in, "groups=");
         node->attributes.groups = (int32_t)read_integer(in, 1, FW_MAX_WINDOW_NUMBER);
         node->attributes.transposed = accept_word(in, "transposed");
+        node->attributes.allows_tf32 = accept_word(in, "tf32");
     }
 }
 

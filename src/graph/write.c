@@ -31,8 +31,8 @@ static void write_windows(fw_text *text, const fw_node *node) {
         write_sizes(text, keys[i], list, node->shape.rank);
     }
     if (node->op == FW_CONVOLUTION)
-        fw_append(text, " groups=%d%s", node->attributes.groups,
-                  node->attributes.transposed ? " transposed" : "");
+        fw_append(text, " groups=%d%s%s", node->attributes.groups,
+                  node->attributes.transposed ? " transposed" : "", node->attributes.allows_tf32 ? " tf32" : "");
 }
 
 static void write_attributes(fw_text *text, const fw_node *node) {

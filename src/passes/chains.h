@@ -5,13 +5,15 @@
 #include "lower/chain.h"
 
 /* Tests and benchmarks overrule the cost rule: with the longest chain that fits, with the library,
- * with the longest chain on tensor cores if they can run it, or with a row network. */
+ * with the longest chain on tensor cores if they can run it (for a matmul, from the workspace), with a row network, with patches, or with a matmul that streams its right operand. */
 typedef enum fw_preference {
     FW_PREFER_FASTER,
     FW_PREFER_KERNELS,
     FW_PREFER_LIBRARY,
     FW_PREFER_TENSOR_CORES,
-    FW_PREFER_NETWORKS
+    FW_PREFER_NETWORKS,
+    FW_PREFER_PATCHES,
+    FW_PREFER_STREAMING
 } fw_preference;
 
 /* What the passes ask of the skeletons. Times are in seconds. */

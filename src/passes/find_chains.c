@@ -200,13 +200,26 @@ static bool reduces_channels(const fw_chain *chain) {
     return reduces;
 }
 
+static fw_products products_for(fw_preference preference) {
+    switch (preference) {
+    case FW_PREFER_TENSOR_CORES:
+        return FW_DIRECT_ON_TENSOR_CORES;
+    case FW_PREFER_PATCHES:
+        return FW_BY_PATCHES;
+    case FW_PREFER_STREAMING:
+        return FW_STREAMING_RIGHT;
+    default:
+        return FW_CHEAPEST;
+    }
+}
+
 static fw_found_chain cheapest(const walker *in, const fw_chain_rules *rules) {
     fw_found_chain longest = walk(*in, true), best = longest;
     best.time = INFINITY;
     for (int variant = 0; variant <= reduces_channels(&longest.chain); variant++) {
         fw_found_chain next = variant ? walk(*in, false) : longest;
         for (; next.chain.level_count > 0; next.chain.level_count--, next.sole_user = -1) {
-            next.chain.prefers_tensor_cores = rules->preference == FW_PREFER_TENSOR_CORES;
+            next.chain.products = products_for(rules->preference);
             next.time =
                 rules->time(rules->target, in->graph, in->batches, &next.chain, &longest.chain);
             if (next.time < best.time &&

@@ -141,6 +141,23 @@ static bool fit_pools(const maker *in, fw_chained *made, bool splits, fw_ints *f
     return pass.changed;
 }
 
+static int count_levels(const fw_chained *made) {
+    int levels = 0;
+    for (int i = 0; i < made->chains.count; i++)
+        levels += made->chains.items[i].chain.level_count;
+    return levels;
+}
+
+/* A reduction stays whole unless some chain takes the pool that it would be split into. */
+static void split_reductions(const maker *in, fw_chained *made, fw_ints *followed) {
+    fw_chained split = *made;
+    fw_ints renamed = *followed;
+    if (fit_pools(in, &split, true, &renamed) && count_levels(&split) > count_levels(made)) {
+        *made = split;
+        *followed = renamed;
+    }
+}
+
 /* Settles the choices as they stand. `sources` gets the new number of each one's. */
 static fw_chained attempt(maker *in, fw_ints *sources) {
     *sources = (fw_ints){0};
@@ -154,7 +171,7 @@ static fw_chained attempt(maker *in, fw_ints *sources) {
         settled = fw_split_batch_sums(in->arena, settled, sources);
     fw_chained made = {.graph = fw_simplify(in->arena, settled, sources)};
     made.chains = fw_find_chains(in->arena, in->scratch, made.graph, in->batches, in->rules);
-    fit_pools(in, &made, true, sources);
+    split_reductions(in, &made, sources);
     while (fit_pools(in, &made, false, sources))
         continue;
     return made;

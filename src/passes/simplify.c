@@ -71,6 +71,44 @@ static int pool_before_bias(fw_graph *graph, const fw_node *pool) {
     return fw_add_like(graph, pool, FW_ADD, pooled, fw_graph_add(graph, bias));
 }
 
+static bool is_filled_with(const fw_graph *graph, int number, int value) {
+    const fw_node *node = fw_node_at(graph, fw_under_views(graph, number));
+    return node->op == FW_CONSTANT &&
+           (fw_dtypes[node->dtype].floating
+                ? node->attributes.value.real == value && !signbit(node->attributes.value.real)
+                : node->attributes.value.integer == value);
+}
+
+/* An exclusive scan is written as a scan with its identity put in front. The identity may as well
+ * go in front of the terms, so that the scan stores the whole result. Returns -1 if this is not that.
+ */
+static int insert_before_scan(fw_graph *graph, const fw_node *insert) {
+    const fw_shape piece = fw_node_at(graph, insert->operands[1])->shape;
+    fw_node scan = *fw_node_at(graph, skip_reshapes(graph, insert->operands[1]));
+    if (!fw_is_scan(scan.op) || !fw_shape_equal(&scan.shape, &piece))
+        return -1;
+    const int base = insert->operands[0], axis = __builtin_ctzll((uint64_t)scan.attributes.axes),
+              identity = scan.op == FW_CUMPROD;
+    const fw_node *front = fw_node_at(graph, base);
+    fw_shape reached = piece;
+    reached.extents[axis] = fw_size_add(piece.extents[axis], insert->attributes.starts[axis]);
+    /* A join starts from zeros, which do not show if its first piece fills the front. */
+    fw_shape before = piece;
+    before.extents[axis] = insert->attributes.starts[axis];
+    bool is_joined = front->op == FW_INSERT && fw_size_is(front->attributes.starts[axis], 0) &&
+                     fw_shape_equal(&fw_node_at(graph, front->operands[1])->shape, &before);
+    if (!fw_shape_equal(&reached, &insert->shape) ||
+        !is_filled_with(graph, is_joined ? front->operands[1] : base, identity))
+        return -1;
+    fw_node terms = *insert;
+    const int parts[] = {base, scan.operands[0]};
+    terms.operands = parts;
+    const int padded = fw_graph_add(graph, terms);
+    scan.shape = insert->shape;
+    scan.operands = &padded;
+    return fw_graph_add(graph, scan);
+}
+
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)state;
     (void)number;
@@ -94,6 +132,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
                            fw_add_constant(graph, node, result_of_nothing(node->op)), 0);
     int better = node->op == FW_POW        ? expand_power(graph, node)
                  : node->op == FW_MAX_POOL ? pool_before_bias(graph, node)
+                 : node->op == FW_INSERT ? insert_before_scan(graph, node)
                                            : -1;
     return better >= 0 ? better : fw_graph_add(graph, *node);
 }

@@ -2,6 +2,7 @@
  * row-reducing tail. kernels/cuda/cuda_contraction.cuh explains tiles, panels and chunks. */
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h> /* KNOB */
 
 #include "base/integer.h"
 #include "skeletons/skeleton.h"
@@ -9,10 +10,9 @@
 enum {
     TILE = FW_POOLED_COLUMNS,
     DEPTH = 64,
-    CLUSTER = 2,
     STAGES = 3,
     BLOCK = 384,
-    PANEL_ROWS = CLUSTER * TILE,
+    STREAMING_BLOCK = 512,
     TILE_BYTES = TILE * (DEPTH + 1) * 4,
     BARRIER_BYTES = 8,
     /* The workspace for the left operand, and the most for the right one. */
@@ -27,11 +27,19 @@ enum {
     MOST_OUTER = 1 << 24
 };
 
+/* The operands that are split on their way to the tensor cores, and never stored. */
+typedef enum streamed { NEITHER, RIGHT, BOTH } streamed;
+
 typedef struct product {
     const fw_chain *chain;
     fw_size matrices, right_matrices, rows, inner;
     int64_t outer, steps; /* the steps are at the smallest batch */
+    streamed streamed;
 } product;
+
+static int64_t cluster_of(const product *work) {
+    return work->streamed ? 1 : 2;
+}
 
 static product product_of(const fw_graph *graph, const fw_chain *chain, fw_batches batches) {
     const fw_node *matmul = fw_node_at(graph, fw_level_source(chain->levels));
@@ -43,28 +51,30 @@ static product product_of(const fw_graph *graph, const fw_chain *chain, fw_batch
                      shape->extents[1],
                      inner,
                      shape->extents[2].fixed,
-                     fw_ceil_divide(fw_size_at(inner, batches.low), DEPTH)};
+                     fw_ceil_divide(fw_size_at(inner, batches.low), DEPTH), NEITHER};
 }
 
 static int64_t panels_at(const product *work, int64_t batch) {
     return fw_size_at(work->matrices, batch) *
-           fw_ceil_divide(fw_size_at(work->rows, batch), PANEL_ROWS);
+           fw_ceil_divide(fw_size_at(work->rows, batch), cluster_of(work) * TILE);
 }
 
 static int64_t panels_that_fit(const product *work) {
-    return fw_max(((int64_t)CHUNK_MEBIBYTES << 20) / (CLUSTER * work->steps * TILE_BYTES), 1);
+    return fw_max(((int64_t)CHUNK_MEBIBYTES << 20) / (cluster_of(work) * work->steps * TILE_BYTES), 1);
 }
 
 /* Whether one chunk is split while another is multiplied. Each then has half the room. */
 static bool overlaps(const product *work, fw_batches batches) {
-    return work->outer >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE && panels_that_fit(work) > 1 &&
+    return !work->streamed && work->outer >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE && panels_that_fit(work) > 1 &&
            panels_at(work, fw_usual_batch(batches)) > panels_that_fit(work);
 }
 
 /* A multiple of the clusters, if it can be, so that all end together. */
 static int64_t chunk_panels(const fw_target *target, const product *work, fw_batches batches) {
+    if (work->streamed == BOTH)
+        return panels_at(work, batches.high);
     int64_t most = panels_that_fit(work) / (1 + overlaps(work, batches));
-    int64_t clusters = target->multiprocessors / CLUSTER;
+    int64_t clusters = target->multiprocessors / cluster_of(work);
     return fw_min(most < clusters ? most : most / clusters * clusters,
                   panels_at(work, batches.high));
 }
@@ -78,13 +88,45 @@ static fw_size bytes_of_lines(const product *work, int64_t lines) {
 }
 
 static fw_size right_bytes(const product *work) {
+    if (work->streamed)
+        return fw_fixed(0);
     return fw_size_multiply(work->right_matrices,
                             bytes_of_lines(work, fw_ceil_divide(work->outer, TILE)));
 }
 
-/* Fitted to an H100. A step is one tile's, and a finish is its stores. */
-static const double step_time = 1.28e-6, finish_time = 1.7e-6, launch_time = 5e-6,
-                    bandwidth = 2.6e12;
+/* Fitted to an H100. A step is one tile's, by what is streamed, and a finish is its stores. */
+static const double step_times[] = {1.28e-6, 1.6e-6, 2.2e-6}, finish_time = 1.7e-6,
+                    launch_time = 5e-6, bandwidth = 2.6e12;
+
+/* At the smallest batch, since a kernel gains as the batch grows. */
+static double time_of(const fw_target *target, const product *work, fw_batches batches) {
+    double tiles = ceil((double)work->outer / TILE), steps = (double)work->steps;
+    double panels = (double)panels_at(work, batches.low), lines = panels * (double)cluster_of(work);
+    if (fw_size_at(right_bytes(work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20 ||
+        (double)chunk_panels(target, work, batches) * tiles > INT32_MAX)
+        return INFINITY;
+    double multiplying = ceil(lines * tiles / target->multiprocessors) *
+                         (steps * step_times[work->streamed] + finish_time);
+    if (work->streamed == BOTH)
+        return launch_time + multiplying;
+    double split = lines * steps * TILE_BYTES + (double)fw_size_at(right_bytes(work), batches.low);
+    return 2 * launch_time * ceil(panels / (double)chunk_panels(target, work, batches)) +
+           2 * split / bandwidth + multiplying;
+}
+
+static product cheapest_way(const fw_target *target, const fw_graph *graph, fw_batches batches,
+                            const fw_chain *chain) {
+    product best = product_of(graph, chain, batches), next = best;
+    if (getenv("K_MODE")) { best.streamed = (streamed)atoi(getenv("K_MODE")); return best; } /* KNOB */
+    if (chain->products != FW_CHEAPEST) {
+        best.streamed = chain->products == FW_STREAMING_RIGHT ? RIGHT : NEITHER;
+        return best;
+    }
+    while (next.streamed++ < BOTH)
+        if (time_of(target, &next, batches) < time_of(target, &best, batches))
+            best = next;
+    return best;
+}
 
 double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
                            const fw_chain *chain) {
@@ -92,17 +134,10 @@ double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_ba
     bool is_small = (double)fw_size_at(work.rows, batches.low) * (double)work.outer < SMALL_RESULT;
     if (target->architecture != 90 ||
         fw_size_at(work.inner, batches.high) > (is_small ? MOST_INNER_IF_SMALL : MOST_INNER) ||
-        work.outer > MOST_OUTER || work.outer < 2 ||
-        fw_size_at(right_bytes(&work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20)
+        work.outer > MOST_OUTER || work.outer < 2)
         return INFINITY;
-    /* The smallest batch, since a kernel gains as the batch grows. */
-    double panels = (double)panels_at(&work, batches.low), steps = (double)work.steps;
-    double split =
-        panels * CLUSTER * steps * TILE_BYTES + (double)fw_size_at(right_bytes(&work), batches.low);
-    double waves =
-        ceil(panels * ceil((double)work.outer / TILE) * CLUSTER / target->multiprocessors);
-    return 2 * launch_time * ceil(panels / (double)chunk_panels(target, &work, batches)) +
-           2 * split / bandwidth + waves * (steps * step_time + finish_time);
+    work = cheapest_way(target, graph, batches, chain);
+    return time_of(target, &work, batches);
 }
 
 /* The library at its best, so that a doubt goes to it. The tail would cost a pass, but for a bias.
@@ -118,7 +153,7 @@ double fw_blas_time(const fw_target *target, const fw_graph *graph, fw_batches b
     if (!target->is_gpu)
         return 15e-6 + (outputs + 4 * (double)work.outer) * inner / 40e9 +
                (ops > 1) * outputs * 0.5e-9;
-    return launch_time + outputs * inner / (0.197e12 * target->multiprocessors) +
+    return launch_time + outputs * (inner + 30) / (0.197e12 * target->multiprocessors) +
            (chain->level_count > 1 ? 4
             : ops > 1              ? 8
                                    : 0) *
@@ -161,9 +196,10 @@ static void define_operand(fw_text *source, const fw_graph *graph, const fw_oper
 static void define_product(fw_text *source, const product *work, int64_t chunk) {
     fw_define(source, "TILE", TILE);
     fw_define(source, "DEPTH", DEPTH);
-    fw_define(source, "CLUSTER", CLUSTER);
+    fw_define(source, "CLUSTER", cluster_of(work));
+    fw_define(source, "STREAMED", work->streamed);
     fw_define(source, "STAGES", STAGES);
-    fw_define(source, "BLOCK", BLOCK);
+    fw_define(source, "BLOCK", work->streamed ? STREAMING_BLOCK : BLOCK);
     fw_append(source, "#define FW_INNER (%s)\n", fw_emit_size(source->arena, work->inner, "int"));
     fw_define(source, "OUTER", work->outer);
     fw_define(source, "CHUNK_PANELS", chunk);
@@ -177,7 +213,8 @@ static void define_product(fw_text *source, const product *work, int64_t chunk) 
 
 fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                                const fw_chain *chain, fw_batch_alignment *alignment) {
-    product work = product_of(lowering.graph, chain, lowering.batches);
+    product work = cheapest_way(target, lowering.graph, lowering.batches, chain);
+    const int64_t cluster = cluster_of(&work), panel_rows = cluster * TILE;
     const fw_program *program = fw_lower_level(arena, &lowering, chain, 0);
     bool pools = chain->level_count > 1;
     const fw_program *programs[] = {program,
@@ -211,8 +248,8 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
         fw_size_is(work.matrices, 1)
             ? work.rows
             : fw_size_multiply(work.matrices,
-                               fw_fixed(fw_ceil_divide(work.rows.fixed, PANEL_ROWS) * PANEL_ROWS));
-    fw_size left = bytes_of_lines(&work, (1 + overlapping) * chunk * CLUSTER);
+                               fw_fixed(fw_ceil_divide(work.rows.fixed, panel_rows) * panel_rows));
+    fw_size left = bytes_of_lines(&work, work.streamed == BOTH ? 0 : (1 + overlapping) * chunk * cluster);
     return (fw_kernel){.name = "fw_contraction",
                        .source = source.bytes,
                        .operands = operands,
@@ -222,13 +259,13 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                        /* Any number of rows then asks for all the blocks. */
                        .gap = (int64_t)target->multiprocessors,
                        .block_rows = 1,
-                       .block_threads = BLOCK,
+                       .block_threads = work.streamed ? STREAMING_BLOCK : BLOCK,
                        .shared_bytes = STAGES * 2 * (TILE_BYTES + BARRIER_BYTES),
-                       .most_blocks = (int64_t)target->multiprocessors / CLUSTER * CLUSTER,
+                       .most_blocks = (int64_t)target->multiprocessors / cluster * cluster,
                        .splits = 1,
-                       .launch_count = overlapping ? 1 : 2,
+                       .launch_count = overlapping || work.streamed == BOTH ? 1 : 2,
                        .leading_launches = overlapping,
                        .last_launch_splits = 1,
-                       .chunk_rows = chunk * PANEL_ROWS,
+                       .chunk_rows = chunk * panel_rows,
                        .partial_bytes = fw_size_add(left, right_bytes(&work))};
 }

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "base/integer.h"
+#include "skeletons/patches.h"
 
 enum { STORE_VECTOR = 4 };
 
@@ -71,12 +72,26 @@ static double ops_from(const fw_workload *work, int first) {
     return ops;
 }
 
+typedef struct tilings {
+    fw_chain_tiling direct;
+    fw_patch_tiling patches;
+} tilings;
+
+static tilings tile_both_ways(const fw_workload *work) {
+    const fw_products wanted = work->chain->products;
+    tilings found = {{.time = INFINITY}, {.time = INFINITY}};
+    if (wanted != FW_DIRECT_ON_TENSOR_CORES)
+        found.patches = fw_tile_patches(work);
+    if (wanted != FW_BY_PATCHES && work->terms <= FW_MAX_TERMS)
+        found.direct = rules_of(work->target)->tile(work);
+    return found;
+}
+
 double fw_convolution_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
                            const fw_chain *chain, const fw_chain *whole) {
     fw_workload work = survey(target, graph, batches, chain);
-    if (work.terms > FW_MAX_TERMS)
-        return INFINITY;
-    double time = rules_of(target)->tile(&work).time;
+    tilings found = tile_both_ways(&work);
+    double time = fmin(found.direct.time, found.patches.time);
     if (chain->level_count == whole->level_count &&
         fw_last_level(chain)->nodes.count == fw_last_level(whole)->nodes.count)
         return time;
@@ -127,6 +142,19 @@ static int64_t reach_of(const builder *in, fw_batches batches, fw_size tasks) {
     return (int64_t)fmin(reach, (double)FW_MAX_ELEMENTS);
 }
 
+void fw_define_convolved(fw_text *source, const fw_operands *operands, const fw_chain *chain) {
+    fw_define_pointer(source, "INPUT", operands, &chain->input);
+    fw_define_pointer(source, "WEIGHTS", operands, &chain->weights);
+    fw_append(source, "#define FW_SAMPLE_STRIDE (%s)\n",
+              fw_emit_size(source->arena, chain->input.outer, "fw_i64"));
+    int64_t outer = chain->weights.outer.fixed, inner = chain->weights.channel;
+    fw_define(source, "CHANNEL_STRIDE", chain->input.channel);
+    fw_define(source, "WEIGHT_GROUP_STRIDE",
+              outer * (chain->transposed ? chain->group_inputs : chain->group_outputs));
+    fw_define(source, "WEIGHT_OUTPUT_STRIDE", chain->transposed ? inner : outer);
+    fw_define(source, "WEIGHT_INPUT_STRIDE", chain->transposed ? outer : inner);
+}
+
 static void define_convolution(const builder *in, fw_size tasks) {
     const fw_chain *chain = in->chain;
     const fw_graph *graph = in->work->graph;
@@ -134,17 +162,8 @@ static void define_convolution(const builder *in, fw_size tasks) {
     fw_append(out, "#define FW_OPERAND_TYPE %s\n#define FW_SUM_TYPE %s\n",
               fw_dtypes[fw_node_at(graph, chain->input.node)->dtype].name,
               fw_dtypes[fw_node_at(graph, fw_level_source(chain->levels))->dtype].name);
-    fw_define_pointer(out, "INPUT", &in->operands, &chain->input);
-    fw_define_pointer(out, "WEIGHTS", &in->operands, &chain->weights);
-    fw_append(out, "#define FW_SAMPLE_STRIDE (%s)\n#define FW_TASKS (%s)\n",
-              fw_emit_size(in->arena, chain->input.outer, "fw_i64"),
-              fw_emit_size(in->arena, tasks, "fw_index"));
-    int64_t outer = chain->weights.outer.fixed, inner = chain->weights.channel;
-    fw_define(out, "CHANNEL_STRIDE", chain->input.channel);
-    fw_define(out, "WEIGHT_GROUP_STRIDE",
-              outer * (chain->transposed ? chain->group_inputs : chain->group_outputs));
-    fw_define(out, "WEIGHT_OUTPUT_STRIDE", chain->transposed ? inner : outer);
-    fw_define(out, "WEIGHT_INPUT_STRIDE", chain->transposed ? outer : inner);
+    fw_define_convolved(out, &in->operands, chain);
+    fw_append(out, "#define FW_TASKS (%s)\n", fw_emit_size(in->arena, tasks, "fw_index"));
     fw_define(out, "GROUP_INPUTS", chain->group_inputs);
     fw_define(out, "GROUP_OUTPUTS", chain->group_outputs);
     fw_define(out, "TAPS_DEEP", in->axes[0].taps.count);
@@ -156,14 +175,6 @@ static void define_convolution(const builder *in, fw_size tasks) {
     fw_define(out, "POSITIONS", fw_tile_positions(chain, &in->tiling, 0));
     fw_define(out, "LAST_LEVEL", chain->level_count - 1);
     fw_append(out, "#include \"chain.h\"\n\n");
-}
-
-static const char *braced(const builder *in, const int64_t *fields, int count) {
-    fw_text text = fw_text_new(in->arena);
-    for (int i = 0; i < count; i++)
-        fw_append(&text, "%s%" PRId64, i ? ", " : "{", fields[i]);
-    fw_append(&text, "}");
-    return text.bytes;
 }
 
 /* A function that picks one of its structs by `selector`. */
@@ -193,8 +204,8 @@ static void emit_axes(const builder *in) {
                                chain->input.strides[axis],
                                chain->weights.strides[axis]};
         const int64_t task[] = {laid->residues, laid->tasks, laid->step, laid->span};
-        taps[axis] = braced(in, tap, FW_COUNT(tap));
-        tasks[axis] = braced(in, task, FW_COUNT(task));
+        taps[axis] = fw_emit_braced(in->arena, tap, FW_COUNT(tap));
+        tasks[axis] = fw_emit_braced(in->arena, task, FW_COUNT(task));
         for (int number = 0; number < chain->level_count; number++) {
             fw_window window = chain->levels[number].windows[axis];
             const int64_t level[] = {chain->levels[number].extents[axis],
@@ -204,7 +215,7 @@ static void emit_axes(const builder *in) {
                                      window.stride,
                                      window.padding,
                                      window.dilation};
-            levels[number * FW_SPACE + axis] = braced(in, level, FW_COUNT(level));
+            levels[number * FW_SPACE + axis] = fw_emit_braced(in->arena, level, FW_COUNT(level));
         }
     }
     emit_table(in, "tap_axis", "taps_along(int axis)", "axis", taps, FW_SPACE);
@@ -278,12 +289,15 @@ static const char *name_kernel(const builder *in) {
 fw_kernel fw_convolution_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
                                const fw_chain *chain, fw_batch_alignment *alignment) {
     fw_workload work = survey(target, lowering.graph, lowering.batches, chain);
+    tilings found = tile_both_ways(&work);
+    if (found.patches.time < found.direct.time)
+        return fw_patches_build(arena, &work, &found.patches, lowering, alignment);
     fw_text source = fw_text_new(arena);
     builder in = {.arena = arena,
                   .out = &source,
                   .work = &work,
                   .chain = chain,
-                  .tiling = rules_of(target)->tile(&work)};
+                  .tiling = found.direct};
     fw_kernel kernel = {
         .name = name_kernel(&in), .rows = chain->levels[0].samples, .groups = 1, .launch_count = 1};
     for (int axis = 0; axis < FW_SPACE; axis++) {

@@ -43,6 +43,10 @@ typedef struct fw_taps {
     int64_t count, up, down, shift, step;
 } fw_taps;
 
+fw_taps fw_taps_of(const fw_chain *chain, int axis);
+/* Defines the addresses of the input and the weights, and their strides between channels. */
+void fw_define_convolved(fw_text *source, const fw_operands *operands, const fw_chain *chain);
+
 /* What follows from a tiling along one axis. */
 typedef struct fw_chain_axis {
     fw_taps taps;

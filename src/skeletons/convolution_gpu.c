@@ -90,7 +90,7 @@ static fw_chain_tiling tile(const fw_workload *work) {
     if (work->sum_bytes == 4 && (architecture == 80 || architecture == 90 || architecture == 100))
         for (int64_t most = MOST_TENSOR_CHANNELS; most > 0; most -= 2)
             try_channels(&in, share(fw_ceil_divide(outputs, FW_TENSOR_LANES), most, 2), true);
-    if (work->chain->prefers_tensor_cores && isfinite(in.best.time))
+    if (work->chain->products == FW_DIRECT_ON_TENSOR_CORES && isfinite(in.best.time))
         return in.best;
     for (int64_t most = MOST_CHANNELS; most > 0; most -= 4)
         try_channels(&in, fw_min(share(outputs, most, 4), outputs), false);

@@ -2,7 +2,7 @@
 #include "base/integer.h"
 #include "skeletons/convolution.h"
 
-static fw_taps taps_of(const fw_chain *chain, int axis) {
+fw_taps fw_taps_of(const fw_chain *chain, int axis) {
     fw_window window = chain->levels[0].windows[axis];
     return chain->transposed
                ? (fw_taps){window.size, window.stride, 1, window.padding, -window.dilation}
@@ -61,7 +61,7 @@ static bool lay_out_phases(const fw_chain *chain, const fw_chain_tiling *tiling,
 
 bool fw_lay_out_axis(const fw_chain *chain, const fw_chain_tiling *tiling, int axis,
                      fw_chain_axis *laid) {
-    *laid = (fw_chain_axis){.taps = taps_of(chain, axis),
+    *laid = (fw_chain_axis){.taps = fw_taps_of(chain, axis),
                             .is_unrolled = axis >= FW_SPACE - tiling->unrolled_axes,
                             .input_extent = chain->input.extents[axis]};
     int64_t low = 0, high = fw_last_level(chain)->extents[axis] - 1;

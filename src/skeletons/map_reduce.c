@@ -148,7 +148,7 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
         fw_emit_prefetches(&source, &survey, &tiling, &operands);
     fw_include(&source, program->scan ? "scan" : "map_reduce", target->is_gpu);
 
-    bool split = tiling.splits > 1;
+    bool split = tiling.splits > 1 && !tiling.is_cluster;
     int64_t row_bytes = split ? tiling.splits * usage.reducers.count * FW_STATE_BYTES : 0;
     return (fw_kernel){
         .name = name,
@@ -162,7 +162,8 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
         .block_threads = (int)tiling.block_threads,
         .splits = (int)tiling.splits,
         .launch_count = split ? program->phase_count : 1,
-        .last_launch_splits = usage.sweep_count == program->phase_count ? (int)tiling.splits : 1,
+        .shared_bytes = tiling.shared_bytes,
+        .last_launch_splits = !split || usage.sweep_count == program->phase_count ? (int)tiling.splits : 1,
         .partial_bytes = fw_size_multiply(program->indexes.rows, fw_fixed(row_bytes)),
         .cost = element_cost(program),
         .elements = fw_size_multiply(program->indexes.rows, program->indexes.columns),

@@ -1,5 +1,6 @@
 /* Tiling rules for kernels/cuda/cuda_map_reduce.cuh. */
 #include <math.h>
+#include <stdlib.h> /* KNOB */
 
 #include "base/integer.h"
 #include "skeletons/map_reduce.h"
@@ -24,8 +25,13 @@ enum {
     LONGEST_CHAIN = 16,
     SHORT_CHAIN = 8,
     FEW_ACCESSES = 6,
-    WORDS_IN_A_BLOCK = 4
+    WORDS_IN_A_BLOCK = 4,
+    LARGEST_CLUSTER = 8
 };
+
+static int64_t knob(const char *name, int64_t usual) { /* KNOB */
+    return getenv(name) ? atoll(getenv(name)) : usual; /* KNOB */
+} /* KNOB */
 
 typedef struct plan {
     const fw_survey *survey;
@@ -58,13 +64,27 @@ int64_t fw_choose_vector(const fw_survey *survey, bool along_rows) {
     return lanes.period;
 }
 
+/* For each element of the domain. Overlapping windows bring in each of a node's bytes once. */
+static double fresh_bytes(const fw_survey *survey, const fw_access *access) {
+    const fw_program *program = survey->program;
+    double all = 0;
+    for (int i = 0; i < survey->accesses.count; i++)
+        if (survey->accesses.items[i].is_load && survey->accesses.items[i].node == access->node)
+            all += survey->accesses.items[i].traffic;
+    double most = access->bytes *
+                  (double)fw_size_at(fw_node_elements(program->graph, access->node),
+                                     program->indexes.batches.low) /
+                  ((double)survey->rows * (double)survey->columns);
+    return all > most && knob("K_FRESH", 1) ? access->traffic * most / all : access->traffic;
+}
+
 /* How many vectors a thread should take at once to have `bytes` in flight. */
 static int64_t vectors_at_once(const plan *in, int64_t bytes) {
     double traffic = 0;
     int64_t held = 0;
     for (int i = 0; i < in->survey->accesses.count; i++) {
         const fw_access *access = &in->survey->accesses.items[i];
-        traffic += access->is_load ? access->traffic : 0;
+        traffic += access->is_load ? fresh_bytes(in->survey, access) : 0;
         held += access->is_load ? fw_max(access->bytes, 4) : 0;
     }
     int64_t vector = in->tiling.vector;
@@ -128,6 +148,36 @@ static void tile_inner(plan *in) {
                                   fw_clamp(at_once / in->unroll, 1, 2));
 }
 
+/* A row that is swept again, and is too long for a block, is shared by the blocks of a cluster. They
+ * keep it in registers if it fits, or else so few rows are under way that the L2 cache keeps it. */
+static void share_among_a_cluster(plan *in) {
+    const fw_survey *survey = in->survey;
+    fw_tiling *tiling = &in->tiling;
+    int64_t vectors = survey->columns / tiling->vector;
+    if (survey->sweep_count < 2 || survey->columns != survey->most_columns || tiling->shares_draws ||
+        vectors <= in->lanes * in->unroll || !knob("K_CLUSTER", 1) ||
+        survey->rows < LARGEST_CLUSTER)
+        return;
+    int64_t most_unroll = fw_max(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector), 1);
+    int64_t threads = fw_power_of_two_at_least(fw_ceil_divide(vectors, most_unroll));
+    int64_t largest = survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
+    if (threads <= LARGEST_CLUSTER * largest && knob("K_CLUSTER", 1) == 1) {
+        in->lanes = fw_max(threads / LARGEST_CLUSTER, knob("K_LANES", BLOCK));
+        in->unroll = fw_ceil_divide(vectors, threads);
+        tiling->splits = threads / in->lanes;
+    } else if (survey->columns * 4 <= knob("K_ROW", 2200) << 10) {
+        in->lanes = largest;
+        in->unroll = fw_max(most_unroll / knob("K_DIV", 1), vectors_at_once(in, REDUCE_BYTES_IN_FLIGHT));
+        tiling->splits = LARGEST_CLUSTER;
+        tiling->shared_bytes = (int)knob("K_HOG", 120) << 10;
+    } else {
+        return;
+    }
+    tiling->is_cluster = true;
+    tiling->groups = 1;
+    tiling->block_threads = in->lanes;
+}
+
 /* With fewer elements than the GPU has threads, the time is that of one thread's work. So a thread
  * takes one row, and as little of it as the longest in the plan's range allows. */
 static void tile_small_outer(plan *in) {
@@ -167,6 +217,15 @@ static void tile_outer(plan *in) {
     tiling->block_threads = BLOCK;
     if (held_whole) {
         in->unroll = survey->most_columns;
+        return;
+    }
+    /* A longer one is held by a thread in each of a few warps. */
+    int64_t holders = fw_power_of_two_at_least(fw_ceil_divide(row_bytes, knob("K_HELD", KEPT_BYTES)));
+    if (survey->sweep_count > 1 && holders <= BLOCK / WARP && !tiling->shares_draws && knob("K_OUTER", 1) &&
+        survey->rows * holders >= in->machine_threads) {
+        tiling->period = tiling->vector = 1;
+        in->lanes = holders;
+        in->unroll = fw_ceil_divide(survey->most_columns, holders);
         return;
     }
     int64_t vectors = fw_ceil_divide(survey->rows, tiling->vector);
@@ -224,6 +283,8 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
         tile_outer(&in);
     else
         tile_inner(&in);
+    if (!tiling->along_rows && target->architecture == 90)
+        share_among_a_cluster(&in);
 
     int64_t row_vector = tiling->along_rows ? tiling->vector : 1;
     tiling->tile_rows = tiling->groups * row_vector;
@@ -232,13 +293,16 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->shares_draws)
         tiling->gap = tiling->block_rows;
     int64_t chunk_columns = tiling->chunk * in.lanes;
-    tiling->keeps_row = survey->most_columns <= chunk_columns;
-    tiling->splits = choose_splits(&in, survey->columns / chunk_columns);
+    tiling->keeps_row =
+        survey->most_columns <= chunk_columns * (tiling->is_cluster ? tiling->splits : 1);
+    if (!tiling->is_cluster)
+        tiling->splits = choose_splits(&in, survey->columns / chunk_columns);
 
     int64_t chain = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "SHORTENS",
               tiling->keeps_row && survey->columns < survey->most_columns && in.lanes > 1 &&
                   in.unroll % 4 == 0);
+    fw_define(source, "IS_CLUSTER", tiling->is_cluster);
     fw_define(source, "BLOCK", tiling->block_threads);
     fw_define(source, "LANES", in.lanes);
     fw_define(source, "GROUPS", tiling->groups);

@@ -17,6 +17,7 @@ from fusewright.layouts import Layout, Size
 from fusewright.ops.adaptive import UnequalWindows
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, precision_of, translates
+from fusewright.ops.rounding import eager_rounds
 
 _LARGEST_NUMBER = 2**30 - 1
 
@@ -124,14 +125,15 @@ def convolution(
         )
         return (call.widen(sums) + call.widen(frame.read(Array(node, spread)))).to(call.dtype)
 
+    on_gpu, settings = call.draws.gpu is not None, (stride, padding, dilation, transposed, excess)
     attributes = f"{_attributes(windows)} groups={groups}{' transposed' * transposed}"
+    attributes += " tf32" * eager_rounds(call, x, weight, (*settings, groups))
     operands = [call.memory.array(operand).dense() for operand in (x, weight)]
     sums = call.graph.add("convolution", working_dtype(x.dtype), frame.shape, operands, attributes)
     ours = with_bias(Array.of(sums).dense(frame.order))
     if not call.has_pytorch:
         return frame.array(ours)
     # PyTorch adds the bias in a pass of its own on a GPU, but not on a CPU.
-    on_gpu, settings = call.draws.gpu is not None, (stride, padding, dilation, transposed, excess)
     offered = call.offer(x, weight, None if on_gpu else bias, *settings, groups).dense(frame.order)
     sides = [ours, with_bias(offered) if on_gpu else offered]
     hint = "tf32" if on_gpu and precision_of("conv")() == "tf32" else ""

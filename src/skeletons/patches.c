@@ -1,0 +1,128 @@
+/* The patch skeleton: a float32 convolution on Hopper's tensor cores, and a pointwise tail. */
+#include "skeletons/patches.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/integer.h"
+
+/* A thread of the tail has about so many elements at once. */
+enum { WARP = 32, WARPS_BEFORE_THE_TAIL = 12, TAIL_ELEMENTS = 16 };
+
+static int block_threads(const fw_patch_tiling *tiling) {
+    return (int)(WARPS_BEFORE_THE_TAIL + tiling->finishing_warps) * WARP;
+}
+
+static void define_axis(fw_text *source, const fw_chain *chain, const fw_patch_axis *laid,
+                        int axis) {
+    const fw_taps *taps = &laid->taps;
+    const int64_t fields[] = {taps->count,
+                              taps->up,
+                              taps->down,
+                              taps->shift,
+                              taps->step,
+                              laid->period,
+                              laid->box,
+                              laid->tiles,
+                              laid->lowest,
+                              laid->inputs,
+                              laid->gap,
+                              laid->planes,
+                              chain->input.extents[axis],
+                              chain->levels[0].extents[axis],
+                              chain->input.strides[axis],
+                              chain->weights.strides[axis]};
+    fw_append(source, "#define FW_AXIS_%d %s\n", axis,
+              fw_emit_braced(source->arena, fields, FW_COUNT(fields)));
+}
+
+/* The instruction names each of its sums, and then the other operands. */
+static void define_product(fw_text *source, int64_t columns) {
+    const int sums = (int)columns / 2;
+    fw_define(source, "PRODUCT_COLUMNS", columns);
+    fw_append(source, "#define FW_PRODUCT_SHAPE \"m64n%" PRId64 "k8\"\n#define FW_OPERAND_NAMES \"",
+              columns);
+    for (int i = 0; i < sums; i++)
+        fw_append(source, "%s%%%d", i ? ", " : "{", i);
+    fw_append(source, "}, %%%d, %%%d\"\n#define FW_ADDS_NAME \"%%%d\"\n#define FW_EACH_SUM(X) ",
+              sums, sums + 1, sums + 2);
+    for (int i = 0; i < sums; i++)
+        fw_append(source, "%sX(%d)", i ? ", " : "", i);
+    fw_append(source, "\n");
+}
+
+static void define_tiling(fw_text *source, const fw_chain *chain, const fw_patch_tiling *tiling) {
+    const fw_patch_axis *wide = &tiling->axes[FW_SPACE - 1];
+    for (int axis = 0; axis < FW_SPACE; axis++)
+        define_axis(source, chain, &tiling->axes[axis], axis);
+    define_product(source, tiling->columns / tiling->pieces);
+    fw_define(source, "PIECES", tiling->pieces);
+    fw_define(source, "BLOCK", block_threads(tiling));
+    fw_define(source, "RESIDUES", wide->taps.up);
+    fw_define(source, "PARTS", tiling->parts);
+    fw_define(source, "FLUSHES", tiling->flushes);
+    fw_define(source, "STEP_CHANNELS", tiling->step_channels);
+    fw_define(source, "STEP_ROWS", tiling->step_rows);
+    fw_define(source, "PITCH", tiling->pitch);
+    fw_define(source, "PLANE", tiling->plane);
+    fw_define(source, "SLOTS", tiling->slots);
+    fw_define(source, "INPUTS_AT_ONCE", tiling->inputs_at_once);
+    fw_define(source, "SUMS_PITCH", tiling->sums_pitch);
+    fw_define(source, "STAGES", tiling->stages);
+    fw_define(source, "STAGE_BYTES", tiling->stage_bytes);
+    fw_define(source, "KEPT_WEIGHT_BYTES", tiling->keeps_weights ? tiling->weight_bytes : 0);
+    int64_t positions = fw_ceil_divide(tiling->axes[1].box * wide->box * wide->taps.up, WARP);
+    int64_t channels = FW_PATCH_TILE_CHANNELS / tiling->finishing_warps;
+    while (channels * positions > TAIL_ELEMENTS ||
+           (channels > 1 && channels * tiling->finishing_warps > chain->group_outputs))
+        channels /= 2;
+    fw_define(source, "TILE_ROWS", positions);
+    fw_define(source, "TILE_COLUMNS", channels);
+}
+
+fw_kernel fw_patches_build(fw_arena *arena, const fw_workload *work, const fw_patch_tiling *tiling,
+                           fw_lowering lowering, fw_batch_alignment *alignment) {
+    const fw_chain *chain = work->chain;
+    const fw_program *program = fw_lower_level(arena, &lowering, chain, 0);
+    fw_size items = fw_size_multiply(chain->levels[0].samples, fw_fixed(tiling->channel_tiles));
+    int64_t within_plane = 0;
+    for (int axis = 0; axis < FW_SPACE; axis++) {
+        items = fw_size_multiply(items, fw_fixed(tiling->axes[axis].tiles));
+        within_plane += chain->input.extents[axis] * llabs(chain->input.strides[axis]);
+    }
+    int64_t weights =
+        fw_size_at(fw_node_elements(work->graph, chain->weights.node), lowering.batches.high);
+    fw_text source = fw_text_new(arena);
+    fw_append(&source, "%s\n#define FW_KERNEL fw_patches\n#define FW_CHUNK 1\n",
+              FW_FOR_ONE_ARCHITECTURE);
+    fw_operands operands = fw_emit_preamble(
+        &source, &program, 1, true,
+        fw_max(fw_indexes_reach(&program->indexes), fw_max(within_plane, weights)));
+    fw_define_convolved(&source, &operands, chain);
+    fw_define(&source, "INPUTS", chain->group_inputs);
+    fw_define(&source, "OUTPUTS", chain->group_outputs);
+    fw_append(&source, "#define FW_ITEMS (%s)\n", fw_emit_size(arena, items, "fw_index"));
+    define_tiling(&source, chain, tiling);
+    fw_usage usage = fw_find_usage(arena, program, true);
+    fw_hook_options options = {.lanes = {FW_ROW, chain->levels[0].extents[FW_SPACE - 1], alignment},
+                               .vector = {FW_COLUMN, 0, alignment},
+                               .level = "0"};
+    fw_emit_hooks(&source, program, &usage, &operands, &options);
+    fw_include(&source, "patches", true);
+    return (fw_kernel){.name = "fw_patches",
+                       .source = source.bytes,
+                       .operands = operands,
+                       .computed = program->computed,
+                       .rows = items,
+                       .groups = 1,
+                       /* Any number of items then asks for all the blocks. */
+                       .gap = tiling->blocks,
+                       .block_rows = 1,
+                       .block_threads = block_threads(tiling),
+                       .shared_bytes = (int)tiling->shared_bytes,
+                       .most_blocks = tiling->blocks,
+                       .splits = 1,
+                       .launch_count = 2,
+                       .last_launch_splits = 1,
+                       .partial_bytes = fw_fixed(tiling->weight_bytes * tiling->channel_tiles)};
+}

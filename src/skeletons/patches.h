@@ -1,0 +1,39 @@
+/* What the patch skeleton's rules and its source share. kernels/cuda/cuda_patches.cuh explains
+ * tiles and patches, and cuda_patch_layout.cuh the axes. */
+#ifndef FW_SKELETONS_PATCHES_H
+#define FW_SKELETONS_PATCHES_H
+
+#include "skeletons/convolution.h"
+
+enum {
+    FW_PATCH_TILE_CHANNELS = 64,
+    FW_PRODUCT_DEPTH = 8,
+    /* The weights of one product. */
+    FW_TAP_BYTES = FW_PATCH_TILE_CHANNELS * FW_PRODUCT_DEPTH * 4,
+    FW_PATCH_BARRIER_BYTES = 256
+};
+
+typedef struct fw_patch_axis {
+    fw_taps taps;
+    int64_t period, box, tiles, lowest, inputs, gap, planes;
+} fw_patch_axis;
+
+typedef struct fw_patch_tiling {
+    fw_patch_axis axes[FW_SPACE];
+    int64_t parts; /* of each operand */
+    int64_t step_channels, step_rows;
+    bool keeps_weights, flushes;
+    int64_t pitch, plane, slots, columns;  /* of a patch, and of one product */
+    int64_t pieces, finishing_warps;
+    int64_t inputs_at_once;                /* that a staging thread loads, of each channel */
+    int64_t sums_pitch, stages, blocks;    /* the blocks persist */
+    int64_t weight_bytes, stage_bytes;     /* the weights are one channel tile's */
+    int64_t channel_tiles, shared_bytes;
+    double time; /* infinite if no tiling fits */
+} fw_patch_tiling;
+
+fw_patch_tiling fw_tile_patches(const fw_workload *work);
+fw_kernel fw_patches_build(fw_arena *arena, const fw_workload *work, const fw_patch_tiling *tiling,
+                           fw_lowering lowering, fw_batch_alignment *alignment);
+
+#endif

@@ -1,0 +1,216 @@
+/* Tiling rules for kernels/cuda/cuda_patches.cuh: every tiling that fits is timed by a model of an
+ * H100, and the least wins. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/integer.h"
+#include "skeletons/patches.h"
+
+enum {
+    WARP = 32,
+    WARPGROUP = 128,
+    SLOT_BYTES = 16,
+    MOST_COLUMNS = 256,
+    MOST_SHARED_BYTES = 227 << 10,
+    FEWEST_STAGES = 3,
+    MOST_STAGES = 8,
+    MOST_STEP_CHANNELS = 32,
+    MOST_LOADS = 40, /* that a staging thread has on their way */
+    /* Of split operands: the large products that the cores add, rounding towards zero. */
+    LONGEST_RUN = 12,
+    MOST_RESIDUES = 8,
+    MOST_TAPS = 32,
+    MOST_WEIGHT_BYTES = 1 << 30,
+    /* Coordinates are sums of a few such numbers, in 32 bits. */
+    MOST_EXTENT = 1 << 27
+};
+
+static int64_t knob(const char *name, int64_t usual) { /* KNOB */
+    return getenv(name) ? atoll(getenv(name)) : usual; /* KNOB */
+} /* KNOB */
+
+static int64_t rounded_up(int64_t count, int64_t multiple) {
+    return fw_ceil_divide(count, multiple) * multiple;
+}
+
+static bool is_possible(const fw_workload *work) {
+    const fw_chain *chain = work->chain;
+    const fw_level *level = chain->levels;
+    bool possible = work->target->architecture == 90 && work->operand_bytes == 4 &&
+                    chain->groups == 1 && chain->level_count == 1 && !level->reduces &&
+                    level->channels > 1 && level->channels <= MOST_EXTENT &&
+                    chain->group_inputs <= MOST_EXTENT;
+    for (int i = 0; i < level->results.count; i++)
+        possible &= level->results.items[i].order == FW_CHANNELS_FIRST;
+    for (int axis = 0; axis < FW_SPACE; axis++) {
+        fw_window window = level->windows[axis];
+        possible &= window.size <= MOST_TAPS && window.stride <= MOST_RESIDUES &&
+                    fw_max(fw_max(level->extents[axis], chain->input.extents[axis]),
+                           fw_max(window.padding, fw_window_span(window))) <= MOST_EXTENT;
+    }
+    return possible;
+}
+
+static fw_patch_axis lay_out_axis(const fw_chain *chain, int axis, int64_t box, bool is_one_tap) {
+    fw_taps taps = fw_taps_of(chain, axis);
+    int64_t first = fw_ceil_divide(taps.shift, taps.up), last = first, gap = taps.down;
+    for (int64_t tap = 1; tap < taps.count && !is_one_tap; tap++) {
+        last = fw_ceil_divide(taps.shift + tap * taps.step, taps.up);
+        gap = fw_gcd(gap, last - first);
+    }
+    int64_t planes = taps.down / gap;
+    return (fw_patch_axis){.taps = taps,
+                           .period = taps.up / fw_gcd(taps.up, taps.step),
+                           .box = box,
+                           .tiles = fw_ceil_divide(chain->levels[0].extents[axis], box * taps.up),
+                           .lowest = fw_min(first, last),
+                           .inputs = (box - 1) * planes + llabs(last - first) / gap + 1,
+                           .gap = gap,
+                           .planes = planes};
+}
+
+static int64_t taps_of_a_residue(const fw_patch_axis *axis) {
+    return fw_ceil_divide(axis->taps.count, axis->period);
+}
+
+/* Completes a tiling whose axes, step and place for the weights are set. */
+static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
+    const fw_patch_axis *deep = tiling->axes, *high = deep + 1, *wide = deep + 2;
+    int64_t chunks = fw_ceil_divide(work->chain->group_inputs, tiling->step_channels),
+            groups = tiling->step_channels / FW_PRODUCT_DEPTH;
+    tiling->flushes = tiling->parts > 1 &&
+                      chunks * taps_of_a_residue(deep) * taps_of_a_residue(high) > tiling->step_rows;
+    tiling->pitch = fw_ceil_divide(wide->inputs, wide->planes);
+    int64_t columns = (high->box - 1) * tiling->pitch + wide->box;
+    tiling->pieces = fw_ceil_divide(columns, tiling->finishing_warps > 4 ? 128 : 200);
+    tiling->columns = rounded_up(columns, 8 * tiling->pieces);
+    if (tiling->columns * wide->taps.up > MOST_COLUMNS >> tiling->flushes ||
+        fw_max(wide->inputs, high->inputs) > MOST_SHARED_BYTES ||
+        (tiling->parts > 1 && tiling->step_rows * taps_of_a_residue(wide) * groups > LONGEST_RUN))
+        return false;
+    tiling->plane = fw_ceil_divide(high->inputs, high->planes) * tiling->pitch;
+    /* The last product's spare columns read past the patch. */
+    tiling->slots = rounded_up(high->planes * wide->planes * tiling->plane + 8 * tiling->pieces - 1, 8);
+    int64_t each = fw_ceil_divide(high->inputs * wide->inputs, WARPGROUP);
+    tiling->inputs_at_once =
+        fw_ceil_divide(each, fw_ceil_divide(each, MOST_LOADS / tiling->step_channels));
+    /* So that a warp's stores of sums use every bank. */
+    tiling->sums_pitch =
+        rounded_up(tiling->columns * wide->taps.up, WARP) + (wide->taps.up % 2 ? 8 : 16);
+    int64_t row_bytes = wide->taps.count * groups * tiling->parts * FW_TAP_BYTES;
+    tiling->weight_bytes = deep->taps.count * chunks * high->taps.count * row_bytes;
+    tiling->stage_bytes = tiling->parts * 2 * groups * tiling->slots * SLOT_BYTES +
+                          (tiling->keeps_weights ? 0 : tiling->step_rows * row_bytes);
+    int64_t fixed = (tiling->keeps_weights ? tiling->weight_bytes : 0) +
+                    FW_PATCH_TILE_CHANNELS * tiling->sums_pitch * 4 + FW_PATCH_BARRIER_BYTES;
+    tiling->stages = fw_min((knob("K_SMEM", 227) * 1024 - fixed) / tiling->stage_bytes, knob("K_STAGES", MOST_STAGES));
+    tiling->shared_bytes = fixed + tiling->stages * tiling->stage_bytes;
+    int64_t together = tiling->keeps_weights ? tiling->channel_tiles : 1;
+    tiling->blocks = work->target->multiprocessors / together * together;
+    return tiling->stages >= FEWEST_STAGES && tiling->blocks > 0 &&
+           tiling->weight_bytes <= MOST_WEIGHT_BYTES / tiling->channel_tiles;
+}
+
+static const double cycle = 1 / 1.7e9, launches = 12e-6, bandwidth = 2.7e12 / 132;
+/* The bytes that a multiprocessor gets from the L2 cache in a cycle, and the cycles of one wait. */
+static const double cache_rate = 24, wait_cycles = 700;
+
+/* A little more than the largest. */
+static double overlapped(const double *parts, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += parts[i] * parts[i] * parts[i] * parts[i];
+    return sqrt(sqrt(sum));
+}
+
+/* The bytes that are moved for each one used, in runs of so many elements. */
+static double waste(int64_t run, int64_t stride) {
+    return fmin(8, (double)llabs(stride) + (double)knob("K_WASTE", 8) / (double)run);
+}
+
+/* Of one tile, on average over the residues. */
+static double tile_cycles(const fw_workload *work, const fw_patch_tiling *tiling) {
+    const fw_patch_axis *deep = tiling->axes, *high = deep + 1, *wide = deep + 2;
+    const fw_chain *chain = work->chain;
+    double layers = (double)deep->taps.count / (double)deep->taps.up *
+                    (double)fw_ceil_divide(chain->group_inputs, tiling->step_channels);
+    double rows = (double)high->taps.count / (double)high->taps.up;
+    double steps = layers * (tiling->step_rows > 1 ? 1 / (double)(high->taps.up / high->period) : rows);
+    double taps = layers * rows * (double)(wide->taps.count * tiling->step_channels) / FW_PRODUCT_DEPTH;
+    double products = taps * (tiling->parts > 1 ? 3 : 1), columns = (double)tiling->columns;
+    double weights = tiling->keeps_weights ? 0 : taps * (double)tiling->parts * FW_TAP_BYTES;
+    int64_t patch = high->inputs * wide->inputs, line = wide->box * wide->taps.up;
+    double staged = steps * (double)(patch * tiling->step_channels);
+    double channels = (double)chain->group_outputs / (double)tiling->channel_tiles;
+    double outputs = (double)rounded_up(high->box * line, WARP) * channels;
+    int64_t stride = wide->gap * chain->input.strides[FW_SPACE - 1];
+    double tail = outputs * (work->channel_ops[0] + 6) / WARPGROUP;
+    const double parts[] = {
+        products * columns / 2 + steps * (tiling->flushes ? 250 : 30),
+        products * (16 * (double)tiling->pieces + columns / 4) + weights / WARPGROUP +
+            (staged * ((double)tiling->parts + 1 + fmin(fabs((double)stride), WARP)) + 3 * outputs) / WARP,
+        (weights + 4 * staged * waste(wide->inputs, stride) + 4 * outputs * waste(line, 1)) /
+            cache_rate,
+        steps * (double)fw_ceil_divide(patch, tiling->inputs_at_once * WARPGROUP) * wait_cycles,
+        1.3 * tail + staged * 4 * (double)tiling->parts / WARPGROUP};
+    return overlapped(parts, FW_COUNT(parts)) + 150 + 2 * columns * (double)wide->taps.up;
+}
+
+static double kernel_time(const fw_workload *work, const fw_patch_tiling *tiling) {
+    double items = work->samples * (double)tiling->channel_tiles;
+    for (int axis = 0; axis < FW_SPACE; axis++)
+        items *= (double)tiling->axes[axis].tiles;
+    double turns = (double)(tiling->axes[0].taps.up * tiling->axes[1].taps.up);
+    double memory = bandwidth * work->target->multiprocessors;
+    const double parts[] = {
+        ceil(items / (double)tiling->blocks) * turns * tile_cycles(work, tiling) * cycle,
+        (work->input_bytes + work->stored_bytes) / memory};
+    return launches + 8 * (double)(tiling->weight_bytes * tiling->channel_tiles) / memory +
+           overlapped(parts, FW_COUNT(parts));
+}
+
+static void try_steps(const fw_workload *work, fw_patch_tiling next, fw_patch_tiling *best) {
+    for (next.step_channels = FW_PRODUCT_DEPTH; next.step_channels <= MOST_STEP_CHANNELS;
+         next.step_channels *= 2)
+        for (int keeps = 0; keeps <= knob("K_KEEP", 1); keeps++) {
+            next.keeps_weights = keeps;
+            next.time = fits(work, &next) ? kernel_time(work, &next) : INFINITY;
+            if (next.time < best->time)
+                *best = next;
+        }
+}
+
+/* Whether no smaller box makes as few tiles. */
+static bool is_even_share(const fw_chain *chain, int axis, int64_t box) {
+    int64_t extent = fw_ceil_divide(chain->levels[0].extents[axis], fw_taps_of(chain, axis).up);
+    return fw_ceil_divide(extent, fw_ceil_divide(extent, box)) == box;
+}
+
+fw_patch_tiling fw_tile_patches(const fw_workload *work) {
+    const fw_chain *chain = work->chain;
+    fw_patch_tiling best = {.time = INFINITY};
+    if (!is_possible(work))
+        return best;
+    fw_patch_tiling next = {
+        .axes = {lay_out_axis(chain, 0, 1, true)},
+        .parts = fw_node_at(work->graph, fw_level_source(chain->levels))->attributes.allows_tf32 ? 1 : 2,
+        .finishing_warps = knob("K_WARPS", 8),
+        .channel_tiles = fw_ceil_divide(chain->group_outputs, FW_PATCH_TILE_CHANNELS)};
+    for (int64_t width = 1; width <= MOST_COLUMNS; width++) {
+        if (!is_even_share(chain, 2, width))
+            continue;
+        next.axes[2] = lay_out_axis(chain, 2, width, false);
+        for (int64_t height = 1; height * width <= MOST_COLUMNS; height++) {
+            if (!is_even_share(chain, 1, height))
+                continue;
+            next.axes[1] = lay_out_axis(chain, 1, height, true);
+            next.step_rows = 1;
+            try_steps(work, next, &best);
+            next.axes[1] = lay_out_axis(chain, 1, height, false);
+            next.step_rows = taps_of_a_residue(&next.axes[1]);
+            if (next.step_rows > 1)
+                try_steps(work, next, &best);
+        }
+    }
+    return best;
+}
