@@ -9,6 +9,7 @@
  * An operand that few tiles read is better not stored. With FW_STREAMED of 1 or 2, two more
  * warpgroups split the right one, or both, straight into the stages. */
 #include "cuda_hopper.cuh"
+#include "cuda_sectors.cuh"
 #include "cuda_split.cuh"
 
 #define WARPGROUP 128
@@ -204,7 +205,7 @@ FW_INLINE void stream_tiles(const fw_arguments *a, chunk own, ring at) {
  * large ones are rounded so. */
 FW_INLINE void multiply_stage(ring at, float *step) {
     const fw_u32 address = at.address + at.stage * STAGE_BYTES;
-    const fw_u64 left = matrix_descriptor(address + threadIdx.x / WARPGROUP * (RUN_STRIDE / 2),
+    const fw_u64 left = matrix_descriptor(address + threadIdx.x / WARPGROUP * FW_TILE * RUN,
                                           RUN_STRIDE, RUN * RUN * 2);
     const fw_u64 right = matrix_descriptor(address + TILE_BYTES, RUN_STRIDE, RUN * RUN * 2);
     const int low = PART_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
@@ -311,8 +312,15 @@ FW_INLINE void finish(const fw_arguments *a, job own, fw_tile0 *tile) {
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
         fw_map_element0(0, a, tile, place_of(a, own, i));
     }
+    const int first_column = (int)own.column_tile * FW_TILE;
+#define IN_SECTORS(type) (FW_OUTER % 8 && sizeof(fw_stored_##type) == 4)
 #define STORE(at_phase, field, type, buffer, is_vector)                              \
-    FW_UNROLL for (int i = 0; i < SUMS; i += (is_vector) ? 2 : 1) {                  \
+    FW_UNROLL for (int i = 0; IN_SECTORS(type) && i <= 2; i += 2) {                  \
+        store_in_sectors((float *)(a->buffer + (fw_i64)place_of(a, own, i).row * FW_OUTER + first_column), \
+            own.row + row_of(i) < FW_LEFT_ROWS ? min(FW_OUTER - first_column, FW_TILE) : 0, \
+            (const float *)tile->field + i); \
+    } \
+    FW_UNROLL for (int i = 0; !IN_SECTORS(type) && i < SUMS; i += (is_vector) ? 2 : 1) { \
         typedef FW_VECTOR_OF(type, (is_vector) ? 2 : 1) vector;                      \
         vector stored;                                                               \
         stored.lanes[0] = fw_narrow_##type(tile->field[i]);                          \

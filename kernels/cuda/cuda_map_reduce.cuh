@@ -58,9 +58,12 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
     clear(phase, &older);
     const fw_index whole_chunks = FW_COLUMNS / CHUNK_COLUMNS;
     fw_index chunk = FW_SPLITS > 1 ? blockIdx.y : 0;
+    /* A cluster sweeps to and fro, since the L2 cache has what came last. */
+    const bool goes_back = FW_IS_CLUSTER && phase % 2;
+    const fw_index both_ends = 2 * chunk + (whole_chunks - 1 - chunk) / FW_SPLITS * FW_SPLITS;
 #pragma unroll 1
     for (fw_u32 done = 1; chunk < whole_chunks; chunk += FW_SPLITS, done++) {
-        map_chunk(phase, a, tile, self, chunk * CHUNK_COLUMNS, true, &found);
+        map_chunk(phase, a, tile, self, (goes_back ? both_ends - chunk : chunk) * CHUNK_COLUMNS, true, &found);
         merge(phase, total, &found);
         if (FW_FLUSH && (done & (FW_FLUSH - 1)) == 0) {
             merge(phase, &older, total);

@@ -24,10 +24,10 @@ FW_INLINE void store_parts(quad values, char *high_place, int distance) {
 }
 
 /* Written out, since `?:` would be a branch round each load. */
-FW_INLINE float streamed_or_zero(const float *address, int is_inside) {
+FW_INLINE float load_or_zero(const float *address, int is_inside) {
     float value;
     asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; mov.b32 %0, 0; "
-                 "@p ld.global.nc.L1::no_allocate.b32 %0, [%1]; }"
+                 "@p " FW_LOAD ".b32 %0, [%1]; }"
                  : "=&f"(value)
                  : "l"(address), "r"(is_inside));
     return value;
@@ -55,7 +55,7 @@ FW_INLINE void pack_weights(const fw_arguments *a) {
         quad values;
         FW_UNROLL for (int i = 0; i < QUAD; i++) {
             values.lanes[i] =
-                streamed_or_zero(FW_WEIGHTS + offset + (fw_i64)(input + i) * FW_WEIGHT_INPUT_STRIDE,
+                load_or_zero(FW_WEIGHTS + offset + (fw_i64)(input + i) * FW_WEIGHT_INPUT_STRIDE,
                                  output < FW_OUTPUTS && input + i < FW_INPUTS);
         }
         store_parts(values,
@@ -117,7 +117,7 @@ FW_INLINE void stage_step(const fw_arguments *a, tile_place own, step_place step
                 const int exists =
                     FW_INPUTS % FW_STEP_CHANNELS == 0 || first_channel + c < FW_INPUTS;
                 values[i][c / QUAD].lanes[c % QUAD] =
-                    c < FW_INPUTS ? streamed_or_zero(place + (fw_i64)c * FW_CHANNEL_STRIDE,
+                    c < FW_INPUTS ? load_or_zero(place + (fw_i64)c * FW_CHANNEL_STRIDE,
                                                      is_inside & exists)
                                   : 0;
             }

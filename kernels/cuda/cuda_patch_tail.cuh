@@ -1,7 +1,9 @@
 /* The patch skeleton's tail (cuda_patches.cuh). A warp's threads take neighbouring positions, and
  * the warps take the channels in turn. */
 
-#define FINISHING_WARPS ((FW_BLOCK - (1 + STAGING_WARPGROUPS) * WARPGROUP) / WARP)
+#define FINISHING_WARPS 8
+/* In floats. The L2 cache takes a store to a part of a sector many times more slowly. */
+#define SECTOR 8
 #define POSITIONS \
     ((fw_i64)axis_of(DEEP).output_extent * axis_of(HIGH).output_extent * axis_of(WIDE).output_extent)
 #define EACH_POSITION FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
@@ -15,19 +17,40 @@ typedef struct position {
     bool is_live;
 } position;
 
-FW_INLINE position position_of(tile_place own, int r) {
+/* A run of positions that lie together is a line of the tile, or all of them if they are whole. It
+ * gets FW_RUN_LANES lanes, from the start of a sector. A warp's channels are a multiple of 8 apart,
+ * so they all start at one place in a sector. Tiles that overlap share out whole sectors. */
+FW_INLINE position position_of(tile_place own, int warp, int r) {
     const patch_axis deep = axis_of(DEEP), high = axis_of(HIGH), wide = axis_of(WIDE);
-    const fw_u32 number = r * WARP + threadIdx.x % WARP, width = wide.box * wide.up;
-    const int line = (int)(number / width), within = (int)(number % width);
-    const int z = own.first[DEEP] * deep.up + own.residues[DEEP],
-              y = (own.first[HIGH] + line) * high.up + own.residues[HIGH],
-              x = own.first[WIDE] * wide.up + within;
-    const bool is_live = line < high.box && z < deep.output_extent && y < high.output_extent &&
-                         x < wide.output_extent;
+    const fw_u32 number = r * WARP + threadIdx.x % WARP;
+    const int z = own.first[DEEP] * deep.up + own.residues[DEEP], left = own.first[WIDE] * wide.up;
+    int line = (int)(number / FW_RUN_LANES);
+    const fw_u32 run_start =
+        ((fw_u32)own.sample * FW_OUTPUTS + warp) * (fw_u32)POSITIONS +
+        ((fw_u32)z * high.output_extent + (own.first[HIGH] + line) * high.up + own.residues[HIGH]) *
+            wide.output_extent +
+        left;
+    const bool overlaps = wide.advance < wide.box;
+    int within = (int)(number % FW_RUN_LANES) +
+                 (overlaps && left ? (int)(-run_start % SECTOR) : -(int)(run_start % SECTOR));
+    bool is_live = within >= 0;
+    if (FW_LINES_ARE_WHOLE) {
+        line = line ? high.box : (int)((fw_u32)within / wide.output_extent);
+        within = (int)((fw_u32)within % wide.output_extent);
+    } else if (overlaps) {
+        is_live &= own.first[WIDE] == (wide.tiles - 1) * wide.advance ||
+                   within - (int)(number % SECTOR) < wide.advance * wide.up;
+    } else {
+        is_live &= within < wide.box * wide.up;
+    }
+    is_live &= line < high.box;
+    const int y = (own.first[HIGH] + (is_live ? line : 0)) * high.up + own.residues[HIGH],
+              x = left + within;
+    is_live &= z < deep.output_extent && y < high.output_extent && x < wide.output_extent;
     const fw_index row = is_live ? ((fw_index)z * high.output_extent + y) * wide.output_extent : 0,
                    lane = is_live ? x : 0;
     position next = {{own.sample * (fw_index)POSITIONS + row, 0, lane, (fw_index)r, 0},
-                     (fw_u32)(line < high.box ? line * FW_PITCH * wide.up + within : 0) * 4,
+                     (fw_u32)(is_live ? line * FW_PITCH * wide.up + within : 0) * 4,
                      row + lane,
                      is_live};
     return next;
@@ -49,7 +72,7 @@ FW_INLINE void finish_tile(const fw_arguments *a, tile_place own, int warp, cons
     position positions[FW_TILE_ROWS];
     fw_tile0 tile;
     EACH_POSITION {
-        positions[r] = position_of(own, r);
+        positions[r] = position_of(own, warp, r);
         fw_map_row0(0, a, &tile, positions[r].at);
     }
     const int base = own.channel_tile * TILE_CHANNELS, end = min(base + TILE_CHANNELS, FW_OUTPUTS);

@@ -170,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK, 1) FW_KERNEL(fw_arguments
         asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
         multiply_tiles(a, first);
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FINISHING_WARPS > 4 ? 80 : 112));
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 80;");
         if (warpgroup <= STAGING_WARPGROUPS)
             stage_steps(a, first, warpgroup - 1);
         else

@@ -7,8 +7,9 @@
 
 #define RUN 8
 #define RUNS_IN_A_WARP (WARP / RUN)
-#define RUN_STRIDE (FW_TILE * RUN * 2)
-#define PART_BYTES (FW_TILE * FW_DEPTH * 2)
+/* The padding spreads a warp's stores over the banks of shared memory. */
+#define RUN_STRIDE (FW_TILE * RUN * 2 + FW_RUN_PADDING)
+#define PART_BYTES (FW_DEPTH / RUN * RUN_STRIDE)
 #define TILE_BYTES (2 * PART_BYTES + FW_TILE * 4)
 #define LOW_FACTOR 2048.0F
 
@@ -35,7 +36,7 @@ FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
     }
 }
 
-/* Four threads, 8 apart, hold a line between them. Returns the factor that brings its largest value
+/* Four neighbouring threads hold a line between them. Returns the factor that brings its largest value
  * to 2^14 or a little more, or NaN. The bounds keep products of sums and scales within float32. */
 FW_INLINE float factor_for(const float *values) {
     /* Less one, so that zeros count as the largest of all. */
@@ -45,7 +46,7 @@ FW_INLINE float factor_for(const float *values) {
         most = max(most, size);
         least = min(least, size - 1);
     }
-    FW_UNROLL for (int distance = RUN; distance < WARP; distance *= 2) {
+    FW_UNROLL for (int distance = 1; distance < RUNS_IN_A_WARP; distance *= 2) {
         most = max(most, __shfl_xor_sync(~0U, most, distance));
         least = min(least, __shfl_xor_sync(~0U, least, distance));
     }
@@ -60,7 +61,7 @@ FW_INLINE float factor_for(const float *values) {
  * `depth`. */
 FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int groups,
                            char *tile) {
-    const int own_line = (int)(threadIdx.x % RUN), own_run = (int)(threadIdx.x % WARP / RUN);
+    const int own_line = (int)(threadIdx.x % WARP / RUNS_IN_A_WARP), own_run = (int)(threadIdx.x % RUNS_IN_A_WARP);
     float values[RUNS_IN_A_WARP][2 * RUN];
     FW_UNROLL for (int i = 0; i < 2 * groups; i++) {
         load_run(from, line + within + i / 2 * RUN + own_line,

@@ -13,7 +13,7 @@ enum {
     STAGES = 3,
     BLOCK = 384,
     STREAMING_BLOCK = 512,
-    TILE_BYTES = TILE * (DEPTH + 1) * 4,
+    RUN_PADDING = 32,
     BARRIER_BYTES = 8,
     /* The workspace for the left operand, and the most for the right one. */
     CHUNK_MEBIBYTES = 136,
@@ -41,6 +41,11 @@ static int64_t cluster_of(const product *work) {
     return work->streamed ? 1 : 2;
 }
 
+/* Two parts of eight runs, and the scales. */
+static int64_t tile_bytes(const product *work) {
+    return TILE * (DEPTH + 1) * 4 + (work->streamed ? 2 * 8 * RUN_PADDING : 0);
+}
+
 static product product_of(const fw_graph *graph, const fw_chain *chain, fw_batches batches) {
     const fw_node *matmul = fw_node_at(graph, fw_level_source(chain->levels));
     const fw_shape *shape = &matmul->shape;
@@ -60,7 +65,7 @@ static int64_t panels_at(const product *work, int64_t batch) {
 }
 
 static int64_t panels_that_fit(const product *work) {
-    return fw_max(((int64_t)CHUNK_MEBIBYTES << 20) / (cluster_of(work) * work->steps * TILE_BYTES), 1);
+    return fw_max(((int64_t)CHUNK_MEBIBYTES << 20) / (cluster_of(work) * work->steps * tile_bytes(work)), 1);
 }
 
 /* Whether one chunk is split while another is multiplied. Each then has half the room. */
@@ -82,9 +87,9 @@ static int64_t chunk_panels(const fw_target *target, const product *work, fw_bat
 /* Room for so many lines of tiles. It stays linear in the batch size by having a step to spare. */
 static fw_size bytes_of_lines(const product *work, int64_t lines) {
     if (!work->inner.per_batch)
-        return fw_fixed(lines * work->steps * TILE_BYTES);
-    return fw_size_add(fw_fixed(lines * TILE_BYTES),
-                       fw_size_multiply(work->inner, fw_fixed(lines * (TILE_BYTES / DEPTH))));
+        return fw_fixed(lines * work->steps * tile_bytes(work));
+    return fw_size_add(fw_fixed(lines * tile_bytes(work)),
+                       fw_size_multiply(work->inner, fw_fixed(lines * (tile_bytes(work) / DEPTH))));
 }
 
 static fw_size right_bytes(const product *work) {
@@ -95,13 +100,12 @@ static fw_size right_bytes(const product *work) {
 }
 
 /* Fitted to an H100. A step is one tile's, by what is streamed, and a finish is its stores. */
-static const double step_times[] = {1.28e-6, 1.6e-6, 2.2e-6}, finish_time = 1.7e-6,
+static const double step_times[] = {1.28e-6, 1.8e-6, 2.6e-6}, finish_time = 1.7e-6,
                     launch_time = 5e-6, bandwidth = 2.6e12;
 
-/* At the smallest batch, since a kernel gains as the batch grows. */
-static double time_of(const fw_target *target, const product *work, fw_batches batches) {
+static double time_of(const fw_target *target, const product *work, fw_batches batches, int64_t batch) {
     double tiles = ceil((double)work->outer / TILE), steps = (double)work->steps;
-    double panels = (double)panels_at(work, batches.low), lines = panels * (double)cluster_of(work);
+    double panels = (double)panels_at(work, batch), lines = panels * (double)cluster_of(work);
     if (fw_size_at(right_bytes(work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20 ||
         (double)chunk_panels(target, work, batches) * tiles > INT32_MAX)
         return INFINITY;
@@ -109,7 +113,7 @@ static double time_of(const fw_target *target, const product *work, fw_batches b
                          (steps * step_times[work->streamed] + finish_time);
     if (work->streamed == BOTH)
         return launch_time + multiplying;
-    double split = lines * steps * TILE_BYTES + (double)fw_size_at(right_bytes(work), batches.low);
+    double split = lines * steps * (double)tile_bytes(work) + (double)fw_size_at(right_bytes(work), batch);
     return 2 * launch_time * ceil(panels / (double)chunk_panels(target, work, batches)) +
            2 * split / bandwidth + multiplying;
 }
@@ -123,7 +127,7 @@ static product cheapest_way(const fw_target *target, const fw_graph *graph, fw_b
         return best;
     }
     while (next.streamed++ < BOTH)
-        if (time_of(target, &next, batches) < time_of(target, &best, batches))
+        if (time_of(target, &next, batches, fw_usual_batch(batches)) < time_of(target, &best, batches, fw_usual_batch(batches)))
             best = next;
     return best;
 }
@@ -137,7 +141,8 @@ double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_ba
         work.outer > MOST_OUTER || work.outer < 2)
         return INFINITY;
     work = cheapest_way(target, graph, batches, chain);
-    return time_of(target, &work, batches);
+    /* The smallest batch, since a kernel gains as the batch grows. */
+    return time_of(target, &work, batches, batches.low);
 }
 
 /* The library at its best, so that a doubt goes to it. The tail would cost a pass, but for a bias.
@@ -198,6 +203,7 @@ static void define_product(fw_text *source, const product *work, int64_t chunk) 
     fw_define(source, "DEPTH", DEPTH);
     fw_define(source, "CLUSTER", cluster_of(work));
     fw_define(source, "STREAMED", work->streamed);
+    fw_define(source, "RUN_PADDING", work->streamed ? RUN_PADDING : 0);
     fw_define(source, "STAGES", STAGES);
     fw_define(source, "BLOCK", work->streamed ? STREAMING_BLOCK : BLOCK);
     fw_append(source, "#define FW_INNER (%s)\n", fw_emit_size(source->arena, work->inner, "int"));
@@ -260,7 +266,7 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
                        .gap = (int64_t)target->multiprocessors,
                        .block_rows = 1,
                        .block_threads = work.streamed ? STREAMING_BLOCK : BLOCK,
-                       .shared_bytes = STAGES * 2 * (TILE_BYTES + BARRIER_BYTES),
+                       .shared_bytes = STAGES * 2 * ((int)tile_bytes(&work) + BARRIER_BYTES),
                        .most_blocks = (int64_t)target->multiprocessors / cluster * cluster,
                        .splits = 1,
                        .launch_count = overlapping || work.streamed == BOTH ? 1 : 2,

@@ -293,8 +293,11 @@ double fw_time_cudnn(const fw_workload *work, bool allows_tf32) {
             fmin(time, positions * (terms / (extra > 0 ? 2 : 1) + 90 + extra) *
                                padded(chain->group_outputs, 64) / (480e12 / work->operand_bytes) +
                            (transposes ? 2.4 * copy : 0));
+    /* It has fewer kernels for volumes, and they suit many channels alone. */
+    if (chain->levels[0].windows[0].size > 1)
+        time *= chain->transposed ? 3 : 1.6;
     if (chain->groups > 1 && chain->group_inputs == 1)
-        time = fmin(time, is_last ? 1.5 * copy : work->products / 1.2e12);
+        time = fmin(time, is_last ? 1.5 * copy : (work->products + 9 * outputs) / 1.8e12);
     /* The host takes this long to call it. */
     return fmax(fmax(time, copy) / scale + launch, 45e-6);
 }

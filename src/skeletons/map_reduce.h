@@ -34,7 +34,6 @@ typedef struct fw_tiling {
     int64_t chunk;  /* elements of a row that a lane reduces at once */
     int64_t splits;
     bool is_cluster; /* the splits run together, in one launch */
-    int shared_bytes;
     int64_t tile_rows, tile_columns;
     int64_t groups, gap, block_rows; /* see fw_kernel */
     int64_t block_threads;

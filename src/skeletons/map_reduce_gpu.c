@@ -1,6 +1,5 @@
 /* Tiling rules for kernels/cuda/cuda_map_reduce.cuh. */
 #include <math.h>
-#include <stdlib.h> /* KNOB */
 
 #include "base/integer.h"
 #include "skeletons/map_reduce.h"
@@ -26,12 +25,10 @@ enum {
     SHORT_CHAIN = 8,
     FEW_ACCESSES = 6,
     WORDS_IN_A_BLOCK = 4,
-    LARGEST_CLUSTER = 8
+    LARGEST_CLUSTER = 8,
+    MOST_CACHED_COLUMNS = 3 << 18
 };
 
-static int64_t knob(const char *name, int64_t usual) { /* KNOB */
-    return getenv(name) ? atoll(getenv(name)) : usual; /* KNOB */
-} /* KNOB */
 
 typedef struct plan {
     const fw_survey *survey;
@@ -64,27 +61,13 @@ int64_t fw_choose_vector(const fw_survey *survey, bool along_rows) {
     return lanes.period;
 }
 
-/* For each element of the domain. Overlapping windows bring in each of a node's bytes once. */
-static double fresh_bytes(const fw_survey *survey, const fw_access *access) {
-    const fw_program *program = survey->program;
-    double all = 0;
-    for (int i = 0; i < survey->accesses.count; i++)
-        if (survey->accesses.items[i].is_load && survey->accesses.items[i].node == access->node)
-            all += survey->accesses.items[i].traffic;
-    double most = access->bytes *
-                  (double)fw_size_at(fw_node_elements(program->graph, access->node),
-                                     program->indexes.batches.low) /
-                  ((double)survey->rows * (double)survey->columns);
-    return all > most && knob("K_FRESH", 1) ? access->traffic * most / all : access->traffic;
-}
-
 /* How many vectors a thread should take at once to have `bytes` in flight. */
 static int64_t vectors_at_once(const plan *in, int64_t bytes) {
     double traffic = 0;
     int64_t held = 0;
     for (int i = 0; i < in->survey->accesses.count; i++) {
         const fw_access *access = &in->survey->accesses.items[i];
-        traffic += access->is_load ? fresh_bytes(in->survey, access) : 0;
+        traffic += access->is_load ? access->traffic : 0;
         held += access->is_load ? fw_max(access->bytes, 4) : 0;
     }
     int64_t vector = in->tiling.vector;
@@ -155,21 +138,21 @@ static void share_among_a_cluster(plan *in) {
     fw_tiling *tiling = &in->tiling;
     int64_t vectors = survey->columns / tiling->vector;
     if (survey->sweep_count < 2 || survey->columns != survey->most_columns || tiling->shares_draws ||
-        vectors <= in->lanes * in->unroll || !knob("K_CLUSTER", 1) ||
+        vectors <= in->lanes * in->unroll ||
         survey->rows < LARGEST_CLUSTER)
         return;
     int64_t most_unroll = fw_max(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector), 1);
     int64_t threads = fw_power_of_two_at_least(fw_ceil_divide(vectors, most_unroll));
-    int64_t largest = survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
-    if (threads <= LARGEST_CLUSTER * largest && knob("K_CLUSTER", 1) == 1) {
-        in->lanes = fw_max(threads / LARGEST_CLUSTER, knob("K_LANES", BLOCK));
+    /* The largest block leaves few registers for anything but the row. */
+    int64_t largest = survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
+    if (threads <= LARGEST_CLUSTER * largest && !survey->draw_count) {
+        in->lanes = fw_max(threads / LARGEST_CLUSTER, BLOCK);
         in->unroll = fw_ceil_divide(vectors, threads);
         tiling->splits = threads / in->lanes;
-    } else if (survey->columns * 4 <= knob("K_ROW", 2200) << 10) {
-        in->lanes = largest;
-        in->unroll = fw_max(most_unroll / knob("K_DIV", 1), vectors_at_once(in, REDUCE_BYTES_IN_FLIGHT));
+    } else if (tiling->vector > 1 && survey->columns <= MOST_CACHED_COLUMNS) {
+        in->lanes = survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
+        in->unroll = vectors_at_once(in, REDUCE_BYTES_IN_FLIGHT);
         tiling->splits = LARGEST_CLUSTER;
-        tiling->shared_bytes = (int)knob("K_HOG", 120) << 10;
     } else {
         return;
     }
@@ -220,8 +203,8 @@ static void tile_outer(plan *in) {
         return;
     }
     /* A longer one is held by a thread in each of a few warps. */
-    int64_t holders = fw_power_of_two_at_least(fw_ceil_divide(row_bytes, knob("K_HELD", KEPT_BYTES)));
-    if (survey->sweep_count > 1 && holders <= BLOCK / WARP && !tiling->shares_draws && knob("K_OUTER", 1) &&
+    int64_t holders = fw_power_of_two_at_least(fw_ceil_divide(row_bytes, KEPT_BYTES));
+    if (survey->sweep_count > 1 && holders <= BLOCK / WARP && !tiling->shares_draws &&
         survey->rows * holders >= in->machine_threads) {
         tiling->period = tiling->vector = 1;
         in->lanes = holders;

@@ -7,11 +7,7 @@
 #include "base/integer.h"
 
 /* A thread of the tail has about so many elements at once. */
-enum { WARP = 32, WARPS_BEFORE_THE_TAIL = 12, TAIL_ELEMENTS = 16 };
-
-static int block_threads(const fw_patch_tiling *tiling) {
-    return (int)(WARPS_BEFORE_THE_TAIL + tiling->finishing_warps) * WARP;
-}
+enum { BLOCK = 640, FINISHING_WARPS = 8, TAIL_ELEMENTS = 18 };
 
 static void define_axis(fw_text *source, const fw_chain *chain, const fw_patch_axis *laid,
                         int axis) {
@@ -23,6 +19,7 @@ static void define_axis(fw_text *source, const fw_chain *chain, const fw_patch_a
                               taps->step,
                               laid->period,
                               laid->box,
+ laid->advance,
                               laid->tiles,
                               laid->lowest,
                               laid->inputs,
@@ -57,12 +54,14 @@ static void define_tiling(fw_text *source, const fw_chain *chain, const fw_patch
         define_axis(source, chain, &tiling->axes[axis], axis);
     define_product(source, tiling->columns / tiling->pieces);
     fw_define(source, "PIECES", tiling->pieces);
-    fw_define(source, "BLOCK", block_threads(tiling));
+    fw_define(source, "BLOCK", BLOCK);
+    fw_define(source, "MODEL", (int64_t)(tiling->time * 1e6)); /* KNOB */
     fw_define(source, "RESIDUES", wide->taps.up);
     fw_define(source, "PARTS", tiling->parts);
     fw_define(source, "FLUSHES", tiling->flushes);
     fw_define(source, "STEP_CHANNELS", tiling->step_channels);
     fw_define(source, "STEP_ROWS", tiling->step_rows);
+    fw_append(source, "#define FW_LOAD \"ld.global.%s\"\n", getenv("K_LD") ? getenv("K_LD") : "nc"); /* KNOB */
     fw_define(source, "PITCH", tiling->pitch);
     fw_define(source, "PLANE", tiling->plane);
     fw_define(source, "SLOTS", tiling->slots);
@@ -71,12 +70,13 @@ static void define_tiling(fw_text *source, const fw_chain *chain, const fw_patch
     fw_define(source, "STAGES", tiling->stages);
     fw_define(source, "STAGE_BYTES", tiling->stage_bytes);
     fw_define(source, "KEPT_WEIGHT_BYTES", tiling->keeps_weights ? tiling->weight_bytes : 0);
-    int64_t positions = fw_ceil_divide(tiling->axes[1].box * wide->box * wide->taps.up, WARP);
-    int64_t channels = FW_PATCH_TILE_CHANNELS / tiling->finishing_warps;
-    while (channels * positions > TAIL_ELEMENTS ||
-           (channels > 1 && channels * tiling->finishing_warps > chain->group_outputs))
+    fw_define(source, "LINES_ARE_WHOLE", tiling->lines_are_whole);
+    fw_define(source, "RUN_LANES", tiling->run_lanes);
+    int64_t channels = FW_PATCH_TILE_CHANNELS / FINISHING_WARPS;
+    while (channels > 1 && (channels * tiling->positions > TAIL_ELEMENTS ||
+           channels * FINISHING_WARPS > chain->group_outputs))
         channels /= 2;
-    fw_define(source, "TILE_ROWS", positions);
+    fw_define(source, "TILE_ROWS", tiling->positions);
     fw_define(source, "TILE_COLUMNS", channels);
 }
 
@@ -118,7 +118,7 @@ fw_kernel fw_patches_build(fw_arena *arena, const fw_workload *work, const fw_pa
                        /* Any number of items then asks for all the blocks. */
                        .gap = tiling->blocks,
                        .block_rows = 1,
-                       .block_threads = block_threads(tiling),
+                       .block_threads = BLOCK,
                        .shared_bytes = (int)tiling->shared_bytes,
                        .most_blocks = tiling->blocks,
                        .splits = 1,

@@ -10,7 +10,11 @@ enum {
     WARP = 32,
     WARPGROUP = 128,
     SLOT_BYTES = 16,
+    SECTOR = 8,
     MOST_COLUMNS = 256,
+    /* One instruction's sums must fit the registers that a thread is launched with. */
+    MOST_PIECE_COLUMNS = 128,
+    MOST_POSITIONS = 10,
     MOST_SHARED_BYTES = 227 << 10,
     FEWEST_STAGES = 3,
     MOST_STAGES = 8,
@@ -62,6 +66,7 @@ static fw_patch_axis lay_out_axis(const fw_chain *chain, int axis, int64_t box, 
     return (fw_patch_axis){.taps = taps,
                            .period = taps.up / fw_gcd(taps.up, taps.step),
                            .box = box,
+.advance = box,
                            .tiles = fw_ceil_divide(chain->levels[0].extents[axis], box * taps.up),
                            .lowest = fw_min(first, last),
                            .inputs = (box - 1) * planes + llabs(last - first) / gap + 1,
@@ -73,6 +78,24 @@ static int64_t taps_of_a_residue(const fw_patch_axis *axis) {
     return fw_ceil_divide(axis->taps.count, axis->period);
 }
 
+/* The furthest into a sector that a run of outputs starts, if tiles are so far apart. */
+static int64_t misalignment(const fw_chain *chain, int64_t advance) {
+    int64_t extent = chain->levels[0].extents[FW_SPACE - 1];
+    advance *= fw_taps_of(chain, FW_SPACE - 1).up;
+    return SECTOR - fw_gcd(SECTOR, advance < extent ? fw_gcd(extent, advance) : extent);
+}
+
+static bool lay_out_stores(const fw_chain *chain, fw_patch_tiling *tiling) {
+    const fw_patch_axis *high = tiling->axes + 1, *wide = high + 1;
+    int64_t extent = chain->levels[0].extents[FW_SPACE - 1], slack = misalignment(chain, wide->advance);
+    tiling->lines_are_whole = wide->tiles == 1 && high->taps.up == 1;
+    int64_t run = tiling->lines_are_whole ? high->box * extent : wide->advance * wide->taps.up;
+    tiling->run_lanes = rounded_up(fw_max(run + slack, wide->box * wide->taps.up), SECTOR);
+    tiling->positions =
+        fw_ceil_divide(tiling->run_lanes * (tiling->lines_are_whole ? 1 : high->box), WARP);
+    return tiling->positions <= MOST_POSITIONS;
+}
+
 /* Completes a tiling whose axes, step and place for the weights are set. */
 static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
     const fw_patch_axis *deep = tiling->axes, *high = deep + 1, *wide = deep + 2;
@@ -82,7 +105,7 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
                       chunks * taps_of_a_residue(deep) * taps_of_a_residue(high) > tiling->step_rows;
     tiling->pitch = fw_ceil_divide(wide->inputs, wide->planes);
     int64_t columns = (high->box - 1) * tiling->pitch + wide->box;
-    tiling->pieces = fw_ceil_divide(columns, tiling->finishing_warps > 4 ? 128 : 200);
+    tiling->pieces = fw_ceil_divide(columns, MOST_PIECE_COLUMNS);
     tiling->columns = rounded_up(columns, 8 * tiling->pieces);
     if (tiling->columns * wide->taps.up > MOST_COLUMNS >> tiling->flushes ||
         fw_max(wide->inputs, high->inputs) > MOST_SHARED_BYTES ||
@@ -103,7 +126,7 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
                           (tiling->keeps_weights ? 0 : tiling->step_rows * row_bytes);
     int64_t fixed = (tiling->keeps_weights ? tiling->weight_bytes : 0) +
                     FW_PATCH_TILE_CHANNELS * tiling->sums_pitch * 4 + FW_PATCH_BARRIER_BYTES;
-    tiling->stages = fw_min((knob("K_SMEM", 227) * 1024 - fixed) / tiling->stage_bytes, knob("K_STAGES", MOST_STAGES));
+    tiling->stages = fw_min((knob("K_SMEM", 227) * 1024 - fixed) / tiling->stage_bytes, MOST_STAGES);
     tiling->shared_bytes = fixed + tiling->stages * tiling->stage_bytes;
     int64_t together = tiling->keeps_weights ? tiling->channel_tiles : 1;
     tiling->blocks = work->target->multiprocessors / together * together;
@@ -113,19 +136,22 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
 
 static const double cycle = 1 / 1.7e9, launches = 12e-6, bandwidth = 2.7e12 / 132;
 /* The bytes that a multiprocessor gets from the L2 cache in a cycle, and the cycles of one wait. */
-static const double cache_rate = 24, wait_cycles = 700;
+static const double cache_rate = 36, wait_cycles = 1100;
 
 /* A little more than the largest. */
 static double overlapped(const double *parts, int count) {
     double sum = 0;
     for (int i = 0; i < count; i++)
-        sum += parts[i] * parts[i] * parts[i] * parts[i];
-    return sqrt(sqrt(sum));
+        {
+        double square = parts[i] * parts[i];
+        sum += square * square * square;
+    }
+    return sqrt(cbrt(sum));
 }
 
 /* The bytes that are moved for each one used, in runs of so many elements. */
 static double waste(int64_t run, int64_t stride) {
-    return fmin(8, (double)llabs(stride) + (double)knob("K_WASTE", 8) / (double)run);
+    return fmin(SECTOR, (double)llabs(stride) + SECTOR / (double)run);
 }
 
 /* Of one tile, on average over the residues. */
@@ -139,21 +165,33 @@ static double tile_cycles(const fw_workload *work, const fw_patch_tiling *tiling
     double taps = layers * rows * (double)(wide->taps.count * tiling->step_channels) / FW_PRODUCT_DEPTH;
     double products = taps * (tiling->parts > 1 ? 3 : 1), columns = (double)tiling->columns;
     double weights = tiling->keeps_weights ? 0 : taps * (double)tiling->parts * FW_TAP_BYTES;
-    int64_t patch = high->inputs * wide->inputs, line = wide->box * wide->taps.up;
+    int64_t patch = high->inputs * wide->inputs;
     double staged = steps * (double)(patch * tiling->step_channels);
     double channels = (double)chain->group_outputs / (double)tiling->channel_tiles;
-    double outputs = (double)rounded_up(high->box * line, WARP) * channels;
+    double outputs = (double)(tiling->positions * WARP) * channels;
     int64_t stride = wide->gap * chain->input.strides[FW_SPACE - 1];
     double tail = outputs * (work->channel_ops[0] + 6) / WARPGROUP;
     const double parts[] = {
         products * columns / 2 + steps * (tiling->flushes ? 250 : 30),
         products * (16 * (double)tiling->pieces + columns / 4) + weights / WARPGROUP +
             (staged * ((double)tiling->parts + 1 + fmin(fabs((double)stride), WARP)) + 3 * outputs) / WARP,
-        (weights + 4 * staged * waste(wide->inputs, stride) + 4 * outputs * waste(line, 1)) /
+        (weights + 4 * staged * waste(wide->inputs, stride) + 4 * outputs) /
             cache_rate,
-        steps * (double)fw_ceil_divide(patch, tiling->inputs_at_once * WARPGROUP) * wait_cycles,
+        steps * (double)fw_ceil_divide(patch, tiling->inputs_at_once * WARPGROUP) * (double)knob("K_WAIT", 1100),
         1.3 * tail + staged * 4 * (double)tiling->parts / WARPGROUP};
     return overlapped(parts, FW_COUNT(parts)) + 150 + 2 * columns * (double)wide->taps.up;
+}
+
+/* What short runs cost the memory, in bytes: each one, and each end that is a part of a sector. */
+static double cost_of_runs(const fw_workload *work, const fw_patch_tiling *tiling) {
+    const fw_level *level = work->chain->levels;
+    const fw_patch_axis *high = tiling->axes + 1, *wide = high + 1;
+    int64_t extent = level->extents[FW_SPACE - 1];
+    double lines = work->samples * (double)(level->channels * level->results.count) *
+                   (double)(level->extents[0] * (tiling->lines_are_whole ? high->tiles : level->extents[1]));
+    int64_t between = wide->advance < wide->box ? 0 : (wide->tiles - 1) * misalignment(work->chain, wide->advance);
+    double parts = 2 * (double)(misalignment(work->chain, extent) + between) / SECTOR;
+    return lines * ((double)knob("K_RUN", 128) * (double)wide->tiles + (double)knob("K_PART", 200) * parts);
 }
 
 static double kernel_time(const fw_workload *work, const fw_patch_tiling *tiling) {
@@ -164,7 +202,7 @@ static double kernel_time(const fw_workload *work, const fw_patch_tiling *tiling
     double memory = bandwidth * work->target->multiprocessors;
     const double parts[] = {
         ceil(items / (double)tiling->blocks) * turns * tile_cycles(work, tiling) * cycle,
-        (work->input_bytes + work->stored_bytes) / memory};
+        (work->input_bytes + work->stored_bytes + cost_of_runs(work, tiling)) / memory};
     return launches + 8 * (double)(tiling->weight_bytes * tiling->channel_tiles) / memory +
            overlapped(parts, FW_COUNT(parts));
 }
@@ -181,9 +219,28 @@ static void try_steps(const fw_workload *work, fw_patch_tiling next, fw_patch_ti
 }
 
 /* Whether no smaller box makes as few tiles. */
-static bool is_even_share(const fw_chain *chain, int axis, int64_t box) {
-    int64_t extent = fw_ceil_divide(chain->levels[0].extents[axis], fw_taps_of(chain, axis).up);
+static bool is_even_share(int64_t extent, int64_t box) {
     return fw_ceil_divide(extent, fw_ceil_divide(extent, box)) == box;
+}
+
+static int64_t extent_of_a_residue(const fw_chain *chain, int axis) {
+    return fw_ceil_divide(chain->levels[0].extents[axis], fw_taps_of(chain, axis).up);
+}
+
+static void try_heights(const fw_workload *work, fw_patch_tiling next, fw_patch_tiling *best) {
+    const fw_chain *chain = work->chain;
+    if (next.axes[2].box < knob("K_MINW", 0) && next.axes[2].tiles > 1) return; /* KNOB */
+    for (int64_t height = 1; height * next.axes[2].box <= MOST_COLUMNS; height++) {
+        next.axes[1] = lay_out_axis(chain, 1, height, true);
+        if (!is_even_share(extent_of_a_residue(chain, 1), height) || !lay_out_stores(chain, &next))
+            continue;
+        next.step_rows = 1;
+        try_steps(work, next, best);
+        next.axes[1] = lay_out_axis(chain, 1, height, false);
+        next.step_rows = taps_of_a_residue(&next.axes[1]);
+        if (next.step_rows > 1)
+            try_steps(work, next, best);
+    }
 }
 
 fw_patch_tiling fw_tile_patches(const fw_workload *work) {
@@ -191,26 +248,24 @@ fw_patch_tiling fw_tile_patches(const fw_workload *work) {
     fw_patch_tiling best = {.time = INFINITY};
     if (!is_possible(work))
         return best;
+    const fw_node *convolution = fw_node_at(work->graph, fw_level_source(chain->levels));
     fw_patch_tiling next = {
         .axes = {lay_out_axis(chain, 0, 1, true)},
-        .parts = fw_node_at(work->graph, fw_level_source(chain->levels))->attributes.allows_tf32 ? 1 : 2,
-        .finishing_warps = knob("K_WARPS", 8),
+        .parts = convolution->attributes.allows_tf32 ? 1 : 2,
         .channel_tiles = fw_ceil_divide(chain->group_outputs, FW_PATCH_TILE_CHANNELS)};
-    for (int64_t width = 1; width <= MOST_COLUMNS; width++) {
-        if (!is_even_share(chain, 2, width))
+    const int64_t extent = extent_of_a_residue(chain, 2), up = fw_taps_of(chain, 2).up;
+    for (int64_t advance = 1; advance <= fw_min(extent, MOST_COLUMNS / up); advance++) {
+        if (!is_even_share(extent, advance) && advance * up % SECTOR)
             continue;
-        next.axes[2] = lay_out_axis(chain, 2, width, false);
-        for (int64_t height = 1; height * width <= MOST_COLUMNS; height++) {
-            if (!is_even_share(chain, 1, height))
-                continue;
-            next.axes[1] = lay_out_axis(chain, 1, height, true);
-            next.step_rows = 1;
-            try_steps(work, next, &best);
-            next.axes[1] = lay_out_axis(chain, 1, height, false);
-            next.step_rows = taps_of_a_residue(&next.axes[1]);
-            if (next.step_rows > 1)
-                try_steps(work, next, &best);
-        }
+        next.axes[2] = lay_out_axis(chain, 2, advance, false);
+        try_heights(work, next, &best);
+        int64_t overlap = fw_ceil_divide(misalignment(chain, advance), up);
+        if (!overlap || advance < SECTOR || advance + overlap >= extent || !knob("K_OVER", 1))
+            continue;
+        next.axes[2] = lay_out_axis(chain, 2, advance + overlap, false);
+        next.axes[2].advance = advance;
+        next.axes[2].tiles = fw_ceil_divide(extent - overlap, advance);
+        try_heights(work, next, &best);
     }
     return best;
 }

@@ -3,21 +3,27 @@ times, and the roofline."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any
 
+import torch
+
 from fusewright.checking import seeded, twin
 from fusewright.judge import hardware, variants
-from fusewright.judge.entries import Candidate, Kind, Options, TaskFile
+from fusewright.judge.entries import Kind, Options, TaskFile
 from fusewright.judge.examiner import is_finite
+from fusewright.judge.peers import Peers
 from fusewright.judge.results import Statistics
 from fusewright.judge.sandbox import CandidateError
-from fusewright.judge.session import Session
 from fusewright.judge.stopwatch import Stopwatch
 from fusewright.judge.store import Store
 from fusewright.judge.subject import Subject
 from fusewright.task_files import SEED, TaskError
+
+# Peers compile beside the judge while a call's tensors are under this share of the GPU's memory.
+_SMALL_SHARE = 1 / 10
 
 
 class Baselines:
@@ -27,23 +33,43 @@ class Baselines:
         self._options = Options(
             seconds=max(options.seconds, Options.seconds), remeasure=options.remeasure
         )
+        self.peers = Peers(subject.file, subject.device, self._options)
+        self.kinds: list[Kind] = ["eager", "compile"] if options.compile else ["eager"]
+        if options.compile and options.compile_tf32:
+            self.kinds.append("compile_tf32")
+
+    def _key(self, name: str, task: TaskFile | None) -> list[Any]:
+        return [name, task and task.digest, self._card, hardware.versions()]
 
     def _cached(self, name: str, task: TaskFile | None, measure: Any) -> Any:
-        key = [name, task and task.digest, self._card, hardware.versions()]
-        return self._store.cached(key, measure, anew=self._options.remeasure)
+        return self._store.cached(self._key(name, task), measure, anew=self._options.remeasure)
 
-    def _session(self, kind: Kind) -> Session:
-        return Session(
-            self._subject.file, Candidate(kind, kind), self._subject.device, self._options
-        )
+    def _distinct(self, kind: Kind) -> Kind:
+        """Allowing TF32 changes only a GPU's matrix products."""
+        matters = self._subject.multiplies and self._subject.device.type == "cuda"
+        return "compile" if kind == "compile_tf32" and not matters else kind
+
+    def starting_peers(self) -> contextlib.AbstractContextManager[None]:
+        """Starts the processes for what has not been measured yet. On a CPU none would be spare."""
+        subject = self._subject
+        if subject.device.type != "cuda":
+            return contextlib.nullcontext()
+        needs: dict[str, Kind] = {"refused": "eager"}
+        needs |= {kind: kind for kind in map(self._distinct, self.kinds)}
+        kinds = [
+            kind
+            for name, kind in needs.items()
+            if not self._store.has(self._key(name, subject.file), anew=self._options.remeasure)
+        ]
+        memory = torch.cuda.get_device_properties(subject.device).total_memory
+        is_small = subject.read_bytes + sum(subject.output_bytes) < _SMALL_SHARE * memory
+        return self.peers.starting(kinds, rehearses=is_small)
 
     def _surviving(self, trials: dict[str, variants.Variant]) -> list[str]:
         """Eager tries them in a process of its own, since on a GPU a refusal is fatal."""
         subject, waiting, survived, name = self._subject, list(trials), [], variants.OWN
         while waiting:
-            with self._session("eager") as session:
-                session.compile()
-                session.construct()
+            with self.peers.session("eager") as session:
                 try:
                     while waiting:
                         name = waiting.pop(0)
@@ -88,11 +114,10 @@ class Baselines:
 
     def times(self, kind: Kind) -> dict[str, Statistics]:
         """Raises CandidateError if it cannot be timed."""
+        kind = self._distinct(kind)
 
         def measure() -> dict[str, Statistics]:
-            with self._session(kind) as session:
-                session.compile()
-                session.construct()
+            with self.peers.session(kind) as session:
                 return Stopwatch(self._subject, session, SEED, None).time().of
 
         return dict(self._cached(kind, self._subject.file, measure))

@@ -62,6 +62,8 @@ class Build:
         model = self.definition.model(self.recipe.device, self._entry if kind == "python" else None)
         if kind == "cuda":
             model.forward = functools.partial(model.forward, fn=self._entry)
-        if kind == "compile":
+        if kind == "compile_tf32":
+            torch.set_float32_matmul_precision("high")
+        if kind in ("compile", "compile_tf32"):
             return torch.compile(model)
         return fuse(model) if kind == "fusewright" else model

@@ -63,6 +63,7 @@ def add_judging(parser: argparse.ArgumentParser) -> None:
     add("--backward", action="store_true", help="check gradients too")
     add("--profile", action="store_true", help="keep the profiles")
     add("--no-compile", action="store_true", help="do not time torch.compile")
+    add("--compile-tf32", action="store_true", help="also time it with TF32 matmuls allowed")
     add("--remeasure", action="store_true", help="replace the cached baselines")
     add(
         "--timeout",
@@ -134,6 +135,7 @@ def judge_from(
         getattr(options, "seed", None),
         options.timeout,
         options.memory and int(options.memory * 2**30),
+        options.compile_tf32,
     )
     return Judge(device, chosen, Store(options.db), tell or (lambda _: None))
 

@@ -17,7 +17,7 @@ MOST_SOURCE_BYTES = 1 << 20
 OURS = "fusewright"
 _GPU_PACKAGES = {"triton", "tilelang", "cutlass", "cupy", "pycuda"}
 
-Kind = Literal["python", "cuda", "fusewright", "eager", "compile"]
+Kind = Literal["python", "cuda", "fusewright", "eager", "compile", "compile_tf32"]
 
 
 def digest(*parts: object) -> str:
@@ -150,3 +150,5 @@ class Options:
     seconds: float = 600
     # Of the host's, by default half.
     memory_bytes: int | None = None
+    # Whether torch.compile is also timed with TF32 allowed for matrix products.
+    compile_tf32: bool = False

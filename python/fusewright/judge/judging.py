@@ -14,7 +14,7 @@ import torch
 
 from fusewright.judge import hardware, messages, nsight
 from fusewright.judge.baselines import Baselines
-from fusewright.judge.entries import OURS, Candidate, Kind, Options, TaskFile
+from fusewright.judge.entries import OURS, Candidate, Options, TaskFile
 from fusewright.judge.examiner import Examiner, WrongError
 from fusewright.judge.results import Result
 from fusewright.judge.sandbox import CandidateError
@@ -165,8 +165,7 @@ class Judge:
 
     def _set_beside_baselines(self, case: _Case) -> None:
         result, (_, baselines) = case.result, self._subject(case.task)
-        kinds: list[Kind] = ["eager", "compile"] if self.options.compile else ["eager"]
-        for kind in kinds:
+        for kind in baselines.kinds:
             self._progress(f"timing {kind}")
             try:
                 result.baseline_times_us[kind] = times = baselines.times(kind)
@@ -176,8 +175,10 @@ class Judge:
             runtime = ranked(times, self.device.type)["median"]
             if kind == "eager":
                 result.eager_runtime, result.speedup = runtime, runtime / result.runtime
-            else:
+            elif kind == "compile":
                 result.compile_runtime, result.compile_speedup = runtime, runtime / result.runtime
+            else:
+                result.compile_tf32_runtime = runtime
 
     def _try_robustness(self, case: _Case, session: Session, examiner: Examiner) -> None:
         """A crash here is no part of the verdict, and the next input gets a new process."""
@@ -215,6 +216,7 @@ class Judge:
             examiner.examine(session, session.construct())
             if last == Stage.TIMING:
                 self._progress("timing")
+                baselines.peers.wait()
                 self._time(case, session, examiner)
             if last >= Stage.PROFILE:
                 self._survey(case, session, subject, keep=keep)
@@ -224,6 +226,12 @@ class Judge:
         if keep and self.device.type == "cuda" and nsight.is_installed():
             self._profile_kernels(case)
         result.status, result.correctness = "correct", True
+
+    def _starting_peers(self, case: _Case, last: Stage) -> contextlib.AbstractContextManager[None]:
+        """Only for Fusewright, since other candidates often get no further than their checks."""
+        if case.candidate.kind != OURS or last != Stage.TIMING:
+            return contextlib.nullcontext()
+        return self._subject(case.task)[1].starting_peers()
 
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:
@@ -247,7 +255,8 @@ class Judge:
         result.seed = result.seed if seed is None else seed
         with self._surroundings():
             try:
-                self._run_stages(case, last)
+                with self._starting_peers(case, last):
+                    self._run_stages(case, last)
             except WrongError:
                 result.status = "wrong"
             except CandidateError as error:

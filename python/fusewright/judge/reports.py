@@ -55,6 +55,8 @@ def facts(result: Result) -> dict[str, str]:
         "Time": result.times_us and _times(result.times_us, on_gpu=on_gpu),
         "Eager": "eager" in peers and _times(peers["eager"], on_gpu=on_gpu),
         "torch.compile": "compile" in peers and _times(peers["compile"], on_gpu=on_gpu),
+        "torch.compile with TF32": "compile_tf32" in peers
+        and _times(peers["compile_tf32"], on_gpu=on_gpu),
         "Share of the roofline": result.roofline_share and f"{100 * result.roofline_share:.3g}%",
         "Kernels": on_gpu and str(result.kernel_count),
         "Left to PyTorch": result.fallbacks is not None

@@ -60,6 +60,7 @@ class Result:
     times_us: dict[str, Statistics] = field(default_factory=dict)
     eager_runtime: float | None = None
     compile_runtime: float | None = None
+    compile_tf32_runtime: float | None = None
     baseline_times_us: dict[str, dict[str, Statistics]] = field(default_factory=dict)
     speedup: float | None = None
     compile_speedup: float | None = None

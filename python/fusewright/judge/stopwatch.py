@@ -102,6 +102,8 @@ class Stopwatch:
     def _singles(self, times: Times) -> None:
         subject, session = self._subject, self._session
         most, each = _SINGLES[subject.device.type], times.of["call"]["median"] / 1e6
+        # Handing over a large task's inputs takes far longer than its call.
+        most = _FEWEST_SINGLES if subject.is_large else most
         count = max(_FEWEST_SINGLES, timing.repeats_within(_SINGLES_SECONDS, each, most))
         sets = 2 if subject.input_bytes < hardware.cache_bytes(subject.device) else 1
         checked = self._checked(2 * count, _CHECKED_SINGLES)

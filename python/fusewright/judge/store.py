@@ -110,15 +110,21 @@ class Store:
         with self._transaction() as database:
             return dict(database.execute("SELECT digest, text FROM texts"))
 
-    def cached(self, key: object, measure: Callable[[], Any], *, anew: bool) -> Any:
-        """With `anew`, only what this object has measured counts."""
-        text = json.dumps(key, sort_keys=True)
+    def _measurement(self, text: str, *, anew: bool) -> str | None:
         with self._transaction() as database:
             row = database.execute(
                 "SELECT value FROM measurements WHERE key = ?", (text,)
             ).fetchone()
-        if row and (text in self._measured or not anew):
-            return json.loads(row[0])
+        return row[0] if row and (text in self._measured or not anew) else None
+
+    def has(self, key: object, *, anew: bool) -> bool:
+        return self._measurement(json.dumps(key, sort_keys=True), anew=anew) is not None
+
+    def cached(self, key: object, measure: Callable[[], Any], *, anew: bool) -> Any:
+        """With `anew`, only what this object has measured counts."""
+        text = json.dumps(key, sort_keys=True)
+        if (known := self._measurement(text, anew=anew)) is not None:
+            return json.loads(known)
         value = measure()
         self._measured.add(text)
         with self._transaction(writes=True) as database:

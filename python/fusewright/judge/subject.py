@@ -66,6 +66,8 @@ class Subject:
         with FlopCounterMode(display=False) as counter, Recorder() as recording:
             outputs = tensors_in(model(*arguments))
         self.operations, self.is_random = counter.get_total_flops(), bool(recording.draws)
+        counted = counter.get_flop_counts().get("Global", {})
+        self.multiplies = any("conv" not in str(op) for op in counted)
         self.output_bytes = [output.nbytes for output in outputs]
         floats = [x.dtype for x in tensors_in((inputs, outputs)) if x.is_floating_point()]
         self.dtype = floats[0] if floats else torch.float32

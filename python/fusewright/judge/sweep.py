@@ -21,7 +21,8 @@ def _finished(judge: Judge, job: Job) -> Result | None:
     wanted = judge.blank(*job)
     same = ("hardware", "versions", "admitted", "backward", "sample_id", "task", "level")
     for result in reversed(judge.store.results(job.task.digest, job.candidate.digest)):
-        lacks_peer = judge.options.compile and result.correctness and not result.compile_runtime
+        peers = [result.compile_runtime, not judge.options.compile_tf32 or result.compile_tf32_runtime]
+        lacks_peer = judge.options.compile and result.correctness and not all(peers)
         is_same = all(getattr(result, name) == getattr(wanted, name) for name in same)
         if is_same and result.status != "not_judged" and not lacks_peer:
             return result

@@ -16,7 +16,7 @@ from fusewright.distances import Index
 from fusewright.judge import hardware, messages, nsight, parameters, tracing, window
 from fusewright.judge.building import Build, Recipe
 from fusewright.report import explain
-from fusewright.task_files import reseed
+from fusewright.task_files import SEED, reseed
 from fusewright.trees import ATOMS, leaves, tensors_in
 
 _POISON = 0xFF
@@ -69,6 +69,11 @@ class Worker:
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         self._run: Any = model
         return held
+
+    def rehearse(self) -> None:
+        self._run(*self._build.definition.inputs(self._device, SEED))
+        self._wait()
+        self.release()
 
     def differentiate(self, groups: list[list[str]] | None) -> None:
         model: Any = self._model
