@@ -171,7 +171,7 @@ def test_nan_and_infinity_reach_just_their_windows(device):
 
 def test_quick_exponentials_keep_their_range(device):
     x = torch.tensor([-200, -100, -88.5, -87.5, -20, 0, 20, 88, 89, 200], device=device)
-    tails = (torch.exp, torch.sigmoid, F.silu)
+    tails = (torch.exp, torch.sigmoid, F.silu, F.mish)
     results = fusewright.fuse(lambda x, w: [f(F.conv1d(x, w)) for f in tails], strict=True)(
         x.view(1, 1, -1), torch.ones(1, 1, 1, device=device)
     )
@@ -325,7 +325,7 @@ def test_max_pool_indices_among_ties_and_nan(memory, device):
 def test_the_library_keeps_many_channels_and_a_kernel_does_the_rest(monkeypatch, device):
     monkeypatch.setattr(Plan, "preference", Preference.FASTER)
     model = nn.Sequential(nn.Conv2d(128, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Softmax(1))
-    x = torch.randn(2, 128, 18, 18, device=device)
+    x = torch.randn(2, 128, 18, 18, device=device).contiguous(memory_format=LAST)
     agree(model.to(device), x, strict=False)
     report = fusewright.explain(model, x)
     assert [fallback.op for fallback in report.fallbacks] == ["aten.convolution.default"]
@@ -335,10 +335,11 @@ def test_the_library_keeps_many_channels_and_a_kernel_does_the_rest(monkeypatch,
         fusewright.fuse(model, strict=True)(x)
 
 
-@pytest.mark.parametrize(("channels", "in_library"), [(3, False), (64, True)])
+@pytest.mark.parametrize(("channels", "in_library"), [(3, False), (64, False), (512, True)])
 def test_the_cost_rule_on_an_h100(channels, in_library, monkeypatch):
     monkeypatch.setattr(Plan, "preference", Preference.FASTER)
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     model = nn.Sequential(nn.Conv2d(channels, 128, 3), nn.ReLU())
-    report = fusewright.explain(model, torch.empty(64, channels, 64, 64), target="sm_90")
+    side = 7 if in_library else 64
+    report = fusewright.explain(model, torch.empty(64, channels, side, side), target="sm_90")
     assert ["faster" in fallback.reason for fallback in report.fallbacks] == [True] * in_library

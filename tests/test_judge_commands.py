@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from fusewright.cli import main
-from fusewright.judge.baselines import Baselines
+from fusewright.judge.peers import Peers
 from fusewright.judge.store import Store, StoreError
 from judging import candidate_source, made_up, task_source
 from support import ROOT, run_two_ranks
@@ -46,7 +46,7 @@ def test_judge_prints_and_stores_each_result(tmp_path, capsys, monkeypatch):
     assert (second["author"], second["temperature"]) == ("a'); --", 0.5)
     assert "x.view(rows, 64)" in store.files(second["id"])["candidate.py"]
 
-    monkeypatch.setattr(Baselines, "_session", None)  # They are cached now.
+    monkeypatch.setattr(Peers, "session", None)  # They are cached now.
     seed = str(second["seed"])
     assert main(["judge", task, right, "--set", "rows=3", "--profile", "--seed", seed, *QUICK]) == 0
     assert "right.py on 7_it's; é" in capsys.readouterr().out
@@ -210,3 +210,16 @@ def test_a_folder_of_tasks_is_for_fusewright(tmp_path, capsys):
         "bad": False,
         "good": True,
     }
+
+
+@pytest.mark.gpu
+def test_ranks_share_a_gpu_and_time_tf32_where_it_matters(tmp_path):
+    write(tmp_path / "tasks/product.py", task_source("x @ x", "torch.rand(4096, 4096)"))
+    write(tmp_path / "tasks/pointwise.py", task_source("x.tanh() + 1"))
+    run_two_ranks("-m", "fusewright", "sweep", "tasks", "--device", "cuda:0", "--compile-tf32")
+    results = {result.task: result for result in Store(tmp_path / "fusewright.db").results()}
+    assert [result.status for result in results.values()] == ["correct"] * 2
+    product, pointwise = (results[name].baseline_times_us for name in ("product", "pointwise"))
+    assert pointwise["compile_tf32"] == pointwise["compile"]
+    assert product["compile_tf32"] != product["compile"]
+    assert results["product"].compile_tf32_runtime > 0

@@ -132,7 +132,11 @@ def test_one_plan_serves_several_batch_sizes_and_sees_new_weights():
 def test_operands_are_rounded_only_while_eager_rounds():
     model, x = nn.Conv2d(64, 64, 3).cuda(), torch.randn(8, 64, 40, 40, device="cuda")
     fused, exact = fusewright.fuse(model, strict=True), F.conv2d(x.double(), model.weight.double())
-    for precision, enabled, rounds in ("tf32", True, True), ("ieee", True, False), ("tf32", False, False):
+    for precision, enabled, rounds in (
+        ("tf32", True, True),
+        ("ieee", True, False),
+        ("tf32", False, False),
+    ):
         SETTING.fp32_precision = precision
         torch._C._set_cudnn_enabled(enabled)
         try:

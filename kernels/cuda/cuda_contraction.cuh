@@ -85,7 +85,8 @@ FW_INLINE void split_share(share own, int groups) {
 
 FW_INLINE void split_operands(const fw_arguments *a, chunk own) {
     const fw_u32 in_line = STEPS * FW_TILE / WARP, left = own.panels * FW_CLUSTER * in_line;
-    const fw_u32 right = !FW_STREAMED && a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) * in_line : 0;
+    const fw_u32 right =
+        !FW_STREAMED && a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) * in_line : 0;
     for (fw_u32 task = (blockIdx.x * FW_BLOCK + threadIdx.x) / WARP; task < left + right;
          task += gridDim.x * (FW_BLOCK / WARP)) {
         if (task < left)
@@ -314,20 +315,21 @@ FW_INLINE void finish(const fw_arguments *a, job own, fw_tile0 *tile) {
     }
     const int first_column = (int)own.column_tile * FW_TILE;
 #define IN_SECTORS(type) (FW_OUTER % 8 && sizeof(fw_stored_##type) == 4)
-#define STORE(at_phase, field, type, buffer, is_vector)                              \
-    FW_UNROLL for (int i = 0; IN_SECTORS(type) && i <= 2; i += 2) {                  \
-        store_in_sectors((float *)(a->buffer + (fw_i64)place_of(a, own, i).row * FW_OUTER + first_column), \
-            own.row + row_of(i) < FW_LEFT_ROWS ? min(FW_OUTER - first_column, FW_TILE) : 0, \
-            (const float *)tile->field + i); \
-    } \
-    FW_UNROLL for (int i = 0; !IN_SECTORS(type) && i < SUMS; i += (is_vector) ? 2 : 1) { \
-        typedef FW_VECTOR_OF(type, (is_vector) ? 2 : 1) vector;                      \
-        vector stored;                                                               \
-        stored.lanes[0] = fw_narrow_##type(tile->field[i]);                          \
-        stored.lanes[is_vector] = fw_narrow_##type(tile->field[i + (is_vector)]);    \
-        const fw_index first = offset_of_##field(a, place_of(a, own, i & 2));        \
-        if (own.row + row_of(i) < FW_LEFT_ROWS && has_column(own, i))                \
-            *(vector *)(a->buffer + first + (column_of(i) - column_of(0))) = stored; \
+#define STORE(at_phase, field, type, buffer, is_vector)                                       \
+    FW_UNROLL for (int i = 0; IN_SECTORS(type) && i <= 2; i += 2) {                           \
+        store_in_sectors(                                                                     \
+            (float *)(a->buffer + (fw_i64)place_of(a, own, i).row * FW_OUTER + first_column), \
+            own.row + row_of(i) < FW_LEFT_ROWS ? min(FW_OUTER - first_column, FW_TILE) : 0,   \
+            (const float *)tile->field + i);                                                  \
+    }                                                                                         \
+    FW_UNROLL for (int i = 0; !IN_SECTORS(type) && i < SUMS; i += (is_vector) ? 2 : 1) {      \
+        typedef FW_VECTOR_OF(type, (is_vector) ? 2 : 1) vector;                               \
+        vector stored;                                                                        \
+        stored.lanes[0] = fw_narrow_##type(tile->field[i]);                                   \
+        stored.lanes[is_vector] = fw_narrow_##type(tile->field[i + (is_vector)]);             \
+        const fw_index first = offset_of_##field(a, place_of(a, own, i & 2));                 \
+        if (own.row + row_of(i) < FW_LEFT_ROWS && has_column(own, i))                         \
+            *(vector *)(a->buffer + first + (column_of(i) - column_of(0))) = stored;          \
     }
     FW_ELEMENT_STORES(STORE)
 #ifdef FW_POOL
@@ -371,7 +373,8 @@ extern "C" __global__ void __cluster_dims__(FW_CLUSTER, 1, 1) __launch_bounds__(
     const ring first = {(char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
     if (threadIdx.x < FW_STAGES) {
         const ring at = {first.start, first.address, threadIdx.x, 0};
-        barrier_init(full_barrier(at), (FW_STREAMED ? STREAMING_WARPS * WARP : 0) + (FW_STREAMED < 2));
+        barrier_init(full_barrier(at),
+                     (FW_STREAMED ? STREAMING_WARPS * WARP : 0) + (FW_STREAMED < 2));
         barrier_init(empty_barrier(at), MULTIPLYING_WARPS * (WARP + FW_CLUSTER - 1));
     }
     cluster_sync();

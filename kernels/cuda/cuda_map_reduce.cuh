@@ -50,7 +50,8 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
                      states *total) {
     if (FW_KEEPS_ROW) {
         const bool whole = FW_IS_CLUSTER && FW_COLUMNS == FW_SPLITS * CHUNK_COLUMNS;
-        map_chunk(phase, a, tile, self, FW_IS_CLUSTER ? blockIdx.y * CHUNK_COLUMNS : 0, whole, total);
+        map_chunk(phase, a, tile, self, FW_IS_CLUSTER ? blockIdx.y * CHUNK_COLUMNS : 0, whole,
+                  total);
         return;
     }
     states older, found;
@@ -63,7 +64,8 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
     const fw_index both_ends = 2 * chunk + (whole_chunks - 1 - chunk) / FW_SPLITS * FW_SPLITS;
 #pragma unroll 1
     for (fw_u32 done = 1; chunk < whole_chunks; chunk += FW_SPLITS, done++) {
-        map_chunk(phase, a, tile, self, (goes_back ? both_ends - chunk : chunk) * CHUNK_COLUMNS, true, &found);
+        map_chunk(phase, a, tile, self, (goes_back ? both_ends - chunk : chunk) * CHUNK_COLUMNS,
+                  true, &found);
         merge(phase, total, &found);
         if (FW_FLUSH && (done & (FW_FLUSH - 1)) == 0) {
             merge(phase, &older, total);
@@ -126,10 +128,10 @@ FW_INLINE void merge_blocks(int phase, states *total) {
         FW_REDUCERS(SEND)
     }
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#define RECEIVE(at_phase, number, type)                                                  \
-    if (phase == (at_phase)) {                                                           \
+#define RECEIVE(at_phase, number, type)                                                      \
+    if (phase == (at_phase)) {                                                               \
         total->state##number[0] = gathered[phase][threadIdx.x % FW_SPLITS].state##number[0]; \
-        FW_BUTTERFLY(type, total->state##number[0], FW_SPLITS, 1)                        \
+        FW_BUTTERFLY(type, total->state##number[0], FW_SPLITS, 1)                            \
     }
     FW_REDUCERS(RECEIVE)
 }
@@ -162,8 +164,8 @@ FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *s
     }
 }
 
-/* Returns false when this launch is done. With several, launch n sweeps phase n alone, and takes the
- * earlier phases' states from the launches before it. */
+/* Returns false when this launch is done. With several, launch n sweeps phase n alone, and takes
+ * the earlier phases' states from the launches before it. */
 FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
     map_rows(phase, a, tile, self);
     if (phase >= FW_SWEEPS)

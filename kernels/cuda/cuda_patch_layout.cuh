@@ -18,11 +18,11 @@ typedef FW_VECTOR_OF(f32, QUAD) quad;
 enum { DEEP, HIGH, WIDE };
 
 /* Output q * up + r and tap k meet at input q * down + (r + shift + k * step) / up, if that is
- * whole. A tile has `box` values of q, and the next starts `advance` further on. Its patch has `inputs` inputs, `gap` apart, which are dealt
+ * whole. A tile has `box` values of q. Its patch has `inputs` inputs, `gap` apart, which are dealt
  * to `planes` in turn so that each tap reads neighbours. Taps `period` apart have one residue r. */
 typedef struct patch_axis {
     int taps, up, down, shift, step, period;
-    int box, advance, tiles, lowest, inputs, gap, planes;
+    int box, tiles, lowest, inputs, gap, planes;
     int input_extent, output_extent;
     fw_signed_index input_stride, weight_stride;
 } patch_axis;
@@ -69,7 +69,7 @@ FW_INLINE tile_place tile_of(fw_index item, int turn) {
     tile_place at = {0, (int)(item % CHANNEL_TILES), {0, 0, 0}, {0, 0}};
     at.sample = item / CHANNEL_TILES;
     FW_UNROLL for (int axis = WIDE; axis >= DEEP; axis--) {
-        at.first[axis] = (int)(at.sample % axis_of(axis).tiles) * axis_of(axis).advance;
+        at.first[axis] = (int)(at.sample % axis_of(axis).tiles) * axis_of(axis).box;
         at.sample /= axis_of(axis).tiles;
     }
     at.residues[DEEP] = turn / axis_of(HIGH).up;
@@ -78,7 +78,7 @@ FW_INLINE tile_place tile_of(fw_index item, int turn) {
 }
 
 /* One block takes all the residues of an item, since they differ in their work. */
-#define EACH_TILE                                                                    \
+#define EACH_TILE                                                                  \
     FW_ROLLED for (fw_index item = blockIdx.x; item < FW_ITEMS; item += gridDim.x) \
         FW_ROLLED for (int turn = 0; turn < axis_of(DEEP).up * axis_of(HIGH).up; turn++)
 
@@ -87,12 +87,12 @@ typedef struct step_place {
     int deep, high, chunk;
 } step_place;
 
-#define EACH_STEP(own, step)                                                                      \
-    FW_ROLLED for ((step).deep = first_tap(DEEP, (own).residues[DEEP]);                           \
-                   (step).deep < axis_of(DEEP).taps; (step).deep += axis_of(DEEP).period)         \
-        FW_ROLLED for ((step).chunk = 0; (step).chunk < CHUNKS; (step).chunk++)                   \
-            FW_ROLLED for ((step).high = first_tap(HIGH, (own).residues[HIGH]);                   \
-                           (step).high < axis_of(HIGH).taps;                                      \
+#define EACH_STEP(own, step)                                                              \
+    FW_ROLLED for ((step).deep = first_tap(DEEP, (own).residues[DEEP]);                   \
+                   (step).deep < axis_of(DEEP).taps; (step).deep += axis_of(DEEP).period) \
+        FW_ROLLED for ((step).chunk = 0; (step).chunk < CHUNKS; (step).chunk++)           \
+            FW_ROLLED for ((step).high = first_tap(HIGH, (own).residues[HIGH]);           \
+                           (step).high < axis_of(HIGH).taps;                              \
                            (step).high += FW_STEP_ROWS * axis_of(HIGH).period)
 
 FW_INLINE int rows_of(step_place step) {

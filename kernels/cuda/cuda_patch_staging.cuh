@@ -27,7 +27,7 @@ FW_INLINE void store_parts(quad values, char *high_place, int distance) {
 FW_INLINE float load_or_zero(const float *address, int is_inside) {
     float value;
     asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; mov.b32 %0, 0; "
-                 "@p " FW_LOAD ".b32 %0, [%1]; }"
+                 "@p ld.global.nc.b32 %0, [%1]; }"
                  : "=&f"(value)
                  : "l"(address), "r"(is_inside));
     return value;
@@ -56,7 +56,7 @@ FW_INLINE void pack_weights(const fw_arguments *a) {
         FW_UNROLL for (int i = 0; i < QUAD; i++) {
             values.lanes[i] =
                 load_or_zero(FW_WEIGHTS + offset + (fw_i64)(input + i) * FW_WEIGHT_INPUT_STRIDE,
-                                 output < FW_OUTPUTS && input + i < FW_INPUTS);
+                             output < FW_OUTPUTS && input + i < FW_INPUTS);
         }
         store_parts(values,
                     a->partials + (fw_u64)(number / in_tap) * FW_PARTS * TAP_BYTES +
@@ -108,18 +108,17 @@ FW_INLINE void stage_step(const fw_arguments *a, tile_place own, step_place step
             const fw_u32 number = first + i * WARPGROUP + threadIdx.x % WARPGROUP;
             const int y = first_input(own, step, HIGH) + (int)(number / wide.inputs) * high.gap,
                       x = first_input(own, step, WIDE) + (int)(number % wide.inputs) * wide.gap;
-            const int is_inside = (number < (fw_u32)PATCH_INPUTS) &
-                                  ((fw_u32)plane < (fw_u32)deep.input_extent) &
-                                  ((fw_u32)y < (fw_u32)high.input_extent) &
-                                  ((fw_u32)x < (fw_u32)wide.input_extent);
+            const int is_inside =
+                (number < (fw_u32)PATCH_INPUTS) & ((fw_u32)plane < (fw_u32)deep.input_extent) &
+                ((fw_u32)y < (fw_u32)high.input_extent) & ((fw_u32)x < (fw_u32)wide.input_extent);
             const float *place = start + (y * high.input_stride + x * wide.input_stride);
             FW_UNROLL for (int c = 0; c < FW_STEP_CHANNELS; c++) {
                 const int exists =
                     FW_INPUTS % FW_STEP_CHANNELS == 0 || first_channel + c < FW_INPUTS;
                 values[i][c / QUAD].lanes[c % QUAD] =
-                    c < FW_INPUTS ? load_or_zero(place + (fw_i64)c * FW_CHANNEL_STRIDE,
-                                                     is_inside & exists)
-                                  : 0;
+                    c < FW_INPUTS
+                        ? load_or_zero(place + (fw_i64)c * FW_CHANNEL_STRIDE, is_inside & exists)
+                        : 0;
             }
         }
         if (first == 0) {

@@ -4,8 +4,9 @@
 #define FINISHING_WARPS 8
 /* In floats. The L2 cache takes a store to a part of a sector many times more slowly. */
 #define SECTOR 8
-#define POSITIONS \
-    ((fw_i64)axis_of(DEEP).output_extent * axis_of(HIGH).output_extent * axis_of(WIDE).output_extent)
+#define POSITIONS                                                        \
+    ((fw_i64)axis_of(DEEP).output_extent * axis_of(HIGH).output_extent * \
+     axis_of(WIDE).output_extent)
 #define EACH_POSITION FW_UNROLL for (int r = 0; r < FW_TILE_ROWS; r++)
 #define EACH_CHANNEL FW_UNROLL for (int c = 0; c < FW_TILE_COLUMNS; c++)
 
@@ -19,7 +20,7 @@ typedef struct position {
 
 /* A run of positions that lie together is a line of the tile, or all of them if they are whole. It
  * gets FW_RUN_LANES lanes, from the start of a sector. A warp's channels are a multiple of 8 apart,
- * so they all start at one place in a sector. Tiles that overlap share out whole sectors. */
+ * so they all start at one place in a sector. */
 FW_INLINE position position_of(tile_place own, int warp, int r) {
     const patch_axis deep = axis_of(DEEP), high = axis_of(HIGH), wide = axis_of(WIDE);
     const fw_u32 number = r * WARP + threadIdx.x % WARP;
@@ -30,16 +31,11 @@ FW_INLINE position position_of(tile_place own, int warp, int r) {
         ((fw_u32)z * high.output_extent + (own.first[HIGH] + line) * high.up + own.residues[HIGH]) *
             wide.output_extent +
         left;
-    const bool overlaps = wide.advance < wide.box;
-    int within = (int)(number % FW_RUN_LANES) +
-                 (overlaps && left ? (int)(-run_start % SECTOR) : -(int)(run_start % SECTOR));
+    int within = (int)(number % FW_RUN_LANES) - (int)(run_start % SECTOR);
     bool is_live = within >= 0;
     if (FW_LINES_ARE_WHOLE) {
         line = line ? high.box : (int)((fw_u32)within / wide.output_extent);
         within = (int)((fw_u32)within % wide.output_extent);
-    } else if (overlaps) {
-        is_live &= own.first[WIDE] == (wide.tiles - 1) * wide.advance ||
-                   within - (int)(number % SECTOR) < wide.advance * wide.up;
     } else {
         is_live &= within < wide.box * wide.up;
     }
@@ -57,15 +53,16 @@ FW_INLINE position position_of(tile_place own, int warp, int r) {
 }
 
 /* Results lie channels first. */
-#define STORE(at_phase, field, type, buffer, is_vector)                                          \
-    EACH_CHANNEL {                                                                               \
-        const int channel = first + c * FINISHING_WARPS;                                         \
-        fw_stored_##type *start =                                 \
-            a->buffer + ((fw_i64)own.sample * FW_OUTPUTS + channel) * POSITIONS;                \
-        EACH_POSITION {                                                                          \
+#define STORE(at_phase, field, type, buffer, is_vector)                                            \
+    EACH_CHANNEL {                                                                                 \
+        const int channel = first + c * FINISHING_WARPS;                                           \
+        fw_stored_##type *start =                                                                  \
+            a->buffer + ((fw_i64)own.sample * FW_OUTPUTS + channel) * POSITIONS;                   \
+        EACH_POSITION {                                                                            \
             if (positions[r].is_live && (FW_OUTPUTS % TILE_CHANNELS == 0 || channel < FW_OUTPUTS)) \
-                start[positions[r].in_channel] = fw_narrow_##type(tile.field[c * FW_TILE_ROWS + r]); \
-        }                                                                                        \
+                start[positions[r].in_channel] =                                                   \
+                    fw_narrow_##type(tile.field[c * FW_TILE_ROWS + r]);                            \
+        }                                                                                          \
     }
 
 FW_INLINE void finish_tile(const fw_arguments *a, tile_place own, int warp, const char *sums) {
@@ -85,7 +82,8 @@ FW_INLINE void finish_tile(const fw_arguments *a, tile_place own, int warp, cons
             at.column = FW_OUTPUTS % TILE_CHANNELS ? min(channel, FW_OUTPUTS - 1) : channel;
             at.e = c * FW_TILE_ROWS + r;
             tile.piped[at.e] =
-                ((const float *)(line + positions[r].sum_offset))[c * FINISHING_WARPS * FW_SUMS_PITCH];
+                ((const float *)(line +
+                                 positions[r].sum_offset))[c * FINISHING_WARPS * FW_SUMS_PITCH];
             fw_map_element0(0, a, &tile, at);
         }
         FW_ELEMENT_STORES(STORE)

@@ -21,9 +21,10 @@
 FW_INLINE void add_product(float *sums, fw_u64 weights, fw_u64 patch, int adds) {
 #define SUM(i) "+f"(sums[i])
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " FW_ADDS_NAME ", 0; "
-                 "wgmma.mma_async.sync.aligned." FW_PRODUCT_SHAPE ".f32.tf32.tf32 "
-                 FW_OPERAND_NAMES ", adds, 1, 1; }"
-                 : FW_EACH_SUM(SUM) : "l"(weights), "l"(patch), "r"(adds));
+                 "wgmma.mma_async.sync.aligned." FW_PRODUCT_SHAPE ".f32.tf32.tf32 " FW_OPERAND_NAMES
+                 ", adds, 1, 1; }"
+                 : FW_EACH_SUM(SUM)
+                 : "l"(weights), "l"(patch), "r"(adds));
 }
 
 /* Keeps the compiler from moving a use of the sums past this place. */

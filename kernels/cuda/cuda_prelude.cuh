@@ -171,6 +171,11 @@ FW_INLINE float fw_quick_sigmoid(float a, float x) {
     return a * fw_quick_share(0.25F, quarter + 0.25F);
 }
 
+/* The same for any divisor that is not tiny. */
+FW_INLINE float fw_quick_ratio(float a, float b) {
+    return a * fw_quick_share(0.25F, 0.25F * b);
+}
+
 /* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */
 FW_INLINE float fw_draw_root(float x) {
     float reciprocal;

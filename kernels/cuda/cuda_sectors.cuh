@@ -1,11 +1,13 @@
 /* Stores a product's rows where they start anywhere in a 32-byte sector. The L2 cache takes a part
- * of one many times more slowly, so a row's four threads trade values until each store fills one. */
+ * of one many times more slowly, so a row's four threads trade values until each store fills one.
+ */
 
 /* Written out, since the compiler would make two stores of it. */
 FW_INLINE void store_pair_if(int is_stored, float *place, const float *pair) {
-    asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
-                     is_stored),
-                 "l"(place), "f"(pair[0]), "f"(pair[1]));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+            is_stored),
+        "l"(place), "f"(pair[0]), "f"(pair[1]));
 }
 
 /* `values` are every other pair of a thread's sums, as in cuda_hopper.cuh. */

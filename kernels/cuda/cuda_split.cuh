@@ -36,8 +36,9 @@ FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
     }
 }
 
-/* Four neighbouring threads hold a line between them. Returns the factor that brings its largest value
- * to 2^14 or a little more, or NaN. The bounds keep products of sums and scales within float32. */
+/* Four neighbouring threads hold a line between them. Returns the factor that brings its largest
+ * value to 2^14 or a little more, or NaN. The bounds keep products of sums and scales within
+ * float32. */
 FW_INLINE float factor_for(const float *values) {
     /* Less one, so that zeros count as the largest of all. */
     fw_u32 most = 0, least = ~0U;
@@ -61,7 +62,8 @@ FW_INLINE float factor_for(const float *values) {
  * `depth`. */
 FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int groups,
                            char *tile) {
-    const int own_line = (int)(threadIdx.x % WARP / RUNS_IN_A_WARP), own_run = (int)(threadIdx.x % RUNS_IN_A_WARP);
+    const int own_line = (int)(threadIdx.x % WARP / RUNS_IN_A_WARP),
+              own_run = (int)(threadIdx.x % RUNS_IN_A_WARP);
     float values[RUNS_IN_A_WARP][2 * RUN];
     FW_UNROLL for (int i = 0; i < 2 * groups; i++) {
         load_run(from, line + within + i / 2 * RUN + own_line,

@@ -145,6 +145,10 @@ class Definition:
         reseed(SEED, device)
         return (kind or self.module.Model)(*arguments, **self._model_keywords).to(device)
 
+    def model_on_the_host(self) -> Any:
+        """As its constructor leaves it."""
+        return self.module.Model(*self.module.get_init_inputs(), **self._model_keywords)
+
     def inputs(self, device: torch.device, seed: int) -> list[Any]:
         reseed(seed, device)
         with device:

@@ -125,6 +125,7 @@ const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype
     const char *const forms[] = {[FW_NO_SHORTCUT] = fw_op_form(value->op, dtype),
                                  [FW_QUICK_EXP] = "fw_quick_exp($0)",
                                  [FW_QUICK_SIGMOID] = "fw_quick_sigmoid($0, $1)",
+                                 [FW_QUICK_RATIO] = "fw_quick_ratio($0, $1)",
                                  [FW_QUICK_SHARE] = "fw_quick_share($0, $1)"};
     fw_text text = fw_text_new(arena);
     for (const char *form = forms[value->shortcut]; *form; form++) {

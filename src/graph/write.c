@@ -32,7 +32,8 @@ static void write_windows(fw_text *text, const fw_node *node) {
     }
     if (node->op == FW_CONVOLUTION)
         fw_append(text, " groups=%d%s%s", node->attributes.groups,
-                  node->attributes.transposed ? " transposed" : "", node->attributes.allows_tf32 ? " tf32" : "");
+                  node->attributes.transposed ? " transposed" : "",
+                  node->attributes.allows_tf32 ? " tf32" : "");
 }
 
 static void write_attributes(fw_text *text, const fw_node *node) {

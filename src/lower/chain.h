@@ -41,13 +41,18 @@ typedef struct fw_strided {
 } fw_strided;
 
 /* How the products are to be made, whatever that costs. */
-typedef enum fw_products { FW_CHEAPEST, FW_DIRECT_ON_TENSOR_CORES, FW_BY_PATCHES, FW_STREAMING_RIGHT } fw_products;
+typedef enum fw_products {
+    FW_CHEAPEST,
+    FW_DIRECT_ON_TENSOR_CORES,
+    FW_BY_PATCHES,
+    FW_STREAMING_RIGHT
+} fw_products;
 
 typedef struct fw_chain {
     fw_strided input, weights;
     int64_t groups, group_inputs, group_outputs; /* the channels of each group */
     bool transposed;
-    bool is_matmul;            /* its samples are all the rows, and it has no space and no groups */
+    bool is_matmul; /* its samples are all the rows, and it has no space and no groups */
     fw_products products;
     int level_count;
     fw_level levels[FW_MAX_LEVELS];

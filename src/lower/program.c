@@ -74,6 +74,18 @@ static int exponent_in(const fw_program *program, int divisor) {
                : -1;
 }
 
+/* Such a sum is inexact already, and is never so small that its reciprocal overflows. */
+static bool is_exponential_plus_constant(const fw_program *program, int divisor) {
+    const fw_value *sum = fw_value_at(program, divisor);
+    if (!is_applied(sum, FW_ADD))
+        return false;
+    const fw_value *product = fw_value_at(program, sum->operands[0]);
+    const fw_value *constant = fw_value_at(program, sum->operands[1]);
+    return is_applied(product, FW_MUL) &&
+           fw_value_at(program, product->operands[0])->shortcut == FW_QUICK_EXP &&
+           constant->kind == FW_VALUE_CONSTANT && fabs(constant->constant.real) >= 1;
+}
+
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
     fw_value value = {.kind = fw_sweeps(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY,
                       .op = op,
@@ -87,6 +99,8 @@ static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
     } else if (op == FW_DIV && exponent_in(in->program, b) >= 0) {
         value.operands[1] = exponent_in(in->program, b);
         value.shortcut = FW_QUICK_SIGMOID;
+    } else if (op == FW_DIV && is_exponential_plus_constant(in->program, b)) {
+        value.shortcut = FW_QUICK_RATIO;
     } else if (op == FW_DIV && fw_ints_find(&in->softmax_sums, b) >= 0) {
         value.shortcut = FW_QUICK_SHARE;
     }

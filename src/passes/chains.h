@@ -5,7 +5,8 @@
 #include "lower/chain.h"
 
 /* Tests and benchmarks overrule the cost rule: with the longest chain that fits, with the library,
- * with the longest chain on tensor cores if they can run it (for a matmul, from the workspace), with a row network, with patches, or with a matmul that streams its right operand. */
+ * with the longest chain on tensor cores if they can run it (for a matmul, from the workspace),
+ * with a row network, with patches, or with a matmul that streams its right operand. */
 typedef enum fw_preference {
     FW_PREFER_FASTER,
     FW_PREFER_KERNELS,

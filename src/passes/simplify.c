@@ -80,7 +80,8 @@ static bool is_filled_with(const fw_graph *graph, int number, int value) {
 }
 
 /* An exclusive scan is written as a scan with its identity put in front. The identity may as well
- * go in front of the terms, so that the scan stores the whole result. Returns -1 if this is not that.
+ * go in front of the terms, so that the scan stores the whole result. Returns -1 if this is not
+ * that.
  */
 static int insert_before_scan(fw_graph *graph, const fw_node *insert) {
     const fw_shape piece = fw_node_at(graph, insert->operands[1])->shape;
@@ -132,7 +133,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
                            fw_add_constant(graph, node, result_of_nothing(node->op)), 0);
     int better = node->op == FW_POW        ? expand_power(graph, node)
                  : node->op == FW_MAX_POOL ? pool_before_bias(graph, node)
-                 : node->op == FW_INSERT ? insert_before_scan(graph, node)
+                 : node->op == FW_INSERT   ? insert_before_scan(graph, node)
                                            : -1;
     return better >= 0 ? better : fw_graph_add(graph, *node);
 }

@@ -2,7 +2,6 @@
  * row-reducing tail. kernels/cuda/cuda_contraction.cuh explains tiles, panels and chunks. */
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h> /* KNOB */
 
 #include "base/integer.h"
 #include "skeletons/skeleton.h"
@@ -56,7 +55,8 @@ static product product_of(const fw_graph *graph, const fw_chain *chain, fw_batch
                      shape->extents[1],
                      inner,
                      shape->extents[2].fixed,
-                     fw_ceil_divide(fw_size_at(inner, batches.low), DEPTH), NEITHER};
+                     fw_ceil_divide(fw_size_at(inner, batches.low), DEPTH),
+                     NEITHER};
 }
 
 static int64_t panels_at(const product *work, int64_t batch) {
@@ -65,12 +65,14 @@ static int64_t panels_at(const product *work, int64_t batch) {
 }
 
 static int64_t panels_that_fit(const product *work) {
-    return fw_max(((int64_t)CHUNK_MEBIBYTES << 20) / (cluster_of(work) * work->steps * tile_bytes(work)), 1);
+    return fw_max(
+        ((int64_t)CHUNK_MEBIBYTES << 20) / (cluster_of(work) * work->steps * tile_bytes(work)), 1);
 }
 
 /* Whether one chunk is split while another is multiplied. Each then has half the room. */
 static bool overlaps(const product *work, fw_batches batches) {
-    return !work->streamed && work->outer >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE && panels_that_fit(work) > 1 &&
+    return !work->streamed && work->outer >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE &&
+           panels_that_fit(work) > 1 &&
            panels_at(work, fw_usual_batch(batches)) > panels_that_fit(work);
 }
 
@@ -103,7 +105,8 @@ static fw_size right_bytes(const product *work) {
 static const double step_times[] = {1.28e-6, 1.8e-6, 2.6e-6}, finish_time = 1.7e-6,
                     launch_time = 5e-6, bandwidth = 2.6e12;
 
-static double time_of(const fw_target *target, const product *work, fw_batches batches, int64_t batch) {
+static double time_of(const fw_target *target, const product *work, fw_batches batches,
+                      int64_t batch) {
     double tiles = ceil((double)work->outer / TILE), steps = (double)work->steps;
     double panels = (double)panels_at(work, batch), lines = panels * (double)cluster_of(work);
     if (fw_size_at(right_bytes(work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20 ||
@@ -113,7 +116,8 @@ static double time_of(const fw_target *target, const product *work, fw_batches b
                          (steps * step_times[work->streamed] + finish_time);
     if (work->streamed == BOTH)
         return launch_time + multiplying;
-    double split = lines * steps * (double)tile_bytes(work) + (double)fw_size_at(right_bytes(work), batch);
+    double split =
+        lines * steps * (double)tile_bytes(work) + (double)fw_size_at(right_bytes(work), batch);
     return 2 * launch_time * ceil(panels / (double)chunk_panels(target, work, batches)) +
            2 * split / bandwidth + multiplying;
 }
@@ -121,13 +125,13 @@ static double time_of(const fw_target *target, const product *work, fw_batches b
 static product cheapest_way(const fw_target *target, const fw_graph *graph, fw_batches batches,
                             const fw_chain *chain) {
     product best = product_of(graph, chain, batches), next = best;
-    if (getenv("K_MODE")) { best.streamed = (streamed)atoi(getenv("K_MODE")); return best; } /* KNOB */
     if (chain->products != FW_CHEAPEST) {
         best.streamed = chain->products == FW_STREAMING_RIGHT ? RIGHT : NEITHER;
         return best;
     }
     while (next.streamed++ < BOTH)
-        if (time_of(target, &next, batches, fw_usual_batch(batches)) < time_of(target, &best, batches, fw_usual_batch(batches)))
+        if (time_of(target, &next, batches, fw_usual_batch(batches)) <
+            time_of(target, &best, batches, fw_usual_batch(batches)))
             best = next;
     return best;
 }
@@ -255,7 +259,8 @@ fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowe
             ? work.rows
             : fw_size_multiply(work.matrices,
                                fw_fixed(fw_ceil_divide(work.rows.fixed, panel_rows) * panel_rows));
-    fw_size left = bytes_of_lines(&work, work.streamed == BOTH ? 0 : (1 + overlapping) * chunk * cluster);
+    fw_size left =
+        bytes_of_lines(&work, work.streamed == BOTH ? 0 : (1 + overlapping) * chunk * cluster);
     return (fw_kernel){.name = "fw_contraction",
                        .source = source.bytes,
                        .operands = operands,

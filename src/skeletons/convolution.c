@@ -293,11 +293,8 @@ fw_kernel fw_convolution_build(fw_arena *arena, const fw_target *target, fw_lowe
     if (found.patches.time < found.direct.time)
         return fw_patches_build(arena, &work, &found.patches, lowering, alignment);
     fw_text source = fw_text_new(arena);
-    builder in = {.arena = arena,
-                  .out = &source,
-                  .work = &work,
-                  .chain = chain,
-                  .tiling = found.direct};
+    builder in = {
+        .arena = arena, .out = &source, .work = &work, .chain = chain, .tiling = found.direct};
     fw_kernel kernel = {
         .name = name_kernel(&in), .rows = chain->levels[0].samples, .groups = 1, .launch_count = 1};
     for (int axis = 0; axis < FW_SPACE; axis++) {

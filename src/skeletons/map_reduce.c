@@ -162,7 +162,8 @@ fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lower
         .block_threads = (int)tiling.block_threads,
         .splits = (int)tiling.splits,
         .launch_count = split ? program->phase_count : 1,
-        .last_launch_splits = !split || usage.sweep_count == program->phase_count ? (int)tiling.splits : 1,
+        .last_launch_splits =
+            !split || usage.sweep_count == program->phase_count ? (int)tiling.splits : 1,
         .partial_bytes = fw_size_multiply(program->indexes.rows, fw_fixed(row_bytes)),
         .cost = element_cost(program),
         .elements = fw_size_multiply(program->indexes.rows, program->indexes.columns),

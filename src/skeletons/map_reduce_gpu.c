@@ -29,7 +29,6 @@ enum {
     MOST_CACHED_COLUMNS = 3 << 18
 };
 
-
 typedef struct plan {
     const fw_survey *survey;
     fw_tiling tiling;
@@ -131,20 +130,21 @@ static void tile_inner(plan *in) {
                                   fw_clamp(at_once / in->unroll, 1, 2));
 }
 
-/* A row that is swept again, and is too long for a block, is shared by the blocks of a cluster. They
- * keep it in registers if it fits, or else so few rows are under way that the L2 cache keeps it. */
+/* A row that is swept again, and is too long for a block, is shared by the blocks of a cluster.
+ * They keep it in registers if it fits, or else so few rows are under way that the L2 cache keeps
+ * it. */
 static void share_among_a_cluster(plan *in) {
     const fw_survey *survey = in->survey;
     fw_tiling *tiling = &in->tiling;
     int64_t vectors = survey->columns / tiling->vector;
-    if (survey->sweep_count < 2 || survey->columns != survey->most_columns || tiling->shares_draws ||
-        vectors <= in->lanes * in->unroll ||
-        survey->rows < LARGEST_CLUSTER)
+    if (survey->sweep_count < 2 || survey->columns != survey->most_columns ||
+        tiling->shares_draws || vectors <= in->lanes * in->unroll || survey->rows < LARGEST_CLUSTER)
         return;
     int64_t most_unroll = fw_max(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector), 1);
     int64_t threads = fw_power_of_two_at_least(fw_ceil_divide(vectors, most_unroll));
     /* The largest block leaves few registers for anything but the row. */
-    int64_t largest = survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
+    int64_t largest =
+        survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
     if (threads <= LARGEST_CLUSTER * largest && !survey->draw_count) {
         in->lanes = fw_max(threads / LARGEST_CLUSTER, BLOCK);
         in->unroll = fw_ceil_divide(vectors, threads);

@@ -6,8 +6,8 @@
 
 #include "base/integer.h"
 
-/* A thread of the tail has about so many elements at once. */
-enum { BLOCK = 640, FINISHING_WARPS = 8, TAIL_ELEMENTS = 18 };
+/* A thread of the tail has about so many elements at once, or half as many past so many ops. */
+enum { BLOCK = 640, FINISHING_WARPS = 8, TAIL_ELEMENTS = 20, LIGHT_TAIL = 40 };
 
 static void define_axis(fw_text *source, const fw_chain *chain, const fw_patch_axis *laid,
                         int axis) {
@@ -19,7 +19,6 @@ static void define_axis(fw_text *source, const fw_chain *chain, const fw_patch_a
                               taps->step,
                               laid->period,
                               laid->box,
- laid->advance,
                               laid->tiles,
                               laid->lowest,
                               laid->inputs,
@@ -48,20 +47,19 @@ static void define_product(fw_text *source, int64_t columns) {
     fw_append(source, "\n");
 }
 
-static void define_tiling(fw_text *source, const fw_chain *chain, const fw_patch_tiling *tiling) {
+static void define_tiling(fw_text *source, const fw_workload *work, const fw_patch_tiling *tiling) {
+    const fw_chain *chain = work->chain;
     const fw_patch_axis *wide = &tiling->axes[FW_SPACE - 1];
     for (int axis = 0; axis < FW_SPACE; axis++)
         define_axis(source, chain, &tiling->axes[axis], axis);
     define_product(source, tiling->columns / tiling->pieces);
     fw_define(source, "PIECES", tiling->pieces);
     fw_define(source, "BLOCK", BLOCK);
-    fw_define(source, "MODEL", (int64_t)(tiling->time * 1e6)); /* KNOB */
     fw_define(source, "RESIDUES", wide->taps.up);
     fw_define(source, "PARTS", tiling->parts);
     fw_define(source, "FLUSHES", tiling->flushes);
     fw_define(source, "STEP_CHANNELS", tiling->step_channels);
     fw_define(source, "STEP_ROWS", tiling->step_rows);
-    fw_append(source, "#define FW_LOAD \"ld.global.%s\"\n", getenv("K_LD") ? getenv("K_LD") : "nc"); /* KNOB */
     fw_define(source, "PITCH", tiling->pitch);
     fw_define(source, "PLANE", tiling->plane);
     fw_define(source, "SLOTS", tiling->slots);
@@ -73,8 +71,10 @@ static void define_tiling(fw_text *source, const fw_chain *chain, const fw_patch
     fw_define(source, "LINES_ARE_WHOLE", tiling->lines_are_whole);
     fw_define(source, "RUN_LANES", tiling->run_lanes);
     int64_t channels = FW_PATCH_TILE_CHANNELS / FINISHING_WARPS;
-    while (channels > 1 && (channels * tiling->positions > TAIL_ELEMENTS ||
-           channels * FINISHING_WARPS > chain->group_outputs))
+    while (channels > 1 &&
+           (channels * tiling->positions >
+                (work->channel_ops[0] > LIGHT_TAIL ? TAIL_ELEMENTS / 2 : TAIL_ELEMENTS) ||
+            channels * FINISHING_WARPS > chain->group_outputs))
         channels /= 2;
     fw_define(source, "TILE_ROWS", tiling->positions);
     fw_define(source, "TILE_COLUMNS", channels);
@@ -102,7 +102,7 @@ fw_kernel fw_patches_build(fw_arena *arena, const fw_workload *work, const fw_pa
     fw_define(&source, "INPUTS", chain->group_inputs);
     fw_define(&source, "OUTPUTS", chain->group_outputs);
     fw_append(&source, "#define FW_ITEMS (%s)\n", fw_emit_size(arena, items, "fw_index"));
-    define_tiling(&source, chain, tiling);
+    define_tiling(&source, work, tiling);
     fw_usage usage = fw_find_usage(arena, program, true);
     fw_hook_options options = {.lanes = {FW_ROW, chain->levels[0].extents[FW_SPACE - 1], alignment},
                                .vector = {FW_COLUMN, 0, alignment},

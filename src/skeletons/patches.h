@@ -15,7 +15,7 @@ enum {
 
 typedef struct fw_patch_axis {
     fw_taps taps;
-    int64_t period, box, advance, tiles, lowest, inputs, gap, planes;
+    int64_t period, box, tiles, lowest, inputs, gap, planes;
 } fw_patch_axis;
 
 typedef struct fw_patch_tiling {
@@ -23,13 +23,13 @@ typedef struct fw_patch_tiling {
     int64_t parts; /* of each operand */
     int64_t step_channels, step_rows;
     bool keeps_weights, flushes;
-    int64_t pitch, plane, slots, columns;  /* of a patch, and of one product */
-    int64_t pieces; /* instructions that share a product's columns */
+    int64_t pitch, plane, slots, columns; /* of a patch, and of one product */
+    int64_t pieces;                       /* instructions that share a product's columns */
     bool lines_are_whole;
-    int64_t run_lanes, positions; /* in the tail: for a run of outputs, and of a thread */
-    int64_t inputs_at_once;                /* that a staging thread loads, of each channel */
-    int64_t sums_pitch, stages, blocks;    /* the blocks persist */
-    int64_t weight_bytes, stage_bytes;     /* the weights are one channel tile's */
+    int64_t run_lanes, positions;       /* in the tail: for a run of outputs, and of a thread */
+    int64_t inputs_at_once;             /* that a staging thread loads, of each channel */
+    int64_t sums_pitch, stages, blocks; /* the blocks persist */
+    int64_t weight_bytes, stage_bytes;  /* the weights are one channel tile's */
     int64_t channel_tiles, shared_bytes;
     double time; /* infinite if no tiling fits */
 } fw_patch_tiling;

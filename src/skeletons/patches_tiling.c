@@ -15,7 +15,8 @@ enum {
     /* One instruction's sums must fit the registers that a thread is launched with. */
     MOST_PIECE_COLUMNS = 128,
     MOST_POSITIONS = 10,
-    MOST_SHARED_BYTES = 227 << 10,
+    /* More would leave the L1 cache too little for the loads that are under way. */
+    MOST_SHARED_BYTES = 195 << 10,
     FEWEST_STAGES = 3,
     MOST_STAGES = 8,
     MOST_STEP_CHANNELS = 32,
@@ -28,10 +29,6 @@ enum {
     /* Coordinates are sums of a few such numbers, in 32 bits. */
     MOST_EXTENT = 1 << 27
 };
-
-static int64_t knob(const char *name, int64_t usual) { /* KNOB */
-    return getenv(name) ? atoll(getenv(name)) : usual; /* KNOB */
-} /* KNOB */
 
 static int64_t rounded_up(int64_t count, int64_t multiple) {
     return fw_ceil_divide(count, multiple) * multiple;
@@ -66,7 +63,6 @@ static fw_patch_axis lay_out_axis(const fw_chain *chain, int axis, int64_t box, 
     return (fw_patch_axis){.taps = taps,
                            .period = taps.up / fw_gcd(taps.up, taps.step),
                            .box = box,
-.advance = box,
                            .tiles = fw_ceil_divide(chain->levels[0].extents[axis], box * taps.up),
                            .lowest = fw_min(first, last),
                            .inputs = (box - 1) * planes + llabs(last - first) / gap + 1,
@@ -78,19 +74,19 @@ static int64_t taps_of_a_residue(const fw_patch_axis *axis) {
     return fw_ceil_divide(axis->taps.count, axis->period);
 }
 
-/* The furthest into a sector that a run of outputs starts, if tiles are so far apart. */
-static int64_t misalignment(const fw_chain *chain, int64_t advance) {
+/* The furthest into a sector that a run of outputs starts, if tiles are so wide. */
+static int64_t misalignment(const fw_chain *chain, int64_t width) {
     int64_t extent = chain->levels[0].extents[FW_SPACE - 1];
-    advance *= fw_taps_of(chain, FW_SPACE - 1).up;
-    return SECTOR - fw_gcd(SECTOR, advance < extent ? fw_gcd(extent, advance) : extent);
+    width *= fw_taps_of(chain, FW_SPACE - 1).up;
+    return SECTOR - fw_gcd(SECTOR, width < extent ? fw_gcd(extent, width) : extent);
 }
 
 static bool lay_out_stores(const fw_chain *chain, fw_patch_tiling *tiling) {
     const fw_patch_axis *high = tiling->axes + 1, *wide = high + 1;
-    int64_t extent = chain->levels[0].extents[FW_SPACE - 1], slack = misalignment(chain, wide->advance);
+    int64_t extent = chain->levels[0].extents[FW_SPACE - 1], slack = misalignment(chain, wide->box);
     tiling->lines_are_whole = wide->tiles == 1 && high->taps.up == 1;
-    int64_t run = tiling->lines_are_whole ? high->box * extent : wide->advance * wide->taps.up;
-    tiling->run_lanes = rounded_up(fw_max(run + slack, wide->box * wide->taps.up), SECTOR);
+    int64_t run = tiling->lines_are_whole ? high->box * extent : wide->box * wide->taps.up;
+    tiling->run_lanes = rounded_up(run + slack, SECTOR);
     tiling->positions =
         fw_ceil_divide(tiling->run_lanes * (tiling->lines_are_whole ? 1 : high->box), WARP);
     return tiling->positions <= MOST_POSITIONS;
@@ -101,8 +97,9 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
     const fw_patch_axis *deep = tiling->axes, *high = deep + 1, *wide = deep + 2;
     int64_t chunks = fw_ceil_divide(work->chain->group_inputs, tiling->step_channels),
             groups = tiling->step_channels / FW_PRODUCT_DEPTH;
-    tiling->flushes = tiling->parts > 1 &&
-                      chunks * taps_of_a_residue(deep) * taps_of_a_residue(high) > tiling->step_rows;
+    tiling->flushes =
+        tiling->parts > 1 &&
+        chunks * taps_of_a_residue(deep) * taps_of_a_residue(high) > tiling->step_rows;
     tiling->pitch = fw_ceil_divide(wide->inputs, wide->planes);
     int64_t columns = (high->box - 1) * tiling->pitch + wide->box;
     tiling->pieces = fw_ceil_divide(columns, MOST_PIECE_COLUMNS);
@@ -113,7 +110,8 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
         return false;
     tiling->plane = fw_ceil_divide(high->inputs, high->planes) * tiling->pitch;
     /* The last product's spare columns read past the patch. */
-    tiling->slots = rounded_up(high->planes * wide->planes * tiling->plane + 8 * tiling->pieces - 1, 8);
+    tiling->slots =
+        rounded_up(high->planes * wide->planes * tiling->plane + 8 * tiling->pieces - 1, 8);
     int64_t each = fw_ceil_divide(high->inputs * wide->inputs, WARPGROUP);
     tiling->inputs_at_once =
         fw_ceil_divide(each, fw_ceil_divide(each, MOST_LOADS / tiling->step_channels));
@@ -126,7 +124,7 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
                           (tiling->keeps_weights ? 0 : tiling->step_rows * row_bytes);
     int64_t fixed = (tiling->keeps_weights ? tiling->weight_bytes : 0) +
                     FW_PATCH_TILE_CHANNELS * tiling->sums_pitch * 4 + FW_PATCH_BARRIER_BYTES;
-    tiling->stages = fw_min((knob("K_SMEM", 227) * 1024 - fixed) / tiling->stage_bytes, MOST_STAGES);
+    tiling->stages = fw_min((MOST_SHARED_BYTES - fixed) / tiling->stage_bytes, MOST_STAGES);
     tiling->shared_bytes = fixed + tiling->stages * tiling->stage_bytes;
     int64_t together = tiling->keeps_weights ? tiling->channel_tiles : 1;
     tiling->blocks = work->target->multiprocessors / together * together;
@@ -137,12 +135,13 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
 static const double cycle = 1 / 1.7e9, launches = 12e-6, bandwidth = 2.7e12 / 132;
 /* The bytes that a multiprocessor gets from the L2 cache in a cycle, and the cycles of one wait. */
 static const double cache_rate = 36, wait_cycles = 1100;
+/* What a run of outputs costs the memory, and an end of one that is a part of a sector. */
+static const double run_bytes = 128, partial_bytes = 100;
 
 /* A little more than the largest. */
 static double overlapped(const double *parts, int count) {
     double sum = 0;
-    for (int i = 0; i < count; i++)
-        {
+    for (int i = 0; i < count; i++) {
         double square = parts[i] * parts[i];
         sum += square * square * square;
     }
@@ -161,8 +160,10 @@ static double tile_cycles(const fw_workload *work, const fw_patch_tiling *tiling
     double layers = (double)deep->taps.count / (double)deep->taps.up *
                     (double)fw_ceil_divide(chain->group_inputs, tiling->step_channels);
     double rows = (double)high->taps.count / (double)high->taps.up;
-    double steps = layers * (tiling->step_rows > 1 ? 1 / (double)(high->taps.up / high->period) : rows);
-    double taps = layers * rows * (double)(wide->taps.count * tiling->step_channels) / FW_PRODUCT_DEPTH;
+    double steps =
+        layers * (tiling->step_rows > 1 ? 1 / (double)(high->taps.up / high->period) : rows);
+    double taps =
+        layers * rows * (double)(wide->taps.count * tiling->step_channels) / FW_PRODUCT_DEPTH;
     double products = taps * (tiling->parts > 1 ? 3 : 1), columns = (double)tiling->columns;
     double weights = tiling->keeps_weights ? 0 : taps * (double)tiling->parts * FW_TAP_BYTES;
     int64_t patch = high->inputs * wide->inputs;
@@ -174,24 +175,25 @@ static double tile_cycles(const fw_workload *work, const fw_patch_tiling *tiling
     const double parts[] = {
         products * columns / 2 + steps * (tiling->flushes ? 250 : 30),
         products * (16 * (double)tiling->pieces + columns / 4) + weights / WARPGROUP +
-            (staged * ((double)tiling->parts + 1 + fmin(fabs((double)stride), WARP)) + 3 * outputs) / WARP,
-        (weights + 4 * staged * waste(wide->inputs, stride) + 4 * outputs) /
-            cache_rate,
-        steps * (double)fw_ceil_divide(patch, tiling->inputs_at_once * WARPGROUP) * (double)knob("K_WAIT", 1100),
+            (staged * ((double)tiling->parts + 1 + fmin(fabs((double)stride), WARP)) +
+             3 * outputs) /
+                WARP,
+        (weights + 4 * staged * waste(wide->inputs, stride) + 4 * outputs) / cache_rate,
+        steps * (double)fw_ceil_divide(patch, tiling->inputs_at_once * WARPGROUP) * wait_cycles,
         1.3 * tail + staged * 4 * (double)tiling->parts / WARPGROUP};
     return overlapped(parts, FW_COUNT(parts)) + 150 + 2 * columns * (double)wide->taps.up;
 }
 
-/* What short runs cost the memory, in bytes: each one, and each end that is a part of a sector. */
 static double cost_of_runs(const fw_workload *work, const fw_patch_tiling *tiling) {
     const fw_level *level = work->chain->levels;
     const fw_patch_axis *high = tiling->axes + 1, *wide = high + 1;
     int64_t extent = level->extents[FW_SPACE - 1];
-    double lines = work->samples * (double)(level->channels * level->results.count) *
-                   (double)(level->extents[0] * (tiling->lines_are_whole ? high->tiles : level->extents[1]));
-    int64_t between = wide->advance < wide->box ? 0 : (wide->tiles - 1) * misalignment(work->chain, wide->advance);
+    double lines =
+        work->samples * (double)(level->channels * level->results.count) *
+        (double)(level->extents[0] * (tiling->lines_are_whole ? high->tiles : level->extents[1]));
+    int64_t between = (wide->tiles - 1) * misalignment(work->chain, wide->box);
     double parts = 2 * (double)(misalignment(work->chain, extent) + between) / SECTOR;
-    return lines * ((double)knob("K_RUN", 128) * (double)wide->tiles + (double)knob("K_PART", 200) * parts);
+    return lines * (run_bytes * (double)wide->tiles + partial_bytes * parts);
 }
 
 static double kernel_time(const fw_workload *work, const fw_patch_tiling *tiling) {
@@ -210,7 +212,7 @@ static double kernel_time(const fw_workload *work, const fw_patch_tiling *tiling
 static void try_steps(const fw_workload *work, fw_patch_tiling next, fw_patch_tiling *best) {
     for (next.step_channels = FW_PRODUCT_DEPTH; next.step_channels <= MOST_STEP_CHANNELS;
          next.step_channels *= 2)
-        for (int keeps = 0; keeps <= knob("K_KEEP", 1); keeps++) {
+        for (int keeps = 0; keeps <= 1; keeps++) {
             next.keeps_weights = keeps;
             next.time = fits(work, &next) ? kernel_time(work, &next) : INFINITY;
             if (next.time < best->time)
@@ -229,7 +231,6 @@ static int64_t extent_of_a_residue(const fw_chain *chain, int axis) {
 
 static void try_heights(const fw_workload *work, fw_patch_tiling next, fw_patch_tiling *best) {
     const fw_chain *chain = work->chain;
-    if (next.axes[2].box < knob("K_MINW", 0) && next.axes[2].tiles > 1) return; /* KNOB */
     for (int64_t height = 1; height * next.axes[2].box <= MOST_COLUMNS; height++) {
         next.axes[1] = lay_out_axis(chain, 1, height, true);
         if (!is_even_share(extent_of_a_residue(chain, 1), height) || !lay_out_stores(chain, &next))
@@ -249,22 +250,15 @@ fw_patch_tiling fw_tile_patches(const fw_workload *work) {
     if (!is_possible(work))
         return best;
     const fw_node *convolution = fw_node_at(work->graph, fw_level_source(chain->levels));
-    fw_patch_tiling next = {
-        .axes = {lay_out_axis(chain, 0, 1, true)},
-        .parts = convolution->attributes.allows_tf32 ? 1 : 2,
-        .channel_tiles = fw_ceil_divide(chain->group_outputs, FW_PATCH_TILE_CHANNELS)};
+    fw_patch_tiling next = {.axes = {lay_out_axis(chain, 0, 1, true)},
+                            .parts = convolution->attributes.allows_tf32 ? 1 : 2,
+                            .channel_tiles =
+                                fw_ceil_divide(chain->group_outputs, FW_PATCH_TILE_CHANNELS)};
     const int64_t extent = extent_of_a_residue(chain, 2), up = fw_taps_of(chain, 2).up;
-    for (int64_t advance = 1; advance <= fw_min(extent, MOST_COLUMNS / up); advance++) {
-        if (!is_even_share(extent, advance) && advance * up % SECTOR)
+    for (int64_t width = 1; width <= fw_min(extent, MOST_COLUMNS / up); width++) {
+        if (!is_even_share(extent, width) && width * up % SECTOR)
             continue;
-        next.axes[2] = lay_out_axis(chain, 2, advance, false);
-        try_heights(work, next, &best);
-        int64_t overlap = fw_ceil_divide(misalignment(chain, advance), up);
-        if (!overlap || advance < SECTOR || advance + overlap >= extent || !knob("K_OVER", 1))
-            continue;
-        next.axes[2] = lay_out_axis(chain, 2, advance + overlap, false);
-        next.axes[2].advance = advance;
-        next.axes[2].tiles = fw_ceil_divide(extent - overlap, advance);
+        next.axes[2] = lay_out_axis(chain, 2, width, false);
         try_heights(work, next, &best);
     }
     return best;

@@ -8,8 +8,6 @@ import functools
 import re
 from typing import Any
 
-import torch
-
 from fusewright.checking import seeded, twin
 from fusewright.judge import hardware, variants
 from fusewright.judge.entries import Kind, Options, TaskFile
@@ -61,9 +59,9 @@ class Baselines:
             for name, kind in needs.items()
             if not self._store.has(self._key(name, subject.file), anew=self._options.remeasure)
         ]
-        memory = torch.cuda.get_device_properties(subject.device).total_memory
+        memory = hardware.memory_bytes(subject.device)
         is_small = subject.read_bytes + sum(subject.output_bytes) < _SMALL_SHARE * memory
-        return self.peers.starting(kinds, rehearses=is_small)
+        return self.peers.starting(kinds, is_small=is_small)
 
     def _surviving(self, trials: dict[str, variants.Variant]) -> list[str]:
         """Eager tries them in a process of its own, since on a GPU a refusal is fatal."""

@@ -17,12 +17,14 @@ import torch
 from fusewright import task_files
 from fusewright.checking import PRECISIONS
 from fusewright.judge import folders, ranking, ranks, reports, scores, site
-from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
+from fusewright.judge.entries import Candidate, Options, Origin, TaskFile, digest
 from fusewright.judge.judging import Judge
 from fusewright.judge.messages import printable
 from fusewright.judge.results import Result
+from fusewright.judge.session import cache_folder
 from fusewright.judge.store import Store
 from fusewright.judge.sweep import sweep
+from fusewright.judge.turns import Turns
 from fusewright.task_files import TaskError
 
 
@@ -191,8 +193,10 @@ def _sweep(options: argparse.Namespace) -> int:
     )
     if not jobs:
         raise TaskError(f"nothing in {options.folder} has those levels and problems")
-    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores = len(os.sched_getaffinity(0)) // ranks.local_count()
     judge = judge_from(options, ranks.own_device(options.device))
+    if ranks.local_count() > 1:
+        judge.turns = Turns(cache_folder("devices") / digest(judge.hardware.card))
     with ranks.joined() as group:
         results = sweep(judge, jobs, group, options.jobs or max(cores, 1), tell)
     if group.own == 0:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from fusewright import timing
@@ -54,6 +55,12 @@ def cache_bytes(device: torch.device) -> int:
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     listed = [re.match(r"(\d+)K", path.read_text()) for path in sizes]
     return max((int(size[1]) << 10 for size in listed if size), default=_ASSUMED_CACHE_BYTES)
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
 
 
 def specifications(device: torch.device) -> dict[str, Any]:

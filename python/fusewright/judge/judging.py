@@ -22,6 +22,7 @@ from fusewright.judge.session import Session
 from fusewright.judge.stopwatch import Stopwatch, ranked
 from fusewright.judge.store import Store
 from fusewright.judge.subject import Subject
+from fusewright.judge.turns import Turns, bytes_to_judge
 from fusewright.task_files import SEED, TaskError
 
 # Reading alone is faster than the copy that the floor is measured by.
@@ -55,6 +56,8 @@ class Judge:
         self.device, self.options, self.store = device, options, store
         self.hardware, self._versions = hardware.Hardware.of(device), hardware.versions()
         self._progress = progress
+        # Set if other ranks may use the device.
+        self.turns: Turns | None = None
         self._prepared: tuple[Subject, Baselines] | None = None
 
     def blank(self, task: TaskFile, candidate: Candidate) -> Result:
@@ -180,6 +183,14 @@ class Judge:
             else:
                 result.compile_tf32_runtime = runtime
 
+    def _time_in_one_turn(self, case: _Case, session: Session, examiner: Examiner) -> None:
+        """Any other candidate might disturb its peers, so those are timed once it has ended."""
+        with self._alone():
+            self._time(case, session, examiner)
+            if case.candidate.kind == OURS:
+                session.ask("release_all")
+                self._set_beside_baselines(case)
+
     def _try_robustness(self, case: _Case, session: Session, examiner: Examiner) -> None:
         """A crash here is no part of the verdict, and the next input gets a new process."""
         subject, _ = self._subject(case.task)
@@ -217,12 +228,13 @@ class Judge:
             if last == Stage.TIMING:
                 self._progress("timing")
                 baselines.peers.wait()
-                self._time(case, session, examiner)
+                self._time_in_one_turn(case, session, examiner)
             if last >= Stage.PROFILE:
                 self._survey(case, session, subject, keep=keep)
             self._try_robustness(case, session, examiner)
-        if last == Stage.TIMING:
-            self._set_beside_baselines(case)
+        if last == Stage.TIMING and case.candidate.kind != OURS:
+            with self._alone():
+                self._set_beside_baselines(case)
         if keep and self.device.type == "cuda" and nsight.is_installed():
             self._profile_kernels(case)
         result.status, result.correctness = "correct", True
@@ -233,15 +245,31 @@ class Judge:
             return contextlib.nullcontext()
         return self._subject(case.task)[1].starting_peers()
 
+    def _alone(self) -> contextlib.AbstractContextManager[None]:
+        return self.turns.alone() if self.turns else contextlib.nullcontext()
+
+    def beside_other_ranks(self, task: TaskFile | None) -> contextlib.AbstractContextManager[None]:
+        """Waits until the device has room for the task, and nothing is being timed on it."""
+        if not self.turns:
+            return contextlib.nullcontext()
+        return self.turns.sharing(
+            bytes_to_judge(task) / hardware.memory_bytes(self.device) if task else 0
+        )
+
     @contextlib.contextmanager
-    def _surroundings(self) -> Iterator[None]:
+    def _surroundings(self, task: TaskFile) -> Iterator[None]:
         on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
         # What a task prints must not land among the results.
-        with torch.no_grad(), on_device, contextlib.redirect_stdout(sys.stderr):
+        with (
+            torch.no_grad(),
+            on_device,
+            contextlib.redirect_stdout(sys.stderr),
+            self.beside_other_ranks(task),
+        ):
             yield
-        if self.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+            if self.device.type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
 
     def judge(
         self,
@@ -253,7 +281,7 @@ class Judge:
         """Whatever the task or the candidate does, this returns a result. It stores none."""
         case = _Case(task, candidate, result := self.blank(task, candidate))
         result.seed = result.seed if seed is None else seed
-        with self._surroundings():
+        with self._surroundings(task):
             try:
                 with self._starting_peers(case, last):
                     self._run_stages(case, last)

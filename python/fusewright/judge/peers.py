@@ -17,14 +17,14 @@ class Peers:
         self._task, self._device, self._options = task, device, options
         self._started: list[tuple[Kind, futures.Future[Session]]] = []
 
-    def _start(self, kind: Kind, *, rehearses: bool = False) -> Session:
+    def _start(self, kind: Kind, first_request: str | None = None) -> Session:
         with contextlib.ExitStack() as failed:
             session = Session(self._task, Candidate(kind, kind), self._device, self._options)
             failed.enter_context(session)
             session.compile()
             session.construct()
-            if rehearses:
-                session.ask("rehearse")
+            if first_request:
+                session.ask(first_request)
             failed.pop_all()
         return session
 
@@ -44,13 +44,15 @@ class Peers:
         futures.wait([started for _, started in self._started])
 
     @contextlib.contextmanager
-    def starting(self, kinds: list[Kind], *, rehearses: bool) -> Iterator[None]:
-        """With `rehearses` each also makes a first call, which is when torch.compile compiles."""
+    def starting(self, kinds: list[Kind], *, is_small: bool) -> Iterator[None]:
+        """torch.compile compiles at its first call, which only a small task has room for yet."""
+
+        def start(kind: Kind) -> Session:
+            otherwise = None if kind == "eager" else "load_compiler"
+            return self._start(kind, "rehearse" if is_small else otherwise)
+
         threads = futures.ThreadPoolExecutor(max(len(kinds), 1))
-        self._started = [
-            (kind, threads.submit(self._start, kind, rehearses=rehearses and kind != "eager"))
-            for kind in kinds
-        ]
+        self._started = [(kind, threads.submit(start, kind)) for kind in kinds]
         try:
             yield
         finally:

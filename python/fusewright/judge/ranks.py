@@ -27,13 +27,14 @@ class Ranks(NamedTuple):
 
 
 def own_device(device: torch.device) -> torch.device:
-    """Each rank of a machine takes a GPU of its own."""
+    """The ranks of a machine are dealt to its GPUs."""
     if device.type != "cuda" or device.index is not None or "LOCAL_RANK" not in os.environ:
         return device
-    number, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-    if number >= count:
-        raise SystemExit(f"fusewright: this machine has more ranks than its {count} GPUs")
-    return torch.device("cuda", number)
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+def local_count() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 @contextlib.contextmanager

@@ -74,11 +74,11 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="fusewright-")
 
 
-def _builds() -> Path:
+def cache_folder(name: str) -> Path:
     try:
-        return Path(_native.locate("cache"), "candidates")
+        return Path(_native.locate("cache"), name)
     except RuntimeError:
-        return Path(_scratch().name)
+        return Path(_scratch().name, name)
 
 
 def _remove_old_builds(builds: Path) -> None:
@@ -95,7 +95,9 @@ class Session(contextlib.AbstractContextManager["Session"]):
         self, task: TaskFile, candidate: Candidate, device: torch.device, options: Options
     ) -> None:
         # Unchanged code finds its build again.
-        self._folder = _builds() / digest(candidate.digest, task.digest, torch.__version__)
+        self._folder = cache_folder("candidates") / digest(
+            candidate.digest, task.digest, torch.__version__
+        )
         self._folder.mkdir(parents=True, exist_ok=True)
         os.utime(self._folder)
         _remove_old_builds(self._folder.parent)

@@ -21,7 +21,10 @@ def _finished(judge: Judge, job: Job) -> Result | None:
     wanted = judge.blank(*job)
     same = ("hardware", "versions", "admitted", "backward", "sample_id", "task", "level")
     for result in reversed(judge.store.results(job.task.digest, job.candidate.digest)):
-        peers = [result.compile_runtime, not judge.options.compile_tf32 or result.compile_tf32_runtime]
+        peers = [
+            result.compile_runtime,
+            not judge.options.compile_tf32 or result.compile_tf32_runtime,
+        ]
         lacks_peer = judge.options.compile and result.correctness and not all(peers)
         is_same = all(getattr(result, name) == getattr(wanted, name) for name in same)
         if is_same and result.status != "not_judged" and not lacks_peer:
@@ -39,7 +42,7 @@ def _compiled_ahead(judge: Judge, jobs: dict[int, Job], compilers: int) -> dict[
     """The results of those that get no further."""
     files = {number: job for number, job in jobs.items() if job.candidate.kind != OURS}
     # Its threads are daemons, so Ctrl-C does not wait for the compilers.
-    with ThreadPool(compilers) as pool:
+    with judge.beside_other_ranks(None), ThreadPool(compilers) as pool:
         results = pool.starmap(judge.compile, files.values(), chunksize=1)
     return {number: result for number, result in zip(files, results, strict=True) if result.message}
 

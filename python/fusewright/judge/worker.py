@@ -75,6 +75,10 @@ class Worker:
         self._wait()
         self.release()
 
+    def load_compiler(self) -> None:
+        torch.compile(torch.neg)(torch.ones(1, device=self._device))
+        self._wait()
+
     def differentiate(self, groups: list[list[str]] | None) -> None:
         model: Any = self._model
         self._run = model if groups is None else parameters.Differentiated(model, groups)
@@ -119,11 +123,13 @@ class Worker:
     def show_inputs(self) -> None:
         self._outputs = tensors_in(self._sets[0])
 
-    def release(self, *, inputs: bool = False) -> None:
+    def release(self) -> None:
         """Leaves room on the GPU for the judge."""
-        if inputs:
-            self._storages, self._sets = [], []
         torch.cuda.empty_cache()
+
+    def release_all(self) -> None:
+        self._storages, self._sets, self._outputs = [], [], []
+        self.release()
 
     def call(self, seed: int, output_bytes: list[int]) -> None:
         """Memory that an output may be given holds NaN, so that an unwritten element shows."""
@@ -189,7 +195,7 @@ class Worker:
         return tracing.survey(functools.partial(self._run, *self._sets[0]), self._device, keep=keep)
 
     def nsight(self) -> str:
-        self.release(inputs=True)
+        self.release_all()
         return nsight.report(self._build.recipe)
 
     def explain(self) -> tuple[list[str], str]:
