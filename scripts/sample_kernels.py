@@ -40,8 +40,20 @@ def sample_sources():
     ):
         Plan.preference = preference
         yield target, fusewright.explain(chain, *operands, target=target).kernels[0].source
+    yield (
+        "sm_90",
+        fusewright.explain(torch.softmax, torch.empty(8, 1 << 17), 1, target="sm_90")
+        .kernels[0]
+        .source,
+    )
+    Plan.preference = Preference.PATCHES
+    yield (
+        "sm_90",
+        fusewright.explain(torch.conv_transpose2d, *operands, target="sm_90").kernels[0].source,
+    )
+    Plan.preference = Preference.KERNELS
     for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
-        report = fusewright.explain(product, torch.empty(9, 8), torch.empty(8, 200), target="sm_90")
+        report = fusewright.explain(product, torch.empty(9, 8), torch.empty(8, 201), target="sm_90")
         yield "sm_90", report.kernels[0].source
     Plan.preference = Preference.NETWORKS
     for target, rows in ((None, 32), ("sm_90", 32), ("sm_90", 1 << 16)):

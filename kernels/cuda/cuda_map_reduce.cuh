@@ -194,6 +194,8 @@ FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const 
 
 FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
     self.steps = steps;
+    if (FW_IS_CLUSTER)
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     fw_tile tile;
 #define RUN(phase)                          \
     if (!run_phase(phase, a, &tile, &self)) \
@@ -205,8 +207,6 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
 extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
     const fw_arguments *a = &arguments;
     const worker self = start_worker(arguments);
-    if (FW_IS_CLUSTER)
-        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #if FW_SHORTENS
     if (FW_COLUMNS <= CHUNK_COLUMNS / 4)
         run_phases(a, self, UNROLL / 4);

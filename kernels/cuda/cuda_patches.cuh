@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK, 1) FW_KERNEL(fw_arguments
         pack_weights(a);
         return;
     }
-    extern __shared__ __align__(128) quad shared[];
+    extern __shared__ quad shared[];
     const ring first = {(char *)shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
     if (threadIdx.x == 0) {
         FW_UNROLL for (int stage = 0; stage < FW_STAGES; stage++) {

@@ -43,7 +43,7 @@ typedef struct fw_strided {
 /* How the products are to be made, whatever that costs. */
 typedef enum fw_products {
     FW_CHEAPEST,
-    FW_DIRECT_ON_TENSOR_CORES,
+    FW_DIRECT_ON_TENSOR_CORES, /* for a matmul, with both operands in the workspace */
     FW_BY_PATCHES,
     FW_STREAMING_RIGHT
 } fw_products;

@@ -53,12 +53,19 @@ static bool is_applied(const fw_value *value, fw_op op) {
     return value->kind == FW_VALUE_APPLY && value->op == op;
 }
 
+static bool is_arithmetic(const fw_value *value) {
+    return value->kind == FW_VALUE_PIPE || is_applied(value, FW_ADD) || is_applied(value, FW_SUB) ||
+           is_applied(value, FW_MUL);
+}
+
 static bool is_rounded(const fw_program *program, int number) {
     const fw_value *value = fw_value_at(program, number);
     if (is_applied(value, FW_NEG))
         return is_rounded(program, value->operands[0]);
-    return value->kind == FW_VALUE_PIPE || is_applied(value, FW_ADD) || is_applied(value, FW_SUB) ||
-           is_applied(value, FW_MUL);
+    if (is_applied(value, FW_WHERE))
+        return is_arithmetic(fw_value_at(program, value->operands[1])) &&
+               is_arithmetic(fw_value_at(program, value->operands[2]));
+    return is_arithmetic(value);
 }
 
 /* For a divisor of 1 + exp(x), where that exponential is quick, x; or else -1. */

@@ -25,7 +25,7 @@ enum {
     SHORT_CHAIN = 8,
     FEW_ACCESSES = 6,
     WORDS_IN_A_BLOCK = 4,
-    LARGEST_CLUSTER = 8,
+    CLUSTER = 8,
     MOST_CACHED_COLUMNS = 3 << 18
 };
 
@@ -130,29 +130,26 @@ static void tile_inner(plan *in) {
                                   fw_clamp(at_once / in->unroll, 1, 2));
 }
 
-/* A row that is swept again, and is too long for a block, is shared by the blocks of a cluster.
- * They keep it in registers if it fits, or else so few rows are under way that the L2 cache keeps
- * it. */
+/* A row that is swept again, and is too long for a block, is shared by a cluster. It stays in
+ * registers if it fits. If not, so few rows are under way that the L2 cache keeps much of it. */
 static void share_among_a_cluster(plan *in) {
     const fw_survey *survey = in->survey;
     fw_tiling *tiling = &in->tiling;
     int64_t vectors = survey->columns / tiling->vector;
     if (survey->sweep_count < 2 || survey->columns != survey->most_columns ||
-        tiling->shares_draws || vectors <= in->lanes * in->unroll || survey->rows < LARGEST_CLUSTER)
+        tiling->shares_draws || vectors <= in->lanes * in->unroll || survey->rows < CLUSTER)
         return;
     int64_t most_unroll = fw_max(KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector), 1);
     int64_t threads = fw_power_of_two_at_least(fw_ceil_divide(vectors, most_unroll));
     /* The largest block leaves few registers for anything but the row. */
     int64_t largest =
         survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
-    if (threads <= LARGEST_CLUSTER * largest && !survey->draw_count) {
-        in->lanes = fw_max(threads / LARGEST_CLUSTER, BLOCK);
-        in->unroll = fw_ceil_divide(vectors, threads);
-        tiling->splits = threads / in->lanes;
+    if (threads <= CLUSTER * largest && !survey->draw_count) {
+        in->lanes = fw_max(threads / CLUSTER, BLOCK);
+        in->unroll = fw_ceil_divide(vectors, in->lanes * CLUSTER);
     } else if (tiling->vector > 1 && survey->columns <= MOST_CACHED_COLUMNS) {
         in->lanes = survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
         in->unroll = vectors_at_once(in, REDUCE_BYTES_IN_FLIGHT);
-        tiling->splits = LARGEST_CLUSTER;
     } else {
         return;
     }
@@ -276,10 +273,9 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->shares_draws)
         tiling->gap = tiling->block_rows;
     int64_t chunk_columns = tiling->chunk * in.lanes;
-    tiling->keeps_row =
-        survey->most_columns <= chunk_columns * (tiling->is_cluster ? tiling->splits : 1);
-    if (!tiling->is_cluster)
-        tiling->splits = choose_splits(&in, survey->columns / chunk_columns);
+    tiling->keeps_row = survey->most_columns <= chunk_columns * (tiling->is_cluster ? CLUSTER : 1);
+    tiling->splits =
+        tiling->is_cluster ? CLUSTER : choose_splits(&in, survey->columns / chunk_columns);
 
     int64_t chain = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "SHORTENS",

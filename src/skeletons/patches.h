@@ -3,9 +3,11 @@
 #ifndef FW_SKELETONS_PATCHES_H
 #define FW_SKELETONS_PATCHES_H
 
-#include "skeletons/convolution.h"
+#include "skeletons/convolution_gpu.h"
 
 enum {
+    FW_WARPGROUP = 4 * FW_WARP,
+    FW_SECTOR = 8, /* in floats */
     FW_PATCH_TILE_CHANNELS = 64,
     FW_PRODUCT_DEPTH = 8,
     /* The weights of one product. */
@@ -16,6 +18,7 @@ enum {
 typedef struct fw_patch_axis {
     fw_taps taps;
     int64_t period, box, tiles, lowest, inputs, gap, planes;
+    int64_t most_taps; /* of a residue */
 } fw_patch_axis;
 
 typedef struct fw_patch_tiling {
@@ -34,6 +37,9 @@ typedef struct fw_patch_tiling {
     double time; /* infinite if no tiling fits */
 } fw_patch_tiling;
 
+/* The furthest into a sector that a run of outputs starts, if tiles are so wide. */
+int64_t fw_patch_misalignment(const fw_chain *chain, int64_t width);
+double fw_time_patches(const fw_workload *work, const fw_patch_tiling *tiling);
 fw_patch_tiling fw_tile_patches(const fw_workload *work);
 fw_kernel fw_patches_build(fw_arena *arena, const fw_workload *work, const fw_patch_tiling *tiling,
                            fw_lowering lowering, fw_batch_alignment *alignment);

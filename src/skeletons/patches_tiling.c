@@ -1,5 +1,5 @@
-/* Tiling rules for kernels/cuda/cuda_patches.cuh: every tiling that fits is timed by a model of an
- * H100, and the least wins. */
+/* Tiling rules for kernels/cuda/cuda_patches.cuh: every tiling that fits is timed by a model, and
+ * the least wins. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -7,10 +7,7 @@
 #include "skeletons/patches.h"
 
 enum {
-    WARP = 32,
-    WARPGROUP = 128,
     SLOT_BYTES = 16,
-    SECTOR = 8,
     MOST_COLUMNS = 256,
     /* One instruction's sums must fit the registers that a thread is launched with. */
     MOST_PIECE_COLUMNS = 128,
@@ -59,9 +56,10 @@ static fw_patch_axis lay_out_axis(const fw_chain *chain, int axis, int64_t box, 
         last = fw_ceil_divide(taps.shift + tap * taps.step, taps.up);
         gap = fw_gcd(gap, last - first);
     }
-    int64_t planes = taps.down / gap;
+    int64_t planes = taps.down / gap, period = taps.up / fw_gcd(taps.up, taps.step);
     return (fw_patch_axis){.taps = taps,
-                           .period = taps.up / fw_gcd(taps.up, taps.step),
+                           .period = period,
+                           .most_taps = fw_ceil_divide(taps.count, period),
                            .box = box,
                            .tiles = fw_ceil_divide(chain->levels[0].extents[axis], box * taps.up),
                            .lowest = fw_min(first, last),
@@ -70,25 +68,21 @@ static fw_patch_axis lay_out_axis(const fw_chain *chain, int axis, int64_t box, 
                            .planes = planes};
 }
 
-static int64_t taps_of_a_residue(const fw_patch_axis *axis) {
-    return fw_ceil_divide(axis->taps.count, axis->period);
-}
-
-/* The furthest into a sector that a run of outputs starts, if tiles are so wide. */
-static int64_t misalignment(const fw_chain *chain, int64_t width) {
+int64_t fw_patch_misalignment(const fw_chain *chain, int64_t width) {
     int64_t extent = chain->levels[0].extents[FW_SPACE - 1];
     width *= fw_taps_of(chain, FW_SPACE - 1).up;
-    return SECTOR - fw_gcd(SECTOR, width < extent ? fw_gcd(extent, width) : extent);
+    return FW_SECTOR - fw_gcd(FW_SECTOR, width < extent ? fw_gcd(extent, width) : extent);
 }
 
 static bool lay_out_stores(const fw_chain *chain, fw_patch_tiling *tiling) {
     const fw_patch_axis *high = tiling->axes + 1, *wide = high + 1;
-    int64_t extent = chain->levels[0].extents[FW_SPACE - 1], slack = misalignment(chain, wide->box);
+    int64_t extent = chain->levels[0].extents[FW_SPACE - 1],
+            slack = fw_patch_misalignment(chain, wide->box);
     tiling->lines_are_whole = wide->tiles == 1 && high->taps.up == 1;
     int64_t run = tiling->lines_are_whole ? high->box * extent : wide->box * wide->taps.up;
-    tiling->run_lanes = rounded_up(run + slack, SECTOR);
+    tiling->run_lanes = rounded_up(run + slack, FW_SECTOR);
     tiling->positions =
-        fw_ceil_divide(tiling->run_lanes * (tiling->lines_are_whole ? 1 : high->box), WARP);
+        fw_ceil_divide(tiling->run_lanes * (tiling->lines_are_whole ? 1 : high->box), FW_WARP);
     return tiling->positions <= MOST_POSITIONS;
 }
 
@@ -98,26 +92,25 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
     int64_t chunks = fw_ceil_divide(work->chain->group_inputs, tiling->step_channels),
             groups = tiling->step_channels / FW_PRODUCT_DEPTH;
     tiling->flushes =
-        tiling->parts > 1 &&
-        chunks * taps_of_a_residue(deep) * taps_of_a_residue(high) > tiling->step_rows;
+        tiling->parts > 1 && chunks * deep->most_taps * high->most_taps > tiling->step_rows;
     tiling->pitch = fw_ceil_divide(wide->inputs, wide->planes);
     int64_t columns = (high->box - 1) * tiling->pitch + wide->box;
     tiling->pieces = fw_ceil_divide(columns, MOST_PIECE_COLUMNS);
     tiling->columns = rounded_up(columns, 8 * tiling->pieces);
     if (tiling->columns * wide->taps.up > MOST_COLUMNS >> tiling->flushes ||
         fw_max(wide->inputs, high->inputs) > MOST_SHARED_BYTES ||
-        (tiling->parts > 1 && tiling->step_rows * taps_of_a_residue(wide) * groups > LONGEST_RUN))
+        (tiling->parts > 1 && tiling->step_rows * wide->most_taps * groups > LONGEST_RUN))
         return false;
     tiling->plane = fw_ceil_divide(high->inputs, high->planes) * tiling->pitch;
     /* The last product's spare columns read past the patch. */
     tiling->slots =
         rounded_up(high->planes * wide->planes * tiling->plane + 8 * tiling->pieces - 1, 8);
-    int64_t each = fw_ceil_divide(high->inputs * wide->inputs, WARPGROUP);
+    int64_t each = fw_ceil_divide(high->inputs * wide->inputs, FW_WARPGROUP);
     tiling->inputs_at_once =
         fw_ceil_divide(each, fw_ceil_divide(each, MOST_LOADS / tiling->step_channels));
     /* So that a warp's stores of sums use every bank. */
     tiling->sums_pitch =
-        rounded_up(tiling->columns * wide->taps.up, WARP) + (wide->taps.up % 2 ? 8 : 16);
+        rounded_up(tiling->columns * wide->taps.up, FW_WARP) + (wide->taps.up % 2 ? 8 : 16);
     int64_t row_bytes = wide->taps.count * groups * tiling->parts * FW_TAP_BYTES;
     tiling->weight_bytes = deep->taps.count * chunks * high->taps.count * row_bytes;
     tiling->stage_bytes = tiling->parts * 2 * groups * tiling->slots * SLOT_BYTES +
@@ -132,89 +125,12 @@ static bool fits(const fw_workload *work, fw_patch_tiling *tiling) {
            tiling->weight_bytes <= MOST_WEIGHT_BYTES / tiling->channel_tiles;
 }
 
-static const double cycle = 1 / 1.7e9, launches = 12e-6, bandwidth = 2.7e12 / 132;
-/* The bytes that a multiprocessor gets from the L2 cache in a cycle, and the cycles of one wait. */
-static const double cache_rate = 36, wait_cycles = 1100;
-/* What a run of outputs costs the memory, and an end of one that is a part of a sector. */
-static const double run_bytes = 128, partial_bytes = 100;
-
-/* A little more than the largest. */
-static double overlapped(const double *parts, int count) {
-    double sum = 0;
-    for (int i = 0; i < count; i++) {
-        double square = parts[i] * parts[i];
-        sum += square * square * square;
-    }
-    return sqrt(cbrt(sum));
-}
-
-/* The bytes that are moved for each one used, in runs of so many elements. */
-static double waste(int64_t run, int64_t stride) {
-    return fmin(SECTOR, (double)llabs(stride) + SECTOR / (double)run);
-}
-
-/* Of one tile, on average over the residues. */
-static double tile_cycles(const fw_workload *work, const fw_patch_tiling *tiling) {
-    const fw_patch_axis *deep = tiling->axes, *high = deep + 1, *wide = deep + 2;
-    const fw_chain *chain = work->chain;
-    double layers = (double)deep->taps.count / (double)deep->taps.up *
-                    (double)fw_ceil_divide(chain->group_inputs, tiling->step_channels);
-    double rows = (double)high->taps.count / (double)high->taps.up;
-    double steps =
-        layers * (tiling->step_rows > 1 ? 1 / (double)(high->taps.up / high->period) : rows);
-    double taps =
-        layers * rows * (double)(wide->taps.count * tiling->step_channels) / FW_PRODUCT_DEPTH;
-    double products = taps * (tiling->parts > 1 ? 3 : 1), columns = (double)tiling->columns;
-    double weights = tiling->keeps_weights ? 0 : taps * (double)tiling->parts * FW_TAP_BYTES;
-    int64_t patch = high->inputs * wide->inputs;
-    double staged = steps * (double)(patch * tiling->step_channels);
-    double channels = (double)chain->group_outputs / (double)tiling->channel_tiles;
-    double outputs = (double)(tiling->positions * WARP) * channels;
-    int64_t stride = wide->gap * chain->input.strides[FW_SPACE - 1];
-    double tail = outputs * (work->channel_ops[0] + 6) / WARPGROUP;
-    const double parts[] = {
-        products * columns / 2 + steps * (tiling->flushes ? 250 : 30),
-        products * (16 * (double)tiling->pieces + columns / 4) + weights / WARPGROUP +
-            (staged * ((double)tiling->parts + 1 + fmin(fabs((double)stride), WARP)) +
-             3 * outputs) /
-                WARP,
-        (weights + 4 * staged * waste(wide->inputs, stride) + 4 * outputs) / cache_rate,
-        steps * (double)fw_ceil_divide(patch, tiling->inputs_at_once * WARPGROUP) * wait_cycles,
-        1.3 * tail + staged * 4 * (double)tiling->parts / WARPGROUP};
-    return overlapped(parts, FW_COUNT(parts)) + 150 + 2 * columns * (double)wide->taps.up;
-}
-
-static double cost_of_runs(const fw_workload *work, const fw_patch_tiling *tiling) {
-    const fw_level *level = work->chain->levels;
-    const fw_patch_axis *high = tiling->axes + 1, *wide = high + 1;
-    int64_t extent = level->extents[FW_SPACE - 1];
-    double lines =
-        work->samples * (double)(level->channels * level->results.count) *
-        (double)(level->extents[0] * (tiling->lines_are_whole ? high->tiles : level->extents[1]));
-    int64_t between = (wide->tiles - 1) * misalignment(work->chain, wide->box);
-    double parts = 2 * (double)(misalignment(work->chain, extent) + between) / SECTOR;
-    return lines * (run_bytes * (double)wide->tiles + partial_bytes * parts);
-}
-
-static double kernel_time(const fw_workload *work, const fw_patch_tiling *tiling) {
-    double items = work->samples * (double)tiling->channel_tiles;
-    for (int axis = 0; axis < FW_SPACE; axis++)
-        items *= (double)tiling->axes[axis].tiles;
-    double turns = (double)(tiling->axes[0].taps.up * tiling->axes[1].taps.up);
-    double memory = bandwidth * work->target->multiprocessors;
-    const double parts[] = {
-        ceil(items / (double)tiling->blocks) * turns * tile_cycles(work, tiling) * cycle,
-        (work->input_bytes + work->stored_bytes + cost_of_runs(work, tiling)) / memory};
-    return launches + 8 * (double)(tiling->weight_bytes * tiling->channel_tiles) / memory +
-           overlapped(parts, FW_COUNT(parts));
-}
-
 static void try_steps(const fw_workload *work, fw_patch_tiling next, fw_patch_tiling *best) {
     for (next.step_channels = FW_PRODUCT_DEPTH; next.step_channels <= MOST_STEP_CHANNELS;
          next.step_channels *= 2)
         for (int keeps = 0; keeps <= 1; keeps++) {
             next.keeps_weights = keeps;
-            next.time = fits(work, &next) ? kernel_time(work, &next) : INFINITY;
+            next.time = fits(work, &next) ? fw_time_patches(work, &next) : INFINITY;
             if (next.time < best->time)
                 *best = next;
         }
@@ -238,7 +154,7 @@ static void try_heights(const fw_workload *work, fw_patch_tiling next, fw_patch_
         next.step_rows = 1;
         try_steps(work, next, best);
         next.axes[1] = lay_out_axis(chain, 1, height, false);
-        next.step_rows = taps_of_a_residue(&next.axes[1]);
+        next.step_rows = next.axes[1].most_taps;
         if (next.step_rows > 1)
             try_steps(work, next, best);
     }
@@ -256,7 +172,7 @@ fw_patch_tiling fw_tile_patches(const fw_workload *work) {
                                 fw_ceil_divide(chain->group_outputs, FW_PATCH_TILE_CHANNELS)};
     const int64_t extent = extent_of_a_residue(chain, 2), up = fw_taps_of(chain, 2).up;
     for (int64_t width = 1; width <= fw_min(extent, MOST_COLUMNS / up); width++) {
-        if (!is_even_share(extent, width) && width * up % SECTOR)
+        if (!is_even_share(extent, width) && width * up % FW_SECTOR)
             continue;
         next.axes[2] = lay_out_axis(chain, 2, width, false);
         try_heights(work, next, &best);

@@ -46,7 +46,7 @@ def bytes_to_judge(task: TaskFile) -> float:
                 model(*inputs)
     except Exception:
         return math.inf
-    given = sum(tensor.nbytes for tensor in tensors_in([inputs, list(model.parameters())]))
+    given: int = sum(tensor.nbytes for tensor in tensors_in([inputs, list(model.parameters())]))
     return _FIXED_BYTES + _COPIES_OF_GIVEN * given + _COPIES_OF_LARGEST * largest.bytes
 
 
