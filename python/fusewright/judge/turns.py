@@ -46,8 +46,8 @@ def bytes_to_judge(task: TaskFile) -> float:
                 model(*inputs)
     except Exception:
         return math.inf
-    given: int = sum(tensor.nbytes for tensor in tensors_in([inputs, list(model.parameters())]))
-    return _FIXED_BYTES + _COPIES_OF_GIVEN * given + _COPIES_OF_LARGEST * largest.bytes
+    given = sum(tensor.nbytes for tensor in tensors_in([inputs, list(model.parameters())]))
+    return float(_FIXED_BYTES + _COPIES_OF_GIVEN * given + _COPIES_OF_LARGEST * largest.bytes)
 
 
 class Turns:
