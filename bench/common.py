@@ -1,6 +1,9 @@
 """What the benchmarks share."""
 
 import functools
+import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -41,3 +44,10 @@ def row(label, times, *names):
 
 def against(figure, target, unit="x"):
     return [f"{figure:.2f}{unit}", f"{target}{unit}", "met" if figure >= target else "MISSED"]
+
+
+def first_call_in_new_process(path, compiler, folder):
+    caches = ("FUSEWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+    environment = os.environ | {cache: f"{folder}/{cache}" for cache in caches}
+    command = [sys.executable, HERE / "first_call.py", path, compiler]
+    return json.loads(subprocess.check_output(command, env=environment))

@@ -1,16 +1,14 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
 Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul plot cvae training mcmc-metropolis mcmc judge saved-plans batches first-call cpu
-cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
+kernelbench-matmul plot cvae training mcmc-metropolis mcmc judge saved-plans batches first-call
+kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 
 The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
+kernelbench-page reads a sweep's results from RESULTS, by default fusewright.db.
 """
 
 import functools
-import json
-import os
-import subprocess
 import sys
 import tempfile
 
@@ -20,10 +18,23 @@ import contraction
 import convolution
 import fusewright
 import judge
+import kernelbench
 import networks
 import sampling
 import standalone
-from common import COMPILE_MODES, CPU, GPU, HERE, against, checked, launches, load, row, runners
+from common import (
+    COMPILE_MODES,
+    CPU,
+    GPU,
+    HERE,
+    against,
+    checked,
+    first_call_in_new_process,
+    launches,
+    load,
+    row,
+    runners,
+)
 from fusewright import timing
 from fusewright.tables import table
 
@@ -89,20 +100,13 @@ def chains():
     return rows
 
 
-def first_call_in_new_process(name, compiler, folder):
-    caches = ("FUSEWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-    environment = os.environ | {cache: f"{folder}/{cache}" for cache in caches}
-    command = [sys.executable, HERE / "first_call.py", HERE.parent / f"tasks/{name}.py", compiler]
-    return json.loads(subprocess.check_output(command, env=environment))
-
-
 def first_call():
     heading = ["first call", "compile", "fused", "second process", "it compiled"]
     rows = [[*heading, "vs compile", "target", ""]]
     for name in ("logsumexp", "metropolis"):
         with tempfile.TemporaryDirectory() as folder:
             peer, cold, warm = (
-                first_call_in_new_process(name, compiler, folder)
+                first_call_in_new_process(HERE.parent / f"tasks/{name}.py", compiler, folder)
                 for compiler in ("inductor", "fusewright", "fusewright")
             )
         seconds = [f"{run['seconds']:.2f} s" for run in (peer, cold, warm)]
@@ -130,9 +134,10 @@ def cpu():
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
 GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS | networks.GPU_SECTIONS
 GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | standalone.GPU_SECTIONS
+GPU_SECTIONS |= kernelbench.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
-SECTIONS |= standalone.CPU_SECTIONS
+SECTIONS |= standalone.CPU_SECTIONS | kernelbench.CPU_SECTIONS
 
 
 @torch.no_grad()

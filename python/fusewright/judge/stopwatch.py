@@ -25,7 +25,7 @@ _MOST_REPEATS = 200
 _POOL_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
 _SINGLES = {"cpu": 8, "cuda": 30}
 _FEWEST_SINGLES = 8
-_SINGLES_SECONDS = 0.2
+_SINGLES_SECONDS = 0.01
 _CHECKED_SINGLES = 8
 _CHECKED_IF_LARGE = 1
 # What a round may take beyond its calls, by the judge's clock: requests, seconds and a share.
@@ -102,8 +102,6 @@ class Stopwatch:
     def _singles(self, times: Times) -> None:
         subject, session = self._subject, self._session
         most, each = _SINGLES[subject.device.type], times.of["call"]["median"] / 1e6
-        # Handing over a large task's inputs takes far longer than its call.
-        most = _FEWEST_SINGLES if subject.is_large else most
         count = max(_FEWEST_SINGLES, timing.repeats_within(_SINGLES_SECONDS, each, most))
         sets = 2 if subject.input_bytes < hardware.cache_bytes(subject.device) else 1
         checked = self._checked(2 * count, _CHECKED_SINGLES)
