@@ -12,7 +12,17 @@ import fusewright
 from fusewright.checking import check
 from fusewright.ops import windows
 from fusewright.plans import Plan, Preference
-from support import INF, NAN, agree, exactly, hopper, kernels, plans
+from support import (
+    INF,
+    NAN,
+    agree,
+    backward_plans,
+    exactly,
+    gradients_agree,
+    hopper,
+    kernels,
+    plans,
+)
 
 EPSILON = torch.finfo(torch.float32).eps
 SETTING = torch.backends.cudnn.conv
@@ -145,6 +155,16 @@ def test_operands_are_rounded_only_while_eager_rounds():
         finally:
             torch._C._set_cudnn_enabled(True)
         assert (error > 1e-5) == rounds
+
+
+@hopper
+@pytest.mark.gpu
+def test_gradients_through_rounded_convolutions():
+    SETTING.fp32_precision = "tf32"
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.Tanh(), nn.ConvTranspose2d(64, 32, 3, 2)).cuda()
+    fused = gradients_agree(model, torch.randn(16, 32, 40, 40, device="cuda"), strict=False)
+    backward = [kernel for plan in backward_plans(fused) for kernel in plan.kernels]
+    assert 1 in [parts(kernel) for kernel in backward if kernel.name == "fw_patches"]
 
 
 def test_a_narrow_convolution_is_never_rounded():
