@@ -27,38 +27,33 @@ def network(x, first, second):
     return ((x @ first).softmax(1) @ second).square().sum()
 
 
+def first_kernel(target, model, *inputs):
+    return target, fusewright.explain(model, *inputs, target=target).kernels[0].source
+
+
 def sample_sources():
     fused, x = fusewright.fuse(sample, rng="fast"), torch.empty(2, 1 << 20)
     operands = torch.empty(8, 2, 8, 32), torch.empty(2, 8, 3, 3)
     for target in (None, "sm_90"):
-        yield target, fusewright.explain(fused, x, target=target).kernels[0].source
-        yield target, fusewright.explain(torch.cumsum, x, 1, target=target).kernels[0].source
+        yield first_kernel(target, fused, x)
+        yield first_kernel(target, torch.cumsum, x, 1)
     for target, preference in (
         (None, Preference.KERNELS),
         ("sm_120", Preference.KERNELS),
         ("sm_90", Preference.TENSOR_CORES),
     ):
         Plan.preference = preference
-        yield target, fusewright.explain(chain, *operands, target=target).kernels[0].source
-    yield (
-        "sm_90",
-        fusewright.explain(torch.softmax, torch.empty(8, 1 << 17), 1, target="sm_90")
-        .kernels[0]
-        .source,
-    )
+        yield first_kernel(target, chain, *operands)
+    yield first_kernel("sm_90", torch.softmax, torch.empty(8, 1 << 17), 1)
     Plan.preference = Preference.PATCHES
-    yield (
-        "sm_90",
-        fusewright.explain(torch.conv_transpose2d, *operands, target="sm_90").kernels[0].source,
-    )
+    yield first_kernel("sm_90", torch.conv_transpose2d, *operands)
     Plan.preference = Preference.KERNELS
     for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
-        report = fusewright.explain(product, torch.empty(9, 8), torch.empty(8, 201), target="sm_90")
-        yield "sm_90", report.kernels[0].source
+        yield first_kernel("sm_90", product, torch.empty(9, 8), torch.empty(8, 201))
     Plan.preference = Preference.NETWORKS
     for target, rows in ((None, 32), ("sm_90", 32), ("sm_90", 1 << 16)):
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
-        yield target, fusewright.explain(network, *operands, target=target).kernels[0].source
+        yield first_kernel(target, network, *operands)
     yield from sampler_sources()
     yield "sm_90", '#include "cuda_distance.cuh"\n'
 

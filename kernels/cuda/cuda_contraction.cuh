@@ -9,10 +9,10 @@
  * An operand that few tiles read is better not stored. With FW_STREAMED of 1 or 2, two more
  * warpgroups split the right one, or both, straight into the stages. */
 #include "cuda_hopper.cuh"
+#include "cuda_ring.cuh"
 #include "cuda_sectors.cuh"
 #include "cuda_split.cuh"
 
-#define WARPGROUP 128
 #define MULTIPLYING_WARPS 8
 #define SPARE_WARPS 3
 #define STREAMING_WARPS 8
@@ -132,22 +132,12 @@ FW_INLINE job job_of(const fw_arguments *a, chunk own, fw_u32 item) {
          item += gridDim.x / FW_CLUSTER)
 
 /* The stages, then a barrier that says each is full, then one that says each is empty. */
-typedef struct ring {
-    char *start;
-    fw_u32 address, stage, parity;
-} ring;
-
 FW_INLINE fw_u32 full_barrier(ring at) {
     return at.address + FW_STAGES * STAGE_BYTES + 8 * at.stage;
 }
 
 FW_INLINE fw_u32 empty_barrier(ring at) {
     return full_barrier(at) + 8 * FW_STAGES;
-}
-
-FW_INLINE void advance(ring *at) {
-    at->stage = at->stage + 1 == FW_STAGES ? 0 : at->stage + 1;
-    at->parity ^= at->stage == 0;
 }
 
 /* Each block of the cluster fetches a share of the right tile's halves for all. It fetches the

@@ -1,6 +1,6 @@
 /* Where the patch skeleton's tiles, steps and operands lie (cuda_patches.cuh). */
+#include "cuda_ring.cuh"
 
-#define WARPGROUP 128
 #define TILE_CHANNELS 64
 /* One product is 8 input channels deep, in two quads. */
 #define QUAD 4
@@ -109,11 +109,6 @@ FW_INLINE int weight_row(step_place step, int row) {
 }
 
 /* Shared memory has the weights if they stay, the stages, a tile's sums, and the barriers. */
-typedef struct ring {
-    char *start;
-    fw_u32 address, stage, parity;
-} ring;
-
 #define SUMS_OFFSET (FW_KEPT_WEIGHT_BYTES + FW_STAGES * FW_STAGE_BYTES)
 enum { SUMS_READY = 2 * FW_STAGES, SUMS_TAKEN, WEIGHTS_KEPT };
 
@@ -132,9 +127,4 @@ FW_INLINE fw_u32 empty_barrier(ring at) {
 /* The patch comes first, and then any weights. */
 FW_INLINE fw_u32 stage_offset(ring at) {
     return FW_KEPT_WEIGHT_BYTES + at.stage * FW_STAGE_BYTES;
-}
-
-FW_INLINE void advance(ring *at) {
-    at->stage = at->stage + 1 == FW_STAGES ? 0 : at->stage + 1;
-    at->parity ^= at->stage == 0;
 }
