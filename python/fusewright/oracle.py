@@ -123,7 +123,7 @@ def reference(
             return leaf
         wide = leaf.to(torch.float64 if leaf.is_floating_point() else leaf.dtype, copy=True)
         if jitter and wide.is_floating_point():
-            wide *= 1 + jitter * torch.randn_like(wide)
+            wide *= torch.randn_like(wide).mul_(jitter).add_(1)
         return wide
 
     wide_model = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model

@@ -90,6 +90,14 @@ def _remove_old_builds(builds: Path) -> None:
                 shutil.rmtree(folder)
 
 
+def _make_room(device: torch.device) -> None:
+    """What the judge's allocator keeps idle is lost to other processes. Returning it takes time."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if idle > torch.cuda.mem_get_info(device)[0]:
+            torch.cuda.empty_cache()
+
+
 class Session(contextlib.AbstractContextManager["Session"]):
     def __init__(
         self, task: TaskFile, candidate: Candidate, device: torch.device, options: Options
@@ -161,6 +169,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         """Copies over the inputs of one or more calls."""
         shared, (trees, storages) = self.window, window.packed(sets)
         sizes = [storage.numel() for storage in storages]
+        _make_room(self.device)
         self.ask("allocate", trees, sizes)
         for pieces in shared.loads(sizes):
             for number, start, place, count in pieces:
