@@ -22,6 +22,12 @@ def load(name, device, **sizes):
     return task_files.load(HERE.parent / "tasks" / f"{name}.py", device, sizes)
 
 
+def kernelbench_paths(level):
+    """By number."""
+    paths = Path(os.environ["KERNELBENCH"], f"KernelBench/level{level}").glob("*.py")
+    return dict(sorted((int(path.name.partition("_")[0]), path) for path in paths))
+
+
 def checked(model, inputs, *, strict=True):
     """A wrong result is not worth timing."""
     fused = fusewright.fuse(model, strict=strict)

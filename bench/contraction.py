@@ -1,13 +1,10 @@
 """The contraction skeleton's targets."""
 
-import os
-from pathlib import Path
-
 import torch
 import torch.nn.functional as F
 
 import fusewright
-from common import GPU, HERE, against, checked, load, row, runners
+from common import GPU, HERE, against, checked, kernelbench_paths, load, row, runners
 from fusewright import task_files, timing
 from fusewright.tables import duration
 
@@ -107,11 +104,8 @@ def plot():
 
 
 def kernelbench():
-    if "KERNELBENCH" not in os.environ:
-        return [["kernelbench-matmul: skipped, needs KERNELBENCH set to a checkout"]]
     rows = [["KernelBench level 1", *HEADING]]
-    for number in range(1, 19):
-        [path] = Path(os.environ["KERNELBENCH"], "KernelBench/level1").glob(f"{number}_*.py")
+    for path in map(kernelbench_paths(1).get, range(1, 19)):
         task = task_files.load(path, GPU, {})
         rows.append(measured(path.stem[:40], task.model, task.inputs, 0.95))
     return rows

@@ -2,16 +2,14 @@
 
 import functools
 import math
-import os
 import statistics
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fusewright
-from common import CPU, GPU, against, checked, launches, load, row, runners
+from common import CPU, GPU, against, checked, kernelbench_paths, launches, load, row, runners
 from fusewright import task_files, timing
 from fusewright.plans import Plan, Preference
 
@@ -92,21 +90,18 @@ def cpu_voxel():
     return [heading, [*row("voxel_head, batch 4", times, *times), *against(ratio, 15)]]
 
 
-def kernelbench_problems(folder):
-    paths = Path(folder, "KernelBench/level2").glob("*Conv*.py")
-    for path in sorted(paths, key=lambda path: int(path.name.partition("_")[0])):
-        if "Norm" not in path.read_text(encoding="utf-8"):
+def kernelbench_problems():
+    for path in kernelbench_paths(2).values():
+        if "Conv" in path.name and "Norm" not in path.read_text(encoding="utf-8"):
             task = task_files.load(path, GPU, {})
             if convolution_of(task.model).in_channels <= MOST_INPUT_CHANNELS:
                 yield path.stem[:40], task
 
 
 def kernelbench():
-    if "KERNELBENCH" not in os.environ:
-        return [["kernelbench: skipped, needs KERNELBENCH set to a checkout"]]
     heading = ["KernelBench level 2", "eager", "compile", "fused", "convolves", "of peak"]
     rows, ratios = [[*heading, "vs compile", "target", ""]], []
-    for label, task in kernelbench_problems(os.environ["KERNELBENCH"]):
+    for label, task in kernelbench_problems():
         times, _ = beside_peers(task, GPU, strict=False)
         ratios.append(times["compile"] / times["fused"])
         owner = "cuDNN" if fusewright.explain(task.model, *task.inputs).fallbacks else "kernel"

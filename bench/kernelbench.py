@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from common import HERE, against, first_call_in_new_process
+from common import HERE, against, first_call_in_new_process, kernelbench_paths
 from fusewright.judge.store import Store
 
 PAGE = HERE.parent / "docs/kernelbench.md"
@@ -141,10 +141,7 @@ def publish():
 
 def first_calls():
     """Every tenth problem, four at a time."""
-    if "KERNELBENCH" not in os.environ:
-        return [["kernelbench-first-call: skipped, needs KERNELBENCH set to a checkout"]]
-    paths = sorted(Path(os.environ["KERNELBENCH"], "KernelBench").glob("level[12]/*.py"))
-    paths = [path for path in paths if path.name.partition("_")[0].endswith("0")]
+    paths = [p for level in TARGETS for n, p in kernelbench_paths(level).items() if n % 10 == 0]
 
     def measure(path):
         with TemporaryDirectory() as folder:

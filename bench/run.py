@@ -9,6 +9,7 @@ kernelbench-page reads a sweep's results from RESULTS, by default fusewright.db.
 """
 
 import functools
+import os
 import sys
 import tempfile
 
@@ -140,6 +141,14 @@ SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
 SECTIONS |= standalone.CPU_SECTIONS | kernelbench.CPU_SECTIONS
 
 
+def lacking(name):
+    if name in GPU_SECTIONS and not torch.cuda.is_available():
+        return "a GPU"
+    if name in GPU_SECTIONS and name.startswith("kernelbench") and "KERNELBENCH" not in os.environ:
+        return "KERNELBENCH set to a checkout"
+    return None
+
+
 @torch.no_grad()
 def main(names):
     if set(names) - SECTIONS.keys():
@@ -147,11 +156,9 @@ def main(names):
     has_gpu = torch.cuda.is_available()
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if has_gpu else 'no GPU'}")
     for name in names or SECTIONS:
-        skipped = name in GPU_SECTIONS and not has_gpu
-        print(
-            f"\n{name}: skipped, needs a GPU" if skipped else f"\n{table(SECTIONS[name]())}",
-            flush=True,
-        )
+        need = lacking(name)
+        text = f"{name}: skipped, needs {need}" if need else table(SECTIONS[name]())
+        print(f"\n{text}", flush=True)
 
 
 if __name__ == "__main__":

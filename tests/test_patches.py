@@ -105,13 +105,14 @@ def test_split_operands_keep_the_promise(weights, data):
 @hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("rounds", [False, True])
-def test_nan_and_infinity_reach_just_their_windows(rounds, monkeypatch):
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_nan_and_infinity_reach_just_their_windows(dilation, rounds, monkeypatch):
     monkeypatch.setattr(windows, "eager_rounds", lambda *_: rounds)
     x, weight = torch.randint(-9, 10, (2, 9, 9, 20)).float(), torch.randint(1, 5, (9, 20, 3, 3))
     x[0, 0, 3, 4], x[0, 1, 8, 19], x[1, 8, 0, 0] = NAN, INF, -INF
     fused = fusewright.fuse(F.conv_transpose2d, strict=True)
-    expected = F.conv_transpose2d(x.double(), weight.double(), stride=2).float()
-    exactly(fused(x.cuda(), weight.float().cuda(), stride=2), expected)
+    expected = F.conv_transpose2d(x.double(), weight.double(), stride=2, dilation=dilation).float()
+    exactly(fused(x.cuda(), weight.float().cuda(), stride=2, dilation=dilation), expected)
 
 
 @hopper
