@@ -4,7 +4,12 @@ import math
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import pytest
+import torch
+
+from fusewright.judge.session import _make_room
 from fusewright.judge.turns import Turns, bytes_to_judge
 from judging import task_file, task_source
 
@@ -39,3 +44,19 @@ def test_memory_is_guessed_without_being_used():
     assert bytes_to_judge(task_file(huge)) > 4 << 40
     assert bytes_to_judge(task_file(task_source("x + 1"))) < 5 << 30
     assert bytes_to_judge(task_file(task_source("x[x > 0.5]"))) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("reserved", "allocated", "returned"), [(60, 10, True), (60, 50, False), (30, 10, False)]
+)
+def test_idle_memory_is_returned_when_it_outweighs_the_free(reserved, allocated, returned):
+    empty_cache = mock.Mock()
+    with mock.patch.multiple(
+        torch.cuda,
+        memory_reserved=lambda _: reserved,
+        memory_allocated=lambda _: allocated,
+        mem_get_info=lambda _: (80 - reserved, 80),
+        empty_cache=empty_cache,
+    ):
+        _make_room(torch.device("cuda"))
+    assert empty_cache.called == returned
