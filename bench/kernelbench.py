@@ -46,7 +46,7 @@ def judged_rows(database):
         peers = result.eager_runtime, result.compile_runtime, result.compile_tf32_runtime
         is_wanted = result.candidate == "fusewright" and result.level in TARGETS
         if is_wanted and not result.settings and (all(peers) or not result.correctness):
-            name = " ".join(result.task.split("_")[1:]).strip()
+            name = " ".join(filter(None, result.task.split("_")[1:]))
             speedups = tuple(round(peer / result.runtime, 2) for peer in peers if peer)
             time = max(result.runtime * 1e3, 0)
             yield Row(result.level, result.problem_id, name, time, speedups, note_on(result))
