@@ -117,5 +117,10 @@ def gradients_agree(model, *inputs, strict=True):
 
 
 def backward_plans(fused):
-    passes = [each for item in captures(fused) for each in item.backwards.fused.values()]
+    passes = [
+        each
+        for item in captures(fused)
+        for part in item.backwards.passes
+        for each in part.fused.values()
+    ]
     return [plan for each in passes for plan in plans(each)]

@@ -102,7 +102,7 @@ def test_rows_of_odd_length_need_at_most_five_plans(width):
     for batch in range(2, 201):
         if not any(plan.serves(batch) for plan in made):
             made.append(
-                inspected(torch.relu, (torch.empty(batch, width),), "fast", "sm_90")[1][1][1]
+                inspected(torch.relu, (torch.empty(batch, width),), {}, "fast", "sm_90")[1][1][1]
             )
     assert 1 + len(made) == (4 if width == 9 else 5)
 

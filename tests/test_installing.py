@@ -158,7 +158,7 @@ def runs_from_outside_the_checkout(source, folder):
 def test_a_wheel_from_the_sdist(sdist, tmp_path):
     pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index"]
     run(*pip, "--no-cache-dir", "--wheel-dir", tmp_path, sdist)
-    [wheel] = tmp_path.glob("*-abi3-*.whl")
+    [wheel] = tmp_path.glob("fusewright-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         wanted = {"py.typed", "_native.pyi", "judge/pages/board.js", "tasks/cpu_sizes.toml"}
         assert {f"fusewright/{name}" for name in wanted} <= set(archive.namelist())

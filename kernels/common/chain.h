@@ -8,7 +8,11 @@
 #define FW_FUSED_ADD FW_EXPAND(fw_fma_, FW_SUM_TYPE, )
 #define FW_WIDEN FW_EXPAND(fw_widen_, FW_OPERAND_TYPE, )
 typedef FW_EXPAND(fw_, FW_SUM_TYPE, ) scalar;
+#ifdef __CUDACC__
 typedef FW_EXPAND(fw_stored_, FW_OPERAND_TYPE, ) operand;
+#else
+typedef FW_EXPAND(fw_misaligned_, FW_OPERAND_TYPE, ) operand;
+#endif
 
 typedef struct corner {
     fw_signed_index at[3];

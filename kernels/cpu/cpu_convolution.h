@@ -29,14 +29,17 @@ enum {
 typedef scalar vector
     __attribute__((vector_size(vector_bytes), aligned(sizeof(scalar)), may_alias));
 
+/* A row may be read where it lies in the input. */
+typedef FW_EXPAND(fw_misaligned_, FW_SUM_TYPE, ) row_scalar;
+
 typedef struct term {
-    const scalar *inputs;
+    const row_scalar *inputs;
     fw_index weight_offset;
 } term;
 
 typedef struct gathered {
     FW_FIELD scalar copies[TERMS][row_length];
-    const scalar *rows[TERMS];
+    const row_scalar *rows[TERMS];
     term terms[TERMS];
     int row_count, term_count;
 } gathered;
@@ -101,7 +104,7 @@ FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start, f
         sizeof(operand) == sizeof(scalar) && FW_GROUP_INPUTS <= 4) {
         for (fw_index input = 0; input < FW_GROUP_INPUTS; input++)
             all->rows[all->row_count++] =
-                (const scalar *)(line + input * FW_CHANNEL_STRIDE + start);
+                (const row_scalar *)(line + input * FW_CHANNEL_STRIDE + start);
         return;
     }
     for (fw_index input = 0; input < FW_GROUP_INPUTS; input++) {

@@ -11,14 +11,14 @@ enum {
     /* Terms are added in runs of this length, which rounds less. */
     DEPTH = 256
 };
-typedef float vector __attribute__((vector_size(WIDEST), aligned(sizeof(float)), may_alias));
+typedef float vector __attribute__((vector_size(WIDEST), aligned(1), may_alias));
 
 typedef struct layer {
     product of;
 } layer;
 
 typedef struct matrix {
-    const float *first;
+    const fw_misaligned_f32 *first;
     fw_i64 line_stride, depth_stride;
 } matrix;
 

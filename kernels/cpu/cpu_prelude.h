@@ -13,6 +13,16 @@
 
 #include "types.h"
 
+/* Weights that are mapped from a file may lie at any address. */
+#define FW_MISALIGNED(name) typedef fw_stored_##name __attribute__((aligned(1))) fw_misaligned_##name;
+FW_MISALIGNED(i16)
+FW_MISALIGNED(i32)
+FW_MISALIGNED(i64)
+FW_MISALIGNED(f16)
+FW_MISALIGNED(bf16)
+FW_MISALIGNED(f32)
+FW_MISALIGNED(f64)
+
 typedef fw_i64 fw_index, fw_signed_index;
 typedef fw_u64 fw_unsigned_index;
 #define FW_NO_POSITION FW_HIGHEST_i64

@@ -1,5 +1,5 @@
-/* The extension module fusewright._native, on Python's stable ABI. libtorch is not linked: tensors
- * are read through PyTorch's DLPack exchange table. */
+/* The extension module fusewright._native. libtorch is not linked: tensors are read through
+ * PyTorch's DLPack exchange table. */
 #ifndef FW_BINDING_H
 #define FW_BINDING_H
 
@@ -10,10 +10,12 @@
 
 /* tensors.c */
 
-/* Takes the exchange table's capsule, the two tensor types that may be fused, and is_grad_enabled.
- */
+/* Takes the exchange table's capsule, the two tensor types that may be fused, the type of devices,
+ * and is_grad_enabled. */
 PyObject *fwpy_configure(PyObject *module, PyObject *arguments);
+bool fwpy_is_tensor(PyObject *object);
 bool fwpy_is_plain_tensor(PyObject *object);
+bool fwpy_is_device(PyObject *object);
 /* -1 on an error. */
 int fwpy_is_grad_enabled(void);
 bool fwpy_address_of(PyObject *tensor, void **data);
@@ -28,18 +30,43 @@ typedef struct fwpy_fingerprint {
     int64_t sizes[2 * FW_MAX_RANK]; /* extents, then strides */
 } fwpy_fingerprint;
 
-/* Returns how many of the fingerprint's bytes count. A known tensor has had one taken before. */
-size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, bool is_known,
-                             fwpy_fingerprint *fingerprint);
+/* Returns how many of the fingerprint's bytes count. */
+size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint);
 PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *arguments);
+
+/* arguments.c */
+
+/* A list in which each tensor is once. */
+PyObject *fwpy_tensors_among(PyObject *arguments, PyObject *keywords);
+PyObject *fwpy_argument_tensors(PyObject *module, PyObject *pair);
 
 /* guards.c */
 
+/* What a fused model was called with. */
+typedef struct fwpy_invocation {
+    PyObject *arguments, *keywords;
+    PyObject *bound; /* a list of the arguments' tensors, to which guards that hold add theirs */
+    bool grad_enabled;
+} fwpy_invocation;
+
 /* Pairs a tuple of guards with their decoded form. */
-PyObject *fwpy_checklist(PyObject *module, PyObject *guards);
-/* Appends the tensors that the guards bind to `tensors`. Returns 1 if all hold, 0 if not, or -1. */
-int fwpy_guards_hold(PyObject *checklist, bool grad_enabled, PyObject *tensors);
-PyObject *fwpy_check_guards(PyObject *module, PyObject *checklist);
+PyObject *fwpy_checklist(PyObject *module, PyObject *arguments);
+/* Returns 1 if all hold, 0 if not, or -1. */
+int fwpy_guards_hold(PyObject *checklist, const fwpy_invocation *call);
+PyObject *fwpy_check_guards(PyObject *module, PyObject *arguments);
+/* A borrowed reference, to NotImplemented if the class has no such member. */
+PyObject *fwpy_member_of(PyTypeObject *class, PyObject *name);
+
+/* frames.c */
+
+PyObject *fwpy_slots(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *fwpy_set_slot(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *fwpy_observe_frame(PyObject *module, PyObject *object);
+PyObject *fwpy_unobserved(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *fwpy_traced(PyObject *module, PyObject *arguments);
+PyObject *fwpy_member(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *fwpy_has_plain_attributes(PyObject *module, PyObject *class);
+PyObject *fwpy_namespace(PyObject *module, PyObject *object);
 
 /* plans.c */
 
@@ -79,10 +106,14 @@ enum {
     CALL_THREADS,
     CALL_OUTPUTS,
     CALL_WRITTEN,
+    CALL_VERSIONED,
     CALL_NOTE_WRITES,
-    CALL_THROUGH
+    CALL_THROUGH,
+    CALL_INSTEAD
 };
 
+/* Takes the profiler's globals, the name of its flag there, and the class of a range in it. */
+PyObject *fwpy_configure_profiler(PyObject *module, PyObject *arguments);
 PyObject *fwpy_run_call(PyObject *call, PyObject *tensors);
 PyObject *fwpy_run(PyObject *module, PyObject *arguments);
 

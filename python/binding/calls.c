@@ -8,13 +8,44 @@ typedef struct python_host {
     PyObject *call;
     PyObject *buffers; /* a list of tensors, None where there is none yet or any more */
     PyThreadState *thread;
+    bool is_profiled;
+    PyObject *range; /* of the kernel that is running, in torch.profiler's record */
 } python_host;
 
-static void before_launch(fw_host *host) {
-    ((python_host *)host)->thread = PyEval_SaveThread();
+static PyObject *profiler_globals, *profiler_flag, *range_class;
+
+PyObject *fwpy_configure_profiler(PyObject *module, PyObject *arguments) {
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "O!UO", &PyDict_Type, &profiler_globals, &profiler_flag,
+                          &range_class))
+        return NULL;
+    Py_INCREF(arguments);
+    Py_RETURN_NONE;
 }
+
+/* Consumes the result. A fault of the profiler's does not fail the call. */
+static void report_failure(PyObject *result) {
+    if (!result)
+        PyErr_WriteUnraisable(range_class);
+    Py_XDECREF(result);
+}
+
+static void before_launch(fw_host *host, const char *name) {
+    python_host *self = (python_host *)host;
+    if (self->is_profiled) {
+        self->range = PyObject_CallFunction(range_class, "s", name);
+        report_failure(self->range ? PyObject_CallMethod(self->range, "__enter__", NULL) : NULL);
+    }
+    self->thread = PyEval_SaveThread();
+}
+
 static void after_launch(fw_host *host) {
-    PyEval_RestoreThread(((python_host *)host)->thread);
+    python_host *self = (python_host *)host;
+    PyEval_RestoreThread(self->thread);
+    if (self->range)
+        report_failure(
+            PyObject_CallMethod(self->range, "__exit__", "OOO", Py_None, Py_None, Py_None));
+    Py_CLEAR(self->range);
 }
 
 static PyObject *field(const python_host *self, int number) {
@@ -126,13 +157,10 @@ static bool execute(python_host *self, const fw_plan *plan) {
     return status == FW_OK && allocate_all(self, &plan->outputs);
 }
 
-/* `outputs` is a buffer's number, a list that holds a constant, a function of the buffers and the
- * tensors, or a tuple of such. */
+/* `outputs` is a buffer's number, a function of the buffers and the tensors, or a tuple of such. */
 static PyObject *collect(const python_host *self, PyObject *outputs, PyObject *tensors) {
     if (PyLong_CheckExact(outputs))
         return Py_XNewRef(PyList_GetItem(self->buffers, PyLong_AsSsize_t(outputs)));
-    if (PyList_CheckExact(outputs))
-        return Py_XNewRef(PyList_GetItem(outputs, 0));
     if (!PyTuple_CheckExact(outputs))
         return PyObject_CallFunctionObjArgs(outputs, self->buffers, tensors, NULL);
     Py_ssize_t count = PyTuple_Size(outputs);
@@ -154,7 +182,8 @@ PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
                                  .reserve = reserve,
                                  .before_launch = before_launch,
                                  .after_launch = after_launch},
-                        .call = call};
+                        .call = call,
+                        .is_profiled = PyDict_GetItem(profiler_globals, profiler_flag) == Py_True};
     const fw_plan *plan = fwpy_plan_of(field(&self, CALL_PLAN));
     self.buffers = plan ? list_buffers(&self, plan, tensors) : NULL;
     if (!self.buffers)

@@ -4,8 +4,8 @@
 
 #include <string.h>
 
-/* Dispatcher(calls, target, miss, flatten, modes) */
-enum { PART_CALLS, PART_TARGET, PART_MISS, PART_FLATTEN, PART_MODES };
+/* Dispatcher(calls, miss, modes, hits). `hits` holds the 64-bit count of calls that ran a plan. */
+enum { PART_CALLS, PART_MISS, PART_MODES, PART_HITS };
 enum { KEY_BYTES_ON_STACK = 2048 };
 
 typedef struct dispatcher {
@@ -16,8 +16,8 @@ typedef struct dispatcher {
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     PyObject *part;
-    if (!PyArg_ParseTuple(arguments, "O!OOOO!", &PyDict_Type, &part, &part, &part, &part,
-                          &PyTuple_Type, &part))
+    if (!PyArg_ParseTuple(arguments, "O!OO!O!", &PyDict_Type, &part, &part, &PyTuple_Type, &part,
+                          &PyByteArray_Type, &part))
         return NULL;
     dispatcher *self = (dispatcher *)PyType_GenericAlloc(type, 0);
     if (self)
@@ -58,62 +58,33 @@ static char *put_modes(char *end, PyObject *modes) {
     return end;
 }
 
-static PyObject *signature_of(PyObject *modes, PyObject *tensors, bool grad_enabled) {
-    Py_ssize_t count = PyList_Size(tensors);
-    size_t most = 1 + (size_t)PyTuple_Size(modes) * sizeof(uintptr_t) +
-                  (size_t)count * (sizeof(fwpy_fingerprint) + sizeof(Py_ssize_t));
+/* The key of a call: PyTorch's modes, and the layouts of the tensors among its arguments. */
+static PyObject *key_of(PyObject *modes, PyObject *tensors, bool grad_enabled) {
+    Py_ssize_t count = PyList_GET_SIZE(tensors);
+    size_t most = 1 + (size_t)PyTuple_GET_SIZE(modes) * sizeof(uintptr_t) +
+                  (size_t)count * sizeof(fwpy_fingerprint);
     char few[KEY_BYTES_ON_STACK], *many = most > sizeof few ? PyMem_Malloc(most) : NULL;
     if (most > sizeof few && !many)
         return PyErr_NoMemory();
     char *start = many ? many : few, *end = put_modes(put(start, &grad_enabled, 1), modes);
     for (Py_ssize_t i = 0; i < count && end; i++) {
-        PyObject *tensor = PyList_GetItem(tensors, i);
-        /* f(x, x) is not f(x, y): the model may ask `is`, or change one in place. */
-        Py_ssize_t first = 0;
-        while (PyList_GetItem(tensors, first) != tensor)
-            first++;
         fwpy_fingerprint fingerprint;
-        size_t length = fwpy_take_fingerprint(tensor, grad_enabled, false, &fingerprint);
-        end = put(put(end, &first, sizeof first), &fingerprint, length);
+        size_t length =
+            fwpy_take_fingerprint(PyList_GET_ITEM(tensors, i), grad_enabled, &fingerprint);
+        end = put(end, &fingerprint, length);
     }
-    PyObject *signature = end ? PyBytes_FromStringAndSize(start, end - start) : NULL;
+    PyObject *key = end ? PyBytes_FromStringAndSize(start, end - start) : NULL;
     PyMem_Free(many);
-    return signature;
-}
-
-static bool are_only_tensors(PyObject *arguments, PyObject *keywords) {
-    for (Py_ssize_t i = PyTuple_Size(arguments) - 1; i >= 0; i--)
-        if (!fwpy_is_plain_tensor(PyTuple_GetItem(arguments, i)))
-            return false;
-    return !keywords || PyDict_Size(keywords) == 0;
-}
-
-/* Lists the argument tensors, and returns the key of their calls. */
-static PyObject *key_of(PyObject *parts, PyObject *arguments, PyObject *keywords, bool grad_enabled,
-                        PyObject **tensors) {
-    PyObject *modes = PyTuple_GetItem(parts, PART_MODES);
-    if (are_only_tensors(arguments, keywords)) {
-        *tensors = PySequence_List(arguments);
-        return *tensors ? signature_of(modes, *tensors, grad_enabled) : NULL;
-    }
-    PyObject *flat = PyObject_CallFunctionObjArgs(PyTuple_GetItem(parts, PART_FLATTEN), arguments,
-                                                  keywords ? keywords : Py_None, NULL);
-    PyObject *structure, *listed, *key = NULL;
-    if (flat && PyArg_ParseTuple(flat, "OO!", &structure, &PyList_Type, &listed)) {
-        *tensors = Py_NewRef(listed);
-        key = Py_BuildValue("NO", signature_of(modes, listed, grad_enabled), structure);
-    }
-    Py_XDECREF(flat);
     return key;
 }
 
 /* A new reference to the call that fits, or NULL, with an exception only on an error. */
-static PyObject *find_call(PyObject *table, PyObject *key, bool grad_enabled, PyObject *tensors) {
+static PyObject *find_call(PyObject *table, PyObject *key, const fwpy_invocation *invocation) {
     PyObject *calls = Py_XNewRef(PyDict_GetItemWithError(table, key)), *found = NULL;
-    for (Py_ssize_t i = 0; calls && i < PyTuple_Size(calls); i++) {
-        PyObject *call = PyTuple_GetItem(calls, i);
-        int holds = fwpy_guards_hold(PyTuple_GetItem(call, CALL_CHECKLIST), grad_enabled, tensors);
-        if (holds > 0 && fwpy_writes_are_apart(call, tensors) > 0)
+    for (Py_ssize_t i = 0; calls && i < PyTuple_GET_SIZE(calls); i++) {
+        PyObject *call = PyTuple_GET_ITEM(calls, i);
+        int holds = fwpy_guards_hold(PyTuple_GET_ITEM(call, CALL_CHECKLIST), invocation);
+        if (holds > 0 && fwpy_writes_are_apart(call, invocation->bound) > 0)
             found = Py_NewRef(call);
         if (holds)
             break;
@@ -122,25 +93,53 @@ static PyObject *find_call(PyObject *table, PyObject *key, bool grad_enabled, Py
     return found;
 }
 
+static PyObject *run(PyObject *parts, PyObject *call, const fwpy_invocation *invocation) {
+    PyObject *through = PyTuple_GET_ITEM(call, CALL_THROUGH);
+    PyObject *instead = PyTuple_GET_ITEM(call, CALL_INSTEAD);
+    if (PyTuple_GET_ITEM(call, CALL_PLAN) != Py_None) {
+        ++*(int64_t *)PyByteArray_AS_STRING(PyTuple_GET_ITEM(parts, PART_HITS));
+        PyObject *results = through != Py_None ? PyObject_CallOneArg(through, invocation->bound)
+                                               : fwpy_run_call(call, invocation->bound);
+        if (results || instead == Py_None || !PyErr_ExceptionMatches(PyExc_Exception))
+            return results;
+        PyErr_Clear();
+    }
+    return PyObject_Call(instead, invocation->arguments, invocation->keywords);
+}
+
+/* What `miss` answers is a prepared call, and the objects that it takes. */
+static PyObject *prepare(PyObject *parts, PyObject *key, fwpy_invocation *invocation) {
+    PyObject *answer = PyObject_CallFunctionObjArgs(
+        PyTuple_GET_ITEM(parts, PART_MISS), key, invocation->arguments, invocation->keywords, NULL);
+    PyObject *call = NULL, *bound;
+    if (answer && PyArg_ParseTuple(answer, "O!O!", &PyTuple_Type, &call, &PyList_Type, &bound)) {
+        Py_INCREF(call);
+        Py_SETREF(invocation->bound, Py_NewRef(bound));
+    } else {
+        call = NULL;
+    }
+    Py_XDECREF(answer);
+    return call;
+}
+
 static PyObject *dispatch(PyObject *self, PyObject *arguments, PyObject *keywords) {
-    PyObject *parts = ((dispatcher *)self)->parts, *tensors = NULL, *results = NULL;
+    PyObject *parts = ((dispatcher *)self)->parts, *key = NULL, *call = NULL;
     int grad_enabled = fwpy_is_grad_enabled();
-    PyObject *key =
-        grad_enabled < 0 ? NULL : key_of(parts, arguments, keywords, grad_enabled, &tensors);
-    PyObject *call =
-        key ? find_call(PyTuple_GetItem(parts, PART_CALLS), key, grad_enabled, tensors) : NULL;
-    if (call && PyTuple_GetItem(call, CALL_THROUGH) != Py_None)
-        results = PyObject_CallFunctionObjArgs(PyTuple_GetItem(call, CALL_THROUGH), tensors, NULL);
-    else if (call && PyTuple_GetItem(call, CALL_PLAN) != Py_None)
-        results = fwpy_run_call(call, tensors);
-    else if (call)
-        results = PyObject_Call(PyTuple_GetItem(parts, PART_TARGET), arguments, keywords);
-    else if (key && !PyErr_Occurred())
-        results = PyObject_CallFunctionObjArgs(PyTuple_GetItem(parts, PART_MISS), key, arguments,
-                                               keywords ? keywords : Py_None, NULL);
+    fwpy_invocation invocation = {arguments, keywords ? Py_NewRef(keywords) : PyDict_New(), NULL,
+                                  grad_enabled};
+    if (grad_enabled >= 0 && invocation.keywords)
+        invocation.bound = fwpy_tensors_among(arguments, invocation.keywords);
+    if (invocation.bound)
+        key = key_of(PyTuple_GET_ITEM(parts, PART_MODES), invocation.bound, grad_enabled);
+    if (key)
+        call = find_call(PyTuple_GET_ITEM(parts, PART_CALLS), key, &invocation);
+    if (key && !call && !PyErr_Occurred())
+        call = prepare(parts, key, &invocation);
+    PyObject *results = call ? run(parts, call, &invocation) : NULL;
     Py_XDECREF(call);
     Py_XDECREF(key);
-    Py_XDECREF(tensors);
+    Py_XDECREF(invocation.bound);
+    Py_XDECREF(invocation.keywords);
     return results;
 }
 

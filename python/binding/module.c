@@ -1,21 +1,34 @@
 #include "binding.h"
 
-static PyMethodDef functions[] = {{"configure", fwpy_configure, METH_VARARGS, NULL},
-                                  {"fingerprint", fwpy_fingerprint_bytes, METH_VARARGS, NULL},
-                                  {"checklist", fwpy_checklist, METH_O, NULL},
-                                  {"check_guards", fwpy_check_guards, METH_O, NULL},
-                                  {"compile", fwpy_compile, METH_VARARGS, NULL},
-                                  {"serves", fwpy_serves, METH_VARARGS, NULL},
-                                  {"locate", fwpy_locate, METH_O, NULL},
-                                  {"launches", fwpy_launches, METH_VARARGS, NULL},
-                                  {"ingredients", fwpy_ingredients, METH_NOARGS, NULL},
-                                  {"save", fwpy_save, METH_VARARGS, NULL},
-                                  {"admits", fwpy_admits, METH_VARARGS, NULL},
-                                  {"run", fwpy_run, METH_VARARGS, NULL},
-                                  {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},
-                                  {"advance", fwpy_advance, METH_VARARGS, NULL},
-                                  {"compare", fwpy_compare, METH_VARARGS, NULL},
-                                  {NULL, NULL, 0, NULL}};
+#define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+static PyMethodDef functions[] = {
+    {"configure", fwpy_configure, METH_VARARGS, NULL},
+    {"configure_profiler", fwpy_configure_profiler, METH_VARARGS, NULL},
+    {"argument_tensors", fwpy_argument_tensors, METH_VARARGS, NULL},
+    {"slots", FAST(fwpy_slots), NULL},
+    {"set_slot", FAST(fwpy_set_slot), NULL},
+    {"observe_frame", fwpy_observe_frame, METH_O, NULL},
+    {"unobserved", FAST(fwpy_unobserved), NULL},
+    {"traced", fwpy_traced, METH_VARARGS, NULL},
+    {"member", FAST(fwpy_member), NULL},
+    {"has_plain_attributes", fwpy_has_plain_attributes, METH_O, NULL},
+    {"namespace", fwpy_namespace, METH_O, NULL},
+    {"fingerprint", fwpy_fingerprint_bytes, METH_VARARGS, NULL},
+    {"checklist", fwpy_checklist, METH_VARARGS, NULL},
+    {"check_guards", fwpy_check_guards, METH_VARARGS, NULL},
+    {"compile", fwpy_compile, METH_VARARGS, NULL},
+    {"serves", fwpy_serves, METH_VARARGS, NULL},
+    {"locate", fwpy_locate, METH_O, NULL},
+    {"launches", fwpy_launches, METH_VARARGS, NULL},
+    {"ingredients", fwpy_ingredients, METH_NOARGS, NULL},
+    {"save", fwpy_save, METH_VARARGS, NULL},
+    {"admits", fwpy_admits, METH_VARARGS, NULL},
+    {"run", fwpy_run, METH_VARARGS, NULL},
+    {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},
+    {"advance", fwpy_advance, METH_VARARGS, NULL},
+    {"compare", fwpy_compare, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewright._native",
                                         .m_size = -1, .m_methods = functions};

@@ -13,19 +13,20 @@ typedef struct exchange_table {
 } exchange_table;
 
 static const exchange_table *exchange;
-static PyObject *tensor_type, *parameter_type, *is_grad_enabled, *requires_grad_name, *is_neg_name;
+static PyObject *tensor_type, *parameter_type, *device_type, *is_grad_enabled;
+static PyObject *requires_grad_name, *is_neg;
 
 PyObject *fwpy_configure(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(arguments, "OOOO", &capsule, &tensor_type, &parameter_type,
+    if (!PyArg_ParseTuple(arguments, "OOOOO", &capsule, &tensor_type, &parameter_type, &device_type,
                           &is_grad_enabled))
         return NULL;
     Py_INCREF(arguments);
     requires_grad_name = PyUnicode_InternFromString("requires_grad");
-    is_neg_name = PyUnicode_InternFromString("is_neg");
+    is_neg = PyObject_GetAttrString(tensor_type, "is_neg");
     exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    if (!exchange || !requires_grad_name || !is_neg_name)
+    if (!exchange || !requires_grad_name || !is_neg)
         return NULL;
     while (exchange && exchange->major != 1)
         exchange = exchange->previous;
@@ -33,6 +34,14 @@ PyObject *fwpy_configure(PyObject *module, PyObject *arguments) {
         return PyErr_Format(PyExc_ImportError,
                             "this PyTorch has no DLPack exchange table of version 1");
     Py_RETURN_NONE;
+}
+
+bool fwpy_is_tensor(PyObject *object) {
+    return PyObject_TypeCheck(object, (PyTypeObject *)tensor_type);
+}
+
+bool fwpy_is_device(PyObject *object) {
+    return (PyObject *)Py_TYPE(object) == device_type;
 }
 
 bool fwpy_is_plain_tensor(PyObject *object) {
@@ -75,16 +84,23 @@ bool fwpy_current_stream(int device, void **stream) {
     return exchange->current_stream(FW_DEVICE_CUDA, device, stream) == 0;
 }
 
-size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, bool is_known,
-                             fwpy_fingerprint *fingerprint) {
+/* Autograd stands for a gradient of zeros by a tensor that has elements and no memory. */
+static bool lacks_memory(const fw_tensor *view) {
+    bool lacks = !view->data;
+    for (int axis = 0; axis < view->rank && lacks; axis++)
+        lacks = view->shape[axis] != 0;
+    return lacks;
+}
+
+size_t fwpy_take_fingerprint(PyObject *tensor, bool grad_enabled, fwpy_fingerprint *fingerprint) {
     const size_t head_bytes = offsetof(fwpy_fingerprint, sizes);
     memset(fingerprint, 0, head_bytes);
     fingerprint->rank = -1;
     fw_tensor view;
     /* A lazily negated tensor's memory holds the opposite of its values. */
     if (!fwpy_is_plain_tensor(tensor) || exchange->view(tensor, &view) != 0 ||
-        view.rank > FW_MAX_RANK ||
-        (!is_known && truth_of(PyObject_CallMethodObjArgs(tensor, is_neg_name, NULL)) != 0)) {
+        view.rank > FW_MAX_RANK || lacks_memory(&view) ||
+        truth_of(PyObject_CallOneArg(is_neg, tensor)) != 0) {
         PyErr_Clear();
         return head_bytes;
     }
@@ -111,8 +127,6 @@ PyObject *fwpy_fingerprint_bytes(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O|p", &tensor, &grad_enabled))
         return NULL;
     fwpy_fingerprint fingerprint;
-    size_t length = fwpy_take_fingerprint(tensor, grad_enabled, false, &fingerprint);
-    if (fingerprint.rank < 0)
-        Py_RETURN_NONE;
+    size_t length = fwpy_take_fingerprint(tensor, grad_enabled, &fingerprint);
     return PyBytes_FromStringAndSize((const char *)&fingerprint, (Py_ssize_t)length);
 }

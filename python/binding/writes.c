@@ -64,7 +64,7 @@ PyObject *fwpy_admits(PyObject *module, PyObject *arguments) {
 }
 
 bool fwpy_note_writes(PyObject *call, PyObject *tensors) {
-    PyObject *written = PyTuple_GetItem(call, CALL_WRITTEN);
+    PyObject *written = PyTuple_GetItem(call, CALL_VERSIONED);
     Py_ssize_t count = PyTuple_Size(written);
     if (!count)
         return true;

@@ -3,11 +3,24 @@
 The names in `__all__` are the public interface. Every other submodule is private.
 """
 
+import importlib.metadata
+
 from fusewright import mcmc
 from fusewright.errors import FallbackWarning, FusionError
 from fusewright.report import explain
 from fusewright.saving import export
 from fusewright.training import train_step
-from fusewright.wrappers import fuse
+from fusewright.wrappers import fuse, stats
 
-__all__ = ["FallbackWarning", "FusionError", "explain", "export", "fuse", "mcmc", "train_step"]
+__version__ = importlib.metadata.version(__name__)
+
+__all__ = [
+    "FallbackWarning",
+    "FusionError",
+    "explain",
+    "export",
+    "fuse",
+    "mcmc",
+    "stats",
+    "train_step",
+]

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._dynamo import guards as fast_allocators
 
-from fusewright import _native
 from fusewright.capture.memory import VECTOR_BYTES
 from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
 from fusewright.generators import Reserve, reserver
+from fusewright.guards import Checklist
 from fusewright.layouts import Batched, Layout, at
 from fusewright.plans import Plan
-from fusewright.trees import ATOMS, leaves, map_leaves
+from fusewright.trees import leaves
 
 Buffers = list[Any]
 Fetch = Callable[[Buffers], Any]
 
 
 class Call(NamedTuple):
-    """The fields are in the order of binding/binding.h. With no plan, the call runs in PyTorch."""
+    """The fields are in the order of binding/binding.h."""
 
-    checklist: tuple[Any, bytes]
+    checklist: tuple[Any, ...]
     plan: object = None
     batch: int = 0
     inputs: tuple[int, ...] = ()
@@ -36,11 +36,19 @@ class Call(NamedTuple):
     reserve: Reserve | None = None
     threads: Callable[[], int] = torch.get_num_threads
     outputs: Any = None
-    # Positions among the inputs.
+    # Positions among the inputs: those that change, and those of which autograd must be told.
     written: tuple[int, ...] = ()
+    versioned: tuple[int, ...] = ()
     note_writes: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
-    # If set, the call goes to this, with its tensors.
-    through: Callable[[list[torch.Tensor]], Any] | None = None
+    # If set, this runs the plan. It takes the tensors, and the objects that the guards bind.
+    through: Callable[[list[Any]], Any] | None = None
+    # Takes the call's own arguments if there is no plan, or if the plan raises.
+    instead: Callable[..., Any] | None = None
+    guards: Checklist = Checklist()
+
+    @staticmethod
+    def in_pytorch(guards: Checklist, function: Callable[..., Any]) -> Call:
+        return Call(guards.native, instead=function, guards=guards)
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -101,6 +109,7 @@ class BufferLayouts:
     def __init__(self, capture: Capture, plan: Plan, batch: int) -> None:
         self.capture, self.plan, self.batch = capture, plan, batch
         self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
+        self.input_layouts = {item.tensor_number: item.layout for item in capture.inputs}
         # The results that something reads through other strides than their own.
         self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
         uses = [(plan.outputs, capture.outputs)]
@@ -192,44 +201,29 @@ class _Preparation(BufferLayouts):
 
     def _output(self, leaf: Any) -> Callable[[Buffers, Buffers], Any]:
         if isinstance(leaf, Viewed) and leaf.source == "tensor":
-            [natural] = (x.layout for x in self.capture.inputs if x.tensor_number == leaf.number)
-            view = self._fetch_view(leaf.number, leaf.layout, natural)
+            view = self._fetch_view(leaf.number, leaf.layout, self.input_layouts[leaf.number])
             return lambda _, tensors: view(tensors)
         if isinstance(leaf, torch.Tensor):
             return lambda *_: leaf.clone()
         value = self._fetch(self.plan.outputs, leaf)
         return lambda buffers, _: value(buffers)
 
-    def outputs(self, template: Any, context: Callable[[], Any] | None) -> Any:
-        """As binding/calls.c collects them."""
-        if type(template) is tuple:
-            return tuple(self.outputs(item, context) for item in template)
-        if isinstance(template, ATOMS):
-            return [template]
+    def output(self, template: Any, context: Callable[[], Any] | None) -> Any:
+        """As binding/calls.c collects it."""
         if isinstance(template, Viewed) and template.source == "output":
             buffer = self.plan.outputs[template.number]
             if self.layouts[buffer] == template.layout:
                 return buffer
-        fetches = [self._output(leaf) for leaf in leaves(template)]
-        if isinstance(template, Viewed):
-            return _within(context, fetches[0])
-
-        def collect(buffers: Buffers, tensors: Buffers) -> Any:
-            values = iter([value(buffers, tensors) for value in fetches])
-            return map_leaves(lambda _: next(values), template)
-
-        return _within(context, collect)
+        return _within(context, self._output(template))
 
 
 def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
-    if plan.externals and not plan.kernels:
-        # PyTorch does it all, and is quicker about it when called as the model calls it.
-        return Call(_native.checklist(capture.guards))
     preparation, context = _Preparation(capture, plan, batch), _plain_context()
     used = [item.tensor_number for item in capture.inputs]
+    outputs = tuple(preparation.output(template, context) for template in capture.outputs)
     workspace = at(plan.workspace_bytes, batch)
     return Call(
-        _native.checklist(capture.guards),
+        capture.checklist.native,
         plan.handle,
         batch,
         tuple(used),
@@ -241,6 +235,8 @@ def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
             for step in map(plan.externals.get, range(len(capture.externals)))
         ),
         reserver(capture.device),
-        outputs=preparation.outputs(capture.outputs, context),
+        outputs=outputs[0] if capture.returns_one and not capture.recorded else outputs,
         written=tuple(n for n, item in enumerate(capture.inputs) if item.written),
+        versioned=tuple(n for n, item in enumerate(capture.inputs) if item.versioned),
+        guards=capture.checklist,
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fusewright import doctor, running, task_files
+from fusewright import __version__, doctor, running, task_files
 from fusewright.agents import commands as agents
 from fusewright.candidates import module as candidates
 from fusewright.errors import FusionError
@@ -68,6 +68,7 @@ def _add_export(commands: Any, common: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fusewright", description="Fuses PyTorch models.")
+    parser.add_argument("--version", action="version", version=f"fusewright {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument("--device", type=_device, help="cpu or cuda (default: cuda if present)")

@@ -2,11 +2,11 @@
 
 
 class FusionError(RuntimeError):
-    """With `strict=True`, some of the model would run in PyTorch; or a second derivative is due."""
+    """With `strict=True`, some of the model would run in PyTorch."""
 
 
 class FallbackWarning(UserWarning):
-    """A call ran whole in PyTorch, or a log density is evaluated there."""
+    """A call was not fused whole, or a log density is evaluated in PyTorch."""
 
 
 class ConvergenceWarning(UserWarning):
@@ -22,15 +22,15 @@ class SuppliedDrawError(UnsupportedError):
 
 
 class UncapturableError(Exception):
-    """The whole call must run in PyTorch."""
+    """The call cannot be one plan."""
+
+    def __init__(self, reason: str, remedy: str = "move that out of the fused code") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
 
 
-class NeedsGradientError(UncapturableError):
+class NeedsGradientError(Exception):
     """The call must be captured again, with autograd recording."""
-
-
-class TransientError(UncapturableError):
-    """This call must run in PyTorch, which will remove the obstacle for the next."""
 
 
 class NotLinearError(Exception):

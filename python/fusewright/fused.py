@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,33 +18,34 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fusewright import _native, guards
 from fusewright.autograd import Backwards
+from fusewright.budget import ALLOWANCE, Budget
 from fusewright.calls import Call, prepare
-from fusewright.capture.memory import alignment_of
+from fusewright.capture.functions import is_capturing
+from fusewright.capture.memory import alignment_of, is_plain
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.session import Request, Role, capture, compiling
-from fusewright.capture.tracer import Tracer
+from fusewright.capture.settings import MODES
 from fusewright.errors import FallbackWarning, FusionError, UncapturableError
+from fusewright.guards import Checklist, Guard
 from fusewright.layouts import Batched, Layout
+from fusewright.ledger import Ledger
+from fusewright.parts import Parts
 from fusewright.plans import Plan
-from fusewright.trees import MAX_DEPTH, flatten
 
-# Captures for one set of tensor layouts, beyond which the model is taken to change at every call.
+# With `strict`: the captures for one set of tensor layouts, beyond which a call raises.
 MAX_CAPTURES = 32
 # Signatures remembered; the oldest is forgotten first.
 MAX_SIGNATURES = 512
 
-# PyTorch's settings that belong to every call's key, with whether gradients are on.
-MODES = (
-    torch._C._is_any_autocast_enabled,
-    torch.get_default_dtype,
-    torch.is_inference_mode_enabled,
-    torch._C._len_torch_function_stack,
-    torch._C._len_torch_dispatch_stack,
-    torch._C._is_tracing,
-)
-
 _native.configure(
-    torch.Tensor.__dlpack_c_exchange_api__, torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
+    torch.Tensor.__dlpack_c_exchange_api__,
+    torch.Tensor,
+    torch.nn.Parameter,
+    torch.device,
+    torch.is_grad_enabled,
+)
+_native.configure_profiler(
+    vars(torch.autograd.profiler), "_is_profiler_enabled", torch._C._profiler._RecordFunctionFast
 )
 
 Item = TypeVar("Item")
@@ -56,6 +56,7 @@ class Compiled:
     capture: Capture
     batch: int
     strict: bool
+    ledger: Ledger
     backwards: Backwards | None
     plans: list[Plan] = field(default_factory=list)
 
@@ -70,31 +71,47 @@ class Compiled:
                 if self.strict and not external.is_supplied_draw:
                     # A kernel may yet take it with a constant batch size.
                     error = ValueError if self.capture.holds_at else FusionError
-                    raise error(f"cannot fuse {external.fallback}")
+                    raise error(
+                        f"cannot fuse {external.fallback}. Without strict=True, PyTorch runs it "
+                        "between kernels."
+                    )
+            self.ledger.note_plan(plan)
             self.plans.append(plan)
         return next(plan for plan in self.plans if plan.serves(batch))
 
-    def call_at(self, batch: int) -> Call:
-        call = prepare(self.capture, self.plan_for(batch), batch)
-        return self.backwards.differentiable(call) if self.backwards and call.plan else call
+    def call_at(self, batch: int, target: Callable[..., Any]) -> Call:
+        plan, found = self.plan_for(batch), self.capture
+        if plan.externals and not plan.kernels:
+            # PyTorch does it all, and is quicker about it when called as the model calls it.
+            return Call.in_pytorch(found.checklist, target)
+        call = prepare(found, plan, batch)
+        through = (
+            functools.partial(_run, call, self.backwards, found)
+            if self.backwards or found.replay
+            else None
+        )
+        return call._replace(through=through, instead=target if found.awaits_error else None)
 
 
-def obstacle(request: Request) -> Refusal | None:
+def _run(call: Call, backwards: Backwards | None, found: Capture, bound: list[Any]) -> Any:
+    results = backwards.run(call, bound) if backwards else _native.run(call, bound)
+    if found.replay:
+        return found.replay(results, bound)
+    return results[0] if found.returns_one else tuple(results)
+
+
+def obstacle() -> Refusal | None:
     """What rules out a capture before the model is looked at."""
     modes = _get_current_dispatch_mode_stack() + _get_current_function_mode_stack()
-    if flatten(request.args, request.kwargs)[0] is None:
-        reason = f"the arguments are nested more than {MAX_DEPTH} deep"
-    elif any(not isinstance(mode, DeviceContext) for mode in modes) or torch._C._is_tracing():
+    if any(not isinstance(mode, DeviceContext) for mode in modes) or torch._C._is_tracing():
         reason = "a PyTorch mode or tracer is active, and must see every op"
-    elif torch._C._are_functorch_transforms_active() and torch.is_grad_enabled():
+    elif torch._C._are_functorch_transforms_active():
         reason = "a transform of torch.func is active"
     elif forward_ad._current_level >= 0:
         reason = "forward-mode differentiation is active"
-    elif not all(_native.fingerprint(x) and (x.is_cpu or x.is_cuda) for x in request.tensors):
-        reason = "an argument is not a plain strided CPU or CUDA tensor of rank 8 or less"
     else:
         return None
-    return Refusal(UncapturableError(reason))
+    return Refusal(UncapturableError(reason, "call the original model there"))
 
 
 def capture_and_plan(
@@ -108,28 +125,28 @@ def capture_and_plan(
                 return outcome, plan(outcome)
             except ValueError as error:
                 if outcome.holds_at is None:
-                    return Refusal(UncapturableError(str(error)), guards=outcome.guards)
+                    refused = UncapturableError(str(error), "fuse smaller parts of it")
+                    return Refusal(refused, checklist=outcome.checklist)
             outcome = capture(request, symbolic=False)
         return outcome
 
 
 def _signature(request: Request) -> Hashable:
     """The key of a call, but for its batch size."""
-    numbers = {id(tensor): number for number, tensor in enumerate(request.tensors)}
     grad_enabled = torch.is_grad_enabled()
     tensors = tuple(
         (
-            numbers[id(x)],
             x.dtype,
             x.device,
-            request.sizes(number, Batched(1)),
+            request.sizes(x, Batched(1)),
             alignment_of(x),
             grad_enabled and x.requires_grad,
         )
-        for number, x in enumerate(request.tensors)
+        if is_plain(x)
+        else None
+        for x in request.tensors
     )
-    modes = tuple(mode() for mode in MODES)
-    return flatten(request.args, request.kwargs)[0], tensors, grad_enabled, modes
+    return tensors, grad_enabled, tuple(mode() for mode in MODES)
 
 
 def _remember(table: dict[Hashable, tuple[Item, ...]], key: Hashable, item: Item) -> None:
@@ -138,97 +155,184 @@ def _remember(table: dict[Hashable, tuple[Item, ...]], key: Hashable, item: Item
         del table[next(iter(table))]
 
 
+@dataclass(frozen=True)
+class Options:
+    rng: str
+    strict: bool
+    ledger: Ledger = field(default_factory=Ledger)
+    role: Role = "call"
+    layouts: tuple[Layout, ...] = ()
+    allowance: int = ALLOWANCE
+    # Whether it serves one submodule of a model that could not be fused whole.
+    is_part: bool = False
+
+
 class Fuser:
     """The captures, plans and prepared calls of one fused callable."""
 
-    def __init__(
-        self,
-        target: Callable[..., Any],
-        rng: str,
-        *,
-        strict: bool,
-        role: Role = "call",
-        layouts: tuple[Layout, ...] = (),
-    ) -> None:
-        self.target, self.rng, self.strict, self._layouts = target, rng, strict, layouts
-        self.role: Role = role
+    def __init__(self, target: Callable[..., Any], options: Options) -> None:
+        self.target, self.options = target, options
         self.compiled: dict[Hashable, tuple[Compiled, ...]] = {}
         self._calls: dict[Hashable, tuple[Call, ...]] = {}
-        self._capture_counts: Counter[Hashable] = Counter()
-        self._has_warned = False
+        self._budget = Budget(options.allowance)
+        spent = Guard(guards.CALL, guards.SAME, self._budget.is_spent, None, True)
+        self._while_spent = Checklist([spent])
+        self._parts: Parts | None = None
 
     def dispatcher_parts(self) -> tuple[Any, ...]:
-        return self._calls, self.target, torch.compiler.disable(self._miss), flatten, MODES
+        return self._calls, torch.compiler.disable(self._miss), MODES, self._budget.hits
 
-    def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call that binding/dispatcher.c is to run, and the objects that it takes."""
+        if is_capturing():
+            raise UncapturableError("C code calls a fused model", "have it call the original")
+        options = self.options
         request = Request(
-            self.target, args, kwargs or {}, self.rng, self.role, layouts=self._layouts
+            self.target, args, kwargs, options.rng, options.role, layouts=options.layouts
         )
-        if any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack()):
-            return self.target(*args, **request.kwargs)
         with compiling:
-            found = obstacle(request) or self._find(request, key)
-        if isinstance(found, Refusal):
-            return self._fall_back(request, key, found)
-        call, tensors = found
-        if not _native.admits(call, tensors):
-            reason = "a tensor that the model changes in place shares memory with another"
-            return self._fall_back(request, key, Refusal(UncapturableError(reason)))
-        with compiling:
-            _remember(self._calls, key, call)
-        if call.through:
-            return call.through(tensors)
-        return _native.run(call, tensors) if call.plan else self.target(*args, **request.kwargs)
+            if refusal := obstacle():
+                return self._fall_back(request, key, refusal, self.target)
+            return (
+                self._find(request, key) or self._stop(request, key) or self._capture(request, key)
+            )
 
-    def _find(self, request: Request, key: Any) -> tuple[Call, list[torch.Tensor]] | Refusal:
-        signature, batch = _signature(request), request.batch
-        earlier = self.compiled.get(signature, ())
-        for compiled in earlier:
-            bound = guards.check(compiled.capture.guards)
-            if bound is not None and compiled.holds_at(batch):
+    def _prepared(
+        self, request: Request, key: Hashable, compiled: Compiled, bound: list[Any]
+    ) -> Any:
+        call = compiled.call_at(request.batch, self.target)
+        if not _native.admits(call, bound):
+            error = UncapturableError(
+                "a tensor that the model changes in place shares memory with another", "clone it"
+            )
+            return self._fall_back(request, key, Refusal(error), self.target)
+        self._keep(key, call)
+        return call, bound
+
+    def _keep(self, key: Hashable, call: Call) -> None:
+        """The call that stands while the budget is spent must not hide one that is made later."""
+        if self._was_stopped(key):
+            self._calls[key] = self._calls[key][:-1]
+        _remember(self._calls, key, call)
+
+    def _find(self, request: Request, key: Hashable) -> Any:
+        """An earlier capture may hold at this batch size too."""
+        for compiled in self.compiled.get(_signature(request), ()):
+            bound = (
+                request.check(compiled.capture.checklist)
+                if compiled.holds_at(request.batch)
+                else None
+            )
+            if bound is not None:
                 # The library may refuse this batch size, and take the graph with a constant one.
                 with contextlib.suppress(ValueError):
-                    return compiled.call_at(batch), request.tensors + bound
-        layouts = key[0] if isinstance(key, tuple) else key
-        if self._capture_counts[layouts] >= MAX_CAPTURES:
-            reason = f"its Python state or arguments took more than {MAX_CAPTURES} values"
-            return Refusal(UncapturableError(reason), guards=())
-        request = dataclasses.replace(request, varies=bool(earlier) and earlier[0].batch != batch)
+                    return self._prepared(request, key, compiled, bound)
+        return None
+
+    def _change(self, request: Request, key: Hashable) -> str | None:
+        """The Python state that is not as the last call with these layouts found it."""
+        calls = reversed(self._calls.get(key, ()))
+        last = next((call.guards for call in calls if call.guards is not self._while_spent), None)
+        return last and last.difference(request.args, request.kwargs, request.tensors)
+
+    def _stop(self, request: Request, key: Hashable) -> Any:
+        """Refuses a model that would be captured again and again."""
+        if self.options.strict:
+            is_spent = len(self._calls.get(key, ())) >= MAX_CAPTURES
+        else:
+            # Recomputing a checkpoint must take the path that its forward pass took.
+            recomputes = self.options.role == "call" and torch._C._current_graph_task_id() >= 0
+            is_spent = self._budget.is_spent() or (recomputes and self._was_stopped(key))
+        if not is_spent:
+            return None
+        spent = self._while_spent
+        if change := self._change(request, key):
+            error = UncapturableError(
+                f"it is captured again and again, since {change} keeps changing",
+                "keep a changing number in a tensor, and a growing tensor at a fixed size",
+            )
+            return self._fall_back(
+                request, key, Refusal(error, "", spent), self._by_parts(ALLOWANCE // 4)
+            )
+        error = UncapturableError(
+            "it is captured again and again, since the shapes of its arguments keep changing",
+            "pad them to a few sizes, and give a cache a fixed size",
+        )
+        return self._fall_back(request, key, Refusal(error, "", spent), self.target)
+
+    def _was_stopped(self, key: Hashable) -> bool:
+        return key in self._calls and self._calls[key][-1].guards is self._while_spent
+
+    def _capture(self, request: Request, key: Hashable) -> Any:
+        signature, batch = _signature(request), request.batch
+        earlier = self.compiled.get(signature, ())
+        varies = any(compiled.batch != batch for compiled in earlier)
+        request, is_new_state = dataclasses.replace(request, varies=varies), key in self._calls
         outcome = capture_and_plan(request, lambda found: self._compile(found, batch))
-        if len(self._capture_counts) > MAX_SIGNATURES:
-            self._capture_counts.clear()
-        self._capture_counts[layouts] += not (self.strict and isinstance(outcome, Refusal))
         if isinstance(outcome, Refusal):
-            return outcome
+            charge = functools.partial(self._budget.charge, may_recur=is_new_state)
+            instead = self._by_parts(self.options.allowance)
+            return self._fall_back(request, key, outcome, instead, charge)
         found, compiled = outcome
+        self._budget.charge(may_recur=is_new_state or found.has_effects)
+        self.options.ledger.captures += self.options.role != "backward"
         _remember(self.compiled, signature, compiled)
-        bound = guards.check(found.guards)
+        bound = request.check(found.checklist)
         if bound is None:
-            return Refusal(UncapturableError("the model changed while it was being compiled"))
-        return compiled.call_at(batch), request.tensors + bound
+            error = UncapturableError(
+                "the model changed while it was being compiled", "call it again"
+            )
+            return self._fall_back(request, key, Refusal(error), self.target)
+        return self._prepared(request, key, compiled, bound)
 
     def _compile(self, found: Capture, batch: int) -> Compiled:
-        fuse_backward = functools.partial(_backward, rng=self.rng, strict=self.strict)
-        backwards = Backwards(found.recorded, fuse_backward) if found.recorded else None
-        compiled = Compiled(found, batch, self.strict, backwards)
+        options = self.options
+        backwards = found.recorded and Backwards(
+            found.recorded, functools.partial(_backward, options)
+        )
+        compiled = Compiled(found, batch, options.strict, options.ledger, backwards)
         compiled.plan_for(batch)
         return compiled
 
-    def _fall_back(self, request: Request, key: Hashable, refusal: Refusal) -> Any:
-        if self.strict and isinstance(refusal.error, UncapturableError):
-            raise FusionError(f"cannot fuse {refusal.fallback}")
-        if self.strict:
+    def _by_parts(self, allowance: int) -> Callable[..., Any]:
+        if self.options.role == "backward":
+            return self.target
+        options = dataclasses.replace(self.options, role="call", allowance=allowance, is_part=True)
+        self._parts = self._parts or Parts(lambda target: Fused(Fuser(target, options)))
+        return functools.partial(self._parts.run, self.target)
+
+    def _fall_back(
+        self,
+        request: Request,
+        key: Hashable,
+        refusal: Refusal,
+        instead: Callable[..., Any],
+        charge: Callable[[], None] = lambda: None,
+    ) -> Any:
+        options, ledger = self.options, self.options.ledger
+        fallback = refusal.fallback
+        if options.is_part:
+            fallback = dataclasses.replace(fallback, op=f"a {type(request.args[0]).__name__}")
+        if options.strict and isinstance(refusal.error, UncapturableError):
+            raise FusionError(f"cannot fuse {fallback}")
+        if options.strict:
             raise refusal.error
-        # If the call itself is wrong, PyTorch says so here, and nothing is remembered.
-        result = self.target(*request.args, **request.kwargs)
-        if refusal.guards is not None:
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # If the call itself is wrong, PyTorch says so here, and nothing is remembered.
+            result = instead(*args, **kwargs)
             with compiling:
-                _remember(self._calls, key, Call(_native.checklist(refusal.guards)))
-        if not self._has_warned:
-            self._has_warned = True
-            message = f"fusewright runs in PyTorch {refusal.fallback}"
-            warnings.warn(message, FallbackWarning, stacklevel=4)
-        return result
+                charge()
+                ledger.note_fallback(fallback)
+                if refusal.checklist is not None:
+                    self._keep(key, Call.in_pytorch(refusal.checklist, instead))
+                warns = not (ledger.has_warned or options.is_part)
+                ledger.has_warned |= warns
+            if warns:
+                warnings.warn(f"fusewright cannot fuse {fallback}", FallbackWarning, stacklevel=2)
+            return result
+
+        return Call.in_pytorch(Checklist(), run), []
 
 
 class Fused(_native.Dispatcher):
@@ -239,5 +343,7 @@ class Fused(_native.Dispatcher):
         self._fuser = fuser
 
 
-def _backward(target: Callable[..., Any], layouts: Any, rng: str, strict: bool) -> Fused:
-    return Fused(Fuser(target, rng, strict=strict, role="backward", layouts=layouts))
+def _backward(options: Options, target: Callable[..., Any], layouts: tuple[Layout, ...]) -> Fused:
+    return Fused(
+        Fuser(target, dataclasses.replace(options, role="backward", layouts=layouts, is_part=False))
+    )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fusewright import _native
-from fusewright.capture.records import Capture, External
+from fusewright.capture.records import Capture, External, Origin
 from fusewright.graph import DTYPE_NAMES
-from fusewright.layouts import Size, linear
+from fusewright.layouts import Size, at, linear
 from fusewright.targets import preload_nvrtc
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -27,6 +27,10 @@ class Kernel(NamedTuple):
     launches: int
     # The compiler's account of registers and spills.
     notes: str
+    # Of the result of its last op.
+    shape: tuple[int, ...]
+    # The paths to the modules whose ops it does.
+    modules: list[str]
 
 
 class Buffer(NamedTuple):
@@ -55,6 +59,13 @@ def _with_reason(external: External, reason: str | None) -> External:
     return external._replace(fallback=fallback)
 
 
+def _kernel(name: str, origins: list[Origin], details: list[Any], batch: int) -> Kernel:
+    source, launches, notes = details
+    shape = tuple(at(size, batch) for size in origins[-1].shape) if origins else ()
+    modules = list(dict.fromkeys(origin.module for origin in origins if origin.module))
+    return Kernel(name, [origin.op for origin in origins], source, launches, notes, shape, modules)
+
+
 class Plan:
     # Tests and benchmarks of the cost rule overrule it here.
     preference = Preference.FASTER
@@ -70,7 +81,7 @@ class Plan:
             capture.text, gpu, batch, inspected, self.preference
         )
         self.kernels = [
-            Kernel(name, [capture.op_names[origin] for origin in sorted(origins)], *rest)
+            _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, batch)
             for name, origins, *rest in kernels
         ]
         self.externals = {

@@ -2,29 +2,71 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
+import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from fusewright.capture.records import Capture, Fallback, Refusal
+from fusewright.capture.records import Capture, Fallback, Refusal, Segment
 from fusewright.capture.session import Request
 from fusewright.fused import capture_and_plan, obstacle
 from fusewright.plans import Kernel, Plan
 from fusewright.targets import TARGETS, Gpu
 from fusewright.wrappers import check_options, fuser_of
 
+Item = TypeVar("Item")
+Inspected = tuple[Capture, tuple[Gpu | None, Plan]] | Refusal
+
+# A layer's number in the path to a module.
+_NUMBER = re.compile(r"(?<=[.\[])\d+(?=$|[.\]])")
+_MOST_MODULES = 3
+
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def _times(count: int) -> str:
+    return f" x{count}" if count > 1 else ""
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
 def _listed(ops: list[str]) -> str:
     runs = [(op.removeprefix("aten."), len(list(run))) for op, run in itertools.groupby(ops)]
-    return ", ".join(op if count == 1 else f"{op} x{count}" for op, count in runs) or "a copy"
+    return ", ".join(op + _times(count) for op, count in runs) or "a copy"
+
+
+def _modules(kernels: list[Kernel]) -> str:
+    """Paths that differ in their numbers alone are named once."""
+    paths = dict.fromkeys(path for kernel in kernels for path in kernel.modules)
+    groups = _grouped(paths, functools.partial(_NUMBER.sub, "*"))
+    names = [_NUMBER.sub("*", same[0]) if len(same) > 1 else same[0] for same in groups]
+    more = [f"{len(names) - _MOST_MODULES} more"] * (len(names) > _MOST_MODULES)
+    return f" in {', '.join(names[:_MOST_MODULES] + more)}" if names else ""
+
+
+def _kernel_lines(same: list[Kernel]) -> list[str]:
+    kernel = same[0]
+    launches = f" ({kernel.launches} launches)" if kernel.launches > 1 else ""
+    head = f"{kernel.name}{_times(len(same))}{launches} {list(kernel.shape)}"
+    text = f"{head}: {_listed(kernel.ops)}{_modules(same)}"
+    return textwrap.wrap(text, 100, initial_indent="  kernel   ", subsequent_indent=" " * 13)
+
+
+def _fallback_line(same: list[Fallback]) -> str:
+    return f"  PyTorch  {dataclasses.replace(same[0], op=same[0].op + _times(len(same)))}"
 
 
 @dataclass(frozen=True)
@@ -34,55 +76,94 @@ class Report:
     fallbacks: list[Fallback]
     # The captured graph in its text form, to attach to a bug report.
     graph: str = field(default="", repr=False)
+    # If it was asked for, and some output needs gradients.
+    backward: Report | None = None
 
     def __str__(self) -> str:
         counts = _counted(len(self.kernels), "kernel"), _counted(len(self.fallbacks), "op")
         lines = [f"{self.target}: {counts[0]}, {counts[1]} left to PyTorch"]
-        for kernel in self.kernels:
-            launches = f" ({kernel.launches} launches)" if kernel.launches > 1 else ""
-            text = f"{kernel.name}{launches}: {_listed(kernel.ops)}"
-            lines += textwrap.wrap(
-                text, 100, initial_indent="  kernel   ", subsequent_indent=" " * 13
-            )
-        lines += [f"  PyTorch  {fallback}" for fallback in self.fallbacks]
-        return "\n".join(lines)
+        for same in _grouped(self.kernels, lambda kernel: (kernel.source, *kernel.ops)):
+            lines += _kernel_lines(same)
+        lines += map(_fallback_line, _grouped(self.fallbacks, lambda fallback: fallback))
+        return "\n".join(lines + [f"backward on {self.backward}"] * bool(self.backward))
 
     __repr__ = __str__
 
 
-def inspected(
-    model: Callable[..., Any], inputs: tuple[Any, ...], rng: str, target: str | None
-) -> tuple[Request, tuple[Capture, tuple[Gpu | None, Plan]] | Refusal]:
+def _inspect(request: Request) -> Inspected:
     """A plan that is compiled and not loaded."""
-    if target is not None and target not in TARGETS:
-        raise ValueError(f"target is one of {', '.join(TARGETS)}, not {target!r}")
-    request = Request(model, inputs, {}, rng, pretend=TARGETS[target] if target else None)
 
     def plan(capture: Capture) -> tuple[Gpu | None, Plan]:
         gpu = request.pretend or (Gpu.of(capture.device) if capture.device.type == "cuda" else None)
         return gpu, Plan(capture, request.batch, gpu or (0, 0, 0))
 
-    with torch.no_grad():
-        return request, obstacle(request) or capture_and_plan(request, plan)
+    return obstacle() or capture_and_plan(request, plan)
 
 
-def explain(model: Callable[..., Any], *inputs: Any, target: str | None = None) -> Report:
-    """Plans and compiles a call of `model`, without gradients, and reports on it. Nothing runs.
+def inspected(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    rng: str,
+    target: str | None,
+    *,
+    with_gradients: bool = False,
+) -> tuple[Request, Inspected]:
+    if target is not None and target not in TARGETS:
+        raise ValueError(f"target is one of {', '.join(TARGETS)}, not {target!r}")
+    request = Request(model, args, kwargs, rng, pretend=TARGETS[target] if target else None)
+    with torch.set_grad_enabled(with_gradients):
+        return request, _inspect(request)
+
+
+def _report(outcomes: list[Inspected], target: str | None) -> Report:
+    kernels, fallbacks, texts = list[Kernel](), list[Fallback](), list[str]()
+    for outcome in outcomes:
+        if isinstance(outcome, Refusal):
+            fallbacks.append(outcome.fallback)
+            continue
+        capture, (gpu, plan) = outcome
+        target = f"sm_{gpu.architecture}" if gpu else "cpu"
+        kernels += plan.kernels
+        fallbacks += [step.external.fallback for step in plan.externals.values()]
+        texts.append(capture.text)
+    return Report(target or "no target", kernels, fallbacks, "".join(texts))
+
+
+@torch.no_grad()
+def _inspect_backward(forward: Request, segment: Segment) -> Inspected:
+    """With a gradient for every output. The tensors are allocated, and never filled."""
+    backward = functools.partial(segment.backward, (tuple(range(len(segment.outputs))),))
+    given = tuple(blank.at(forward.batch) for blank in segment.saved_blanks + segment.output_blanks)
+    return _inspect(Request(backward, given, {}, forward.rng, "backward", forward.pretend))
+
+
+def explain(
+    model: Callable[..., Any],
+    /,
+    *inputs: Any,
+    target: Any = None,
+    backward: bool = False,
+    **keywords: Any,
+) -> Report:
+    """Plans and compiles a call of `model`, and reports on it. Nothing runs.
 
     Args:
         model: A module or function, or what `fuse` made of one (whose `rng` then applies).
         *inputs: The call's arguments.
         target: "sm_80", "sm_90", "sm_100" or "sm_120" to plan for that GPU, which need not be
-            present; by default, the device of the tensors.
+            present; by default, the device of the tensors. A tensor goes to the model.
+        backward: Plan the call with gradients, and its backward pass too.
+        **keywords: The call's keyword arguments.
     """
     fuser = fuser_of(model)
-    model, rng = (fuser.target, fuser.rng) if fuser else (model, "torch")
+    model, rng = (fuser.target, fuser.options.rng) if fuser else (model, "torch")
     check_options(model, rng)
-    outcome = inspected(model, inputs, rng, target)[1]
-    if isinstance(outcome, Refusal):
-        return Report(target or "no target", [], [outcome.fallback])
-    capture, (gpu, planned) = outcome
-    fallbacks = [step.external.fallback for step in planned.externals.values()]
-    return Report(
-        f"sm_{gpu.architecture}" if gpu else "cpu", planned.kernels, fallbacks, capture.text
-    )
+    if isinstance(target, torch.Tensor):
+        keywords["target"], target = target, None
+    request, outcome = inspected(model, inputs, keywords, rng, target, with_gradients=backward)
+    report = _report([outcome], target)
+    if isinstance(outcome, Refusal) or not (recorded := outcome[0].recorded):
+        return report
+    passes = [_inspect_backward(request, segment) for segment in reversed(recorded.segments)]
+    return dataclasses.replace(report, backward=_report(passes, target))

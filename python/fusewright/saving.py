@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fusewright import _native, guards
+from fusewright import _native
 from fusewright.capture.records import Capture, Refusal, Viewed
 from fusewright.capture.session import Request, capture, compiling
 from fusewright.capture.symbols import Conditions
@@ -69,11 +69,18 @@ def _port(name: str, dtype: torch.dtype, shape: Shape) -> Port:
 
 
 def _captured(model: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Request, Capture]:
-    request = Request(_with_dense_outputs(model), map_leaves(_dense, inputs), {}, "fast", "export")
+    args = map_leaves(_dense, inputs)
+    request = Request(
+        _with_dense_outputs(model), args, {}, "fast", "export", listed=tensors_in(args)
+    )
     with compiling:
-        found = obstacle(request) or capture(request)
+        found = obstacle() or capture(request)
     if isinstance(found, Refusal):
         raise FusionError(f"cannot export {found.fallback}") from found.error
+    if found.has_effects:
+        raise FusionError(
+            "cannot export a model that changes Python objects, which C does not have"
+        )
     for external in found.externals:
         raise FusionError(f"cannot export {external.fallback}")
     if " opaque[" in "".join(line for line in found.text.splitlines() if "= input" in line) or (
@@ -121,12 +128,12 @@ class _Contents:
         return self._offsets[id(tensor)][0]
 
     def add(self, request: Request, found: Capture, low: int, high: int) -> None:
-        tensors = request.tensors + (guards.check(found.guards) or [])
+        tensors = request.check(found.checklist) or []
         sources = [
             (number, 0)
             if number < len(request.tensors)
             else (_WEIGHT, self._weight(tensors[number], parts(layout.extent)[1]))
-            for number, layout, _ in found.inputs
+            for number, layout, *_ in found.inputs
         ]
         self.variants.append((low, high, found.text, sources))
 
@@ -135,11 +142,12 @@ def _ports(model: Callable[..., Any], request: Request, found: Capture) -> list[
     shapes = {item.tensor_number: item.layout.shape for item in found.inputs}
     given = enumerate(zip(_input_names(model, request.args), request.tensors, strict=True))
     ports = [_port(name, tensor.dtype, shapes[number]) for number, (name, tensor) in given]
-    outputs = [leaf for leaf in leaves(found.outputs) if isinstance(leaf, Viewed | torch.Tensor)]
+    result = found.result(request.check(found.checklist) or [])
+    outputs = [leaf for leaf in leaves(result) if isinstance(leaf, Viewed | torch.Tensor)]
     dtypes = found.output_dtypes
     if not outputs or [getattr(x, "number", None) for x in outputs] != list(range(len(dtypes))):
         raise FusionError("cannot export a model that does not return tensors of its device")
-    names = _names(found.outputs, "" if isinstance(found.outputs, dict) else "output")
+    names = _names(result, "" if isinstance(result, dict) else "output")
     described = zip(names, dtypes, outputs, strict=True)
     return ports + [_port(name, dtype, x.layout.shape) for name, dtype, x in described]  # type: ignore[union-attr]
 

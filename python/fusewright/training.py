@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import optimizer as optimizers
 
-from fusewright import _native
 from fusewright.capture.gradients import Recorder
-from fusewright.fused import Fused, Fuser
-from fusewright.guards import ATTRIBUTE, ITEM, KEYS, LENGTH, OWNER, SAME, Guard
+from fusewright.capture.python.observer import observed
+from fusewright.fused import Fused, Fuser, Options
+from fusewright.guards import ATTRIBUTE, ITEM, OWNER, SAME, TYPE, Checklist, Guard
 from fusewright.optimizers import RULES, Rule, State
 from fusewright.trees import map_leaves, tensors_in
-from fusewright.wrappers import check_options, fuse, fuser_of
+from fusewright.wrappers import check_options, fuse_with, fuser_of
 
 
 class _Trained(NamedTuple):
@@ -34,8 +35,8 @@ def _loss_of(outputs: Any) -> torch.Tensor:
     return tensors[0]
 
 
-def _detached(outputs: Any) -> Any:
-    return map_leaves(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, outputs)
+def _detach(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _step_apart(model: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -56,34 +57,33 @@ def _step_apart(model: Callable[..., Any], optimizer: Any, args: Any, kwargs: An
         closure()
         optimizer.step()
     optimizer.zero_grad()
-    return _detached(results[0])
+    return map_leaves(_detach, results[0])
 
 
 class _Whole:
-    """What is captured. Also returns a bit for each parameter that it updated."""
+    """What is captured.
 
-    # A capture guards what it can reach, and `_Arrangement` guards these more cheaply.
-    __slots__ = ("optimizer", "trained")
+    With the outputs it returns a bit for each parameter that it updated, and the gradients of the
+    leaves that the optimizer does not hold.
+    """
 
     def __init__(self, optimizer: Any, trained: list[_Trained]) -> None:
         self.optimizer, self.trained = optimizer, trained
 
-    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         recorder = Recorder.current()
         if recorder is None:
-            return _step_apart(model, self.optimizer, args, kwargs), 0
-        outputs, updated = model(*args, **kwargs), 0
+            return _step_apart(model, self.optimizer, args, kwargs), 0, ()
+        outputs, updated = observed(model, *args, **kwargs), 0
         with torch._C._DisableAutocast():
-            parameters = [item.parameter for item in self.trained]
-            gradients = recorder.differentiate(_loss_of(outputs), parameters)
+            found = {id(pair[0]): pair for pair in recorder.differentiate(_loss_of(outputs))}
             with torch.no_grad():
-                for position, (item, gradient) in enumerate(
-                    zip(self.trained, gradients, strict=True)
-                ):
-                    if gradient is not None:
-                        item.rule.update(item.parameter, gradient, item.state)
+                for position, item in enumerate(self.trained):
+                    recorder.fix(item.parameter)
+                    if pair := found.pop(id(item.parameter), None):
+                        item.rule.update(*pair, item.state)
                         updated |= 1 << position
-        return _detached(outputs), updated
+        return observed(map_leaves, _detach, outputs), updated, tuple(found.values())
 
 
 class _Arrangement:
@@ -96,7 +96,7 @@ class _Arrangement:
         self.unborn: dict[torch.Tensor, State] = {}
         self._guards: list[Guard] = []
         self.is_plain = self._read(optimizer, before)
-        self.checklist = _native.checklist(tuple(self._guards))
+        self.checklist = Checklist(self._guards)
         self.key = [
             (item.rule, item.rule.form, id(item.parameter), *map(id, item.state.values()))
             for item in self.trained
@@ -108,13 +108,16 @@ class _Arrangement:
         self._guards.append(Guard(fetch, SAME, owner, key, value))
         return value
 
+    def _length(self, container: Any, length: int) -> None:
+        self._guards.append(Guard(OWNER, TYPE, container, None, type(container), number=length))
+
     def _items(self, items: list[Any]) -> list[Any]:
-        self._guards.append(Guard(OWNER, LENGTH, items, None, len(items)))
+        self._length(items, len(items))
         return [self._same(ITEM, items, position) for position in range(len(items))]
 
     def _is_empty(self, hooks: Any) -> bool:
         if hooks is not None:
-            self._guards.append(Guard(OWNER, LENGTH, hooks, None, 0))
+            self._length(hooks, 0)
         return not hooks
 
     def _read(self, optimizer: Any, before: _Arrangement | None) -> bool:
@@ -129,7 +132,7 @@ class _Arrangement:
         if not all(map(self._is_empty, hooks)) or not all(map(kind.takes, groups)):
             return False
         states = self._same(ITEM, space, "state")
-        self._guards.append(Guard(OWNER, LENGTH, states, None, len(states)))
+        self._length(states, len(states))
         for group in groups:
             known = [rule for rule in (before.rules if before else ()) if rule.group is group]
             self.rules.append(known[0] if known else kind(group))
@@ -156,7 +159,7 @@ class _Arrangement:
         elif names and (own or rule.starts_apart):
             return False
         elif names:
-            self._guards.append(Guard(OWNER, KEYS, own, None, ()))
+            self._length(own, 0)
             state = before.unborn.get(parameter, {}) if before else {}
             fits = tuple(state) == names and state[names[-1]].is_same_size(parameter)
             fits = fits and state[names[-1]].type() == parameter.type()
@@ -195,10 +198,11 @@ class _Unpatched:
 
 class TrainStep:
     def __init__(self, model: Callable[..., Any], optimizer: Any, rng: str, strict: bool) -> None:
-        self._model, self._optimizer, self._rng, self._strict = model, optimizer, rng, strict
+        self._model, self._optimizer, self._options = model, optimizer, Options(rng, strict)
+        self._ledger = self._options.ledger
         # Its hooks must see every backward pass, and what it wraps may be fused.
         self._is_parallel = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-        self._fused = model if self._is_parallel else fuse(model, rng=rng, strict=strict)
+        self._fused = model if self._is_parallel else fuse_with(model, self._options)
         self._arrangement: _Arrangement | None = None
         self._whole: Fused | None = None
 
@@ -207,7 +211,7 @@ class TrainStep:
         before, found = self._arrangement, _Arrangement(self._optimizer, self._arrangement)
         if found.is_plain and not (before and before.is_plain and before.key == found.key):
             target = functools.partial(_Whole(self._optimizer, found.trained), self._model)
-            self._whole = Fused(Fuser(target, self._rng, strict=self._strict, role="step"))
+            self._whole = Fused(Fuser(target, dataclasses.replace(self._options, role="step")))
         self._arrangement = found
         return found
 
@@ -219,7 +223,7 @@ class TrainStep:
         if not (
             found
             and found.is_plain
-            and _native.check_guards(found.checklist) is not None
+            and found.checklist.check() is not None
             and all(map(Rule.refresh, found.rules))
         ):
             found = self._arrange()
@@ -230,7 +234,9 @@ class TrainStep:
             return _step_apart(self._fused, self._optimizer, args, kwargs)
         if found.counts_gpu_steps_on_host and torch._C._cuda_isCurrentStreamCapturing():
             raise RuntimeError("to capture a step in a CUDA graph, give Adam capturable=True")
-        outputs, updated = self._whole(*args, **kwargs)
+        outputs, updated, others = self._whole(*args, **kwargs)
+        if others:
+            torch.autograd.backward(*zip(*others, strict=True))
         found.count_step(self._optimizer, updated)
         # Schedulers look for this.
         self._optimizer._opt_called = True
@@ -256,8 +262,8 @@ def train_step(
         strict: Likewise, or else False.
     """
     fuser = fuser_of(model)
-    rng = (fuser.rng if fuser else "torch") if rng is None else rng
-    strict = bool(fuser and fuser.strict) if strict is None else bool(strict)
+    rng = (fuser.options.rng if fuser else "torch") if rng is None else rng
+    strict = bool(fuser and fuser.options.strict) if strict is None else bool(strict)
     check_options(model, rng)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-MAX_DEPTH = 32
 ATOMS = (
     type(None),
     type(...),
@@ -88,41 +87,3 @@ def leaves(node: Any) -> list[Any]:
 
 def tensors_in(node: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
-
-
-class _Identity:
-    """Stands for an object in a key, whatever its own equality says."""
-
-    def __init__(self, target: object) -> None:
-        self.target = target
-
-    def __hash__(self) -> int:
-        return id(self.target)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.target is self.target
-
-
-def _structure(node: Any, tensors: list[torch.Tensor], depth: int) -> Any:
-    if isinstance(node, torch.Tensor):
-        tensors.append(node)
-        return None
-    if isinstance(node, float | complex):
-        return type(node), repr(node)  # -0.0 is not 0.0, and NaN is NaN
-    if isinstance(node, ATOMS):
-        return type(node), node
-    if depth > MAX_DEPTH:
-        raise RecursionError
-    split = _children(node)
-    if split is None:
-        return _Identity(node)
-    return type(node), split[0], *[_structure(child, tensors, depth + 1) for child in split[1]]
-
-
-def flatten(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[Hashable, list[Any]]:
-    """A key for all but the tensors (None if nested too deep), and the tensors."""
-    tensors: list[torch.Tensor] = []
-    try:
-        return _structure((args, kwargs or {}), tensors, 0), tensors
-    except RecursionError:
-        return None, []

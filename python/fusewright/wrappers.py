@@ -11,7 +11,8 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from fusewright.fused import Fused, Fuser
+from fusewright.fused import Fused, Fuser, Options
+from fusewright.ledger import Ledger, Stats
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -27,7 +28,7 @@ class FusedFunction(Fused):
         return types.MethodType(self, instance) if binds else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _fuse, (self._fuser.target, self._fuser.rng, self._fuser.strict)
+        return _fuse, (self._fuser.target, self._fuser.options.rng, self._fuser.options.strict)
 
 
 def _rebuilt_from_model(self: Any, _protocol: int) -> tuple[Any, ...]:
@@ -73,7 +74,11 @@ def _fused_class(model_class: type) -> type:
 
 
 def _fuse(model: Callable[..., Any], rng: str, strict: bool) -> Any:
-    call = FusedFunction(Fuser(model, rng, strict=strict))
+    return fuse_with(model, Options(rng, strict))
+
+
+def fuse_with(model: Callable[..., Any], options: Options) -> Any:
+    call = FusedFunction(Fuser(model, options))
     if not isinstance(model, nn.Module):
         return call
 
@@ -85,7 +90,7 @@ def _fuse(model: Callable[..., Any], rng: str, strict: bool) -> Any:
     # One dict for both, so whatever is set on either (weights, hooks, modes) holds for both.
     object.__setattr__(fused, "__dict__", vars(model))
     object.__setattr__(fused, "_fused_call", call)
-    object.__setattr__(fused, "_fused_forward", FusedFunction(Fuser(forward, rng, strict=strict)))
+    object.__setattr__(fused, "_fused_forward", FusedFunction(Fuser(forward, options)))
     return fused
 
 
@@ -116,3 +121,16 @@ def fuse(model_or_function: Model, *, rng: str = "torch", strict: bool = False) 
     check_options(model_or_function, rng)
     fuser = fuser_of(model_or_function)
     return cast("Model", _fuse(fuser.target if fuser else model_or_function, rng, bool(strict)))
+
+
+def stats(fused: object) -> Stats:
+    """Says how often a fused model was captured, how many kernels it has, and what fell back.
+
+    Args:
+        fused: What `fuse` or `train_step` returned.
+    """
+    fuser = fuser_of(fused)
+    ledger = fuser.options.ledger if fuser else getattr(fused, "_ledger", None)
+    if not isinstance(ledger, Ledger):
+        raise TypeError(f"expected what fuse or train_step returned, not {type(fused).__name__}")
+    return ledger.stats()

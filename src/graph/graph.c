@@ -101,3 +101,7 @@ fw_size fw_reduced_length(const fw_graph *graph, const fw_node *reduction) {
             length = fw_size_multiply(length, shape->extents[axis]);
     return length;
 }
+
+bool fw_is_misaligned(const fw_node *node) {
+    return node->op == FW_INPUT && node->attributes.alignment < fw_dtypes[node->dtype].bytes;
+}

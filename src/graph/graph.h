@@ -82,6 +82,9 @@ fw_graph *fw_graph_new(fw_arena *arena);
 int fw_graph_add(fw_graph *graph, fw_node node);
 void fw_graph_add_output(fw_graph *graph, int node);
 
+/* Whether an input may lie at an address that is no multiple of its element's size. */
+bool fw_is_misaligned(const fw_node *node);
+
 static inline const fw_node *fw_node_at(const fw_graph *graph, int node) {
     return &graph->nodes.items[node];
 }

@@ -260,9 +260,8 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     int64_t alignment = node->attributes.alignment;
     switch (node->op) {
     case FW_INPUT:
-        require(alignment > 0 && FW_VECTOR_BYTES % alignment == 0 &&
-                    alignment >= fw_dtypes[node->dtype].bytes,
-                node, "the alignment is a power of two from the element's size to 16");
+        require(alignment > 0 && FW_VECTOR_BYTES % alignment == 0, node,
+                "the alignment is a power of two up to 16");
         verify_by_value(node);
         return;
     case FW_CONSTANT:

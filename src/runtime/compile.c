@@ -198,6 +198,9 @@ static void compile(void *state) {
     if (!options->inspected)
         fw_must(fw_device_open(options->device_type, options->device, &device));
     plan->target = options->inspected ? *options->inspected : device.target;
+    for (int i = 0; i < in->graph->inputs.count && plan->target.is_gpu; i++)
+        if (fw_is_misaligned(fw_node_at(in->graph, in->graph->inputs.items[i])))
+            fw_throw(FW_INVALID, "on a GPU, an input is aligned to its element's size at least");
     plan->device = options->device;
     plan->context = device.context;
     plan->batches = batches_around(in->graph, options->batch);

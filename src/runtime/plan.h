@@ -83,7 +83,7 @@ typedef struct fw_host {
     /* Sets aside `blocks` counts of a random stream. */
     bool (*reserve)(struct fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream);
     /* Optional. Between these two, the run may block, and calls nothing else of the host's. */
-    void (*before_launch)(struct fw_host *host);
+    void (*before_launch)(struct fw_host *host, const char *kernel_name);
     void (*after_launch)(struct fw_host *host);
 
     int64_t batch;

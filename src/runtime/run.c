@@ -103,7 +103,7 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     int64_t blocks = fw_blocks(kernel, host->batch);
     fw_status status = FW_OK;
     if (host->before_launch)
-        host->before_launch(host);
+        host->before_launch(host, kernel->name);
     int64_t launches = fw_launches(kernel, host->batch);
     for (int64_t launch = 0; launch < launches && status == FW_OK; launch++) {
         packed.launch = launch;

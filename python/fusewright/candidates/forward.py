@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright import _native, guards
+from fusewright import _native
 from fusewright.calls import BufferLayouts
 from fusewright.candidates.launchers import Launch, draw_names, launcher, own_buffers
 from fusewright.capture.records import Blank, Capture, Changed, Viewed
@@ -78,11 +78,11 @@ class Forward(BufferLayouts):
         places = {
             id(x): path for x, path in reversed([*arguments, *_places(request.target, "self")])
         }
-        tensors = request.tensors + (guards.check(self.capture.guards) or [])
-        self._given = [places.get(id(x)) or self._constant(x) for x in tensors]
-        here = (
-            p for x, p in zip(tensors, self._given, strict=True) if x.device == self.capture.device
-        )
+        self._bound = request.check(self.capture.checklist) or []
+        tensors = {n: x for n, x in enumerate(self._bound) if isinstance(x, torch.Tensor)}
+        self._given = {n: places.get(id(x)) or self._constant(x) for n, x in tensors.items()}
+        self._places = {id(x): self._given[n] for n, x in tensors.items()}
+        here = (self._given[n] for n, x in tensors.items() if x.device == self.capture.device)
         first = next((path for path in here if not path.startswith("torch.")), None)
         self.lines.append(f"device = {first}.device" if first else self._fixed_device())
         for value, path in arguments:
@@ -152,7 +152,7 @@ class Forward(BufferLayouts):
         if isinstance(leaf, Viewed | Blank | Changed):
             return self._tensor(leaf, buffers or [])
         if isinstance(leaf, torch.Tensor):
-            return self._constant(leaf)
+            return self._places.get(id(leaf)) or self._constant(leaf)
         if isinstance(leaf, list | tuple):
             items = ", ".join(self._value(item, buffers) for item in leaf)
             return f"[{items}]" if isinstance(leaf, list) else f"({items}{',' * (len(leaf) == 1)})"
@@ -219,4 +219,7 @@ class Forward(BufferLayouts):
             if item.written:
                 given = self._given[item.tensor_number]
                 self.lines += [f"if b{number} is not {given}:", f"    {given}.copy_(b{number})"]
-        self.lines.append(f"return {self._value(self.capture.outputs, self.plan.outputs)}")
+        if self.capture.has_effects:
+            raise TaskError("cannot export a model that changes Python objects")
+        result = self.capture.result(self._bound)
+        self.lines.append(f"return {self._value(result, self.plan.outputs)}")

@@ -96,7 +96,7 @@ def export(
     path: Path, device: torch.device, settings: dict[str, Any], target: str | None = None
 ) -> Exported:
     task, own = task_files.load(path, device, settings), task_files.source_with(path, settings)
-    request, outcome = inspected(task.model, tuple(task.inputs), "torch", target)
+    request, outcome = inspected(task.model, tuple(task.inputs), {}, "torch", target)
     if isinstance(outcome, Refusal):
         gpu, fallbacks, count = None, [outcome.fallback], 0
     else:

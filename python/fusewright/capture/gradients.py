@@ -1,4 +1,4 @@
-"""Lets autograd record a trace, and keeps what it recorded as a function of the saved tensors.
+"""Lets autograd record a trace, and keeps what it recorded as functions of the saved tensors.
 
 The model's tensors that need gradients are replaced by fake leaves before autograd sees them. What
 autograd saves becomes further results of the forward pass, so those are what eager would keep.
@@ -11,97 +11,65 @@ import functools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
-from torch.utils._python_dispatch import _pop_mode_temporarily
 
+from fusewright.capture import segments
+from fusewright.capture.backward import Backward, Saved, cut_at, gradients, unpack
+from fusewright.capture.checkpoints import Checkpoints
 from fusewright.capture.memory import Memory
-from fusewright.capture.records import Blank, Picked, Recorded, Viewed
+from fusewright.capture.python.kinds import is_constant
+from fusewright.capture.python.observer import Observer
+from fusewright.capture.records import Blank, Recorded, Segment, Viewed
 from fusewright.capture.symbols import BatchSymbol, layout_of
 from fusewright.capture.tapes import Tape
 from fusewright.errors import NotLinearError, UncapturableError
 from fusewright.layouts import Layout
 from fusewright.ops import Frame
-from fusewright.trees import ATOMS, leaves, map_leaves
+from fusewright.trees import leaves
 
 _this_thread = threading.local()
-
-
-class _Saved:
-    """What autograd holds for a saved tensor. It dies with the node, if no result needs that."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor: torch.Tensor | None = tensor
-        self.version = tensor._version
-        self.number = -1
-
-
-def _unpack(saved: _Saved) -> torch.Tensor:
-    if saved.tensor is None:
-        return _this_thread.saved[saved.number]  # type: ignore[no-any-return]
-    if saved.tensor._version != saved.version:
-        raise UncapturableError("the model changes in place a tensor that its backward pass needs")
-    return saved.tensor
-
-
-def _gradients(
-    outputs: Sequence[Any], inputs: Sequence[Any], given: Sequence[torch.Tensor]
-) -> tuple[torch.Tensor | None, ...]:
-    """On this thread, where the trace's observers are."""
-    with torch.autograd.set_multithreading_enabled(False):
-        return torch.autograd.grad(outputs, inputs, given, retain_graph=True, allow_unused=True)
-
-
-@dataclass(frozen=True)
-class Backward:
-    """Autograd's graph of a trace. It holds no values, so it serves fake tensors and real ones."""
-
-    outputs: list[GradientEdge]
-    inputs: list[GradientEdge]
-
-    def __call__(self, used: Sequence[int], *tensors: torch.Tensor) -> tuple[Any, ...]:
-        """Takes the saved tensors, then the gradients of the outputs that are `used`."""
-        outer = getattr(_this_thread, "saved", None)
-        _this_thread.saved = tensors
-        try:
-            return _gradients([self.outputs[n] for n in used], self.inputs, tensors[-len(used) :])
-        finally:
-            _this_thread.saved = outer
-
-
-def _check_node(node: Any) -> None:
-    is_foreign = node.name().startswith("torch::autograd::CppNode")
-    state = vars(node) if isinstance(node, BackwardCFunction) else {}
-    if is_foreign or not all(isinstance(leaf, ATOMS) for leaf in leaves(state)):
-        raise UncapturableError(f"{node.name()} keeps state of its own for the backward pass")
 
 
 def _blank(tensor: torch.Tensor, layout: Layout) -> Blank:
     return Blank(layout._replace(offset=0), tensor.dtype, tensor.device)
 
 
+def _gradient_of(tensor: torch.Tensor) -> Blank:
+    return _blank(tensor, Frame.of(layout_of(tensor)).layout)
+
+
 def rehearse(recorded: Recorded) -> None:
     """Finds what the backward pass assumes of the batch size, while that can be made a constant."""
     assert recorded.symbol
-    backward = functools.partial(recorded.backward, range(len(recorded.gradients)))
-    try:
-        Tape(backward, recorded.symbol, recorded.saved + recorded.gradients)
-    except Exception as error:
-        raise NotLinearError from error
+    for segment in recorded.segments:
+        backward = functools.partial(segment.backward, (tuple(range(len(segment.outputs))),))
+        try:
+            Tape(backward, recorded.symbol, segment.saved_blanks + segment.output_blanks)
+        except Exception as error:
+            raise NotLinearError from error
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved_by(node: Any) -> list[Saved]:
+    held = leaves([getattr(node, name) for name in _saved_names(type(node))])
+    return [each.data for each in held if each is not None and isinstance(each.data, Saved)]
 
 
 class Recorder:
-    def __init__(self, memory: Memory, symbol: BatchSymbol | None) -> None:
-        self._memory, self._symbol = memory, symbol
-        self._saved: list[weakref.ref[_Saved]] = []
-        # The real tensor behind each fake leaf of the model's.
-        self._reals: dict[int, torch.Tensor] = {}
+    def __init__(self, memory: Memory, observer: Observer, symbol: BatchSymbol | None) -> None:
+        self._memory, self._state, self._symbol = memory, observer.state, symbol
+        self._observer = observer
+        self._saved: list[weakref.ref[Saved]] = []
+        self.checkpoints = Checkpoints(observer, self._keep)
 
     @staticmethod
     def current() -> Recorder | None:
@@ -110,112 +78,144 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         outer, _this_thread.recorder = self.current(), self
+        # Autograd keeps the hook for as long as the graph, which must not keep the trace.
+        pack = weakref.WeakMethod(self._pack)
         try:
-            with saved_tensors_hooks(self._pack, _unpack):
+            with saved_tensors_hooks(lambda tensor: pack()(tensor), unpack):  # type: ignore[misc]
                 yield
         finally:
             _this_thread.recorder = outer
 
-    def _pack(self, tensor: torch.Tensor) -> _Saved:
-        with _pop_mode_temporarily(), torch._C.DisableTorchFunction():
-            saved = _Saved(self._memory.fake(tensor).detach())
+    def _keep(self, tensor: torch.Tensor) -> Saved:
+        with self._memory.untraced():
+            saved = Saved(self._memory.stand_in(tensor).detach())
         self._saved.append(weakref.ref(saved))
         return saved
 
-    def stand_in(self, leaf: Any) -> Any:
-        if isinstance(leaf, FakeTensor) or not isinstance(leaf, torch.Tensor):
-            return leaf
-        with _pop_mode_temporarily():
-            fake = self._memory.fake(leaf)
-        self._reals[id(fake)] = leaf
-        return fake.requires_grad_() if leaf.requires_grad and not fake.requires_grad else fake
+    def _pack(self, tensor: torch.Tensor) -> Saved:
+        saved: Saved = self._observer.unobserved(self._keep, tensor)
+        with torch._C.DisableTorchFunction():
+            if (region := self.checkpoints.region) and (slot := region.slot_of(tensor)):
+                saved.recipe = region, slot
+        return saved
 
-    def _leaves_of(self, edges: Sequence[GradientEdge], *, taped: bool) -> list[torch.Tensor]:
-        found, seen, pending = [], set(), list[Any](edge.node for edge in edges)
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            _check_node(node)
+    def _check(self, part: segments.Part, *, taped: bool) -> None:
+        for node in part.nodes:
+            is_python = isinstance(node, BackwardCFunction)
+            kept = [x for x in (vars(node).values() if is_python else ()) if not is_constant(x)]
+            if node.name().startswith("torch::autograd::CppNode") or not all(map(self._fix, kept)):
+                raise UncapturableError(
+                    f"{node.name()} keeps state of its own for the backward pass",
+                    "keep tensors by save_for_backward",
+                )
             # A tape would freeze whatever the Python code of such a node reads.
-            if taped and isinstance(node, BackwardCFunction):
+            if taped and is_python:
                 raise NotLinearError
-            pending += [earlier for earlier, _ in node.next_functions]
-            found += [node.variable] if hasattr(node, "variable") else []
-        if not all(map(self._memory.is_input, found)):
+        if not all(self._memory.is_input(leaf.variable) for leaf in part.leaves):
             raise UncapturableError(
-                "a gradient is due to a tensor that the model makes, "
-                "or gives to an autograd.Function"
+                "a gradient is due to a tensor that the model makes", "make it a parameter"
             )
-        return found
 
-    def differentiate(
-        self, loss: torch.Tensor, parameters: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor | None]:
-        """Traces the backward pass at once."""
+    def _fix(self, kept: Any) -> bool:
+        """Whether what a context holds can serve every call. An outside object must stay the same."""
+        if self._state.source_of(kept) and not isinstance(kept, torch.Tensor):
+            self._state.fix(kept)
+            return True
+        if type(kept) in (tuple, list, dict):
+            return all(map(self._fix, kept.values() if type(kept) is dict else kept))
+        return is_constant(kept)
+
+    def differentiate(self, loss: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Traces the backward pass at once. Returns each real leaf with its gradient."""
         if loss.numel() != 1 or not loss.requires_grad:
             raise UncapturableError("the first output is no scalar that needs gradients")
         with torch._C.DisableTorchFunction():
-            found = self._leaves_of([get_gradient_edge(loss)], taped=False)
-            reals = [self._reals.get(id(leaf)) for leaf in found]
-            if not all(real is not None and real.is_leaf for real in reals):
-                raise UncapturableError("a gradient is due to a tensor that is no parameter")
-            wanted = {id(parameter) for parameter in parameters}
-            pairs = [pair for pair in zip(found, reals, strict=True) if id(pair[1]) in wanted]
-            inputs = [leaf for leaf, _ in pairs]
-            gradients = _gradients([loss], inputs, [torch.ones_like(loss)]) if inputs else ()
-        by_real = {id(real): g for (_, real), g in zip(pairs, gradients, strict=True)}
-        return [by_real.get(id(parameter)) for parameter in parameters]
+            edge = get_gradient_edge(self._memory.stand_in(loss))
+            part = segments.reach([edge.node])
+            self._check(part, taped=False)
+            reals = [self._memory.real_of(leaf.variable) for leaf in part.leaves]
+        if not all(real.is_leaf for real in reals):
+            raise UncapturableError("a gradient is due to a tensor that is no parameter")
+        inputs = [GradientEdge(leaf, 0) for leaf in part.leaves]
+        found = zip(reals, gradients([edge], inputs, [torch.ones_like(loss)]), strict=True)
+        return [(real, gradient) for real, gradient in found if gradient is not None]
 
-    def finish(self, returned: Any, template: Any) -> tuple[Any, Recorded | None]:
-        """The plan's flat results, and how to make a differentiable call of them."""
-        memory, outputs, results = self._memory, list[Any](), list[Any]()
-        picks: dict[int, Picked] = {}
-        for leaf, viewed in zip(leaves(returned), leaves(template), strict=True):
-            if not isinstance(leaf, torch.Tensor) or id(leaf) in picks:
-                continue
-            if memory.is_input(memory.fake(leaf)):
-                picks[id(leaf)] = Picked("tensor", viewed.number)
-            elif leaf.requires_grad:
-                picks[id(leaf)] = Picked("output", len(outputs))
-                gradient = _blank(leaf, Frame.of(layout_of(leaf)).layout)
-                outputs.append((get_gradient_edge(leaf), viewed, gradient))
-            else:
-                picks[id(leaf)] = Picked("result", len(results))
-                results.append(viewed)
+    def fix(self, parameter: torch.Tensor) -> None:
+        """Makes the capture hold only while the model has this very tensor."""
+        self._state.fix(parameter)
+
+    def finish(
+        self, returned: Sequence[Any], templates: Sequence[Any]
+    ) -> tuple[list[Any], Recorded | None]:
+        """The plan's further results, and how to put its differentiable ones in a graph."""
+        memory = self._memory
         if any(fake.grad_fn for fake in memory.input_fakes()):
             raise UncapturableError("the model changes an input that then needs gradients")
-        if not outputs:
-            return template, None
-        edges, viewed_outputs, gradients = map(list, zip(*outputs, strict=True))
-        inputs = self._leaves_of(edges, taped=bool(self._symbol))
-        structure = map_leaves(lambda leaf: picks.get(id(leaf), leaf), returned)
-        saved, blanks = self._saved_templates()
-        owners = Counter((viewed.source, viewed.number) for viewed in viewed_outputs)
-        written = memory.written_tensors()
-        return (*viewed_outputs, *results, *saved), Recorded(
-            structure,
-            [memory.storage(leaf).tensor_number for leaf in inputs],
-            [v.source == "tensor" or owners[v.source, v.number] > 1 for v in viewed_outputs],
-            len(results),
-            [isinstance(v, Viewed) and v.source == "tensor" and v.number in written for v in saved],
-            Backward(edges, list(map(get_gradient_edge, inputs))),
-            self._symbol,
-            blanks,
-            gradients,
-        )
+        places = [n for n, x in enumerate(returned) if isinstance(x, torch.Tensor) and x.grad_fn]
+        if not places:
+            return [], None
+        edges = [get_gradient_edge(returned[place]) for place in places]
+        parts = segments.partition(edges)
+        for part in parts:
+            self._check(part, taped=bool(self._symbol))
+        for upstream in {output for part in parts for output in part.upstream}:
+            cut_at(edges[upstream])
+        saved, blanks = self._number_saved()
+        viewed: list[Viewed] = [templates[place] for place in places]
+        owners = Counter((each.source, each.number) for each in viewed)
+        aliased = [v.source == "tensor" or owners[v.source, v.number] > 1 for v in viewed]
 
-    def _saved_templates(self) -> tuple[list[Any], list[Blank]]:
+        def segment(part: segments.Part, numbers: list[int]) -> Segment:
+            sources = [returned[places[n]] for n in part.upstream]
+            fakes = [leaf.variable for leaf in part.leaves]
+            inputs = [edges[n] for n in part.upstream] + [GradientEdge(n, 0) for n in part.leaves]
+            cuts = frozenset((id(edges[n].node), edges[n].output_nr) for n in part.upstream)
+            return Segment(
+                [places[n] for n in part.outputs],
+                [aliased[n] for n in part.outputs],
+                [places[n] for n in part.upstream],
+                [memory.storage(fake).tensor_number for fake in fakes],
+                [len(returned) + number for number in numbers],
+                Backward([edges[n] for n in part.outputs], inputs, numbers, cuts),
+                [blanks[number] for number in numbers],
+                [_gradient_of(returned[places[n]]) for n in part.outputs],
+                list(map(_gradient_of, sources + fakes)),
+            )
+
+        shares = [list(range(len(saved)))] if len(parts) == 1 else self._shares(parts)
+        return saved, Recorded(list(map(segment, parts, shares)), len(returned), self._symbol)
+
+    def _living(self) -> list[Saved]:
+        return [saved for reference in self._saved if (saved := reference())]
+
+    def _shares(self, parts: Sequence[segments.Part]) -> list[list[int]]:
+        """The saved tensors that each part reads. A write through a view does not show its own."""
+
+        def numbers(held: Iterable[Saved]) -> set[int]:
+            given = (x.recipe[0].given.values() if x.recipe else [x] for x in held)
+            return {saved.number for each in given for saved in each}
+
+        own = [[saved for node in part.nodes for saved in _saved_by(node)] for part in parts]
+        shown = {id(saved) for held in own for saved in held}
+        hidden = [saved for saved in self._living() if id(saved) not in shown]
+        writes = [any("CopySlices" in node.name() for node in part.nodes) for part in parts]
+        return [
+            sorted(numbers(held + hidden * hides)) for held, hides in zip(own, writes, strict=True)
+        ]
+
+    def _number_saved(self) -> tuple[list[Any], list[Blank]]:
         self._memory.forget_history()
         templates, blanks = list[Any](), list[Blank]()
         numbers: dict[Any, int] = {}
-        for saved in filter(None, (reference() for reference in self._saved)):
-            tensor = _unpack(saved)
+        for saved in self._living():
+            tensor = unpack(saved)
+            saved.tensor = None
+            if saved.recipe:
+                continue
             key = self._memory.storage(tensor), layout_of(tensor)
             if key not in numbers:
                 numbers[key] = len(templates)
                 templates.append(self._memory.output(tensor))
                 blanks.append(_blank(tensor, layout_of(tensor)))
-            saved.tensor, saved.number = None, numbers[key]
+            saved.number = numbers[key]
         return templates, blanks

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright import _native
+from fusewright.capture.python.state import State
 from fusewright.capture.records import Input, Viewed
-from fusewright.capture.state import StateWatcher
+from fusewright.capture.settings import Settings
 from fusewright.capture.storage import Array, Storage
 from fusewright.capture.symbols import layout_of
 from fusewright.errors import UncapturableError, UnsupportedError
 from fusewright.graph import DTYPE_NAMES, Graph, Node, window
-from fusewright.guards import CALL, SAME, Guard
 from fusewright.layouts import Layout
 from fusewright.trees import map_leaves
 
 VECTOR_BYTES = 16
 # A CPU tensor this small reaches a GPU's kernel among its arguments.
 _MOST_BYTES_BY_VALUE = 64
+# The fingerprint of whatever kernels cannot read.
+_UNUSUAL = _native.fingerprint(None)
 
 
 class OtherDeviceError(Exception):
@@ -38,28 +42,43 @@ def alignment_of(tensor: torch.Tensor) -> int:
     return address & -address
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is a strided CPU or CUDA tensor, of no subclass and of rank 8 or less."""
+    return _native.fingerprint(tensor) != _UNUSUAL and (tensor.is_cpu or tensor.is_cuda)
+
+
 def _address(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
 class Memory:
-    def __init__(self, device: torch.device, watcher: StateWatcher, argument_count: int) -> None:
+    def __init__(
+        self, device: torch.device, state: State, settings: Settings, fake_mode: FakeTensorMode, *, is_moved: bool
+    ) -> None:
+        """With `is_moved`, the plan is for copies of the tensors: on a GPU, or in a file."""
         self.graph = Graph()
+        self._is_moved = is_moved
         self.device = device
-        self._watcher, self._argument_count = watcher, argument_count
+        self.state, self._fake_mode = state, fake_mode
+        # Reads one of PyTorch's settings, and makes the capture hold only while that stays.
+        self.depend_on = settings.read
         # A storage that is also viewed as another dtype has an entry for each.
         self._storages: dict[int, dict[torch.dtype, Storage]] = {}
+        # Each input's fake by the id of its real tensor, and the other way.
         self._fakes: dict[int, torch.Tensor] = {}
-        self._inputs: list[tuple[Storage, int, Layout]] = []
+        self._reals: dict[int, torch.Tensor] = {}
+        self._inputs: dict[Storage, tuple[torch.Tensor, Layout]] = {}
         self._outputs: dict[Storage, int] = {}
+        # Tensors on NumPy's memory, each with what it held when the model made it.
+        self._shared: dict[Storage, tuple[torch.Tensor, torch.Tensor]] = {}
         # Addresses and ids identify only while their owners live.
         self._alive: list[torch.Tensor] = []
 
-    def depend_on(self, setting: Callable[[], object]) -> object:
-        """Reads one of PyTorch's settings, and makes the capture hold only while that stays."""
-        if all(guard[2] is not setting for guard in self._watcher.guards):
-            self._watcher.guards.append(Guard(CALL, SAME, setting, None, setting()))
-        return setting()
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        """For making fakes that are no ops of the model's."""
+        with _disable_current_modes(), self._fake_mode, torch._C.DisableTorchFunction():
+            yield
 
     def is_native(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype in DTYPE_NAMES and tensor.device == self.device
@@ -78,13 +97,23 @@ class Memory:
         return Array(self.storage(tensor).contents, layout_of(tensor))
 
     def is_input(self, tensor: torch.Tensor) -> bool:
-        return any(tensor is fake for fake in self._fakes.values())
+        return id(tensor) in self._reals
+
+    def real_of(self, value: Any) -> Any:
+        """The tensor that an input's fake stands for. Anything else is itself."""
+        return self._reals.get(id(value), value)
+
+    def input_under(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The real tensor of which a fake is a view, if any."""
+        with torch._C.DisableTorchFunction():
+            is_view = isinstance(tensor, FakeTensor) and tensor._is_view()
+            return self._reals.get(id(tensor._base)) if is_view else None
+
+    def is_written(self, real: torch.Tensor) -> bool:
+        return id(real) in self._fakes and bool(self.storage(self._fakes[id(real)]).written)
 
     def input_fakes(self) -> list[torch.Tensor]:
         return list(self._fakes.values())
-
-    def written_tensors(self) -> set[int]:
-        return {number for storage, number, _ in self._inputs if storage.written}
 
     def forget_history(self) -> None:
         """Lets go of autograd's nodes, and keeps the storages."""
@@ -144,71 +173,94 @@ class Memory:
             args, kwargs = map_leaves(real, (args, kwargs))
             return func(*args, **kwargs)
 
-    def add_input(self, real: torch.Tensor, number: int, sizes: Any = None) -> torch.Tensor:
-        """The fake that stands for a real tensor. `sizes` are a symbolic shape and strides."""
-        if id(real) not in self._fakes:
-            shape, strides = sizes or (real.shape, real.stride())
+    def add_input(self, real: torch.Tensor, sizes: Any = None) -> torch.Tensor:
+        """Makes the fake that stands for a real tensor. `sizes` are a symbolic shape and strides."""
+        number = self.state.tensor(real)
+        if not is_plain(real):
+            raise UncapturableError(
+                f"the model uses a {type(real).__name__} that is not a plain strided CPU or CUDA "
+                "tensor of rank 8 or less",
+                "convert it beforehand",
+            )
+        shape, strides = sizes or (real.shape, real.stride())
+        # A fake counts its versions, which an inference tensor refuses.
+        with self.untraced(), torch.inference_mode(False):
             fake = torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
-            layout = layout_of(fake)
-            alignment = alignment_of(real)
-            if alignment < real.element_size():
-                raise UncapturableError("a tensor's address is no multiple of its element's size")
-            by_value = (
-                self.device.type == "cuda"
-                and real.is_cpu
-                and real.dtype in DTYPE_NAMES
-                and isinstance(layout.extent, int)
-                and 0 < layout.extent * real.element_size() <= _MOST_BYTES_BY_VALUE
-            )
-            node = self.graph.add(
-                "input",
-                real.dtype,
-                (layout.extent,),
-                attributes=f"align={real.element_size()} by_value"
-                if by_value
-                else f"align={alignment}",
-                opaque=not (by_value or self.is_native(real)),
-            )
-            storage = self.define(fake, node)
-            storage.input, storage.tensor_number = node, number
-            storage.alignment, storage.by_value = alignment, by_value
-            if not (storage.native and layout.is_dense):
-                storage.frozen = "an input that has gaps, or that kernels cannot read"
-            self._inputs.append((storage, number, layout))
-            self._fakes[id(real)] = fake
-            self._alive.append(real)
-        return self._fakes[id(real)]
+            fake.requires_grad_(real.requires_grad)
+        layout, alignment = layout_of(fake), alignment_of(real)
+        alignment = max(alignment, real.element_size()) if self._is_moved else alignment
+        by_value = (
+            self.device.type == "cuda"
+            and real.is_cpu
+            and real.dtype in DTYPE_NAMES
+            and isinstance(layout.extent, int)
+            and 0 < layout.extent * real.element_size() <= _MOST_BYTES_BY_VALUE
+        )
+        node = self.graph.add(
+            "input",
+            real.dtype,
+            (layout.extent,),
+            attributes=f"align={real.element_size()} by_value"
+            if by_value
+            else f"align={alignment}",
+            opaque=not (by_value or self.is_native(real)),
+        )
+        storage = self.define(fake, node)
+        storage.input, storage.tensor_number = node, number
+        storage.alignment, storage.by_value = alignment, by_value
+        if not (storage.native and layout.is_dense):
+            storage.frozen = "an input that has gaps, or that kernels cannot read"
+        self._inputs[storage] = fake, layout
+        self._fakes[id(real)], self._reals[id(fake)] = fake, real
+        return fake
 
-    def fake(self, leaf: Any) -> Any:
+    def stand_in(self, leaf: Any) -> Any:
         """Parameters and other tensors of the model become inputs when first used."""
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, FakeTensor):
             return leaf
         if id(leaf) in self._fakes:
             return self._fakes[id(leaf)]
-        if _native.fingerprint(leaf) is None:
-            raise UncapturableError(f"the model uses an unusual tensor ({type(leaf).__name__})")
-        # PyTorch gives a view the real tensor's version counter, which an inference tensor refuses.
-        with (
-            torch.inference_mode(False)
-            if torch.is_inference_mode_enabled()
-            else contextlib.nullcontext()
-        ):
-            return self.add_input(leaf, self._argument_count + self._watcher.bind(leaf))
+        with torch._C.DisableTorchFunction():
+            return self.add_input(leaf)
+
+    def stand_ins(self, tree: Any, reals: dict[int, torch.Tensor]) -> Any:
+        """Replaces the real tensors among an op's arguments, and notes each by its fake's id."""
+        if isinstance(tree, torch.Tensor):
+            fake = self.stand_in(tree)
+            reals[id(fake)] = tree
+            return fake
+        if type(tree) is dict:
+            return {name: self.stand_ins(value, reals) for name, value in tree.items()}
+        if isinstance(tree, slice):
+            return slice(*self.stand_ins((tree.start, tree.stop, tree.step), reals))
+        if not isinstance(tree, list | tuple):
+            return tree
+        items = [self.stand_ins(item, reals) for item in tree]
+        if all(map(operator.is_, items, tree)):
+            return tree
+        return items if isinstance(tree, list) else tuple(items)
 
     def lift(self, literal: torch.Tensor) -> torch.Tensor:
-        """What torch.tensor() made: a constant, which each call is to get anew."""
+        """What torch.tensor() or from_numpy() made: a constant, which each call is to get anew."""
+        with unset_fake_temporarily():
+            is_shared = not literal.untyped_storage().resizable()
+            constant = literal.clone() if is_shared else literal
         if literal.dim():
-            fake: torch.Tensor = self.fake(literal)
+            fake = self.add_input(constant)
             self.storage(fake).input = None
-            del self._fakes[id(literal)]
-            return fake
-        fake = torch.empty((), dtype=literal.dtype, device=literal.device)
-        self.define_known(fake, literal)
+            del self._fakes[id(constant)], self._reals[id(fake)]
+        else:
+            fake = torch.empty((), dtype=literal.dtype, device=literal.device)
+            self.define_known(fake, constant)
+        if is_shared:
+            self.storage(fake).frozen = "a tensor that shares a NumPy array's memory"
+            self._shared[self.storage(fake)] = literal, constant
         return fake
 
     def output(self, tensor: torch.Tensor) -> Viewed | torch.Tensor:
-        tensor = self.fake(tensor)
         storage, layout = self.storage(tensor), layout_of(tensor)
+        if storage in self._shared and self.state.arrays:
+            raise UncapturableError("the model returns a NumPy array's memory", "clone it")
         if storage.input:
             return Viewed("tensor", storage.tensor_number, layout)
         if storage.known is not None and not storage.native and not tensor.dim():
@@ -219,12 +271,19 @@ class Memory:
 
     def write_back(self) -> list[Input]:
         """Adds the writes to the inputs that the model changed, and lists all the inputs."""
-        for storage, _, _ in self._inputs:
-            for target in storage.written if storage.input else ():
+        if any(
+            now.numpy().tobytes() != then.numpy().tobytes() for now, then in self._shared.values()
+        ):
+            raise UncapturableError("the model changes a NumPy array that a tensor shares")
+        inputs = []
+        for storage, (fake, layout) in self._inputs.items():
+            written = storage.written if storage.input else []
+            for target in written:
                 assert storage.input
                 operands = [storage.input, storage.contents.view(target)]
                 self.graph.add("write", storage.input.dtype, target.shape, operands, window(target))
-        return [
-            Input(number, layout, bool(storage.input and storage.written))
-            for storage, number, layout in self._inputs
-        ]
+            is_written = bool(written)
+            inputs.append(
+                Input(storage.tensor_number, layout, is_written, is_written and fake._version > 0)
+            )
+        return inputs

@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from fusewright.capture.replay import Replay
 from fusewright.capture.symbols import BatchSymbol, Conditions
-from fusewright.guards import Guard
-from fusewright.layouts import Layout
+from fusewright.guards import Checklist
+from fusewright.layouts import Layout, Shape
 from fusewright.trees import Leaf
 
 
@@ -21,9 +22,11 @@ class Fallback:
     op: str
     reason: str
     line: str
+    remedy: str = ""
 
     def __str__(self) -> str:
-        return f"{self.op}{self.line and ' at '}{self.line}: {self.reason}"
+        advice = f". To fuse it, {self.remedy}" if self.remedy else ""
+        return f"{self.op}{self.line and ' at '}{self.line}: {self.reason}{advice}"
 
 
 @dataclass(frozen=True)
@@ -78,60 +81,88 @@ class Input(NamedTuple):
     tensor_number: int
     layout: Layout
     written: bool
+    # Whether eager would count the write in the tensor's version, as it does not a batch norm's.
+    versioned: bool
 
 
-@dataclass(frozen=True)
-class Picked(Leaf):
-    """A returned tensor: a differentiable output, another result, or one of the call's own."""
+class Origin(NamedTuple):
+    """The ATen call that some nodes of the graph stand for."""
 
-    source: Literal["output", "result", "tensor"]
-    number: int
+    op: str
+    # Of its first result.
+    shape: Shape
+    # The path to the module that made the call.
+    module: str
+
+
+class Segment(NamedTuple):
+    """One node of the caller's graph. Its outputs, and what it saves, are results of the plan."""
+
+    outputs: list[int]
+    # For each output, whether it shares memory with another or with an input.
+    aliased: list[bool]
+    # What gradients are due to: outputs of earlier segments, and then tensors of the call.
+    upstream: list[int]
+    inputs: list[int]
+    saved: list[int]
+    backward: Callable[..., tuple[Any, ...]]
+    # The saved tensors, and the gradients of the outputs and of the inputs.
+    saved_blanks: list[Blank]
+    output_blanks: list[Blank]
+    input_blanks: list[Blank]
 
 
 class Recorded(NamedTuple):
-    """For a call that needs gradients, whose plan returns outputs, results and saved tensors."""
+    """For a call that needs gradients."""
 
-    # What the model returns, with a Picked for each tensor.
-    structure: Any
-    # The call's tensors that gradients are due to.
-    inputs: list[int]
-    # For each output, whether it shares memory with another or with an input.
-    aliased: list[bool]
+    segments: list[Segment]
+    # The plan's results that come before the saved tensors.
     result_count: int
-    # For each saved tensor, whether it is an input that the plan changes.
-    rewritten: list[bool]
-    backward: Callable[..., tuple[Any, ...]]
-    # With a run-time batch size: its symbol, the saved tensors, and the outputs' gradients.
+    # If the batch size is a run-time value.
     symbol: BatchSymbol | None
-    saved: list[Blank]
-    gradients: list[Blank]
 
 
 @dataclass
 class Capture:
     text: str
     device: torch.device
-    guards: tuple[Guard, ...]
+    checklist: Checklist
     # Whether it holds at a batch size; None if the batch size is a constant.
     holds_at: Conditions | None
     inputs: list[Input]
     externals: list[External]
-    # The model's result, with a Viewed for each tensor.
-    outputs: Any
+    # The plan's results, with a Viewed for each tensor.
+    outputs: list[Any]
+    # Makes the model's result from them. Without it, that is the only one, or a tuple of all.
+    replay: Replay | None
+    returns_one: bool
     # Of the graph's outputs.
     output_dtypes: list[torch.dtype]
-    op_names: list[str]
+    origins: list[Origin]
     recorded: Recorded | None
+    # Whether an op that can fail on its values ran where the model would catch that.
+    awaits_error: bool
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.replay and self.replay.has_effects)
+
+    def result(self, bound: list[Any]) -> Any:
+        """What a model with no effects returns, with a Viewed for each tensor that it makes."""
+        if self.replay:
+            return self.replay(self.outputs, bound)
+        return self.outputs[0] if self.returns_one else tuple(self.outputs)
 
 
 class Refusal(NamedTuple):
-    """Why a call runs whole in PyTorch, for as long as the guards hold."""
+    """Why a call is not one plan, for as long as the guards hold."""
 
     error: Exception
     line: str = ""
-    guards: tuple[Guard, ...] | None = None
+    checklist: Checklist | None = None
 
     @property
     def fallback(self) -> Fallback:
         reason = str(self.error).strip().partition("\n")[0] or type(self.error).__name__
-        return Fallback("the whole model", reason, self.line)
+        remedy = getattr(self.error, "remedy", "move that out of the fused code")
+        return Fallback("the whole model", reason.rstrip("."), self.line, remedy)

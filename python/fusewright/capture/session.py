@@ -9,26 +9,28 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd import forward_ad
 
-from fusewright import ops
-from fusewright.capture.effects import EffectMonitor
+from fusewright import _native, ops
+from fusewright.capture.checkpoints import Checkpoints
+from fusewright.capture.functions import Functions, real_saving
 from fusewright.capture.gradients import Recorder, rehearse
-from fusewright.capture.memory import Memory, OtherDeviceError
+from fusewright.capture.memory import Memory, OtherDeviceError, is_plain
+from fusewright.capture.python.observer import Observer
+from fusewright.capture.python.state import State
 from fusewright.capture.records import Capture, Refusal
-from fusewright.capture.state import StateWatcher
-from fusewright.capture.symbols import SYMBOLIC, BatchSymbol, plain_template
+from fusewright.capture.replay import Describer
+from fusewright.capture.settings import Settings
+from fusewright.capture.symbols import BatchSymbol, plain_template
 from fusewright.capture.tracer import Tracer
-from fusewright.errors import NeedsGradientError, NotLinearError, TransientError, UncapturableError
-from fusewright.guards import CALL, ITEM, SAME, Guard
+from fusewright.errors import NeedsGradientError, NotLinearError, UncapturableError
+from fusewright.guards import Checklist
 from fusewright.layouts import Layout
 from fusewright.targets import Gpu
-from fusewright.trees import ATOMS, flatten, leaves, map_leaves, tensors_in
 
 _CHATTY_MODULES = (
     "torch._subclasses.fake_tensor",
@@ -63,19 +65,30 @@ class Request:
     layouts: tuple[Layout, ...] = ()
     # Whether the batch size has been seen to change. Until then, gradients take it as a constant.
     varies: bool = False
+    # The tensors among the arguments, if they are wanted in another order than a call finds them.
+    listed: list[torch.Tensor] | None = field(default=None, repr=False)
 
     @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
-        return tensors_in((self.args, self.kwargs))
+        return self.listed or _native.argument_tensors(self.args, self.kwargs)
+
+    def check(self, checklist: Checklist) -> list[Any] | None:
+        return checklist.check(self.args, self.kwargs, self.tensors)
+
+    @functools.cached_property
+    def _data(self) -> dict[int, torch.Tensor]:
+        """The tensors that may have a batch, by their ids."""
+        plain = (x for x in self.tensors if type(x) is torch.Tensor and is_plain(x))
+        return {id(tensor): tensor for tensor in plain if tensor.dim()}
 
     @functools.cached_property
     def batch(self) -> int:
-        """The first argument's leading extent."""
-        return next((tensor.shape[0] for tensor in self.tensors if tensor.dim()), 1)
+        """The leading extent of the first argument that is no parameter."""
+        return next((tensor.shape[0] for tensor in self._data.values()), 1)
 
     def is_batched(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor's leading axis is the batch, and outermost, so that it can vary."""
-        if not tensor.dim() or tensor.shape[0] != self.batch or self.batch < 2:
+        if id(tensor) not in self._data or tensor.shape[0] != self.batch or self.batch < 2:
             return False
         inner = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
         return tensor.stride(0) > sum((size - 1) * stride for size, stride in inner)
@@ -85,11 +98,14 @@ class Request:
         takes_it = self.role in ("call", "export") or (self.role == "step" and self.varies)
         return bool(self.layouts) or (takes_it and any(map(self.is_batched, self.tensors)))
 
-    def sizes(self, number: int, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """A tensor's shape and strides at another batch size."""
+    @functools.cached_property
+    def _layouts(self) -> dict[int, Layout]:
+        return dict(zip(map(id, self.args), self.layouts, strict=False))
+
+    def sizes(self, tensor: torch.Tensor, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """An argument's shape and strides at another batch size."""
         if self.layouts:
-            return self.layouts[number].at(batch)[:2]
-        tensor = self.tensors[number]
+            return self._layouts[id(tensor)].at(batch)[:2]
         shape = (batch, *tensor.shape[1:]) if self.is_batched(tensor) else tuple(tensor.shape)
         return shape, tensor.stride()
 
@@ -101,144 +117,132 @@ def _quiet_stage() -> Iterator[None]:
     caching, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
     torch.set_autocast_cache_enabled(False)
     gc.disable()
-    logs, silence = list(map(logging.getLogger, _CHATTY_MODULES)), logging.Filter("nothing")
+    logs, thread = list(map(logging.getLogger, _CHATTY_MODULES)), threading.get_ident()
+
+    def is_from_another_thread(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
     for log in logs:
-        log.addFilter(silence)
+        log.addFilter(is_from_another_thread)
     try:
         yield
     finally:
         for log in logs:
-            log.removeFilter(silence)
+            log.removeFilter(is_from_another_thread)
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(caching)
         if collecting:
             gc.enable()
 
 
-def _default_device() -> str:
-    return str(torch.get_default_device())
+class _Trace:
+    def __init__(self, request: Request, device: torch.device, symbolic: bool, records: bool):
+        self.request = request
+        self.symbol = symbol = BatchSymbol(request.batch) if symbolic else None
+        self.state = State(request.args, request.kwargs, request.tensors)
+        self.settings = Settings(self.state, device)
+        self.fake_mode = FakeTensorMode(shape_env=symbol.environment if symbol else None)
+        self.memory = memory = Memory(device, self.state, self.settings, self.fake_mode, is_moved=bool(request.pretend) or request.role == "export")
+        self.functions = Functions(memory, self.settings, symbolic=symbolic)
+        self.observer = observer = self.functions.observer
+        self.recorder = Recorder(memory, observer, symbol) if records else None
+        self.functions.checkpoint = (
+            self.recorder.checkpoints if self.recorder else Checkpoints(observer, None)
+        )
+        gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
+        draws, rules = (
+            ops.Draws(memory.graph, request.rng, gpu),
+            _RULES.get(request.role, ops.FOR_PLANS),
+        )
+        self.tracer = Tracer(memory, observer, draws, rules, records)
 
+    def _call_model(self) -> Any:
+        request, symbol = self.request, self.symbol
+        for tensor in request.tensors:
+            if request.role != "call" or is_plain(tensor):
+                self.memory.add_input(tensor, symbol and request.sizes(tensor, symbol.value))
+        # The caller's hooks for saved tensors must see no fake.
+        saving = self.recorder.recording() if self.recorder else real_saving()
+        with self.fake_mode, saving, self.tracer, self.functions.running():
+            return self.observer.run(request.target, request.args, request.kwargs)
 
-def _settings(device: torch.device) -> list[Guard]:
-    """Guards on PyTorch's own settings, beyond those that every call's key holds."""
-    getters: list[Callable[[], object]] = []
-    if torch._C._is_any_autocast_enabled():
-        for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype):
-            getters += [functools.partial(getter, kind) for kind in ("cpu", "cuda")]
-    if torch._C._len_torch_function_stack():
-        getters.append(_default_device)
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
-        getters.append(torch._C._cuda_getDevice)
-    no_tangents = Guard(ITEM, SAME, vars(forward_ad), "_current_level", -1)
-    return [no_tangents, *(Guard(CALL, SAME, getter, None, getter()) for getter in getters)]
-
-
-def _output_template(memory: Memory, recorder: Recorder | None, leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        if leaf.requires_grad and leaf.grad_fn and not recorder:
-            raise NeedsGradientError
-        return memory.output(leaf)
-    if not isinstance(leaf, ATOMS + SYMBOLIC):
-        raise UncapturableError(f"the model returns a {type(leaf).__name__}")
-    return plain_template(leaf)
-
-
-def _fake_arguments(request: Request, memory: Memory, symbol: BatchSymbol | None) -> Any:
-    numbers = iter(range(len(request.tensors)))
-
-    def fake(leaf: Any) -> Any:
+    def _template(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return leaf
-        number = next(numbers)
-        stand_in = memory.add_input(leaf, number, symbol and request.sizes(number, symbol.value))
-        return stand_in.requires_grad_() if leaf.requires_grad else stand_in
+            return plain_template(leaf)
+        if leaf.grad_fn and not self.recorder:
+            raise NeedsGradientError
+        if leaf.requires_grad and not (leaf.grad_fn or leaf._is_view()):
+            raise UncapturableError(
+                "the model makes a tensor that needs gradients", "make it a parameter"
+            )
+        return self.memory.output(leaf)
 
-    return map_leaves(fake, (request.args, request.kwargs))
+    def run(self) -> Capture:
+        memory, tracer, recorded = self.memory, self.tracer, None
+        with _quiet_stage():
+            try:
+                returned = self._call_model()
+            finally:
+                self.settings.restore()
+            describer = Describer(self.state, memory.real_of)
+            replay = describer.replay(returned, self.observer.journal.effects())
+            memory.graph.origin = None
+            outputs = list(map(self._template, describer.leaves))
+            if self.recorder and self.request.role == "call":
+                saved, recorded = self.recorder.finish(describer.leaves, outputs)
+                outputs += saved
+            if recorded and self.symbol:
+                rehearse(recorded)
+        inputs = memory.write_back()
+        if self.symbol and self.symbol.is_pinned:
+            raise NotLinearError
+        if tracer.tried_line is not None and (tracer.draws_any or any(x.written for x in inputs)):
+            self.observer.line = tracer.tried_line
+            raise UncapturableError(
+                "the model would catch an op's error, and it also draws or writes in place",
+                "catch the error outside the fused code",
+            )
+        return Capture(
+            memory.graph.text(),
+            memory.device,
+            self.state.checklist(),
+            self.symbol.conditions() if self.symbol else None,
+            inputs,
+            tracer.externals,
+            outputs,
+            replay,
+            replay is None and type(returned) is not tuple,
+            memory.graph.output_dtypes,
+            tracer.origins,
+            recorded,
+            tracer.tried_line is not None,
+        )
 
-
-def _trace(
-    request: Request,
-    device: torch.device,
-    symbol: BatchSymbol | None,
-    monitor: EffectMonitor,
-    watcher: StateWatcher,
-    records: bool,
-) -> Capture:
-    memory = Memory(device, watcher, len(request.tensors))
-    gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
-    rules = _RULES.get(request.role, ops.FOR_PLANS)
-    tracer = Tracer(memory, monitor, ops.Draws(memory.graph, request.rng, gpu), rules)
-    recorder = Recorder(memory, symbol) if records else None
-    settings, recorded = _settings(device), None
-    if recorder:
-        monitor.stand_in = recorder.stand_in
-        settings.append(Guard(CALL, SAME, torch._C._are_functorch_transforms_active, None, False))
-    for value in [request.target, *leaves((request.args, request.kwargs))]:
-        watcher.watch(value)
-    with _quiet_stage(), FakeTensorMode(shape_env=symbol.environment if symbol else None):
-        args, kwargs = _fake_arguments(request, memory, symbol)
-        structure, fakes = flatten(args, kwargs)
-        with (
-            recorder.recording() if recorder else contextlib.nullcontext(),
-            tracer,
-            monitor.running(),
-        ):
-            returned = request.target(*args, **kwargs)
-        if monitor.failure:
-            raise monitor.failure
-        structure_after, fakes_after = flatten(args, kwargs)
-        if structure_after != structure or list(map(id, fakes_after)) != list(map(id, fakes)):
-            raise UncapturableError("the model changes a container among its arguments")
-        memory.graph.origin = None
-        outputs = map_leaves(functools.partial(_output_template, memory, recorder), returned)
-        if recorder and request.role == "call":
-            outputs, recorded = recorder.finish(returned, outputs)
-        if recorded and symbol:
-            rehearse(recorded)
-    inputs = memory.write_back()
-    if symbol and symbol.is_pinned:
-        raise NotLinearError
-    return Capture(
-        memory.graph.text(),
-        device,
-        (*settings, *watcher.guards),
-        symbol.conditions() if symbol else None,
-        inputs,
-        tracer.externals,
-        outputs,
-        memory.graph.output_dtypes,
-        tracer.op_names,
-        recorded,
-    )
+    def close(self) -> None:
+        """Undoes the model's writes, and lets go of the arguments without a garbage collection."""
+        self.observer.journal.undo()
+        for part in (self.state, self.memory, self.observer, self):
+            vars(part).clear()
 
 
 def _attempt(
     request: Request, device: torch.device, *, symbolic: bool, records: bool
 ) -> Capture | Refusal:
-    watcher = StateWatcher()
-    monitor = EffectMonitor(watcher, symbolic=symbolic)
-    outcome: Capture | Exception
+    trace = _Trace(request, device, symbolic, records)
     try:
-        symbol = BatchSymbol(request.batch) if symbolic else None
-        outcome = _trace(request, device, symbol, monitor, watcher, records)
+        return trace.run()
+    except OtherDeviceError as error:
+        device = error.device
+    except NeedsGradientError:
+        symbolic, records = symbolic and request.varies, True
     except Exception as error:
-        outcome = monitor.failure or error
+        return Refusal(error, trace.observer.line, trace.state.checklist())
     finally:
-        changed = watcher.undo_changes()
-    if isinstance(outcome, OtherDeviceError):
-        return _attempt(request, outcome.device, symbolic=symbolic, records=records)
-    if isinstance(outcome, NeedsGradientError):
-        return _attempt(request, device, symbolic=symbolic and request.varies, records=True)
-    if changed and isinstance(outcome, Capture):
-        outcome = UncapturableError(f"the model has a Python side effect: it changes {changed}")
-    if isinstance(outcome, Capture):
-        return outcome
-    guards = None if isinstance(outcome, TransientError) else tuple(watcher.guards)
-    return Refusal(outcome, monitor.line, guards)
+        trace.close()
+    return _attempt(request, device, symbolic=symbolic, records=records)
 
 
-def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
-    """The batch size is a run-time value if the model allows that."""
+def _capture(request: Request, *, symbolic: bool) -> Capture | Refusal:
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
     records = request.role in ("step", "density")
@@ -247,3 +251,12 @@ def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
         if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
             return outcome
     return _attempt(request, device, symbolic=False, records=records)
+
+
+def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
+    """The batch size is a run-time value if the model allows that."""
+    outcome = _capture(request, symbolic=symbolic)
+    if outcome.checklist and request.check(outcome.checklist) is None:
+        # A first import, or a first look at an op, can change what the model had read.
+        outcome = _capture(request, symbolic=symbolic)
+    return outcome

@@ -27,19 +27,13 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
     "FloatPow": lambda base, exponent: base.apply("pow", exponent),
     "ToFloat": operator.add,  # of one argument, so nothing is added
 }
-_MULTIPLY = {"matmul", "__matmul__", "__rmatmul__", "linear", "gru_cell", "lstm_cell"}
-_ATTENTION_DROPOUT = 10
+_MULTIPLY = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell"}
 
 
-def products_of_symbols(
-    name: str, args: Any, kwargs: Any
-) -> contextlib.AbstractContextManager[Any]:
+def products_of_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
     """PyTorch's matmul needs sizes as numbers, and its twin in Python does not. Other ops keep to
     what eager runs, since some twins differ from it, as that of dropout does."""
-    attends = name == "multi_head_attention_forward" and not (
-        kwargs["training"] and args[_ATTENTION_DROPOUT]
-    )
-    return enable_python_dispatcher() if attends or name in _MULTIPLY else contextlib.nullcontext()
+    return enable_python_dispatcher() if name in _MULTIPLY else contextlib.nullcontext()
 
 
 class _Environment(ShapeEnv):

@@ -25,11 +25,11 @@ _BATCH_SIZES_REMEMBERED = 512
 
 
 @dataclass(frozen=True)
-class _Slot(Leaf):
+class Slot(Leaf):
     number: int
 
 
-def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Autograd may hand back an alias of what it was given."""
     return tensor.untyped_storage()._cdata, tensor.dtype, layout_of(tensor)
 
@@ -39,20 +39,20 @@ class _Writer(TorchDispatchMode):
         super().__init__()
         self.calls: list[tuple[Any, Any, Any]] = []
         self._tensors: list[torch.Tensor] = []
-        self._slots: dict[tuple[Any, ...], _Slot] = {}
+        self._slots: dict[tuple[Any, ...], Slot] = {}
         self._add(given)
 
     def _add(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
-            self._slots[_identity(tensor)] = _Slot(len(self._tensors))
+            self._slots[identity_of(tensor)] = Slot(len(self._tensors))
             self._tensors.append(tensor)
 
     def template(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return plain_template(leaf)
-        if _identity(leaf) not in self._slots:
+        if identity_of(leaf) not in self._slots:
             raise NotLinearError
-        return self._slots[_identity(leaf)]
+        return self._slots[identity_of(leaf)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
@@ -65,9 +65,6 @@ class _Writer(TorchDispatchMode):
 
 class Tape:
     """Takes an empty tensor as long as the batch, and then tensors laid out as `given`."""
-
-    # A capture guards what it can reach, and none of this changes.
-    __slots__ = ("_calls", "_holds_at", "_results", "given", "sizes")
 
     def __init__(
         self, backward: Callable[..., Any], symbol: BatchSymbol, given: Sequence[Blank]
@@ -98,7 +95,7 @@ class Tape:
         tensors, batch = list(given), marker.shape[0]
 
         def value(leaf: Any) -> Any:
-            if isinstance(leaf, _Slot):
+            if isinstance(leaf, Slot):
                 return tensors[leaf.number]
             return at(leaf, batch) if isinstance(leaf, Batched) else leaf
 

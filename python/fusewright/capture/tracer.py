@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from typing import Any
 
@@ -13,13 +14,13 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusewright import ops
-from fusewright.capture.effects import EffectMonitor
-from fusewright.capture.frames import source_line
 from fusewright.capture.memory import Memory
-from fusewright.capture.records import Blank, Changed, External, Fallback, Result, Viewed
+from fusewright.capture.python.frames import source_line
+from fusewright.capture.python.observer import Observer
+from fusewright.capture.records import Blank, Changed, External, Fallback, Origin, Result, Viewed
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of, plain_template
 from fusewright.errors import (
@@ -38,6 +39,12 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CHANGES_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
 _OVERWRITES = {"bernoulli_", "exponential_", "normal_", "random_", "uniform_"}
 _REPLACES_STORAGE = {"resize_", "resize_as_", "set_"}
+_VALUE_OPS = {"_local_scalar_dense": "`.item()`, `.tolist()` or a branch"}
+# The ops that raise on some values: a bad index, a singular matrix, a division by zero.
+_MAY_FAIL = re.compile(
+    "assert|bernoulli|check|cholesky|cross_entropy|div|embedding|fmod|gather|index|linalg|loss|"
+    "multinomial|normal|poisson|put|remainder|scatter|take"
+)
 
 
 def _name(func: OpOverload) -> str:
@@ -50,7 +57,7 @@ def _reads_only_layout(func: OpOverload) -> bool:
     return name.endswith("_like") or name.startswith("new_") or name in _OVERWRITES
 
 
-def _changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     undeclared = ("running_mean", "running_var") if _name(func) in _CHANGES_STATISTICS else ()
     return tensors_in(
         [
@@ -63,17 +70,25 @@ def _changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Te
 
 class Tracer(TorchDispatchMode):
     def __init__(
-        self, memory: Memory, monitor: EffectMonitor, draws: ops.Draws, rules: ops.Rules
+        self, memory: Memory, observer: Observer, draws: ops.Draws, rules: ops.Rules, records: bool
     ) -> None:
         super().__init__()
         self.externals: list[External] = []
-        self.op_names: list[str] = []
-        self._memory, self._monitor, self._draws, self._rules = memory, monitor, draws, rules
+        self.origins: list[Origin] = []
+        self.draws_any = False
+        # The line of an op that can fail on its values, where the model would catch that.
+        self.tried_line: str | None = None
+        self._memory, self._observer, self._draws, self._rules = memory, observer, draws, rules
+        self._records = records
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return func(*args)
-        return self._monitor.unobserved(self._dispatch, func, args, kwargs or {})
+        if func.namespace == "profiler":
+            with _disable_current_modes():
+                return func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return self._observer.unobserved(self._dispatch, func, args, kwargs or {})
 
     def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         memory, name = self._memory, _name(func)
@@ -91,14 +106,14 @@ class Tracer(TorchDispatchMode):
             with self:
                 if (decomposed := formula(*args, **kwargs)) is not None:
                     return decomposed
-        if not self._monitor.stand_in:
+        if not self._records:
             self._check_gradients(func, args, kwargs)
         elif "rnn" in name:
             raise UncapturableError(f"{func} keeps state of its own for the backward pass")
         elif name.startswith("cumprod") and args[0].requires_grad and torch.is_grad_enabled():
             raise UncapturableError(f"a trace of the gradient of {func} has a step for each column")
-        args, kwargs = map_leaves(memory.fake, (args, kwargs))
-        changed = _changed_operands(func, args, kwargs)
+        args, kwargs = memory.stand_ins((args, kwargs), {})
+        changed = changed_operands(func, args, kwargs)
         if name == "_local_scalar_dense" and memory.storage(args[0]).known is not None:
             return memory.compute_known(func, args, kwargs)
         changes_layout = torch.Tag.inplace_view in func.tags
@@ -110,16 +125,26 @@ class Tracer(TorchDispatchMode):
             returned = func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UncapturableError(
-                f"{func} makes the model depend on a tensor's values"
+                f"{_VALUE_OPS.get(name, func)} makes the model depend on a tensor's values",
+                "keep the value in a tensor, as with torch.where, or move that out of the fused code",
             ) from error
         outputs = tensors_in(returned)
         fresh = [output for output in outputs if not memory.has(output)]
         is_effect = not outputs and not func._schema.returns
         if fresh or is_effect or (changed and not changes_layout):
-            memory.graph.origin = len(self.op_names)
-            self.op_names.append(f"{func.namespace}.{name}")
+            self._note_origin(func, outputs)
             self._record(func, args, kwargs, returned, changed)
         return returned
+
+    def _note_origin(self, func: OpOverload, outputs: list[torch.Tensor]) -> None:
+        observer, name = self._observer, _name(func)
+        self._memory.graph.origin = len(self.origins)
+        shape = layout_of(outputs[0]).shape if outputs else ()
+        self.origins.append(Origin(f"{func.namespace}.{name}", shape, observer.running_module()))
+        self.draws_any |= torch.Tag.nondeterministic_seeded in func.tags
+        may_fail = func.namespace != "aten" or _MAY_FAIL.search(name)
+        if may_fail and self.tried_line is None and observer.awaits_error():
+            self.tried_line = source_line(sys._getframe())
 
     @staticmethod
     def _check_gradients(func: OpOverload, args: Any, kwargs: Any) -> None:
@@ -152,7 +177,7 @@ class Tracer(TorchDispatchMode):
 
         try:
             translate = self._rules.find(func)
-            if self._monitor.stand_in and _name(func).startswith("_thnn_fused"):
+            if self._records and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
             call = ops.Call(func, memory, self._draws, outputs, offer, self._rules.has_pytorch)

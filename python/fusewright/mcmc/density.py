@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from fusewright.capture.frames import module_of
+from fusewright.capture.functions import stand_in
+from fusewright.capture.python.frames import module_of
+from fusewright.capture.python.observer import observed
 from fusewright.mcmc.space import Space
 from fusewright.trees import map_leaves
 
@@ -33,31 +35,31 @@ _CannotFactor: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-d
 _turning_on = threading.Lock()
 
 
+class Validating:
+    """Turns on the checks of torch.distributions, which torch.compile turns off for the process."""
+
+    # How many are inside, and the setting that the first of them found.
+    _users, _default = 0, True
+
+    def __enter__(self) -> None:
+        with _turning_on:
+            Validating._users += 1
+            if Validating._users == 1:
+                Validating._default, Distribution._validate_args = Distribution._validate_args, True
+
+    def __exit__(self, *_: object) -> None:
+        with _turning_on:
+            Validating._users -= 1
+            if not Validating._users:
+                Distribution._validate_args = Validating._default
+
+
 class _Checks(TorchFunctionMode):
     """Collects the checks of torch.distributions, which would raise."""
-
-    # How many threads are collecting, and the setting that the first of them found.
-    _users, _default = 0, True
 
     def __init__(self) -> None:
         super().__init__()
         self.passed: list[Tensor] = []
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        """The first use of torch.compile turns the checks off, for the whole process."""
-        with _turning_on:
-            _Checks._users += 1
-            if _Checks._users == 1:
-                _Checks._default, Distribution._validate_args = Distribution._validate_args, True
-        try:
-            with self:
-                yield
-        finally:
-            with _turning_on:
-                _Checks._users -= 1
-                if not _Checks._users:
-                    Distribution._validate_args = _Checks._default
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -102,8 +104,8 @@ def log_density(
     """The value to differentiate; then the value with its checks, and the constrained point."""
     point, flat, jacobian = space.constrain(free)
     checks, placed = _Checks(), _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext()
-    with placed, checks.collecting():
-        value = log_prob(point, *data)
+    with placed, Validating(), checks:
+        value = observed(log_prob, point, *data)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         kind = f"{value.dtype} {tuple(value.shape)}" if torch.is_tensor(value) else type(value)
         raise TypeError(
@@ -120,6 +122,7 @@ def outputs_of(
     log_prob: LogProb, space: Space, wants_gradient: bool, free: Tensor, *data: Any
 ) -> tuple[Tensor, ...]:
     """What is captured: the outputs in their order, each in memory of its own."""
+    free = stand_in(free)
     total, outputs = log_density(log_prob, space, free, *data)
     gradients: tuple[Tensor | None, ...] = (None,) * wants_gradient
     if wants_gradient and total.requires_grad:

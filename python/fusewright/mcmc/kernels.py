@@ -14,13 +14,14 @@ from fusewright import _native
 from fusewright.calls import Call, prepare
 from fusewright.capture.records import Capture, Fallback, Refusal, Viewed
 from fusewright.capture.session import Request, capture, compiling
-from fusewright.fused import MODES, obstacle
+from fusewright.capture.settings import MODES
+from fusewright.fused import obstacle
+from fusewright.guards import Checklist
 from fusewright.layouts import Layout
-from fusewright.mcmc.density import LogProb, outputs_of
+from fusewright.mcmc.density import LogProb, Validating, outputs_of
 from fusewright.mcmc.space import Space
 from fusewright.plans import Plan
 from fusewright.targets import Gpu, preload_nvrtc
-from fusewright.trees import flatten
 
 # As in kernels/common/sampler_arguments.h.
 METHODS = ("metropolis", "mala", "hmc")
@@ -53,7 +54,7 @@ class Compiled(NamedTuple):
     # Kept alive, since the key holds its address.
     log_prob: LogProb
     sampler: Sampler
-    checklist: tuple[Any, bytes]
+    checklist: Checklist
     prologue: Call | None
 
 
@@ -86,7 +87,7 @@ def make_sampler(found: Capture, shape: Shape, inspected: Gpu | None = None) -> 
     if number >= 0:
         fallback: Fallback = found.externals[number].fallback
         return dataclasses.replace(fallback, reason=reason)
-    return Fallback(found.op_names[origin] if origin >= 0 else "the whole density", reason, "")
+    return Fallback(found.origins[origin].op if origin >= 0 else "the whole density", reason, "")
 
 
 def _prologue(found: Capture, sampler: Sampler) -> Call | None:
@@ -95,54 +96,54 @@ def _prologue(found: Capture, sampler: Sampler) -> Call | None:
     found = dataclasses.replace(found, text=sampler.prologue)
     plan = Plan(found, 1)
     layouts = [Layout.dense((plan.buffers[buffer].elements,)) for buffer in plan.outputs]
-    outputs = tuple(Viewed("output", number, layout) for number, layout in enumerate(layouts))
-    return prepare(dataclasses.replace(found, outputs=outputs), plan, 1)
+    outputs = [Viewed("output", number, layout) for number, layout in enumerate(layouts)]
+    return prepare(dataclasses.replace(found, outputs=outputs, returns_one=False), plan, 1)
 
 
 def _compile(log_prob: LogProb, request: Request, shape: Shape) -> Compiled | Fallback:
-    found = obstacle(request) or capture(request)
-    if isinstance(found, Refusal):
+    found = obstacle() or capture(request)
+    if isinstance(found, Refusal) or found.has_effects:
         # A wrong density raises PyTorch's own error here, and a lazy one fills its caches.
         request.target(*request.args)
-        found = obstacle(request) or capture(request)
+        found = obstacle() or capture(request)
     if isinstance(found, Refusal):
         return dataclasses.replace(found.fallback, op="the whole density")
+    if found.has_effects or found.awaits_error:
+        return Fallback(
+            "the whole density", "it changes Python objects, or catches an op's error", ""
+        )
     if found.device != request.args[0].device:
         return Fallback("the whole density", f"it uses {found.device}, and init does not", "")
     sampler = make_sampler(found, shape)
     if isinstance(sampler, Fallback):
         return sampler
-    return Compiled(log_prob, sampler, _native.checklist(found.guards), _prologue(found, sampler))
+    return Compiled(log_prob, sampler, found.checklist, _prologue(found, sampler))
 
 
-def _key(log_prob: LogProb, data: tuple[Any, ...]) -> tuple[Hashable, list[torch.Tensor]]:
-    """Also lists the data's tensors."""
+def _key(log_prob: LogProb, request: Request) -> Hashable:
     is_method = isinstance(log_prob, types.MethodType)
     owners = (log_prob.__func__, log_prob.__self__) if is_method else (log_prob,)  # type: ignore[attr-defined]
-    structure, tensors = flatten(data, None) if data else ((), [])
-    numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-    layouts = tuple((numbers[id(x)], _native.fingerprint(x, True)) for x in tensors)
-    return (*map(id, owners), structure, layouts, *(mode() for mode in MODES)), tensors
+    layouts = tuple(_native.fingerprint(x, True) for x in request.tensors)
+    return *map(id, owners), layouts, *(mode() for mode in MODES)
 
 
 def compiled_sampler(
     log_prob: LogProb, space: Space, shape: Shape, point: torch.Tensor, data: tuple[Any, ...]
 ) -> tuple[Sampler, tuple[torch.Tensor, ...]] | Fallback:
     """The sampler, and the data that its kernel reads."""
-    identity, tensors = _key(log_prob, data)
-    key = identity, space, shape, point.device
-    with compiling:
+    request = density_request(log_prob, space, shape, point, data)
+    key = _key(log_prob, request), space, shape
+    with compiling, Validating():
         known = _remembered.pop(key, None)
-        bound = _native.check_guards(known.checklist) if known else None
+        bound = request.check(known.checklist) if known else None
         if known is None or bound is None:
-            made = _compile(log_prob, density_request(log_prob, space, shape, point, data), shape)
+            made = _compile(log_prob, request, shape)
             if isinstance(made, Fallback):
                 return made
-            known, bound = made, _native.check_guards(made.checklist)
+            known, bound = made, request.check(made.checklist)
         if bound is None:
             return Fallback("the whole density", "it changed while it was being compiled", "")
         _remembered[key] = known
         if len(_remembered) > _MOST_DENSITIES:
             del _remembered[next(iter(_remembered))]
-    tensors = [point, *tensors, *bound]
-    return known.sampler, _native.run(known.prologue, tensors) if known.prologue else ()
+    return known.sampler, _native.run(known.prologue, bound) if known.prologue else ()

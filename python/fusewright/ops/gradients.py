@@ -1,4 +1,4 @@
-"""Backward ops, as other ATen ops. Most formulas are PyTorch's own decompositions."""
+"""Ops that are traced as other ATen ops, backward ones above all. Most formulas are PyTorch's own decompositions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+
+from fusewright.ops import encoders
 
 aten = torch.ops.aten
 
@@ -94,6 +96,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.hardshrink_backward.default: _shrink,
     aten.softshrink_backward.default: _shrink,
     aten.convolution_backward.default: _convolution,
+    **encoders.FORMULAS,
 }
 
 
