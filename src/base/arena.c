@@ -19,7 +19,8 @@ void *fw_allocate(fw_arena *arena, size_t bytes) {
     fw_arena_block *block = arena->newest;
     if (!block || block->capacity - block->used < bytes) {
         size_t capacity = bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES;
-        block = malloc(sizeof *block + capacity);
+        /* A large block's pages take no memory until they are used. */
+        block = calloc(1, sizeof *block + capacity);
         if (!block)
             fw_throw(FW_OUT_OF_MEMORY, "out of memory: %zu bytes are needed", capacity);
         *block = (fw_arena_block){.older = arena->newest, .capacity = capacity};
@@ -27,7 +28,7 @@ void *fw_allocate(fw_arena *arena, size_t bytes) {
     }
     void *memory = block->bytes + block->used;
     block->used += bytes;
-    return memset(memory, 0, bytes);
+    return memory;
 }
 
 void *fw_duplicate(fw_arena *arena, const void *source, size_t bytes) {

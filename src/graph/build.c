@@ -5,6 +5,7 @@
 fw_graph *fw_rebuild(fw_arena *arena, const fw_graph *graph, fw_rewrite rewrite, void *state,
                      fw_ints *followed) {
     fw_graph *rebuilt = fw_graph_new(arena);
+    fw_graph_reserve(rebuilt, 2 * graph->nodes.count);
     int *renamed = FW_NEW(arena, int, graph->nodes.count);
     for (int number = 0; number < graph->nodes.count; number++) {
         fw_node node = *fw_node_at(graph, number);

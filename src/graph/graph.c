@@ -22,6 +22,29 @@ typedef struct node_key {
     fw_attributes attributes;
 } node_key;
 
+enum { KEY_WORDS = sizeof(node_key) / sizeof(uint64_t) };
+_Static_assert(KEY_WORDS <= 128, "two words say which of a key's words are kept");
+
+/* Most of a key is zeros. This keeps a bit for each word, and then the words that are not zero.
+ * Returns the length in bytes. */
+static size_t pack_key(const node_key *key, uint64_t packed[2 + KEY_WORDS]) {
+    uint64_t words[KEY_WORDS];
+    memcpy(words, key, sizeof words);
+    size_t count = 2;
+    packed[0] = packed[1] = 0;
+    for (int i = 0; i < KEY_WORDS; i++)
+        if (words[i]) {
+            packed[i / 64] |= UINT64_C(1) << i % 64;
+            packed[count++] = words[i];
+        }
+    return count * sizeof *packed;
+}
+
+void fw_graph_reserve(fw_graph *graph, int nodes) {
+    graph->nodes.items = FW_NEW(graph->arena, fw_node, nodes);
+    graph->nodes.capacity = nodes;
+}
+
 int fw_graph_add(fw_graph *graph, fw_node node) {
     if (graph->nodes.count >= FW_MAX_NODES)
         fw_throw(FW_INVALID, "the graph exceeds the limit of %d nodes", FW_MAX_NODES);
@@ -32,10 +55,12 @@ int fw_graph_add(fw_graph *graph, fw_node node) {
     if (!has_identity(node.op)) {
         node_key key = {node.op, node.dtype, {0}, node.shape, node.attributes};
         memcpy(key.operands, node.operands, operand_bytes);
-        int equal = fw_table_find(&graph->interned, &key, sizeof key);
+        uint64_t packed[2 + KEY_WORDS];
+        size_t length = pack_key(&key, packed);
+        int equal = fw_table_find(&graph->interned, packed, length);
         if (equal >= 0)
             return equal;
-        fw_table_add(&graph->interned, &key, sizeof key, number);
+        fw_table_add(&graph->interned, packed, length, number);
     }
     if (node.op == FW_INPUT)
         FW_PUSH(graph->arena, graph->inputs, number);

@@ -78,6 +78,8 @@ struct fw_graph {
 };
 
 fw_graph *fw_graph_new(fw_arena *arena);
+/* Makes room in a new graph, so that its list of nodes need not be copied as it grows. */
+void fw_graph_reserve(fw_graph *graph, int nodes);
 /* Verifies the node and returns its number, which is an equal node's if there is one. */
 int fw_graph_add(fw_graph *graph, fw_node node);
 void fw_graph_add_output(fw_graph *graph, int node);

@@ -225,6 +225,10 @@ fw_graph *fw_graph_read(fw_arena *arena, const char *text, size_t length) {
         fw_throw(FW_INVALID, "the graph's text holds a NUL byte");
     char *terminated = memcpy(fw_allocate(arena, length + 1), text, length);
     reader in = {.graph = fw_graph_new(arena), .next = terminated, .line = 1};
+    int lines = 0;
+    for (size_t i = 0; i < length && lines < FW_MAX_NODES; i++)
+        lines += text[i] == '\n';
+    fw_graph_reserve(in.graph, lines);
     fw_status status = fw_try(read_lines, &in);
     if (status != FW_OK)
         fw_throw(status, "graph line %d: %s", in.line, fw_last_error());

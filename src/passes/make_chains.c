@@ -164,11 +164,12 @@ static fw_chained attempt(maker *in, fw_ints *sources) {
     for (int i = 0; i < in->choices.count; i++)
         FW_PUSH(in->arena, *sources, in->choices.items[i].source);
     mark_needed(in);
-    const fw_graph *settled = fw_rebuild(in->arena, in->graph, settle, in, sources);
+    fw_arena_clear(in->scratch);
+    const fw_graph *settled = fw_rebuild(in->scratch, in->graph, settle, in, sources);
     if (in->rules->preference == FW_PREFER_FASTER)
-        settled = fw_move_product_sums(in->arena, settled, in->batches, sources);
+        settled = fw_move_product_sums(in->scratch, settled, in->batches, sources);
     if (in->has_layers)
-        settled = fw_split_batch_sums(in->arena, settled, sources);
+        settled = fw_split_batch_sums(in->scratch, settled, sources);
     fw_chained made = {.graph = fw_simplify(in->arena, settled, sources)};
     made.chains = fw_find_chains(in->arena, in->scratch, made.graph, in->batches, in->rules);
     split_reductions(in, &made, sources);

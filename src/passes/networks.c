@@ -52,7 +52,7 @@ static void gather_wave(fw_gatherer *in, int wave, launch *open) {
             FW_PUSH(in->arena, alone, number);
         if (!fw_leads_part(in, number))
             continue;
-        fw_part part = fw_part_of(in, number);
+        fw_part part = fw_part_of(in, in->arena, number);
         fw_census own = fw_count_part(in, &part);
         if (!own.has_layer && own.elements > MOST_LOOSE_ELEMENTS) {
             for (int i = 0; i < part.stages.count; i++)

@@ -42,6 +42,16 @@ static int64_t elements_of(const fw_program *program) {
     return fw_size_at(fw_size_multiply(domain->rows, domain->columns), domain->batches.low);
 }
 
+/* Waves are assigned again after each round of cuts, and ask for the same programs. */
+static fw_program *lowered(fw_gatherer *in, fw_member *own, fw_size samples) {
+    for (int i = 0; i < own->tried.count; i++)
+        if (fw_size_equal(own->tried.items[i].samples, samples))
+            return own->tried.items[i].program;
+    fw_program *program = fw_lower_stage(in->arena, in->lowering, &own->stage, samples);
+    FW_PUSH(in->arena, own->tried, ((fw_tried){samples, program}));
+    return program;
+}
+
 /* Returns whether the step can be a stage with so many samples. */
 static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
     const fw_region *region = &own->step->region;
@@ -49,8 +59,7 @@ static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
         (region->anchor != FW_NO_ANCHOR &&
          fw_is_scan(fw_node_at(in->schedule->graph, region->anchor)->op)))
         return false;
-    if (!own->program || !fw_size_equal(samples, own->samples))
-        own->program = fw_lower_stage(in->arena, in->lowering, &own->stage, samples);
+    own->program = lowered(in, own, samples);
     own->samples = samples;
     int64_t most = fw_size_is(samples, 1) ? MOST_CLOSING_TERMS : FW_MOST_SAMPLE_ELEMENTS;
     if (own->program &&
@@ -160,11 +169,11 @@ static bool reads_from(const fw_gatherer *in, int number, int writer) {
 }
 
 /* A stage that no other reads goes as early as it can, which frees its operands' room. */
-fw_part fw_part_of(const fw_gatherer *in, int leader) {
+fw_part fw_part_of(const fw_gatherer *in, fw_arena *arena, int leader) {
     fw_part part = {.samples = in->members[leader].samples};
     for (int number = leader; number < in->end; number++)
         if (leader_of(in, number) == leader)
-            FW_PUSH(in->arena, part.stages, in->members[number].stage);
+            FW_PUSH(arena, part.stages, in->members[number].stage);
     fw_stage *stages = part.stages.items;
     for (int i = 1; i < part.stages.count; i++) {
         fw_stage moved = stages[i];
@@ -204,9 +213,9 @@ static bool cut_large_parts(fw_gatherer *in) {
     for (int leader = in->first; leader < in->end; leader++) {
         if (!fw_leads_part(in, leader))
             continue;
-        fw_part part = fw_part_of(in, leader);
-        fw_census all = fw_count_part(in, &part);
         fw_arena_clear(in->scratch);
+        fw_part part = fw_part_of(in, in->scratch, leader);
+        fw_census all = fw_count_part(in, &part);
         if (all.stages <= MOST_STAGES_IN_A_PART && all.buffers <= FW_MOST_NETWORK_BUFFERS &&
             fw_lay_out_part(in->scratch, in->lowering, &part, NULL).sample_bytes <=
                 in->most_sample_bytes)
@@ -218,6 +227,10 @@ static bool cut_large_parts(fw_gatherer *in) {
         if (tried == all.stages)
             fw_throw(FW_INVALID, "a layer is too wide for a row network");
         in->members[part.stages.items[(middle + tried) % all.stages].step].starts_anew = any = true;
+        /* A deep model is cut all along at once, and not in a round for each cut. */
+        for (int next = middle + tried + MOST_STAGES_IN_A_PART;
+             next + MOST_STAGES_IN_A_PART <= all.stages; next += MOST_STAGES_IN_A_PART)
+            in->members[part.stages.items[next].step].starts_anew = true;
     }
     return any;
 }

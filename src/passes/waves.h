@@ -7,6 +7,12 @@
 /* This bounds a kernel's arguments. */
 enum { FW_MOST_NETWORK_BUFFERS = 200 };
 
+/* A step as it lowers with so many samples. */
+typedef struct fw_tried {
+    fw_size samples;
+    fw_program *program;
+} fw_tried;
+
 typedef struct fw_member {
     fw_stage stage;
     const fw_step *step;
@@ -14,6 +20,7 @@ typedef struct fw_member {
     fw_program *program;   /* NULL if it cannot be a stage */
     bool starts_anew;      /* it joins nothing earlier, which would not fit */
     int wave, leader;      /* a part's members lead to its first */
+    FW_LIST(fw_tried) tried;
 } fw_member;
 
 typedef struct fw_gatherer {
@@ -41,7 +48,7 @@ const fw_node *fw_layer_at(const fw_gatherer *in, int number);
 void fw_assign_waves(fw_gatherer *in);
 
 bool fw_leads_part(const fw_gatherer *in, int number);
-fw_part fw_part_of(const fw_gatherer *in, int leader);
+fw_part fw_part_of(const fw_gatherer *in, fw_arena *arena, int leader);
 fw_census fw_count_part(const fw_gatherer *in, const fw_part *part);
 
 #endif
