@@ -17,7 +17,7 @@ C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/include", f"-I{ROOT}/src", *K
 C_FLAGS += [f"-I{ROOT}/kernels", f"-I{ROOT}/tools", '-DTESTS_FOLDER="tests"']
 # A third of the analyzer's usual budget for a function, which recursive passes always use up.
 C_FLAGS += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
-C_FLAGS += ["-isystem", sysconfig.get_path("include")]
+C_FLAGS += ["-isystem", sysconfig.get_path("include"), '-DFW_PACKAGE_VERSION="0"']
 CUDA_FLAGS = ["-xc++", "-std=c++17", "-include", ROOT / "scripts/cuda_builtins.h", *KERNEL_FOLDERS]
 # A skeleton is a template: its macros take types and names, its conditions are constant for any one
 # kernel, each hook has every parameter, and tiles are filled and read phase by phase.

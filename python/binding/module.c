@@ -36,7 +36,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewr
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *dispatcher = module ? PyType_FromSpec(&fwpy_dispatcher_spec) : NULL;
-    if (!dispatcher || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0)
+    if (!dispatcher || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0 || PyModule_AddStringConstant(module, "VERSION", FW_PACKAGE_VERSION) < 0)
         Py_CLEAR(module);
     Py_XDECREF(dispatcher);
     return module;

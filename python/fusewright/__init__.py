@@ -3,16 +3,14 @@
 The names in `__all__` are the public interface. Every other submodule is private.
 """
 
-import importlib.metadata
-
-from fusewright import mcmc
+from fusewright import _native, mcmc
 from fusewright.errors import FallbackWarning, FusionError
 from fusewright.report import explain
 from fusewright.saving import export
 from fusewright.training import train_step
 from fusewright.wrappers import fuse, stats
 
-__version__ = importlib.metadata.version(__name__)
+__version__ = _native.VERSION
 
 __all__ = [
     "FallbackWarning",

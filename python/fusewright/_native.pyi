@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+VERSION: str
+
 class Dispatcher:
     def __new__(
         cls,

@@ -279,9 +279,8 @@ class Fuser:
         _remember(self.compiled, signature, compiled)
         bound = request.check(found.checklist)
         if bound is None:
-            error = UncapturableError(
-                "the model changed while it was being compiled", "call it again"
-            )
+            change = found.checklist.difference(request.args, request.kwargs, request.tensors)
+            error = UncapturableError(f"{change} changed while it was being compiled", "call it again")
             return self._fall_back(request, key, Refusal(error), self.target)
         return self._prepared(request, key, compiled, bound)
 
@@ -312,7 +311,7 @@ class Fuser:
         options, ledger = self.options, self.options.ledger
         fallback = refusal.fallback
         if options.is_part:
-            fallback = dataclasses.replace(fallback, op=f"a {type(request.args[0]).__name__}")
+            fallback = dataclasses.replace(fallback, op=f"a part, {type(request.args[0]).__name__}")
         if options.strict and isinstance(refusal.error, UncapturableError):
             raise FusionError(f"cannot fuse {fallback}")
         if options.strict:

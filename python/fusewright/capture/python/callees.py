@@ -144,7 +144,7 @@ class Callees:
         kind, base = type(callee), getattr(method, "__objclass__", None)
         if type(method) is types.FunctionType or method is MISSING:
             return
-        if base is type:
+        if base and issubclass(base, type):
             self._construct(call)
         elif base is functools.partial:
             call.redirect(functools.partial(substitutes.call_partial, callee))
@@ -234,6 +234,8 @@ class Callees:
             self._class_method(call, name)
         elif issubclass(kind, kinds.MUTABLE_CONTAINERS):
             self._container_method(call, name)
+        elif (shown := self._state.behind(receiver)) is not receiver:
+            self._observer.containers.call(name, shown, *args)
         elif kind is contextvars.ContextVar:
             self._variable(call, name)
         elif kind in _LOCKS and name in ("__enter__", "__exit__", "acquire", "release"):

@@ -21,7 +21,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 _UNOBSERVED_MODULES = (
     *("fusewright.capture.", "fusewright.mcmc.", "fusewright.parts.", "fusewright.training."),
     *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._device."),
-    *("torch.autograd.profiler.", "sympy.", "abc."),
+    *("torch.autograd.profiler.", "sympy.", "abc.", "importlib._bootstrap.", "_frozen_importlib."),
 )
 _UNOBSERVED_CODE = ("SymInt.", "SymFloat.", "SymBool.", "Tensor.__hash__", "_are_we_tracing")
 # The libraries' finalizers run when the tracer's objects die, in the midst of the model's code.

@@ -91,6 +91,7 @@ class Instructions:
         return type(self._state.member(type(operand), method)) is types.FunctionType
 
     def load_item(self, frame: FrameType, site: Site | None, container: Any, key: Any) -> None:
+        container = self._state.behind(container)
         kind = type(container)
         if not issubclass(kind, kinds.CONTAINERS):
             if issubclass(kind, torch.Tensor) or not self._is_python(container, "__getitem__"):
@@ -129,6 +130,7 @@ class Instructions:
         self.store_item(frame, site, MISSING, container, key)
 
     def contains(self, _frame: FrameType, _site: Site, item: Any, container: Any) -> None:
+        container = self._state.behind(container)
         if self._is_python(container, "__contains__"):
             return
         if issubclass(type(container), dict):
@@ -160,6 +162,7 @@ class Instructions:
         self._state.iterate(value)
 
     def measure(self, value: Any, *, exact: bool) -> None:
+        value = self._state.behind(value)
         source = self._state.source_of(value)
         if source and issubclass(type(value), kinds.CONTAINERS):
             self._state.length(source, exact=exact)

@@ -7,6 +7,7 @@ import _abc  # type: ignore[import-not-found]
 import _thread
 import builtins
 import functools
+import importlib
 import itertools
 import operator
 import os
@@ -32,7 +33,7 @@ CALLING = (
     *(itertools.filterfalse, itertools.groupby, itertools.starmap, itertools.takewhile),
 )
 # These read state that seldom changes, and are safe to call again.
-QUERIES = (os.getpid, _thread.get_ident, sys.getrecursionlimit, sys.getfilesystemencoding)
+QUERIES = (importlib.import_module, os.getpid, _thread.get_ident, sys.getrecursionlimit, sys.getfilesystemencoding)
 # These keep their arguments, and do not look into them.
 HOLDERS = (
     *(BaseException, functools.partial, property, slice, staticmethod, classmethod),

@@ -232,19 +232,20 @@ class State:
 
     def iterate(self, value: Any) -> None:
         """Guards what iterating over an object gives, but not what that holds in turn."""
-        if isinstance(value, types.MappingProxyType):
-            [value] = gc.get_referents(value)
-            self._from_proxy(value)
+        value = self.behind(value)
         source = self.source_of(value)
         if source and issubclass(type(value), kinds.CONTAINERS):
             self._read_contents(source)
         elif source:
             self._read_other(source)
 
-    def _from_proxy(self, mapping: Any) -> None:
-        """A read-only view may be of a class's members, which no other path leads to."""
-        if type(mapping) is dict and "__module__" in mapping:
-            self.namespace(mapping)
+    def behind(self, value: Any) -> Any:
+        """The dict that a read-only view shows. Anything else is itself."""
+        if type(value) is not types.MappingProxyType:
+            return value
+        source = self.source_of(value)
+        mapping = self.field(source, _proxied) if source else _proxied(value)
+        return mapping if isinstance(mapping, dict) else value
 
     def read(self, *values: Any, refusing: bool = True) -> None:
         """Guards all that C code can read in these objects, without calling their Python methods.
@@ -271,10 +272,7 @@ class State:
                 pending += self._read_other(source) if refusing else ()
             elif not issubclass(kind, _NOT_DATA) and kinds.is_opaque(kind):
                 # A view or an iterator that the call made may lead to an outside container.
-                held = gc.get_referents(value)
-                if kind is types.MappingProxyType:
-                    self._from_proxy(held[0])
-                pending += held
+                pending += gc.get_referents(value)
 
     def _read_other(self, source: Source) -> Iterable[Any]:
         value, kind = source.value, type(source.value)
