@@ -1,9 +1,13 @@
 """Measures the speed targets, each beside its peers. docs/performance.md gives the method.
 
-Usage: run.py [SECTION...], from: calls bandwidth chains voxel choice kernelbench contraction
-kernelbench-matmul plot cvae training mcmc-metropolis mcmc judge saved-plans batches first-call
+Usage: run.py [--no-compile] [SECTION | CASE]...
+
+Sections: suite calls bandwidth chains voxel choice kernelbench contraction kernelbench-matmul plot
+cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call depth
 kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 
+A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
+needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.
 The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
 kernelbench-page reads a sweep's results from RESULTS, by default fusewright.db.
 """
@@ -38,6 +42,8 @@ from common import (
 )
 from fusewright import timing
 from fusewright.tables import table
+from suite import suite
+from suite_cases import CASES, matching
 
 BANDWIDTH_CASES = [
     ((8, 4096, 8192), 0),
@@ -116,6 +122,26 @@ def first_call():
     return rows
 
 
+def model_first_call():
+    rows = [["first call", "fused", "it compiled", "second process", "target", ""]]
+    for name in ("bert-bf16-b1", "bert-bf16-b64", "bert-f32-b64"):
+        with tempfile.TemporaryDirectory() as folder:
+            cold, warm = (first_call_in_new_process(name, "fusewright", folder) for _ in range(2))
+        times = f"{cold['seconds']:.2f} s", f"{cold['compiled']} kernels", f"{warm['seconds']:.2f} s"
+        rows.append([name, *times, "3 s", "met" if cold["seconds"] < 3 else "MISSED"])
+    return rows
+
+
+def depth():
+    rows = [["first call of a deep model", "time", "added memory", "target", ""]]
+    for what in ("layers:500", "layers:1000", "step:500", "step:1000"):
+        with tempfile.TemporaryDirectory() as folder:
+            run = first_call_in_new_process(what, "fusewright", folder)
+        figures = f"{run['seconds']:.1f} s", f"{run['bytes'] / 1e6:.0f} MB"
+        rows.append([what, *figures, "500 MB", "met" if run["bytes"] < 500e6 else "MISSED"])
+    return rows
+
+
 def cpu():
     heading = f"CPU call, {torch.get_num_threads()} threads"
     rows = [[heading, "eager", "compile", "fused", "vs faster", "target", ""]]
@@ -135,14 +161,15 @@ def cpu():
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
 GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS | networks.GPU_SECTIONS
 GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | standalone.GPU_SECTIONS
-GPU_SECTIONS |= kernelbench.GPU_SECTIONS
-SECTIONS = GPU_SECTIONS | {"first-call": first_call, "cpu": cpu} | convolution.CPU_SECTIONS
+GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call}
+SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
+SECTIONS |= convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
 SECTIONS |= standalone.CPU_SECTIONS | kernelbench.CPU_SECTIONS
 
 
 def lacking(name):
-    if name in GPU_SECTIONS and not torch.cuda.is_available():
+    if name in ("suite", *GPU_SECTIONS) and not torch.cuda.is_available():
         return "a GPU"
     if name in GPU_SECTIONS and name.startswith("kernelbench") and "KERNELBENCH" not in os.environ:
         return "KERNELBENCH set to a checkout"
@@ -150,14 +177,20 @@ def lacking(name):
 
 
 @torch.no_grad()
-def main(names):
-    if set(names) - SECTIONS.keys():
-        sys.exit(__doc__)
+def main(arguments):
+    wanted = [name for name in arguments if name != "--no-compile"] or ["suite", *SECTIONS]
+    patterns = ["*" if name == "suite" else name for name in wanted if name not in SECTIONS]
+    if not all(matching([pattern]) for pattern in patterns):
+        sys.exit(f"{__doc__}\nCases: {' '.join(CASES)}")
+    sections = {name: SECTIONS[name] for name in wanted if name in SECTIONS}
+    if patterns:
+        with_compile = "--no-compile" not in arguments
+        sections["suite"] = functools.partial(suite, matching(patterns), with_compile=with_compile)
     has_gpu = torch.cuda.is_available()
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if has_gpu else 'no GPU'}")
-    for name in names or SECTIONS:
+    for name, section in sections.items():
         need = lacking(name)
-        text = f"{name}: skipped, needs {need}" if need else table(SECTIONS[name]())
+        text = f"{name}: skipped, needs {need}" if need else table(section())
         print(f"\n{text}", flush=True)
 
 

@@ -94,9 +94,9 @@ class Tensors(torch.nn.Module):
         outputs = self.model(**inputs)
         if torch.is_tensor(outputs):
             return outputs
-        cache = outputs.get("past_key_values")
+        cache = next((x for x in outputs.values() if isinstance(x, transformers.Cache)), None)
         layers = getattr(cache, "self_attention_cache", cache).layers if cache else []
-        tensors = {name: x for name, x in outputs.items() if name != "past_key_values"}
+        tensors = {name: x for name, x in outputs.items() if x is not cache}
         return type(outputs).__name__, tensors, [(layer.keys, layer.values) for layer in layers]
 
 
@@ -175,7 +175,7 @@ def test_caches(is_static, device):
         logits = []
         for ids in tokens.split([4, 1, 1, 1], 1):
             output = each(input_ids=ids.contiguous(), past_key_values=cache)
-            assert output.past_key_values is cache
+            assert output[1] is cache
             logits.append(output.logits)
         return logits, cache.layers[1].keys, weakref.ref(cache)
 

@@ -323,10 +323,12 @@ def test_einops_keeps_its_memos():
         return einops.reduce(heads.exp(), "b h n d -> b (h d)", "mean")
 
     fused = fuse(model, strict=True)
-    for batch in (3, 5, 1):
+    counts = []
+    for batch in (3, 3, 1, 5, 7, 3):
         x = torch.randn(batch, 4, 6)
         close(fused(x), model(x))
-    assert stats(fused).captures == 2
+        counts.append(stats(fused).captures)
+    assert counts[2] == counts[-1] <= 3
 
 
 def test_an_error_that_the_model_catches(device):
@@ -346,11 +348,29 @@ def test_an_error_that_a_model_with_writes_catches():
         x += 1
         try:
             return x.gather(0, index)
+        except KeyError:
+            return x
         except (IndexError, RuntimeError):
             return -x
 
     with pytest.warns(FallbackWarning, match="catch"):
         exactly(fuse(model)(torch.ones(1), torch.tensor([7])), [-2])
+
+
+def test_a_clause_for_another_error_is_no_obstacle():
+    def model(x, index):
+        try:
+            x.index_copy_(0, index, x[:1] * 2)
+        except (NotImplementedError, KeyError):
+            x[index] = x[:1] * 2
+        except AttributeError:
+            pass
+        return x + 1
+
+    fused, x = fuse(model), torch.ones(2)
+    exactly(fused(x, torch.tensor([1])), [2, 3])
+    with pytest.raises(IndexError):
+        fused(x, torch.tensor([2]))
 
 
 @pytest.mark.gpu

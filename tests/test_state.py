@@ -183,6 +183,11 @@ def follows(read, change):
     assert not torch.equal(before, x * read())
 
 
+def test_not_implemented_is_a_value():
+    box = types.SimpleNamespace(value=NotImplemented)
+    follows(lambda: 2 + hasattr(box, "value"), functools.partial(delattr, box, "value"))
+
+
 TABLES = {
     "dict": dict,
     "OrderedDict": collections.OrderedDict,

@@ -54,11 +54,13 @@ PyObject *fwpy_checklist(PyObject *module, PyObject *arguments);
 /* Returns 1 if all hold, 0 if not, or -1. */
 int fwpy_guards_hold(PyObject *checklist, const fwpy_invocation *call);
 PyObject *fwpy_check_guards(PyObject *module, PyObject *arguments);
-/* A borrowed reference, to NotImplemented if the class has no such member. */
+/* A borrowed reference, to fwpy_missing if the class has no such member. */
 PyObject *fwpy_member_of(PyTypeObject *class, PyObject *name);
 
 /* frames.c */
 
+/* Stands for what is not there. No model has this object, as it may have None or NotImplemented. */
+extern PyObject *fwpy_missing;
 PyObject *fwpy_slots(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *fwpy_set_slot(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *fwpy_observe_frame(PyObject *module, PyObject *object);

@@ -1,4 +1,4 @@
-/* Lets fusewright/capture/observer.py watch Python code as it runs. This file alone knows how
+/* Lets fusewright/capture/python/observer.py watch Python code as it runs. This file alone knows how
  * CPython lays out a frame. The caller works out the stack's depth from the bytecode, since the
  * interpreter keeps it in a register. */
 #define Py_BUILD_CORE_MODULE 1
@@ -8,6 +8,8 @@
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #endif
+
+PyObject *fwpy_missing;
 
 /* A borrowed reference, or NULL for an empty slot. */
 static PyObject *slot_at(PyFrameObject *frame, Py_ssize_t index) {
@@ -56,7 +58,7 @@ static PyFrameObject *frame_and_index(PyObject *const *arguments, Py_ssize_t cou
 }
 
 /* slots(frame, start, stop) counts from the first variable on through the stack. An empty slot
- * gives NotImplemented. */
+ * gives MISSING. */
 PyObject *fwpy_slots(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
     Py_ssize_t start;
@@ -65,7 +67,7 @@ PyObject *fwpy_slots(PyObject *module, PyObject *const *arguments, Py_ssize_t co
     PyObject *values = stop < 0 ? NULL : PyTuple_New(stop - start);
     for (Py_ssize_t i = start; values && i < stop; i++) {
         PyObject *value = slot_at(frame, i);
-        PyTuple_SET_ITEM(values, i - start, Py_NewRef(value ? value : Py_NotImplemented));
+        PyTuple_SET_ITEM(values, i - start, Py_NewRef(value ? value : fwpy_missing));
     }
     return values;
 }
@@ -138,7 +140,7 @@ PyObject *fwpy_traced(PyObject *module, PyObject *arguments) {
     return result;
 }
 
-/* The member of a class or of its bases, with no descriptor applied; or else NotImplemented. */
+/* The member of a class or of its bases, with no descriptor applied; or else MISSING. */
 PyObject *fwpy_member(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
     if (count != 2 || !PyType_Check(arguments[0]) || !PyUnicode_Check(arguments[1]))

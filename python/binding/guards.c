@@ -176,7 +176,7 @@ static bool lacks_keys(guard *own, PyObject *dict) {
 
 PyObject *fwpy_member_of(PyTypeObject *class, PyObject *name) {
     PyObject *member = _PyType_Lookup(class, name);
-    return member ? member : Py_NotImplemented;
+    return member ? member : fwpy_missing;
 }
 
 /* A class's version changes with its members and its bases'. */

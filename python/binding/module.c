@@ -36,7 +36,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewr
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *dispatcher = module ? PyType_FromSpec(&fwpy_dispatcher_spec) : NULL;
-    if (!dispatcher || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0 || PyModule_AddStringConstant(module, "VERSION", FW_PACKAGE_VERSION) < 0)
+    fwpy_missing = dispatcher ? PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type) : NULL;
+    if (!fwpy_missing || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0 || PyModule_AddObjectRef(module, "MISSING", fwpy_missing) < 0 || PyModule_AddStringConstant(module, "VERSION", FW_PACKAGE_VERSION) < 0)
         Py_CLEAR(module);
     Py_XDECREF(dispatcher);
     return module;

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+MISSING: Any
 VERSION: str
 
 class Dispatcher:

@@ -66,7 +66,7 @@ def unpack(saved: Saved) -> torch.Tensor:
     return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
-def cut_at(edge: GradientEdge) -> None:
+def _cut_at(edge: GradientEdge) -> None:
     """Lets a backward pass end at an output that is upstream of its own."""
     key = id(edge.node), edge.output_nr
 
@@ -97,12 +97,18 @@ class Backward:
     # The numbers of the saved tensors that it takes.
     saved: list[int]
     cuts: frozenset[Edge]
+    # The cuts that still lack their hooks. Adding one advances PyTorch's count of hooks, which a
+    # model that adds hooks has read, so that waits until its capture has been used.
+    unhooked: list[GradientEdge]
 
     def __call__(self, orders: Orders, *tensors: torch.Tensor) -> tuple[Any, ...]:
         """Takes the saved tensors, then each order's gradients.
 
         Returns the gradients of the inputs, and then of the gradients given for earlier orders.
         """
+        for edge in self.unhooked.copy():
+            _cut_at(edge)
+        self.unhooked.clear()
         saved, given = tensors[: len(self.saved)], list(map(stand_in, tensors[len(self.saved) :]))
         outer = getattr(_this_thread, "run", None)
         _this_thread.run = _Run(dict(zip(self.saved, map(stand_in, saved), strict=True)), self.cuts)

@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from fusewright.capture import segments
-from fusewright.capture.backward import Backward, Saved, cut_at, gradients, unpack
+from fusewright.capture.backward import Backward, Saved, gradients, unpack
 from fusewright.capture.checkpoints import Checkpoints
 from fusewright.capture.memory import Memory
 from fusewright.capture.python.kinds import is_constant
@@ -158,8 +158,6 @@ class Recorder:
         parts = segments.partition(edges)
         for part in parts:
             self._check(part, taped=bool(self._symbol))
-        for upstream in {output for part in parts for output in part.upstream}:
-            cut_at(edges[upstream])
         saved, blanks = self._number_saved()
         viewed: list[Viewed] = [templates[place] for place in places]
         owners = Counter((each.source, each.number) for each in viewed)
@@ -168,15 +166,16 @@ class Recorder:
         def segment(part: segments.Part, numbers: list[int]) -> Segment:
             sources = [returned[places[n]] for n in part.upstream]
             fakes = [leaf.variable for leaf in part.leaves]
-            inputs = [edges[n] for n in part.upstream] + [GradientEdge(n, 0) for n in part.leaves]
-            cuts = frozenset((id(edges[n].node), edges[n].output_nr) for n in part.upstream)
+            upstream = [edges[n] for n in part.upstream]
+            inputs = upstream + [GradientEdge(n, 0) for n in part.leaves]
+            cuts = frozenset((id(edge.node), edge.output_nr) for edge in upstream)
             return Segment(
                 [places[n] for n in part.outputs],
                 [aliased[n] for n in part.outputs],
                 [places[n] for n in part.upstream],
                 [memory.storage(fake).tensor_number for fake in fakes],
                 [len(returned) + number for number in numbers],
-                Backward([edges[n] for n in part.outputs], inputs, numbers, cuts),
+                Backward([edges[n] for n in part.outputs], inputs, numbers, cuts, upstream),
                 [blanks[number] for number in numbers],
                 [_gradient_of(returned[places[n]]) for n in part.outputs],
                 list(map(_gradient_of, sources + fakes)),

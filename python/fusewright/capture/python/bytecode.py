@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -68,11 +70,18 @@ class Site(NamedTuple):
     detail: Any
 
 
+class Tried(NamedTuple):
+    """The offsets at which `except` clauses await an error."""
+
+    offsets: range
+    # The global names of the classes that they catch. None stands for any other way to give one.
+    classes: set[str | None]
+
+
 class Analysis(NamedTuple):
     # By offset.
     sites: dict[int, Site]
-    # The offsets at which an `except` clause awaits an error.
-    tried: list[range]
+    tried: list[Tried]
     # The slots of the variables that the function's closure holds.
     free_slots: range
 
@@ -125,21 +134,35 @@ def _handling(step: dis.Instruction, keywords: tuple[str, ...]) -> tuple[str, in
     return None if name.startswith(_HARMLESS) else ("refuse", 0, name)
 
 
-def _tried(steps: list[dis.Instruction], entries: list[Any]) -> list[range]:
-    """A `finally` or a `with` passes an error on to the entry that covers its own last steps."""
+def _tried(steps: list[dis.Instruction], entries: list[Any]) -> list[Tried]:
     positions = {step.offset: position for position, step in enumerate(steps)}
 
-    def is_caught(target: int, seen: frozenset[int]) -> bool:
-        position = positions[target]
-        if steps[position].opname == "PUSH_EXC_INFO":
-            names = [step.opname for step in steps[position + 1 : position + 24]]
-            clause = next((n for n in names if not n.startswith(("LOAD_", "BUILD_TUPLE"))), "")
-            if names[0] == "POP_TOP" or clause in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
-                return True
-        outer = [e.target for e in entries if e.start <= target < e.end and e.target not in seen]
-        return any(is_caught(each, seen | {target}) for each in outer)
+    def clauses(position: int) -> Iterator[str | None]:
+        """Those of one `try`, each of which jumps to the next if it does not match."""
+        if steps[position].opname == "POP_TOP":
+            yield None
+        loads = list(itertools.takewhile(_is_load, steps[position:]))
+        if steps[position + len(loads)].opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
+            for step in loads:
+                if step.opname != "BUILD_TUPLE":
+                    yield step.argval if step.opname == "LOAD_GLOBAL" else None
+            jump = next(step for step in steps[position + len(loads) :] if step.opcode in _JUMPS)
+            yield from clauses(positions[jump.argval])
 
-    return [range(e.start, e.end) for e in entries if is_caught(e.target, frozenset())]
+    def caught(target: int, seen: frozenset[int]) -> Iterator[str | None]:
+        """An error that is not caught goes on to the entry that covers the handler's own steps."""
+        if steps[positions[target]].opname == "PUSH_EXC_INFO":
+            yield from clauses(positions[target] + 1)
+        for outer in entries:
+            if outer.start <= target < outer.end and outer.target not in seen:
+                yield from caught(outer.target, seen | {target})
+
+    found = (Tried(range(e.start, e.end), set(caught(e.target, frozenset()))) for e in entries)
+    return [tried for tried in found if tried.classes]
+
+
+def _is_load(step: dis.Instruction) -> bool:
+    return step.opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG"))
 
 
 @functools.lru_cache(4096)

@@ -17,8 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusewright import _native
+
 # Stands for an attribute, an item or a member that is not there.
-MISSING: Any = NotImplemented
+MISSING: Any = _native.MISSING
 
 C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
 C_METHODS = (
@@ -80,7 +82,7 @@ def is_free_function(function: Any) -> bool:
 def is_constant(value: Any) -> bool:
     """Whether comparing the object with itself, as it was, is all that it takes to guard it."""
     kind = type(value)
-    if kind in SCALARS:
+    if kind in SCALARS or value is MISSING:
         return True
     if kind in (tuple, torch.Size, frozenset):
         return all(map(is_constant, value))

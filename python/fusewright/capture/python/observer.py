@@ -27,6 +27,7 @@ from fusewright.capture.python.state import State
 from fusewright.errors import NotLinearError, UncapturableError
 
 _SYMBOLS_AS_TEXT = {"SymInt.__repr__", "SymFloat.__repr__", "SymFloat.__format__"}
+_BAD_VALUES = (torch.linalg.LinAlgError, torch.AcceleratorError, IndexError, ValueError)
 _CALLS_MODULE = torch.nn.Module._call_impl.__code__
 
 
@@ -48,6 +49,11 @@ class PyTorch(Protocol):
 def observed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """How our own code calls the user's, which a capture must watch."""
     return substitutes.call(function, args, kwargs)
+
+
+def _catches_bad_values(frame: FrameType, name: str | None) -> bool:
+    kind = name and frame.f_globals.get(name, frame.f_builtins.get(name))
+    return not isinstance(kind, type) or any(issubclass(error, kind) for error in _BAD_VALUES)
 
 
 class Observer:
@@ -130,11 +136,13 @@ class Observer:
         return ""
 
     def awaits_error(self) -> bool:
-        """Whether an `except` clause of the model's surrounds what is running."""
+        """Whether the model would catch what an op raises on a bad value."""
         return any(
-            frame.f_lasti in span and not frames.is_library(frame)
+            frame.f_lasti in tried.offsets and _catches_bad_values(frame, name)
             for frame in self._observed_frames()
-            for span in self._analyses[id(frame.f_code)].tried
+            if not frames.is_library(frame)
+            for tried in self._analyses[id(frame.f_code)].tried
+            for name in tried.classes
         )
 
     def _on_start(self, frame: FrameType) -> bool:

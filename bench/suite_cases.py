@@ -1,0 +1,129 @@
+"""The suite's whole models, with random weights."""
+
+import fnmatch
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from common import HERE
+from fusewright import task_files
+
+F32, BF16 = torch.float32, torch.bfloat16
+SMALL_GPT = {"vocabulary": 65, "context": 256, "width": 384, "heads": 6, "depth": 6}
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+
+
+class Case(NamedTuple):
+    # Takes a batch size, and gives a float32 model and its inputs.
+    build: Callable
+    batch: int
+    dtype: torch.dtype
+    # The speed-up wanted over the peer.
+    target: float
+    channels_last: bool = False
+    # Under autocast to `dtype`, if that is not float32.
+    trains: bool = False
+
+    def load(self, device):
+        torch.manual_seed(0)
+        with device:
+            model, inputs = self.build(self.batch)
+        dtype = F32 if self.trains else self.dtype
+        layout = {"memory_format": torch.channels_last} if self.channels_last else {}
+        inputs = [x.to(dtype, **layout) if x.is_floating_point() else x for x in inputs]
+        return model.to(dtype, **layout).train(self.trains), inputs
+
+
+class HiddenStates(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids, mask):
+        return self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+
+
+class ClassifierLoss(nn.Module):
+    def __init__(self, classifier):
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, images, labels):
+        return nn.functional.cross_entropy(self.classifier(images), labels)
+
+
+def bert(tokens, **sizes):
+    def build(batch):
+        from transformers import BertConfig, BertModel
+
+        config = BertConfig(**sizes)
+        lengths = torch.randint(tokens // 2, tokens, (batch, 1))
+        mask = (torch.arange(tokens) < lengths).long()
+        ids = torch.randint(config.vocab_size, (batch, tokens)) * mask
+        return HiddenStates(BertModel(config)), [ids, mask]
+
+    return build
+
+
+def vit(batch):
+    import timm
+
+    return timm.create_model("vit_base_patch16_224"), [torch.randn(batch, 3, 224, 224)]
+
+
+def encoder(batch):
+    layer = nn.TransformerEncoderLayer(768, 12, 3072, activation="gelu", batch_first=True)
+    return nn.TransformerEncoder(layer, 12), [torch.randn(batch, 128, 768)]
+
+
+def vision(name):
+    def build(batch):
+        from torchvision.models import get_model
+
+        return get_model(name), [torch.randn(batch, 3, 224, 224)]
+
+    return build
+
+
+def resnet50_loss(batch):
+    model, inputs = vision("resnet50")(batch)
+    return ClassifierLoss(model), [*inputs, torch.randint(1000, (batch,))]
+
+
+def plain(name, **sizes):
+    def build(batch):
+        path = HERE / "models" / f"{name}.py"
+        task = task_files.load(path, torch.get_default_device(), sizes | {"batch_size": batch})
+        return task.model, task.inputs
+
+    return build
+
+
+CASES = {
+    "minilm-f32-b1": Case(bert(32, **MINILM), 1, F32, 2.2),
+    "bert-bf16-b1": Case(bert(128), 1, BF16, 1.6),
+    "bert-bf16-b64": Case(bert(128), 64, BF16, 1.25),
+    "bert-f32-b64": Case(bert(128), 64, F32, 2.8),
+    "vit-bf16-b1": Case(vit, 1, BF16, 1.6),
+    "vit-bf16-b64": Case(vit, 64, BF16, 1.35),
+    "vit-f32-b64": Case(vit, 64, F32, 2.8),
+    "encoder-bf16-b64": Case(encoder, 64, BF16, 1.25),
+    "gpt-bf16-b8": Case(plain("gpt"), 8, BF16, 1.25),
+    "decoder-bf16-b1": Case(plain("decoder"), 1, BF16, 1.35),
+    "resnet50-bf16-b1": Case(vision("resnet50"), 1, BF16, 1.4, channels_last=True),
+    "resnet50-bf16-b64": Case(vision("resnet50"), 64, BF16, 1.6, channels_last=True),
+    "resnet50-f32-b1": Case(vision("resnet50"), 1, F32, 1.3),
+    "resnet50-f32-b64": Case(vision("resnet50"), 64, F32, 1.4),
+    "efficientnet-bf16-b64": Case(vision("efficientnet_b0"), 64, BF16, 1.8, channels_last=True),
+    "convnext-bf16-b64": Case(vision("convnext_tiny"), 64, BF16, 1.6, channels_last=True),
+    "train-gpt-amp": Case(plain("gpt"), 8, BF16, 1.25, trains=True),
+    "train-smallgpt-amp": Case(plain("gpt", **SMALL_GPT), 64, BF16, 1.4, trains=True),
+    "train-gpt-f32": Case(plain("gpt"), 4, F32, 2.3, trains=True),
+    "train-resnet50-amp": Case(resnet50_loss, 64, BF16, 1.3, channels_last=True, trains=True),
+}
+
+
+def matching(patterns):
+    return [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns)]
