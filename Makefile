@@ -42,7 +42,7 @@ test-c: $(VENV)/ready
 
 # Huge pages spare the largest tests most of their page faults.
 test-python: build
-	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis
+	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis einops
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
 
 RUNS ?= 100000

@@ -55,7 +55,7 @@ def test_gradients_of_networks(name, device):
     model = NETWORKS[name](2, device)[0]
     fused = gradients_agree_at((3, 17, 61), model, lambda n: NETWORKS[name](n, device)[1])
     assert len(captures(fused)) == 2
-    assert len(backward_plans(fused)) == 2
+    assert len(backward_plans(fused)) == sum(len(c.backwards.passes) for c in captures(fused))
 
 
 @pytest.mark.parametrize("batch", [5, 40])

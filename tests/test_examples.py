@@ -24,3 +24,16 @@ def test_cvae_digits(tmp_path):
 def test_eight_schools(tmp_path):
     printed = printed_by("eight_schools.py", tmp_path / "schools.png", "--chains", "64")
     assert float(re.search(r"^mu +(\S+)", printed, re.MULTILINE)[1]) == pytest.approx(4.4, abs=0.2)
+
+
+@pytest.mark.pretrained
+def test_embed_text():
+    pytest.importorskip("transformers")
+    command = [sys.executable, ROOT / "examples/embed_text.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    if "cannot load" in done.stderr:
+        pytest.skip("cannot download the model")
+    assert "FallbackWarning" not in done.stderr
+    assert re.search(r"The cat slept.*\n.*A kitten naps", done.stdout)
+    assert float(re.search(r"from eager: (\S+)", done.stdout)[1]) < 1e-5
+    assert re.search(r"eager \S+ ms, fused \S+ ms", done.stdout)

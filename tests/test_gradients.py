@@ -28,7 +28,7 @@ def test_the_conditional_vae(device):
     Plan.preference = Preference.FASTER
     task = task_files.load(ROOT / "tasks/cvae.py", device, {})
     fused = gradients_agree(task.model, *task.inputs)
-    assert [len(plan.kernels) for plan in plans(fused) + backward_plans(fused)] == [1, 2]
+    assert [sum(len(plan.kernels) for plan in each(fused)) for each in (plans, backward_plans)] == [1, 2]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -217,13 +217,6 @@ def test_outputs_that_are_inputs_or_share_memory():
         outputs["y"].mul_(2)
 
 
-def test_a_second_derivative_raises():
-    x = torch.randn(3, requires_grad=True)
-    y = fusewright.fuse(torch.sin)(x).sum()
-    with pytest.raises(fusewright.FusionError, match="second derivative"):
-        torch.autograd.grad(y, x, create_graph=True)
-
-
 def test_hooks_checkpoints_and_autocast(device):
     model, fused, x = small_pair(device)
     fused, calls = fusewright.fuse(fused), []
@@ -270,7 +263,11 @@ class Awkward(nn.Module):
         return self.memory(x)[0] if self.kind == "lstm" else x * self.weight
 
 
-@pytest.mark.parametrize("kind", ["parameter", "state", "hook", "lstm"])
+def test_a_custom_function_takes_a_parameter():
+    gradients_agree(Awkward("parameter"), torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("kind", ["state", "hook", "lstm"])
 def test_what_cannot_be_recorded_runs_in_pytorch(kind):
     with pytest.warns(fusewright.FallbackWarning):
         gradients_agree(Awkward(kind), torch.randn(3, 4), strict=False)

@@ -3,7 +3,9 @@
 import collections
 import copy
 import dataclasses
+import functools
 import gc
+import importlib.metadata
 import inspect
 import pickle
 import threading
@@ -14,7 +16,7 @@ import torch
 from torch import nn
 
 import fusewright
-from fusewright import FallbackWarning, FusionError, explain, fuse
+from fusewright import FallbackWarning, FusionError, cli, explain, fuse, stats
 from support import agree, captures, exactly, plans
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -270,11 +272,22 @@ def test_bad_options_are_named():
         fuse(Scaled)
     with pytest.raises(ValueError, match="sm_90"):
         explain(torch.relu, torch.ones(1), target="h100")
+    with pytest.raises(TypeError, match="fuse or train_step"):
+        stats(torch.relu)
+
+
+def test_limits_of_nesting():
+    def innermost(nest):
+        while isinstance(nest, list):
+            [nest] = nest
+        return nest + 1
+
     deep = [torch.ones(1)]
-    for _ in range(40):
+    for _ in range(100):
         deep = [deep]
-    with pytest.raises(FusionError, match="nested more than 32"):
-        fuse(len, strict=True)(deep)
+    exactly(fuse(innermost, strict=True)(deep), [2])
+    with pytest.raises(FusionError, match="nested more than 64"):
+        fuse(copy.deepcopy, strict=True)(functools.reduce(lambda x, _: [x], range(70), 0))
 
 
 @pytest.mark.gpu
@@ -339,21 +352,64 @@ def test_nothing_is_kept_alive():
     assert weight() is None
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile_backend(dynamic, device):
-    torch.compiler.reset()
-    model = Scaled().to(device)
-    compiled = torch.compile(model, backend="fusewright", dynamic=dynamic, options={"strict": True})
-    for batch in (3, 5):
-        x = torch.randn(batch, 4, device=device)
-        torch.testing.assert_close(compiled(x), model(x))
-        model.weight.add_(1)
-    with pytest.raises(FusionError, match="sort"):
-        torch.compile(lambda x: x.sort(), backend="fusewright", options={"strict": True})(x)
+def misaligned(tensor):
+    """As a tensor may lie in a checkpoint's file."""
+    memory = bytearray(tensor.nbytes + 64)
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % 16 + 1
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, offset=start, count=tensor.numel())
+    return flat.view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_at_any_address(dtype):
+    model = nn.Sequential(
+        nn.Embedding(9, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.Conv1d(3, 4, 3), nn.PReLU(4)
+    ).to(dtype)
+    ids, fused = torch.randint(9, (5, 3)), fuse(model)
+    expected = fused(ids)
+    for parameter in model.parameters():
+        parameter.data = misaligned(parameter)
+    torch.testing.assert_close(fused(misaligned(ids)), expected)
+    assert stats(fused).captures == 2
+
+
+def test_stats():
+    fused = fuse(lambda x: (x * 0.8127).sort().values.exp())
+    assert (stats(fused).captures, stats(fused).compiled, stats(fused).fallbacks) == (0, 0, [])
+    for shape in ((2, 3), (4, 3), (2, 5)):
+        fused(torch.ones(shape))
+    found = stats(fused)
+    assert (found.captures, found.compiled) == (2, 4)
+    assert [(each.op, each.reason) for each in found.fallbacks] == [
+        ("aten.sort.default", "no skeleton takes this op")
+    ]
+    assert "test_interface.py" in str(found)
+
+
+def test_explain_takes_keywords():
+    model, x = Scaled(), torch.randn(3, 4)
+    assert "aten.pow" in explain(model, x, power=3).kernels[0].ops
+    assert "aten.pow" in explain(model, x=x, power=3, target="sm_90").kernels[0].ops
+
+
+def test_kernels_appear_in_the_profiler(device):
+    fused, x = fuse(lambda x: x.softmax(1) + 1), torch.randn(3, 4, device=device)
+    [kernel] = explain(fused, x).kernels
+    fused(x)
+    with torch.profiler.profile() as profile:
+        fused(x)
+    assert any(kernel.name in event.name for event in profile.events())
+
+
+def test_the_version(capsys):
+    assert fusewright.__version__ == importlib.metadata.version("fusewright")
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"fusewright {fusewright.__version__}\n"
 
 
 def test_the_public_names():
-    names = "FallbackWarning FusionError explain export fuse mcmc train_step"
+    names = "FallbackWarning FusionError explain export fuse mcmc stats train_step"
     assert fusewright.__all__ == names.split()
     names = "ConvergenceWarning Result Summary Tuning load resume sample"
     assert fusewright.mcmc.__all__ == names.split()

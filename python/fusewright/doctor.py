@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 import shutil
@@ -10,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from fusewright import _native
+from fusewright import __version__, _native
 from fusewright.targets import preload_nvrtc
 from fusewright.wrappers import fuse
 
@@ -57,7 +56,7 @@ def diagnose() -> bool:
     """Prints a line for each requirement, and returns whether all the devices present work."""
     has_gpu = torch.cuda.is_available()
     checks: list[tuple[str, Callable[[], str], bool]] = [
-        ("Fusewright", lambda: importlib.metadata.version("fusewright"), False),
+        ("Fusewright", lambda: __version__, False),
         ("Python", platform.python_version, True),
         ("PyTorch", lambda: str(torch.__version__), True),
         ("kernel cache", _cache, False),

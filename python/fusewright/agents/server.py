@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import inspect
 import json
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 from mcp.server.mcpserver import MCPServer
 from mcp.types import CallToolResult, TextContent
 
+from fusewright import __version__
 from fusewright.agents.workbench import Reply, Workbench
 
 _INSTRUCTIONS = """\
@@ -32,9 +32,8 @@ def _as_result(tool: Callable[..., Reply]) -> Callable[..., Any]:
 
 def serve(workbench: Workbench) -> None:
     """The SDK keeps the protocol on a descriptor of its own, and sends other output to stderr."""
-    version = importlib.metadata.version("fusewright")
     server = MCPServer(
-        "fusewright", instructions=_INSTRUCTIONS, version=version, log_level="WARNING"
+        "fusewright", instructions=_INSTRUCTIONS, version=__version__, log_level="WARNING"
     )
     for tool in workbench.tools:
         server.add_tool(_as_result(tool), description=inspect.getdoc(tool), structured_output=False)
