@@ -1,5 +1,6 @@
 # make run    set up, build, and run the founding tasks (ARGS="--compile" passes options on)
 # make test   the C tests, plain and under sanitizers, and the Python tests
+# make conformance  PyTorch's own operator and module tests (ARGS=--help lists the options)
 # make fuzz   the readers of files, under libFuzzer (RUNS=10000000 for a long run)
 # make bench  the speed targets, beside their peers
 # make lint   clang-format, clang-tidy, ruff and mypy
@@ -13,7 +14,7 @@ NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/* tools/*)
 C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* tests/fuzz/*.c scripts/* bench/* examples/c/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run build test test-c test-python fuzz sanitize-gpu bench lint lint-c lint-package format clean
+.PHONY: run build test test-c test-python conformance fuzz sanitize-gpu bench lint lint-c lint-package format clean
 
 run: build
 	$(BIN)/python -m fusewright run $(ARGS)
@@ -42,7 +43,7 @@ test-c: $(VENV)/ready
 
 # Huge pages spare the largest tests most of their page faults.
 test-python: build
-	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis einops
+	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis einops expecttest
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
 
 RUNS ?= 100000
@@ -56,6 +57,10 @@ fuzz:
 			-artifact_prefix=build/fuzz/ build/fuzz/$$reader tests/fuzz/$$reader \
 			2>build/fuzz/log || { tail -n 60 build/fuzz/log; exit 1; }; \
 	done
+
+conformance: build
+	$(PYTHON) scripts/environment.py $(VENV) expecttest
+	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 sanitize-gpu: build
 	for tool in memcheck racecheck; do \

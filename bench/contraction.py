@@ -55,10 +55,34 @@ def contraction():
     rows = [["matmul, call", *HEADING], measured("contraction", task.model, task.inputs, 3)]
     rows.append(measured("Linear with GELU", linear_gelu, layer, 2.5))
     rows.append(measured("4096^3", torch.mm, square, 2.5))
-    square[0][:, ::64] *= 1e-12
-    rows.append(measured("4096^3, every row too wide for halves", torch.mm, square, 0))
     for left, right in ODD_SHAPES:
         rows.append(measured(f"{left} x {right}", torch.matmul, randn(left, right), 0.95))
+    return rows
+
+
+def rbf_kernel(x):
+    return (-torch.cdist(x[:, :32], x[:, :32]).square()).exp()
+
+
+# From two operands of normal data: the operands, and the speed-up wanted.
+WIDE_DATA = {
+    "normal": (lambda a, b: (a, b), 3.2),
+    "softmax(5 x) by normal": (lambda a, b: ((5 * a).softmax(1), b), 1.5),
+    "silu(8 x) by normal": (lambda a, b: (F.silu(8 * a), b), 1.5),
+    "RBF kernel by normal": (lambda a, b: (rbf_kernel(a), b), 1.5),
+    "softmax(5 x) by relu(x)": (lambda a, b: ((5 * a).softmax(1), b.relu()), 1.5),
+    "RBF kernel by RBF kernel": (lambda a, b: (rbf_kernel(a), rbf_kernel(b).T), 1.5),
+    "1e-24 x by normal": (lambda a, b: (1e-24 * a, b), 1),
+    "subnormal by 1e30 x": (lambda a, b: (1e-41 * a.T, 1e30 * b), 1),
+    "every exponent by normal": (lambda a, b: ((83 * a.erf()).exp(), b), 1),
+    "overflowing": (lambda a, b: (1e30 * a.abs(), 1e30 * b.abs()), 1),
+}
+
+
+def wide_data():
+    square, rows = randn((4096, 4096), (4096, 4096)), [["4096^3, call", *HEADING]]
+    for label, (make, target) in WIDE_DATA.items():
+        rows.append(measured(label, torch.mm, make(*square), target))
     return rows
 
 
@@ -112,3 +136,4 @@ def kernelbench():
 
 
 GPU_SECTIONS = {"contraction": contraction, "kernelbench-matmul": kernelbench, "plot": plot}
+GPU_SECTIONS["wide-data"] = wide_data

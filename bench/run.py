@@ -3,8 +3,8 @@
 Usage: run.py [--no-compile] [SECTION | CASE]...
 
 Sections: suite calls bandwidth chains voxel choice kernelbench contraction kernelbench-matmul plot
-cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call depth
-kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
+wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call
+depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.

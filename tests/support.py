@@ -33,7 +33,10 @@ def agree(model, *inputs, strict=True):
     assert check(model, fused, inputs).problem is None
     if not torch.cuda.is_available() and tensors_in(inputs):
         report = fusewright.explain(model, *inputs, target="sm_90")
-        assert all(kernel.notes for kernel in report.kernels)
+        is_captured = all(fallback.op != "the whole model" for fallback in report.fallbacks)
+        assert is_captured or not strict, report
+        assert report.kernels or report.fallbacks or not fusewright.stats(fused).compiled
+        assert all("registers" in kernel.notes for kernel in report.kernels)
     return fused
 
 

@@ -1,5 +1,6 @@
 """The contraction skeleton. `make sanitize-gpu` runs these."""
 
+import itertools
 import re
 
 import pytest
@@ -85,6 +86,47 @@ def test_values_that_halves_cannot_hold():
     exactly(result[:5], left[:5] @ right)
     assert result[5, 1].item() == pytest.approx(2)
     exactly(result[6], [0, 0, 0])
+
+
+WIDE = {
+    "softmax": lambda x: (5 * x).softmax(-1),
+    "silu": lambda x: F.silu(8 * x),
+    "relu": torch.relu,
+    "every exponent": lambda x: (94 * x.erf() - 9).exp() * x.roll(1).sign(),
+    "wide here and there": lambda x: torch.where(x.abs() > 3.8, 1e-20, x),
+    "normal": lambda x: x,
+}
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.usefixtures("_each_way")
+def test_wide_data_in_either_operand(is_transposed):
+    fused, tiny = fusewright.fuse(torch.matmul, strict=True), torch.finfo(torch.float32).tiny
+    x, y = torch.randn(300, 452, device="cuda"), torch.randn(452, 270, device="cuda")
+    for one, other in itertools.product(WIDE, repeat=2):
+        left, right = WIDE[one](x), WIDE[other](y) * (1e-38 if one == other == "every exponent" else 0.01)
+        if is_transposed:
+            left, right = left.T.contiguous().T, right.T.contiguous().T
+        exact, bound = (a.double() @ b.double() for a, b in ((left, right), (left.abs(), right.abs())))
+        ours, eagers = fused(left, right) - exact, left @ right - exact
+        assert (ours.abs() <= 8 * EPSILON * (bound + 64 * tiny)).all(), (one, other)
+        assert ours.norm() <= max(2 * eagers.norm(), 4 * EPSILON * exact.norm()), (one, other)
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_each_way")
+def test_the_ends_of_float32():
+    largest = torch.finfo(torch.float32).max
+    left = torch.randint(-(2**31), 2**31, (140, 130)).int().view(torch.float32).nan_to_num()
+    left[0], left[1, :4] = largest, torch.tensor([-largest, 2.0**-149, 3e-45, 1.1e-38])
+    exactly(multiplied(left, torch.eye(130)), left)
+    exactly(multiplied(torch.eye(140), left), left)
+    huge = (1 + torch.rand(140, 140)) * 1e30
+    exactly(multiplied(huge, -huge), torch.full((140, 140), -INF))
+    assert multiplied(huge * torch.randn(140, 140), huge).isinf().all()
 
 
 FORMS = {

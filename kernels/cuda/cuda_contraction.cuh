@@ -192,14 +192,36 @@ FW_INLINE void stream_tiles(const fw_arguments *a, chunk own, ring at) {
     }
 }
 
+FW_INLINE int row_of(int sum) {
+    return (int)(threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4) + sum / 2 % 2 * 8;
+}
+
+FW_INLINE int column_of(int sum) {
+    return (int)(threadIdx.x % 4 * 2) + sum / 4 * 8 + sum % 2;
+}
+
+#include "cuda_full_range.cuh"
+
+FW_INLINE char *left_in_stage(ring at) {
+    return at.start + at.stage * STAGE_BYTES;
+}
+
+/* Of the warpgroup's rows. */
+FW_INLINE fw_u64 left_descriptor(ring at) {
+    return matrix_descriptor(at.address + at.stage * STAGE_BYTES + threadIdx.x / WARPGROUP * FW_TILE * RUN,
+                             RUN_STRIDE, RUN * RUN * 2);
+}
+
+FW_INLINE fw_u64 right_descriptor(ring at) {
+    return matrix_descriptor(at.address + at.stage * STAGE_BYTES + TILE_BYTES, RUN_STRIDE, RUN * RUN * 2);
+}
+
 /* The cores round each sum towards zero. So the small products go first, and only four sums of
  * large ones are rounded so. */
-FW_INLINE void multiply_stage(ring at, float *step) {
-    const fw_u32 address = at.address + at.stage * STAGE_BYTES;
-    const fw_u64 left = matrix_descriptor(address + threadIdx.x / WARPGROUP * FW_TILE * RUN,
-                                          RUN_STRIDE, RUN * RUN * 2);
-    const fw_u64 right = matrix_descriptor(address + TILE_BYTES, RUN_STRIDE, RUN * RUN * 2);
+FW_INLINE void multiply_halves(ring at, float *totals) {
+    const fw_u64 left = left_descriptor(at), right = right_descriptor(at);
     const int low = PART_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
+    float step[SUMS];
     products_begin(step);
     FW_UNROLL for (int k = 0; k < FW_DEPTH / 16; k++) {
         add_half_product(step, left + low + k * deeper, right + k * deeper, k > 0);
@@ -214,51 +236,64 @@ FW_INLINE void multiply_stage(ring at, float *step) {
         add_half_product(step, left + k * deeper, right + k * deeper, 1);
     }
     products_end(step);
-}
-
-FW_INLINE int row_of(int sum) {
-    return (int)(threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4) + sum / 2 % 2 * 8;
-}
-
-FW_INLINE int column_of(int sum) {
-    return (int)(threadIdx.x % 4 * 2) + sum / 4 * 8 + sum % 2;
-}
-
-/* Adds a step's products to the totals, unless one of the warp's lines did not fit halves. */
-FW_INLINE bool add_scaled(ring at, const float *step, float *totals) {
-    const float *left = (const float *)(at.start + at.stage * STAGE_BYTES + 2 * PART_BYTES);
-    const float *right = left + TILE_BYTES / 4, rows[] = {left[row_of(0)], left[row_of(2)]};
-    const four_floats some = ((const four_floats *)right)[threadIdx.x % WARP];
-    const float all =
-        rows[0] + rows[1] + some.lanes[0] + some.lanes[1] + some.lanes[2] + some.lanes[3];
-    if (__any_sync(~0U, all != all))
-        return false;
+    const float *scales = (const float *)(left_in_stage(at) + SCALES_OFFSET);
+    const float *columns = scales + TILE_BYTES / 4, rows[] = {scales[row_of(0)], scales[row_of(2)]};
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
-        totals[i] = fmaf(step[i] * rows[i / 2 % 2], right[column_of(i)], totals[i]);
+        totals[i] = fmaf(step[i] * rows[i / 2 % 2], columns[column_of(i)], totals[i]);
     }
-    return true;
 }
 
-/* One step in plain float32, from the operands themselves. */
-FW_INLINE void add_plainly(const fw_arguments *a, job own, int depth, float *step, float *totals) {
-    const matrix left = left_matrix(a, own.matrix), right = right_matrix(a, own.matrix);
-    FW_UNROLL for (int i = 0; i < SUMS; i++) {
-        step[i] = 0;
-    }
-    FW_ROLLED for (int k = depth; k < min(depth + FW_DEPTH, FW_INNER); k++) {
-        /* Hidden from the compiler, which would hold every column's address in registers. */
-        int first = (int)own.column_tile * FW_TILE;
-        asm volatile("" : "+r"(first));
-        FW_UNROLL for (int i = 0; i < SUMS; i++) {
-            const fw_i64 row = min(own.row + row_of(i), left.lines - 1),
-                         column = min(first + column_of(i), FW_OUTER - 1);
-            step[i] =
-                fmaf(left.first[row * left.line_stride + k * left.depth_stride],
-                     right.first[column * right.line_stride + k * right.depth_stride], step[i]);
+typedef enum method { BY_HALVES, BY_PIECES, BY_PIECES_NOT_FINITE } method;
+
+/* Waits for a stage. Every multiplying warp of the block comes to the same method. */
+FW_INLINE method take_stage(ring at) {
+    barrier_wait(full_barrier(at), at.parity);
+    const fw_u32 left = traits_of(left_in_stage(at)), right = traits_of(left_in_stage(at) + TILE_BYTES);
+    if (do_halves_serve(left, right))
+        return BY_HALVES;
+    return (left | right) & LINE_NOT_FINITE ? BY_PIECES_NOT_FINITE : BY_PIECES;
+}
+
+/* Every thread that read the scales arrives; the other blocks wrote only halves. */
+FW_INLINE void release_stage(ring *at) {
+    barrier_arrive(empty_barrier(*at));
+    if (threadIdx.x % WARP > 0 && threadIdx.x % WARP < FW_CLUSTER)
+        barrier_arrive_in(empty_barrier(*at), (blockIdx.x + threadIdx.x % WARP) % FW_CLUSTER);
+    advance(at);
+}
+
+/* Goes on for as long as steps need pieces, and returns the depth of the first that does not. The
+ * next values are loaded during the products, if the registers allow. */
+FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, method way,
+                                     ring *at, float *totals) {
+    const strip left = {left_matrix(a, own.matrix), own.row},
+                right = {right_matrix(a, own.matrix), (fw_i64)own.column_tile * FW_TILE};
+    float values[2][OWN_RUNS * RUN], step[SUMS];
+    FW_ROLLED for (bool is_stored = false;; is_stored = true) {
+        if (!FW_STREAMED) {
+            load_strip(left, depth + is_stored * PIECE_DEPTH, values[0]);
+            load_strip(right, depth + is_stored * PIECE_DEPTH, values[1]);
         }
-    }
-    FW_UNROLL for (int i = 0; i < SUMS; i++) {
-        totals[i] += step[i];
+        if (is_stored) {
+            sync_multiplying_warps();
+            multiply_pieces(left_descriptor(*at), right_descriptor(*at), step);
+            add_pieces(left, right, depth, way == BY_PIECES, step, totals);
+            depth += PIECE_DEPTH;
+            if (depth % FW_DEPTH) {
+                sync_multiplying_warps();
+            } else {
+                release_stage(at);
+                if (depth >= FW_INNER || (way = take_stage(*at)) == BY_HALVES)
+                    return depth;
+            }
+        }
+        if (FW_STREAMED) {
+            load_strip(left, depth, values[0]);
+            load_strip(right, depth, values[1]);
+        }
+        store_pieces(left, values[0], left_in_stage(*at));
+        store_pieces(right, values[1], left_in_stage(*at) + TILE_BYTES);
+        publish_to_tensor_cores();
     }
 }
 
@@ -334,18 +369,15 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
         FW_UNROLL for (int i = 0; i < SUMS; i++) {
             tile.piped[i] = 0;
         }
-        FW_ROLLED for (int depth = 0; depth < FW_INNER; depth += FW_DEPTH, advance(&at)) {
-            float step[SUMS];
-            barrier_wait(full_barrier(at), at.parity);
-            multiply_stage(at, step);
-            const bool is_added = add_scaled(at, step, tile.piped);
-            /* Every thread that read the scales arrives; the other blocks wrote only halves. */
-            barrier_arrive(empty_barrier(at));
-            if (threadIdx.x % WARP > 0 && threadIdx.x % WARP < FW_CLUSTER)
-                barrier_arrive_in(empty_barrier(at),
-                                  (blockIdx.x + threadIdx.x % WARP) % FW_CLUSTER);
-            if (!is_added)
-                add_plainly(a, next, depth, step, tile.piped);
+        FW_ROLLED for (int depth = 0; depth < FW_INNER; depth += FW_DEPTH) {
+            const method way = take_stage(at);
+            if (way != BY_HALVES) {
+                depth = multiply_in_full_range(a, next, depth, way, &at, tile.piped);
+                if (depth >= FW_INNER)
+                    break;
+            }
+            multiply_halves(at, tile.piped);
+            release_stage(&at);
         }
         finish(a, next, &tile);
     }

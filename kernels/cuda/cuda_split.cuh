@@ -3,15 +3,27 @@
  * A tile has FW_TILE lines, which are rows of the left operand or columns of the right, FW_DEPTH
  * deep. Each line of it is scaled by a power of two, and then x = high + low / 2048 to 22 bits. The
  * tile lies as the tensor cores read it: the high parts in runs of 8, line after line; the low
- * parts likewise; then the lines' scales. A scale is NaN if halves cannot hold its line. */
+ * parts likewise; then the lines' scales; then a byte of traits for each line. */
 
 #define RUN 8
 #define RUNS_IN_A_WARP (WARP / RUN)
 /* The padding spreads a warp's stores over the banks of shared memory. */
 #define RUN_STRIDE (FW_TILE * RUN * 2 + FW_RUN_PADDING)
 #define PART_BYTES (FW_DEPTH / RUN * RUN_STRIDE)
-#define TILE_BYTES (2 * PART_BYTES + FW_TILE * 4)
+#define SCALES_OFFSET (2 * PART_BYTES)
+#define TRAITS_OFFSET (SCALES_OFFSET + FW_TILE * 4)
+#define TILE_BYTES (TRAITS_OFFSET + FW_TILE)
 #define LOW_FACTOR 2048.0F
+
+/* A line's traits. A lossy line has values that are held only to 2^-50 of its largest. That is
+ * within a rounding of the product with any line that is not uneven, whose values are all above
+ * 2^-21 of their largest. */
+enum { LINE_LOSSY = 1, LINE_UNEVEN = 2, LINE_OUT_OF_RANGE = 4, LINE_NOT_FINITE = 8 };
+
+typedef struct scaling {
+    float factor;
+    int traits;
+} scaling;
 
 typedef struct matrix {
     const float *first;
@@ -36,26 +48,43 @@ FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
     }
 }
 
-/* Four neighbouring threads hold a line between them. Returns the factor that brings its largest
- * value to 2^14 or a little more, or NaN. The bounds keep products of sums and scales within
- * float32. */
-FW_INLINE float factor_for(const float *values) {
-    /* Less one, so that zeros count as the largest of all. */
+/* Four neighbouring threads hold a line between them. The factor brings its largest value to 2^14
+ * or a little more. The range keeps products of sums and scales within float32. */
+FW_INLINE scaling scaling_for(const float *values) {
+    /* `least` is less one, so that zeros count as the largest of all. */
     fw_u32 most = 0, least = ~0U;
+    bool has_zero = false;
     FW_UNROLL for (int i = 0; i < 2 * RUN; i++) {
         const fw_u32 size = __float_as_uint(values[i]) & 0x7fffffff;
         most = max(most, size);
         least = min(least, size - 1);
+        has_zero |= size == 0;
     }
     FW_UNROLL for (int distance = 1; distance < RUNS_IN_A_WARP; distance *= 2) {
         most = max(most, __shfl_xor_sync(~0U, most, distance));
         least = min(least, __shfl_xor_sync(~0U, least, distance));
     }
+    const fw_u32 zeros = __ballot_sync(~0U, has_zero) >> (threadIdx.x % WARP & ~3U) & 15;
     const int top = (int)(most >> 23) - 127, bottom = (int)((least + 1) >> 23) - 127;
-    if (most == 0)
-        return 1;
-    return top < -70 || top > 100 || top - bottom > 28 ? FW_NAN
-                                                       : __uint_as_float((127 + 14 - top) << 23);
+    const scaling of_zeros = {1, 0};
+    const scaling found = {__uint_as_float((fw_u32)(127 + 14 - top) << 23),
+                           (top - bottom > 28) * LINE_LOSSY |
+                               (zeros || top - bottom > 20) * LINE_UNEVEN |
+                               (top < -70 || top > 100) * LINE_OUT_OF_RANGE |
+                               (top == 128) * LINE_NOT_FINITE};
+    return most ? found : of_zeros;
+}
+
+/* Of all a tile's lines, for a whole warp. */
+FW_INLINE fw_u32 traits_of(const char *tile) {
+    fw_u32 all = __reduce_or_sync(~0U, ((const fw_u32 *)(tile + TRAITS_OFFSET))[threadIdx.x % WARP]);
+    all |= all >> 16;
+    return all | all >> 8;
+}
+
+FW_INLINE bool do_halves_serve(fw_u32 left, fw_u32 right) {
+    return !((left | right) & LINE_OUT_OF_RANGE) && !(left & LINE_LOSSY && right & LINE_UNEVEN) &&
+           !(right & LINE_LOSSY && left & LINE_UNEVEN);
 }
 
 /* A warp splits `groups` times 8 of a tile's lines, from `within` on. The tile starts at `line` and
@@ -70,12 +99,12 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int 
                  depth + (own_run + i % 2 * RUNS_IN_A_WARP) * RUN, values[i / 2] + i % 2 * RUN);
     }
     FW_UNROLL for (int group = 0; group < groups; group++) {
-        const float factor = factor_for(values[group]);
+        const scaling own = scaling_for(values[group]);
         const int place = within + group * RUN + own_line;
         FW_UNROLL for (int run = 0; run < 2; run++) {
             run_of_halves high, low;
             FW_UNROLL for (int k = 0; k < RUN; k++) {
-                const float scaled = values[group][run * RUN + k] * factor;
+                const float scaled = values[group][run * RUN + k] * own.factor;
                 high.lanes[k] = fw_narrow_f16(scaled);
                 low.lanes[k] = fw_narrow_f16((scaled - fw_widen_f16(high.lanes[k])) * LOW_FACTOR);
             }
@@ -83,8 +112,10 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int 
             *(run_of_halves *)to = high;
             *(run_of_halves *)(to + PART_BYTES) = low;
         }
-        if (own_run == 0)
-            ((float *)(tile + 2 * PART_BYTES))[place] = fw_quick_share(1, factor);
+        if (own_run == 0) {
+            ((float *)(tile + SCALES_OFFSET))[place] = fw_quick_share(1, own.factor);
+            tile[TRAITS_OFFSET + place] = (char)own.traits;
+        }
     }
 }
 

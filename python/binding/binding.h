@@ -22,6 +22,7 @@ bool fwpy_address_of(PyObject *tensor, void **data);
 /* From its first byte to just past its last. */
 bool fwpy_span_of(PyObject *tensor, uintptr_t *start, uintptr_t *end);
 bool fwpy_current_stream(int device, void **stream);
+PyObject *fwpy_count_steps(PyObject *module, PyObject *steps);
 
 /* All that a plan assumes of a tensor. A tensor that cannot be fused has rank -1. */
 typedef struct fwpy_fingerprint {
@@ -73,6 +74,8 @@ PyObject *fwpy_namespace(PyObject *module, PyObject *object);
 /* plans.c */
 
 const fw_plan *fwpy_plan_of(PyObject *capsule);
+/* For a bad index or divisor, for which PyTorch raises IndexError or RuntimeError: it is both. */
+extern PyObject *fwpy_bad_value;
 PyObject *fwpy_raise(fw_status status);
 /* Appends and consumes `item`. On an error, consumes the list too. */
 void fwpy_append(PyObject **list, PyObject *item);
@@ -111,7 +114,8 @@ enum {
     CALL_VERSIONED,
     CALL_NOTE_WRITES,
     CALL_THROUGH,
-    CALL_INSTEAD
+    CALL_INSTEAD,
+    CALL_DIAGNOSE
 };
 
 /* Takes the profiler's globals, the name of its flag there, and the class of a range in it. */
@@ -127,6 +131,10 @@ int fwpy_writes_are_apart(PyObject *call, PyObject *tensors);
 PyObject *fwpy_admits(PyObject *module, PyObject *arguments);
 /* Tells autograd. */
 bool fwpy_note_writes(PyObject *call, PyObject *tensors);
+
+/* generators.c */
+
+PyObject *fwpy_reserve_offsets(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* samplers.c */
 

@@ -93,6 +93,21 @@ static PyObject *find_call(PyObject *table, PyObject *key, const fwpy_invocation
     return found;
 }
 
+/* A kernel knows only that a value was bad. The model itself raises what eager does for it. */
+static void raise_as_eager(PyObject *model, const fwpy_invocation *invocation) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *results = PyObject_Call(model, invocation->arguments, invocation->keywords);
+    if (results) {
+        Py_DECREF(results);
+        PyErr_Restore(type, value, traceback);
+        return;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+}
+
 static PyObject *run(PyObject *parts, PyObject *call, const fwpy_invocation *invocation) {
     PyObject *through = PyTuple_GET_ITEM(call, CALL_THROUGH);
     PyObject *instead = PyTuple_GET_ITEM(call, CALL_INSTEAD);
@@ -100,6 +115,9 @@ static PyObject *run(PyObject *parts, PyObject *call, const fwpy_invocation *inv
         ++*(int64_t *)PyByteArray_AS_STRING(PyTuple_GET_ITEM(parts, PART_HITS));
         PyObject *results = through != Py_None ? PyObject_CallOneArg(through, invocation->bound)
                                                : fwpy_run_call(call, invocation->bound);
+        PyObject *model = PyTuple_GET_ITEM(call, CALL_DIAGNOSE);
+        if (!results && model != Py_None && PyErr_ExceptionMatches(fwpy_bad_value))
+            raise_as_eager(model, invocation);
         if (results || instead == Py_None || !PyErr_ExceptionMatches(PyExc_Exception))
             return results;
         PyErr_Clear();

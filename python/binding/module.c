@@ -25,6 +25,8 @@ static PyMethodDef functions[] = {
     {"save", fwpy_save, METH_VARARGS, NULL},
     {"admits", fwpy_admits, METH_VARARGS, NULL},
     {"run", fwpy_run, METH_VARARGS, NULL},
+    {"reserve_offsets", FAST(fwpy_reserve_offsets), NULL},
+    {"count_steps", fwpy_count_steps, METH_O, NULL},
     {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},
     {"advance", fwpy_advance, METH_VARARGS, NULL},
     {"compare", fwpy_compare, METH_VARARGS, NULL},
@@ -33,11 +35,22 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewright._native",
                                         .m_size = -1, .m_methods = functions};
 
+static PyObject *new_bad_value(void) {
+    PyObject *bases = PyTuple_Pack(2, PyExc_IndexError, PyExc_RuntimeError);
+    PyObject *class = bases ? PyErr_NewException("fusewright._native.BadValueError", bases, NULL) : NULL;
+    Py_XDECREF(bases);
+    return class;
+}
+
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *dispatcher = module ? PyType_FromSpec(&fwpy_dispatcher_spec) : NULL;
     fwpy_missing = dispatcher ? PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type) : NULL;
-    if (!fwpy_missing || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0 || PyModule_AddObjectRef(module, "MISSING", fwpy_missing) < 0 || PyModule_AddStringConstant(module, "VERSION", FW_PACKAGE_VERSION) < 0)
+    fwpy_bad_value = fwpy_missing ? new_bad_value() : NULL;
+    if (!fwpy_bad_value || PyModule_AddObjectRef(module, "Dispatcher", dispatcher) < 0 ||
+        PyModule_AddObjectRef(module, "MISSING", fwpy_missing) < 0 ||
+        PyModule_AddObjectRef(module, "BadValueError", fwpy_bad_value) < 0 ||
+        PyModule_AddStringConstant(module, "VERSION", FW_PACKAGE_VERSION) < 0)
         Py_CLEAR(module);
     Py_XDECREF(dispatcher);
     return module;

@@ -15,9 +15,11 @@ static void destroy_plan(PyObject *capsule) {
     fw_plan_destroy(PyCapsule_GetPointer(capsule, capsule_name));
 }
 
+PyObject *fwpy_bad_value;
+
 PyObject *fwpy_raise(fw_status status) {
     PyObject *type = status == FW_INVALID         ? PyExc_ValueError
-                     : status == FW_OUT_OF_RANGE  ? PyExc_IndexError
+                     : status == FW_OUT_OF_RANGE  ? fwpy_bad_value
                      : status == FW_OUT_OF_MEMORY ? PyExc_MemoryError
                                                   : PyExc_RuntimeError;
     return PyErr_Format(type, "fusewright: %s", fw_last_error());

@@ -84,6 +84,24 @@ bool fwpy_current_stream(int device, void **stream) {
     return exchange->current_stream(FW_DEVICE_CUDA, device, stream) == 0;
 }
 
+/* Adds one to each of a list of an optimizer's counters, which are scalars. Returns those that are
+ * not float32 on the CPU, for PyTorch to count. */
+PyObject *fwpy_count_steps(PyObject *module, PyObject *steps) {
+    (void)module;
+    PyObject *others = PyList_New(0);
+    for (Py_ssize_t i = 0; others && i < PyList_Size(steps); i++) {
+        PyObject *step = PyList_GET_ITEM(steps, i);
+        fw_tensor view;
+        if (exchange->view(step, &view) != 0)
+            Py_CLEAR(others);
+        else if (view.device_type == FW_DEVICE_CPU && view.dtype_bits == 32 && view.dtype_code == fw_dtypes[FW_F32].dlpack_code && !view.rank)
+            *(float *)((char *)view.data + view.byte_offset) += 1;
+        else
+            fwpy_append(&others, Py_NewRef(step));
+    }
+    return others;
+}
+
 /* Autograd stands for a gradient of zeros by a tensor that has elements and no memory. */
 static bool lacks_memory(const fw_tensor *view) {
     bool lacks = !view->data;

@@ -44,6 +44,8 @@ class Call(NamedTuple):
     through: Callable[[list[Any]], Any] | None = None
     # Takes the call's own arguments if there is no plan, or if the plan raises.
     instead: Callable[..., Any] | None = None
+    # Takes them if a kernel meets a bad value, to raise eager's own error.
+    diagnose: Callable[..., Any] | None = None
     guards: Checklist = Checklist()
 
     @staticmethod

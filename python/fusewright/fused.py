@@ -90,7 +90,9 @@ class Compiled:
             if self.backwards or found.replay
             else None
         )
-        return call._replace(through=through, instead=target if found.awaits_error else None)
+        if found.awaits_error:
+            return call._replace(through=through, instead=target)
+        return call._replace(through=through, diagnose=None if call.written else target)
 
 
 def _run(call: Call, backwards: Backwards | None, found: Capture, bound: list[Any]) -> Any:

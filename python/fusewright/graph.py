@@ -25,6 +25,7 @@ DTYPE_NAMES = {
     torch.float64: "f64",
 }
 _COMPARISONS = {"eq", "ne", "lt", "le"}
+_DIVISIONS = {"div", "floor_div", "fmod", "remainder"}
 
 Number: TypeAlias = bool | int | float
 
@@ -49,7 +50,10 @@ class Node:
 
     def apply(self, op: str, *others: Term) -> Node:
         operands = [self, *(self.like(other) for other in others)]
-        return self.graph.pointwise(op, torch.bool if op in _COMPARISONS else self.dtype, operands)
+        node = self.graph.pointwise(op, torch.bool if op in _COMPARISONS else self.dtype, operands)
+        if op in _DIVISIONS and not self.dtype.is_floating_point and operands[1].shape:
+            self.graph.checks.append(node)
+        return node
 
     def like(self, term: Term) -> Node:
         return term if isinstance(term, Node) else self.graph.constant(term, self.dtype)
@@ -67,15 +71,20 @@ class Node:
     def view(self, layout: Layout) -> Node:
         if layout.shape == self.shape and layout.is_row_major:
             return self
-        return self.graph.add("view", self.dtype, layout.shape, [self], window(layout))
+        node = self.graph.add("view", self.dtype, layout.shape, [self], window(layout))
+        self.graph.windows[node.number] = layout
+        return node
 
     def expand(self, shape: Shape) -> Node:
         """Of a node that has this shape already, or rank 0."""
         return self.view(Layout.dense(self.shape).broadcast(shape))
 
-    def insert(self, piece: Node, starts: Sequence[Size]) -> Node:
+    def insert(self, piece: Node, starts: Sequence[Size], *, is_join: bool = False) -> Node:
+        """A piece that is joined on hides nothing but a constant."""
         attributes = f"starts={listed(starts)}"
-        return self.graph.add("insert", self.dtype, self.shape, [self, piece], attributes)
+        node = self.graph.add("insert", self.dtype, self.shape, [self, piece], attributes)
+        self.graph.read_whole[node.number] = (self, piece) if is_join else (piece,)
+        return node
 
     def reduce(self, op: str, axes: Sequence[int]) -> Node:
         shape = tuple(size for axis, size in enumerate(self.shape) if axis not in axes)
@@ -145,6 +154,12 @@ class Graph:
         self._lines: list[str] = []
         self._outputs: list[int] = []
         self.output_dtypes: list[torch.dtype] = []
+        # For each node, the operands of which it needs every element; but a view needs its window.
+        self.read_whole: list[Sequence[Node]] = []
+        self.windows: dict[int, Layout] = {}
+        self._steps: list[int] = []
+        # The nodes that fail a run on a bad value.
+        self.checks: list[Node] = []
 
     def add(
         self,
@@ -165,6 +180,9 @@ class Graph:
         words += [f"%{operand.number}" for operand in operands]
         words += [attributes, "" if self.origin is None else f"@{self.origin}"]
         self._lines.append(" ".join(filter(None, words)))
+        self.read_whole.append(operands[1:] if op == "gather" else operands)
+        if op in ("external", "write"):
+            self._steps.append(number)
         return Node(self, number, dtype, shape)
 
     def pointwise(self, op: str, dtype: torch.dtype, operands: Sequence[Node]) -> Node:
@@ -192,6 +210,19 @@ class Graph:
         self._outputs.append(node.number)
         self.output_dtypes.append(node.dtype)
         return len(self._outputs) - 1
+
+    def keep_checks(self) -> None:
+        """Eager checks every value. A check that the results need only in part becomes an output."""
+        if not self.checks:
+            return
+        needed = {*self._outputs, *self._steps}
+        for number in reversed(range(self.checks[0].number, len(self._lines))):
+            for operand in self.read_whole[number] if number in needed else ():
+                if number not in self.windows or self.windows[number].covers(operand.shape):
+                    needed.add(operand.number)
+        for check in self.checks:
+            if check.number not in needed and 0 not in check.shape:
+                self.output(check.reduce("amax", range(len(check.shape))))
 
     def text(self) -> str:
         outputs = [f"output %{number}" for number in self._outputs]

@@ -126,6 +126,13 @@ class Layout(NamedTuple):
         per_batch, fixed = parts(span)
         return linear(per_batch + max(fixed, 0), 0) if per_batch else span
 
+    def covers(self, shape: Shape) -> bool:
+        """Whether it holds every element of an array, perhaps flipped or broadcast."""
+        axes = [axis for axis, stride in enumerate(self.strides) if stride != 0]
+        moving, strides, _ = self.permuted(axes)
+        forwards = Layout(moving, tuple(max(step, -step, key=parts) for step in strides))
+        return self.elements != 0 and forwards.is_dense and forwards.elements == product(shape)
+
     def permuted(self, order: Sequence[int]) -> Layout:
         """Keeps the axes in `order`, in that order."""
         shape = tuple(self.shape[axis] for axis in order)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import optimizer as optimizers
 
+from fusewright import _native
 from fusewright.capture.gradients import Recorder
 from fusewright.capture.python.observer import observed
 from fusewright.fused import Fused, Fuser, Options
-from fusewright.guards import ATTRIBUTE, ITEM, OWNER, SAME, TYPE, Checklist, Guard
+from fusewright.guards import ABSENT, ATTRIBUTE, ITEM, OWNER, SAME, TYPE, Checklist, Guard
 from fusewright.optimizers import RULES, Rule, State
 from fusewright.trees import map_leaves, tensors_in
 from fusewright.wrappers import check_options, fuse_with, fuser_of
@@ -86,6 +87,12 @@ class _Whole:
         return observed(map_leaves, _detach, outputs), updated, tuple(found.values())
 
 
+def _is_pytorchs(function: Any) -> bool:
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    wrapped = getattr(function, "__wrapped__", None)
+    return module.startswith("torch.") and (wrapped is None or _is_pytorchs(wrapped))
+
+
 class _Arrangement:
     """The optimizer's groups, parameters and state, for as long as the guards hold."""
 
@@ -101,7 +108,7 @@ class _Arrangement:
             (item.rule, item.rule.form, id(item.parameter), *map(id, item.state.values()))
             for item in self.trained
         ]
-        self.counters: dict[int, tuple[list[Any], list[torch.Tensor]]] = {}
+        self.counters: dict[int, list[torch.Tensor]] = {}
 
     def _same(self, fetch: int, owner: Any, key: Any) -> Any:
         value = owner[key] if fetch == ITEM else getattr(owner, key)
@@ -120,9 +127,18 @@ class _Arrangement:
             self._length(hooks, 0)
         return not hooks
 
+    def _has_own_step(self, optimizer: Any) -> bool:
+        """Whether `step` is PyTorch's, through all that wraps it. A scheduler's wrapper is."""
+        step, space = self._same(ATTRIBUTE, type(optimizer), "step"), vars(optimizer)
+        if "step" not in space:
+            self._guards.append(Guard(ITEM, ABSENT, space, "step"))
+        elif not _is_pytorchs(self._same(ITEM, space, "step")):
+            return False
+        return _is_pytorchs(step)
+
     def _read(self, optimizer: Any, before: _Arrangement | None) -> bool:
         kind, space = RULES.get(type(optimizer)), vars(optimizer)
-        if kind is None or not hasattr(space.get("step", _Unpatched), "_wrapped_by_lr_sched"):
+        if kind is None or not self._has_own_step(optimizer):
             return False
         hooks = [
             self._same(ITEM, space, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")
@@ -173,27 +189,14 @@ class _Arrangement:
             for item in items:
                 if item.parameter in self.unborn:
                     optimizer.state[item.parameter].update(self.unborn.pop(item.parameter))
-            steps = [item.state["step"] for item in items if "step" in item.state]
-            self.counters[updated] = (
-                [step.view(1).numpy().data for step in steps if step.is_cpu],
-                [step for step in steps if not step.is_cpu],
-            )
-        on_host, on_device = self.counters[updated]
-        for step in on_host:
-            step[0] += 1
-        if on_device:
-            torch._foreach_add_(on_device, 1)
+            self.counters[updated] = [item.state["step"] for item in items if "step" in item.state]
+        if others := _native.count_steps(self.counters[updated]):
+            torch._foreach_add_(others, 1)
 
     @functools.cached_property
     def counts_gpu_steps_on_host(self) -> bool:
         steps = ((item.parameter, item.state.get("step")) for item in self.trained)
         return any(step is not None and step.device != owner.device for owner, step in steps)
-
-
-class _Unpatched:
-    """Stands for the `step` of an optimizer that nothing has wrapped."""
-
-    _wrapped_by_lr_sched = False
 
 
 class TrainStep:

@@ -24,6 +24,9 @@ static const char *const common_flags[] = {
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fwrapv",
+    /* GCC 12 may write an address as 0 plus offsets, take that for a null access which ends the
+     * function, find the function pure, and drop its call. */
+    "-fno-delete-null-pointer-checks",
     "-Wl,-z,defs",
     "-w",
     "-pipe",
@@ -143,7 +146,9 @@ static fw_status spawn_and_wait(const char *const *arguments, const char *log) {
     int outcome = 0;
     while (waitpid(child, &outcome, 0) < 0 && errno == EINTR)
         continue;
-    return WIFEXITED(outcome) && WEXITSTATUS(outcome) == 0 ? FW_OK : FW_COMPILE_FAILED;
+    if (WIFSIGNALED(outcome))
+        return fw_fail(FW_UNAVAILABLE, "the C compiler %s was stopped: %s", arguments[0], strsignal(WTERMSIG(outcome)));
+    return WEXITSTATUS(outcome) == 0 ? FW_OK : FW_COMPILE_FAILED;
 }
 
 static fw_status compile_in(const fw_path *folder, const fw_path *compiler, int attempt,
@@ -182,8 +187,10 @@ fw_status fw_cc_compile(const char *source, fw_binary *binary) {
     status = written
                  ? FW_COMPILE_FAILED
                  : fw_fail(FW_UNAVAILABLE, "cannot write to %s: %s", folder.text, strerror(errno));
-    for (int i = 0; i < FW_COUNT(fallbacks) && status == FW_COMPILE_FAILED; i++)
-        status = compile_in(&folder, &compiler, i, binary);
+    /* Other flags give other bits, and the cache keeps them. So flags are given up only when they
+     * fail twice, and not for an interruption or a moment's want of memory. */
+    for (int i = 0; i < 2 * FW_COUNT(fallbacks) && status == FW_COMPILE_FAILED; i++)
+        status = compile_in(&folder, &compiler, i / 2, binary);
     fw_remove_scratch(&folder);
     return status;
 }

@@ -13,6 +13,8 @@
 #define FLAG_NO_CONTRACTION "--fmad=false"
 #define FLAG_STANDARD "--std=c++17"
 
+enum { MOST_ARCHITECTURES = 256 };
+
 static struct {
     int (*version)(int *major, int *minor);
     int (*create)(void **program, const char *source, const char *name, int header_count,
@@ -24,6 +26,8 @@ static struct {
     int (*cubin)(void *program, char *cubin);
     int (*destroy)(void **program);
     const char *(*describe)(int result);
+    int (*architecture_count)(int *count);
+    int (*architectures)(int *architectures);
 } nvrtc;
 
 static fw_status open_nvrtc(void) {
@@ -36,7 +40,9 @@ static fw_status open_nvrtc(void) {
         {"nvrtcCompileProgram", &nvrtc.compile}, {"nvrtcGetProgramLogSize", &nvrtc.log_size},
         {"nvrtcGetProgramLog", &nvrtc.log},      {"nvrtcGetCUBINSize", &nvrtc.cubin_size},
         {"nvrtcGetCUBIN", &nvrtc.cubin},         {"nvrtcDestroyProgram", &nvrtc.destroy},
-        {"nvrtcGetErrorString", &nvrtc.describe}};
+        {"nvrtcGetErrorString", &nvrtc.describe},
+        {"nvrtcGetNumSupportedArchs", &nvrtc.architecture_count},
+        {"nvrtcGetSupportedArchs", &nvrtc.architectures}};
     pthread_mutex_lock(&lock);
     if (!opened)
         opened = fw_open_library(names, FW_COUNT(names), symbols, FW_COUNT(symbols));
@@ -48,12 +54,25 @@ static fw_status open_nvrtc(void) {
                                          "of PyTorch, or run `pip install nvidia-cuda-nvrtc`");
 }
 
+/* Machine code runs on the later GPUs of its family. Returns 0 if NVRTC knows none that serves. */
+static int nearest_known(int architecture) {
+    int known[MOST_ARCHITECTURES], count = 0, nearest = 0;
+    if (nvrtc.architecture_count(&count) || count > MOST_ARCHITECTURES || nvrtc.architectures(known))
+        return architecture;
+    for (int i = 0; i < count; i++)
+        if (known[i] / 10 == architecture / 10 && known[i] <= architecture && known[i] > nearest)
+            nearest = known[i];
+    return nearest;
+}
+
 fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {
     fw_status status = open_nvrtc();
     if (status != FW_OK)
         return status;
     int major = 0, minor = 0;
     nvrtc.version(&major, &minor);
+    if (!nearest_known(architecture))
+        return fw_fail(FW_INVALID, "NVRTC %d.%d does not know sm_%d", major, minor, architecture);
     (void)snprintf(identity->text, sizeof identity->text,
                    "NVRTC %d.%d\nsm_%d " FLAG_NO_CONTRACTION " " FLAG_STANDARD, major, minor,
                    architecture);
@@ -78,7 +97,7 @@ fw_status fw_nvrtc_compile(int architecture, const char *source, fw_binary *bina
     if (result)
         return fw_fail(FW_COMPILE_FAILED, "NVRTC failed: %s", nvrtc.describe(result));
     char target[48];
-    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", architecture,
+    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", nearest_known(architecture),
                    strstr(source, FW_FOR_ONE_ARCHITECTURE) == source ? "a" : "");
     /* The notes are to hold registers and spills, not every helper that goes unused. */
     const char *const flags[] = {target, FLAG_NO_CONTRACTION, FLAG_STANDARD, "--ptxas-options=-v",

@@ -40,9 +40,9 @@ static int64_t cluster_of(const product *work) {
     return work->streamed ? 1 : 2;
 }
 
-/* Two parts of eight runs, and the scales. */
+/* Two parts of eight runs, the scales and the traits. */
 static int64_t tile_bytes(const product *work) {
-    return TILE * (DEPTH + 1) * 4 + (work->streamed ? 2 * 8 * RUN_PADDING : 0);
+    return TILE * (DEPTH + 1) * 4 + TILE + (work->streamed ? 2 * 8 * RUN_PADDING : 0);
 }
 
 static product product_of(const fw_graph *graph, const fw_chain *chain, fw_batches batches) {

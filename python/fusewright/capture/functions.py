@@ -90,6 +90,13 @@ def _is_unusual(value: Any) -> bool:
     )
 
 
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """As eager computes it. For fakes, PyTorch leaves out the check of each class."""
+    if num_classes < 1 or tensor.dtype != torch.int64:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
 class Functions(TorchFunctionMode):
     def __init__(self, memory: Memory, settings: Settings, *, symbolic: bool) -> None:
         super().__init__()
@@ -126,6 +133,7 @@ class Functions(TorchFunctionMode):
             args, kwargs = self.memory.stand_ins((args, kwargs), reals)
         except Exception as error:
             self.observer.fail(error, sys._getframe())
+        func = _one_hot if name.removesuffix(".default") == "one_hot" else func
         with products_of_symbols(name) if self._symbolic else contextlib.nullcontext():
             result = func(*args, **kwargs)
         return reals.get(id(result), result)

@@ -135,6 +135,8 @@ class Memory:
             raise UncapturableError("as_strided addresses an input's storage directly")
 
     def define(self, tensor: torch.Tensor, contents: Node) -> Storage:
+        if tensor.device.type == "cuda" and torch.version.hip:
+            raise UncapturableError("its GPU is not NVIDIA's", "use a CPU or an NVIDIA GPU")
         if tensor.device.type == "cuda" and self.device.type != "cuda":
             raise OtherDeviceError(tensor.device)
         storage = Storage(contents, layout_of(tensor).extent, self.is_native(tensor))
@@ -153,6 +155,17 @@ class Memory:
         if not self.has(tensor):
             self.define(tensor, self.graph.constant(0, tensor.dtype).expand((layout.extent,)))
         self.storage(tensor).write(layout, value)
+
+    def note_resize(self, tensor: torch.Tensor) -> None:
+        """An op has given its `out=` another shape, as composite ops have done to an empty one."""
+        storage, extent = self.storage(tensor), layout_of(tensor).extent
+        if storage.input or storage.length != 0:
+            raise UncapturableError("the model gives `out=` a tensor of another shape", "leave it out")
+        storage.length = extent
+        if storage.native:
+            storage.contents = self.graph.constant(0, tensor.dtype).expand((extent,))
+        elif extent != 0:
+            raise UncapturableError("the model resizes a tensor that kernels cannot read")
 
     def define_known(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         if tensor.dtype not in DTYPE_NAMES:

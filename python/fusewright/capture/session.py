@@ -20,7 +20,6 @@ from fusewright.capture.checkpoints import Checkpoints
 from fusewright.capture.functions import Functions, real_saving
 from fusewright.capture.gradients import Recorder, rehearse
 from fusewright.capture.memory import Memory, OtherDeviceError, is_plain
-from fusewright.capture.python.observer import Observer
 from fusewright.capture.python.state import State
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.replay import Describer
@@ -194,6 +193,8 @@ class _Trace:
             if recorded and self.symbol:
                 rehearse(recorded)
         inputs = memory.write_back()
+        if self.request.role not in ("export", "density"):
+            memory.graph.keep_checks()
         if self.symbol and self.symbol.is_pinned:
             raise NotLinearError
         if tracer.tried_line is not None and (tracer.draws_any or any(x.written for x in inputs)):

@@ -94,6 +94,11 @@ def size_of(size: int | torch.SymInt) -> Size:
     return linear(int(per_batch), int(fixed))
 
 
+def hint_of(number: Any) -> Any:
+    """Its value in this call, without making the capture depend on that."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
 def plain_template(leaf: Any) -> Any:
     """What stands for a value other than a tensor, once the trace is over."""
     if isinstance(leaf, torch.SymFloat | torch.SymBool):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ from fusewright.capture.memory import Memory
 from fusewright.capture.python.frames import source_line
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Changed, External, Fallback, Origin, Result, Viewed
+from fusewright.capture.scalars import round_scalars
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of, plain_template
+from fusewright.capture.trials import Form, Trials, as_in_eager, blank
 from fusewright.errors import (
     NeedsGradientError,
     SuppliedDrawError,
@@ -68,6 +71,24 @@ def changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Ten
     )
 
 
+@functools.cache
+def _is_pointwise(func: OpOverload) -> bool:
+    packet = func.overloadpacket
+    return any(torch.Tag.pointwise in getattr(packet, name).tags for name in packet.overloads())
+
+
+def _has_symbols(tensor: torch.Tensor) -> bool:
+    return not all(isinstance(size, int) for size in tensor.shape)
+
+
+def _paired(function: Callable[..., Any], results: Any, forms: list[Form]) -> Any:
+    """Applies a function to each tensor among an op's results, with its form in eager."""
+    if len(tensors_in(results)) != len(forms):
+        return results
+    remaining = iter(forms)
+    return map_leaves(lambda x: function(x, next(remaining)) if torch.is_tensor(x) else x, results)
+
+
 class Tracer(TorchDispatchMode):
     def __init__(
         self, memory: Memory, observer: Observer, draws: ops.Draws, rules: ops.Rules, records: bool
@@ -79,7 +100,7 @@ class Tracer(TorchDispatchMode):
         # The line of an op that can fail on its values, where the model would catch that.
         self.tried_line: str | None = None
         self._memory, self._observer, self._draws, self._rules = memory, observer, draws, rules
-        self._records = records
+        self._records, self._trials = records, Trials(memory)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
@@ -102,10 +123,8 @@ class Tracer(TorchDispatchMode):
                 ):
                     return func.decompose(*args, **kwargs)
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if formula := self._rules.formula_for(func):
-            with self:
-                if (decomposed := formula(*args, **kwargs)) is not None:
-                    return decomposed
+        if (decomposed := self._by_formula(func, args, kwargs)) is not None:
+            return decomposed
         if not self._records:
             self._check_gradients(func, args, kwargs)
         elif "rnn" in name:
@@ -121,13 +140,9 @@ class Tracer(TorchDispatchMode):
             raise UncapturableError(f"the model changes a tensor's layout in place, by {name}")
         if name.startswith("as_strided") and memory.storage(args[0]).input:
             memory.check_strided_access(args)
-        try:
-            returned = func(*args, **kwargs)
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            raise UncapturableError(
-                f"{_VALUE_OPS.get(name, func)} makes the model depend on a tensor's values",
-                "keep the value in a tensor, as with torch.where, or move that out of the fused code",
-            ) from error
+        returned = self._fake_results(func, args, kwargs, changed)
+        if self._is_cast_on_the_way_out(func, args, kwargs):
+            return returned
         outputs = tensors_in(returned)
         fresh = [output for output in outputs if not memory.has(output)]
         is_effect = not outputs and not func._schema.returns
@@ -135,6 +150,84 @@ class Tracer(TorchDispatchMode):
             self._note_origin(func, outputs)
             self._record(func, args, kwargs, returned, changed)
         return returned
+
+    def _by_formula(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Traces an op as other ops, and gives its results eager's strides. None if it has none."""
+        if (formula := self._rules.formula_for(func)) is None:
+            return None
+        with self:
+            results = formula(*args, **kwargs)
+        args, kwargs = self._memory.stand_ins((args, kwargs), {})
+        outcome = results is not None and self._trials.outcome(func, args, kwargs, results, is_fused=True)
+        if not outcome:
+            return results
+        if outcome.error:
+            raise outcome.error
+
+        def conformed(result: torch.Tensor, form: Form) -> torch.Tensor:
+            with self:
+                is_alike = result.dim() == len(form.layout.shape) and result.numel()
+                better = as_in_eager(result, form, is_full_size=outcome.is_full_size) if is_alike else None
+                return result if better is None else better.copy_(result)
+
+        return _paired(conformed, results, outcome.forms)
+
+    def _fake_results(self, func: OpOverload, args: Any, kwargs: Any, changed: list[Any]) -> Any:
+        """With the errors, dtypes and strides that eager has."""
+        memory, is_fused = self._memory, self._rules.translates(func)
+        before = list(map(Form.of, changed))
+        try:
+            returned = func(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise UncapturableError(
+                f"{_VALUE_OPS.get(_name(func), func)} makes the model depend on a tensor's values",
+                "keep the value in a tensor, as with torch.where, or move that out of the fused code",
+            ) from error
+        except Exception as error:
+            if not is_fused or any(map(_has_symbols, tensors_in((args, kwargs)))):
+                raise
+            return self._in_spite_of(error, func, args, kwargs, changed)
+        if torch.Tag.inplace_view in func.tags or (not changed and all(map(memory.has, tensors_in(returned)))):
+            return returned
+        for tensor, form in zip(changed, before, strict=True):
+            if Form.of(tensor) != form:
+                memory.note_resize(tensor)
+        outcome = self._trials.outcome(func, args, kwargs, returned, is_fused=is_fused)
+        if outcome and outcome.error and is_fused:
+            raise outcome.error
+        if not outcome or outcome.error:
+            return returned
+
+        def conformed(fake: torch.Tensor, form: Form) -> torch.Tensor:
+            is_full_size = outcome.is_full_size
+            better = None if memory.has(fake) else as_in_eager(fake, form, is_full_size=is_full_size)
+            return fake if better is None else better
+
+        return _paired(conformed, returned, outcome.forms)
+
+    def _in_spite_of(self, error: Exception, func: OpOverload, args: Any, kwargs: Any, changed: list[Any]) -> Any:
+        """Fakes refuse some calls that eager takes, and give others another kind of error."""
+        outcome = self._trials.outcome(func, args, kwargs, None, is_fused=True)
+        if outcome and outcome.error:
+            raise outcome.error from None
+        kinds = [str(result.type) for result in func._schema.returns]
+        if not outcome or kinds != ["Tensor"] * len(outcome.forms):
+            raise error
+        if changed and list(map(Form.of, changed)) != outcome.forms:
+            raise error
+        results = changed or list(map(blank, outcome.forms))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _is_cast_on_the_way_out(self, func: OpOverload, args: Any, kwargs: Any) -> bool:
+        """Traces a pointwise op whose `out=` has a dtype of its own, which plays no part in it."""
+        out = kwargs.get("out")
+        if out is None or not self._rules.translates(func) or not _is_pointwise(func):
+            return False
+        if all(x.dtype == out.dtype for x in tensors_in(args)):
+            return False
+        with self:
+            out.copy_(func.overloadpacket(*args, **{k: v for k, v in kwargs.items() if k != "out"}))
+        return True
 
     def _note_origin(self, func: OpOverload, outputs: list[torch.Tensor]) -> None:
         observer, name = self._observer, _name(func)
@@ -180,8 +273,9 @@ class Tracer(TorchDispatchMode):
             if self._records and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
-            call = ops.Call(func, memory, self._draws, outputs, offer, self._rules.has_pytorch)
-            values = translate(call, args, kwargs)
+            *given, rounded = round_scalars(func, args, kwargs, outputs[0]) if _is_pointwise(func) else (args, kwargs, set())
+            call = ops.Call(func, memory, self._draws, outputs, offer, self._rules.has_pytorch, rounded)
+            values = translate(call, *given)
         except UnsupportedError as error:
             self._leave_to_pytorch(func, args, kwargs, leaves(returned), changed, error)
             if is_random:

@@ -23,16 +23,6 @@ def _halves(draws: Tensor) -> tuple[Tensor, Tensor]:
     return draws[:, :half], draws[:, -half:]
 
 
-def split_r_hat(draws: Tensor) -> Tensor:
-    """Of [chains, draws, ...], with no ranks and no copy."""
-    moments = []
-    for half in _halves(draws):
-        variances, means = torch.var_mean(half, 1)
-        moments.append(torch.stack([means, variances]).double())
-    means, variances = torch.cat(moments, 1)
-    return r_hat_of(means, variances, draws.shape[1] // 2)
-
-
 def _normal_scores(values: Tensor) -> tuple[Tensor, Tensor]:
     """Of the ranks, which are averaged among ties. Also gives the median."""
     ordered, order = values.flatten().sort()
@@ -64,11 +54,21 @@ def _effective_size(chains: Tensor) -> float:
     return chains.numel() / max(float(time), 1 / math.log10(chains.numel()))
 
 
-def rank_diagnostics(draws: Tensor) -> tuple[float, float]:
-    """Of one coordinate's [chains, draws]: rank-normalised split R-hat, and bulk effective size."""
-    if draws.shape[1] < FEWEST_DRAWS:
-        return math.nan, math.nan
+def _r_hat_and_scores(draws: Tensor) -> tuple[Tensor, Tensor]:
     halves = torch.cat(_halves(draws))
     bulk, median = _normal_scores(halves)
     tails, _ = _normal_scores((halves.double() - median).abs())
-    return float(torch.maximum(_plain_r_hat(bulk), _plain_r_hat(tails))), _effective_size(bulk)
+    return torch.maximum(_plain_r_hat(bulk), _plain_r_hat(tails)), bulk
+
+
+def rank_r_hats(draws: Tensor) -> Tensor:
+    """Of [chains, draws, coordinates]: each coordinate's rank-normalised split R-hat."""
+    return torch.stack([_r_hat_and_scores(each)[0] for each in draws.unbind(2)])
+
+
+def rank_diagnostics(draws: Tensor) -> tuple[float, float]:
+    """Of one coordinate's [chains, draws]: that R-hat, and the bulk effective size."""
+    if draws.shape[1] < FEWEST_DRAWS:
+        return math.nan, math.nan
+    r_hat, bulk = _r_hat_and_scores(draws)
+    return float(r_hat), _effective_size(bulk)

@@ -19,7 +19,14 @@ from fusewright.tables import table
 Tensor = torch.Tensor
 
 _MOST_ROWS = 100
-_MOST_R_HAT, _MOST_DIVERGENT = 1.01, 0.01
+_MOST_R_HAT = 1.01
+# A chain is stuck if it accepts less than this share of what the median chain does, or hardly ever.
+_STUCK_SHARE, _LEAST_ACCEPTANCE = 0.2, 0.01
+_MOST_NAMED = 8
+_REMEDY = (
+    "The draws may be biased. Declare each parameter's constraint, write a hierarchical model in "
+    "its non-centred form (theta = mu + tau * z), or run a longer warm-up"
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -116,16 +123,30 @@ class Result:
             r_hat = (
                 self._from_moments()[2]
                 if state.moments_only
-                else diagnostics.split_r_hat(self._kept)
+                else diagnostics.rank_r_hats(self._kept)
             )
             worst, place = r_hat.nan_to_num(math.inf, math.inf).max(0)
             if worst > _MOST_R_HAT:
                 label = state.space.labels()[int(place)]
                 doubts.append(f"the chains have not converged: {label} has R-hat {worst:.3f}")
-        share = float(self._tallies[:, DIVERGENCES].mean()) / (state.step - state.warmup)
-        if state.method == "hmc" and share > _MOST_DIVERGENT:
-            doubts.append(f"{share:.1%} of the trajectories diverged, or left the support")
-        return doubts
+        doubts += self._troubled_chains()
+        return [*doubts, _REMEDY] if len(doubts) > (not self.finished) else doubts
+
+    def _troubled_chains(self) -> list[str]:
+        tallies, troubles = self._tallies.cpu(), []
+        divergences, accepted = tallies[:, DIVERGENCES], tallies[:, ACCEPTANCE]
+        if self._state.method == "hmc" and (count := int(divergences.sum())):
+            chains = self._named(divergences > 0)
+            troubles.append(f"after warm-up, {count} of the trajectories diverged or left the support, in {chains}")
+        steps = self._state.step - self._state.warmup
+        stuck = accepted < max(_STUCK_SHARE * float(accepted.median()), _LEAST_ACCEPTANCE * steps)
+        return troubles + [f"stuck, with hardly any step accepted: {self._named(stuck)}"] * bool(stuck.any())
+
+    @staticmethod
+    def _named(chosen: Tensor) -> str:
+        numbers = chosen.nonzero().flatten().tolist()
+        more = f" and {len(numbers) - _MOST_NAMED} more" * (len(numbers) > _MOST_NAMED)
+        return f"chain{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
 
     def to_arviz(self) -> Any:
         """The draws as the posterior of ArviZ's container. A point that is one tensor is "x"."""

@@ -10,8 +10,10 @@ from fusewright.ops import (
     norms,
     pool_gradients,
     products,
+    rearranging,
     reductions,
     standalone,
+    upsampling,
     windows,
 )
 from fusewright.ops.draws import Draws
@@ -39,6 +41,8 @@ __all__ = [
     "norms",
     "pool_gradients",
     "products",
+    "rearranging",
     "reductions",
+    "upsampling",
     "windows",
 ]

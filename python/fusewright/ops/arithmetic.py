@@ -24,7 +24,7 @@ _BINARY |= {"maximum": "maximum", "minimum": "minimum"}
 _BINARY |= {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _BINARY |= dict.fromkeys(["bitwise_left_shift", "__lshift__", "__ilshift__"], "shl")
 _BINARY |= dict.fromkeys(["bitwise_right_shift", "__rshift__", "__irshift__"], "shr")
-_BINARY |= {"floor_divide": "floor_div", "clamp_min": "maximum", "clamp_max": "minimum"}
+_BINARY |= {"floor_divide": "floor_div"}
 
 
 def _unary(op: str) -> Callable[[Node], Node]:
@@ -106,10 +106,26 @@ def masked_fill(call: Call, x: torch.Tensor, mask: torch.Tensor, value: Any) -> 
     return where(call, mask, value, x)  # type: ignore[return-value]
 
 
-@pointwise("clamp", operands=3)
 def clamp(x: Node, low: Term | None, high: Term | None) -> Node:
     x = x if low is None else x.apply("maximum", low)
     return x if high is None else x.apply("minimum", high)
+
+
+@translates("clamp", "hardtanh")
+def clamp_tensor(call: Call, x: torch.Tensor, *bounds: Any) -> Array:
+    """A bound past the end of an integer dtype does not wrap, where PyTorch takes one at all."""
+    dtype = torch.promote_types(promoted(x, *filter(torch.is_tensor, bounds)), call.dtype)
+
+    def read(operand: Any) -> Any:
+        if isinstance(operand, int | float) and not dtype.is_floating_point and dtype != torch.bool:
+            operand = min(max(operand, torch.iinfo(dtype).min), torch.iinfo(dtype).max)
+        return operand if operand is None else call.read(call.frame, operand, dtype)
+
+    return call.frame.array(clamp(*map(read, (x, *bounds))))
+
+
+translates("clamp_min")(lambda call, x, low: clamp_tensor(call, x, low, None))
+translates("clamp_max")(lambda call, x, high: clamp_tensor(call, x, None, high))
 
 
 @pointwise("isnan", tests=True)

@@ -84,7 +84,7 @@ def _assembled(call: Call, fill: Any, pieces: list[tuple[Array, dict[int, Size]]
     whole = call.read(frame, fill, call.dtype).to(call.dtype).expand(frame.node_shape)
     for piece, starts in pieces:
         node = piece.dense(frame.order).to(call.dtype)
-        whole = whole.insert(node, [starts.get(axis, 0) for axis in frame.order])
+        whole = whole.insert(node, [starts.get(axis, 0) for axis in frame.order], is_join=True)
     return frame.array(whole)
 
 

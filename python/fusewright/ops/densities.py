@@ -13,12 +13,9 @@ from torch._ops import OpOverload
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of
 from fusewright.errors import UnsupportedError
-from fusewright.graph import Node
-from fusewright.layouts import Layout, Shape
+from fusewright.layouts import Layout
 from fusewright.ops import gradients, registry
-from fusewright.ops.arrangement import coordinate
-from fusewright.ops.frame import Frame
-from fusewright.ops.indexing import checked, picked, position_in, with_axes
+from fusewright.ops.indexing import indexed, position_in
 from fusewright.ops.registry import Call, Translation, Translator
 
 aten = torch.ops.aten
@@ -178,36 +175,9 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _indexed(call: Call, shape: Shape, indices: list[Any]) -> tuple[Frame, list[Node]]:
-    """The frame of `x[indices]`, and in it the coordinate along each axis of x."""
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
-        raise UnsupportedError("it takes a mask, or no index")
-    common = tuple(torch.broadcast_shapes(*(index.shape for index in given.values())))
-    others = [axis for axis in range(len(shape)) if axis not in given]
-    start = min(given) if max(given) - min(given) < len(given) else 0
-    sizes = [shape[axis] for axis in others]
-    whole = (*sizes[:start], *common, *sizes[start:])
-    frame, axes = Frame(whole, tuple(range(len(whole)))), {}
-    for place, axis in enumerate(others):
-        axes[axis] = coordinate(call.graph, frame, place + len(common) * (place >= start))
-    for axis, index in given.items():
-        placed = call.memory.array(index).dense().to(torch.int64)
-        wrapped = (placed < 0).select(placed + call.graph.size(shape[axis], torch.int64), placed)
-        along = with_axes(Array.of(checked(wrapped, shape[axis])), 0, len(others) - start)
-        axes[axis] = frame.read(along)
-    return frame, [axes[axis] for axis in range(len(shape))]
-
-
-def _index(call: Call, x: Tensor, indices: list[Any]) -> Array:
-    table = call.memory.array(x)
-    frame, axes = _indexed(call, table.shape, indices)
-    return frame.array(picked(frame, table, axes))
-
-
 def _index_put(call: Call, x: Tensor, indices: list[Any], values: Tensor, adds: bool) -> Array:
     shape = layout_of(x).shape
-    frame, axes = _indexed(call, shape, indices)
+    frame, axes = indexed(call, shape, indices)
     if not adds or x.dtype not in (torch.float32, torch.float64) or 0 in (*shape, *frame.shape):
         raise UnsupportedError("it does not add to floats")
     terms = call.read(frame, values, x.dtype).expand(frame.node_shape)
@@ -216,7 +186,7 @@ def _index_put(call: Call, x: Tensor, indices: list[Any], values: Tensor, adds: 
     return Array.of(call.memory.array(x).dense() + sums)
 
 
-_TRANSLATIONS: dict[str, Translation] = {"index": _index, "index_put": _index_put}
+_TRANSLATIONS: dict[str, Translation] = {"index_put": _index_put}
 
 
 def formula_for(func: OpOverload) -> Callable[..., Any] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from fusewright.ops import encoders
+from fusewright.ops import encoders, rearranging
 
 aten = torch.ops.aten
 
@@ -35,6 +35,7 @@ _DECOMPOSED = {
     "native_dropout_backward",
     "native_group_norm_backward",
     "native_layer_norm_backward",
+    "nll_loss2d_backward",
     "nll_loss_backward",
     "sigmoid_backward",
     "silu_backward",
@@ -97,6 +98,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.softshrink_backward.default: _shrink,
     aten.convolution_backward.default: _convolution,
     **encoders.FORMULAS,
+    **rearranging.FORMULAS,
 }
 
 

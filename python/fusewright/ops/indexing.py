@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of
+from fusewright.capture.symbols import layout_of, size_of
 from fusewright.errors import UnsupportedError
 from fusewright.graph import Graph, Node
-from fusewright.layouts import Layout, Size
+from fusewright.layouts import Layout, Shape, Size
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
@@ -20,7 +21,14 @@ _MOST_COMPARISONS = 1 << 22
 
 
 def checked(index: Node, extent: Size) -> Node:
-    return index.to(torch.int64).apply("checked", index.graph.size(extent, torch.int64))
+    node = index.to(torch.int64).apply("checked", index.graph.size(extent, torch.int64))
+    index.graph.checks.append(node)
+    return node
+
+
+def required(holds: Node, value: Node) -> Node:
+    """`value`, in a run that fails wherever a condition does not hold."""
+    return checked(holds.apply("eq", False), 1).apply("eq", 0).select(value, 0)
 
 
 def position_in(graph: Graph, layout: Layout, axes: list[Node]) -> Node:
@@ -71,6 +79,34 @@ def gather(call: Call, x: Any, axis: int, index: Any, sparse_grad: bool = False)
 def index_select(call: Call, x: torch.Tensor, axis: int, index: torch.Tensor) -> Array:
     before = axis % max(x.dim(), 1)
     return _along(call, x, axis, with_axes(call.memory.array(index), before, x.dim() - before - 1))
+
+
+def indexed(call: Call, shape: Shape, indices: list[Any], order: Sequence[int] = ()) -> tuple[Frame, list[Node]]:
+    """The frame of `x[indices]`, and in it the coordinate along each axis of x."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):
+        raise UnsupportedError("it takes a mask, or no index")
+    common = tuple(map(size_of, torch.broadcast_shapes(*(each.shape for each in given.values()))))
+    others = [axis for axis in range(len(shape)) if axis not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    sizes = [shape[axis] for axis in others]
+    whole = (*sizes[:start], *common, *sizes[start:])
+    frame, axes = Frame(whole, tuple(order or range(len(whole)))), {}
+    for place, axis in enumerate(others):
+        axes[axis] = coordinate(call.graph, frame, place + len(common) * (place >= start))
+    for axis, index in given.items():
+        placed = call.memory.array(index).dense().to(torch.int64)
+        wrapped = (placed < 0).select(placed + call.graph.size(shape[axis], torch.int64), placed)
+        along = with_axes(Array.of(checked(wrapped, shape[axis])), 0, len(others) - start)
+        axes[axis] = frame.read(along)
+    return frame, [axes[axis] for axis in range(len(shape))]
+
+
+@translates("index")
+def index(call: Call, x: torch.Tensor, indices: list[Any]) -> Array:
+    table = call.memory.array(x)
+    frame, axes = indexed(call, table.shape, indices, call.frame.order)
+    return frame.array(picked(frame, table, axes))
 
 
 def _scatter(call: Call, x: Any, axis: int, index: Any, source: Any, *, adds: bool) -> Array:

@@ -11,10 +11,11 @@ from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of
 from fusewright.errors import UnsupportedError
 from fusewright.graph import Node
+from fusewright.layouts import Layout
 from fusewright.ops.activations import log_sigmoid
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame, Reduction
-from fusewright.ops.indexing import checked, picked
+from fusewright.ops.indexing import checked, picked, required
 from fusewright.ops.reductions import mean_of
 from fusewright.ops.registry import Call, translates
 
@@ -59,7 +60,7 @@ def huber_loss(call: Call, x: Any, target: Any, kind: int, delta: float) -> Arra
 def binary_cross_entropy(call: Call, x: Any, target: Any, weight: Any, kind: int) -> Array:
     def formula(p: Node, y: Node, scale: Node | None) -> Node:
         hit, miss = (log.apply("maximum", -100) for log in (p.apply("log"), (-p).apply("log1p")))
-        terms = (y - 1) * miss - y * hit
+        terms = required((p >= 0) & (p <= 1) & (y >= 0) & (y <= 1), (y - 1) * miss - y * hit)
         return terms if scale is None else terms * scale
 
     return _loss(call, formula, kind, x, target, weight)
@@ -77,22 +78,26 @@ def binary_cross_entropy_with_logits(
     return _loss(call, formula, kind, x, target, weight, positive_weight)
 
 
-@translates("nll_loss_forward")
+@translates("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(call: Call, x: Any, target: Any, weight: Any, kind: int, ignored: int) -> list[Array]:
-    """A sum over each row picks its class, so that the rows can stay on chip."""
-    if x.dim() != 2 or not x.numel():
-        raise UnsupportedError("it is empty, or has no batch axis")
-    rows = Reduction(Frame(layout_of(x).shape, (0, 1)), (1,))
-    labels = call.memory.array(target).dense().to(torch.int64)
+    """A sum over the classes picks the one, so that each sample's can stay on chip."""
+    if not x.numel() or target.dim() != x.dim() - 1:
+        raise UnsupportedError("it is empty, or its one target has an axis")
+    axis = min(1, x.dim() - 1)
+    classes = Reduction.of(layout_of(x), axis)
+    node, (shape, strides, offset) = call.memory.array(target)
+    spread = Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), offset)
+    labels = Array(node, spread).dense(classes.kept.order).to(torch.int64)
     counts = labels.apply("ne", ignored)
-    classes = checked(counts.select(labels, 0), rows.count)
-    hit = rows.spread(classes).apply("eq", coordinate(call.graph, rows.frame, 1))
-    chosen = rows.reduce("sum", hit.select(call.read(rows.frame, x, call.dtype), 0))
+    wanted = checked(counts.select(labels, 0), classes.count)
+    hit = classes.spread(wanted).apply("eq", coordinate(call.graph, classes.frame, axis))
+    chosen = classes.reduce("sum", hit.select(call.read(classes.frame, x, call.dtype), 0))
     scale = chosen.like(1)
     if weight is not None:
-        scale = call.widen(picked(Frame(labels.shape, (0,)), call.memory.array(weight), [classes]))
+        samples = Frame(labels.shape, tuple(range(target.dim())))
+        scale = call.widen(picked(samples, call.memory.array(weight), [wanted]))
     terms = counts.select(-chosen * scale, 0)
-    if kind == _NONE:
-        return [Array.of(terms), call.zeros(1)]
-    total, whole = terms.reduce("sum", [0]), counts.select(scale, 0).reduce("sum", [0])
+    if kind == _NONE and target.dim():
+        return [classes.result(terms, shape), call.zeros(1)]
+    total, whole = (each.reduce("sum", range(target.dim())) for each in (terms, counts.select(scale, 0)))
     return [Array.of(total / whole if kind == _MEAN else total), Array.of(whole)]

@@ -42,6 +42,8 @@ class Call:
     # Has PyTorch run the op on these arguments, if a `choice` node comes to prefer its result.
     offer: Callable[..., Array]
     has_pytorch: bool
+    # The ids of the scalars on the CPU that eager rounds to half precision for this op.
+    rounded: set[int]
 
     @property
     def graph(self) -> Graph:
@@ -67,8 +69,8 @@ class Call:
         if not isinstance(operand, torch.Tensor):
             return self.graph.constant(operand, working)
         node = frame.read(self.memory.array(operand))
-        # As in PyTorch, a scalar on the CPU is not rounded to half precision first.
-        return (node if operand.is_cpu and not operand.dim() else node.to(dtype)).to(working)
+        stays_wide = operand.is_cpu and not operand.dim() and id(operand) not in self.rounded
+        return (node if stays_wide else node.to(dtype)).to(working)
 
     @staticmethod
     def widen(node: Node) -> Node:
@@ -160,6 +162,13 @@ class Rules(NamedTuple):
     find: Callable[[OpOverload], Translator]
     # Whether the plan will run where an op can be offered to PyTorch.
     has_pytorch: bool = True
+
+    def translates(self, func: OpOverload) -> bool:
+        try:
+            self.find(func)
+        except UnsupportedError:
+            return False
+        return True
 
 
 def find(func: OpOverload, table: Mapping[str, Translation] = _translations) -> Translator:

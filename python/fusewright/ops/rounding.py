@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusewright.capture.symbols import hint_of
 from fusewright.ops.registry import Call, precision_of
 
 _HOPPER = 90
@@ -24,8 +25,7 @@ _precision = precision_of("conv")
 
 
 def _now(sizes: Sequence[Any]) -> list[int]:
-    """Without making the capture depend on them."""
-    return [size if isinstance(size, int) else size.node.hint for size in sizes]
+    return list(map(hint_of, sizes))
 
 
 def _rounds_in_a_trial(call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any) -> bool:

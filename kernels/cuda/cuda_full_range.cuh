@@ -1,0 +1,131 @@
+/* Products with float32's whole range, for the steps of cuda_contraction.cuh that halves cannot do.
+ *
+ * The multiplying warps read the operands themselves, PIECE_DEPTH deep at a time, and overwrite the
+ * stage's halves with three bfloat16 pieces of each value: x = p0 + p1 / 256 + p2 / 256^2. That is
+ * exact for every finite x, subnormals included. The six largest products of pieces are added. */
+
+#define PIECE_DEPTH (FW_DEPTH / 2)
+#define PIECE_RUNS (PIECE_DEPTH / RUN)
+#define PIECE_BYTES (PIECE_RUNS * RUN_STRIDE)
+#define PIECE_FACTOR 256.0F
+#define MULTIPLYING_THREADS (MULTIPLYING_WARPS * WARP)
+#define OWN_RUNS (FW_TILE * PIECE_RUNS / MULTIPLYING_THREADS)
+
+/* The lines of a matrix under a tile. */
+typedef struct strip {
+    matrix from;
+    fw_i64 first_line;
+} strip;
+
+typedef struct run_place {
+    int line, run;
+} run_place;
+
+/* Neighbouring threads read along memory, and each eight of them store to different banks. */
+FW_INLINE run_place place_of_run(matrix from, int number) {
+    const int task = (int)threadIdx.x + number * MULTIPLYING_THREADS;
+    const run_place along_depth = {task / WARP * RUN + task % RUN, task / RUN % PIECE_RUNS},
+                    along_lines = {task % FW_TILE, task / FW_TILE};
+    return from.depth_stride == 1 ? along_depth : along_lines;
+}
+
+FW_INLINE void load_strip(strip own, int depth, float *values) {
+    FW_UNROLL for (int i = 0; i < OWN_RUNS; i++) {
+        const run_place at = place_of_run(own.from, i);
+        load_run(own.from, own.first_line + at.line, depth + at.run * RUN, values + i * RUN);
+    }
+}
+
+/* A piece is cut off and not rounded, so that the largest floats do not overflow. */
+FW_INLINE void store_pieces(strip own, float *values, char *tile) {
+    FW_UNROLL for (int i = 0; i < OWN_RUNS; i++) {
+        const run_place at = place_of_run(own.from, i);
+        float *run = values + i * RUN;
+        FW_UNROLL for (int piece = 0; piece < 3; piece++) {
+            typedef FW_VECTOR_OF(i32, RUN / 2) pairs;
+            pairs packed;
+            FW_UNROLL for (int k = 0; k < RUN; k += 2) {
+                packed.lanes[k / 2] =
+                    (int)__byte_perm(__float_as_uint(run[k]), __float_as_uint(run[k + 1]), 0x7632);
+            }
+            *(pairs *)(tile + piece * PIECE_BYTES + at.run * RUN_STRIDE + at.line * sizeof packed) =
+                packed;
+            FW_UNROLL for (int k = 0; k < RUN; k++) {
+                run[k] = (run[k] - __uint_as_float(__float_as_uint(run[k]) & 0xffff0000)) *
+                         PIECE_FACTOR;
+            }
+        }
+    }
+}
+
+FW_INLINE void sync_multiplying_warps(void) {
+    asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLYING_THREADS) : "memory");
+}
+
+/* The smallest products go first, as in multiply_halves. */
+FW_INLINE void multiply_pieces(fw_u64 left, fw_u64 right, float *step) {
+    const int next = PIECE_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
+    FW_UNROLL for (int order = 2; order >= 0; order--) {
+        products_begin(step);
+        FW_UNROLL for (int k = 0; k < PIECE_DEPTH / 16; k++) {
+            FW_UNROLL for (int piece = 0; piece <= order; piece++) {
+                add_bfloat16_product(step, left + piece * next + k * deeper,
+                                     right + (order - piece) * next + k * deeper,
+                                     order < 2 || k + piece > 0);
+            }
+        }
+        products_end(step);
+        FW_UNROLL for (int i = 0; order > 0 && i < SUMS; i++) {
+            step[i] *= 1 / PIECE_FACTOR;
+        }
+    }
+}
+
+FW_INLINE bool is_finite(float value) {
+    return fabsf(value) < FW_INFINITY;
+}
+
+/* In plain float32, from the operands themselves. A total that is infinite stays so, as in a chain
+ * of multiply-adds, unless it meets an operand that is not finite. */
+FW_INLINE void multiply_plainly(strip left, strip right, int depth, const float *totals,
+                                float *step) {
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        step[i] = is_finite(totals[i]) ? 0 : totals[i];
+    }
+    FW_ROLLED for (int k = depth; k < min(depth + PIECE_DEPTH, left.from.depth); k++) {
+        /* Hidden from the compiler, which would hold every column's address in registers. */
+        int first = (int)right.first_line;
+        asm volatile("" : "+r"(first));
+        FW_UNROLL for (int i = 0; i < SUMS; i++) {
+            const fw_i64 row = min(left.first_line + row_of(i), left.from.lines - 1),
+                         column = min(first + column_of(i), (int)right.from.lines - 1);
+            step[i] = fmaf(
+                left.from.first[row * left.from.line_stride + k * left.from.depth_stride],
+                right.from.first[column * right.from.line_stride + k * right.from.depth_stride],
+                step[i]);
+        }
+    }
+}
+
+/* A sum of pieces is not finite if an operand is not, or if it comes near to overflowing. It is
+ * then made again, unless that could not change its total. */
+FW_INLINE void add_pieces(strip left, strip right, int depth, bool is_all_finite, float *step,
+                          float *totals) {
+    float zero = 0;
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        zero = fmaf(step[i], 0, zero);
+    }
+    if (__any_sync(~0U, zero != 0)) {
+        bool matters = false;
+        FW_UNROLL for (int i = 0; i < SUMS; i++) {
+            const bool is_open = is_all_finite ? is_finite(totals[i]) : totals[i] == totals[i];
+            matters |= is_open && !is_finite(step[i]);
+            step[i] = is_open ? step[i] : 0;
+        }
+        if (__any_sync(~0U, matters))
+            multiply_plainly(left, right, depth, totals, step);
+    }
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        totals[i] += step[i];
+    }
+}

@@ -1,0 +1,1 @@
+"""Holds `fuse` to eager on PyTorch's own OpInfo and ModuleInfo databases."""
