@@ -127,7 +127,11 @@ def model_first_call():
     for name in ("bert-bf16-b1", "bert-bf16-b64", "bert-f32-b64"):
         with tempfile.TemporaryDirectory() as folder:
             cold, warm = (first_call_in_new_process(name, "fusewright", folder) for _ in range(2))
-        times = f"{cold['seconds']:.2f} s", f"{cold['compiled']} kernels", f"{warm['seconds']:.2f} s"
+        times = (
+            f"{cold['seconds']:.2f} s",
+            f"{cold['compiled']} kernels",
+            f"{warm['seconds']:.2f} s",
+        )
         rows.append([name, *times, "3 s", "met" if cold["seconds"] < 3 else "MISSED"])
     return rows
 

@@ -98,7 +98,9 @@ def test_batch_norm_in_eval_and_then_in_training(device):
 
 
 def critic():
-    return nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.SiLU(), nn.Dropout(0.2), nn.Linear(6, 1))
+    return nn.Sequential(
+        nn.Linear(4, 6), nn.LayerNorm(6), nn.SiLU(), nn.Dropout(0.2), nn.Linear(6, 1)
+    )
 
 
 @pytest.mark.parametrize("batches", [(3,), (3, 5, 6)])

@@ -9,7 +9,7 @@ import torch
 import fusewright
 from fusewright.capture.session import Request, capture
 from fusewright.plans import Plan
-from fusewright.targets import TARGETS
+from fusewright.targets import TARGETS, Gpu
 from support import output_of, start_python
 
 PROGRAM = """
@@ -115,3 +115,28 @@ def test_no_compiler_is_a_clear_error(folder, monkeypatch):
         runs_a_new_kernel(7011)
     monkeypatch.delenv("FUSEWRIGHT_CC")
     assert runs_a_new_kernel(7011)
+
+
+def test_an_interrupted_compiler_stores_nothing(folder, tmp_path, monkeypatch):
+    """Only its first run is stopped, so a second with other flags would succeed."""
+    compiler, mark = tmp_path / "cc", tmp_path / "interrupted"
+    compiler.write_text(f'#!/bin/sh\n[ -e "{mark}" ] && exec cc "$@"\ntouch "{mark}"\nkill $$\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("FUSEWRIGHT_CC", str(compiler))
+    with pytest.raises(RuntimeError, match="was stopped"):
+        compiled_count()
+    assert list(folder.glob("*.kernel")) == []
+    assert compiled_count() == 1
+
+
+def test_a_gpu_that_nvrtc_does_not_know(folder):
+    assert compiled_count(TARGETS["sm_100"]._replace(architecture=109)) == 1
+    with pytest.raises(ValueError, match="does not know sm_190"):
+        compiled_count(TARGETS["sm_100"]._replace(architecture=190))
+
+
+@pytest.mark.gpu
+def test_pytorch_runs_on_a_gpu_of_an_unknown_family(folder, monkeypatch):
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(190, 132, 2048))
+    with pytest.warns(fusewright.FallbackWarning, match="does not know sm_190"):
+        assert fusewright.fuse(lambda x: x + 7021)(torch.zeros(1, device="cuda")).item() == 7021

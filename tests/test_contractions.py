@@ -106,10 +106,15 @@ def test_wide_data_in_either_operand(is_transposed):
     fused, tiny = fusewright.fuse(torch.matmul, strict=True), torch.finfo(torch.float32).tiny
     x, y = torch.randn(300, 452, device="cuda"), torch.randn(452, 270, device="cuda")
     for one, other in itertools.product(WIDE, repeat=2):
-        left, right = WIDE[one](x), WIDE[other](y) * (1e-38 if one == other == "every exponent" else 0.01)
+        left, right = (
+            WIDE[one](x),
+            WIDE[other](y) * (1e-38 if one == other == "every exponent" else 0.01),
+        )
         if is_transposed:
             left, right = left.T.contiguous().T, right.T.contiguous().T
-        exact, bound = (a.double() @ b.double() for a, b in ((left, right), (left.abs(), right.abs())))
+        exact, bound = (
+            a.double() @ b.double() for a, b in ((left, right), (left.abs(), right.abs()))
+        )
         ours, eagers = fused(left, right) - exact, left @ right - exact
         assert (ours.abs() <= 8 * EPSILON * (bound + 64 * tiny)).all(), (one, other)
         assert ours.norm() <= max(2 * eagers.norm(), 4 * EPSILON * exact.norm()), (one, other)

@@ -306,7 +306,10 @@ def test_weights_that_a_hook_computes(prepare, device):
     def train(wrap):
         torch.manual_seed(0)
         layer, x = prepare(nn.Linear(4, 4).to(device)), torch.randn(3, 4, device=device)
-        model, optimizer = wrap(nn.Sequential(layer, nn.Tanh())), torch.optim.SGD(layer.parameters(), 0.1)
+        model, optimizer = (
+            wrap(nn.Sequential(layer, nn.Tanh())),
+            torch.optim.SGD(layer.parameters(), 0.1),
+        )
         for _ in range(3):
             with torch.enable_grad():
                 model(x).square().sum().backward()
@@ -456,7 +459,15 @@ def test_objects_come_out_new_at_each_call():
         cache.update(y)
         y.note = "kept"
         parts = collections.deque([y], 3), {1, 2}, collections.defaultdict(list, a=[y]), np.ones(2)
-        return cache, cache.layers, types.SimpleNamespace(y=y), parts, y.max(1), y.shape, lambda: y * 2
+        return (
+            cache,
+            cache.layers,
+            types.SimpleNamespace(y=y),
+            parts,
+            y.max(1),
+            y.shape,
+            lambda: y * 2,
+        )
 
     fused = fuse(model, strict=True)
     first, second = fused(torch.zeros(2, 1)), fused(torch.ones(2, 1))

@@ -28,7 +28,10 @@ def test_the_conditional_vae(device):
     Plan.preference = Preference.FASTER
     task = task_files.load(ROOT / "tasks/cvae.py", device, {})
     fused = gradients_agree(task.model, *task.inputs)
-    assert [sum(len(plan.kernels) for plan in each(fused)) for each in (plans, backward_plans)] == [1, 2]
+    assert [sum(len(plan.kernels) for plan in each(fused)) for each in (plans, backward_plans)] == [
+        1,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -1,5 +1,7 @@
 """Random draws: eager's own numbers with rng="torch", and sound ones with rng="fast"."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,3 +160,16 @@ def test_draws_in_a_users_cuda_graph(rng):
     assert (first * second).mean().abs() < 0.02
     assert first.var().item() == pytest.approx(1, abs=0.02)
     exactly(torch.stack(replays()), torch.stack([first, second]))
+
+
+@pytest.mark.gpu
+def test_eager_and_fused_threads_share_no_offset():
+    def draw(x):
+        return torch.rand_like(x)
+
+    x, count = torch.empty(4, device="cuda"), 20_000
+    functions = [draw, fusewright.fuse(draw, strict=True)]
+    functions[1](x)
+    with ThreadPoolExecutor(2) as threads:
+        draws = threads.map(lambda f: torch.stack([f(x) for _ in range(count)]), functions)
+    assert len(torch.cat(list(draws)).unique(dim=0)) == 2 * count

@@ -309,6 +309,30 @@ def test_separate_modes_give_a_warning():
             )
 
 
+def test_centred_eight_schools_gives_a_warning():
+    effects = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12])
+    errors = torch.tensor([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+    def log_prob(x):
+        mu, log_tau, theta = x[0], x[1], x[2:]
+        prior = -(mu**2) / 50 - (log_tau.exp() / 5).square().log1p() + log_tau
+        spread = -((theta - mu) / log_tau.exp()).square().sum() / 2 - 8 * log_tau
+        return prior + spread - ((effects - theta) / errors).square().sum() / 2
+
+    with pytest.warns(mcmc.ConvergenceWarning, match=r"diverged.* in chain.*non-centred"):
+        mcmc.sample(log_prob, torch.randn(8, 10), seed=1)
+
+
+def test_a_stuck_chain_is_named():
+    init = torch.zeros(4, 1).index_fill_(0, torch.tensor(2), 50)
+
+    def log_prob(x):
+        return torch.logaddexp(unit_gaussian(x), unit_gaussian((x - 50) * 1e5))
+
+    with pytest.warns(mcmc.ConvergenceWarning, match=r"[Ss]tuck.*: chain 2\b"):
+        mcmc.sample(log_prob, init, method="metropolis", tuning=mcmc.Tuning(1.0), seed=1)
+
+
 @pytest.mark.parametrize(("count", "draws"), [(4, 1000), (7, 101), (3, 9), (2, 4)])
 @pytest.mark.parametrize("method", ["metropolis", "hmc"])
 def test_the_summary_is_arvizs(method, count, draws):

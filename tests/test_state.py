@@ -366,7 +366,9 @@ def test_patches_of_libraries_hold_during_their_block(owner, name, patched):
 
 
 def test_state_that_a_library_holds(monkeypatch):
-    follows(lambda: float(os.environ.get("FW_GAIN", "2")), lambda: monkeypatch.setenv("FW_GAIN", "3"))
+    follows(
+        lambda: float(os.environ.get("FW_GAIN", "2")), lambda: monkeypatch.setenv("FW_GAIN", "3")
+    )
     follows(lambda: float(os.getenv("FW_GAIN")), lambda: monkeypatch.setenv("FW_GAIN", "4"))
     variable = contextvars.ContextVar("gain")
     follows(lambda: variable.get(2), lambda: variable.set(3))
@@ -428,7 +430,13 @@ def test_tensors_keep_their_python_side():
 
     def model(x):
         kinds = isinstance(x, nn.Parameter), type(x) is torch.Tensor, type(x + 1) is torch.Tensor
-        flags = x.requires_grad, x[0].requires_grad, x.is_leaf, x.contiguous() is x, weight.grad is None
+        flags = (
+            x.requires_grad,
+            x[0].requires_grad,
+            x.is_leaf,
+            x.contiguous() is x,
+            weight.grad is None,
+        )
         return x * weight.mask * getattr(x, "scale", 1), kinds, flags, (x + 1).__class__
 
     fused, scaled = fuse(model, strict=True), torch.ones(2)
@@ -472,7 +480,11 @@ def test_what_never_runs_refuses_nothing():
     class Careful(nn.Module):
         def __init__(self):
             super().__init__()
-            self.ticks, self.random, self.huge = itertools.count(), np.random.default_rng(), [0] * 10**5
+            self.ticks, self.random, self.huge = (
+                itertools.count(),
+                np.random.default_rng(),
+                [0] * 10**5,
+            )
 
         @contextlib.contextmanager
         def quiet(self):
@@ -510,7 +522,10 @@ def test_modes_count_after_a_plain_call(device):
 @pytest.mark.filterwarnings("ignore::fusewright.FallbackWarning")
 def test_pytorchs_fast_paths_are_taken_as_in_eager(device):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-    model, x = nn.TransformerEncoder(layer, 2).to(device).eval(), torch.randn(3, 5, 16, device=device)
+    model, x = (
+        nn.TransformerEncoder(layer, 2).to(device).eval(),
+        torch.randn(3, 5, 16, device=device),
+    )
     padding = torch.arange(5, device=device) >= torch.tensor([[5], [2], [3]], device=device)
     actual = fuse(model)(x, src_key_padding_mask=padding)
     torch.testing.assert_close(actual, model(x, src_key_padding_mask=padding))
@@ -519,7 +534,9 @@ def test_pytorchs_fast_paths_are_taken_as_in_eager(device):
 
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_the_fast_path_of_a_layer_is_fused(norm_first, device):
-    layer = nn.TransformerEncoderLayer(16, 2, 32, 0, "gelu", batch_first=True, norm_first=norm_first)
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 32, 0, "gelu", batch_first=True, norm_first=norm_first
+    )
     layer, x = layer.to(device).eval(), torch.randn(3, 5, 16, device=device)
     padding = torch.arange(5, device=device) >= torch.tensor([[5], [2], [3]], device=device)
     causal = nn.Transformer.generate_square_subsequent_mask(5, device)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import types
 
 import pytest
 import torch
@@ -114,6 +115,43 @@ def test_changes_to_the_optimizer_and_the_model_take_effect():
         change(pair.model, pair.optimizer)
         change(pair.twin, pair.twins)
         pair.run(2)
+
+
+def test_a_step_count_whose_memory_is_replaced(device):
+    pair = Pair(OPTIMIZERS["adamw"], device)
+    for count in (7.0, 2.0):
+        pair.run(2)
+        for optimizer in (pair.optimizer, pair.twins):
+            for state in optimizer.state.values():
+                state["step"].data = torch.tensor(count)
+    pair.run(2)
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_a_patched_step_is_called(is_scheduled):
+    pair, calls = Pair(OPTIMIZERS["sgd"], torch.device("cpu")), []
+    pair.run(0 if is_scheduled else 1)
+    own = pair.optimizer.step
+    pair.optimizer.step = types.MethodType(lambda _: calls.append(own()), pair.optimizer)
+    if is_scheduled:
+        optim.lr_scheduler.ConstantLR(pair.optimizer, 1)
+    pair.run(2)
+    assert len(calls) == 2
+
+
+def test_parameters_that_the_optimizer_does_not_hold(device):
+    pair = Pair(lambda m: optim.SGD(m.last.parameters(), 0.1), device)
+    others = [optim.SGD(m.first.parameters(), 0.1) for m in (pair.model, pair.twin)]
+    for _ in range(2):
+        pair.run(2)
+        assert pair.model.first.weight.grad is not None
+        for other in others:
+            other.step()
+            other.zero_grad()
+    for model in (pair.model, pair.twin):
+        model.last.weight = nn.Parameter(torch.ones_like(model.last.weight))
+    pair.run(2)
+    exactly(pair.model.last.weight.detach(), torch.ones(1, 9))
 
 
 @pytest.mark.parametrize("kind", [optim.RMSprop, type("Own", (optim.SGD,), {})])

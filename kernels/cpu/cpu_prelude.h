@@ -14,7 +14,8 @@
 #include "types.h"
 
 /* Weights that are mapped from a file may lie at any address. */
-#define FW_MISALIGNED(name) typedef fw_stored_##name __attribute__((aligned(1))) fw_misaligned_##name;
+#define FW_MISALIGNED(name) \
+    typedef fw_stored_##name __attribute__((aligned(1))) fw_misaligned_##name;
 FW_MISALIGNED(i16)
 FW_MISALIGNED(i32)
 FW_MISALIGNED(i64)

@@ -208,12 +208,14 @@ FW_INLINE char *left_in_stage(ring at) {
 
 /* Of the warpgroup's rows. */
 FW_INLINE fw_u64 left_descriptor(ring at) {
-    return matrix_descriptor(at.address + at.stage * STAGE_BYTES + threadIdx.x / WARPGROUP * FW_TILE * RUN,
+    return matrix_descriptor(at.address + at.stage * STAGE_BYTES +
+                                 threadIdx.x / WARPGROUP * FW_TILE * RUN,
                              RUN_STRIDE, RUN * RUN * 2);
 }
 
 FW_INLINE fw_u64 right_descriptor(ring at) {
-    return matrix_descriptor(at.address + at.stage * STAGE_BYTES + TILE_BYTES, RUN_STRIDE, RUN * RUN * 2);
+    return matrix_descriptor(at.address + at.stage * STAGE_BYTES + TILE_BYTES, RUN_STRIDE,
+                             RUN * RUN * 2);
 }
 
 /* The cores round each sum towards zero. So the small products go first, and only four sums of
@@ -248,7 +250,8 @@ typedef enum method { BY_HALVES, BY_PIECES, BY_PIECES_NOT_FINITE } method;
 /* Waits for a stage. Every multiplying warp of the block comes to the same method. */
 FW_INLINE method take_stage(ring at) {
     barrier_wait(full_barrier(at), at.parity);
-    const fw_u32 left = traits_of(left_in_stage(at)), right = traits_of(left_in_stage(at) + TILE_BYTES);
+    const fw_u32 left = traits_of(left_in_stage(at)),
+                 right = traits_of(left_in_stage(at) + TILE_BYTES);
     if (do_halves_serve(left, right))
         return BY_HALVES;
     return (left | right) & LINE_NOT_FINITE ? BY_PIECES_NOT_FINITE : BY_PIECES;

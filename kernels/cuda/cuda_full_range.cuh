@@ -51,8 +51,8 @@ FW_INLINE void store_pieces(strip own, float *values, char *tile) {
             *(pairs *)(tile + piece * PIECE_BYTES + at.run * RUN_STRIDE + at.line * sizeof packed) =
                 packed;
             FW_UNROLL for (int k = 0; k < RUN; k++) {
-                run[k] = (run[k] - __uint_as_float(__float_as_uint(run[k]) & 0xffff0000)) *
-                         PIECE_FACTOR;
+                run[k] =
+                    (run[k] - __uint_as_float(__float_as_uint(run[k]) & 0xffff0000)) * PIECE_FACTOR;
             }
         }
     }

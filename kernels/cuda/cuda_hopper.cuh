@@ -48,13 +48,13 @@ FW_INLINE void products_end(float *sums) {
 
 /* 64 rows by 128 columns by 16 deep. Sum 4 j + 2 i + e of thread t in its warp is row t / 4 + 8 i
  * of the warp's 16, and column 8 j + 2 (t % 4) + e. */
-#define PRODUCT_OF(type) \
-    "{ .reg .pred adds; setp.ne.b32 adds, %66, 0; " \
-    "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define PRODUCT_OF(type)                                                               \
+    "{ .reg .pred adds; setp.ne.b32 adds, %66, 0; "                                    \
+    "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {"                  \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"   \
     "}, %64, %65, adds, 1, 1, 0, 0; }"
 
 FW_INLINE void add_half_product(float *sums, fw_u64 left, fw_u64 right, int adds) {

@@ -67,17 +67,17 @@ FW_INLINE scaling scaling_for(const float *values) {
     const fw_u32 zeros = __ballot_sync(~0U, has_zero) >> (threadIdx.x % WARP & ~3U) & 15;
     const int top = (int)(most >> 23) - 127, bottom = (int)((least + 1) >> 23) - 127;
     const scaling of_zeros = {1, 0};
-    const scaling found = {__uint_as_float((fw_u32)(127 + 14 - top) << 23),
-                           (top - bottom > 28) * LINE_LOSSY |
-                               (zeros || top - bottom > 20) * LINE_UNEVEN |
-                               (top < -70 || top > 100) * LINE_OUT_OF_RANGE |
-                               (top == 128) * LINE_NOT_FINITE};
+    const scaling found = {
+        __uint_as_float((fw_u32)(127 + 14 - top) << 23),
+        (top - bottom > 28) * LINE_LOSSY | (zeros || top - bottom > 20) * LINE_UNEVEN |
+            (top < -70 || top > 100) * LINE_OUT_OF_RANGE | (top == 128) * LINE_NOT_FINITE};
     return most ? found : of_zeros;
 }
 
 /* Of all a tile's lines, for a whole warp. */
 FW_INLINE fw_u32 traits_of(const char *tile) {
-    fw_u32 all = __reduce_or_sync(~0U, ((const fw_u32 *)(tile + TRAITS_OFFSET))[threadIdx.x % WARP]);
+    fw_u32 all =
+        __reduce_or_sync(~0U, ((const fw_u32 *)(tile + TRAITS_OFFSET))[threadIdx.x % WARP]);
     all |= all >> 16;
     return all | all >> 8;
 }

@@ -1,5 +1,5 @@
-/* Lets fusewright/capture/python/observer.py watch Python code as it runs. This file alone knows how
- * CPython lays out a frame. The caller works out the stack's depth from the bytecode, since the
+/* Lets fusewright/capture/python/observer.py watch Python code as it runs. This file alone knows
+ * how CPython lays out a frame. The caller works out the stack's depth from the bytecode, since the
  * interpreter keeps it in a register. */
 #define Py_BUILD_CORE_MODULE 1
 #include "binding.h"

@@ -36,7 +36,8 @@ PyObject *fwpy_reserve_offsets(PyObject *module, PyObject *const *arguments, Py_
     if (library)
         *(void **)&advance = dlsym(library, "_ZN2at17CUDAGeneratorImpl20philox_engine_inputsEm");
     if (!advance || self->device_type != TORCH_DEVICE_CUDA)
-        return PyErr_Format(PyExc_RuntimeError, "fusewright does not know this PyTorch's generator");
+        return PyErr_Format(PyExc_RuntimeError,
+                            "fusewright does not know this PyTorch's generator");
     /* The thread that has the lock may be waiting for the GIL. */
     PyThreadState *thread = PyEval_SaveThread();
     pthread_mutex_lock(&self->lock);

@@ -37,7 +37,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusewr
 
 static PyObject *new_bad_value(void) {
     PyObject *bases = PyTuple_Pack(2, PyExc_IndexError, PyExc_RuntimeError);
-    PyObject *class = bases ? PyErr_NewException("fusewright._native.BadValueError", bases, NULL) : NULL;
+    PyObject *class =
+        bases ? PyErr_NewException("fusewright._native.BadValueError", bases, NULL) : NULL;
     Py_XDECREF(bases);
     return class;
 }

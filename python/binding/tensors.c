@@ -94,7 +94,8 @@ PyObject *fwpy_count_steps(PyObject *module, PyObject *steps) {
         fw_tensor view;
         if (exchange->view(step, &view) != 0)
             Py_CLEAR(others);
-        else if (view.device_type == FW_DEVICE_CPU && view.dtype_bits == 32 && view.dtype_code == fw_dtypes[FW_F32].dlpack_code && !view.rank)
+        else if (view.device_type == FW_DEVICE_CPU && view.dtype_bits == 32 &&
+                 view.dtype_code == fw_dtypes[FW_F32].dlpack_code && !view.rank)
             *(float *)((char *)view.data + view.byte_offset) += 1;
         else
             fwpy_append(&others, Py_NewRef(step));

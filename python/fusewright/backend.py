@@ -44,7 +44,9 @@ def _read_sizes_from_tensors(graph: fx.Graph) -> None:
     for node in inputs:
         if isinstance(_example(node), torch.SymInt) and _example(node).node.expr in axes:
             with graph.inserting_after(inputs[-1]):
-                node.replace_all_uses_with(graph.call_method("size", axes[_example(node).node.expr]))
+                node.replace_all_uses_with(
+                    graph.call_method("size", axes[_example(node).node.expr])
+                )
             graph.erase_node(node)
 
 
@@ -89,9 +91,7 @@ def _restore_checkpoints(module: fx.GraphModule) -> None:
         node.target, node.kwargs = checkpoint, {"use_reentrant": False}
 
 
-def _call(
-    fused: Callable[..., Any], order: list[int], numbers: list[int], *inputs: Any
-) -> Any:
+def _call(fused: Callable[..., Any], order: list[int], numbers: list[int], *inputs: Any) -> Any:
     given = [inputs[place] for place in order]
     for place in numbers:
         given[place] = given[place].item()

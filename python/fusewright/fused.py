@@ -282,7 +282,9 @@ class Fuser:
         bound = request.check(found.checklist)
         if bound is None:
             change = found.checklist.difference(request.args, request.kwargs, request.tensors)
-            error = UncapturableError(f"{change} changed while it was being compiled", "call it again")
+            error = UncapturableError(
+                f"{change} changed while it was being compiled", "call it again"
+            )
             return self._fall_back(request, key, Refusal(error), self.target)
         return self._prepared(request, key, compiled, bound)
 

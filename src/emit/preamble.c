@@ -84,7 +84,8 @@ static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_operand
             fw_append(out, "    fw_stored_%s buffer%d[%d];\n", dtype->name, i,
                       fw_argument_words(fw_bytes_by_value(node)) * FW_WORD_BYTES / dtype->bytes);
         else
-            fw_append(out, "    fw_%s_%s *buffer%d;\n", fw_is_misaligned(node) ? "misaligned" : "stored", dtype->name, i);
+            fw_append(out, "    fw_%s_%s *buffer%d;\n",
+                      fw_is_misaligned(node) ? "misaligned" : "stored", dtype->name, i);
     }
     for (int i = 0; i < operands->draws.count; i++)
         fw_append(out, "    fw_stream stream%d;\n", i);

@@ -147,7 +147,8 @@ static fw_status spawn_and_wait(const char *const *arguments, const char *log) {
     while (waitpid(child, &outcome, 0) < 0 && errno == EINTR)
         continue;
     if (WIFSIGNALED(outcome))
-        return fw_fail(FW_UNAVAILABLE, "the C compiler %s was stopped: %s", arguments[0], strsignal(WTERMSIG(outcome)));
+        return fw_fail(FW_UNAVAILABLE, "the C compiler %s was stopped: %s", arguments[0],
+                       strsignal(WTERMSIG(outcome)));
     return WEXITSTATUS(outcome) == 0 ? FW_OK : FW_COMPILE_FAILED;
 }
 

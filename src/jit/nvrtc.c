@@ -35,14 +35,17 @@ static fw_status open_nvrtc(void) {
     static bool opened;
     const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so",
                                  "/usr/local/cuda/lib64/libnvrtc.so"};
-    const fw_symbol symbols[] = {
-        {"nvrtcVersion", &nvrtc.version},        {"nvrtcCreateProgram", &nvrtc.create},
-        {"nvrtcCompileProgram", &nvrtc.compile}, {"nvrtcGetProgramLogSize", &nvrtc.log_size},
-        {"nvrtcGetProgramLog", &nvrtc.log},      {"nvrtcGetCUBINSize", &nvrtc.cubin_size},
-        {"nvrtcGetCUBIN", &nvrtc.cubin},         {"nvrtcDestroyProgram", &nvrtc.destroy},
-        {"nvrtcGetErrorString", &nvrtc.describe},
-        {"nvrtcGetNumSupportedArchs", &nvrtc.architecture_count},
-        {"nvrtcGetSupportedArchs", &nvrtc.architectures}};
+    const fw_symbol symbols[] = {{"nvrtcVersion", &nvrtc.version},
+                                 {"nvrtcCreateProgram", &nvrtc.create},
+                                 {"nvrtcCompileProgram", &nvrtc.compile},
+                                 {"nvrtcGetProgramLogSize", &nvrtc.log_size},
+                                 {"nvrtcGetProgramLog", &nvrtc.log},
+                                 {"nvrtcGetCUBINSize", &nvrtc.cubin_size},
+                                 {"nvrtcGetCUBIN", &nvrtc.cubin},
+                                 {"nvrtcDestroyProgram", &nvrtc.destroy},
+                                 {"nvrtcGetErrorString", &nvrtc.describe},
+                                 {"nvrtcGetNumSupportedArchs", &nvrtc.architecture_count},
+                                 {"nvrtcGetSupportedArchs", &nvrtc.architectures}};
     pthread_mutex_lock(&lock);
     if (!opened)
         opened = fw_open_library(names, FW_COUNT(names), symbols, FW_COUNT(symbols));
@@ -57,7 +60,8 @@ static fw_status open_nvrtc(void) {
 /* Machine code runs on the later GPUs of its family. Returns 0 if NVRTC knows none that serves. */
 static int nearest_known(int architecture) {
     int known[MOST_ARCHITECTURES], count = 0, nearest = 0;
-    if (nvrtc.architecture_count(&count) || count > MOST_ARCHITECTURES || nvrtc.architectures(known))
+    if (nvrtc.architecture_count(&count) || count > MOST_ARCHITECTURES ||
+        nvrtc.architectures(known))
         return architecture;
     for (int i = 0; i < count; i++)
         if (known[i] / 10 == architecture / 10 && known[i] <= architecture && known[i] > nearest)
@@ -71,7 +75,7 @@ fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {
         return status;
     int major = 0, minor = 0;
     nvrtc.version(&major, &minor);
-    if (!nearest_known(architecture))
+    if (architecture && !nearest_known(architecture))
         return fw_fail(FW_INVALID, "NVRTC %d.%d does not know sm_%d", major, minor, architecture);
     (void)snprintf(identity->text, sizeof identity->text,
                    "NVRTC %d.%d\nsm_%d " FLAG_NO_CONTRACTION " " FLAG_STANDARD, major, minor,

@@ -73,7 +73,8 @@ static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, ar
     function(packed);
     packed->fault = NULL;
     if (fault == INDEXED_OUTSIDE)
-        return fw_fail(FW_OUT_OF_RANGE, "an index, a class or a probability is out of range in %s", kernel->name);
+        return fw_fail(FW_OUT_OF_RANGE, "an index, a class or a probability is out of range in %s",
+                       kernel->name);
     return fault == DIVIDED_BY_ZERO
                ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s",
                          kernel->name)

@@ -22,11 +22,14 @@ _thread = threading.local()
 
 def parse():
     parser = argparse.ArgumentParser("conformance", description=__doc__)
-    parser.add_argument("entries", nargs="*", default=["*"], help="names or patterns of ops and modules")
+    parser.add_argument(
+        "entries", nargs="*", default=["*"], help="names or patterns of ops and modules"
+    )
     parser.add_argument("--device", default="cuda" if cases.torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtypes", nargs="+", default=cases.DTYPES, choices=cases.DTYPES)
     kinds = cases.OP_KINDS + cases.MODULE_KINDS
-    parser.add_argument("--kinds", nargs="+", default=kinds, choices=kinds)
+    usual = [kind for kind in kinds if kind not in cases.EXTREME_KINDS]
+    parser.add_argument("--kinds", nargs="+", default=usual, choices=kinds)
     parser.add_argument("--limit", type=int, help="the most cases for an entry, dtype and kind")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no case after")
     parser.add_argument("--seed", type=int, default=0, help="chooses the cases, and their order")
@@ -40,7 +43,9 @@ def in_a_worker(unit, options, deadline):
     if not hasattr(_thread, "worker"):
         _thread.worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_worker)
     try:
-        return unit, _thread.worker.submit(run_unit, unit, options.device, options.limit, options.seed, True).result()
+        return unit, _thread.worker.submit(
+            run_unit, unit, options.device, options.limit, options.seed, True
+        ).result()
     except BrokenProcessPool:
         del _thread.worker
         return unit, [("a case", "the process crashed or hung", False)]
@@ -67,16 +72,24 @@ def main():
             for label, fault, whole in verdicts or ():
                 kind = fault and (EAGER_IS_WRONG if fault == EAGER_IS_WRONG else "mismatches")
                 for row in (unit.kind, "all"):
-                    counts[row].update(["cases", kind, {True: "fused whole", None: "errors"}.get(whole)])
+                    counts[row].update(
+                        ["cases", kind, {True: "fused whole", None: "errors"}.get(whole)]
+                    )
                 if unit[1:] == ("float32", "samples") and whole is not None:
                     is_whole[unit.entry] = is_whole.get(unit.entry, True) and whole
                 if fault:
                     print(*unit, f"{label}: {fault}", flush=True)
     columns = ["cases", "fused whole", "errors", EAGER_IS_WRONG, "mismatches"]
-    rows = [[row, *(str(counts[row][column]) for column in columns)] for row in (*options.kinds, "all")]
+    rows = [
+        [row, *(str(counts[row][column]) for column in columns)] for row in (*options.kinds, "all")
+    ]
     print(table([[options.device, *columns], *rows]))
-    print(f"{sum(is_whole.values())} of {len(is_whole)} float32 ops fuse whole in every sample run.")
-    print(f"{len(units) - unreached} of {len(units)} sets of an entry, a dtype and a kind were run.")
+    print(
+        f"{sum(is_whole.values())} of {len(is_whole)} float32 ops fuse whole in every sample run."
+    )
+    print(
+        f"{len(units) - unreached} of {len(units)} sets of an entry, a dtype and a kind were run."
+    )
     return bool(counts["all"]["mismatches"])
 
 

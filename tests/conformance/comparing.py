@@ -38,7 +38,11 @@ def _copied(tree, widens):
         key = x.untyped_storage()._cdata, x.dtype
         if key not in storages:
             storages[key] = x.new_empty(0).set_(x.untyped_storage()).to(dtype, copy=True)
-        return storages[key].new_empty(0).set_(storages[key].untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        return (
+            storages[key]
+            .new_empty(0)
+            .set_(storages[key].untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        )
 
     def once(x):
         if id(x) not in copies:
@@ -46,17 +50,27 @@ def _copied(tree, widens):
         return copies[id(x)]
 
     tree = tree_map_only(torch.Tensor, once, tree)
-    return tree_map_only(torch.dtype, lambda d: torch.float64 if widens and d.is_floating_point else d, tree)
+    return tree_map_only(
+        torch.dtype, lambda d: torch.float64 if widens and d.is_floating_point else d, tree
+    )
 
 
 def _generator_states():
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [
+        torch.get_rng_state(),
+        *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []),
+    ]
 
 
 def _gradients(results, wanted):
     outputs = [y for y in _tensors(results) if y.requires_grad]
-    mixes = [(torch.arange(y.numel(), device=y.device) % 7 - 2).view(y.shape).to(y.dtype) for y in outputs]
-    return torch.autograd.grad(outputs, wanted, mixes, allow_unused=True) if outputs and wanted else []
+    mixes = [
+        (torch.arange(y.numel(), device=y.device) % 7 - 2).view(y.shape).to(y.dtype)
+        for y in outputs
+    ]
+    return (
+        torch.autograd.grad(outputs, wanted, mixes, allow_unused=True) if outputs and wanted else []
+    )
 
 
 def _run(case, wrap=lambda model: model, widens=False):
@@ -69,7 +83,11 @@ def _run(case, wrap=lambda model: model, widens=False):
     try:
         with torch.set_grad_enabled(case.has_gradients):
             results = call(*args, **kwargs)
-            state = list(model.state_dict(keep_vars=True).values()) if isinstance(model, nn.Module) else []
+            state = (
+                list(model.state_dict(keep_vars=True).values())
+                if isinstance(model, nn.Module)
+                else []
+            )
             operands = _tensors((args, kwargs, state))
             wanted = [x for x in operands if x.requires_grad and x.is_leaf and case.has_gradients]
             gradients = _gradients(results, wanted)
@@ -83,13 +101,17 @@ def _form(value):
     if not torch.is_tensor(value):
         return repr(value)
     is_strided = value.layout == torch.strided and value.numel()
-    strides = [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1] if is_strided else []
+    strides = (
+        [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1] if is_strided else []
+    )
     return value.dtype, tuple(value.shape), strides, value.device, value.layout, value.requires_grad
 
 
 def _sharing(run):
     """For each tensor, the first that has its memory."""
-    tensors = [x for x in _tensors((run.operands, run.results)) if x.layout == torch.strided and x.numel()]
+    tensors = [
+        x for x in _tensors((run.operands, run.results)) if x.layout == torch.strided and x.numel()
+    ]
     storages = [x.untyped_storage()._cdata for x in tensors]
     return [storages.index(storage) for storage in storages]
 
@@ -100,7 +122,11 @@ def _wide(x):
 
 
 def _is_equal(a, b):
-    return torch.equal(_wide(a), _wide(b)) if a.is_complex() else torch.equal(a.to_dense(), b.to_dense())
+    return (
+        torch.equal(_wide(a), _wide(b))
+        if a.is_complex()
+        else torch.equal(a.to_dense(), b.to_dense())
+    )
 
 
 def _is_same(a, b):
@@ -112,19 +138,27 @@ def _value_fault(ours, eager, exact, scale, is_elementwise):
     if not (eager.is_floating_point() or eager.is_complex()):
         if torch.equal(ours.to_dense(), eager.to_dense()):
             return None
-        return EAGER_IS_WRONG if torch.equal(ours.to_dense(), exact.to_dense().to(ours.dtype)) else "values"
+        return (
+            EAGER_IS_WRONG
+            if torch.equal(ours.to_dense(), exact.to_dense().to(ours.dtype))
+            else "values"
+        )
     limits, rounded = torch.finfo(eager.dtype), _wide(exact.to(eager.dtype))
     ours, eager, exact = map(_wide, (ours, eager, exact))
     differs = ~_is_same(ours, eager)
     is_odd = differs & ~(ours.isfinite() & eager.isfinite())
-    is_right = _is_same(ours, rounded) | torch.isclose(ours, exact, EPSILONS * limits.eps, limits.tiny)
+    is_right = _is_same(ours, rounded) | torch.isclose(
+        ours, exact, EPSILONS * limits.eps, limits.tiny
+    )
     if (is_odd & ~is_right).any():
         return "NaN or infinity"
     kept = ours.isfinite() & eager.isfinite()
     exact = torch.where(exact.isfinite(), exact, eager)
     parts = [(ours - exact) * differs, eager - exact, exact]
     parts = [part[kept].abs() if is_elementwise else part[kept].norm() for part in parts]
-    bound = torch.maximum(EAGER_FACTOR * parts[1], EPSILONS * limits.eps * parts[2].clamp(min=scale))
+    bound = torch.maximum(
+        EAGER_FACTOR * parts[1], EPSILONS * limits.eps * parts[2].clamp(min=scale)
+    )
     if (parts[0] > bound).any():
         return "values"
     return EAGER_IS_WRONG if is_odd.any() else None
@@ -144,7 +178,9 @@ def _exact_values(case, eager):
 def _fault(case, ours, eager):
     if eager.error or ours.error:
         is_alike = type(ours.error) is type(eager.error)
-        return None if is_alike else f"error: {ours.error!r:.150}, and eager's is {eager.error!r:.150}"
+        return (
+            None if is_alike else f"error: {ours.error!r:.150}, and eager's is {eager.error!r:.150}"
+        )
     for part in ("results", "operands", "gradients"):
         forms = [list(map(_form, getattr(run, part))) for run in (ours, eager)]
         if forms[0] != forms[1]:
@@ -157,7 +193,10 @@ def _fault(case, ours, eager):
     # Where values cancel, the promise reaches to the inputs' norm.
     sizes = [_wide(x).nan_to_num(0, 0, 0).norm().item() for x in _tensors((case.args, case.kwargs))]
     scale = 1 if case.is_elementwise else min(max(sizes, default=1), 100)
-    faults = [_value_fault(*pair, exact, scale, case.is_elementwise) for pair, exact in zip(pairs, _exact_values(case, eager), strict=True)]
+    faults = [
+        _value_fault(*pair, exact, scale, case.is_elementwise)
+        for pair, exact in zip(pairs, _exact_values(case, eager), strict=True)
+    ]
     return next(filter(None, sorted(faults, key=lambda fault: fault == EAGER_IS_WRONG)), None)
 
 
@@ -170,5 +209,9 @@ def compare(case):
         fault = _fault(case, ours, eager)
         if fault and _fault(case, _run(case)[0], eager):
             fault = EAGER_IS_WRONG
-    left = [each for each in fusewright.stats(fused).fallbacks if "generator is serial" not in each.reason]
+    left = [
+        each
+        for each in fusewright.stats(fused).fallbacks
+        if "generator is serial" not in each.reason
+    ]
     return fault, None if eager.error else not left

@@ -53,7 +53,13 @@ def _address(tensor: torch.Tensor) -> int:
 
 class Memory:
     def __init__(
-        self, device: torch.device, state: State, settings: Settings, fake_mode: FakeTensorMode, *, is_moved: bool
+        self,
+        device: torch.device,
+        state: State,
+        settings: Settings,
+        fake_mode: FakeTensorMode,
+        *,
+        is_moved: bool,
     ) -> None:
         """With `is_moved`, the plan is for copies of the tensors: on a GPU, or in a file."""
         self.graph = Graph()
@@ -160,7 +166,9 @@ class Memory:
         """An op has given its `out=` another shape, as composite ops have done to an empty one."""
         storage, extent = self.storage(tensor), layout_of(tensor).extent
         if storage.input or storage.length != 0:
-            raise UncapturableError("the model gives `out=` a tensor of another shape", "leave it out")
+            raise UncapturableError(
+                "the model gives `out=` a tensor of another shape", "leave it out"
+            )
         storage.length = extent
         if storage.native:
             storage.contents = self.graph.constant(0, tensor.dtype).expand((extent,))

@@ -67,7 +67,9 @@ def round_scalars(
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return args, kwargs, set()
     values = [
-        (_Operand.HALVES if x.dtype == dtype else _Operand.SCALAR) if isinstance(x, torch.Tensor) else x
+        (_Operand.HALVES if x.dtype == dtype else _Operand.SCALAR)
+        if isinstance(x, torch.Tensor)
+        else x
         for x in given
     ]
     named, rounded = tuple(zip([None] * len(args) + list(kwargs), values, strict=True)), set()

@@ -141,7 +141,13 @@ class _Trace:
         self.state = State(request.args, request.kwargs, request.tensors)
         self.settings = Settings(self.state, device)
         self.fake_mode = FakeTensorMode(shape_env=symbol.environment if symbol else None)
-        self.memory = memory = Memory(device, self.state, self.settings, self.fake_mode, is_moved=bool(request.pretend) or request.role == "export")
+        self.memory = memory = Memory(
+            device,
+            self.state,
+            self.settings,
+            self.fake_mode,
+            is_moved=bool(request.pretend) or request.role == "export",
+        )
         self.functions = Functions(memory, self.settings, symbolic=symbolic)
         self.observer = observer = self.functions.observer
         self.recorder = Recorder(memory, observer, symbol) if records else None

@@ -158,7 +158,9 @@ class Tracer(TorchDispatchMode):
         with self:
             results = formula(*args, **kwargs)
         args, kwargs = self._memory.stand_ins((args, kwargs), {})
-        outcome = results is not None and self._trials.outcome(func, args, kwargs, results, is_fused=True)
+        outcome = results is not None and self._trials.outcome(
+            func, args, kwargs, results, is_fused=True
+        )
         if not outcome:
             return results
         if outcome.error:
@@ -167,7 +169,11 @@ class Tracer(TorchDispatchMode):
         def conformed(result: torch.Tensor, form: Form) -> torch.Tensor:
             with self:
                 is_alike = result.dim() == len(form.layout.shape) and result.numel()
-                better = as_in_eager(result, form, is_full_size=outcome.is_full_size) if is_alike else None
+                better = (
+                    as_in_eager(result, form, is_full_size=outcome.is_full_size)
+                    if is_alike
+                    else None
+                )
                 return result if better is None else better.copy_(result)
 
         return _paired(conformed, results, outcome.forms)
@@ -187,7 +193,9 @@ class Tracer(TorchDispatchMode):
             if not is_fused or any(map(_has_symbols, tensors_in((args, kwargs)))):
                 raise
             return self._in_spite_of(error, func, args, kwargs, changed)
-        if torch.Tag.inplace_view in func.tags or (not changed and all(map(memory.has, tensors_in(returned)))):
+        if torch.Tag.inplace_view in func.tags or (
+            not changed and all(map(memory.has, tensors_in(returned)))
+        ):
             return returned
         for tensor, form in zip(changed, before, strict=True):
             if Form.of(tensor) != form:
@@ -200,12 +208,16 @@ class Tracer(TorchDispatchMode):
 
         def conformed(fake: torch.Tensor, form: Form) -> torch.Tensor:
             is_full_size = outcome.is_full_size
-            better = None if memory.has(fake) else as_in_eager(fake, form, is_full_size=is_full_size)
+            better = (
+                None if memory.has(fake) else as_in_eager(fake, form, is_full_size=is_full_size)
+            )
             return fake if better is None else better
 
         return _paired(conformed, returned, outcome.forms)
 
-    def _in_spite_of(self, error: Exception, func: OpOverload, args: Any, kwargs: Any, changed: list[Any]) -> Any:
+    def _in_spite_of(
+        self, error: Exception, func: OpOverload, args: Any, kwargs: Any, changed: list[Any]
+    ) -> Any:
         """Fakes refuse some calls that eager takes, and give others another kind of error."""
         outcome = self._trials.outcome(func, args, kwargs, None, is_fused=True)
         if outcome and outcome.error:
@@ -273,8 +285,14 @@ class Tracer(TorchDispatchMode):
             if self._records and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
-            *given, rounded = round_scalars(func, args, kwargs, outputs[0]) if _is_pointwise(func) else (args, kwargs, set())
-            call = ops.Call(func, memory, self._draws, outputs, offer, self._rules.has_pytorch, rounded)
+            *given, rounded = (
+                round_scalars(func, args, kwargs, outputs[0])
+                if _is_pointwise(func)
+                else (args, kwargs, set())
+            )
+            call = ops.Call(
+                func, memory, self._draws, outputs, offer, self._rules.has_pytorch, rounded
+            )
             values = translate(call, *given)
         except UnsupportedError as error:
             self._leave_to_pytorch(func, args, kwargs, leaves(returned), changed, error)

@@ -108,7 +108,9 @@ class _Trial:
         args, kwargs = self._with(lambda x: [numbers[id(x)]], {})
         sharing = [(self.storages.index(each), each.known) for each in self.storages]
         with _disable_current_modes():
-            sharing = [(first, known if known is None else known.item()) for first, known in sharing]
+            sharing = [
+                (first, known if known is None else known.item()) for first, known in sharing
+            ]
         return self.func, repr((args, kwargs, sharing)), tuple(self.forms)
 
     def overlaps(self) -> bool:
@@ -161,7 +163,9 @@ class _Trial:
     def shrunk(self, sizes: dict[int, int], *, is_real: bool) -> list[Form]:
         forms = [form._replace(layout=_shrunk(form.layout, sizes)) for form in self.forms]
         if is_real:
-            return self._call([self._filled(f.layout.extent, f).as_strided(*f.layout) for f in forms], sizes)
+            return self._call(
+                [self._filled(f.layout.extent, f).as_strided(*f.layout) for f in forms], sizes
+            )
         fakes = {
             id(x): torch.empty_strided(*form.layout[:2], dtype=form.dtype, device=form.device)
             for x, form in zip(self.operands, forms, strict=True)
@@ -202,7 +206,9 @@ class Trials:
             long = sorted({n for form in forms for n in form.layout.shape if n > _LONGEST_KEPT})
             sizes = {size: _LONGEST_KEPT + 1 + place for place, size in enumerate(long)}
             try:
-                if _LIBRARY_OPS.search(trial.name) or not _is_modest(trial.shrunk(sizes, is_real=False)):
+                if _LIBRARY_OPS.search(trial.name) or not _is_modest(
+                    trial.shrunk(sizes, is_real=False)
+                ):
                     return None
             except Exception:
                 # The op's sizes depend on each other in ways that shrinking broke.

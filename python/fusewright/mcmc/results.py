@@ -137,10 +137,14 @@ class Result:
         divergences, accepted = tallies[:, DIVERGENCES], tallies[:, ACCEPTANCE]
         if self._state.method == "hmc" and (count := int(divergences.sum())):
             chains = self._named(divergences > 0)
-            troubles.append(f"after warm-up, {count} of the trajectories diverged or left the support, in {chains}")
+            troubles.append(
+                f"after warm-up, {count} of the trajectories diverged or left the support, in {chains}"
+            )
         steps = self._state.step - self._state.warmup
         stuck = accepted < max(_STUCK_SHARE * float(accepted.median()), _LEAST_ACCEPTANCE * steps)
-        return troubles + [f"stuck, with hardly any step accepted: {self._named(stuck)}"] * bool(stuck.any())
+        return troubles + [f"stuck, with hardly any step accepted: {self._named(stuck)}"] * bool(
+            stuck.any()
+        )
 
     @staticmethod
     def _named(chosen: Tensor) -> str:

@@ -27,7 +27,11 @@ def _run(state: State, log_prob: LogProb, data: Any, *, strict: bool, progress: 
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
         result = Result(chains.run(state, log_prob, arguments, strict=strict, progress=progress))
     if doubts := result._doubts():
-        warnings.warn(". ".join(text[0].upper() + text[1:] for text in doubts), ConvergenceWarning, stacklevel=3)
+        warnings.warn(
+            ". ".join(text[0].upper() + text[1:] for text in doubts),
+            ConvergenceWarning,
+            stacklevel=3,
+        )
     return result
 
 

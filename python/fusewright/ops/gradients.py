@@ -1,7 +1,9 @@
-"""Ops that are traced as other ATen ops, backward ones above all. Most formulas are PyTorch's own decompositions."""
+"""Ops that are traced as other ATen ops, backward ones above all. Most formulas are PyTorch's."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,11 +41,32 @@ _DECOMPOSED = {
     "nll_loss_backward",
     "sigmoid_backward",
     "silu_backward",
-    "smooth_l1_loss_backward",
     "softplus_backward",
     "tanh_backward",
     "threshold_backward",
 }
+
+
+# Where PyTorch's vectorised CPU kernels part from its formulas: the place of the input among the
+# arguments, and the gradient where that is NaN.
+_AT_NAN_ON_A_CPU = {
+    "elu_backward": (5, math.nan),
+    "hardshrink_backward": (1, 0.0),
+    "hardswish_backward": (1, math.nan),
+    "hardtanh_backward": (1, 0.0),
+    "softshrink_backward": (1, 0.0),
+}
+
+
+def _with_value_at_nan(formula: Callable[..., Any], place: int, value: float, *args: Any) -> Any:
+    gradient, x = formula(*args), args[place]
+    return torch.where(x != x, value, gradient) if x.is_cpu else gradient
+
+
+def _smooth_l1(gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    """PyTorch's formula takes the sign of a NaN, which is 0, and its kernels do not."""
+    formula, gap = decomposition_table[aten.smooth_l1_loss_backward.default], x - target
+    return torch.where(gap != gap, gap, formula(gradient, x, target, *rest))
 
 
 def _placed(view: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -96,6 +119,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.select_backward.default: _placed(aten.select),
     aten.hardshrink_backward.default: _shrink,
     aten.softshrink_backward.default: _shrink,
+    aten.smooth_l1_loss_backward.default: _smooth_l1,
     aten.convolution_backward.default: _convolution,
     **encoders.FORMULAS,
     **rearranging.FORMULAS,
@@ -104,7 +128,10 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 def formula_for(func: Any) -> Callable[..., Any] | None:
     """The formula returns None where it does not apply."""
-    if func.namespace == "aten" and func._overloadname == "default":
-        is_decomposed = func.overloadpacket.__name__ in _DECOMPOSED
-        return decomposition_table.get(func) if is_decomposed else _OWN.get(func)
-    return None
+    if func.namespace != "aten" or func._overloadname != "default":
+        return None
+    name = func.overloadpacket.__name__
+    formula = decomposition_table.get(func) if name in _DECOMPOSED else _OWN.get(func)
+    if formula and name in _AT_NAN_ON_A_CPU:
+        return functools.partial(_with_value_at_nan, formula, *_AT_NAN_ON_A_CPU[name])
+    return formula

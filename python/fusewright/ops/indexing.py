@@ -81,7 +81,9 @@ def index_select(call: Call, x: torch.Tensor, axis: int, index: torch.Tensor) ->
     return _along(call, x, axis, with_axes(call.memory.array(index), before, x.dim() - before - 1))
 
 
-def indexed(call: Call, shape: Shape, indices: list[Any], order: Sequence[int] = ()) -> tuple[Frame, list[Node]]:
+def indexed(
+    call: Call, shape: Shape, indices: list[Any], order: Sequence[int] = ()
+) -> tuple[Frame, list[Node]]:
     """The frame of `x[indices]`, and in it the coordinate along each axis of x."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given.values()):

@@ -86,7 +86,9 @@ def nll_loss(call: Call, x: Any, target: Any, weight: Any, kind: int, ignored: i
     axis = min(1, x.dim() - 1)
     classes = Reduction.of(layout_of(x), axis)
     node, (shape, strides, offset) = call.memory.array(target)
-    spread = Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), offset)
+    spread = Layout(
+        (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), offset
+    )
     labels = Array(node, spread).dense(classes.kept.order).to(torch.int64)
     counts = labels.apply("ne", ignored)
     wanted = checked(counts.select(labels, 0), classes.count)
@@ -99,5 +101,7 @@ def nll_loss(call: Call, x: Any, target: Any, weight: Any, kind: int, ignored: i
     terms = counts.select(-chosen * scale, 0)
     if kind == _NONE and target.dim():
         return [classes.result(terms, shape), call.zeros(1)]
-    total, whole = (each.reduce("sum", range(target.dim())) for each in (terms, counts.select(scale, 0)))
+    total, whole = (
+        each.reduce("sum", range(target.dim())) for each in (terms, counts.select(scale, 0))
+    )
     return [Array.of(total / whole if kind == _MEAN else total), Array.of(whole)]

@@ -12,7 +12,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.graph import Node, working_dtype
 from fusewright.layouts import Layout
 from fusewright.ops.frame import Frame, Reduction
-from fusewright.ops.reductions import mean_of
+from fusewright.ops.reductions import mean_of, moments_dtype
 from fusewright.ops.registry import Call, translates
 
 
@@ -29,10 +29,14 @@ def _affine(call: Call, frame: Frame, node: Node, weight: Any, bias: Any, traili
     return frame.array(node if bias is None else node + _along(call, frame, bias, trailing))
 
 
-def _standardise(reduction: Reduction, node: Node, eps: float) -> tuple[Node, Node, Node, Node]:
+def _standardise(
+    reduction: Reduction, node: Node, eps: float, moments: torch.dtype | None = None
+) -> tuple[Node, Node, Node, Node]:
     """The standardised values, the mean, the reciprocal deviation, and the summed squares."""
-    center, spread = reduction.reduce("center", node), reduction.reduce("spread", node)
-    scale = (spread / node.graph.size(reduction.count, node.dtype) + eps).apply("rsqrt")
+    wide = node.to(working_dtype(moments or node.dtype))
+    center, spread = reduction.reduce("center", wide), reduction.reduce("spread", wide)
+    scale = (spread / node.graph.size(reduction.count, wide.dtype) + eps).apply("rsqrt")
+    center, scale = center.to(node.dtype), scale.to(node.dtype)
     return (node - reduction.spread(center)) * reduction.spread(scale), center, scale, spread
 
 
@@ -105,9 +109,9 @@ def batch_norm(
         standard = (node - _along(call, frame, running_mean, trailing)) * scale
         value = _affine(call, frame, standard, weight, bias, trailing)
         return [value, *_statistics(call, reduction)]
-    standard, center, scale, spread = _standardise(reduction, node, eps)
+    standard, center, scale, spread = _standardise(reduction, node, eps, moments_dtype(call))
     value = _affine(call, frame, standard, weight, bias, trailing)
-    unbiased = spread / call.graph.size(reduction.count - 1, node.dtype)
+    unbiased = (spread / call.graph.size(reduction.count - 1, spread.dtype)).to(node.dtype)
     for running, seen in ((running_mean, center), (running_variance, unbiased)):
         if running is not None:
             before = call.memory.array(running).dense().to(node.dtype)

@@ -98,7 +98,9 @@ def _pad_gradient(mirrors: int, gradient: torch.Tensor, x: torch.Tensor, widths:
             if margin.shape[axis]:
                 added = margin.flip(axis) if mirrors else margin.sum(axis, keepdim=True)
                 count = added.shape[axis]
-                gradient.narrow(axis, mirrors if is_front else length - mirrors - count, count).add_(added)
+                gradient.narrow(
+                    axis, mirrors if is_front else length - mirrors - count, count
+                ).add_(added)
     return gradient
 
 
@@ -116,7 +118,9 @@ def _reordered(call: Call, x: torch.Tensor, split: list[Any], order: list[int]) 
     if call.layout.elements == 0:
         return call.zeros(0)
     leading = x.dim() - 3
-    view = x.view(*x.shape[:leading], *split).permute(*range(leading), *(leading + n for n in order))
+    view = x.view(*x.shape[:leading], *split).permute(
+        *range(leading), *(leading + n for n in order)
+    )
     return call.memory.array(view).reshaped(call.layout.shape)
 
 
@@ -134,7 +138,9 @@ def pixel_unshuffle(call: Call, x: torch.Tensor, factor: int) -> Array:
     return _reordered(call, x, split, [0, 2, 4, 1, 3])
 
 
-def _overwritten(view: Any, call: Call, x: torch.Tensor, source: torch.Tensor, *place: Any) -> Array:
+def _overwritten(
+    view: Any, call: Call, x: torch.Tensor, source: torch.Tensor, *place: Any
+) -> Array:
     memory, output = call.memory, call.outputs[0]
     target = view(output, *place)
     if target.shape != source.shape:

@@ -11,7 +11,7 @@ import torch
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of
 from fusewright.errors import UnsupportedError
-from fusewright.graph import Node
+from fusewright.graph import Node, working_dtype
 from fusewright.ops.frame import Frame, Reduction
 from fusewright.ops.registry import Call, translates
 
@@ -93,6 +93,11 @@ def aminmax(call: Call, x: torch.Tensor, dim: int | None = None, keepdim: bool =
     return _plain("amin", call, x, dim, keepdim) + _plain("amax", call, x, dim, keepdim)
 
 
+def moments_dtype(call: Call) -> torch.dtype:
+    """On a CPU eager takes float32's moments in float64, where no square overflows."""
+    return torch.float64 if call.dtype == torch.float32 and not call.draws.gpu else call.dtype
+
+
 def _variance(
     call: Call,
     x: torch.Tensor,
@@ -103,7 +108,7 @@ def _variance(
     root: bool,
 ) -> list[Array]:
     reduction, node = _begin(call, x, axes, call.dtype)
-    shifted = node
+    shifted = node = node.to(working_dtype(moments_dtype(call)))
     if reduction.count != 0:
         # Measuring from the first value keeps a large mean from costing digits.
         source, layout = call.memory.array(x)

@@ -48,7 +48,9 @@ class Axis(NamedTuple):
         return [(low, 1 - share), ((low + 1).apply("minimum", last), share)]
 
 
-def _axes(mode: str, call: Call, given: Sequence[Any], wanted: Sequence[Any], *rest: Any) -> list[Axis]:
+def _axes(
+    mode: str, call: Call, given: Sequence[Any], wanted: Sequence[Any], *rest: Any
+) -> list[Axis]:
     """`rest` is whether corners are aligned, if the mode is linear, and then the scale factors."""
     aligns, factors = (rest[0], rest[1:]) if mode == "linear" else (False, rest)
     if mode == "linear" and not call.dtype.is_floating_point:
@@ -63,7 +65,9 @@ def _axes(mode: str, call: Call, given: Sequence[Any], wanted: Sequence[Any], *r
         ratio = (old - 1) / max(new - 1, 1) * (new > 1) if aligns else old / new
         if factor and factor > 0 and not aligns:
             if new in (old, 2 * old) and factor != new / old:
-                raise UnsupportedError("PyTorch's kernels disagree on a factor that the sizes belie")
+                raise UnsupportedError(
+                    "PyTorch's kernels disagree on a factor that the sizes belie"
+                )
             ratio = 1 / factor
         axes.append(Axis(mode, old, new, ratio, aligns))
     return axes
@@ -93,7 +97,9 @@ def _summed_along(call: Call, gradient: Array, position: int, axis: Axis) -> Arr
     count = min(math.ceil(reach / axis.ratio) + 4, axis.wanted) if axis.ratio else axis.wanted
     # The first and last inputs also take the outputs that lie beyond them.
     if axis.ratio:
-        count = max(count, min(axis.wanted - math.floor((axis.given - reach) / axis.ratio) + 2, axis.wanted))
+        count = max(
+            count, min(axis.wanted - math.floor((axis.given - reach) / axis.ratio) + 2, axis.wanted)
+        )
     if count > _MOST_READERS:
         raise UnsupportedError("it enlarges too much")
     rank, dtype = len(gradient.shape), working_dtype(call.dtype)

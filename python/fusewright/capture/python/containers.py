@@ -11,7 +11,16 @@ from fusewright.capture.python.effects import Journal
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import State
 
-_ITERATING = {"__iter__", "__reversed__", "copy", "__copy__", "items", "keys", "values", "__reduce__"}
+_ITERATING = {
+    "__iter__",
+    "__reversed__",
+    "copy",
+    "__copy__",
+    "items",
+    "keys",
+    "values",
+    "__reduce__",
+}
 _COMPARING = {
     *("__add__", "__eq__", "__ne__", "__or__", "__repr__", "__contains__", "count", "index"),
     *("difference", "intersection", "isdisjoint", "issubset", "issuperset", "union"),

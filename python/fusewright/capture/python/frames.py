@@ -25,7 +25,12 @@ _UNOBSERVED_MODULES = (
 )
 _UNOBSERVED_CODE = ("SymInt.", "SymFloat.", "SymBool.", "Tensor.__hash__", "_are_we_tracing")
 # The libraries' finalizers run when the tracer's objects die, in the midst of the model's code.
-_FINALIZERS = (".__del__", "__init__.<locals>.remove", "__init__.<locals>._remove", "finalize.__call__")
+_FINALIZERS = (
+    ".__del__",
+    "__init__.<locals>.remove",
+    "__init__.<locals>._remove",
+    "finalize.__call__",
+)
 # Work that a fused call would not do. Each would be stopped further in, under an obscure name.
 _SIDE_EFFECTS = {
     "concurrent.futures": "hands work to another thread",
@@ -99,7 +104,11 @@ def treatment_of(frame: FrameType) -> Treatment:
     is_hidden = module.startswith(_UNOBSERVED_MODULES) or code.co_qualname.startswith(
         _UNOBSERVED_CODE
     )
-    return Treatment.UNOBSERVED if is_hidden or code.co_qualname.endswith(_FINALIZERS) else Treatment.OBSERVED
+    return (
+        Treatment.UNOBSERVED
+        if is_hidden or code.co_qualname.endswith(_FINALIZERS)
+        else Treatment.OBSERVED
+    )
 
 
 def side_effect_of(frame: FrameType) -> str | None:

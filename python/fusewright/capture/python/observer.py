@@ -103,7 +103,9 @@ class Observer:
         if self.failure:
             raise self.failure
         for variable in self.callees.set_variables:
-            if (value := context.get(variable, MISSING)) is not self._context.get(variable, MISSING):
+            if (value := context.get(variable, MISSING)) is not self._context.get(
+                variable, MISSING
+            ):
                 self.journal.repeat(contextvars.ContextVar.set, variable, value)
         return result
 

@@ -33,7 +33,13 @@ CALLING = (
     *(itertools.filterfalse, itertools.groupby, itertools.starmap, itertools.takewhile),
 )
 # These read state that seldom changes, and are safe to call again.
-QUERIES = (importlib.import_module, os.getpid, _thread.get_ident, sys.getrecursionlimit, sys.getfilesystemencoding)
+QUERIES = (
+    importlib.import_module,
+    os.getpid,
+    _thread.get_ident,
+    sys.getrecursionlimit,
+    sys.getfilesystemencoding,
+)
 # These keep their arguments, and do not look into them.
 HOLDERS = (
     *(BaseException, functools.partial, property, slice, staticmethod, classmethod),

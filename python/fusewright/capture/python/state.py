@@ -256,7 +256,12 @@ class State:
         while pending:
             value = pending.pop()
             kind = type(value)
-            if kind in kinds.SCALARS or value is MISSING or id(value) in seen or issubclass(kind, torch.Tensor):
+            if (
+                kind in kinds.SCALARS
+                or value is MISSING
+                or id(value) in seen
+                or issubclass(kind, torch.Tensor)
+            ):
                 continue
             seen[id(value)] = value
             source = self.source_of(value)
