@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import warnings
 import weakref
 
@@ -71,8 +72,11 @@ TIMM = {
     "test_nfnet": {},
     "test_vit": {"img_size": 32, "depth": 2},
     "swin_tiny_patch4_window7_224": {
-        **{"img_size": 32, "window_size": 4, "embed_dim": 16},
-        **{"depths": (2, 1), "num_heads": (2, 2)},
+        "img_size": 32,
+        "window_size": 4,
+        "embed_dim": 16,
+        "depths": (2, 1),
+        "num_heads": (2, 2),
     },
 }
 
@@ -231,3 +235,34 @@ def test_pretrained(name):
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     keeps_the_promise(model, inputs())
+
+
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+SMOLLM = {"hidden_size": 576, "num_hidden_layers": 30, "intermediate_size": 1536}
+SMOLLM |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+DINO = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}
+# The pretrained models' architectures and sizes.
+FULL_SIZE = {
+    "bert": ("AutoModel", MINILM, lambda: text(32, 48)),
+    "gpt2": ("AutoModelForCausalLM", {"n_layer": 6}, lambda: text(4, 128)),
+    "llama": ("AutoModelForCausalLM", SMOLLM, lambda: text(4, 128)),
+    "dinov2": ("AutoModel", DINO, lambda: images(4, 224)),
+    "whisper": ("AutoModelForSpeechSeq2Seq", {}, lambda: speech(2, 3000)),
+    "resnet18": (None, {}, lambda: {"x": torch.randn(8, 3, 224, 224)}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_full_sizes(name, dtype):
+    kind, sizes, inputs = FULL_SIZE[name]
+    with torch.device("cuda"):
+        if kind:
+            config = transformers.AutoConfig.for_model(name, **sizes)
+            model = getattr(transformers, kind).from_config(config)
+        else:
+            model = timm.create_model(name)
+    fused = keeps_the_promise(model.eval().to(dtype), inputs())
+    left = {fallback.op for fallback in stats(fused).fallbacks}
+    assert [op for op in left if not re.search("mm|convolution|attention|bicubic", op)] == []

@@ -90,11 +90,9 @@ def counts(self, x):
 def test_state_that_keeps_changing_is_named_once():
     model, x = Obstructed(counts), torch.randn(5, 8)
     twin, fused = copy.deepcopy(model), fuse(model)
-    with pytest.warns(
-        FallbackWarning, match=r"again and again, since `Obstructed.calls`"
-    ) as caught:  # noqa: PT031
-        for _ in range(40):
-            close(fused(x), twin(x), atol=1e-4, rtol=1e-4)
+    with pytest.warns(FallbackWarning, match=r"again, since `Obstructed.calls`") as caught:
+        results = [fused(x) for _ in range(40)]
+    close(results, [twin(x) for _ in results], atol=1e-4, rtol=1e-4)
     assert len(caught) == 1
     assert stats(fused).captures == 8 + 3
 

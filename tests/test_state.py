@@ -202,13 +202,13 @@ TABLE_READS = [
     lambda table: 1 + ("b" in table),
     lambda table: sum(table.values()),
     lambda table: sum(value for _, value in table.items()),
-    lambda table: len(table),
+    lambda table: len(table) + 1,
     lambda table: len([*table]),
     lambda table: {**table}["a"],
     lambda table: dict(table)["a"],
     lambda table: (lambda a, b=0: a + b)(**table),
     lambda table: max(map(table.get, ["a"])),
-    lambda table: operator.itemgetter("a")(table),
+    lambda table: operator.itemgetter("a")(table) + 1,
     lambda table: len(f"{table}"),
     lambda table: 1 + (table == {"a": 2}),
     lambda table: copy.copy(table)["a"],
@@ -396,9 +396,14 @@ def test_pytorchs_settings(monkeypatch):
 
 def test_a_model_may_change_settings_for_a_while():
     def model(x):
-        with sdpa_kernel(SDPBackend.MATH), torch.no_grad(), torch.device("cpu"):
-            with torch.inference_mode(), torch.autograd.profiler.record_function("attention"):
-                return F.scaled_dot_product_attention(x, x, x) + torch.ones(8)
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            torch.no_grad(),
+            torch.device("cpu"),
+            torch.inference_mode(),
+            torch.autograd.profiler.record_function("attention"),
+        ):
+            return F.scaled_dot_product_attention(x, x, x) + torch.ones(8)
 
     x = torch.randn(1, 2, 4, 8)
     torch.testing.assert_close(fuse(model)(x), model(x))

@@ -61,7 +61,7 @@ static PyFrameObject *frame_and_index(PyObject *const *arguments, Py_ssize_t cou
  * gives MISSING. */
 PyObject *fwpy_slots(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
-    Py_ssize_t start;
+    Py_ssize_t start = 0;
     PyFrameObject *frame = frame_and_index(arguments, count, &start);
     Py_ssize_t stop = frame ? PyLong_AsSsize_t(arguments[2]) : -1;
     PyObject *values = stop < 0 ? NULL : PyTuple_New(stop - start);
@@ -74,7 +74,7 @@ PyObject *fwpy_slots(PyObject *module, PyObject *const *arguments, Py_ssize_t co
 
 PyObject *fwpy_set_slot(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     (void)module;
-    Py_ssize_t index;
+    Py_ssize_t index = 0;
     PyFrameObject *frame = frame_and_index(arguments, count, &index);
     if (!frame)
         return NULL;

@@ -242,8 +242,9 @@ static int are_distinct(const guard *guards, PyObject **values, Py_ssize_t count
     size_t size = 16;
     while (size < 2 * (size_t)count)
         size *= 2;
-    PyObject *few[2 * REGISTERS_ON_STACK];
-    PyObject **table = size > FW_COUNT(few) ? PyMem_New(PyObject *, size) : few;
+    enum { FEW = 2 * REGISTERS_ON_STACK };
+    PyObject *few[FEW];
+    PyObject **table = size > FEW ? PyMem_New(PyObject *, size) : few;
     if (!table) {
         PyErr_NoMemory();
         return -1;

@@ -114,7 +114,7 @@ class BufferLayouts:
         self.input_layouts = {item.tensor_number: item.layout for item in capture.inputs}
         # The results that something reads through other strides than their own.
         self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
-        uses = [(plan.outputs, capture.outputs)]
+        uses: list[tuple[list[int], Any]] = [(plan.outputs, capture.outputs)]
         for external, operands, results in plan.externals.values():
             self.layouts.update(zip(results, (r.layout for r in external.results), strict=True))
             uses.append((operands, (external.args, external.kwargs)))

@@ -73,7 +73,7 @@ def diagnose() -> bool:
     for name, find, required in checks:
         try:
             print(f"found    {name}: {find()}")
-        except (RuntimeError, importlib.metadata.PackageNotFoundError) as error:
+        except RuntimeError as error:
             print(f"missing  {name}: {str(error).removeprefix('fusewright: ')}")
             healthy &= not required
     return healthy

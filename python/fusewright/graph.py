@@ -212,7 +212,7 @@ class Graph:
         return len(self._outputs) - 1
 
     def keep_checks(self) -> None:
-        """Eager checks every value. A check that the results need only in part becomes an output."""
+        """Eager checks every value. A check that the results need in part becomes an output."""
         if not self.checks:
             return
         needed = {*self._outputs, *self._steps}

@@ -239,7 +239,8 @@ class TrainStep:
             raise RuntimeError("to capture a step in a CUDA graph, give Adam capturable=True")
         outputs, updated, others = self._whole(*args, **kwargs)
         if others:
-            torch.autograd.backward(*zip(*others, strict=True))
+            tensors, gradients = zip(*others, strict=True)
+            torch.autograd.backward(tensors, gradients)
         found.count_step(self._optimizer, updated)
         # Schedulers look for this.
         self._optimizer._opt_called = True

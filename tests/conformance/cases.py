@@ -13,7 +13,16 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_map_only
 
 DTYPES = ["float32", "float16", "bfloat16", "int64", "bool"]
-OP_KINDS = "samples references errors out in-place gradients channels-last strided".split()
+OP_KINDS = [
+    "samples",
+    "references",
+    "errors",
+    "out",
+    "in-place",
+    "gradients",
+    "channels-last",
+    "strided",
+]
 # The samples again, with values at the ends of the range. These are run only on request.
 EXTREME_KINDS = ["huge", "tiny", "odd-gradients"]
 OP_KINDS += EXTREME_KINDS
@@ -114,7 +123,7 @@ _CHANGES = {
 
 
 def _with_out(case, number):
-    """In turn: a tensor that fits, one with gaps, one of a wider dtype, and one of another shape."""
+    """In turn: a tensor that fits, one with gaps, one of a wider dtype, one of another shape."""
     makers = [
         torch.zeros_like,
         lambda y: noncontiguous_like(torch.zeros_like(y)),

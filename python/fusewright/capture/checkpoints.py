@@ -84,7 +84,7 @@ class Region(TorchDispatchMode):
             made = tensors_in(returned)
             self._own_storages |= set(map(_storage, made)) - known
             if templates:
-                self._calls.append((func, *templates, list(map(self._add, made))))
+                self._calls.append((func, templates[0], templates[1], list(map(self._add, made))))
                 return returned
             for tensor in made:
                 copy = self._template(aten.clone.default(tensor))

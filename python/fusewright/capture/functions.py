@@ -35,11 +35,9 @@ _C: Any = torch._C
 _this_thread = threading.local()
 
 # A tensor's fields that its layout and its values settle.
-_FIELDS = {
-    *"H T data device dtype imag itemsize layout mH mT names nbytes ndim real shape".split(),
-    *(f"is_{kind}" for kind in "cpu cuda ipu maia meta mkldnn mps mtia nested".split()),
-    *(f"is_{kind}" for kind in "quantized sparse sparse_csr vulkan xla xpu".split()),
-}
+_FORMS = "H T data device dtype imag itemsize layout mH mT names nbytes ndim real shape"
+_KINDS = "cpu cuda ipu maia meta mkldnn mps mtia nested quantized sparse sparse_csr vulkan xla xpu"
+_FIELDS = {*_FORMS.split(), *(f"is_{kind}" for kind in _KINDS.split())}
 # What these say of a real tensor is guarded. A fake has no such history.
 _HISTORY = {
     *("_base", "_is_view", "_version", "grad", "grad_fn", "is_inference", "is_leaf", "is_pinned"),
@@ -141,8 +139,10 @@ class Functions(TorchFunctionMode):
     def _asked_about(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A view of an input needs gradients if the input does, even where they are off."""
         if name == "requires_grad" and (base := self.memory.input_under(tensor)) is not None:
-            self._history(base, name, torch.Tensor.requires_grad.__get__, is_field=True)
-        return self.memory.real_of(tensor)
+            field: Any = torch.Tensor.requires_grad
+            self._history(base, name, field.__get__, is_field=True)
+        real: torch.Tensor = self.memory.real_of(tensor)
+        return real
 
     def _history(self, real: torch.Tensor, name: str, func: Any, *, is_field: bool) -> Any:
         state = self.observer.state
@@ -249,7 +249,7 @@ class Functions(TorchFunctionMode):
         if isinstance(receiver, _SCOPES) or (type(receiver) is torch.device and name[:2] == "__"):
             return True
         if isinstance(receiver, type) and issubclass(receiver, _SCOPES):
-            return name == "__new__"
+            return bool(name == "__new__")
         if not issubclass(type(receiver), torch.Tensor):
             return False
         is_private = name[0] == "_" and name[1] != "_" and not _is_op(name)

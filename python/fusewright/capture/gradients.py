@@ -55,12 +55,13 @@ def rehearse(recorded: Recorded) -> None:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _saved_by(node: Any) -> list[Saved]:
-    held = leaves([getattr(node, name) for name in _saved_names(type(node))])
+    kind: Any = type(node)
+    held = leaves([getattr(node, name) for name in _saved_names(kind)])
     return [each.data for each in held if each is not None and isinstance(each.data, Saved)]
 
 
@@ -81,7 +82,7 @@ class Recorder:
         # Autograd keeps the hook for as long as the graph, which must not keep the trace.
         pack = weakref.WeakMethod(self._pack)
         try:
-            with saved_tensors_hooks(lambda tensor: pack()(tensor), unpack):  # type: ignore[misc]
+            with saved_tensors_hooks(lambda tensor: pack()(tensor), unpack):  # type: ignore[misc]  # noqa: PLW0108
                 yield
         finally:
             _this_thread.recorder = outer
@@ -117,7 +118,7 @@ class Recorder:
             )
 
     def _fix(self, kept: Any) -> bool:
-        """Whether what a context holds can serve every call. An outside object must stay the same."""
+        """Whether what a context holds can serve every call. Outside objects must stay."""
         if self._state.source_of(kept) and not isinstance(kept, torch.Tensor):
             self._state.fix(kept)
             return True

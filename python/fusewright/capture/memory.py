@@ -195,7 +195,7 @@ class Memory:
             return func(*args, **kwargs)
 
     def add_input(self, real: torch.Tensor, sizes: Any = None) -> torch.Tensor:
-        """Makes the fake that stands for a real tensor. `sizes` are a symbolic shape and strides."""
+        """Makes the fake for a real tensor. `sizes` are a symbolic shape and strides."""
         number = self.state.tensor(real)
         if not is_plain(real):
             raise UncapturableError(

@@ -66,7 +66,7 @@ def round_scalars(
         return args, kwargs, set()
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return args, kwargs, set()
-    values = [
+    values: list[Any] = [
         (_Operand.HALVES if x.dtype == dtype else _Operand.SCALAR)
         if isinstance(x, torch.Tensor)
         else x

@@ -1,4 +1,4 @@
-"""PyTorch's own settings: which ones a capture reads, and which the model may change for a while."""
+"""PyTorch's own settings: which a capture reads, and which the model may change for a while."""
 
 from __future__ import annotations
 

@@ -187,7 +187,7 @@ class Tracer(TorchDispatchMode):
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UncapturableError(
                 f"{_VALUE_OPS.get(_name(func), func)} makes the model depend on a tensor's values",
-                "keep the value in a tensor, as with torch.where, or move that out of the fused code",
+                "keep the value in a tensor, as with torch.where, or move that out of the model",
             ) from error
         except Exception as error:
             if not is_fused or any(map(_has_symbols, tensors_in((args, kwargs)))):

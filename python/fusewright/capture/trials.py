@@ -47,8 +47,9 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Form:
-        sizes = (tuple(map(hint_of, part)) for part in (tensor.shape, tensor.stride()))
-        return Form(Layout(*sizes, hint_of(tensor.storage_offset())), tensor.dtype, tensor.device)
+        shape, strides = (tuple(map(hint_of, part)) for part in (tensor.shape, tensor.stride()))
+        layout = Layout(shape, strides, hint_of(tensor.storage_offset()))
+        return Form(layout, tensor.dtype, tensor.device)
 
 
 class Outcome(NamedTuple):
@@ -60,7 +61,7 @@ class Outcome(NamedTuple):
 
 def _inner_axes_first(layout: Any) -> list[int]:
     shape, strides = layout.shape, layout.strides
-    return sorted(reversed(range(len(shape))), key=lambda axis: (strides[axis], shape[axis] != 1))
+    return sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] != 1, -axis))
 
 
 def _dense_strides(shape: Sequence[Any], order: list[int]) -> tuple[Any, ...]:
@@ -106,10 +107,10 @@ class _Trial:
     def key(self) -> Hashable:
         numbers = {id(x): number for number, x in enumerate(self.operands)}
         args, kwargs = self._with(lambda x: [numbers[id(x)]], {})
-        sharing = [(self.storages.index(each), each.known) for each in self.storages]
         with _disable_current_modes():
             sharing = [
-                (first, known if known is None else known.item()) for first, known in sharing
+                (self.storages.index(each), None if each.known is None else each.known.item())
+                for each in self.storages
             ]
         return self.func, repr((args, kwargs, sharing)), tuple(self.forms)
 

@@ -138,7 +138,8 @@ class Result:
         if self._state.method == "hmc" and (count := int(divergences.sum())):
             chains = self._named(divergences > 0)
             troubles.append(
-                f"after warm-up, {count} of the trajectories diverged or left the support, in {chains}"
+                f"after warm-up, {count} of the trajectories diverged or left the support, "
+                f"in {chains}"
             )
         steps = self._state.step - self._state.warmup
         stuck = accepted < max(_STUCK_SHARE * float(accepted.median()), _LEAST_ACCEPTANCE * steps)

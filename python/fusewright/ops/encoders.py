@@ -71,11 +71,11 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> torch.Tensor |
 
     if not x.numel():
         return None
-    for block, norm in ((attended, norms[:2]), (fed, norms[2:])):
+    for block, (weight, bias) in ((attended, norms[:2]), (fed, norms[2:])):
         if norms_first:
-            x = x + block(F.layer_norm(x, (width,), *norm, eps))
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
         else:
-            x = F.layer_norm(x + block(x), (width,), *norm, eps)
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
     return x.contiguous()  # type: ignore[no-any-return]
 
 

@@ -105,7 +105,7 @@ class Attributes:
     def _apply(self, descriptor: Any, source: Source, name: str) -> None:
         """Guards what a descriptor gives, unless it is Python code or binds a method."""
         kind = type(descriptor)
-        if not _sets(descriptor) or name == "__class__" and kind in kinds.C_FIELDS:
+        if not _sets(descriptor) or (name == "__class__" and kind in kinds.C_FIELDS):
             return
         getter = descriptor.fget if kind is property else self._state.member(kind, "__get__")
         # The function mode sees a tensor's fields.

@@ -72,7 +72,7 @@ class Callees:
             getattr: self._getattr,
             hasattr: self._getattr,
             setattr: lambda call: self._attributes.store(*call.args),
-            delattr: lambda call: self._attributes.store(*call.args, MISSING),
+            delattr: lambda call: self._attributes.store(call.args[0], call.args[1], MISSING),
             vars: self._vars,
             locals: self._vars,
             isinstance: self._isinstance,
@@ -405,4 +405,5 @@ class Callees:
 
 
 def _warn_from(space: dict[str, Any], *details: Any) -> None:
-    warnings.warn_explicit(*details, registry=space.setdefault("__warningregistry__", {}))
+    warn: Any = warnings.warn_explicit
+    warn(*details, registry=space.setdefault("__warningregistry__", {}))

@@ -1,4 +1,4 @@
-"""The model's writes to outside objects. A capture undoes them, and each fused call repeats them."""
+"""The model's writes to outside objects. A capture undoes them, and each call repeats them."""
 
 from __future__ import annotations
 

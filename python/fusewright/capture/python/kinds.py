@@ -37,7 +37,7 @@ MEMOISED = type(functools.cache(len))
 SCALARS = frozenset(
     (type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range)
 ) | {torch.dtype, torch.device, torch.layout, torch.memory_format}
-# Nothing that these hold can change, or else it is guarded where it is read, as a class's member is.
+# Nothing that these hold can change, or it is guarded where it is read, as a class's member is.
 _CONSTANTS = (
     *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, re.Pattern),
     *(*C_METHODS, *C_FIELDS, np.dtype, np.ufunc, np.number, np.bool_, torch.finfo, torch.iinfo),
@@ -73,8 +73,7 @@ def is_free_function(function: Any) -> bool:
     owner = function.__self__
     return (
         owner is None
-        or isinstance(owner, types.ModuleType)
-        and function.__name__[:2] != "__"
+        or (isinstance(owner, types.ModuleType) and function.__name__[:2] != "__")
         or type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
     )
 

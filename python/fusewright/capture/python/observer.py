@@ -27,7 +27,7 @@ from fusewright.capture.python.state import State
 from fusewright.errors import NotLinearError, UncapturableError
 
 _SYMBOLS_AS_TEXT = {"SymInt.__repr__", "SymFloat.__repr__", "SymFloat.__format__"}
-_BAD_VALUES = (torch.linalg.LinAlgError, torch.AcceleratorError, IndexError, ValueError)
+_BAD_VALUES = (torch.linalg.LinAlgError, torch.AcceleratorError, IndexError, ValueError)  # type: ignore[attr-defined]
 _CALLS_MODULE = torch.nn.Module._call_impl.__code__
 
 

@@ -48,19 +48,15 @@ HOLDERS = (
 # Modules whose abstract classes gain no subclasses that were not so from the start.
 CLOSED = ("collections", "numbers", "os", "typing")
 
-_BUILTINS = {
-    *"abs all any ascii bin chr divmod format hash hex oct ord pow repr round sum".split(),
-}
+_BUILTINS = "abs all any ascii bin chr divmod format hash hex oct ord pow repr round sum"
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _MODULES = {"_operator", "_sre", "_string", "_struct", "cmath", "math", "unicodedata"}
 _CLASS_MODULES = {
     *("builtins", "collections", "_collections", "datetime", "decimal", "functools", "itertools"),
     *("operator", "re", "torch.return_types", "types", "typing", "weakref"),
 }
 _TORCH_CLASSES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo, torch.layout)
-_IN_PLACE = {
-    f"i{name}"
-    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift concat".split()
-}
+_IN_PLACE = {f"i{name}" for name in (*OPERATORS.split(), "concat")}
 _READS_THE_WORLD = {
     *("datetime64", "dump", "fromfile", "_load_from_filelike", "now", "tofile", "today", "utcnow"),
 }
@@ -87,9 +83,9 @@ def writing_operator(function: Any) -> str | None:
 def is_pure_function(function: Any) -> bool:
     name, module = function.__name__, function.__module__
     if module == "builtins":
-        return name in _BUILTINS and getattr(builtins, name) is function
+        return name in _BUILTINS.split() and getattr(builtins, name) is function
     if module is None:
-        return name == "maketrans"
+        return bool(name == "maketrans")
     if module in _MODULES or module.startswith(("math.", "_math")):
         return name != "call" and not writing_operator(function)
     return _is_in_numpy(module) and name not in _READS_THE_WORLD

@@ -20,23 +20,23 @@ import torch
 from fusewright import _native, guards
 from fusewright.capture.python import kinds
 from fusewright.capture.python.kinds import MISSING, is_constant
+from fusewright.capture.python.pure import OPERATORS
 from fusewright.errors import UncapturableError
 from fusewright.guards import ANY_LENGTH, CONSTANT_OWNER, FIRST_REGISTER, Checklist, Guard
 
 MAX_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_PROTOCOLS = """
+    call getattribute getattr setattr delattr get set delete new init enter exit getitem setitem
+    delitem missing contains len iter next reversed bool hash eq ne lt le gt ge neg pos abs invert
+    int float index round repr str format class instancecheck subclasscheck class_getitem array
+    torch_function
+"""
 # The members that the interpreter and C functions find with no instruction naming them.
 _SPECIAL_NAMES = [
-    f"__{name}__"
-    for name in (
-        *"call getattribute getattr setattr delattr get set delete new init enter exit".split(),
-        *"getitem setitem delitem missing contains len iter next reversed bool hash".split(),
-        *"eq ne lt le gt ge neg pos abs invert int float index round repr str format".split(),
-        *("class", "instancecheck", "subclasscheck", "class_getitem", "array", "torch_function"),
-        *(side + name for name in _OPERATORS for side in ("", "r", "i")),
-    )
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
+    *(f"__{side}{name}__" for name in OPERATORS.split() for side in ("", "r", "i")),
 ]
 _BUFFERS = (np.ndarray, np.flatiter, bytearray, memoryview)
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.GeneratorType, types.FrameType)
@@ -272,7 +272,8 @@ class State:
                 contents = kinds.contents_of(value)
                 pending += (*contents, *contents.values()) if type(contents) is dict else contents
             elif issubclass(kind, types.SimpleNamespace):
-                pending.append(self.attributes_of(source).value if source else vars(value))
+                space = source and self.attributes_of(source)
+                pending.append(space.value if space else vars(value))
             elif source:
                 pending += self._read_other(source) if refusing else ()
             elif not issubclass(kind, _NOT_DATA) and kinds.is_opaque(kind):
