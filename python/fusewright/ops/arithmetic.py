@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from fusewright.capture.storage import Array
+from fusewright.capture.trials import in_eager
 from fusewright.errors import UnsupportedError
 from fusewright.graph import Node, Number, Term
 from fusewright.ops.registry import Call, pointwise, promoted, translates
@@ -111,13 +113,22 @@ def clamp(x: Node, low: Term | None, high: Term | None) -> Node:
     return x if high is None else x.apply("minimum", high)
 
 
+@functools.cache
+def _wraps_negative_bounds() -> bool:
+    """PyTorch 2.11 takes -1 for 255 where it bounds a uint8, and later ones for no bound."""
+    with in_eager():
+        return bool(torch.zeros(1, dtype=torch.uint8, device="cpu").clamp_min(-1))
+
+
 @translates("clamp", "hardtanh")
 def clamp_tensor(call: Call, x: torch.Tensor, *bounds: Any) -> Array:
-    """A bound past the end of an integer dtype does not wrap, where PyTorch takes one at all."""
+    """A bound past the end of an integer dtype is no bound, where PyTorch takes one at all."""
     dtype = torch.promote_types(promoted(x, *filter(torch.is_tensor, bounds)), call.dtype)
 
     def read(operand: Any) -> Any:
         if isinstance(operand, int | float) and not dtype.is_floating_point and dtype != torch.bool:
+            if dtype == torch.uint8 and operand < 0 and _wraps_negative_bounds():
+                operand %= 256
             operand = min(max(operand, torch.iinfo(dtype).min), torch.iinfo(dtype).max)
         return operand if operand is None else call.read(call.frame, operand, dtype)
 
