@@ -1,5 +1,7 @@
 """The contraction skeleton's targets."""
 
+import sys
+
 import torch
 import torch.nn.functional as F
 
@@ -75,6 +77,7 @@ WIDE_DATA = {
     "1e-24 x by normal": (lambda a, b: (1e-24 * a, b), 1),
     "subnormal by 1e30 x": (lambda a, b: (1e-41 * a.T, 1e30 * b), 1),
     "every exponent by normal": (lambda a, b: ((83 * a.erf()).exp(), b), 1),
+    "subnormal to 1e36 by normal": (lambda a, b: ((92 * a.erf() - 9).exp(), b), 1),
     "overflowing": (lambda a, b: (1e30 * a.abs(), 1e30 * b.abs()), 1),
 }
 
@@ -83,6 +86,7 @@ def wide_data():
     square, rows = randn((4096, 4096), (4096, 4096)), [["4096^3, call", *HEADING]]
     for label, (make, target) in WIDE_DATA.items():
         rows.append(measured(label, torch.mm, make(*square), target))
+        print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     return rows
 
 

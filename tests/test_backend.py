@@ -54,7 +54,7 @@ def test_symbolic_sizes_share_a_capture(dynamic, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_symbolic_floats_share_a_capture(dtype, device):
     def model(x, scale):
-        return (x * scale + (1 - scale)).tanh()
+        return (x * scale + (1 - scale) / 3).tanh()
 
     fused, graphs = compiled(model)
     x = torch.randn(3, 4, device=device, dtype=dtype)

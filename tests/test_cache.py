@@ -135,8 +135,8 @@ def test_a_gpu_that_nvrtc_does_not_know(folder):
         compiled_count(TARGETS["sm_100"]._replace(architecture=190))
 
 
-@pytest.mark.gpu
-def test_pytorch_runs_on_a_gpu_of_an_unknown_family(folder, monkeypatch):
-    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(190, 132, 2048))
-    with pytest.warns(fusewright.FallbackWarning, match="does not know sm_190"):
-        assert fusewright.fuse(lambda x: x + 7021)(torch.zeros(1, device="cuda")).item() == 7021
+def test_a_gpu_of_an_unknown_family_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setitem(TARGETS, "sm_190", Gpu(190, 132, 2048))
+    [fallback] = fusewright.explain(torch.neg, torch.ones(1), target="sm_190").fallbacks
+    assert fallback.op == "the whole model"
+    assert "does not know sm_190" in fallback.reason

@@ -122,6 +122,19 @@ def test_wide_data_in_either_operand(is_transposed):
 
 @hopper
 @pytest.mark.gpu
+@pytest.mark.parametrize("neighbour", [0, 1, 1e30])
+@pytest.mark.usefixtures("_each_way")
+def test_subnormals_keep_their_bits(neighbour):
+    """The first row shares their tile."""
+    left, right = torch.randn(200, 300) * 1e-41, torch.randn(300, 140) * 1e5
+    left[0] = neighbour
+    exact, bound = left.double() @ right.double(), left.double().abs() @ right.double().abs()
+    for product in (multiplied(left, right), multiplied(right.T, left.T).T):
+        assert ((product.cpu() - exact).abs() <= 8 * EPSILON * bound).all()
+
+
+@hopper
+@pytest.mark.gpu
 @pytest.mark.usefixtures("_each_way")
 def test_the_ends_of_float32():
     largest = torch.finfo(torch.float32).max

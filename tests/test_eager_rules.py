@@ -218,3 +218,8 @@ def test_indexing_by_tensors(device):
         "apart": lambda x, i, j: x[i, :, j].sum(-1),
     }
     agree_each(functions, torch.randn(3, 5, 4, device=device), rows, columns)
+
+
+def test_a_product_of_depth_one_is_rounded_once(device):
+    rates, positions = torch.rand(2, 32, 1, device=device), torch.arange(500.0, device=device)
+    exactly(run(lambda a, b: a @ b.expand(2, 1, -1), rates, positions), rates * positions)

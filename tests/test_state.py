@@ -394,6 +394,16 @@ def test_pytorchs_settings(monkeypatch):
     assert len(captures(fused)) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_function_is_fused(device):
+    @torch.jit.script
+    def scaled(x: torch.Tensor, factor: int):
+        return x.tanh() * (x.size(-1) * factor)
+
+    x = torch.randn(3, 4, device=device)
+    torch.testing.assert_close(fuse(lambda x: scaled(x, 2) + 1, strict=True)(x), scaled(x, 2) + 1)
+
+
 def test_a_model_may_change_settings_for_a_while():
     def model(x):
         with (

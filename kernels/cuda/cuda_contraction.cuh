@@ -245,16 +245,11 @@ FW_INLINE void multiply_halves(ring at, float *totals) {
     }
 }
 
-typedef enum method { BY_HALVES, BY_PIECES, BY_PIECES_NOT_FINITE } method;
-
-/* Waits for a stage. Every multiplying warp of the block comes to the same method. */
-FW_INLINE method take_stage(ring at) {
+/* Waits for a stage. Every multiplying warp of the block finds the same traits. */
+FW_INLINE traits take_stage(ring at) {
     barrier_wait(full_barrier(at), at.parity);
-    const fw_u32 left = traits_of(left_in_stage(at)),
-                 right = traits_of(left_in_stage(at) + TILE_BYTES);
-    if (do_halves_serve(left, right))
-        return BY_HALVES;
-    return (left | right) & LINE_NOT_FINITE ? BY_PIECES_NOT_FINITE : BY_PIECES;
+    const traits found = {traits_of(left_in_stage(at)), traits_of(left_in_stage(at) + TILE_BYTES)};
+    return found;
 }
 
 /* Every thread that read the scales arrives; the other blocks wrote only halves. */
@@ -267,8 +262,8 @@ FW_INLINE void release_stage(ring *at) {
 
 /* Goes on for as long as steps need pieces, and returns the depth of the first that does not. The
  * next values are loaded during the products, if the registers allow. */
-FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, method way,
-                                     ring *at, float *totals) {
+FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, traits of, ring *at,
+                                     float *totals) {
     const strip left = {left_matrix(a, own.matrix), own.row},
                 right = {right_matrix(a, own.matrix), (fw_i64)own.column_tile * FW_TILE};
     float values[2][OWN_RUNS * RUN], step[SUMS];
@@ -279,14 +274,14 @@ FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, 
         }
         if (is_stored) {
             sync_multiplying_warps();
-            multiply_pieces(left_descriptor(*at), right_descriptor(*at), step);
-            add_pieces(left, right, depth, way == BY_PIECES, step, totals);
+            multiply_pieces(left_descriptor(*at), right_descriptor(*at), of, step);
+            add_pieces(left, right, depth, of, step, totals);
             depth += PIECE_DEPTH;
             if (depth % FW_DEPTH) {
                 sync_multiplying_warps();
             } else {
                 release_stage(at);
-                if (depth >= FW_INNER || (way = take_stage(*at)) == BY_HALVES)
+                if (depth >= FW_INNER || do_halves_serve(of = take_stage(*at)))
                     return depth;
             }
         }
@@ -294,8 +289,8 @@ FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, 
             load_strip(left, depth, values[0]);
             load_strip(right, depth, values[1]);
         }
-        store_pieces(left, values[0], left_in_stage(*at));
-        store_pieces(right, values[1], left_in_stage(*at) + TILE_BYTES);
+        store_pieces(left, of.left, values[0], left_in_stage(*at));
+        store_pieces(right, of.right, values[1], left_in_stage(*at) + TILE_BYTES);
         publish_to_tensor_cores();
     }
 }
@@ -373,9 +368,9 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
             tile.piped[i] = 0;
         }
         FW_ROLLED for (int depth = 0; depth < FW_INNER; depth += FW_DEPTH) {
-            const method way = take_stage(at);
-            if (way != BY_HALVES) {
-                depth = multiply_in_full_range(a, next, depth, way, &at, tile.piped);
+            const traits of = take_stage(at);
+            if (!do_halves_serve(of)) {
+                depth = multiply_in_full_range(a, next, depth, of, &at, tile.piped);
                 if (depth >= FW_INNER)
                     break;
             }

@@ -2,12 +2,16 @@
  *
  * The multiplying warps read the operands themselves, PIECE_DEPTH deep at a time, and overwrite the
  * stage's halves with three bfloat16 pieces of each value: x = p0 + p1 / 256 + p2 / 256^2. That is
- * exact for every finite x, subnormals included. The six largest products of pieces are added. */
+ * exact for every finite x, subnormals included. The six largest products of pieces are added.
+ *
+ * A subnormal's leading bits are not in p0, so six would not do. A tile that has one is lifted by
+ * 2^24. If it has large values too, which that could overflow, all nine products are added. */
 
 #define PIECE_DEPTH (FW_DEPTH / 2)
 #define PIECE_RUNS (PIECE_DEPTH / RUN)
 #define PIECE_BYTES (PIECE_RUNS * RUN_STRIDE)
 #define PIECE_FACTOR 256.0F
+#define LIFT 16777216.0F
 #define MULTIPLYING_THREADS (MULTIPLYING_WARPS * WARP)
 #define OWN_RUNS (FW_TILE * PIECE_RUNS / MULTIPLYING_THREADS)
 
@@ -36,8 +40,19 @@ FW_INLINE void load_strip(strip own, int depth, float *values) {
     }
 }
 
+FW_INLINE bool is_lifted(fw_u32 of_tile) {
+    return (of_tile & (LINE_SUBNORMAL | LINE_LARGE)) == LINE_SUBNORMAL;
+}
+
+FW_INLINE bool needs_nine(fw_u32 of_tile) {
+    return of_tile & LINE_SUBNORMAL && of_tile & LINE_LARGE;
+}
+
 /* A piece is cut off and not rounded, so that the largest floats do not overflow. */
-FW_INLINE void store_pieces(strip own, float *values, char *tile) {
+FW_INLINE void store_pieces(strip own, fw_u32 of_tile, float *values, char *tile) {
+    FW_UNROLL for (int i = 0; i < OWN_RUNS * RUN; i++) {
+        values[i] *= is_lifted(of_tile) ? LIFT : 1;
+    }
     FW_UNROLL for (int i = 0; i < OWN_RUNS; i++) {
         const run_place at = place_of_run(own.from, i);
         float *run = values + i * RUN;
@@ -63,15 +78,19 @@ FW_INLINE void sync_multiplying_warps(void) {
 }
 
 /* The smallest products go first, as in multiply_halves. */
-FW_INLINE void multiply_pieces(fw_u64 left, fw_u64 right, float *step) {
+FW_INLINE void multiply_pieces(fw_u64 left, fw_u64 right, traits of, float *step) {
     const int next = PIECE_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
-    FW_UNROLL for (int order = 2; order >= 0; order--) {
+    const int highest = needs_nine(of.left) || needs_nine(of.right) ? 4 : 2;
+    FW_UNROLL for (int order = 4; order >= 0; order--) {
+        if (order > highest)
+            continue;
         products_begin(step);
         FW_UNROLL for (int k = 0; k < PIECE_DEPTH / 16; k++) {
-            FW_UNROLL for (int piece = 0; piece <= order; piece++) {
+            const int first = max(order - 2, 0);
+            FW_UNROLL for (int piece = first; piece <= min(order, 2); piece++) {
                 add_bfloat16_product(step, left + piece * next + k * deeper,
                                      right + (order - piece) * next + k * deeper,
-                                     order < 2 || k + piece > 0);
+                                     order < highest || k > 0 || piece > first);
             }
         }
         products_end(step);
@@ -109,9 +128,11 @@ FW_INLINE void multiply_plainly(strip left, strip right, int depth, const float 
 
 /* A sum of pieces is not finite if an operand is not, or if it comes near to overflowing. It is
  * then made again, unless that could not change its total. */
-FW_INLINE void add_pieces(strip left, strip right, int depth, bool is_all_finite, float *step,
+FW_INLINE void add_pieces(strip left, strip right, int depth, traits of, float *step,
                           float *totals) {
-    float zero = 0;
+    const bool is_all_finite = !((of.left | of.right) & LINE_NOT_FINITE);
+    float zero = 0,
+          drop = (is_lifted(of.left) ? 1 / LIFT : 1) * (is_lifted(of.right) ? 1 / LIFT : 1);
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
         zero = fmaf(step[i], 0, zero);
     }
@@ -122,10 +143,12 @@ FW_INLINE void add_pieces(strip left, strip right, int depth, bool is_all_finite
             matters |= is_open && !is_finite(step[i]);
             step[i] = is_open ? step[i] : 0;
         }
-        if (__any_sync(~0U, matters))
+        if (__any_sync(~0U, matters)) {
             multiply_plainly(left, right, depth, totals, step);
+            drop = 1;
+        }
     }
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
-        totals[i] += step[i];
+        totals[i] = fmaf(step[i], drop, totals[i]);
     }
 }

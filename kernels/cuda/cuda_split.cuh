@@ -18,7 +18,14 @@
 /* A line's traits. A lossy line has values that are held only to 2^-50 of its largest. That is
  * within a rounding of the product with any line that is not uneven, whose values are all above
  * 2^-21 of their largest. */
-enum { LINE_LOSSY = 1, LINE_UNEVEN = 2, LINE_OUT_OF_RANGE = 4, LINE_NOT_FINITE = 8 };
+enum {
+    LINE_LOSSY = 1,
+    LINE_UNEVEN = 2,
+    LINE_OUT_OF_RANGE = 4,
+    LINE_NOT_FINITE = 8,
+    LINE_SUBNORMAL = 16,
+    LINE_LARGE = 32
+};
 
 typedef struct scaling {
     float factor;
@@ -70,7 +77,8 @@ FW_INLINE scaling scaling_for(const float *values) {
     const scaling found = {
         __uint_as_float((fw_u32)(127 + 14 - top) << 23),
         (top - bottom > 28) * LINE_LOSSY | (zeros || top - bottom > 20) * LINE_UNEVEN |
-            (top < -70 || top > 100) * LINE_OUT_OF_RANGE | (top == 128) * LINE_NOT_FINITE};
+            (top < -70 || top > 100) * LINE_OUT_OF_RANGE | (top == 128) * LINE_NOT_FINITE |
+            (bottom == -127) * LINE_SUBNORMAL | (top > 36) * LINE_LARGE};
     return most ? found : of_zeros;
 }
 
@@ -82,9 +90,15 @@ FW_INLINE fw_u32 traits_of(const char *tile) {
     return all | all >> 8;
 }
 
-FW_INLINE bool do_halves_serve(fw_u32 left, fw_u32 right) {
-    return !((left | right) & LINE_OUT_OF_RANGE) && !(left & LINE_LOSSY && right & LINE_UNEVEN) &&
-           !(right & LINE_LOSSY && left & LINE_UNEVEN);
+/* Of the two tiles of a stage. */
+typedef struct traits {
+    fw_u32 left, right;
+} traits;
+
+FW_INLINE bool do_halves_serve(traits of) {
+    return !((of.left | of.right) & LINE_OUT_OF_RANGE) &&
+           !(of.left & LINE_LOSSY && of.right & LINE_UNEVEN) &&
+           !(of.right & LINE_LOSSY && of.left & LINE_UNEVEN);
 }
 
 /* A warp splits `groups` times 8 of a tile's lines, from `within` on. The tile starts at `line` and

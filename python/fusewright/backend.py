@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -66,6 +66,10 @@ def _can_be_tensor(number: fx.Node) -> bool:
     return all(map(takes_it, number.users))
 
 
+def _is_float(node: fx.Node) -> bool:
+    return getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+
+
 def _take_floats(graph: fx.Graph) -> set[fx.Node]:
     """Dynamo passes a symbolic float as a tensor, and reads it by `item`.
 
@@ -73,9 +77,8 @@ def _take_floats(graph: fx.Graph) -> set[fx.Node]:
     """
     numbers = set()
     for node in _placeholders(graph):
-        source = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
         items = [user for user in node.users if user.target == "item"]
-        if not source or len(items) != len(node.users):
+        if not _is_float(node) or len(items) != len(node.users):
             continue
         if not all(map(_can_be_tensor, items)):
             numbers.add(node)
@@ -85,14 +88,58 @@ def _take_floats(graph: fx.Graph) -> set[fx.Node]:
     return numbers
 
 
+class _Derived(NamedTuple):
+    """A float that is computed from floats alone, and passed after Dynamo's inputs."""
+
+    function: Any
+    constants: tuple[Any, ...]
+    # For each argument, the place of the input that it is, or None for a constant.
+    places: list[int | None]
+
+    def of(self, inputs: list[Any]) -> Any:
+        pairs = zip(self.constants, self.places, strict=True)
+        return self.function(*(value if at is None else inputs[at] for value, at in pairs))
+
+
+def _hoist_floats(
+    graph: fx.Graph, places: dict[fx.Node, int], numbers: set[fx.Node]
+) -> list[_Derived]:
+    """A GPU's kernels take a scalar on the CPU as an input, but cannot make one."""
+    derived, first = [], max(places.values(), default=0) + 1
+    floats = {node for node in places if _is_float(node) and node not in numbers}
+    for node in list(graph.nodes):
+        is_float = node.op == "call_function" and isinstance(_example(node), torch.SymFloat)
+        if not is_float or not floats.issuperset(node.all_input_nodes):
+            continue
+        constants = tuple(None if isinstance(x, fx.Node) else x for x in node.args)
+        sources = [places[x] if isinstance(x, fx.Node) else None for x in node.args]
+        with graph.inserting_after(_placeholders(graph)[-1]):
+            hoisted = graph.placeholder(f"{node.name}_input")
+        places[hoisted] = first + len(derived)
+        derived.append(_Derived(node.target, constants, sources))
+        floats.add(hoisted)
+        node.replace_all_uses_with(hoisted)
+        graph.erase_node(node)
+    return derived
+
+
 def _restore_checkpoints(module: fx.GraphModule) -> None:
     """Dynamo's operator leaves it to the compiler to repeat the forward pass's draws."""
     for node in module.graph.find_nodes(op="call_function", target=_CHECKPOINT):
         node.target, node.kwargs = checkpoint, {"use_reentrant": False}
 
 
-def _call(fused: Callable[..., Any], order: list[int], numbers: list[int], *inputs: Any) -> Any:
-    given = [inputs[place] for place in order]
+def _call(
+    fused: Callable[..., Any],
+    order: list[int],
+    numbers: list[int],
+    derived: list[_Derived],
+    *inputs: Any,
+) -> Any:
+    known = list(inputs)
+    for each in derived:
+        known.append(each.of(known))
+    given = [known[place] for place in order]
     for place in numbers:
         given[place] = given[place].item()
     return fused(*given)
@@ -112,6 +159,7 @@ def compile_graph(
     places = {node: place for place, node in enumerate(_placeholders(graph.graph))}
     _read_sizes_from_tensors(graph.graph)
     numbers = _take_floats(graph.graph)
+    derived = _hoist_floats(graph.graph, places, numbers)
     # The first tensor gives the batch size.
     inputs = sorted(_placeholders(graph.graph), key=lambda node: not _has_batch(node))
     for node in reversed(inputs):
@@ -125,8 +173,10 @@ def compile_graph(
             fx._lazy_graph_module._LazyGraphModule.force_recompile(module)
     fused = fuse(graph.forward, **(options or {}))
     order = [places[node] for node in inputs]
-    if order == list(range(len(places))) and not numbers:
+    if order == list(range(len(places))) and not (numbers or derived):
         return fused
-    call: Any = functools.partial(_call, fused, order, [inputs.index(node) for node in numbers])
+    call: Any = functools.partial(
+        _call, fused, order, [inputs.index(node) for node in numbers], derived
+    )
     call._fused_call = fused
     return call  # type: ignore[no-any-return]

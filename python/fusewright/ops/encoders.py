@@ -67,7 +67,9 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> torch.Tensor |
         return found and found[0]
 
     def fed(x: Any) -> Any:
-        return _linear((F.gelu if uses_gelu else F.relu)(_linear(x, *linears[:2])), *linears[2:])
+        # On a GPU, eager takes cuBLASLt's GELU, which is the approximation by tanh.
+        inner, form = _linear(x, *linears[:2]), "tanh" if x.is_cuda else "none"
+        return _linear(F.gelu(inner, approximate=form) if uses_gelu else inner.relu(), *linears[2:])
 
     if not x.numel():
         return None

@@ -33,7 +33,6 @@ _DECOMPOSED = {
     "logit_backward",
     "mish_backward",
     "mse_loss_backward",
-    "native_batch_norm_backward",
     "native_dropout_backward",
     "native_group_norm_backward",
     "native_layer_norm_backward",
@@ -82,6 +81,18 @@ def _shrink(gradient: torch.Tensor, x: torch.Tensor, width: float) -> torch.Tens
     return torch.where(x.abs() <= width, 0, gradient)
 
 
+def _batch_norm(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
+    """The running statistics may have moved since a forward pass in eval. Some of CUDA's kernels
+    read them anew, as the formula does, and the others take what that pass saved."""
+    formula = decomposition_table[aten.native_batch_norm_backward.default]
+    *_, mean, scale, training, _, wanted = rest
+    if training or not x.is_cuda or scale is None or not scale.numel():
+        return formula(gradient, x, weight, *rest)
+    if wanted[0] and any(wanted[1:]) and not x.movedim(1, -1).is_contiguous():
+        return formula(gradient, x, weight, *rest)
+    return formula(gradient, x, weight, mean, scale**-2, mean, scale, False, 0.0, wanted)
+
+
 def _convolution(
     gradient: Any, x: Any, weight: Any, bias_shape: Any, *settings: Any
 ) -> tuple[Any, ...] | None:
@@ -120,6 +131,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.hardshrink_backward.default: _shrink,
     aten.softshrink_backward.default: _shrink,
     aten.smooth_l1_loss_backward.default: _smooth_l1,
+    aten.native_batch_norm_backward.default: _batch_norm,
     aten.convolution_backward.default: _convolution,
     **encoders.FORMULAS,
     **rearranging.FORMULAS,

@@ -108,7 +108,10 @@ def batch_norm(
         scale = (_along(call, frame, running_variance, trailing) + eps).apply("rsqrt")
         standard = (node - _along(call, frame, running_mean, trailing)) * scale
         value = _affine(call, frame, standard, weight, bias, trailing)
-        return [value, *_statistics(call, reduction)]
+        saved = [
+            call.memory.array(x).dense().to(node.dtype) for x in (running_mean, running_variance)
+        ]
+        return [value, *_statistics(call, reduction, saved[0], (saved[1] + eps).apply("rsqrt"))]
     standard, center, scale, spread = _standardise(reduction, node, eps, moments_dtype(call))
     value = _affine(call, frame, standard, weight, bias, trailing)
     unbiased = (spread / call.graph.size(reduction.count - 1, spread.dtype)).to(node.dtype)

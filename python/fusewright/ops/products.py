@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fusewright.capture.storage import Array
+from fusewright.capture.symbols import layout_of
 from fusewright.errors import NotLinearError, UnsupportedError
 from fusewright.graph import Node
 from fusewright.layouts import Batched, Layout
@@ -51,8 +52,17 @@ def _either(call: Call, ours: Node, *args: Any, **kwargs: Any) -> Array:
     return Array.of(call.graph.add("choice", call.dtype, ours.shape, sides, "tf32" if tf32 else ""))
 
 
+def _is_outer(call: Call, left: torch.Tensor, right: torch.Tensor) -> bool:
+    """A sum of one term is rounded once in eager, as the angles of a rotary embedding need."""
+    depth = layout_of(left).shape[-1]
+    return depth == 1 and left.dtype == right.dtype == call.dtype and left.is_floating_point()
+
+
 @translates("mm", "bmm")
 def multiply(call: Call, left: torch.Tensor, right: torch.Tensor) -> Array:
+    if _is_outer(call, left, right):
+        factors = [call.read(call.frame, operand, call.dtype) for operand in (left, right)]
+        return call.frame.array(factors[0] * factors[1])
     return _either(call, _product(call, left, right), left, right)
 
 

@@ -33,6 +33,10 @@ def call_partial(partial: Any, /, *args: Any, **kwargs: Any) -> Any:
     return partial.func(*partial.args, *args, **{**partial.keywords, **kwargs})
 
 
+def call_scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function._torchdynamo_inline(*args, **kwargs)
+
+
 def call_static(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return method.__func__(*args, **kwargs)
 
