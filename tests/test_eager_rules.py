@@ -110,6 +110,23 @@ def test_out_is_resized_and_cast_as_in_eager(device):
     exactly(out, [[2] * 3] * 2)
 
 
+@pytest.mark.filterwarnings("ignore::fusewright.FallbackWarning")
+def test_out_is_written_and_the_operand_is_not(device):
+    x, part, out = (torch.full((rows, 3), n, device=device) for rows, n in ((2, 1), (1, 2), (2, 0)))
+    fusewright.fuse(lambda *xs: torch.slice_scatter(*xs[:2], 0, 0, 1, out=xs[2]))(x, part, out)
+    exactly(out, [[2] * 3, [1] * 3])
+    exactly(x, [[1] * 3] * 2)
+
+
+def test_an_op_left_to_pytorch_is_not_tried_on_counts_that_would_fail(device):
+    def repeated(x, counts):
+        return x.exp().repeat_interleave(counts, output_size=5)
+
+    agree(
+        repeated, torch.randn(2, device=device), torch.tensor([2, 3], device=device), strict=False
+    )
+
+
 def test_strides_are_eagers(device):
     def cleared(x):
         rolled = x.roll(1, 2)

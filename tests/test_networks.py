@@ -176,7 +176,7 @@ def test_an_index_out_of_range_is_an_error():
     model, (x, labels) = NETWORKS["classifier"](5, torch.device("cpu"))
     fused = fusewright.fuse(model, strict=True)
     for bad in (-1, 10):
-        with pytest.raises(IndexError, match="out of range"):
+        with pytest.raises(IndexError, match=r"out of (range|bounds)"):
             fused(x, labels.index_fill(0, torch.tensor(2), bad))
     assert check(model, fused, [x, labels]).problem is None
 

@@ -87,10 +87,14 @@ FW_INLINE void split_operands(const fw_arguments *a, chunk own) {
     const fw_u32 in_line = STEPS * FW_TILE / WARP, left = own.panels * FW_CLUSTER * in_line;
     const fw_u32 right =
         !FW_STREAMED && a->launch == 0 ? (fw_u32)(FW_RIGHT_MATRICES * COLUMN_TILES) * in_line : 0;
+    /* As in a Linear layer. One copy of the code then serves both, and compiles sooner. */
+    const bool are_alike = left_matrix(a, 0).in_vectors && right_matrix(a, 0).in_vectors;
     for (fw_u32 task = (blockIdx.x * FW_BLOCK + threadIdx.x) / WARP; task < left + right;
          task += gridDim.x * (FW_BLOCK / WARP)) {
-        if (task < left)
-            split_share(share_of(a, own, task, RUNS_IN_A_WARP, true), RUNS_IN_A_WARP);
+        const bool is_left = task < left;
+        if (is_left || are_alike)
+            split_share(share_of(a, own, is_left ? task : task - left, RUNS_IN_A_WARP, is_left),
+                        RUNS_IN_A_WARP);
         else
             split_share(share_of(a, own, task - left, RUNS_IN_A_WARP, false), RUNS_IN_A_WARP);
     }

@@ -5,12 +5,13 @@
  * exact for every finite x, subnormals included. The six largest products of pieces are added.
  *
  * A subnormal's leading bits are not in p0, so six would not do. A tile that has one is lifted by
- * 2^24. If it has large values too, which that could overflow, all nine products are added. */
+ * 2^24. If it has huge values too, which that could overflow, all nine products are added. */
 
 #define PIECE_DEPTH (FW_DEPTH / 2)
 #define PIECE_RUNS (PIECE_DEPTH / RUN)
 #define PIECE_BYTES (PIECE_RUNS * RUN_STRIDE)
 #define PIECE_FACTOR 256.0F
+#define LARGEST 3.4028235e38F
 #define LIFT 16777216.0F
 #define MULTIPLYING_THREADS (MULTIPLYING_WARPS * WARP)
 #define OWN_RUNS (FW_TILE * PIECE_RUNS / MULTIPLYING_THREADS)
@@ -41,11 +42,11 @@ FW_INLINE void load_strip(strip own, int depth, float *values) {
 }
 
 FW_INLINE bool is_lifted(fw_u32 of_tile) {
-    return (of_tile & (LINE_SUBNORMAL | LINE_LARGE)) == LINE_SUBNORMAL;
+    return (of_tile & (LINE_SUBNORMAL | LINE_HUGE)) == LINE_SUBNORMAL;
 }
 
 FW_INLINE bool needs_nine(fw_u32 of_tile) {
-    return of_tile & LINE_SUBNORMAL && of_tile & LINE_LARGE;
+    return of_tile & LINE_SUBNORMAL && of_tile & LINE_HUGE;
 }
 
 /* A piece is cut off and not rounded, so that the largest floats do not overflow. */
@@ -77,31 +78,43 @@ FW_INLINE void sync_multiplying_warps(void) {
     asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLYING_THREADS) : "memory");
 }
 
-/* The smallest products go first, as in multiply_halves. */
-FW_INLINE void multiply_pieces(fw_u64 left, fw_u64 right, traits of, float *step) {
-    const int next = PIECE_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
-    const int highest = needs_nine(of.left) || needs_nine(of.right) ? 4 : 2;
-    FW_UNROLL for (int order = 4; order >= 0; order--) {
-        if (order > highest)
-            continue;
-        products_begin(step);
-        FW_UNROLL for (int k = 0; k < PIECE_DEPTH / 16; k++) {
-            const int first = max(order - 2, 0);
-            FW_UNROLL for (int piece = first; piece <= min(order, 2); piece++) {
-                add_bfloat16_product(step, left + piece * next + k * deeper,
-                                     right + (order - piece) * next + k * deeper,
-                                     order < highest || k > 0 || piece > first);
-            }
-        }
-        products_end(step);
-        FW_UNROLL for (int i = 0; order > 0 && i < SUMS; i++) {
-            step[i] *= 1 / PIECE_FACTOR;
+/* Adds the products of the pieces whose numbers add up to `order`, or starts with them. */
+FW_INLINE void multiply_order(fw_u64 left, fw_u64 right, int order, bool adds, float *step) {
+    const int next = PIECE_BYTES / 16, deeper = 2 * RUN_STRIDE / 16, first = max(order - 2, 0);
+    products_begin(step);
+    FW_UNROLL for (int k = 0; k < PIECE_DEPTH / 16; k++) {
+        FW_UNROLL for (int piece = first; piece <= min(order, 2); piece++) {
+            add_bfloat16_product(step, left + piece * next + k * deeper,
+                                 right + (order - piece) * next + k * deeper,
+                                 adds || piece > first || k > 0);
         }
     }
+    products_end(step);
+    FW_UNROLL for (int i = 0; order > 0 && i < SUMS; i++) {
+        step[i] *= 1 / PIECE_FACTOR;
+    }
+}
+
+/* The smallest products go first, as in multiply_halves. */
+FW_INLINE void multiply_pieces(fw_u64 left, fw_u64 right, traits of, float *step) {
+    const bool has_nine = needs_nine(of.left) || needs_nine(of.right);
+    if (has_nine) {
+        multiply_order(left, right, 4, false, step);
+        multiply_order(left, right, 3, true, step);
+    }
+    multiply_order(left, right, 2, has_nine, step);
+    multiply_order(left, right, 1, true, step);
+    multiply_order(left, right, 0, true, step);
 }
 
 FW_INLINE bool is_finite(float value) {
     return fabsf(value) < FW_INFINITY;
+}
+
+/* A line past the edge is moved to it. */
+FW_INLINE float value_in(strip own, int line, int depth) {
+    return own.from.first[min(own.first_line + line, own.from.lines - 1) * own.from.line_stride +
+                          depth * own.from.depth_stride];
 }
 
 /* In plain float32, from the operands themselves. A total that is infinite stays so, as in a chain
@@ -111,39 +124,41 @@ FW_INLINE void multiply_plainly(strip left, strip right, int depth, const float 
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
         step[i] = is_finite(totals[i]) ? 0 : totals[i];
     }
-    FW_ROLLED for (int k = depth; k < min(depth + PIECE_DEPTH, left.from.depth); k++) {
-        /* Hidden from the compiler, which would hold every column's address in registers. */
-        int first = (int)right.first_line;
-        asm volatile("" : "+r"(first));
+    /* Four sums at a time, and then all move up. Unrolled, this would take long to compile. */
+    FW_ROLLED for (int first = 0; first < SUMS; first += 4) {
+        float sums[] = {step[0], step[1], step[2], step[3]};
+        FW_ROLLED for (int k = depth; k < min(depth + PIECE_DEPTH, left.from.depth); k++) {
+            FW_UNROLL for (int i = 0; i < 4; i++) {
+                sums[i] = fmaf(value_in(left, row_of(i), k),
+                               value_in(right, column_of(first) + i % 2, k), sums[i]);
+            }
+        }
         FW_UNROLL for (int i = 0; i < SUMS; i++) {
-            const fw_i64 row = min(left.first_line + row_of(i), left.from.lines - 1),
-                         column = min(first + column_of(i), (int)right.from.lines - 1);
-            step[i] = fmaf(
-                left.from.first[row * left.from.line_stride + k * left.from.depth_stride],
-                right.from.first[column * right.from.line_stride + k * right.from.depth_stride],
-                step[i]);
+            step[i] = i + 4 < SUMS ? step[i + 4] : sums[i % 4];
         }
     }
+}
+
+/* Among the warp's sums. Four chains, since each multiply-add waits for the one before. */
+FW_INLINE bool is_any_not_finite(const float *sums) {
+    float zeros[4] = {0};
+    FW_UNROLL for (int i = 0; i < SUMS; i++) {
+        zeros[i % 4] = fmaf(sums[i], 0, zeros[i % 4]);
+    }
+    return __any_sync(~0U, zeros[0] + zeros[1] + (zeros[2] + zeros[3]) != 0);
 }
 
 /* A sum of pieces is not finite if an operand is not, or if it comes near to overflowing. It is
  * then made again, unless that could not change its total. */
 FW_INLINE void add_pieces(strip left, strip right, int depth, traits of, float *step,
                           float *totals) {
-    const bool is_all_finite = !((of.left | of.right) & LINE_NOT_FINITE);
-    float zero = 0,
-          drop = (is_lifted(of.left) ? 1 / LIFT : 1) * (is_lifted(of.right) ? 1 / LIFT : 1);
-    FW_UNROLL for (int i = 0; i < SUMS; i++) {
-        zero = fmaf(step[i], 0, zero);
-    }
-    if (__any_sync(~0U, zero != 0)) {
-        bool matters = false;
+    float drop = (is_lifted(of.left) ? 1 / LIFT : 1) * (is_lifted(of.right) ? 1 / LIFT : 1);
+    if (is_any_not_finite(step)) {
+        const float largest_open = (of.left | of.right) & LINE_NOT_FINITE ? FW_INFINITY : LARGEST;
         FW_UNROLL for (int i = 0; i < SUMS; i++) {
-            const bool is_open = is_all_finite ? is_finite(totals[i]) : totals[i] == totals[i];
-            matters |= is_open && !is_finite(step[i]);
-            step[i] = is_open ? step[i] : 0;
+            step[i] = fabsf(totals[i]) <= largest_open ? step[i] : 0;
         }
-        if (__any_sync(~0U, matters)) {
+        if (is_any_not_finite(step)) {
             multiply_plainly(left, right, depth, totals, step);
             drop = 1;
         }

@@ -17,14 +17,16 @@
 
 /* A line's traits. A lossy line has values that are held only to 2^-50 of its largest. That is
  * within a rounding of the product with any line that is not uneven, whose values are all above
- * 2^-21 of their largest. */
+ * 2^-21 of their largest. A sum times a huge line's scale may overflow. Times a tiny line's it may
+ * underflow, which matters only if the other scale is large. */
 enum {
     LINE_LOSSY = 1,
     LINE_UNEVEN = 2,
-    LINE_OUT_OF_RANGE = 4,
-    LINE_NOT_FINITE = 8,
-    LINE_SUBNORMAL = 16,
-    LINE_LARGE = 32
+    LINE_TINY = 4,
+    LINE_LARGE = 8,
+    LINE_HUGE = 16,
+    LINE_NOT_FINITE = 32,
+    LINE_SUBNORMAL = 64
 };
 
 typedef struct scaling {
@@ -56,7 +58,7 @@ FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
 }
 
 /* Four neighbouring threads hold a line between them. The factor brings its largest value to 2^14
- * or a little more. The range keeps products of sums and scales within float32. */
+ * or a little more. It is at most 2^126, so that its reciprocal is normal. */
 FW_INLINE scaling scaling_for(const float *values) {
     /* `least` is less one, so that zeros count as the largest of all. */
     fw_u32 most = 0, least = ~0U;
@@ -72,13 +74,14 @@ FW_INLINE scaling scaling_for(const float *values) {
         least = min(least, __shfl_xor_sync(~0U, least, distance));
     }
     const fw_u32 zeros = __ballot_sync(~0U, has_zero) >> (threadIdx.x % WARP & ~3U) & 15;
-    const int top = (int)(most >> 23) - 127, bottom = (int)((least + 1) >> 23) - 127;
+    const int top = (int)(most >> 23) - 127, biased_bottom = (int)((least + 1) >> 23);
+    const int range = top - (biased_bottom ? biased_bottom - 127 : -149);
     const scaling of_zeros = {1, 0};
-    const scaling found = {
-        __uint_as_float((fw_u32)(127 + 14 - top) << 23),
-        (top - bottom > 28) * LINE_LOSSY | (zeros || top - bottom > 20) * LINE_UNEVEN |
-            (top < -70 || top > 100) * LINE_OUT_OF_RANGE | (top == 128) * LINE_NOT_FINITE |
-            (bottom == -127) * LINE_SUBNORMAL | (top > 36) * LINE_LARGE};
+    const scaling found = {__uint_as_float((fw_u32)(127 + min(14 - top, 126)) << 23),
+                           (range > 28) * LINE_LOSSY | (zeros || range > 20) * LINE_UNEVEN |
+                               (top < -70) * LINE_TINY | (top > 14) * LINE_LARGE |
+                               (top > 100) * LINE_HUGE | (top == 128) * LINE_NOT_FINITE |
+                               !biased_bottom * LINE_SUBNORMAL};
     return most ? found : of_zeros;
 }
 
@@ -95,10 +98,14 @@ typedef struct traits {
     fw_u32 left, right;
 } traits;
 
+/* Whether one tile has the first trait, and the other the second. */
+FW_INLINE bool meet(traits of, fw_u32 first, fw_u32 second) {
+    return (of.left & first && of.right & second) || (of.right & first && of.left & second);
+}
+
 FW_INLINE bool do_halves_serve(traits of) {
-    return !((of.left | of.right) & LINE_OUT_OF_RANGE) &&
-           !(of.left & LINE_LOSSY && of.right & LINE_UNEVEN) &&
-           !(of.right & LINE_LOSSY && of.left & LINE_UNEVEN);
+    return !((of.left | of.right) & LINE_HUGE) && !meet(of, LINE_LOSSY, LINE_UNEVEN) &&
+           !meet(of, LINE_TINY, LINE_LARGE);
 }
 
 /* A warp splits `groups` times 8 of a tile's lines, from `within` on. The tile starts at `line` and

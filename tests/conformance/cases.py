@@ -12,6 +12,9 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_map_only
 
+# Importing the databases forbids setting torch.backends' flags, in the whole process.
+torch.backends.__allow_nonbracketed_mutation_flag = True
+
 DTYPES = ["float32", "float16", "bfloat16", "int64", "bool"]
 OP_KINDS = [
     "samples",

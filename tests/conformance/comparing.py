@@ -160,7 +160,7 @@ def _value_fault(ours, eager, exact, scale, is_elementwise):
         EAGER_FACTOR * parts[1], EPSILONS * limits.eps * parts[2].clamp(min=scale)
     )
     if (parts[0] > bound).any():
-        return "values"
+        return f"values, {(parts[0] / bound).max():.2g} times as far off as they may be"
     return EAGER_IS_WRONG if is_odd.any() else None
 
 

@@ -25,7 +25,7 @@ from fusewright.capture.records import Blank, Changed, External, Fallback, Origi
 from fusewright.capture.scalars import round_scalars
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of, plain_template
-from fusewright.capture.trials import Form, Trials, as_in_eager, blank
+from fusewright.capture.trials import Form, Outcome, Trials, as_in_eager, blank
 from fusewright.errors import (
     NeedsGradientError,
     SuppliedDrawError,
@@ -87,6 +87,29 @@ def _paired(function: Callable[..., Any], results: Any, forms: list[Form]) -> An
         return results
     remaining = iter(forms)
     return map_leaves(lambda x: function(x, next(remaining)) if torch.is_tensor(x) else x, results)
+
+
+def _check_out(func: OpOverload, kwargs: Any, returned: Any, outcome: Outcome | None) -> None:
+    """Some fakes return another tensor than `out=`, or fail to resize it."""
+    outs = tensors_in([kwargs[spec.name] for spec in func._schema.arguments if spec.is_out])
+    if outs and not {*map(id, tensors_in(returned))} <= {*map(id, outs)}:
+        raise UncapturableError(f"PyTorch's fake of {func} ignores `out=`", "leave it out")
+    if outs and outcome and outcome.is_full_size and len(outcome.forms) == len(outs):
+        shapes = [Form.of(out).layout.shape for out in outs]
+        if shapes != [form.layout.shape for form in outcome.forms]:
+            raise UncapturableError(
+                "the model gives `out=` a tensor of another shape", "leave it out"
+            )
+
+
+def _widens_floats(args: Any, out: Any) -> bool:
+    """Whether an op then computes in the dtype of `out=` differs by op and by device."""
+    sizes = [x.element_size() for x in tensors_in(args) if x.is_floating_point()]
+    return (
+        torch.is_tensor(out)
+        and out.is_floating_point()
+        and out.element_size() > max(sizes, default=8)
+    )
 
 
 class Tracer(TorchDispatchMode):
@@ -203,6 +226,7 @@ class Tracer(TorchDispatchMode):
         outcome = self._trials.outcome(func, args, kwargs, returned, is_fused=is_fused)
         if outcome and outcome.error and is_fused:
             raise outcome.error
+        _check_out(func, kwargs, returned, outcome)
         if not outcome or outcome.error:
             return returned
 
@@ -235,7 +259,7 @@ class Tracer(TorchDispatchMode):
         out = kwargs.get("out")
         if out is None or not self._rules.translates(func) or not _is_pointwise(func):
             return False
-        if all(x.dtype == out.dtype for x in tensors_in(args)):
+        if all(x.dtype == out.dtype for x in tensors_in(args)) or _widens_floats(args, out):
             return False
         with self:
             out.copy_(func.overloadpacket(*args, **{k: v for k, v in kwargs.items() if k != "out"}))
@@ -284,6 +308,8 @@ class Tracer(TorchDispatchMode):
             translate = self._rules.find(func)
             if self._records and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
+            if _is_pointwise(func) and _widens_floats(args, kwargs.get("out")):
+                raise UnsupportedError("its `out=` is wider than its operands")
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
             *given, rounded = (
                 round_scalars(func, args, kwargs, outputs[0])

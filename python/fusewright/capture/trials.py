@@ -188,7 +188,8 @@ class Trials:
             with torch.cuda.device(device):
                 if _LIBRARY_OPS.search(name) or torch.cuda.is_current_stream_capturing():
                     return False
-        takes_numbers = all(form.dtype.is_floating_point for form in trial.forms[1:])
+        # Integers may be counts or offsets that must fit together.
+        takes_numbers = all(form.dtype.is_floating_point for form in trial.forms)
         return is_fused or takes_numbers or bool(_INDEXING_OPS.search(name))
 
     def outcome(
