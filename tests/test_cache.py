@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusewright
+from fusewright import _native
 from fusewright.capture.session import Request, capture
 from fusewright.plans import Plan
 from fusewright.targets import TARGETS, Gpu
@@ -140,3 +141,17 @@ def test_a_gpu_of_an_unknown_family_is_left_to_pytorch(monkeypatch):
     [fallback] = fusewright.explain(torch.neg, torch.ones(1), target="sm_190").fallbacks
     assert fallback.op == "the whole model"
     assert "does not know sm_190" in fallback.reason
+
+
+def test_a_deep_models_first_block_is_compiled_ahead_and_once(folder, monkeypatch):
+    def counted(*arguments):
+        *rest, count = compile_graph(*arguments)
+        counts.append(count)
+        return *rest, count
+
+    counts, compile_graph = [], _native.compile
+    monkeypatch.setattr(_native, "compile", counted)
+    model = torch.nn.Sequential(*(torch.nn.LayerNorm(5000) for _ in range(4)))
+    fusewright.explain(model, torch.ones(3, 5000), target="sm_90")
+    assert len(counts) == 2
+    assert sum(counts) == len(list(folder.iterdir()))

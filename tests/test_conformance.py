@@ -23,7 +23,7 @@ def test_a_sample_of_pytorchs_own_tests(group, device):
         for verdict in running.run_unit(unit, device.type, 1, group)
     ]
     assert any(is_whole for *_, is_whole in verdicts)
-    assert [v for v in verdicts if v[2] not in (None, comparing.EAGER_IS_WRONG)] == []
+    assert [v for v in verdicts if v[2] not in (None, *comparing.EXCUSES)] == []
 
 
 @pytest.mark.parametrize(

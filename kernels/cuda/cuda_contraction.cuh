@@ -222,9 +222,16 @@ FW_INLINE fw_u64 right_descriptor(ring at) {
                              RUN * RUN * 2);
 }
 
+/* Every multiplying warp of the block finds the same. */
+FW_INLINE traits traits_in(ring at) {
+    const traits found = {traits_of(left_in_stage(at)), traits_of(left_in_stage(at) + TILE_BYTES)};
+    return found;
+}
+
 /* The cores round each sum towards zero. So the small products go first, and only four sums of
- * large ones are rounded so. */
-FW_INLINE void multiply_halves(ring at, float *totals) {
+ * large ones are rounded so. Whether halves serve is found out while the small ones run. If not,
+ * nothing is added, and false is returned. */
+FW_INLINE bool multiply_halves(ring at, float *totals) {
     const fw_u64 left = left_descriptor(at), right = right_descriptor(at);
     const int low = PART_BYTES / 16, deeper = 2 * RUN_STRIDE / 16;
     float step[SUMS];
@@ -233,7 +240,11 @@ FW_INLINE void multiply_halves(ring at, float *totals) {
         add_half_product(step, left + low + k * deeper, right + k * deeper, k > 0);
         add_half_product(step, left + k * deeper, right + low + k * deeper, 1);
     }
-    products_end(step);
+    products_commit();
+    const bool serves = do_halves_serve(traits_in(at));
+    products_wait(step, serves);
+    if (!serves)
+        return false;
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
         step[i] *= 1 / LOW_FACTOR;
     }
@@ -247,13 +258,7 @@ FW_INLINE void multiply_halves(ring at, float *totals) {
     FW_UNROLL for (int i = 0; i < SUMS; i++) {
         totals[i] = fmaf(step[i] * rows[i / 2 % 2], columns[column_of(i)], totals[i]);
     }
-}
-
-/* Waits for a stage. Every multiplying warp of the block finds the same traits. */
-FW_INLINE traits take_stage(ring at) {
-    barrier_wait(full_barrier(at), at.parity);
-    const traits found = {traits_of(left_in_stage(at)), traits_of(left_in_stage(at) + TILE_BYTES)};
-    return found;
+    return true;
 }
 
 /* Every thread that read the scales arrives; the other blocks wrote only halves. */
@@ -266,11 +271,14 @@ FW_INLINE void release_stage(ring *at) {
 
 /* Goes on for as long as steps need pieces, and returns the depth of the first that does not. The
  * next values are loaded during the products, if the registers allow. */
-FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, traits of, ring *at,
+FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, ring *at,
                                      float *totals) {
     const strip left = {left_matrix(a, own.matrix), own.row},
                 right = {right_matrix(a, own.matrix), (fw_i64)own.column_tile * FW_TILE};
     float values[2][OWN_RUNS * RUN], step[SUMS];
+    traits of = traits_in(*at);
+    /* The other warpgroup's small products may still be reading the stage. */
+    sync_multiplying_warps();
     FW_ROLLED for (bool is_stored = false;; is_stored = true) {
         if (!FW_STREAMED) {
             load_strip(left, depth + is_stored * PIECE_DEPTH, values[0]);
@@ -285,7 +293,11 @@ FW_INLINE int multiply_in_full_range(const fw_arguments *a, job own, int depth, 
                 sync_multiplying_warps();
             } else {
                 release_stage(at);
-                if (depth >= FW_INNER || do_halves_serve(of = take_stage(*at)))
+                if (depth >= FW_INNER)
+                    return depth;
+                barrier_wait(full_barrier(*at), at->parity);
+                of = traits_in(*at);
+                if (do_halves_serve(of))
                     return depth;
             }
         }
@@ -371,15 +383,14 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
         FW_UNROLL for (int i = 0; i < SUMS; i++) {
             tile.piped[i] = 0;
         }
-        FW_ROLLED for (int depth = 0; depth < FW_INNER; depth += FW_DEPTH) {
-            const traits of = take_stage(at);
-            if (!do_halves_serve(of)) {
-                depth = multiply_in_full_range(a, next, depth, of, &at, tile.piped);
-                if (depth >= FW_INNER)
-                    break;
+        FW_ROLLED for (int depth = 0; depth < FW_INNER;) {
+            barrier_wait(full_barrier(at), at.parity);
+            if (multiply_halves(at, tile.piped)) {
+                release_stage(&at);
+                depth += FW_DEPTH;
+            } else {
+                depth = multiply_in_full_range(a, next, depth, &at, tile.piped);
             }
-            multiply_halves(at, tile.piped);
-            release_stage(&at);
         }
         finish(a, next, &tile);
     }

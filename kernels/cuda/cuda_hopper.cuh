@@ -36,7 +36,7 @@ FW_INLINE fw_u64 matrix_descriptor(fw_u32 address, int along_depth, int along_ro
 #define SUMS_64 \
     SUMS_8(0), SUMS_8(8), SUMS_8(16), SUMS_8(24), SUMS_8(32), SUMS_8(40), SUMS_8(48), SUMS_8(56)
 
-/* These two name the sums, so that the compiler moves no use of them in between. */
+/* These name the sums, so that the compiler moves no use of them in between. */
 FW_INLINE void products_begin(float *sums) {
     asm volatile("wgmma.fence.sync.aligned;" : SUMS_64::"memory");
 }
@@ -44,6 +44,15 @@ FW_INLINE void products_begin(float *sums) {
 FW_INLINE void products_end(float *sums) {
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
                  : SUMS_64::"memory");
+}
+
+/* The halves of products_end. `ready` is computed before the wait, while the products run. */
+FW_INLINE void products_commit(void) {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+FW_INLINE void products_wait(float *sums, int ready) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS_64 : "r"(ready) : "memory");
 }
 
 /* 64 rows by 128 columns by 16 deep. Sum 4 j + 2 i + e of thread t in its warp is row t / 4 + 8 i

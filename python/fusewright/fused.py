@@ -22,6 +22,7 @@ from fusewright.budget import ALLOWANCE, Budget
 from fusewright.calls import Call, prepare
 from fusewright.capture.functions import is_capturing
 from fusewright.capture.memory import alignment_of, is_plain
+from fusewright.capture.head_start import HeadStart
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.session import Request, Role, capture, compiling
 from fusewright.capture.settings import MODES
@@ -117,11 +118,14 @@ def obstacle() -> Refusal | None:
 
 
 def capture_and_plan(
-    request: Request, plan: Callable[[Capture], Item]
+    request: Request, plan: Callable[[Capture], Item], ledger: Ledger | None = None
 ) -> tuple[Capture, Item] | Refusal:
     """A graph that the library refuses is captured again, with a constant batch size."""
-    with compiling:
-        outcome = capture(request)
+    with compiling, contextlib.ExitStack() as at_the_end:
+        head_start = HeadStart(request.batch, Plan.preference)
+        at_the_end.callback(lambda: ledger and ledger.note_built(head_start.compiled_count))
+        at_the_end.callback(head_start.finish)
+        outcome = capture(dataclasses.replace(request, head_start=head_start))
         while isinstance(outcome, Capture):
             try:
                 return outcome, plan(outcome)
@@ -270,7 +274,9 @@ class Fuser:
         earlier = self.compiled.get(signature, ())
         varies = any(compiled.batch != batch for compiled in earlier)
         request, is_new_state = dataclasses.replace(request, varies=varies), key in self._calls
-        outcome = capture_and_plan(request, lambda found: self._compile(found, batch))
+        outcome = capture_and_plan(
+            request, lambda found: self._compile(found, batch), self.options.ledger
+        )
         if isinstance(outcome, Refusal):
             charge = functools.partial(self._budget.charge, may_recur=is_new_state)
             instead = self._by_parts(self.options.allowance)

@@ -224,6 +224,7 @@ class Graph:
             if check.number not in needed and 0 not in check.shape:
                 self.output(check.reduce("amax", range(len(check.shape))))
 
-    def text(self) -> str:
-        outputs = [f"output %{number}" for number in self._outputs]
+    def text(self, also: Sequence[Node] = ()) -> str:
+        """`also` are further outputs."""
+        outputs = [f"output %{n}" for n in (*self._outputs, *(node.number for node in also))]
         return "\n".join(["fusewright-graph 1", *self._lines, *outputs, ""])

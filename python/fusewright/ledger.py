@@ -42,9 +42,12 @@ class Ledger:
         if len(self._fallbacks) < _MOST_FALLBACKS:
             self._fallbacks[fallback] = None
 
+    def note_built(self, count: int) -> None:
+        self._built += count
+
     def note_plan(self, plan: Plan) -> None:
         self._kernels |= {hashlib.sha256(k.source.encode()).digest() for k in plan.kernels}
-        self._built += plan.compiled_count
+        self.note_built(plan.compiled_count)
         for step in plan.externals.values():
             self.note_fallback(step.external.fallback)
 

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/integer.h"
 #include "jit/embedded.h"
@@ -28,6 +29,38 @@ const char *fw_build_key(fw_arena *arena, const fw_identity *identity, const cha
     return fw_format(arena, "%s\n%s\n%s", identity->text, fw_embedded_digest, source);
 }
 
+/* A key that a thread is building. Another that wants it waits, and then finds it in the cache. */
+typedef struct claim {
+    const char *key;
+    struct claim *next;
+} claim;
+
+static claim *claims;
+static pthread_mutex_t claims_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t claim_ended = PTHREAD_COND_INITIALIZER;
+
+static claim **claim_on(const char *key) {
+    claim **link = &claims;
+    while (*link && strcmp((*link)->key, key) != 0)
+        link = &(*link)->next;
+    return link;
+}
+
+static void begin_claim(claim *own) {
+    pthread_mutex_lock(&claims_lock);
+    while (*claim_on(own->key))
+        pthread_cond_wait(&claim_ended, &claims_lock);
+    *claim_on(own->key) = own;
+    pthread_mutex_unlock(&claims_lock);
+}
+
+static void end_claim(const claim *own) {
+    pthread_mutex_lock(&claims_lock);
+    *claim_on(own->key) = own->next;
+    pthread_cond_broadcast(&claim_ended);
+    pthread_mutex_unlock(&claims_lock);
+}
+
 static fw_status build_one(const fw_target *target, fw_build *build) {
     if (fw_cache_find(build->key, &build->binary))
         return FW_OK;
@@ -43,7 +76,10 @@ static fw_status build_one(const fw_target *target, fw_build *build) {
 static void *work(void *state) {
     queue *jobs = state;
     for (int job; jobs->status == FW_OK && (job = jobs->next++) < jobs->count;) {
+        claim own = {jobs->builds[job].key, NULL};
+        begin_claim(&own);
         fw_status status = build_one(jobs->target, &jobs->builds[job]);
+        end_claim(&own);
         int none = FW_OK;
         if (status != FW_OK && atomic_compare_exchange_strong(&jobs->status, &none, (int)status))
             (void)snprintf(jobs->message, sizeof jobs->message, "%s", fw_last_error());

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from conformance import cases
-from conformance.comparing import EAGER_IS_WRONG
+from conformance.comparing import EXCUSES
 from conformance.running import run_unit, start_worker
 from fusewright.tables import table
 
@@ -72,7 +72,7 @@ def main():
         for unit, verdicts in threads.map(lambda unit: in_a_worker(unit, options, deadline), units):
             unreached += verdicts is None
             for label, fault, whole in verdicts or ():
-                kind = fault and (EAGER_IS_WRONG if fault == EAGER_IS_WRONG else "mismatches")
+                kind = fault and (fault if fault in EXCUSES else "mismatches")
                 for row in (unit.kind, "all"):
                     counts[row].update(
                         ["cases", kind, {True: "fused whole", None: "errors"}.get(whole)]
@@ -81,7 +81,7 @@ def main():
                     is_whole[unit.entry] = is_whole.get(unit.entry, True) and whole
                 if fault:
                     print(*unit, f"{label}: {fault}", flush=True)
-    columns = ["cases", "fused whole", "errors", EAGER_IS_WRONG, "mismatches"]
+    columns = ["cases", "fused whole", "errors", *EXCUSES, "mismatches"]
     rows = [
         [row, *(str(counts[row][column]) for column in columns)] for row in (*options.kinds, "all")
     ]

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fusewright
 from fusewright.checking import EAGER_FACTOR, EPSILONS
 
-EAGER_IS_WRONG = "eager is wrong"
+# These are listed and counted, but are no mismatches. The second is a difference no larger than
+# a few roundings of the operands make in eager's own result.
+EAGER_IS_WRONG, ILL_CONDITIONED = EXCUSES = "eager is wrong", "ill-conditioned"
 
 
 class Run(NamedTuple):
@@ -200,6 +202,32 @@ def _fault(case, ours, eager):
     return next(filter(None, sorted(faults, key=lambda fault: fault == EAGER_IS_WRONG)), None)
 
 
+def _jittered(x):
+    if not x.is_floating_point():
+        return x
+    factors = 1 + torch.finfo(x.dtype).eps * torch.randint_like(x, -1, 2)
+    return x.detach().clone().mul_(factors).requires_grad_(x.requires_grad)
+
+
+def _is_within_rounding(case, ours, eager):
+    if case.is_elementwise:
+        return False
+    moved = []
+    for seed in range(3):
+        torch.manual_seed(seed)
+        args, kwargs = tree_map_only(torch.Tensor, _jittered, (case.args, case.kwargs))
+        moved.append(_run(case._replace(args=args, kwargs=kwargs))[0])
+    if any(run.error for run in moved):
+        return False
+    for own, eagers, *others in zip(
+        *(_tensors(x[1:4]) for x in (ours, eager, *moved)), strict=True
+    ):
+        error, *moves = ((_wide(x) - _wide(eagers)).nan_to_num().norm() for x in (own, *others))
+        if error > EAGER_FACTOR * max(moves):
+            return False
+    return True
+
+
 def compare(case):
     """What is wrong, if anything; and whether the call ran with nothing left to PyTorch."""
     with warnings.catch_warnings():
@@ -209,6 +237,8 @@ def compare(case):
         fault = _fault(case, ours, eager)
         if fault and _fault(case, _run(case)[0], eager):
             fault = EAGER_IS_WRONG
+        if fault and fault.startswith("values,") and _is_within_rounding(case, ours, eager):
+            fault = ILL_CONDITIONED
     left = [
         each
         for each in fusewright.stats(fused).fallbacks

@@ -132,7 +132,9 @@ class Functions(TorchFunctionMode):
         except Exception as error:
             self.observer.fail(error, sys._getframe())
         func = _one_hot if name.removesuffix(".default") == "one_hot" else func
-        with products_of_symbols(name) if self._symbolic else contextlib.nullcontext():
+        # The twins in Python take an `out=` of a dtype that eager refuses.
+        takes_twins = self._symbolic and kwargs.get("out") is None
+        with products_of_symbols(name) if takes_twins else contextlib.nullcontext():
             result = func(*args, **kwargs)
         return reals.get(id(result), result)
 

@@ -19,6 +19,7 @@ from fusewright import _native, ops
 from fusewright.capture.checkpoints import Checkpoints
 from fusewright.capture.functions import Functions, real_saving
 from fusewright.capture.gradients import Recorder, rehearse
+from fusewright.capture.head_start import HeadStart
 from fusewright.capture.memory import Memory, OtherDeviceError, is_plain
 from fusewright.capture.python.state import State
 from fusewright.capture.records import Capture, Refusal
@@ -66,6 +67,7 @@ class Request:
     varies: bool = False
     # The tensors among the arguments, if they are wanted in another order than a call finds them.
     listed: list[torch.Tensor] | None = field(default=None, repr=False)
+    head_start: HeadStart | None = None
 
     @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
@@ -160,6 +162,8 @@ class _Trace:
             _RULES.get(request.role, ops.FOR_PLANS),
         )
         self.tracer = Tracer(memory, observer, draws, rules, records)
+        # With gradients, the tensors that are saved would make every kernel another.
+        self.tracer.head_start = None if records else request.head_start
 
     def _call_model(self) -> Any:
         request, symbol = self.request, self.symbol

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusewright import ops
+from fusewright.capture.head_start import HeadStart
 from fusewright.capture.memory import Memory
 from fusewright.capture.python.frames import source_line
 from fusewright.capture.python.observer import Observer
@@ -25,7 +26,7 @@ from fusewright.capture.records import Blank, Changed, External, Fallback, Origi
 from fusewright.capture.scalars import round_scalars
 from fusewright.capture.storage import Array
 from fusewright.capture.symbols import layout_of, plain_template
-from fusewright.capture.trials import Form, Outcome, Trials, as_in_eager, blank
+from fusewright.capture.trials import Form, Trials, as_in_eager, blank
 from fusewright.errors import (
     NeedsGradientError,
     SuppliedDrawError,
@@ -89,17 +90,20 @@ def _paired(function: Callable[..., Any], results: Any, forms: list[Form]) -> An
     return map_leaves(lambda x: function(x, next(remaining)) if torch.is_tensor(x) else x, results)
 
 
-def _check_out(func: OpOverload, kwargs: Any, returned: Any, outcome: Outcome | None) -> None:
+def _check_out(func: OpOverload, args: Any, kwargs: Any, returned: Any) -> None:
     """Some fakes return another tensor than `out=`, or fail to resize it."""
-    outs = tensors_in([kwargs[spec.name] for spec in func._schema.arguments if spec.is_out])
-    if outs and not {*map(id, tensors_in(returned))} <= {*map(id, outs)}:
+    names = [spec.name for spec in func._schema.arguments if spec.is_out]
+    if not (outs := tensors_in([kwargs[name] for name in names])):
+        return
+    if not {*map(id, tensors_in(returned))} <= {*map(id, outs)}:
         raise UncapturableError(f"PyTorch's fake of {func} ignores `out=`", "leave it out")
-    if outs and outcome and outcome.is_full_size and len(outcome.forms) == len(outs):
-        shapes = [Form.of(out).layout.shape for out in outs]
-        if shapes != [form.layout.shape for form in outcome.forms]:
-            raise UncapturableError(
-                "the model gives `out=` a tensor of another shape", "leave it out"
-            )
+    others = {name: value for name, value in kwargs.items() if name not in names}
+    try:
+        fresh = tensors_in(func.overloadpacket(*args, **others))
+    except RuntimeError:
+        return
+    if any(layout_of(a).shape != layout_of(b).shape for a, b in zip(outs, fresh, strict=False)):
+        raise UncapturableError("the model gives `out=` a tensor of another shape", "leave it out")
 
 
 def _widens_floats(args: Any, out: Any) -> bool:
@@ -120,6 +124,7 @@ class Tracer(TorchDispatchMode):
         self.externals: list[External] = []
         self.origins: list[Origin] = []
         self.draws_any = False
+        self.head_start: HeadStart | None = None
         # The line of an op that can fail on its values, where the model would catch that.
         self.tried_line: str | None = None
         self._memory, self._observer, self._draws, self._rules = memory, observer, draws, rules
@@ -171,6 +176,8 @@ class Tracer(TorchDispatchMode):
         is_effect = not outputs and not func._schema.returns
         if fresh or is_effect or (changed and not changes_layout):
             self._note_origin(func, outputs)
+            if self.head_start and (gpu := self._draws.gpu):
+                self.head_start.notice(self.origins[-1], gpu, lambda: self._graph_up_to(args))
             self._record(func, args, kwargs, returned, changed)
         return returned
 
@@ -226,7 +233,7 @@ class Tracer(TorchDispatchMode):
         outcome = self._trials.outcome(func, args, kwargs, returned, is_fused=is_fused)
         if outcome and outcome.error and is_fused:
             raise outcome.error
-        _check_out(func, kwargs, returned, outcome)
+        _check_out(func, args, kwargs, returned)
         if not outcome or outcome.error:
             return returned
 
@@ -264,6 +271,10 @@ class Tracer(TorchDispatchMode):
         with self:
             out.copy_(func.overloadpacket(*args, **{k: v for k, v in kwargs.items() if k != "out"}))
         return True
+
+    def _graph_up_to(self, operands: Any) -> str:
+        storages = dict.fromkeys(map(self._memory.storage, tensors_in(operands)))
+        return self._memory.graph.text([x.contents for x in storages if x.native and not x.input])
 
     def _note_origin(self, func: OpOverload, outputs: list[torch.Tensor]) -> None:
         observer, name = self._observer, _name(func)
