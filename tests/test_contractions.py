@@ -238,6 +238,13 @@ def test_spare_warps_split_the_next_chunk(form):
     assert "#define FW_OVERLAPS 1" in kernel.source
 
 
+def test_a_deep_product_is_not_cut_into_chunks_too_small_for_the_gpu():
+    Plan.preference = Preference.FASTER
+    operands = torch.empty(4096, 50304), torch.empty(50304, 768)
+    [kernel] = fusewright.explain(torch.mm, *operands, target="sm_90").kernels
+    assert kernel.launches == 1
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "target", "reason"),
     [

@@ -112,14 +112,17 @@ static double time_of(const fw_target *target, const product *work, fw_batches b
     if (fw_size_at(right_bytes(work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20 ||
         (double)chunk_panels(target, work, batches) * tiles > INT32_MAX)
         return INFINITY;
-    double multiplying = ceil(lines * tiles / target->multiprocessors) *
-                         (steps * step_times[work->streamed] + finish_time);
+    /* Chunks run one after another, and a deep product's may be too small to fill the GPU. */
+    double chunk = (double)chunk_panels(target, work, batches);
+    double blocks = (double)cluster_of(work) * tiles;
+    double waves = floor(panels / chunk) * ceil(chunk * blocks / target->multiprocessors) +
+                   ceil(fmod(panels, chunk) * blocks / target->multiprocessors);
+    double multiplying = waves * (steps * step_times[work->streamed] + finish_time);
     if (work->streamed == BOTH)
         return launch_time + multiplying;
     double split =
         lines * steps * (double)tile_bytes(work) + (double)fw_size_at(right_bytes(work), batch);
-    return 2 * launch_time * ceil(panels / (double)chunk_panels(target, work, batches)) +
-           2 * split / bandwidth + multiplying;
+    return 2 * launch_time * ceil(panels / chunk) + 2 * split / bandwidth + multiplying;
 }
 
 static product cheapest_way(const fw_target *target, const fw_graph *graph, fw_batches batches,
