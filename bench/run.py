@@ -5,6 +5,7 @@ Usage: run.py [--no-compile] [SECTION | CASE]...
 Sections: suite calls bandwidth chains voxel choice kernelbench contraction kernelbench-matmul plot
 wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
+kernelbench-faults evaluate
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.
@@ -23,6 +24,7 @@ import contraction
 import convolution
 import fusewright
 import judge
+import judge_faults
 import kernelbench
 import networks
 import sampling
@@ -169,13 +171,14 @@ GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
 SECTIONS |= convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
-SECTIONS |= standalone.CPU_SECTIONS | kernelbench.CPU_SECTIONS
+SECTIONS |= standalone.CPU_SECTIONS | kernelbench.CPU_SECTIONS | judge_faults.CPU_SECTIONS
 
 
 def lacking(name):
     if name in ("suite", *GPU_SECTIONS) and not torch.cuda.is_available():
         return "a GPU"
-    if name in GPU_SECTIONS and name.startswith("kernelbench") and "KERNELBENCH" not in os.environ:
+    needs_problems = name.startswith("kernelbench") and name != "kernelbench-page"
+    if needs_problems and "KERNELBENCH" not in os.environ:
         return "KERNELBENCH set to a checkout"
     return None
 

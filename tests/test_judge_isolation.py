@@ -12,6 +12,7 @@ TANH = task_source("x.tanh()")
     ("source", "status", "said"),
     [
         ("def broken(:\n", "compile_error", "candidate.py is not valid Python"),
+        ("x = 1\nif x = 2: pass", "compile_error", "line 2)\n    if x = 2: pass"),
         ("x = 1\0", "compile_error", "null bytes"),
         ("", "compile_error", "candidate.py does not define ModelNew"),
         ("import absent", "compile_error", "No module named 'absent'\nat candidate.py:1"),
@@ -44,16 +45,17 @@ def test_failures_are_results(source, status, said):
     assert result.message in result.metadata.values()
 
 
-def test_a_hang_ends_with_all_that_it_started(tmp_path):
-    top = f"""
+def test_a_hang_ends_with_all_that_it_started():
+    top = """
         import subprocess
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-        open({str(tmp_path / "pids")!r}, "w").write(f"{{os.getpid()}} {{child.pid}}")
+        print(os.getpid(), child.pid)
         time.sleep(600)
     """
     result = judged(TANH, candidate_source("x", top=top), seconds=2)
-    assert result.message == "it ran over the limit of 2 s"
-    assert not any(psutil.pid_exists(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+    said, pids = result.message.splitlines()
+    assert said == "it ran over the limit of 2 s"
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids.split())
 
 
 def test_memory_is_limited():

@@ -112,10 +112,11 @@ def test_parameters_are_matched_by_value_whatever_their_names(device):
     own = """
         self.layer = nn.Linear(64, 64)
         self.gains = nn.ParameterList([torch.ones(1, 64), torch.ones(64)])
+        self.biases = nn.Parameter(torch.zeros(2, 64))
     """
     forward = """
-        x = self.layer(nn.functional.layer_norm(x, (64,), self.gains[1]))
-        return nn.functional.layer_norm(x, (64,)) * self.gains[0]
+        x = self.layer(nn.functional.layer_norm(x, (64,), self.gains[1], self.biases[0]))
+        return nn.functional.layer_norm(x, (64,)) * self.gains[0] + self.biases[1]
     """
     task = task_source("self.c(self.b(self.a(x)))", init=init)
     result = passed(judged(task, candidate_source(forward, own), device, backward=True))

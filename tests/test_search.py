@@ -23,8 +23,8 @@ TASK = task_source("torch.diag(x) @ y", "torch.rand(900), torch.rand(900, 96)")
 WRONG, RIGHT = candidate_source("x.abs()[:, None] * y"), candidate_source("x[:, None] * y")
 
 
-def said(content, finish="stop", calls=None):
-    message = {"role": "assistant", "content": content, "tool_calls": calls}
+def said(content, finish="stop", calls=None, **extra):
+    message = {"role": "assistant", "content": content, "tool_calls": calls} | extra
     return 200, {
         "choices": [{"message": message, "finish_reason": finish}],
         "usage": {"total_tokens": 5000},

@@ -143,6 +143,7 @@ PyObject *fwpy_advance(PyObject *module, PyObject *arguments);
 
 /* comparisons.c */
 
+PyObject *fwpy_confine(PyObject *module, PyObject *arguments);
 PyObject *fwpy_compare(PyObject *module, PyObject *arguments);
 
 /* dispatcher.c */

@@ -29,6 +29,7 @@ static PyMethodDef functions[] = {
     {"count_steps", fwpy_count_steps, METH_O, NULL},
     {"make_sampler", fwpy_make_sampler, METH_VARARGS, NULL},
     {"advance", fwpy_advance, METH_VARARGS, NULL},
+    {"confine", fwpy_confine, METH_VARARGS, NULL},
     {"compare", fwpy_compare, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL}};
 

@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Every other submodule is private.
 """
 
-from fusewright import _native, mcmc
+from fusewright import _native, judge, mcmc
 from fusewright.errors import FallbackWarning, FusionError
 from fusewright.report import explain
 from fusewright.saving import export
@@ -18,6 +18,7 @@ __all__ = [
     "explain",
     "export",
     "fuse",
+    "judge",
     "mcmc",
     "stats",
     "train_step",

@@ -105,7 +105,7 @@ def _hoist_floats(
     graph: fx.Graph, places: dict[fx.Node, int], numbers: set[fx.Node]
 ) -> list[_Derived]:
     """A GPU's kernels take a scalar on the CPU as an input, but cannot make one."""
-    derived, first = [], max(places.values(), default=0) + 1
+    derived, first = list[_Derived](), max(places.values(), default=0) + 1
     floats = {node for node in places if _is_float(node) and node not in numbers}
     for node in list(graph.nodes):
         is_float = node.op == "call_function" and isinstance(_example(node), torch.SymFloat)

@@ -12,13 +12,17 @@ from typing import Any
 import torch
 
 from fusewright.distances import is_inexact, measure, norm
+from fusewright.mismatches import Mismatch, locate
 from fusewright.oracle import Recorder, ReplayError, copied, reference
+from fusewright.roundings import Roundings
 from fusewright.trees import leaves, tensors_in
 
 EAGER_FACTOR = 4
 EPSILONS = 8
-# The classes of precision, best first, and the relative error that each allows beyond the promise.
+# The classes of precision, best first, each with the order of its relative error.
 PRECISIONS = {"full": 0.0, "tf32": 2.0**-10, "half": 2.0**-6}
+# Over one disturbed run. TF32's is of cut operands, and twice that still refuses bfloat16.
+_ALLOWED_FACTORS = {"full": 4, "tf32": 2, "half": 4}
 _JITTER = 1e-10
 # More than an exponential amplifies an error before it overflows float32. Past it is a jump.
 _MOST_CONDITION = 128
@@ -43,6 +47,9 @@ class Verdict:
     allclose: bool = True
     # Whether it passed only by the allowance for an ill-conditioned model.
     is_excused: bool = False
+    # The output that the problem is in, and for the judge its worst element.
+    output: int | None = None
+    mismatch: Mismatch | None = None
 
     def admitted(self, precision: str) -> bool:
         return self.precision is not None and PRECISIONS[self.precision] <= PRECISIONS[precision]
@@ -141,7 +148,25 @@ class Expectation:
                     moves[number] = max(moves[number], move)
         return moves
 
-    def _verdict(self, outputs: list[Any], asides: list[Any], scales: list[float]) -> Verdict:
+    def _allowances(self, exact: list[Any], precision: str) -> list[float]:
+        """For each output, a few times what honest kernels of a class would move it by."""
+        moved = reference(
+            self._model, self._inputs, self.recording, Roundings(precision, self._seed)
+        )
+        return [
+            _ALLOWED_FACTORS[precision] * measure(other, output, output).error
+            if isinstance(output, torch.Tensor) and output.is_floating_point()
+            else 0.0
+            for other, output in zip(moved, exact, strict=True)
+        ]
+
+    def _verdict(
+        self,
+        outputs: list[Any],
+        asides: list[Any],
+        scales: list[float],
+        allowances: list[float] | None = None,
+    ) -> Verdict:
         verdict, worst = Verdict(), -1.0
         strictness = 2 if self.recording.is_one_product else 1
         for number, (eager, exact) in enumerate(
@@ -153,52 +178,73 @@ class Expectation:
             verdict.set_aside += 0 if asides[number] is None else int(asides[number].sum())
             verdict.largest_difference = max(verdict.largest_difference, found.largest_difference)
             verdict.allclose &= not found.not_close
-            if found.mismatches:
-                verdict.problem = (
-                    f"output {number} differs from eager's in {found.mismatches} places"
+            excess, problem = math.inf, f"differs from eager's in {found.mismatches} places"
+            error, size = math.inf, 1.0
+            if is_inexact(eager.dtype):
+                limits, size = torch.finfo(eager.dtype), max(found.size, scales[number])
+                bound = max(EAGER_FACTOR * found.eager_error, EPSILONS * limits.eps * size)
+                bound = max(bound / strictness, limits.tiny) + (
+                    allowances[number] if allowances else 0
                 )
-                verdict.precision = None
-            if not is_inexact(eager.dtype):
+                size = size or 1
+                if not found.mismatches:
+                    excess, error = found.error / bound, found.error / size
+                    problem = f"has error {error:.2g}, over the bound of {bound / size:.2g}"
+            elif not found.mismatches:
                 continue
-            limits, size = torch.finfo(eager.dtype), max(found.size, scales[number])
-            bound = max(EAGER_FACTOR * found.eager_error, EPSILONS * limits.eps * size)
-            bound = max(bound / strictness, limits.tiny)
-            classes = (
-                c for c, more in PRECISIONS.items() if found.error <= max(bound, more * size)
-            )
-            verdict.precision = lower_precision(verdict.precision, next(classes, None))
-            if found.error / bound > worst:
-                worst, size = found.error / bound, size or 1
-                verdict.error, verdict.eager_error = found.error / size, found.eager_error / size
-                if worst > 1:
-                    verdict.problem = (
-                        f"output {number} has error {verdict.error:.2g}, over the bound of "
-                        f"{bound / size:.2g}"
-                    )
+            if excess > worst:
+                worst, verdict.error, verdict.eager_error = excess, error, found.eager_error / size
+                if excess > 1:
+                    verdict.problem, verdict.precision = f"output {number} {problem}", None
+                    verdict.output = number
         return verdict
 
-    def judge(
-        self, outputs: list[Any], *, strides: bool = False, conditioned: bool = False
-    ) -> Verdict:
-        """An output may be anything with a tensor's form that gives its slices. `conditioned` also
-        allows what the model makes of a rounding of its inputs and parameters."""
+    def judge(self, outputs: list[Any], *, strides: bool = False) -> Verdict:
+        """Holds outputs to the promise. Each may be anything with a tensor's form that gives its
+        slices."""
+        return self._by_the_promise(outputs, strides=strides)[0]
+
+    def _by_the_promise(
+        self, outputs: list[Any], *, strides: bool = False
+    ) -> tuple[Verdict, list[Any], list[float]]:
+        """With the elements that were set aside, and the scales of outputs whose values cancel."""
+        ties, cancelled = [None] * len(outputs), [0.0] * len(outputs)
         if verdict := misfit(outputs, self.eager, strides=strides):
-            return verdict
-        verdict = self._verdict(outputs, [None] * len(outputs), [0.0] * len(outputs))
+            return verdict, ties, cancelled
+        verdict = self._verdict(outputs, ties, cancelled)
         if verdict.problem is None or (exact := self._exact) is None:
-            return verdict
+            return verdict, ties, cancelled
         # The allowances cost more runs, so they are worked out only when needed.
         ties, most = self._ties(), math.hypot(*map(norm, tensors_in(self._inputs)))
         cancelled = [min(most, move) for move in self._moves(exact, with_parameters=False)]
-        verdict = self._verdict(outputs, ties, cancelled)
-        if verdict.problem is None or not conditioned:
+        return self._verdict(outputs, ties, cancelled), ties, cancelled
+
+    def classify(self, outputs: list[Any], *, conditioned: bool, any_order: bool) -> Verdict:
+        """Finds the best class that outputs are in. `conditioned` also allows what the model makes
+        of a rounding of its inputs and parameters, and `any_order` what it makes of serial sums."""
+        verdict, ties, scales = self._by_the_promise(outputs)
+        if verdict.output is None:
             return verdict
-        moves = zip(cancelled, self._moves(exact, with_parameters=True), exact, strict=True)
-        scales = [
-            max(least, move and min(move, _MOST_CONDITION * norm(x))) for least, move, x in moves
-        ]
-        verdict = self._verdict(outputs, ties, scales)
-        verdict.is_excused = verdict.problem is None
+        if (exact := self._exact) and conditioned and math.isfinite(verdict.error):
+            moves = zip(scales, self._moves(exact, with_parameters=True), exact, strict=True)
+            scales = [
+                max(least, move and min(move, _MOST_CONDITION * norm(x)))
+                for least, move, x in moves
+            ]
+            verdict = self._verdict(outputs, ties, scales)
+            verdict.is_excused = verdict.problem is None
+        for precision in list(PRECISIONS)[not any_order :]:
+            if exact is None or verdict.precision or math.isinf(verdict.error):
+                break
+            lenient = self._verdict(outputs, ties, scales, self._allowances(exact, precision))
+            if precision == "full":
+                verdict = lenient
+            elif lenient.problem is None:
+                verdict.precision = precision
+        if (n := verdict.output) is not None:
+            verdict.mismatch = locate(
+                n, outputs[n], self.eager[n], (exact or self.eager)[n], ties[n]
+            )
         return verdict
 
 

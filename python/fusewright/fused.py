@@ -21,8 +21,8 @@ from fusewright.autograd import Backwards
 from fusewright.budget import ALLOWANCE, Budget
 from fusewright.calls import Call, prepare
 from fusewright.capture.functions import is_capturing
-from fusewright.capture.memory import alignment_of, is_plain
 from fusewright.capture.head_start import HeadStart
+from fusewright.capture.memory import alignment_of, is_plain
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.session import Request, Role, capture, compiling
 from fusewright.capture.settings import MODES
@@ -120,21 +120,30 @@ def obstacle() -> Refusal | None:
 def capture_and_plan(
     request: Request, plan: Callable[[Capture], Item], ledger: Ledger | None = None
 ) -> tuple[Capture, Item] | Refusal:
-    """A graph that the library refuses is captured again, with a constant batch size."""
-    with compiling, contextlib.ExitStack() as at_the_end:
+    with compiling:
         head_start = HeadStart(request.batch, Plan.preference)
-        at_the_end.callback(lambda: ledger and ledger.note_built(head_start.compiled_count))
-        at_the_end.callback(head_start.finish)
-        outcome = capture(dataclasses.replace(request, head_start=head_start))
-        while isinstance(outcome, Capture):
-            try:
-                return outcome, plan(outcome)
-            except ValueError as error:
-                if outcome.holds_at is None:
-                    refused = UncapturableError(str(error), "fuse smaller parts of it")
-                    return Refusal(refused, checklist=outcome.checklist)
-            outcome = capture(request, symbolic=False)
-        return outcome
+        try:
+            outcome = capture(dataclasses.replace(request, head_start=head_start))
+            return _planned(request, outcome, plan)
+        finally:
+            head_start.finish()
+            if ledger:
+                ledger.note_built(head_start.compiled_count)
+
+
+def _planned(
+    request: Request, outcome: Capture | Refusal, plan: Callable[[Capture], Item]
+) -> tuple[Capture, Item] | Refusal:
+    """A graph that the library refuses is captured again, with a constant batch size."""
+    while isinstance(outcome, Capture):
+        try:
+            return outcome, plan(outcome)
+        except ValueError as error:
+            if outcome.holds_at is None:
+                refused = UncapturableError(str(error), "fuse smaller parts of it")
+                return Refusal(refused, checklist=outcome.checklist)
+        outcome = capture(request, symbolic=False)
+    return outcome
 
 
 def _signature(request: Request) -> Hashable:

@@ -110,6 +110,7 @@ def reference(
     model: Callable[..., Any],
     inputs: Sequence[Any],
     recording: Recorder,
+    roundings: TorchDispatchMode | None = None,
     *,
     tie_goes: bool | None = None,
     jitter: float = 0,
@@ -131,5 +132,5 @@ def reference(
         for parameter in wide_model.parameters():
             parameter.data = widen(parameter.data)
     wide_inputs = map_leaves(widen, tuple(inputs))
-    with _default_float64(), _Replayer(recording, tie_goes):
+    with _default_float64(), roundings or contextlib.nullcontext(), _Replayer(recording, tie_goes):
         return leaves(wide_model(*wide_inputs))

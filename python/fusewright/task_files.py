@@ -50,7 +50,10 @@ def _parse(path: Path) -> ast.Module:
     except OSError as error:
         raise TaskError(f"cannot read {path}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
-        raise TaskError(f"{path} is not valid Python: {error}") from None
+        line = (
+            f"\n    {error.text.strip()}" if isinstance(error, SyntaxError) and error.text else ""
+        )
+        raise TaskError(f"{path} is not valid Python: {error}{line}") from None
 
 
 def _assigned(statement: ast.stmt) -> list[str]:
@@ -128,8 +131,11 @@ def reseed(seed: int, device: torch.device) -> None:
 class Definition:
     """A task's code, which makes models and inputs as KernelBench does."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self.module = execute(path, settings)
+    def __init__(
+        self, path: Path, settings: Mapping[str, Any], dtype: torch.dtype | None = None
+    ) -> None:
+        """With a `dtype`, models and floating inputs are cast to it."""
+        self.module, self._dtype = execute(path, settings), dtype
         self._model_keywords: dict[str, Any] = {}
         self._input_keywords: dict[str, Any] = {}
         if hasattr(self.module, "forward_fn") and not hasattr(self.module, "get_init_inputs"):
@@ -138,12 +144,22 @@ class Definition:
         if missing := [name for name in _REQUIRED if not hasattr(self.module, name)]:
             raise TaskError(f"{path} does not define {', '.join(missing)}")
 
-    def model(self, device: torch.device, kind: Callable[..., Any] | None = None) -> Any:
-        """Seeded, and in training mode. `kind` stands in for the task's class."""
+    def arguments(self, device: torch.device) -> list[Any]:
         reseed(SEED, device)
-        arguments = _moved(list(self.module.get_init_inputs()), device)
+        return _moved(list(self.module.get_init_inputs()), device, self._dtype)
+
+    def model(
+        self,
+        device: torch.device,
+        kind: Callable[..., Any] | None = None,
+        changes: Mapping[int, Any] | None = None,
+    ) -> Any:
+        """Seeded, and in training mode. `kind` stands in for the task's class, and `changes` for
+        some of the constructor's arguments."""
+        arguments = [(changes or {}).get(*pair) for pair in enumerate(self.arguments(device))]
         reseed(SEED, device)
-        return (kind or self.module.Model)(*arguments, **self._model_keywords).to(device)
+        model = (kind or self.module.Model)(*arguments, **self._model_keywords).to(device)
+        return model.to(self._dtype) if self._dtype else model
 
     def model_on_the_host(self) -> Any:
         """As its constructor leaves it."""
@@ -152,13 +168,18 @@ class Definition:
     def inputs(self, device: torch.device, seed: int) -> list[Any]:
         reseed(seed, device)
         with device:
-            return _moved(list(self.module.get_inputs(**self._input_keywords)), device)
+            return _moved(list(self.module.get_inputs(**self._input_keywords)), device, self._dtype)
 
 
-def _moved(values: list[Any], device: torch.device) -> list[Any]:
-    return list(map_leaves(lambda x: x.to(device) if torch.is_tensor(x) else x, values))
+def _moved(values: list[Any], device: torch.device, dtype: torch.dtype | None) -> list[Any]:
+    def moved(x: Any) -> Any:
+        return x.to(device, dtype if x.is_floating_point() else None) if torch.is_tensor(x) else x
+
+    return list(map_leaves(moved, values))
 
 
-def load(path: Path, device: torch.device, settings: Mapping[str, Any]) -> Task:
-    definition = Definition(path, settings)
+def load(
+    path: Path, device: torch.device, settings: Mapping[str, Any], dtype: torch.dtype | None = None
+) -> Task:
+    definition = Definition(path, settings, dtype)
     return Task(definition.model(device), definition.inputs(device, SEED))

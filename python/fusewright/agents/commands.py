@@ -17,6 +17,7 @@ from fusewright.files import check_writable, write_whole
 from fusewright.judge import folders, reports
 from fusewright.judge.commands import (
     add_judging,
+    add_task,
     judge_from,
     positive,
     progress,
@@ -37,7 +38,7 @@ def _url(text: str) -> str:
 def _add_search(commands: Any, common: argparse.ArgumentParser) -> None:
     search = commands.add_parser("search", parents=[common], help="have a model write kernels")
     add, default = search.add_argument, " (default: %(default)s)"
-    add("task", type=Path, metavar="TASK.py")
+    add_task(search)
     add("--model", required=True, metavar="NAME")
     add("--base-url", type=_url, metavar="URL", help="an OpenAI-compatible endpoint")
     add("--key-variable", default="OPENAI_API_KEY", metavar="NAME", help=f"has the key{default}")
@@ -72,7 +73,7 @@ def _serve(options: argparse.Namespace) -> int:
     _require("mcp", "serve")
     from fusewright.agents.server import serve
 
-    tasks = folders.tasks_in(options.tasks, dict(options.set))
+    tasks = folders.tasks_in(options.tasks, dict(options.set), options.dtype)
     serve(
         Workbench(judge_from(options, options.device), tasks, Origin(options.author, options.model))
     )

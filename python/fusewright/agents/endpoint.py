@@ -14,9 +14,12 @@ from typing import Any
 
 import openai
 
+from fusewright.trees import map_leaves
+
 _MOST_TRIES = 8
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
 _TRANSIENT_STATUSES = (408, 409, 429)
+_ABOUT_TOOLS = re.compile(r"\btool", re.I)
 # For an endpoint that reports no usage. Code takes fewer characters a token than prose.
 CHARACTERS_A_TOKEN = 3
 # A shorter key is a placeholder for a local server, and may well be a word of the reply.
@@ -56,19 +59,31 @@ class Answer:
     calls: list[tuple[str, str, str]]
     is_cut_off: bool
     tokens: int
+    # What to send back as the assistant's turn.
+    message: Message
 
-    def as_message(self) -> Message:
-        calls = [
-            {"id": number, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for number, name, arguments in self.calls
-        ]
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+
+def _turn(given: Any, text: str, calls: list[tuple[str, str, str]]) -> Message:
+    """With the endpoint's own fields, since some want their reasoning or its signature back."""
+    extra = {name: x for name, x in (getattr(given, "model_extra", None) or {}).items() if x}
+    listed = [x for x in getattr(given, "tool_calls", None) or [] if getattr(x, "function", None)]
+    repeated = [
+        (call.model_extra or {})
+        | {"id": number, "type": "function"}
+        | {"function": (call.function.model_extra or {}) | {"name": name, "arguments": arguments}}
+        for call, (number, name, arguments) in zip(listed, calls, strict=True)
+    ]
+    return (
+        extra | {"role": "assistant", "content": text} | ({"tool_calls": repeated} if calls else {})
+    )
 
 
 def estimated_tokens(value: object) -> int:
     return len(json.dumps(value)) // CHARACTERS_A_TOKEN
+
+
+def _may_pass(error: openai.APIStatusError) -> bool:
+    return bool(error.status_code >= 500 or error.status_code in _TRANSIENT_STATUSES)
 
 
 class Endpoint:
@@ -108,7 +123,10 @@ class Endpoint:
         tokens = getattr(getattr(completion, "usage", None), "total_tokens", None)
         if not isinstance(tokens, int) or tokens <= 0:
             tokens = estimated_tokens([messages, text, calls])
-        return Answer(text, calls, getattr(choice, "finish_reason", None) == "length", tokens)
+        turn = map_leaves(
+            lambda x: clean(x) if isinstance(x, str) else x, _turn(message, text, calls)
+        )
+        return Answer(text, calls, getattr(choice, "finish_reason", None) == "length", tokens, turn)
 
     def _adapt(self, error: openai.APIStatusError, said: str) -> bool:
         """Returns whether to ask again in another way."""
@@ -120,7 +138,7 @@ class Endpoint:
         elif self._limit_name == "max_tokens" and "max_completion_tokens" in said:
             self._limit_name = "max_completion_tokens"
             return True
-        elif self._takes_tools and error.status_code != 429 and re.search(r"\btool", said, re.I):
+        elif self._takes_tools and not _may_pass(error) and _ABOUT_TOOLS.search(said):
             self._takes_tools = False
             return True
         return False
@@ -129,11 +147,13 @@ class Endpoint:
         self, messages: list[Message], tools: list[Message], most: int, deadline: float
     ) -> Answer:
         """`most` is in tokens, and `deadline` by time.monotonic."""
+        # A server that lacks tools may say so with a 500. Only this request then does without.
+        failures_on_tools = 0
         for tried in range(_MOST_TRIES):
             if (left := deadline - time.monotonic()) <= 0:
                 raise OutOfTimeError
             request = self._fixed | {"messages": messages, self._limit_name: most}
-            request |= {"tools": tools} if self._takes_tools else {}
+            request |= {"tools": tools} if self._takes_tools and failures_on_tools < 2 else {}
             wait = min(_FIRST_WAIT_SECONDS * 2**tried, _LONGEST_WAIT_SECONDS)
             try:
                 timeout = min(left, self._patience)
@@ -143,7 +163,8 @@ class Endpoint:
                 said = self._without_key(str(error))[:500]
                 if self._adapt(error, said):
                     continue
-                if error.status_code < 500 and error.status_code not in _TRANSIENT_STATUSES:
+                failures_on_tools += error.status_code >= 500 and bool(_ABOUT_TOOLS.search(said))
+                if not _may_pass(error):
                     raise EndpointError(f"the endpoint refused the request: {said}") from None
                 with contextlib.suppress(ValueError):
                     wait = max(wait, float(error.response.headers.get("retry-after", "")))

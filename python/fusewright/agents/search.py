@@ -144,7 +144,7 @@ class Search:
         most, deadline = min(left, budget.reply_tokens), self._start + budget.seconds
         answer = self._endpoint.ask(self._messages, self._descriptions, most, deadline)
         self._tokens += answer.tokens
-        self._messages.append(answer.as_message())
+        self._messages.append(answer.message)
         return answer
 
     def _call(self, tool: str, arguments: str, name: str) -> Reply:

@@ -14,8 +14,9 @@ from typing import Any, ParamSpec
 import torch
 
 from fusewright.candidates.module import export
+from fusewright.checking import EAGER_FACTOR, EPSILONS
 from fusewright.judge import hardware, ranking, reports
-from fusewright.judge.entries import MOST_SOURCE_BYTES, Candidate, Origin, TaskFile
+from fusewright.judge.entries import DTYPES, MOST_SOURCE_BYTES, Candidate, Origin, TaskFile
 from fusewright.judge.judging import Judge, Stage
 from fusewright.judge.messages import printable
 from fusewright.judge.results import Result
@@ -26,7 +27,7 @@ from fusewright.task_files import TaskError
 PRACTICE_SEED = 0
 _MOST_SHOWN = 10
 _MOST_PROFILE_CHARACTERS = 6000
-_REPLIED = ("status", "compiled", "correctness", "precision", "failing_input")
+_REPLIED = ("status", "compiled", "correctness", "precision", "failing_input", "mismatch")
 _REPLIED_IF_TIMED = (
     "id",
     "runtime",
@@ -34,6 +35,8 @@ _REPLIED_IF_TIMED = (
     "compile_runtime",
     "speedup",
     "compile_speedup",
+    "compile_graph_speedup",
+    "unreliable",
 )
 
 Reply = dict[str, Any]
@@ -68,6 +71,18 @@ _turn = threading.Lock()
 
 def problem_name(task: TaskFile) -> str:
     return task.name if task.level is None else f"level{task.level}/{task.name}"
+
+
+def _accuracy(precision: str) -> str:
+    operands = {
+        "full": "Operands may not be rounded to TF32 or to half precision.",
+        "tf32": "Matrix products and convolutions may round their operands to TF32.",
+        "half": "Values may be rounded to half precision.",
+    }
+    return (
+        f"The error's norm against float64 may be {EAGER_FACTOR} times eager's or {EPSILONS} "
+        f"epsilons of the dtype, plus what any order of float32 summation gives. "
+    ) + operands[precision]
 
 
 def _reply(result: Result, *, ok: bool, headline: str | None = None) -> Reply:
@@ -130,10 +145,12 @@ class Workbench:
         same constructor, parameters and forward arguments as its Model."""
         self._current = task = self._task(problem)
         sizes = f", with {task.settings} in place of its own sizes" if task.settings else ""
+        sizes += f", cast to {task.dtype}" if task.dtype else ""
         return {
             "summary": f"{problem_name(task)} on {self.judge.hardware.name}{sizes}",
             "problem": problem_name(task),
             "source": task.source,
+            "accuracy": _accuracy(self.judge.options.precision),
             "device": hardware.specifications(self.judge.device),
         }
 
@@ -186,7 +203,9 @@ class Workbench:
         """Gives the Fusewright compiler's kernels for a problem, as a ModelNew module in
         kernel_code: a starting point, and the one to beat."""
         task = self._task(problem)
-        exported = export(task.path, self.judge.device, task.settings)
+        exported = export(
+            task.path, self.judge.device, task.settings, dtype=DTYPES.get(task.dtype or "")
+        )
         torch.cuda.empty_cache()
         left = ", ".join(exported.fallbacks) or "nothing"
         return {

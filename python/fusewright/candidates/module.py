@@ -93,9 +93,16 @@ def _defined(source: str) -> set[str]:
 
 @torch.no_grad()
 def export(
-    path: Path, device: torch.device, settings: dict[str, Any], target: str | None = None
+    path: Path,
+    device: torch.device,
+    settings: dict[str, Any],
+    target: str | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Exported:
-    task, own = task_files.load(path, device, settings), task_files.source_with(path, settings)
+    task, own = (
+        task_files.load(path, device, settings, dtype),
+        task_files.source_with(path, settings),
+    )
     request, outcome = inspected(task.model, tuple(task.inputs), {}, "torch", target)
     if isinstance(outcome, Refusal):
         gpu, fallbacks, count = None, [outcome.fallback], 0

@@ -112,7 +112,7 @@ def _widens_floats(args: Any, out: Any) -> bool:
     return (
         torch.is_tensor(out)
         and out.is_floating_point()
-        and out.element_size() > max(sizes, default=8)
+        and out.element_size() > max(sizes, default=4)
     )
 
 

@@ -6,6 +6,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import time
 from typing import Any
 
 from fusewright.checking import seeded, twin
@@ -22,25 +23,35 @@ from fusewright.task_files import SEED, TaskError
 
 # Peers compile beside the judge while a call's tensors are under this share of the GPU's memory.
 _SMALL_SHARE = 1 / 10
+_PEERS = ("eager", "compile", "compile_tf32", "compile_graph")
+_MOST_TRIES, _MOST_DRIFT, _CONFIRMED_SECONDS = 3, 1.3, 30
 
 
 class Baselines:
     def __init__(self, subject: Subject, store: Store, card: str, options: Options) -> None:
         self._subject, self._store, self._card = subject, store, card
-        # The limits are for candidates.
-        self._options = Options(
-            seconds=max(options.seconds, Options.seconds), remeasure=options.remeasure
-        )
+        # Limits and confinement are for candidates. A peer runs the task's code alone.
+        self._options = Options(seconds=max(options.seconds, Options.seconds), sandbox=False)
+        self._anew, self._confirmed_until = options.remeasure, 0.0
+        # The kinds that were last timed on a busy machine, and so are not cached.
+        self.disturbed: set[Kind] = set()
         self.peers = Peers(subject.file, subject.device, self._options)
         self.kinds: list[Kind] = ["eager", "compile"] if options.compile else ["eager"]
         if options.compile and options.compile_tf32:
             self.kinds.append("compile_tf32")
+        if options.compile and subject.device.type == "cuda":
+            self.kinds.append("compile_graph")
 
     def _key(self, name: str, task: TaskFile | None) -> list[Any]:
         return [name, task and task.digest, self._card, hardware.versions()]
 
     def _cached(self, name: str, task: TaskFile | None, measure: Any) -> Any:
-        return self._store.cached(self._key(name, task), measure, anew=self._options.remeasure)
+        return self._store.cached(self._key(name, task), measure, anew=self._anew)
+
+    @property
+    def _refusals_name(self) -> str:
+        """What is cached says nothing of a variant that it did not try."""
+        return f"refused among {', '.join(self._subject.binding)}"
 
     def _distinct(self, kind: Kind) -> Kind:
         """Allowing TF32 changes only a GPU's matrix products."""
@@ -52,12 +63,12 @@ class Baselines:
         subject = self._subject
         if subject.device.type != "cuda":
             return contextlib.nullcontext()
-        needs: dict[str, Kind] = {"refused": "eager"}
+        needs: dict[str, Kind] = {self._refusals_name: "eager"}
         needs |= {kind: kind for kind in map(self._distinct, self.kinds)}
         kinds = [
             kind
             for name, kind in needs.items()
-            if not self._store.has(self._key(name, subject.file), anew=self._options.remeasure)
+            if self._store.find(self._key(name, subject.file), anew=self._anew) is None
         ]
         memory = hardware.memory_bytes(subject.device)
         is_small = subject.read_bytes + sum(subject.output_bytes) < _SMALL_SHARE * memory
@@ -106,27 +117,59 @@ class Baselines:
     def refused(self) -> list[str]:
         """The variants on which the task raises, or gives values that are not finite."""
         try:
-            return list(self._cached("refused", self._subject.file, self._find_refused))
+            return list(self._cached(self._refusals_name, self._subject.file, self._find_refused))
         except CandidateError as error:
             raise TaskError(f"the task fails in a process of its own: {error}") from None
 
+    def _confirm(self) -> None:
+        """If eager is now well under its cached time, then the machine was busy for the cache."""
+        key = self._key("eager", self._subject.file)
+        self._confirmed_until = time.monotonic() + _CONFIRMED_SECONDS
+        if not (cached := self._store.find(key, anew=self._anew)):
+            return
+        with self.peers.session("eager") as session:
+            now = Stopwatch(self._subject, session, SEED, None).time_calls().of
+        if cached["call"]["median"] > _MOST_DRIFT * now["call"]["median"]:
+            task, rates = self._subject.file, ("bandwidth", str(self._subject.dtype))
+            stale = [self._key(kind, task) for kind in _PEERS] + [self._key(n, None) for n in rates]
+            self._store.forget(stale)
+
     def times(self, kind: Kind) -> dict[str, Statistics]:
         """Raises CandidateError if it cannot be timed."""
+        if kind == "eager" and time.monotonic() > self._confirmed_until:
+            self._confirm()
         kind = self._distinct(kind)
-
-        def measure() -> dict[str, Statistics]:
-            with self.peers.session(kind) as session:
-                return Stopwatch(self._subject, session, SEED, None).time().of
-
-        return dict(self._cached(kind, self._subject.file, measure))
+        key = self._key(kind, self._subject.file)
+        self.disturbed.discard(kind)
+        if cached := self._store.find(key, anew=self._anew):
+            return dict(cached)
+        with self.peers.session(kind) as session:
+            for _ in range(_MOST_TRIES):
+                times = Stopwatch(self._subject, session, SEED, None).time_calls()
+                if not times.disturbed:
+                    break
+            Stopwatch(self._subject, session, SEED, None).time_singles(times)
+        if times.disturbed:
+            self.disturbed.add(kind)
+        else:
+            self._store.keep(key, times.of)
+        return times.of
 
     def floors(self) -> tuple[float, float]:
         """The roofline's seconds, and those of the traffic that a cold call cannot avoid."""
         subject, device = self._subject, self._subject.device
-        bandwidth = self._cached("bandwidth", None, lambda: hardware.bandwidth(device))
+
+        def rate(name: str, measure: Any) -> float:
+            return float(
+                measure()
+                if self.disturbed and not self._store.find(self._key(name, None), anew=self._anew)
+                else self._cached(name, None, measure)
+            )
+
+        bandwidth = rate("bandwidth", lambda: hardware.bandwidth(device))
         written, arithmetic = sum(subject.output_bytes), 0.0
         if subject.operations:
             measure = functools.partial(hardware.arithmetic_rate, device, subject.dtype)
-            arithmetic = subject.operations / self._cached(str(subject.dtype), None, measure)
+            arithmetic = subject.operations / rate(str(subject.dtype), measure)
         unavoidable = subject.read_bytes + max(0, written - hardware.cache_bytes(device))
         return max((subject.read_bytes + written) / bandwidth, arithmetic), unavoidable / bandwidth

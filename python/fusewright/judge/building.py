@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from fusewright import task_files
-from fusewright.judge.entries import Kind
+from fusewright.judge.entries import Kind, TaskFile
+from fusewright.judge.graphed import Graphed
 from fusewright.wrappers import fuse
 
 # What a candidate is compiled for where there is no GPU.
@@ -20,9 +21,9 @@ _ASSUMED_ARCHITECTURE = "9.0"
 
 @dataclass(frozen=True)
 class Recipe:
-    task: Path
-    settings: dict[str, Any]
+    task: TaskFile
     kind: Kind
+    code: bytes
     file: Path
     device: torch.device
     threads: int
@@ -37,14 +38,24 @@ class Build:
             major, minor = torch.cuda.get_device_capability()
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", f"{major}.{minor}")
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", _ASSUMED_ARCHITECTURE)
-        self.definition = task_files.Definition(recipe.task, recipe.settings)
+        self.definition = recipe.task.definition()
         self._entry: Any = None
+
+    def _clear_locks(self) -> None:
+        """PyTorch would wait for ever on the lock file of a build that was killed."""
+        for stale in self.recipe.file.parent.glob("extensions/*/lock"):
+            stale.unlink()
 
     def compile(self) -> None:
         recipe = self.recipe
+        self._clear_locks()
+        if not recipe.file.exists() or recipe.file.read_bytes() != recipe.code:
+            recipe.file.write_bytes(recipe.code)
         if recipe.kind == "python":
             # In KernelBench a candidate sees the task's names, and some count on it.
-            module = task_files.execute(recipe.file, recipe.settings, vars(self.definition.module))
+            module = task_files.execute(
+                recipe.file, recipe.task.settings, vars(self.definition.module)
+            )
             self._entry = self._exported(module, "ModelNew")
         elif recipe.kind == "cuda":
             from torch.utils import cpp_extension
@@ -57,13 +68,17 @@ class Build:
             raise task_files.TaskError(f"{self.recipe.file.name} does not define {name}")
         return getattr(module, name)
 
-    def model(self) -> Any:
+    def model(self, arguments: dict[int, float] | None = None) -> Any:
         kind = self.recipe.kind
-        model = self.definition.model(self.recipe.device, self._entry if kind == "python" else None)
+        self._clear_locks()
+        entry = self._entry if kind == "python" else None
+        model = self.definition.model(self.recipe.device, entry, arguments)
         if kind == "cuda":
             model.forward = functools.partial(model.forward, fn=self._entry)
         if kind == "compile_tf32":
             torch.set_float32_matmul_precision("high")
+        if kind == "compile_graph":
+            return Graphed(torch.compile(model))
         if kind in ("compile", "compile_tf32"):
             return torch.compile(model)
         return fuse(model) if kind == "fusewright" else model

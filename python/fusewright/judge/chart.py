@@ -25,7 +25,10 @@ class Chart:
 
 def chart(attempts: list[Result]) -> Chart:
     """Speedups are on a scale of powers of two, which always shows eager's 1."""
-    powers = [math.log2(r.speedup) if r.correctness and r.speedup else None for r in attempts]
+    powers = [
+        math.log2(r.speedup) if r.correctness and r.speedup and not r.unreliable else None
+        for r in attempts
+    ]
     known = [0.0, *(power for power in powers if power is not None)]
     low = math.floor(min(known))
     step = math.ceil(max(math.ceil(max(known)) - low, 1) / _MOST_TICKS)

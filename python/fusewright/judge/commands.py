@@ -16,8 +16,8 @@ import torch
 
 from fusewright import task_files
 from fusewright.checking import PRECISIONS
-from fusewright.judge import folders, ranking, ranks, reports, scores, site
-from fusewright.judge.entries import Candidate, Options, Origin, TaskFile, digest
+from fusewright.judge import folders, ranking, ranks, reports, scores, site, workloads
+from fusewright.judge.entries import DTYPES, Candidate, Options, Origin, TaskFile, digest
 from fusewright.judge.judging import Judge
 from fusewright.judge.messages import printable
 from fusewright.judge.results import Result
@@ -62,6 +62,8 @@ def add_judging(parser: argparse.ArgumentParser) -> None:
     _add_database(parser)
     add = parser.add_argument
     add("--precision", choices=PRECISIONS, default="full", help="the lowest class to admit")
+    add("--dtype", choices=DTYPES, help="cast the models and their floating inputs")
+    add("--no-sandbox", action="store_true", help="run candidates unconfined, with all your rights")
     add("--backward", action="store_true", help="check gradients too")
     add("--profile", action="store_true", help="keep the profiles")
     add("--no-compile", action="store_true", help="do not time torch.compile")
@@ -83,6 +85,11 @@ def add_judging(parser: argparse.ArgumentParser) -> None:
     add("--author", help="recorded with each result")
 
 
+def add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", type=Path, metavar="TASK.py")
+    parser.add_argument("--workloads", type=Path, metavar="FILE", help="a JSON list of settings")
+
+
 def _add_given(parser: argparse.ArgumentParser) -> None:
     add_judging(parser)
     add = parser.add_argument
@@ -95,7 +102,7 @@ def _add_given(parser: argparse.ArgumentParser) -> None:
 
 def add_commands(commands: Any, common: argparse.ArgumentParser) -> None:
     judge = commands.add_parser("judge", parents=[common], help="check and time kernels")
-    judge.add_argument("task", type=Path, metavar="TASK.py")
+    add_task(judge)
     judge.add_argument(
         "candidates",
         nargs="+",
@@ -138,13 +145,16 @@ def judge_from(
         options.timeout,
         options.memory and int(options.memory * 2**30),
         options.compile_tf32,
+        not options.no_sandbox,
     )
     return Judge(device, chosen, Store(options.db), tell or (lambda _: None))
 
 
 def task_from(options: argparse.Namespace) -> TaskFile:
-    task = TaskFile.read(options.task, dict(options.set))
-    task_files.check_settings(task.settings, task_files.setting_names(options.task))
+    sizes = options.workloads and workloads.read(options.workloads)
+    task = TaskFile.read(options.task, dict(options.set), options.dtype, sizes)
+    task_files.setting_names(options.task)
+    task.check_settings()
     return task
 
 
@@ -189,7 +199,7 @@ def _sweep(options: argparse.Namespace) -> int:
             print(printable(line), flush=True)
 
     jobs, problems = folders.jobs_in(
-        options.folder, options.tasks, dict(options.set), _origin(options), is_wanted
+        options.folder, options.tasks, dict(options.set), options.dtype, _origin(options), is_wanted
     )
     if not jobs:
         raise TaskError(f"nothing in {options.folder} has those levels and problems")

@@ -10,21 +10,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fusewright import _native
+import torch
+
+from fusewright import _native, task_files
 from fusewright.task_files import FUNCTIONAL_ARGUMENTS, TaskError
 
 MOST_SOURCE_BYTES = 1 << 20
 OURS = "fusewright"
 _GPU_PACKAGES = {"triton", "tilelang", "cutlass", "cupy", "pycuda"}
 
-Kind = Literal["python", "cuda", "fusewright", "eager", "compile", "compile_tf32"]
+Kind = Literal["python", "cuda", "fusewright", "eager", "compile", "compile_tf32", "compile_graph"]
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
 
 
-def _read(path: Path) -> bytes:
+def read_source(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             code = file.read(MOST_SOURCE_BYTES + 1)
@@ -54,18 +57,51 @@ class TaskFile:
     level: int | None
     problem_id: int | None
     digest: str
+    # What the model and the inputs are cast to.
+    dtype: str | None = None
+    # Further settings, each of which is judged.
+    workloads: list[dict[str, Any]] | None = None
 
     @staticmethod
-    def read(path: Path, settings: dict[str, Any]) -> TaskFile:
+    def read(
+        path: Path,
+        settings: dict[str, Any],
+        dtype: str | None = None,
+        workloads: list[dict[str, Any]] | None = None,
+    ) -> TaskFile:
         """KernelBench's names give the level and the problem: level2/17_Name.py."""
-        source, path = _text(_read(path)), path.absolute()
+        source, path = _text(read_source(path)), path.absolute()
         arguments = path.with_name(FUNCTIONAL_ARGUMENTS)
         name = path.parent.name if path.name == "func_forward.py" else path.stem
         levels = (re.fullmatch(r"level_?(\d{1,9})", part) for part in path.parts[-3:-1])
         level = next((int(found[1]) for found in levels if found), None)
         problem = re.match(r"(?:task_)?(\d{1,9})(_|$)", name)
-        identity = digest(source, sorted(settings.items()), arguments.exists() and _read(arguments))
-        return TaskFile(path, settings, source, name, level, problem and int(problem[1]), identity)
+        variety = filter(None, (dtype, [sorted(each.items()) for each in workloads or ()]))
+        functional = arguments.exists() and read_source(arguments)
+        identity = digest(source, sorted(settings.items()), functional, *variety)
+        number = int(problem[1]) if problem else None
+        return TaskFile(path, settings, source, name, level, number, identity, dtype, workloads)
+
+    def check_settings(self) -> None:
+        for settings in filter(None, (self.settings, *(self.workloads or ()))):
+            task_files.check_settings(settings, task_files.setting_names(self.path))
+
+    def each_workload(self) -> list[TaskFile]:
+        return [
+            TaskFile.read(self.path, self.settings | x, self.dtype) for x in self.workloads or ()
+        ]
+
+    def definition(self) -> task_files.Definition:
+        return task_files.Definition(self.path, self.settings, DTYPES.get(self.dtype or ""))
+
+    @property
+    def source_with_settings(self) -> str:
+        try:
+            return (
+                task_files.source_with(self.path, self.settings) if self.settings else self.source
+            )
+        except TaskError:  # Judging it will say so.
+            return self.source
 
 
 @dataclass(frozen=True)
@@ -96,8 +132,16 @@ class Candidate:
         if path.suffix not in (".py", ".cu"):
             raise TaskError(f"{argument} is not a .py file, a .cu file or the word {OURS}")
         return Candidate(
-            path.name, "cuda" if path.suffix == ".cu" else "python", _read(path), origin
+            path.name, "cuda" if path.suffix == ".cu" else "python", read_source(path), origin
         )
+
+    @staticmethod
+    def of_text(text: str, origin: Origin) -> Candidate:
+        code = text.encode(errors="replace")
+        if len(code) > MOST_SOURCE_BYTES:
+            raise TaskError(f"the candidate is over the limit of {MOST_SOURCE_BYTES:,} bytes")
+        is_cuda = "PYBIND11_MODULE" in text and "ModelNew" not in text
+        return Candidate("kernel", "cuda" if is_cuda else "python", code, origin)
 
     @property
     def source(self) -> str:
@@ -152,3 +196,6 @@ class Options:
     memory_bytes: int | None = None
     # Whether torch.compile is also timed with TF32 allowed for matrix products.
     compile_tf32: bool = False
+    # Whether candidates are confined, and the results that they must not read.
+    sandbox: bool = True
+    database: Path | None = None

@@ -19,15 +19,24 @@ from fusewright.checking import (
     twin,
 )
 from fusewright.distances import allclose_tolerance, measure
-from fusewright.judge import distribution, parameters, variants
+from fusewright.judge import dependence, distribution, parameters, variants
 from fusewright.judge.results import Result
-from fusewright.judge.session import Session
+from fusewright.judge.session import Remote, Session
 from fusewright.judge.subject import Subject, combined
 from fusewright.trees import tensors_in
 
 OWN_TRIALS = 5
 BY_DISTRIBUTION = f"by distribution, at a false-alarm rate of {distribution.FALSE_ALARM_RATE:g}"
+STATE = "the state after a call"
 _SEED_BITS = 31
+_TIMED_CAUSE = "it keeps a result from an earlier call, or does not wait for its work"
+_CAUSES = {
+    variants.PERTURBED: "a parameter is left out, or is copied in the constructor and not read "
+    "at each call",
+    STATE: "it does not update what the task does, such as running statistics",
+    "tf32": "its products round their operands to TF32 or float16",
+    "half": "it computes in half precision",
+}
 
 
 class WrongError(Exception):
@@ -40,8 +49,12 @@ def draw_seed(input_seed: int) -> int:
 
 
 class Examiner:
-    def __init__(self, subject: Subject, result: Result, refused: list[str]) -> None:
-        """`refused` names the variants that the task itself does not take."""
+    def __init__(
+        self, subject: Subject, result: Result, refused: list[str], *, any_order: bool
+    ) -> None:
+        """`refused` names the variants that the task itself does not take. With `any_order`, sums
+        may be less accurate than the promise on numbers allows."""
+        self._any_order = any_order
         self._subject, self._result, self._refused = subject, result, refused
         self._seeds = random.Random(result.seed)
         self._all: Verdict | None = None
@@ -87,7 +100,12 @@ class Examiner:
         if not self.by_distribution:
             outputs = self._caller(session, inputs)(draw_seed(seed))
             return self._subject.verdict(
-                model, inputs, draw_seed(seed), outputs, is_variant=is_variant
+                model,
+                inputs,
+                draw_seed(seed),
+                outputs,
+                is_variant=is_variant,
+                any_order=self._any_order,
             )
         try:
             runs, tolerance = self._runs(session, model, inputs), self._tolerance(model, inputs)
@@ -112,7 +130,19 @@ class Examiner:
             result.notes.append(f"with {name}, it needed the allowance for ill conditioning")
         if not verdict.admitted(result.admitted) and result.failing_input is None:
             result.failing_input = {"name": name, "seed": seed}
-            result.message = f"with {name} (seed {seed}), {verdict.problem}"
+            lines, found = [f"with {name} (seed {seed}), {verdict.problem}"], verdict.mismatch
+            causes = _CAUSES.get(name), "timed" in name and _TIMED_CAUSE, found and found.cause
+            if cause := next(filter(None, (*causes, _CAUSES.get(verdict.precision or ""))), None):
+                lines.append(f"Likely cause: {cause}")
+            if found:
+                lines.insert(1, f"Worst element: {found}")
+                result.mismatch = {"output": found.output, "index": found.place}
+                result.mismatch |= {
+                    "value": found.value,
+                    "expected": found.expected,
+                    "cause": cause,
+                }
+            result.message = "\n".join(lines)
 
     def _fail(self, name: str, seed: int, problem: str) -> None:
         self._note(name, seed, Verdict(problem=problem, precision=None))
@@ -172,9 +202,68 @@ class Examiner:
         trained = {name for name, tensor in model.named_parameters() if tensor.requires_grad}
         matches = [match for match in matches if trained.issuperset(match.task)]
         differentiated = parameters.Differentiated(model, [match.task for match in matches])
-        session.ask("differentiate", [match.candidate for match in matches])
+        session.ask("probe", parameters.Differentiated, [match.candidate for match in matches])
         self._trial(session, "the gradients", differentiated)
-        session.ask("differentiate", None)
+        session.ask("probe", None, [])
+
+    def _varied_inputs(self) -> list[Any]:
+        """Of both signs if the task takes that, since an argument may act on one sign alone."""
+        inputs, centred = (
+            self._subject.inputs(self.new_seed()),
+            self._subject.binding.get(variants.CENTRED),
+        )
+        return centred(inputs) if centred and variants.CENTRED not in self._refused else inputs
+
+    def _try_unmatched(self, session: Session, spare: list[parameters.Held]) -> None:
+        """A candidate may hold the task's tensors in another form. As many values must matter."""
+        subject, inputs, seed = self._subject, self._varied_inputs(), self.new_seed()
+        needed = dependence.needed(subject, self._result.unmatched_parameters, inputs)
+        if not needed:
+            return
+
+        def run(seeds: dict[str, int]) -> list[Any]:
+            session.construct(seeds)
+            outputs = self._caller(session, inputs)(seed)
+            return [x.sample() for x in outputs if isinstance(x, Remote) and x.shape.numel()]
+
+        used = dependence.those_that_matter([held.name for held in spare], run)
+        session.construct()
+        counts = [
+            sum(held.elements for held in side if held.name in names)
+            for side, names in ((spare, used), (subject.held, needed))
+        ]
+        if counts[0] < counts[1]:
+            self._fail(
+                variants.PERTURBED,
+                seed,
+                f"the task's output depends on {', '.join(needed)}, which it lacks",
+            )
+
+    def _try_state(self, session: Session, matches: list[parameters.Match]) -> None:
+        subject = self._subject
+        if lacking := [n for n in subject.updated if n in self._result.unmatched_parameters]:
+            self._fail(
+                STATE, self.new_seed(), f"the task updates {', '.join(lacking)}, which it lacks"
+            )
+        matches = [match for match in matches if {*match.task} & {*subject.updated}]
+        session.construct()
+        session.ask("probe", parameters.Updated, [match.candidate for match in matches])
+        self._trial(session, STATE, parameters.Updated(subject.model, [x.task for x in matches]))
+        session.construct()
+
+    def try_argument(self, session: Session, place: int, value: float) -> bool:
+        """Whether it follows the task with another value for one of the constructor's arguments."""
+        subject, inputs, seed = self._subject, self._varied_inputs(), self.new_seed()
+        try:
+            model = subject.definition.model(subject.device, changes={place: value})
+            if not is_finite(seeded(twin(model), inputs, seed)):
+                return True
+        except Exception:
+            return True
+        session.construct(arguments={place: value})
+        verdict = self._verdict(session, model, inputs, seed, is_variant=True)
+        session.construct()
+        return verdict.admitted(self._result.admitted)
 
     def examine(self, session: Session, held: list[parameters.Held]) -> None:
         """Raises WrongError if any input fails."""
@@ -193,6 +282,12 @@ class Examiner:
         if matches and variants.PERTURBED not in self._refused:
             self._try_parameters(session, matches)
             self._stop_if_wrong()
+        if variants.PERTURBED not in self._refused:
+            taken = {name for match in matches for name in match.candidate}
+            self._try_unmatched(session, [each for each in held if each.name not in taken])
+        if subject.updated:
+            self._try_state(session, matches)
+            self._stop_if_wrong()
         if result.backward:
             self._try_gradients(session, matches)
         if result.failing_input:
@@ -203,7 +298,7 @@ class Examiner:
         model, outputs = self._subject.model, session.outputs()
         if not self.by_distribution:
             verdict = self._subject.verdict(
-                model, inputs, draw_seed(seed), outputs, is_variant=False
+                model, inputs, draw_seed(seed), outputs, is_variant=False, any_order=self._any_order
             )
             self._note(name, seed, verdict)
             if self._result.failing_input:

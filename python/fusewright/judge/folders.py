@@ -34,7 +34,7 @@ def _takes(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in names}
 
 
-def tasks_in(folder: Path, settings: dict[str, Any]) -> list[TaskFile]:
+def tasks_in(folder: Path, settings: dict[str, Any], dtype: str | None = None) -> list[TaskFile]:
     """A KernelBench checkout, its folder of levels, or any folder of task files."""
     if not folder.is_dir():
         raise TaskError(f"{folder} is not a folder")
@@ -42,7 +42,7 @@ def tasks_in(folder: Path, settings: dict[str, Any]) -> list[TaskFile]:
     paths = next(filter(None, found), None)
     if not paths:
         raise TaskError(f"{folder} holds no task: no .py file there defines get_inputs")
-    tasks = [TaskFile.read(path, _takes(path, settings)) for path in paths]
+    tasks = [TaskFile.read(path, _takes(path, settings), dtype) for path in paths]
     if unused := settings.keys() - {name for task in tasks for name in task.settings}:
         raise TaskError(f"no task has a module-level {', '.join(sorted(unused))}")
     return sorted(tasks, key=lambda task: (task.level or 0, task.problem_id or math.inf))
@@ -52,6 +52,7 @@ def jobs_in(
     folder: Path,
     tasks_folder: Path | None,
     settings: dict[str, Any],
+    dtype: str | None,
     origin: Origin,
     is_wanted: Callable[[int | None, int | None], bool],
 ) -> tuple[list[Job], list[TaskFile]]:
@@ -66,7 +67,7 @@ def jobs_in(
         raise TaskError(f"{folder} is a run folder: give its tasks with --tasks CHECKOUT")
     if tasks_folder is not None and not samples:
         raise TaskError(f"{folder} holds no file named level_L_problem_P_sample_S_kernel.py")
-    tasks = tasks_in(tasks_folder or folder, settings)
+    tasks = tasks_in(tasks_folder or folder, settings, dtype)
     tasks = [task for task in tasks if is_wanted(task.level, task.problem_id)]
     if not samples:
         return [Job(task, Candidate.read(OURS, origin)) for task in tasks], tasks

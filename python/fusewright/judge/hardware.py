@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 import re
 from dataclasses import dataclass
@@ -79,6 +80,18 @@ def specifications(device: torch.device) -> dict[str, Any]:
         "memory_bytes_per_second": card.memory_clock_rate * 2000 * card.memory_bus_width // 8,
         **versions(),
     }
+
+
+def seconds_kept_waiting() -> float:
+    """For how long this process's threads have been ready to run, and had no core."""
+    total = 0
+    for thread in os.listdir("/proc/self/task"):
+        with (
+            contextlib.suppress(OSError),
+            open(f"/proc/self/task/{thread}/schedstat", "rb") as file,
+        ):
+            total += int(file.read().split()[1])
+    return total / 1e9
 
 
 def evictor(device: torch.device) -> timing.Runner:

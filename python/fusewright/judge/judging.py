@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fusewright.judge import hardware, messages, nsight
+from fusewright.judge import confinement, dependence, hardware, messages, nsight, workloads
 from fusewright.judge.baselines import Baselines
 from fusewright.judge.entries import OURS, Candidate, Options, TaskFile
 from fusewright.judge.examiner import Examiner, WrongError
 from fusewright.judge.results import Result
-from fusewright.judge.sandbox import CandidateError
+from fusewright.judge.sandbox import CandidateError, Sandbox
 from fusewright.judge.session import Session
 from fusewright.judge.stopwatch import Stopwatch, ranked
 from fusewright.judge.store import Store
@@ -41,6 +41,7 @@ class _Case:
     task: TaskFile
     candidate: Candidate
     result: Result
+    sandbox: Sandbox | None = None
 
 
 class Judge:
@@ -53,6 +54,9 @@ class Judge:
     ) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
+        if options.sandbox:
+            confinement.require()
+        options = dataclasses.replace(options, database=store.path)
         self.device, self.options, self.store = device, options, store
         self.hardware, self._versions = hardware.Hardware.of(device), hardware.versions()
         self._progress = progress
@@ -78,7 +82,9 @@ class Judge:
             admitted=options.precision,
             backward=options.backward,
             seed=secrets.randbits(32) if options.seed is None else options.seed,
-            files={"task.py": task.source, candidate.file_name: candidate.source},
+            dtype=task.dtype,
+            sandboxed=options.sandbox,
+            files={"task.py": task.source_with_settings, candidate.file_name: candidate.source},
         )
 
     def _subject(self, task: TaskFile) -> tuple[Subject, Baselines]:
@@ -153,14 +159,16 @@ class Judge:
             result.fallbacks, result.files[case.candidate.file_name] = session.ask("explain")
 
     def _time(self, case: _Case, session: Session, examiner: Examiner) -> None:
-        result, (subject, baselines) = case.result, self._subject(case.task)
+        result, (subject, _) = case.result, self._subject(case.task)
         times = Stopwatch(subject, session, result.seed, examiner.check_timed).time()
         result.times_us, result.runtime_stats = times.of, ranked(times.of, self.device.type)
         result.runtime = result.runtime_stats["median"]
         if times.misreported:
             result.notes.append("its own clock ran short, so the call time is by the judge's")
-        roofline, floor = baselines.floors()
-        cold = times.of["cold"]["median"] / 1e6
+
+    def _set_beside_the_roofline(self, case: _Case) -> None:
+        result, (roofline, floor) = case.result, self._subject(case.task)[1].floors()
+        cold = result.times_us["cold"]["median"] / 1e6
         busy = cold if self.device.type == "cuda" and cold else result.runtime / 1e3
         result.roofline_share, result.below_floor = roofline / busy, cold < _FLOOR_MARGIN * floor
         if result.below_floor:
@@ -180,8 +188,17 @@ class Judge:
                 result.eager_runtime, result.speedup = runtime, runtime / result.runtime
             elif kind == "compile":
                 result.compile_runtime, result.compile_speedup = runtime, runtime / result.runtime
+            elif kind == "compile_graph":
+                result.compile_graph_runtime = runtime
+                result.compile_graph_speedup = runtime / result.runtime
             else:
                 result.compile_tf32_runtime = runtime
+        if baselines.disturbed:
+            result.unreliable = True
+            result.notes.append(
+                "the machine was busy while a baseline was timed, so the speed-ups do not rank"
+            )
+        self._set_beside_the_roofline(case)
 
     def _time_in_one_turn(self, case: _Case, session: Session, examiner: Examiner) -> None:
         """Any other candidate might disturb its peers, so those are timed once it has ended."""
@@ -192,37 +209,54 @@ class Judge:
                 self._set_beside_baselines(case)
 
     def _try_robustness(self, case: _Case, session: Session, examiner: Examiner) -> None:
-        """A crash here is no part of the verdict, and the next input gets a new process."""
-        subject, _ = self._subject(case.task)
+        """A crash here is no part of the verdict, and the next trial gets a new process."""
+        result, (subject, _) = case.result, self._subject(case.task)
         with contextlib.ExitStack() as sessions:
+
+            def living() -> Session:
+                nonlocal session
+                if not session.sandbox.is_alive:
+                    session = sessions.enter_context(self._session(case))
+                    session.compile()
+                    session.construct()
+                return session
+
             for name in subject.robustness:
                 try:
-                    if not session.sandbox.is_alive:
-                        session = sessions.enter_context(self._session(case))
-                        session.compile()
-                        session.construct()
-                    case.result.robustness[name] = examiner.try_robustness(session, name)
+                    result.robustness[name] = examiner.try_robustness(living(), name)
                 except CandidateError as error:
-                    case.result.robustness[name] = str(error).splitlines()[0]
+                    result.robustness[name] = str(error).splitlines()[0]
+            arguments = dependence.other_arguments(subject) if case.candidate.kind != OURS else {}
+            for name, (place, value, other) in arguments.items():
+                with contextlib.suppress(CandidateError):
+                    if examiner.try_argument(living(), place, other):
+                        continue
+                result.notes.append(
+                    f"it is correct for {name}={value}, and would not be for {other:g}"
+                )
 
     def _profile_kernels(self, case: _Case) -> None:
         self._progress("profiling with Nsight Compute")
         try:
-            with self._session(case) as session:
-                session.compile()
-                case.result.files["nsight.txt"] = str(session.ask("nsight"))
+            with Session(
+                case.task, case.candidate, self.device, self.options, for_profiler=True
+            ) as session:
+                case.result.files["nsight.txt"] = session.profile_with_nsight()
         except CandidateError as error:
             case.result.notes.append(f"Nsight Compute failed: {str(error).splitlines()[0]}")
 
     def _run_stages(self, case: _Case, last: Stage) -> None:
         result, keep = case.result, self.options.profile or last == Stage.PROFILE
         with self._session(case) as session:
+            case.sandbox = session.sandbox
             self._progress("compiling")
             if not self._compile(case, session) or last == Stage.COMPILE:
                 return
             subject, baselines = self._subject(case.task)
             self._describe_task(subject, baselines, result)
-            examiner = Examiner(subject, result, baselines.refused)
+            examiner = Examiner(
+                subject, result, baselines.refused, any_order=case.candidate.kind != OURS
+            )
             self._progress("checking against float64")
             examiner.examine(session, session.construct())
             if last == Stage.TIMING:
@@ -281,6 +315,12 @@ class Judge:
         """Whatever the task or the candidate does, this returns a result. It stores none."""
         case = _Case(task, candidate, result := self.blank(task, candidate))
         result.seed = result.seed if seed is None else seed
+        if task.workloads:
+            parts: list[Result] = []
+            for each in task.each_workload():
+                if all(part.correctness for part in parts):
+                    parts.append(self.judge(each, candidate, last, result.seed))
+            return workloads.merged(result, parts)
         with self._surroundings(task):
             try:
                 with self._starting_peers(case, last):
@@ -296,4 +336,6 @@ class Judge:
                 result.status, result.message = "not_judged", messages.printable(cause)[:2000]
         if not result.correctness:
             result.runtime, result.runtime_stats, result.times_us = -1.0, {}, {}
+        if case.sandbox and result.status in ("wrong", "run_error"):
+            result.printed = messages.last_lines(case.sandbox.printed) or None
         return result

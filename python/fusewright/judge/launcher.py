@@ -15,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from fusewright.judge import worker
+from fusewright.judge import confinement, worker
 
 MOST_OUTPUT_BYTES = 16 << 20
 MOST_FILE_BYTES = 4 << 30
@@ -46,15 +47,28 @@ def _forked(body: Callable[..., None], *arguments: Any) -> int:
     os._exit(0)
 
 
-def _work(folder: str, leash: int, channel: int, memory: int, pipe: tuple[int, int]) -> None:
+def _move_in(folder: str, cell: list[Any] | None) -> None:
+    os.chdir(folder)
+    os.environ.update(HOME=folder, TORCH_EXTENSIONS_DIR=f"{folder}/extensions")
+    if cell:
+        confinement.enter(confinement.Cell(*cell))
+        os.makedirs("tmp", exist_ok=True)
+        os.environ["TMPDIR"] = tempfile.tempdir = f"{folder}/tmp"
+        # Inductor's pool of compilers needs semaphores, which are files in /dev/shm.
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1")
+
+
+def _work(
+    request: dict[str, Any], leash: int, channel: int, memory: int, pipe: tuple[int, int]
+) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setsid()
     for number in (1, 2):
         os.dup2(pipe[1], number)
     for number in (leash, *pipe):
         os.close(number)
-    os.chdir(folder)
-    os.environ.update(HOME=folder, TORCH_EXTENSIONS_DIR=f"{folder}/extensions")
+    _move_in(request["folder"], request["cell"])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_FSIZE, (MOST_FILE_BYTES, MOST_FILE_BYTES))
@@ -131,7 +145,7 @@ def _keep(control: socket.socket, request: dict[str, Any], descriptors: list[int
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     leash, channel, memory = descriptors
     pipe = os.pipe()
-    pid = _forked(_work, request["folder"], leash, channel, memory, pipe)
+    pid = _forked(_work, request, leash, channel, memory, pipe)
     for number in (channel, memory, pipe[1]):
         os.close(number)
     output = _Output(pipe[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 
-_MOST_LINES = 24
+_MOST_LINES, _MOST_PRINTED_LINES = 24, 10
 _MOST_LINE_LENGTH = 300
 _DIAGNOSTIC = re.compile(r"\berror( #[\w-]+)?\s*:|undefined (reference|symbol)|Assertion .* failed")
 # A compiler follows its error with the line of source, and a mark under the place.
@@ -40,6 +40,11 @@ def _diagnostics(lines: list[str]) -> list[str]:
             quoted = [text for text in lines[number + 1 : number + 3] if _QUOTED.match(text)]
             found.setdefault(line, [line, *quoted])
     return [line for group in found.values() for line in group]
+
+
+def last_lines(output: str) -> str:
+    lines = [line for line in printable(output).splitlines() if not _NOISE.match(line)]
+    return "\n".join(line[:_MOST_LINE_LENGTH] for line in lines[-_MOST_PRINTED_LINES:])
 
 
 def useful_lines(cause: str, output: str) -> str:

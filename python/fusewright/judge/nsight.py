@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import torch
 
+from fusewright.judge import confinement
 from fusewright.judge.building import Build, Recipe
 from fusewright.task_files import SEED
 
@@ -19,17 +22,41 @@ def is_installed() -> bool:
     return shutil.which("ncu") is not None
 
 
-def report(recipe: Recipe) -> str:
-    """The card's clocks are left as they are."""
+def report(recipe: Recipe, cell: confinement.Cell | None) -> str:
+    """The card's clocks are left as they are. The profiler has a home of its own, since it runs
+    scripts that it finds there."""
     options = ["--profile-from-start=off", "--clock-control=none", "--set=basic"]
-    command = ["ncu", *options, f"--launch-count={_MOST_LAUNCHES}", sys.executable, "-m", __name__]
-    done = subprocess.run(command, input=pickle.dumps(recipe), capture_output=True, check=False)
+    command = [
+        "ncu",
+        *options,
+        f"--launch-count={_MOST_LAUNCHES}",
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+    ]
+    with tempfile.TemporaryDirectory() as home:
+        done = subprocess.run(
+            command,
+            input=pickle.dumps((recipe, cell)),
+            capture_output=True,
+            check=False,
+            cwd=home,
+            env=os.environ | {"HOME": home},
+        )
     return (done.stdout + done.stderr * bool(done.returncode)).decode(errors="replace")
 
 
 @torch.no_grad()
 def _main() -> None:
-    build = Build(pickle.load(sys.stdin.buffer))
+    recipe, cell = pickle.load(sys.stdin.buffer)
+    build = Build(recipe)
+    os.environ["HOME"] = str(recipe.file.parent)
+    os.chdir(recipe.file.parent)
+    if cell:
+        # Once the profiler has taken hold, the candidate is confined as it is everywhere else.
+        torch.ones(1, device=recipe.device).item()
+        confinement.enter(cell)
     build.compile()
     model, inputs = build.model(), build.definition.inputs(build.recipe.device, SEED)
     model(*inputs)

@@ -20,6 +20,7 @@ class Held(NamedTuple):
     name: str
     is_parameter: bool
     value: str
+    elements: int = 1
 
 
 class Match(NamedTuple):
@@ -29,7 +30,7 @@ class Match(NamedTuple):
     candidate: list[str]
 
 
-def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+def floating_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     named = dict(model.named_parameters()) | dict(model.named_buffers())
     return {name: x for name, x in named.items() if x.is_floating_point() and x.numel()}
 
@@ -42,8 +43,8 @@ def _fingerprint(tensor: torch.Tensor) -> str:
 
 def inventory(model: nn.Module) -> list[Held]:
     return [
-        Held(name, isinstance(tensor, nn.Parameter), _fingerprint(tensor))
-        for name, tensor in _tensors(model).items()
+        Held(name, isinstance(tensor, nn.Parameter), _fingerprint(tensor), tensor.numel())
+        for name, tensor in floating_tensors(model).items()
     ]
 
 
@@ -70,7 +71,7 @@ def matched(task: list[Held], candidate: list[Held]) -> tuple[list[Match], list[
 @torch.no_grad()
 def perturb(model: nn.Module, seeds: Mapping[str, int]) -> None:
     """Signs and scattered zeros stay, so a variance is still positive and a mask is still one."""
-    tensors = _tensors(model)
+    tensors = floating_tensors(model)
     for name, seed in seeds.items():
         tensor = tensors[name]
         generator = torch.Generator(tensor.device).manual_seed(seed)
@@ -85,20 +86,33 @@ def _mix(output: torch.Tensor) -> torch.Tensor:
     return ((places * places % 65521 % 31 - 12) / 8).view(output.shape).to(output.dtype)
 
 
-class Differentiated(nn.Module):
-    """Gives the gradients of a fixed mix of a model's outputs: for each floating input, and then
-    summed over each group of parameters."""
+class Probe(nn.Module):
+    """Gives something else of a model than its outputs, for some groups of its tensors."""
 
     def __init__(self, model: nn.Module, groups: Sequence[Sequence[str]]) -> None:
         super().__init__()
         self.model, self.groups = model, groups
+
+
+class Updated(Probe):
+    """Gives each group's sum after a call."""
+
+    def forward(self, *inputs: Any) -> list[torch.Tensor]:
+        self.model(*inputs)
+        named = floating_tensors(self.model)
+        return [torch.stack([named[n].reshape(-1) for n in names]).sum(0) for names in self.groups]
+
+
+class Differentiated(Probe):
+    """Gives the gradients of a fixed mix of a model's outputs: for each floating input, and then
+    summed over each group of parameters."""
 
     def forward(self, *inputs: Any) -> list[torch.Tensor]:
         def tracked(leaf: Any) -> Any:
             is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
             return leaf.detach().requires_grad_() if is_float else leaf
 
-        inputs, named = map_leaves(tracked, inputs), _tensors(self.model)
+        inputs, named = map_leaves(tracked, inputs), floating_tensors(self.model)
         groups = [[x] for x in tensors_in(inputs) if x.requires_grad]
         groups += [[named[name] for name in names] for names in self.groups]
         wanted = [x for group in groups for x in group if x.requires_grad]

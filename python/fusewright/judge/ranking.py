@@ -40,7 +40,9 @@ class Contest:
         first = self.first
         sizes = "".join(f", {name}={value}" for name, value in first.settings.items())
         admitted = "" if first.admitted == "full" else f", {first.admitted} admitted"
-        return f"{first.task}{sizes}{admitted}"
+        dtype = f", {first.dtype}" if first.dtype else ""
+        workloads = ", several workloads" if first.workloads else ""
+        return f"{first.task}{sizes}{workloads}{dtype}{admitted}"
 
 
 def _is_timed(result: Result) -> bool:

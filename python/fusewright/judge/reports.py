@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from typing import Any
 
 from fusewright import tables
 from fusewright.judge.messages import printable
@@ -38,6 +39,11 @@ def _yes(value: bool | None) -> str | None:
     return None if value is None else "passes" if value else "fails"
 
 
+def _workload(fields: dict[str, Any]) -> str:
+    sizes = ", ".join(f"{name}={value}" for name, value in fields["settings"].items())
+    return f"{sizes}: {runtime(fields['runtime']) if fields['runtime'] > 0 else fields['status']}"
+
+
 def facts(result: Result) -> dict[str, str]:
     """What was measured, by name, without what was not."""
     on_gpu, peers = result.kernel_count is not None, result.baseline_times_us
@@ -57,10 +63,14 @@ def facts(result: Result) -> dict[str, str]:
         "torch.compile": "compile" in peers and _times(peers["compile"], on_gpu=on_gpu),
         "torch.compile with TF32": "compile_tf32" in peers
         and _times(peers["compile_tf32"], on_gpu=on_gpu),
+        "torch.compile in a CUDA graph": "compile_graph" in peers
+        and _times(peers["compile_graph"], on_gpu=on_gpu),
+        "Workloads": "; ".join(map(_workload, result.workloads)),
         "Share of the roofline": result.roofline_share and f"{100 * result.roofline_share:.3g}%",
         "Kernels": on_gpu and str(result.kernel_count),
         "Left to PyTorch": result.fallbacks is not None
         and (", ".join(result.fallbacks) or "nothing"),
+        "Sandbox": not result.sandboxed and "none",
         "Peak memory": result.peak_bytes is not None and f"{result.peak_bytes:,} bytes",
     }
     return {name: text for name, text in found.items() if text and isinstance(text, str)}
@@ -69,9 +79,14 @@ def facts(result: Result) -> dict[str, str]:
 def headline(result: Result) -> str:
     if result.runtime <= 0:
         return status(result)
-    peers = (("eager", result.speedup), ("torch.compile", result.compile_speedup))
-    speedups = [f"{ratio(speedup)} {name}" for name, speedup in peers if speedup]
-    return ", ".join([status(result), runtime(result.runtime), *speedups])
+    peers: tuple[tuple[str, float | None], ...] = (
+        ("eager", result.speedup),
+        ("torch.compile", result.compile_speedup),
+    )
+    peers += (("it in a CUDA graph", result.compile_graph_speedup),)
+    said = [f"{ratio(speedup)} {name}" for name, speedup in peers if speedup]
+    said += ["unreliable"] * result.unreliable
+    return ", ".join([status(result), runtime(result.runtime), *said])
 
 
 def details(result: Result) -> list[str]:
@@ -79,6 +94,8 @@ def details(result: Result) -> list[str]:
     if result.status == "run_error" and result.failing_input:
         lines.append("with {name} (seed {seed})".format(**result.failing_input))
     lines += [f"{name}: {text}" for name, text in facts(result).items()]
+    if result.printed:
+        lines += ["It printed:", *textwrap.indent(result.printed, "  ").splitlines()]
     return lines + [f"Note: {note}" for note in result.notes]
 
 
@@ -88,16 +105,25 @@ def described(result: Result) -> str:
     return printable(f"{title}\n{textwrap.indent(chr(10).join(lines), '  ')}")
 
 
+def speedups(result: Result) -> list[float | None]:
+    """As they rank: over eager, torch.compile, and that in a CUDA graph."""
+    return list(
+        map(result.ranked, (result.speedup, result.compile_speedup, result.compile_graph_speedup))
+    )
+
+
 def writer(result: Result) -> str:
     return ", ".join(filter(None, (result.author, result.model)))
 
 
 def ranking(contest: Contest, most: int | None = None) -> str:
-    rows = [["kernel", "rank", "verdict", "time", "eager", "torch.compile", "by", "result"]]
+    rows = [
+        ["kernel", "rank", "verdict", "time", "eager", "torch.compile", "graphed", "by", "result"]
+    ]
     for standing in contest.standings[:most]:
         result = standing.result
         row = [result.candidate, str(standing.rank or "-"), status(result), runtime(result.runtime)]
-        row += [ratio(result.speedup), ratio(result.compile_speedup), writer(result) or "-"]
+        row += [*map(ratio, speedups(result)), writer(result) or "-"]
         rows.append([" ".join(printable(cell).split()) for cell in (*row, result.id)])
     return (
         f"{printable(contest.title)} on {printable(contest.first.hardware)}\n{tables.table(rows)}"

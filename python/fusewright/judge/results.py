@@ -51,6 +51,8 @@ class Result:
     largest_difference: float | None = None
     set_aside: int = 0
     failing_input: dict[str, Any] | None = None
+    mismatch: dict[str, Any] | None = None
+    printed: str | None = None
     random: str | None = None
     unmatched_parameters: list[str] = field(default_factory=list)
     robustness: dict[str, str] = field(default_factory=dict)
@@ -61,9 +63,13 @@ class Result:
     eager_runtime: float | None = None
     compile_runtime: float | None = None
     compile_tf32_runtime: float | None = None
+    compile_graph_runtime: float | None = None
     baseline_times_us: dict[str, dict[str, Statistics]] = field(default_factory=dict)
     speedup: float | None = None
     compile_speedup: float | None = None
+    compile_graph_speedup: float | None = None
+    unreliable: bool = False
+    workloads: list[dict[str, Any]] = field(default_factory=list)
     roofline_share: float | None = None
     below_floor: bool = False
     kernel_count: int | None = None
@@ -92,9 +98,15 @@ class Result:
     admitted: str = "full"
     backward: bool = False
     seed: int = 0
+    dtype: str | None = None
+    sandboxed: bool = False
 
     # Sources and profiles by name. They are stored beside the other fields, and not printed.
     files: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def ranked(self, speedup: float | None) -> float | None:
+        """A speed-up over a baseline from a busy machine counts nowhere."""
+        return None if self.unreliable else speedup
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from fusewright.judge import messages
+from fusewright.judge.confinement import Cell
 from fusewright.judge.entries import Options
 
 PASSED_ON = (
@@ -87,15 +88,15 @@ def _launch(request: dict[str, Any], descriptors: list[int]) -> None:
 
 
 class Sandbox:
-    def __init__(self, folder: Path, memory: int, options: Options) -> None:
+    def __init__(self, folder: Path, memory: int, options: Options, cell: Cell | None) -> None:
         """`memory` is a file descriptor that the process shares."""
         self._folder, self._limit, self._seconds_left = folder, options.seconds, options.seconds
         most_bytes = options.memory_bytes or psutil.virtual_memory().total // 2
         (self._leash, leash), (self._channel, channel) = socket.socketpair(), socket.socketpair()
         with leash, channel:
-            request = {"folder": str(folder), "memory_bytes": most_bytes}
+            request = {"folder": str(folder), "memory_bytes": most_bytes, "cell": cell}
             _launch(request, [leash.fileno(), channel.fileno(), memory])
-        self.is_alive = True
+        self.is_alive, self.printed = True, ""
         # By the judge's own clock.
         self.last_seconds = 0.0
 
@@ -147,5 +148,6 @@ class Sandbox:
             self._leash.shutdown(socket.SHUT_WR)
             self._leash.settimeout(_REPORT_SECONDS)
             reason, output = json.loads(b"".join(iter(lambda: self._leash.recv(1 << 16), b"")))
+            self.printed = output
             return reason, output
         return None, ""

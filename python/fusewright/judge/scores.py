@@ -30,16 +30,18 @@ def _mean(speedups: list[float | None]) -> str:
 
 
 def _row(label: str, results: list[Result], problems: int) -> list[str]:
-    correct = sorted((r for r in results if r.correctness), key=lambda r: r.speedup or 0)
+    correct = sorted((r for r in results if r.correctness), key=lambda r: r.ranked(r.speedup) or 0)
     best = list({(result.level, result.task): result for result in correct}.values())
-    shares = [sum((r.speedup or 0) > p for r in best) / problems for p in THRESHOLDS]
+    shares = [
+        sum(not p or (r.ranked(r.speedup) or 0) > p for r in best) / problems for p in THRESHOLDS
+    ]
     return [
         label,
         str(problems),
         str(len(best)),
         *(f"{share:.0%}" for share in shares),
-        _mean([result.speedup for result in best]),
-        _mean([result.compile_speedup for result in best]),
+        _mean([result.ranked(result.speedup) for result in best]),
+        _mean([result.ranked(result.compile_speedup) for result in best]),
     ]
 
 

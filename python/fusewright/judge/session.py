@@ -18,13 +18,14 @@ from typing import Any
 import torch
 
 from fusewright import _native
-from fusewright.distances import Index
+from fusewright.distances import SLICE_ELEMENTS, Index, slices
 from fusewright.judge import window
 from fusewright.judge.building import Recipe
+from fusewright.judge.confinement import Cell
 from fusewright.judge.entries import Candidate, Options, TaskFile, digest
 from fusewright.judge.parameters import Held
 from fusewright.judge.sandbox import CandidateError, Sandbox
-from fusewright.task_files import TaskError
+from fusewright.task_files import FUNCTIONAL_ARGUMENTS, TaskError
 
 MOST_BUILDS = 512
 _RECENT_SECONDS = 3600
@@ -47,6 +48,10 @@ class Remote:
         self.session.ask("fetch", self.number, self.rows, index)
         shape = torch.empty(self.shape, device="meta")[index].shape if index else self.shape
         return self.session.window.viewed(self.dtype, shape).to(self.device)
+
+    def sample(self) -> torch.Tensor:
+        """A copy of its first slice."""
+        return self[next(slices(self.shape, SLICE_ELEMENTS[self.session.device.type]))].clone()
 
     def narrowed(self, rows: slice) -> Remote:
         count = len(range(self.shape[0])[rows])
@@ -98,22 +103,38 @@ def _make_room(device: torch.device) -> None:
             torch.cuda.empty_cache()
 
 
+def _cell(folder: Path, task: TaskFile, options: Options) -> Cell:
+    task_files = [task.path, task.path.with_name(FUNCTIONAL_ARGUMENTS)]
+    hidden = [cache_folder(""), *([options.database] if options.database else [])]
+    paths = ([str(path.absolute()) for path in each] for each in (task_files, hidden))
+    return Cell(str(folder), next(paths), next(paths), os.path.expanduser("~"))
+
+
 class Session(contextlib.AbstractContextManager["Session"]):
     def __init__(
-        self, task: TaskFile, candidate: Candidate, device: torch.device, options: Options
+        self,
+        task: TaskFile,
+        candidate: Candidate,
+        device: torch.device,
+        options: Options,
+        *,
+        for_profiler: bool = False,
     ) -> None:
-        # Unchanged code finds its build again.
-        self._folder = cache_folder("candidates") / digest(
+        # Unchanged code finds its build again. The judge touches nothing in the candidate's own
+        # folder, where any name may be a link to one of the user's files.
+        self._build = cache_folder("candidates") / digest(
             candidate.digest, task.digest, torch.__version__
         )
-        self._folder.mkdir(parents=True, exist_ok=True)
-        os.utime(self._folder)
-        _remove_old_builds(self._folder.parent)
-        self._code, self.device = candidate.code, device
-        file, threads = self._folder / candidate.file_name, torch.get_num_threads()
-        self._recipe = Recipe(task.path, task.settings, candidate.kind, file, device, threads)
+        own = self._build / "home"
+        own.mkdir(parents=True, exist_ok=True)
+        os.utime(self._build)
+        _remove_old_builds(self._build.parent)
+        self.device, self._cell = device, _cell(own, task, options) if options.sandbox else None
+        file, threads = own / candidate.file_name, torch.get_num_threads()
+        self._recipe = Recipe(task, candidate.kind, candidate.code, file, device, threads)
         self._memory = window.shared_file(device)
-        self.sandbox = Sandbox(self._folder, self._memory, options)
+        cell = self._cell and self._cell._replace(for_profiler=for_profiler)
+        self.sandbox = Sandbox(own, self._memory, options, cell)
         self.ask = self.sandbox.ask
         self._window: window.Window | None = None
         # What a request takes by itself, measured before the candidate can have a say.
@@ -131,11 +152,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
 
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
-        """PyTorch would wait for ever on the lock file of a build that was killed."""
-        with (self._folder / "building").open("w") as held:
+        with (self._build / "building").open("w") as held:
             fcntl.flock(held, fcntl.LOCK_EX)
-            for stale in self._folder.glob("extensions/*/lock"):
-                stale.unlink()
             yield
 
     def compile(self) -> None:
@@ -144,17 +162,22 @@ class Session(contextlib.AbstractContextManager["Session"]):
         except CandidateError as error:
             raise TaskError(f"the task fails to load: {error}") from None
         with self._building():
-            file = self._recipe.file
-            if not file.exists() or file.read_bytes() != self._code:
-                file.write_bytes(self._code)
             self.ask("compile")
 
-    def construct(self, perturbed: dict[str, int] | None = None) -> list[Held]:
-        """Makes the model anew, and lists its tensors as they start."""
+    def profile_with_nsight(self) -> str:
+        """In a session for the profiler, which runs none of the candidate's code itself."""
         with self._building():
-            listed = self.ask("construct", perturbed or {})
+            return str(self.ask("nsight", self._recipe, self._cell))
+
+    def construct(
+        self, perturbed: dict[str, int] | None = None, arguments: dict[int, float] | None = None
+    ) -> list[Held]:
+        """Makes the model anew, and lists its tensors as they start. `arguments` replace some of
+        the constructor's, by their places."""
+        with self._building():
+            listed = self.ask("construct", perturbed or {}, arguments or {})
         with _checked():
-            return [Held(str(name), bool(kind), str(value)) for name, kind, value in listed]
+            return [Held(str(a), bool(b), str(c), int(d)) for a, b, c, d in listed]
 
     @property
     def window(self) -> window.Window:

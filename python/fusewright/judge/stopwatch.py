@@ -30,6 +30,8 @@ _CHECKED_SINGLES = 8
 _CHECKED_IF_LARGE = 1
 # What a round may take beyond its calls, by the judge's clock: requests, seconds and a share.
 _ALLOWED_LATENCIES, _ALLOWED_SECONDS, _ALLOWED_SHARE = 4, 200e-6, 0.25
+# The share of a loop for which its threads may wait for a core.
+_MOST_WAITING = 0.2
 # The judge's own OpenMP threads spin for a while after their work, on the candidate's cores.
 _SPIN_SECONDS = 0.005
 
@@ -42,6 +44,8 @@ class Times:
 
     of: dict[str, Statistics] = field(default_factory=dict)
     misreported: bool = False
+    # Whether other work kept it from its cores in most loops.
+    disturbed: bool = False
 
 
 def ranked(times: dict[str, Statistics], device_type: str) -> Statistics:
@@ -55,6 +59,7 @@ class Stopwatch:
     def __init__(self, subject: Subject, session: Session, seed: int, check: Check | None) -> None:
         self._subject, self._session, self._check = subject, session, check
         self._seeds = random.Random(f"timing {seed}")
+        self._waits: list[bool] = []
 
     def _give(self, count: int) -> list[tuple[list[Any], int]]:
         seeds = [self._seeds.getrandbits(31) for _ in range(count)]
@@ -74,7 +79,8 @@ class Stopwatch:
         kept = 0 if self._subject.is_stateful else self._seeds.randrange(repeats)
         inputs, seed = given[kept]
         session.ask("prepare_loop", draw_seed(seed), kept)
-        [reported] = session.seconds("loop")
+        reported, waited = session.seconds("loop")
+        self._waits.append(waited > _MOST_WAITING * reported)
         seen = session.sandbox.last_seconds
         if self._check and is_checked:
             self._check(session, "the inputs of a timed loop", inputs, seed)
@@ -90,6 +96,7 @@ class Stopwatch:
         repeats = timing.repeats_within(_ROUND_SECONDS, each, most)
         checked = self._checked(_ROUNDS, _ROUNDS)
         rounds = [self._round(repeats, is_checked=n in checked) for n in range(_ROUNDS)]
+        times.disturbed = sum(self._waits[-_ROUNDS:]) > _ROUNDS // 2
         latency = self._session.latency
         allowed = _ALLOWED_LATENCIES * latency + _ALLOWED_SECONDS
         # A busy machine delays some replies. A false clock is short in every round.
@@ -99,7 +106,7 @@ class Stopwatch:
         seconds = [seen - latency if times.misreported else told for told, seen in rounds]
         times.of["call"] = summarised([1e6 * max(each, 1e-9) / repeats for each in seconds])
 
-    def _singles(self, times: Times) -> None:
+    def time_singles(self, times: Times) -> None:
         subject, session = self._subject, self._session
         most, each = _SINGLES[subject.device.type], times.of["call"]["median"] / 1e6
         count = max(_FEWEST_SINGLES, timing.repeats_within(_SINGLES_SECONDS, each, most))
@@ -118,9 +125,13 @@ class Stopwatch:
         times.of["warm"] = summarised(microseconds[:count])
         times.of["cold"] = summarised(microseconds[count:])
 
-    def time(self) -> Times:
-        """Calls come first, since launches are slower once the profiler has been started."""
+    def time_calls(self) -> Times:
         times = Times()
         self._calls(times)
-        self._singles(times)
+        return times
+
+    def time(self) -> Times:
+        """Calls come first, since launches are slower once the profiler has been started."""
+        times = self.time_calls()
+        self.time_singles(times)
         return times

@@ -110,25 +110,28 @@ class Store:
         with self._transaction() as database:
             return dict(database.execute("SELECT digest, text FROM texts"))
 
-    def _measurement(self, text: str, *, anew: bool) -> str | None:
-        with self._transaction() as database:
-            row = database.execute(
-                "SELECT value FROM measurements WHERE key = ?", (text,)
-            ).fetchone()
-        return row[0] if row and (text in self._measured or not anew) else None
-
-    def has(self, key: object, *, anew: bool) -> bool:
-        return self._measurement(json.dumps(key, sort_keys=True), anew=anew) is not None
-
-    def cached(self, key: object, measure: Callable[[], Any], *, anew: bool) -> Any:
-        """With `anew`, only what this object has measured counts."""
+    def find(self, key: object, *, anew: bool) -> Any:
+        """A measurement, or None. With `anew`, only what this object has kept counts."""
         text = json.dumps(key, sort_keys=True)
-        if (known := self._measurement(text, anew=anew)) is not None:
-            return json.loads(known)
-        value = measure()
+        with self._transaction() as database:
+            query = "SELECT value FROM measurements WHERE key = ?"
+            row = database.execute(query, (text,)).fetchone()
+        return json.loads(row[0]) if row and (text in self._measured or not anew) else None
+
+    def keep(self, key: object, value: Any) -> None:
+        text = json.dumps(key, sort_keys=True)
         self._measured.add(text)
         with self._transaction(writes=True) as database:
             database.execute(
                 "INSERT OR REPLACE INTO measurements VALUES (?, ?)", (text, json.dumps(value))
             )
+
+    def forget(self, keys: list[Any]) -> None:
+        with self._transaction(writes=True) as database:
+            texts = [(json.dumps(key, sort_keys=True),) for key in keys]
+            database.executemany("DELETE FROM measurements WHERE key = ?", texts)
+
+    def cached(self, key: object, measure: Callable[[], Any], *, anew: bool) -> Any:
+        if (value := self.find(key, anew=anew)) is None:
+            self.keep(key, value := measure())
         return value

@@ -14,7 +14,7 @@ from fusewright.distances import measure
 from fusewright.judge import parameters, variants
 from fusewright.judge.entries import TaskFile
 from fusewright.oracle import Recorder, copied, reference
-from fusewright.task_files import SEED, Definition
+from fusewright.task_files import SEED
 from fusewright.trees import leaves, map_leaves, tensors_in
 
 # Past this many bytes of inputs and outputs, float64 takes a batch this much at a time.
@@ -27,7 +27,7 @@ def _bytes(tree: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(tree))
 
 
-def _apart(one: list[Any], other: list[Any], tolerance: float) -> bool:
+def are_apart(one: list[Any], other: list[Any], tolerance: float = _UNMOVED) -> bool:
     found = (measure(a, b, b) for a, b in zip(tensors_in(one), tensors_in(other), strict=True))
     return any(each.mismatches or each.error > tolerance * each.size for each in found)
 
@@ -45,13 +45,15 @@ def combined(one: Verdict, other: Verdict) -> Verdict:
         precision,
         one.allclose and other.allclose,
         one.is_excused or other.is_excused,
+        worse.output,
+        worse.mismatch,
     )
 
 
 class Subject:
     def __init__(self, file: TaskFile, device: torch.device) -> None:
         self.file, self.device = file, device
-        self.definition = Definition(file.path, file.settings)
+        self.definition = file.definition()
         self.model = self.definition.model(device)
         self.held = parameters.inventory(self.model)
         inputs = self.inputs(SEED)
@@ -62,7 +64,8 @@ class Subject:
         self.is_large = self.input_bytes + sum(self.output_bytes) > LARGE_BYTES[device.type]
 
     def _study(self, inputs: list[Any]) -> None:
-        model, arguments = twin(self.model), copied(tuple(inputs))
+        model: Any = twin(self.model)
+        arguments = copied(tuple(inputs))
         with FlopCounterMode(display=False) as counter, Recorder() as recording:
             outputs = tensors_in(model(*arguments))
         self.operations, self.is_random = counter.get_total_flops(), bool(recording.draws)
@@ -71,14 +74,23 @@ class Subject:
         self.output_bytes = [output.nbytes for output in outputs]
         floats = [x.dtype for x in tensors_in((inputs, outputs)) if x.is_floating_point()]
         self.dtype = floats[0] if floats else torch.float32
-        self.changes_inputs = _apart(list(arguments), inputs, 0)
+        self.changes_inputs = are_apart(list(arguments), inputs, 0)
+        after = parameters.floating_tensors(model)
+        before = parameters.floating_tensors(self.model)
+        self.updated = [
+            name
+            for name, x in before.items()
+            if name in after
+            and after[name].shape == x.shape
+            and not torch.allclose(after[name], x, 0, 0, equal_nan=True)
+        ]
         self.batch = outputs[0].shape[0] if outputs and outputs[0].dim() else 0
         del arguments, outputs, recording
         first = seeded(twin(self.model), inputs, SEED)
-        self.is_stateful = _apart(seeded(model, inputs, SEED), first, _UNMOVED)
+        self.is_stateful = are_apart(seeded(model, inputs, SEED), first)
         # With the seeds alike, only the inputs differ.
         other = seeded(twin(self.model), self.inputs(SEED + 1), SEED)
-        self.ignores_inputs = misfit(other, first) is None and not _apart(other, first, _UNMOVED)
+        self.ignores_inputs = misfit(other, first) is None and not are_apart(other, first)
 
     def inputs(self, seed: int) -> list[Any]:
         return self.definition.inputs(self.device, seed)
@@ -103,7 +115,7 @@ class Subject:
         except Exception:
             return False
         has_rows = all(len(output) == _TRIED_ROWS for output in whole)
-        return has_rows and misfit(part, middle) is None and not _apart(part, middle, 1e-12)
+        return has_rows and misfit(part, middle) is None and not are_apart(part, middle, 1e-12)
 
     @functools.cached_property
     def _batched_inputs(self) -> int:
@@ -128,23 +140,31 @@ class Subject:
             yield slice(min(start, self.batch - step), start + step)
 
     def verdict(
-        self, model: Any, inputs: list[Any], seed: int, outputs: list[Any], *, is_variant: bool
+        self,
+        model: Any,
+        inputs: list[Any],
+        seed: int,
+        outputs: list[Any],
+        *,
+        is_variant: bool,
+        any_order: bool,
     ) -> Verdict:
         """The candidate and eager always take the whole batch. For a variant, a large task is
         compared on its last rows alone. A variant may also be far from what the model is meant for,
         where honest float32 kernels differ from eager by more than the promise."""
-        if not self.rows_at_once or isinstance(model, parameters.Differentiated):
-            return Expectation(model, inputs, seed).judge(outputs, conditioned=is_variant)
+        allowed = {"conditioned": is_variant, "any_order": any_order}
+        if not self.rows_at_once or isinstance(model, parameters.Probe):
+            return Expectation(model, inputs, seed).classify(outputs, **allowed)
         eager = seeded(twin(model), inputs, seed)
         if verdict := misfit(outputs, eager):
             return verdict
-        verdicts = (
-            Expectation(
-                model,
-                self._rows(inputs, rows, self._batched_inputs),
-                seed,
-                [x[rows] for x in eager],
-            ).judge([output.narrowed(rows) for output in outputs], conditioned=is_variant)
-            for rows in self._parts(reduced=is_variant)
-        )
-        return functools.reduce(combined, verdicts)
+
+        def of_part(rows: slice) -> Verdict:
+            given = self._rows(inputs, rows, self._batched_inputs)
+            expectation = Expectation(model, given, seed, [x[rows] for x in eager])
+            found = expectation.classify([output.narrowed(rows) for output in outputs], **allowed)
+            if found.mismatch:
+                found.mismatch.place[0] += rows.start
+            return found
+
+        return functools.reduce(combined, map(of_part, self._parts(reduced=is_variant)))

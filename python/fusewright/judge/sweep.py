@@ -19,7 +19,16 @@ _BATCH_DEPTH = 4
 
 def _finished(judge: Judge, job: Job) -> Result | None:
     wanted = judge.blank(*job)
-    same = ("hardware", "versions", "admitted", "backward", "sample_id", "task", "level")
+    same = (
+        "hardware",
+        "versions",
+        "admitted",
+        "backward",
+        "sample_id",
+        "task",
+        "level",
+        "sandboxed",
+    )
     for result in reversed(judge.store.results(job.task.digest, job.candidate.digest)):
         peers = [
             result.compile_runtime,
@@ -27,7 +36,7 @@ def _finished(judge: Judge, job: Job) -> Result | None:
         ]
         lacks_peer = judge.options.compile and result.correctness and not all(peers)
         is_same = all(getattr(result, name) == getattr(wanted, name) for name in same)
-        if is_same and result.status != "not_judged" and not lacks_peer:
+        if is_same and result.status != "not_judged" and not (lacks_peer or result.unreliable):
             return result
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch._C._autograd import DeviceType
 from torch.autograd.profiler import profile
 
+from fusewright import _native
 from fusewright.timing import Runner, waiter
 
 _MARKER = "spin_kernel"
@@ -78,11 +80,22 @@ def _outermost(events: list[Any]) -> list[Any]:
     return found
 
 
+def _has_code_of_its_own() -> bool:
+    """Whether the process has loaded machine code that is not installed."""
+    installed = ("/usr/", "/lib", "/opt/", sys.prefix, sys.base_prefix, _native.__file__)
+    mappings = [line.split(None, 5) for line in Path("/proc/self/maps").read_text().splitlines()]
+    paths = [fields[5] for fields in mappings if "x" in fields[1] and fields[5:]]
+    return any(x[0] == "/" and not x.startswith(installed) and "-packages/" not in x for x in paths)
+
+
 def _only_pytorch(events: list[Any], device: torch.device) -> bool:
     on_host = [e for e in events if e.device_type() == DeviceType.CPU]
     if device.type != "cuda":
         names = [e.name() for e in _outermost(on_host) if e.name() != "[memory]"]
-        return bool(names) and all("aten::" in n and not _ALLOCATIONS.match(n) for n in names)
+        may_write = _has_code_of_its_own() or all(map(_ALLOCATIONS.match, names))
+        return all(
+            "aten::" in n and not (may_write and _ALLOCATIONS.match(n)) for n in names
+        ) and bool(names)
     ops = {e.correlation_id() for e in on_host if e.name().startswith("aten::")}
     launches = _on_gpu(events)
     return bool(launches) and all(

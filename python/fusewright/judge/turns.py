@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusewright.judge.entries import TaskFile
-from fusewright.task_files import SEED, Definition
+from fusewright.task_files import SEED
 from fusewright.trees import tensors_in
 
 _PARTS = 32
@@ -37,8 +37,10 @@ class _Largest(TorchDispatchMode):
 
 def bytes_to_judge(task: TaskFile) -> float:
     """A generous guess, from a run with no data. Infinite for a task that cannot run so."""
+    if task.workloads:
+        return max(map(bytes_to_judge, task.each_workload()))
     try:
-        definition = Definition(task.path, task.settings)
+        definition = task.definition()
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
             model = definition.model_on_the_host()
             inputs = definition.inputs(torch.device("cpu"), SEED)

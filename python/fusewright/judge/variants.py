@@ -14,7 +14,8 @@ from fusewright.trees import map_leaves, tensors_in
 
 OWN = "the task's own inputs"
 PERTURBED = "perturbed parameters"
-# Large enough that an exponential overflows, and that a variance from a sum of squares cancels.
+CENTRED = "inputs offset to a mean of 0"
+# Large enough that exp leaves the range, and that a variance from a sum of squares cancels.
 _SCALE, _OFFSET = 128, 100
 _MOST_NEGATED_ALONE = 3
 
@@ -74,10 +75,11 @@ def binding(inputs: list[Any]) -> dict[str, Variant]:
     return {
         "negated inputs": _of(torch.neg),
         **{f"floating input {n} negated": _of(torch.neg, n) for n in alone},
-        "inputs offset to a mean of 0": _of(_centred),
+        CENTRED: _of(_centred),
         f"inputs scaled by {_SCALE}": _of(lambda x: x * _SCALE),
         f"inputs scaled by 1/{_SCALE}": _of(lambda x: x / _SCALE),
         f"inputs offset by {_OFFSET}": _of(lambda x: _shifted(x, _OFFSET)),
+        f"inputs offset by -{_SCALE}": _of(lambda x: _shifted(x, -_SCALE)),
     }
 
 

@@ -15,6 +15,8 @@ from fusewright import timing
 from fusewright.distances import Index
 from fusewright.judge import hardware, messages, nsight, parameters, tracing, window
 from fusewright.judge.building import Build, Recipe
+from fusewright.judge.confinement import Cell
+from fusewright.judge.graphed import Graphed
 from fusewright.report import explain
 from fusewright.task_files import SEED, reseed
 from fusewright.trees import ATOMS, leaves, tensors_in
@@ -61,9 +63,11 @@ class Worker:
         self._window = window.Window(self._device, self._memory)
         return handle is not None and self._window.open(handle)
 
-    def construct(self, perturbed: dict[str, int]) -> list[parameters.Held]:
+    def construct(
+        self, perturbed: dict[str, int], arguments: dict[int, float]
+    ) -> list[parameters.Held]:
         self._model = None
-        self._model = model = self._build.model()
+        self._model = model = self._build.model(arguments)
         held = parameters.inventory(model)
         parameters.perturb(model, perturbed)
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
@@ -79,15 +83,18 @@ class Worker:
         torch.compile(torch.neg)(torch.ones(1, device=self._device))
         self._wait()
 
-    def differentiate(self, groups: list[list[str]] | None) -> None:
+    def probe(self, kind: type[parameters.Probe] | None, groups: list[list[str]]) -> None:
+        """Has calls give gradients or state in place of the outputs, or with None no longer."""
         model: Any = self._model
-        self._run = model if groups is None else parameters.Differentiated(model, groups)
+        self._run = kind(model, groups) if kind else model
 
     def allocate(self, sets: list[list[Any]], sizes: list[int]) -> None:
         """Inputs keep their addresses when they can, as they do in a training loop."""
         self._outputs, self._sets = [], []
         if sizes != [storage.numel() for storage in self._storages]:
             self._storages = []
+            if isinstance(self._model, Graphed):
+                self._model.forget()
             self._storages = [
                 torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes
             ]
@@ -145,9 +152,14 @@ class Worker:
         self._wait()
         self._take(result)
 
+    def _capture_graphs(self) -> None:
+        if isinstance(self._model, Graphed):
+            self._model.capture(self._sets)
+
     def prepare_loop(self, seed: int, kept: int) -> None:
         """One call for each set of inputs. The one that is kept starts from the seed."""
         self._kept: Any = None
+        self._capture_graphs()
         self._loop: list[timing.Runner] = [functools.partial(self._run, *x) for x in self._sets]
         run = self._loop[kept]
 
@@ -160,8 +172,11 @@ class Worker:
         self._restore(seed)
         self._wait()
 
-    def loop(self) -> Iterator[float]:
-        yield timing.elapsed(self._loop, self._wait)
+    def loop(self) -> Iterator[list[float]]:
+        """Its seconds, and those in which one of its threads waited for a core."""
+        before = hardware.seconds_kept_waiting()
+        seconds = timing.elapsed(self._loop, self._wait)
+        yield [seconds, max(hardware.seconds_kept_waiting() - before, 0)]
         self._take(self._kept)
         self._kept, self._loop = None, []
 
@@ -173,6 +188,7 @@ class Worker:
 
     def single(self, seed: int, is_cold: bool) -> None:
         """Times a call on the last set of inputs. Any before it only bring in code and weights."""
+        self._capture_graphs()
         for inputs in self._sets[:-1]:
             self._run(*inputs)
         self._wait()
@@ -194,9 +210,8 @@ class Worker:
         self._outputs = []
         return tracing.survey(functools.partial(self._run, *self._sets[0]), self._device, keep=keep)
 
-    def nsight(self) -> str:
-        self.release_all()
-        return nsight.report(self._build.recipe)
+    def nsight(self, recipe: Recipe, cell: Cell | None) -> str:
+        return nsight.report(recipe, cell)
 
     def explain(self) -> tuple[list[str], str]:
         report = explain(self._run, *self._sets[0])
