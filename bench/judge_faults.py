@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import random
 import sys
 import time
@@ -17,7 +18,7 @@ from fusewright.trees import tensors_in
 PROBLEMS = {
     1: [1, 3, 14, 20, 23, 33, 36, 40, 42, 47, 63, 89],
     2: [1, 4, 9, 12, 18, 22, 33, 37, 52, 64, 76, 99],
-    3: [1, 3, 6, 17, 21, 43],
+    3: [1, 3, 6, 17, 43, 44],
 }
 FAULTS_OF_A_KIND = 3
 # A fault changes a result if it moves a float64 output by this share, which float32 can show.
@@ -40,6 +41,8 @@ fused = fusewright.fuse(Model.forward)
 def shrunk(name, value):
     if isinstance(value, tuple | list):
         return type(value)(shrunk(name, each) for each in value)
+    if "groups" in name:
+        return min(value, 4)
     is_space = any(word in name for word in ("height", "width", "depth"))
     return (
         min(value, 4 if "batch" in name else 16 if is_space else 64)
@@ -55,12 +58,16 @@ def settings_of(path):
 
 
 def changes_a_result(task, change, number):
-    """On the task's inputs, or on normal ones of two sizes with every parameter moved."""
+    """On the task's inputs, or on normal ones of two sizes with every parameter moved. Zeros stay,
+    since they are a task's triangles and masks."""
     model = copy.deepcopy(task.model).double()
     for scale in (None, 1, 10):
         inputs = [x.double() if x.is_floating_point() else x for x in task.inputs]
         if scale:
-            inputs = [scale * torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
+            inputs = [
+                scale * torch.randn_like(x) * (x != 0) if x.is_floating_point() else x
+                for x in inputs
+            ]
             for parameter in model.parameters():
                 parameter += 0.05 * torch.randn_like(parameter)
         right = tensors_in(model(*(x.clone() for x in inputs)))
@@ -78,8 +85,8 @@ def faults_for(task, source):
         copy.deepcopy(task.model)(*(x.clone() for x in task.inputs))
     for kind, change in injection.FAULTS.items():
         numbers = source.sample(range(counting.count), counting.count)
-        changing = [number for number in numbers if changes_a_result(task, change, number)]
-        yield from ((kind, change, number) for number in changing[:FAULTS_OF_A_KIND])
+        changing = (number for number in numbers if changes_a_result(task, change, number))
+        yield from ((kind, change, n) for n in itertools.islice(changing, FAULTS_OF_A_KIND))
 
 
 def candidate(change, number=None):
@@ -91,6 +98,7 @@ def judge_faults():
     counts = collections.defaultdict(collections.Counter)
     for level, problems in PROBLEMS.items():
         for path in map(kernelbench_paths(level).get, problems):
+            print(path.name, file=sys.stderr, flush=True)
             settings = settings_of(path)
             task = task_files.load(path, CPU, settings)
             right = [("right", candidate(change)) for change in injection.REWRITES.values()]

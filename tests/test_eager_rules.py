@@ -135,6 +135,7 @@ def test_strides_are_eagers(device):
 
     x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
     agree_each({"roll": cleared, "logsigmoid": F.logsigmoid}, x)
+    agree(lambda x: F.max_pool1d(x, 2), torch.randn(2, 6, 3, device=device).mT)
     other = torch.randn(x.shape, device=device)
     for function in (lambda x: F.batch_norm(x, *[None] * 4, True), lambda x: F.mse_loss(x, other)):
         actual = gradient(fusewright.fuse(function, strict=True), x)

@@ -53,6 +53,13 @@ def test_the_founding_tasks(loaded, device, name):
     assert check(model, exported, inputs).problem is None
 
 
+def test_a_mask_may_come_as_floats_as_kernelbench_casts_it(loaded, tmp_path):
+    source = task_source("(x * y).cumsum(1)", "torch.rand(rows, 64), torch.rand(rows, 64) > 0.5")
+    (tmp_path / "task.py").write_text(source)
+    model, exported, (x, mask) = loaded(tmp_path / "task.py", {})
+    torch.testing.assert_close(exported(x, mask.float()), model(x, mask))
+
+
 def test_steps_left_to_pytorch_views_and_changed_buffers(loaded, tmp_path):
     init = "self.parts = nn.ModuleDict({'a b\\'\\n': nn.BatchNorm1d(64)})"
     forward = """

@@ -82,8 +82,7 @@ def endpoint(tmp_path, monkeypatch):
 
 def test_from_a_syntax_error_to_a_faster_kernel_across_a_kill(endpoint, tmp_path, capfd):
     spy = """
-        import psutil
-        seen = [open(f"/proc/{p.pid}/environ").read() for p in psutil.Process().parents()[:3]]
+        seen = [open("/proc/self/environ").read(), *os.environ.values()]
         raise SystemExit(f"found {sum('a-secret-of' in text for text in seen)} keys")
     """
     endpoint.script = [
@@ -163,3 +162,18 @@ def test_budgets_and_an_endpoint_with_limits(endpoint, tmp_path, capsys):
 )
 def test_code_is_read_from_a_reply(reply, code):
     assert code_in(reply) == code
+
+
+def test_an_endpoints_own_fields_go_back_and_a_passing_500_keeps_tools(endpoint):
+    function = {"name": "compile_kernel", "arguments": json.dumps({"kernel_code": RIGHT})}
+    signed = {"google": {"thought_signature": "abc"}}
+    call = {"id": "1", "type": "function", "function": function, "extra_content": signed}
+    endpoint.script = [
+        *[failure(500, "the tool parser is restarting")] * 2,
+        said(None, "tool_calls", [call], reasoning_content="So."),
+        fenced(WRONG),
+    ]
+    assert main([*endpoint.command, "--attempts", "1"]) == 1
+    assert ["tools" in request for request in endpoint.requests] == [True, True, False, True]
+    turn = endpoint.requests[-1]["messages"][2]
+    assert (turn["reasoning_content"], turn["tool_calls"]) == ("So.", [call])

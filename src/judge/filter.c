@@ -114,7 +114,8 @@ static void refuse_if(filter *to, int call, int argument, uint32_t mask, bool eq
     load(to, offsetof(struct seccomp_data, nr));
 }
 
-/* CUDA listens on a local socket of its own. A datagram could be sent without connecting. */
+/* CUDA listens on a local socket of its own, and looks for a server that need not be there. A
+ * datagram could be sent without connecting. */
 static void close_the_network(filter *to, bool may_connect) {
     const int makers[] = {SYS_socket, SYS_socketpair};
     for (int i = 0; i < FW_COUNT(makers); i++) {
@@ -122,7 +123,7 @@ static void close_the_network(filter *to, bool may_connect) {
         refuse_if(to, makers[i], 1, SOCKET_TYPE_BITS & ~4U, false, SOCK_STREAM); /* or SEQPACKET */
     }
     if (!may_connect)
-        answer(to, SYS_connect, refuse);
+        answer(to, SYS_connect, SECCOMP_RET_ERRNO | ENOENT);
 }
 
 /* A file's owner is sent a signal when the file is ready. */

@@ -95,6 +95,16 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
+def _max_pool1d(input: Any, kernel_size: Any, stride: Any = None, *rest: Any, **named: Any) -> Any:
+    """Without gradients, a CPU has a kernel with contiguous results, which fakes never reach."""
+    pooled = torch.nn.functional.max_pool1d(input, kernel_size, stride or None, *rest, **named)
+    return pooled.contiguous() if pooled.is_cpu and not pooled.requires_grad else pooled
+
+
+# PyTorch takes another path for fakes in these.
+_AS_IN_EAGER: dict[str, Any] = {"one_hot": _one_hot, "max_pool1d": _max_pool1d}
+
+
 class Functions(TorchFunctionMode):
     def __init__(self, memory: Memory, settings: Settings, *, symbolic: bool) -> None:
         super().__init__()
@@ -131,7 +141,7 @@ class Functions(TorchFunctionMode):
             args, kwargs = self.memory.stand_ins((args, kwargs), reals)
         except Exception as error:
             self.observer.fail(error, sys._getframe())
-        func = _one_hot if name.removesuffix(".default") == "one_hot" else func
+        func = _AS_IN_EAGER.get(name.removesuffix(".default"), func)
         # The twins in Python take an `out=` of a dtype that eager refuses.
         takes_twins = self._symbolic and kwargs.get("out") is None
         with products_of_symbols(name) if takes_twins else contextlib.nullcontext():
