@@ -18,7 +18,7 @@ from fusewright.trees import tensors_in
 PROBLEMS = {
     1: [1, 3, 14, 20, 23, 33, 36, 40, 42, 47, 63, 89],
     2: [1, 4, 9, 12, 18, 22, 33, 37, 52, 64, 76, 99],
-    3: [1, 3, 6, 17, 43, 44],
+    3: [1, 3, 4, 6, 17, 43],
 }
 FAULTS_OF_A_KIND = 3
 # A fault changes a result if it moves a float64 output by this share, which float32 can show.

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,12 +71,12 @@ def functional(tmp_path):
     return TaskFile.read(tmp_path / "task_7/func_forward.py", {})
 
 
-def test_cpp_is_compiled_once_even_after_a_killed_build(tmp_path):
+def test_cpp_is_compiled_once_even_after_a_killed_build():
     code = 'extern "C" void twice(float *x, float *y, int n) { while (n--) y[n] = 2 * x[n]; }'
     top = (
         inline(repr(code))
-        + f"""
-        print(path, os.stat(path).st_mtime_ns, file=open({str(tmp_path / "log")!r}, "a"))
+        + """
+        print(path, os.stat(path).st_mtime_ns, file=open("built", "a"))
         open(os.path.dirname(path) + "/lock", "w")
         library = ctypes.CDLL(path)
     """
@@ -88,7 +89,8 @@ def test_cpp_is_compiled_once_even_after_a_killed_build(tmp_path):
     source = candidate_source(forward, top=top)
     assert not passed(timed(DOUBLED, source)).only_pytorch
     passed(judged(DOUBLED, source, seconds=60))
-    first, second = (tmp_path / "log").read_text().splitlines()
+    [log] = Path(os.environ["FUSEWRIGHT_CACHE"]).glob("candidates/*/home/built")
+    first, second = log.read_text().splitlines()
     assert first == second
 
 

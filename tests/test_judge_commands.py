@@ -1,6 +1,7 @@
 """`fusewright judge` and `sweep`, and the results database."""
 
 import json
+import math
 import sqlite3
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from fusewright.cli import main
-from fusewright.judge.peers import Peers
+from fusewright.judge import baselines, stopwatch
 from fusewright.judge.store import Store, StoreError
 from judging import candidate_source, made_up, task_source
 from support import ROOT, run_two_ranks
@@ -31,6 +32,9 @@ def write(path, text):
 
 
 def test_judge_prints_and_stores_each_result(tmp_path, capsys, monkeypatch):
+    # However busy the machine is, the first baseline is kept.
+    monkeypatch.setattr(stopwatch, "_MOST_WAITING", math.inf)
+    monkeypatch.setattr(baselines, "_MOST_DRIFT", math.inf)
     task = write(tmp_path / "level2/7_it's; é.py", task_source("print('noise')\nreturn x.tanh()"))
     right = write(tmp_path / "right.py", candidate_source("x.view(rows, 64).tanh()"))
     broken = write(tmp_path / "broken.py", "def")
@@ -46,7 +50,6 @@ def test_judge_prints_and_stores_each_result(tmp_path, capsys, monkeypatch):
     assert (second["author"], second["temperature"]) == ("a'); --", 0.5)
     assert "x.view(rows, 64)" in store.files(second["id"])["candidate.py"]
 
-    monkeypatch.setattr(Peers, "session", None)  # They are cached now.
     seed = str(second["seed"])
     assert main(["judge", task, right, "--set", "rows=3", "--profile", "--seed", seed, *QUICK]) == 0
     assert "right.py on 7_it's; é" in capsys.readouterr().out
@@ -176,6 +179,7 @@ def wait_for(condition):
 def test_a_killed_sweep_goes_on(run_folder, tmp_path, capsys):
     hold = tmp_path / "hold"
     hold.touch()
+    run_folder.append("--no-sandbox")
     with subprocess.Popen([sys.executable, "-m", "fusewright", *run_folder]) as process:
         try:
             wait_for(hold.read_text)

@@ -59,6 +59,15 @@ def test_a_weight_copied_in_the_constructor_is_explained():
     assert "copied in the constructor" in result.message
 
 
+def test_a_fault_in_the_first_of_many_layers():
+    init = "self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(24))"
+    forward = "x = x * {}\nfor layer in self.layers:\n    x = layer(x).relu()\nreturn x"
+    task = task_source(forward.format(1), init=init)
+    passed(judged(task, candidate_source(forward.format(1), init)))
+    wrong = judged(task, candidate_source(forward.format(1.01), init))
+    assert failed_on(wrong) == variants.AMPLIFIED
+
+
 def test_state_is_compared_after_a_call(device):
     init = "self.norm = nn.BatchNorm1d(64)"
     task = task_source("self.norm(x)", init=init)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,12 +29,13 @@ async def look_at_problems(call, folder):
 
 async def try_bad_kernels(call, folder):
     assert "over the limit" in (await call("submit_kernel", kernel_code="#" * (1 << 21)))["summary"]
-    counted = f"open({str(folder / 'builds')!r}, 'a').write('.')\nimport absent"
+    counted = f"open({folder.name!r}, 'a').write('.')\nimport absent"
     for tool in ("compile_kernel", "compile_kernel", "run_correctness"):
         reply = await call(tool, kernel_code=counted)
         assert (reply["ok"], reply["compiled"]) == (False, False)
         assert "No module named 'absent'" in reply["summary"]
-    assert (folder / "builds").read_text() == "."
+    builds = Path(os.environ["FUSEWRIGHT_CACHE"]).glob(f"candidates/*/home/{folder.name}")
+    assert [log.read_text() for log in builds] == ["."]
     assert (
         "signal 6"
         in (await call("run_correctness", kernel_code=candidate_source("os.abort()")))["summary"]

@@ -52,6 +52,11 @@ def _trial(device: str) -> str:
     return "a trial kernel compiled and ran correctly"
 
 
+def _sandbox() -> str:
+    _native.confine(None, False)
+    return "Landlock and seccomp, for the judge's candidates"
+
+
 def diagnose() -> bool:
     """Prints a line for each requirement, and returns whether all the devices present work."""
     has_gpu = torch.cuda.is_available()
@@ -65,6 +70,7 @@ def diagnose() -> bool:
         ("NVRTC", _nvrtc, has_gpu),
         ("nvcc", lambda: _toolkit_program("nvcc", "for CUDA candidates"), False),
         ("Nsight Compute", lambda: _toolkit_program("ncu", "for a full profile"), False),
+        ("sandbox", _sandbox, False),
         ("GPU", _gpu, False),
     ]
     if has_gpu:

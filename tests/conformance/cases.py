@@ -149,7 +149,10 @@ def _op_cases(op, dtype, kind, device):
         make = op.reference_inputs if kind == "references" else op.sample_inputs
         samples = make(device, dtype, requires_grad="gradients" in kind)
     function = op.inplace_variant if kind == "in-place" else op.op
-    is_elementwise = isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)
+    # The gradient of a broadcast operand is a sum.
+    is_elementwise = isinstance(op, UnaryUfuncInfo) or (
+        isinstance(op, BinaryUfuncInfo) and "gradients" not in kind
+    )
     traits = "gradients" in kind, is_elementwise, "empty" not in op.name
     cases = [Case(function, (x.input, *x.args), x.kwargs, *traits) for x in samples]
     if kind == "out":

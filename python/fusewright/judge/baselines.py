@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from fusewright.checking import seeded, twin
-from fusewright.judge import hardware, variants
+from fusewright.judge import hardware, parameters, variants
 from fusewright.judge.entries import Kind, Options, TaskFile
 from fusewright.judge.examiner import is_finite
 from fusewright.judge.peers import Peers
@@ -84,6 +84,9 @@ class Baselines:
                         name = waiting.pop(0)
                         if name == variants.PERTURBED:
                             session.construct({held.name: SEED for held in subject.held})
+                        if name == variants.AMPLIFIED:
+                            session.construct()
+                            session.ask("amplify", parameters.deep_weights(subject.model))
                         session.give([trials[name](subject.inputs(SEED))])
                         session.ask("call", SEED, [])
                         survived.append(name)
@@ -108,6 +111,8 @@ class Baselines:
         }
         if subject.held:
             trials[variants.PERTURBED] = list
+        if parameters.deep_weights(subject.model):
+            trials[variants.AMPLIFIED] = list
         taken = self._surviving(trials)
         if not self._overflows(list):
             taken = [n for n in taken if n not in subject.binding or not self._overflows(trials[n])]

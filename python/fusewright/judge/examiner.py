@@ -23,6 +23,7 @@ from fusewright.judge import dependence, distribution, parameters, variants
 from fusewright.judge.results import Result
 from fusewright.judge.session import Remote, Session
 from fusewright.judge.subject import Subject, combined
+from fusewright.task_files import SEED
 from fusewright.trees import tensors_in
 
 OWN_TRIALS = 5
@@ -122,7 +123,9 @@ class Examiner:
             result.error, result.eager_error = so_far.error, so_far.eager_error
             result.precision = so_far.precision
             # A variant's outputs have another scale, so its difference counts only if it fails.
-            if name not in self._subject.binding or not verdict.admitted(result.admitted):
+            if name not in (*self._subject.binding, variants.AMPLIFIED) or not verdict.admitted(
+                result.admitted
+            ):
                 largest = result.largest_difference or 0
                 result.largest_difference = max(largest, verdict.largest_difference)
             result.set_aside += verdict.set_aside
@@ -154,9 +157,8 @@ class Examiner:
         seed, result = self.new_seed(), self._result
         failing, result.failing_input = result.failing_input, {"name": name, "seed": seed}
         inputs = vary(self._subject.inputs(seed))
-        verdict = self._verdict(
-            session, model, inputs, seed, is_variant=name in self._subject.binding
-        )
+        is_variant = name in (*self._subject.binding, variants.AMPLIFIED)
+        verdict = self._verdict(session, model, inputs, seed, is_variant=is_variant)
         if name == variants.OWN and result.allclose is None and not self._subject.changes_inputs:
             verdict = combined(verdict, self._inputs_verdict(session, inputs))
         # Had the call crashed, this input would have stayed on record.
@@ -196,6 +198,16 @@ class Examiner:
         session.construct({name: seed for match, seed in pairs for name in match.candidate})
         self._trial(session, variants.PERTURBED, model)
         session.construct()
+
+    def _try_amplified(self, session: Session, matches: list[parameters.Match]) -> None:
+        model: Any = twin(self._subject.model)
+        weights = set(parameters.deep_weights(model))
+        matches = [match for match in matches if weights.issuperset(match.task)]
+        parameters.amplify(model, [name for match in matches for name in match.task])
+        if matches and is_finite(seeded(twin(model), self._subject.inputs(SEED), SEED)):
+            session.ask("amplify", [name for match in matches for name in match.candidate])
+            self._trial(session, variants.AMPLIFIED, model)
+            session.construct()
 
     def _try_gradients(self, session: Session, matches: list[parameters.Match]) -> None:
         model = self._subject.model
@@ -281,6 +293,9 @@ class Examiner:
                 self._stop_if_wrong()
         if matches and variants.PERTURBED not in self._refused:
             self._try_parameters(session, matches)
+            self._stop_if_wrong()
+        if variants.AMPLIFIED not in self._refused:
+            self._try_amplified(session, matches)
             self._stop_if_wrong()
         if variants.PERTURBED not in self._refused:
             taken = {name for match in matches for name in match.candidate}

@@ -14,6 +14,8 @@ from torch import nn
 from fusewright.trees import map_leaves, tensors_in
 
 _FINGERPRINTED_ELEMENTS = 1 << 14
+# What a layer with a ReLU takes from a signal, as PyTorch initialises it.
+_GAIN, _FEWEST_LAYERS = 2.5, 4
 
 
 class Held(NamedTuple):
@@ -78,6 +80,19 @@ def perturb(model: nn.Module, seeds: Mapping[str, int]) -> None:
         noise = torch.rand(tensor.numel(), generator=generator, device=tensor.device)
         noise = noise.view(tensor.shape)
         tensor.copy_(tensor * (0.5 + noise) if tensor.any() else noise - 0.5)
+
+
+def deep_weights(model: nn.Module) -> list[str]:
+    """Those of a model with so many layers that a fault in the first may fade before the last."""
+    names = [name for name, x in model.named_parameters() if x.dim() > 1 and x.is_floating_point()]
+    return names if len(names) >= _FEWEST_LAYERS else []
+
+
+@torch.no_grad()
+def amplify(model: nn.Module, names: Sequence[str]) -> None:
+    for name, tensor in floating_tensors(model).items():
+        if name in names:
+            tensor *= _GAIN
 
 
 def _mix(output: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,8 @@ def _finished(judge: Judge, job: Job) -> Result | None:
         ]
         lacks_peer = judge.options.compile and result.correctness and not all(peers)
         is_same = all(getattr(result, name) == getattr(wanted, name) for name in same)
-        if is_same and result.status != "not_judged" and not (lacks_peer or result.unreliable):
+        lacks_peer |= judge.options.remeasure and result.unreliable
+        if is_same and result.status != "not_judged" and not lacks_peer:
             return result
     return None
 

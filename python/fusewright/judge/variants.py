@@ -14,6 +14,7 @@ from fusewright.trees import map_leaves, tensors_in
 
 OWN = "the task's own inputs"
 PERTURBED = "perturbed parameters"
+AMPLIFIED = "amplified weights"
 CENTRED = "inputs offset to a mean of 0"
 # Large enough that exp leaves the range, and that a variance from a sum of squares cancels.
 _SCALE, _OFFSET = 128, 100

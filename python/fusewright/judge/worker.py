@@ -74,6 +74,10 @@ class Worker:
         self._run: Any = model
         return held
 
+    def amplify(self, names: list[str]) -> None:
+        model: Any = self._model
+        parameters.amplify(model, names)
+
     def rehearse(self) -> None:
         self._run(*self._build.definition.inputs(self._device, SEED))
         self._wait()
