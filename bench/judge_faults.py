@@ -69,7 +69,7 @@ def changes_a_result(task, change, number):
                 for x in inputs
             ]
             for parameter in model.parameters():
-                parameter += 0.05 * torch.randn_like(parameter)
+                parameter.add_(0.05 * torch.randn_like(parameter))
         right = tensors_in(model(*(x.clone() for x in inputs)))
         with injection.Injection(change, number) as injected:
             wrong = tensors_in(model(*(x.clone() for x in inputs)))

@@ -96,8 +96,10 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
 
 
 def _max_pool1d(input: Any, kernel_size: Any, stride: Any = None, *rest: Any, **named: Any) -> Any:
-    """Without gradients, a CPU has a kernel with contiguous results, which fakes never reach."""
-    pooled = torch.nn.functional.max_pool1d(input, kernel_size, stride or None, *rest, **named)
+    """Without gradients, a CPU has a kernel of its own, which fakes never reach."""
+    if input.is_cpu and not input.is_floating_point():
+        raise NotImplementedError(f"max_pool1d is not implemented for {input.dtype} on a CPU")
+    pooled = torch.nn.functional.max_pool1d(input, kernel_size, stride, *rest, **named)
     return pooled.contiguous() if pooled.is_cpu and not pooled.requires_grad else pooled
 
 

@@ -92,7 +92,7 @@ def deep_weights(model: nn.Module) -> list[str]:
 def amplify(model: nn.Module, names: Sequence[str]) -> None:
     for name, tensor in floating_tensors(model).items():
         if name in names:
-            tensor *= _GAIN
+            tensor.mul_(_GAIN)
 
 
 def _mix(output: torch.Tensor) -> torch.Tensor:
