@@ -1,29 +1,25 @@
 """A seeded sample of `make conformance`, and proof that it sees faults."""
 
-import random
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import fusewright
-
-pytest.importorskip("expecttest")
-
-from conformance import cases, comparing, running
-
-GROUPS, UNITS_IN_A_GROUP = 8, 30
+from conformance import comparing
+from support import ROOT
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_a_sample_of_pytorchs_own_tests(group, device):
-    units = [unit for unit in cases.units() if unit.kind not in cases.EXTREME_KINDS]
-    verdicts = [
-        (unit, *verdict)
-        for unit in random.Random(group).sample(units, UNITS_IN_A_GROUP)
-        for verdict in running.run_unit(unit, device.type, 1, group)
-    ]
-    assert any(is_whole for *_, is_whole in verdicts)
-    assert [v for v in verdicts if v[2] not in (None, *comparing.EXCUSES)] == []
+def test_a_sample_of_pytorchs_own_tests(device):
+    """In another process, since importing the databases changes PyTorch."""
+    pytest.importorskip("expecttest")
+    options = ["--device", device.type, "--sets=240", "--limit=1", "--jobs=1"]
+    command = [sys.executable, "-m", "conformance", *options]
+    done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"^all +\d+ +(\d+)", done.stdout, re.M)[1]) > 50
 
 
 @pytest.mark.parametrize(
@@ -40,4 +36,6 @@ def test_a_sample_of_pytorchs_own_tests(group, device):
 def test_a_fault_is_seen(impostor, fault, monkeypatch):
     fused = fusewright.fuse(impostor)
     monkeypatch.setattr(fusewright, "fuse", lambda _: fused)
-    assert comparing.compare(cases.Case(torch.exp, (torch.randn(3, 3),), {}))[0].startswith(fault)
+    assert comparing.compare(comparing.Case(torch.exp, (torch.randn(3, 3),), {}))[0].startswith(
+        fault
+    )

@@ -394,6 +394,7 @@ def test_pytorchs_settings(monkeypatch):
     assert len(captures(fused)) == 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_function_is_fused(device):
     @torch.jit.script

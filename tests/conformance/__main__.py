@@ -34,6 +34,7 @@ def parse():
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no case after")
     parser.add_argument("--seed", type=int, default=0, help="chooses the cases, and their order")
     parser.add_argument("--skip", type=int, default=0, help="sets that an earlier run got through")
+    parser.add_argument("--sets", type=int, help="the most sets of an entry, dtype and kind")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     return parser.parse_args()
 
@@ -66,7 +67,7 @@ def main():
         if any(fnmatch.fnmatch(unit.entry, pattern) for pattern in options.entries)
     ]
     random.Random(options.seed).shuffle(units)
-    units = units[options.skip :]
+    units = units[options.skip :][: options.sets]
     deadline, unreached = time.monotonic() + 60 * options.minutes, 0
     with ThreadPoolExecutor(options.jobs) as threads:
         for unit, verdicts in threads.map(lambda unit: in_a_worker(unit, options, deadline), units):

@@ -2,8 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -12,8 +11,7 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_map_only
 
-# Importing the databases forbids setting torch.backends' flags, in the whole process.
-torch.backends.__allow_nonbracketed_mutation_flag = True
+from conformance.comparing import Case
 
 DTYPES = ["float32", "float16", "bfloat16", "int64", "bool"]
 OP_KINDS = [
@@ -30,17 +28,6 @@ OP_KINDS = [
 EXTREME_KINDS = ["huge", "tiny", "odd-gradients"]
 OP_KINDS += EXTREME_KINDS
 MODULE_KINDS = ["eval", "training"]
-
-
-class Case(NamedTuple):
-    # A function or a module.
-    model: Callable
-    args: tuple
-    kwargs: dict[str, Any]
-    has_gradients: bool = False
-    is_elementwise: bool = False
-    # False where the result is uninitialised memory.
-    has_values: bool = True
 
 
 class Unit(NamedTuple):

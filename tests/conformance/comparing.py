@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +15,17 @@ from fusewright.checking import EAGER_FACTOR, EPSILONS
 # These are listed and counted, but are no mismatches. The second is a difference no larger than
 # a few roundings of the operands make in eager's own result.
 EAGER_IS_WRONG, ILL_CONDITIONED = EXCUSES = "eager is wrong", "ill-conditioned"
+
+
+class Case(NamedTuple):
+    # A function or a module.
+    model: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+    has_gradients: bool = False
+    is_elementwise: bool = False
+    # False where the result is uninitialised memory.
+    has_values: bool = True
 
 
 class Run(NamedTuple):

@@ -115,6 +115,8 @@ def _grants(cell: Cell) -> Iterator[Grant]:
     yield from ((Path(path), Access.READ) for path in cell.task_files)
     # CUDA names its threads, and the profiler starts the process that does so.
     yield Path("/proc" if cell.for_profiler else "/proc/self"), Access.WRITE
+    # The profiled process lists these, to confine itself further.
+    yield from ((Path(path), Access.LIST) for path in ("/etc", "/dev") if cell.for_profiler)
     yield Path(cell.folder), Access.OWN
 
 

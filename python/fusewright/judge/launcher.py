@@ -49,7 +49,8 @@ def _forked(body: Callable[..., None], *arguments: Any) -> int:
 
 def _move_in(folder: str, cell: list[Any] | None) -> None:
     os.chdir(folder)
-    os.environ.update(HOME=folder, TORCH_EXTENSIONS_DIR=f"{folder}/extensions")
+    # Triton has looked for a home already, when PyTorch imported it.
+    os.environ.update(HOME=folder, TRITON_HOME=folder, TORCH_EXTENSIONS_DIR=f"{folder}/extensions")
     if cell:
         confinement.enter(confinement.Cell(*cell))
         os.makedirs("tmp", exist_ok=True)

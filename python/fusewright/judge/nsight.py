@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 
@@ -22,18 +23,30 @@ def is_installed() -> bool:
     return shutil.which("ncu") is not None
 
 
+def _stock_sections() -> list[str]:
+    """Confined, the profiler cannot copy them to where it would look for them."""
+    folder = Path(shutil.which("ncu") or "").resolve().parent
+    found = [
+        *Path("/opt/nvidia/nsight-compute").glob("*/sections"),
+        *folder.parent.glob("nsight-compute*/sections"),
+        *folder.glob("sections"),
+    ]
+    return [f"--section-folder={path}" for path in found[-1:]]
+
+
 def report(recipe: Recipe, cell: confinement.Cell | None) -> str:
     """The card's clocks are left as they are. The profiler has a home of its own, since it runs
     scripts that it finds there."""
     options = ["--profile-from-start=off", "--clock-control=none", "--set=basic"]
+    options += ["--target-processes=application-only", *_stock_sections()]
     command = [
         "ncu",
         *options,
         f"--launch-count={_MOST_LAUNCHES}",
         sys.executable,
         "-P",
-        "-m",
-        __name__,
+        "-c",
+        f"import {__name__} as nsight; nsight.profile()",
     ]
     with tempfile.TemporaryDirectory() as home:
         done = subprocess.run(
@@ -48,7 +61,7 @@ def report(recipe: Recipe, cell: confinement.Cell | None) -> str:
 
 
 @torch.no_grad()
-def _main() -> None:
+def profile() -> None:
     recipe, cell = pickle.load(sys.stdin.buffer)
     build = Build(recipe)
     os.environ["HOME"] = str(recipe.file.parent)
@@ -65,7 +78,3 @@ def _main() -> None:
     model(*inputs)
     torch.cuda.synchronize()
     torch.cuda.profiler.stop()
-
-
-if __name__ == "__main__":
-    _main()

@@ -160,7 +160,7 @@ class Callees:
             call.redirect(functools.partial(substitutes.call_fused_module, callee))
         elif base in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
             self._getter(call)
-        elif kind is torch.jit.ScriptFunction and hasattr(callee, "_torchdynamo_inline"):
+        elif kind is torch._C.ScriptFunction and hasattr(callee, "_torchdynamo_inline"):
             # TorchScript may go round the dispatcher, so the function that it compiled runs.
             call.redirect(functools.partial(substitutes.call_scripted, callee))
         elif pure.is_numpy(callee):
