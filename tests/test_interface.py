@@ -409,7 +409,7 @@ def test_the_version(capsys):
 
 
 def test_the_public_names():
-    names = "FallbackWarning FusionError explain export fuse mcmc stats train_step"
+    names = "FallbackWarning FusionError explain export fuse judge mcmc stats train_step"
     assert fusewright.__all__ == names.split()
     names = "ConvergenceWarning Result Summary Tuning load resume sample"
     assert fusewright.mcmc.__all__ == names.split()
