@@ -12,7 +12,7 @@ from torch import distributions as dist
 
 from densities import POSTERIORS, posterior, reported, unit_gaussian
 from fusewright import FallbackWarning, mcmc
-from fusewright.mcmc import chains, kernels
+from fusewright.mcmc import chains, diagnostics, kernels
 from support import ROOT, exactly, run_two_ranks
 
 METHODS = ["metropolis", "mala", "hmc"]
@@ -344,6 +344,20 @@ def test_the_summary_is_arvizs(method, count, draws):
     assert summary.ess.tolist() == pytest.approx(arviz.ess(converted)["x"].values.tolist(), 1e-4)
     torch.testing.assert_close(summary.sd, result.draws.double().std((0, 1)))
     assert str(summary).splitlines()[-1].startswith("x[3]")
+
+
+@pytest.mark.parametrize(("count", "draws"), [(2, 1000), (4, 500), (64, 101), (40, 40), (3, 9)])
+@pytest.mark.parametrize("disagreement", [0, 0.1, 0.15, 0.3])
+def test_the_warnings_r_hat_is_arvizs_where_it_matters(count, draws, disagreement, device):
+    arviz = pytest.importorskip("arviz")
+    x = torch.randn(count, draws, 7) + disagreement * torch.randn(count, 1, 7)
+    a, b, c, d, e, f, g = x.unbind(2)
+    modes = 1e3 * torch.randint(2, (count, draws))
+    x = torch.stack([a, (3 * b).exp(), c / a, 1e4 + d, e.round(), f + modes, 1e-30 * g.erf()], 2)
+    right = torch.from_numpy(arviz.rhat(arviz.convert_to_dataset(x.numpy()))["x"].values)
+    r_hats = diagnostics.rank_r_hats(x.to(device), 1.01).cpu()
+    assert torch.equal(r_hats > 1.01, right > 1.01)
+    assert ((r_hats - right).abs() < torch.where(right > 1.01, 1e-4 * right, 1e-3)).all()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ import torch
 Tensor = torch.Tensor
 
 FEWEST_DRAWS = 4
+# A histogram stands in for ranks, given enough draws and only a small share of them in any one bin.
+# That moves an R-hat near 1 by well under _ESTIMATE_ERROR.
+_BINS, _FEWEST_BINNED, _FULLEST_BIN, _ESTIMATE_ERROR = 4096, 1500, 0.01, 2e-3
+_VALUES_AT_ONCE = 2**23
 
 
 def r_hat_of(means: Tensor, variances: Tensor, draws: int) -> Tensor:
@@ -23,12 +27,18 @@ def _halves(draws: Tensor) -> tuple[Tensor, Tensor]:
     return draws[:, :half], draws[:, -half:]
 
 
+def _scores_of_ties(counts: Tensor) -> Tensor:
+    """From the sizes of groups of equal values, in order along the last axis: each one's score."""
+    ranks = counts.cumsum(-1).double() - (counts - 1).double() / 2
+    scores: Tensor = torch.special.ndtri((ranks - 3 / 8) / (counts.sum(-1, True).double() + 1 / 4))
+    return scores
+
+
 def _normal_scores(values: Tensor) -> tuple[Tensor, Tensor]:
     """Of the ranks, which are averaged among ties. Also gives the median."""
     ordered, order = values.flatten().sort()
     counts = ordered.unique_consecutive(return_counts=True)[1]
-    ranks = counts.cumsum(0).double() - (counts - 1).double() / 2
-    scores = torch.special.ndtri((ranks - 3 / 8) / (len(order) + 1 / 4)).repeat_interleave(counts)
+    scores = _scores_of_ties(counts).repeat_interleave(counts)
     median = (ordered[(len(order) - 1) // 2] + ordered[len(order) // 2]) / 2
     return torch.empty_like(scores).scatter_(0, order, scores).view(values.shape), median
 
@@ -61,9 +71,42 @@ def _r_hat_and_scores(draws: Tensor) -> tuple[Tensor, Tensor]:
     return torch.maximum(_plain_r_hat(bulk), _plain_r_hat(tails)), bulk
 
 
-def rank_r_hats(draws: Tensor) -> Tensor:
-    """Of [chains, draws, coordinates]: each coordinate's rank-normalised split R-hat."""
-    return torch.stack([_r_hat_and_scores(each)[0] for each in draws.unbind(2)])
+def _binned_r_hats(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of [coordinates, half chains, draws] with a spread near 1: R-hats of ranks in which a bin's
+    values tie, and the medians. An R-hat that cannot be trusted is infinite."""
+    per_radian = (_BINS - 1) / math.pi
+    bins = values.atan().mul_(per_radian).add_(_BINS / 2).nan_to_num_().long().flatten(1)
+    counts = bins.new_zeros(len(bins), _BINS).scatter_add_(
+        1, bins, bins.new_ones(()).expand_as(bins)
+    )
+    scores = _scores_of_ties(counts).float().gather(1, bins).view(values.shape)
+    means = scores.mean(2, keepdim=True)
+    variances = scores.sub_(means).square_().sum(2) / (values.shape[2] - 1)
+    r_hats = r_hat_of(means[..., 0].T, variances.T, values.shape[2])
+    middle = (counts.cumsum(1) < bins.shape[1] / 2).sum(1)
+    medians = ((middle + 0.5 - _BINS / 2) / per_radian).tan()
+    trusted = (counts.amax(1) <= _FULLEST_BIN * bins.shape[1]) & (bins.shape[1] >= _FEWEST_BINNED)
+    return r_hats.where(trusted, math.inf), medians
+
+
+def _estimated_r_hats(draws: Tensor) -> Tensor:
+    values = torch.cat([half.permute(2, 0, 1) for half in _halves(draws)], 1).contiguous()
+    few = values.flatten(1)[:, :: max(values[0].numel() // 256, 1)]
+    centres = few.median(1, keepdim=True).values
+    spreads = (few - centres).abs().median(1, keepdim=True).values
+    values = values.sub_(centres[..., None]).div_(spreads[..., None]).float()
+    bulk, medians = _binned_r_hats(values)
+    return torch.maximum(bulk, _binned_r_hats(values.sub_(medians[:, None, None]).abs_())[0])
+
+
+def rank_r_hats(draws: Tensor, exact_from: float) -> Tensor:
+    """Of [chains, draws, coordinates]: each coordinate's rank-normalised split R-hat. Sorting takes
+    longer than sampling, so one that is clearly under `exact_from` is estimated by a histogram."""
+    at_once = max(_VALUES_AT_ONCE // max(draws[..., 0].numel(), _BINS), 1)
+    r_hats = torch.cat([_estimated_r_hats(part) for part in draws.split(at_once, 2)]).double()
+    for place in (~(r_hats < exact_from - _ESTIMATE_ERROR)).nonzero()[:, 0].tolist():
+        r_hats[place] = _r_hat_and_scores(draws[..., place])[0]
+    return r_hats
 
 
 def rank_diagnostics(draws: Tensor) -> tuple[float, float]:

@@ -123,7 +123,7 @@ class Result:
             r_hat = (
                 self._from_moments()[2]
                 if state.moments_only
-                else diagnostics.rank_r_hats(self._kept)
+                else diagnostics.rank_r_hats(self._kept, _MOST_R_HAT)
             )
             worst, place = r_hat.nan_to_num(math.inf, math.inf).max(0)
             if worst > _MOST_R_HAT:
