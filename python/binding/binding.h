@@ -141,9 +141,12 @@ PyObject *fwpy_reserve_offsets(PyObject *module, PyObject *const *arguments, Py_
 PyObject *fwpy_make_sampler(PyObject *module, PyObject *arguments);
 PyObject *fwpy_advance(PyObject *module, PyObject *arguments);
 
-/* comparisons.c */
+/* confinements.c */
 
 PyObject *fwpy_confine(PyObject *module, PyObject *arguments);
+
+/* comparisons.c */
+
 PyObject *fwpy_compare(PyObject *module, PyObject *arguments);
 
 /* dispatcher.c */

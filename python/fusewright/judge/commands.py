@@ -153,6 +153,7 @@ def judge_from(
 def task_from(options: argparse.Namespace) -> TaskFile:
     sizes = options.workloads and workloads.read(options.workloads)
     task = TaskFile.read(options.task, dict(options.set), options.dtype, sizes)
+    # This refuses a file that is not Python, even where nothing is set.
     task_files.setting_names(options.task)
     task.check_settings()
     return task

@@ -123,9 +123,7 @@ class Examiner:
             result.error, result.eager_error = so_far.error, so_far.eager_error
             result.precision = so_far.precision
             # A variant's outputs have another scale, so its difference counts only if it fails.
-            if name not in (*self._subject.binding, variants.AMPLIFIED) or not verdict.admitted(
-                result.admitted
-            ):
+            if not self._is_variant(name) or not verdict.admitted(result.admitted):
                 largest = result.largest_difference or 0
                 result.largest_difference = max(largest, verdict.largest_difference)
             result.set_aside += verdict.set_aside
@@ -147,6 +145,9 @@ class Examiner:
                 }
             result.message = "\n".join(lines)
 
+    def _is_variant(self, name: str) -> bool:
+        return name in (*self._subject.binding, variants.AMPLIFIED)
+
     def _fail(self, name: str, seed: int, problem: str) -> None:
         self._note(name, seed, Verdict(problem=problem, precision=None))
         raise WrongError
@@ -157,8 +158,7 @@ class Examiner:
         seed, result = self.new_seed(), self._result
         failing, result.failing_input = result.failing_input, {"name": name, "seed": seed}
         inputs = vary(self._subject.inputs(seed))
-        is_variant = name in (*self._subject.binding, variants.AMPLIFIED)
-        verdict = self._verdict(session, model, inputs, seed, is_variant=is_variant)
+        verdict = self._verdict(session, model, inputs, seed, is_variant=self._is_variant(name))
         if name == variants.OWN and result.allclose is None and not self._subject.changes_inputs:
             verdict = combined(verdict, self._inputs_verdict(session, inputs))
         # Had the call crashed, this input would have stayed on record.

@@ -79,11 +79,11 @@ def facts(result: Result) -> dict[str, str]:
 def headline(result: Result) -> str:
     if result.runtime <= 0:
         return status(result)
-    peers: tuple[tuple[str, float | None], ...] = (
+    peers = (
         ("eager", result.speedup),
         ("torch.compile", result.compile_speedup),
+        ("it in a CUDA graph", result.compile_graph_speedup),
     )
-    peers += (("it in a CUDA graph", result.compile_graph_speedup),)
     said = [f"{ratio(speedup)} {name}" for name, speedup in peers if speedup]
     said += ["unreliable"] * result.unreliable
     return ", ".join([status(result), runtime(result.runtime), *said])
