@@ -3,6 +3,7 @@
 # make conformance  PyTorch's own operator and module tests (ARGS=--help lists the options)
 # make fuzz   the readers of files, under libFuzzer (RUNS=10000000 for a long run)
 # make bench  the speed targets, beside their peers
+# make compare-plans  generated sources and launches, against a commit (ARGS="HEAD~ --but-names")
 # make lint   clang-format, clang-tidy, ruff and mypy
 
 PYTHON ?= python3
@@ -14,7 +15,7 @@ NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/* tools/*)
 C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* tests/fuzz/*.c scripts/* bench/* examples/c/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run build test test-c test-python conformance fuzz sanitize-gpu bench lint lint-c lint-package format clean
+.PHONY: run build test test-c test-python conformance fuzz sanitize-gpu bench compare-plans lint lint-c lint-package format clean
 
 run: build
 	$(BIN)/python -m fusewright run $(ARGS)
@@ -73,6 +74,10 @@ sanitize-gpu: build
 
 bench: build
 	$(BIN)/python bench/run.py $(ARGS)
+
+compare-plans: build
+	$(PYTHON) scripts/environment.py $(VENV) timm transformers
+	$(BIN)/python scripts/compare_plans.py $(ARGS)
 
 lint: lint-c lint-package
 

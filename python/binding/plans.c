@@ -94,22 +94,23 @@ bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **insp
     return true;
 }
 
-/* compile(text, gpu, batch, inspected, preference): `gpu` is a device number or -1. */
+/* compile(text, gpu, batch, inspected, preference, compiles): `gpu` is a device number or -1. */
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
     long long batch;
     PyObject *inspected;
-    int preference;
+    int preference, compiles = 1;
     fw_target target = {0};
     fw_plan_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "s#iLOi", &text, &length, &options.device, &batch, &inspected,
-                          &preference) ||
+    if (!PyArg_ParseTuple(arguments, "s#iLOi|p", &text, &length, &options.device, &batch,
+                          &inspected, &preference, &compiles) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
     options.batch = batch;
+    options.skips_compiler = options.inspected && !compiles;
     options.preference = (fw_preference)preference;
 
     fw_graph *graph;

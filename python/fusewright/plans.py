@@ -71,14 +71,19 @@ class Plan:
     preference = Preference.FASTER
 
     def __init__(
-        self, capture: Capture, batch: int, inspected: tuple[int, int, int] | None = None
+        self,
+        capture: Capture,
+        batch: int,
+        inspected: tuple[int, int, int] | None = None,
+        *,
+        compiles: bool = True,
     ) -> None:
         """With `inspected`, a Gpu or zeros for the CPU, the plan is compiled but cannot run."""
         gpu = capture.device.index if capture.device.type == "cuda" else -1
         if gpu >= 0 or (inspected and inspected[0]):
             preload_nvrtc()
         self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
-            capture.text, gpu, batch, inspected, self.preference
+            capture.text, gpu, batch, inspected, self.preference, compiles
         )
         self.kernels = [
             _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, batch)

@@ -219,7 +219,8 @@ static void compile(void *state) {
     plan->outputs = buffers_of(plan, &graph->outputs);
     add_steps(in, &schedule, chained.reasons);
     plan->alignment.matters &= aligns;
-    build_kernels(in);
+    if (!options->skips_compiler)
+        build_kernels(in);
 }
 
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan) {

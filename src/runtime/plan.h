@@ -59,6 +59,7 @@ typedef struct fw_plan_options {
     int64_t batch;
     /* If set, the plan is for inspection: compiled for this target, and not loaded. */
     const fw_target *inspected;
+    bool skips_compiler; /* an inspected plan then has sources alone */
     fw_preference preference;
     const fw_product *products; /* of a standalone graph */
 } fw_plan_options;
