@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 import fusewright
-from fusewright import checking, task_files
-from fusewright.tables import duration
+from fusewright.checking import promise
+from fusewright.core import task_files
+from fusewright.core.tables import duration
 
 HERE = Path(__file__).parent
 COMPILE_MODES = ["default", "reduce-overhead", "max-autotune"]
@@ -31,7 +32,7 @@ def kernelbench_paths(level):
 def checked(model, inputs, *, strict=True):
     """A wrong result is not worth timing."""
     fused = fusewright.fuse(model, strict=strict)
-    if problem := checking.check(model, fused, inputs).problem:
+    if problem := promise.check(model, fused, inputs).problem:
         sys.exit(problem)
     return fused
 

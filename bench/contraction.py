@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 import fusewright
 from common import GPU, HERE, against, checked, kernelbench_paths, load, row, runners
-from fusewright import task_files, timing
-from fusewright.tables import duration
+from fusewright.checking import timing
+from fusewright.core import task_files
+from fusewright.core.tables import duration
 
 ODD_SHAPES = [
     ((1001, 1003), (1003, 997)),

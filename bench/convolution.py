@@ -10,8 +10,9 @@ from torch import nn
 
 import fusewright
 from common import CPU, GPU, against, checked, kernelbench_paths, launches, load, row, runners
-from fusewright import task_files, timing
-from fusewright.plans import Plan, Preference
+from fusewright.checking import timing
+from fusewright.core import task_files
+from fusewright.runtime.plans import Plan, Preference
 
 # An H100's float32 multiply-adds a second, without tensor cores.
 FLOAT32_PEAK = 132 * 128 * 1.98e9

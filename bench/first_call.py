@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 import fusewright
-from fusewright import task_files, timing
+from fusewright.checking import timing
+from fusewright.core import task_files
 from suite_cases import CASES
 
 # What torch.compile would import during its first call is imported ahead, as Fusewright is.

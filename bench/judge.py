@@ -7,10 +7,12 @@ import time
 from pathlib import Path
 
 from common import CPU, GPU, HERE
-from fusewright.judge import ranking, reports, site
+from fusewright.judge import reports
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
 from fusewright.judge.judging import Judge
-from fusewright.judge.store import Store
+from fusewright.judge.site import writer
+from fusewright.judge.store import ranking
+from fusewright.judge.store.database import Store
 
 REPEATS = 5
 PRODUCT = """
@@ -87,7 +89,7 @@ def board():
             results.append(dataclasses.replace(model, **changes))
         store.add(*results)
         start = time.perf_counter()
-        site.write(store, ranking.contests(store.results()), Path(folder, "site"))
+        writer.write(store, ranking.contests(store.results()), Path(folder, "site"))
         seconds = time.perf_counter() - start
     verdict = "met" if seconds < 60 else "MISSED"
     return [["site", "time", "target", ""], ["30,000 results", f"{seconds:.1f} s", "60 s", verdict]]

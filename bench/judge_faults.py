@@ -11,9 +11,9 @@ import torch
 
 import injection
 from common import CPU, HERE, kernelbench_paths
-from fusewright import task_files
+from fusewright.core import task_files
+from fusewright.core.trees import tensors_in
 from fusewright.judge import evaluate
-from fusewright.trees import tensors_in
 
 PROBLEMS = {
     1: [1, 3, 14, 20, 23, 33, 36, 40, 42, 47, 63, 89],

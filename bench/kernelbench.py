@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from common import HERE, against, first_call_in_new_process, kernelbench_paths
-from fusewright.judge.store import Store
+from fusewright.judge.store.database import Store
 
 PAGE = HERE.parent / "docs/kernelbench.md"
 GENERATED = "<!-- The rest of this page is written by bench/kernelbench.py. -->\n"

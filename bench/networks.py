@@ -10,7 +10,7 @@ from torch import nn
 
 import fusewright
 from common import COMPILE_MODES, CPU, GPU, against, checked, launches, load, row, runners
-from fusewright import timing
+from fusewright.checking import timing
 
 
 class WideVAE(nn.Module):

@@ -42,8 +42,8 @@ from common import (
     row,
     runners,
 )
-from fusewright import timing
-from fusewright.tables import table
+from fusewright.checking import timing
+from fusewright.core.tables import table
 from suite import suite
 from suite_cases import CASES, matching
 

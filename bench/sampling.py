@@ -11,9 +11,10 @@ import torch
 from torch.distributions import Bernoulli, HalfCauchy, Normal
 
 from common import CPU, GPU, against, load
-from fusewright import mcmc, timing
+from fusewright import mcmc
+from fusewright.checking import timing
+from fusewright.core.tables import duration
 from fusewright.mcmc.diagnostics import rank_diagnostics
-from fusewright.tables import duration
 
 # JAX would take most of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -8,7 +8,7 @@ import torch
 
 import fusewright
 from common import GPU, HERE, load, runners
-from fusewright import timing
+from fusewright.checking import timing
 
 BUILD = HERE.parent / "build/bench"
 TASKS = ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"]

@@ -17,7 +17,7 @@ import torch
 
 import fusewright
 from common import GPU, against, checked, row
-from fusewright import timing
+from fusewright.checking import timing
 from suite_cases import CASES, F32
 
 # The columns of the table. A peer's graph is a peer too. Ours is shown only to explain our calls.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from common import HERE
-from fusewright import task_files
+from fusewright.core import task_files
 
 F32, BF16 = torch.float32, torch.bfloat16
 SMALL_GPT = {"vocabulary": 65, "context": 256, "width": 384, "heads": 6, "depth": 6}

@@ -4,10 +4,10 @@ import torch
 
 import fusewright
 from fusewright.capture.session import capture
+from fusewright.core.targets import TARGETS, Gpu
 from fusewright.mcmc import kernels
 from fusewright.mcmc.space import Space
-from fusewright.plans import Plan, Preference
-from fusewright.targets import TARGETS, Gpu
+from fusewright.runtime.plans import Plan, Preference
 
 
 def sample(x):

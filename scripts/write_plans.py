@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fusewright import _native, task_files
+from fusewright import _native
 from fusewright.capture.records import Refusal
 from fusewright.capture.session import Request, capture
-from fusewright.plans import Plan
-from fusewright.targets import TARGETS
+from fusewright.core import task_files
+from fusewright.core.targets import TARGETS
+from fusewright.runtime.plans import Plan
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "bench"))

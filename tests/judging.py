@@ -11,7 +11,7 @@ import torch
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile, digest
 from fusewright.judge.judging import Judge, Stage
 from fusewright.judge.results import Result
-from fusewright.judge.store import Store
+from fusewright.judge.store.database import Store
 
 PRELUDE = "import gc, os, sys, threading, time\nimport torch\nfrom torch import nn\n"
 

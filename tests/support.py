@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import fusewright
-from fusewright.checking import check
-from fusewright.trees import tensors_in
+from fusewright.checking.promise import check
+from fusewright.core.trees import tensors_in
 from fusewright.wrappers import fuser_of
 
 ROOT = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusewright import FallbackWarning, explain, fuse, stats
-from fusewright.checking import check
+from fusewright.checking.promise import check
 from support import gradients_agree
 
 transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")

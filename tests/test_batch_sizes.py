@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusewright
-from fusewright.checking import check
-from fusewright.plans import Plan, Preference
+from fusewright.checking.promise import check
 from fusewright.report import inspected
+from fusewright.runtime.plans import Plan, Preference
 from networks import NETWORKS
 from support import Differentiated, backward_plans, captures, plans
 

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusewright.cli import main
-from fusewright.judge import chart, ranking
-from fusewright.judge.store import Store
+from fusewright.cli.main import main
+from fusewright.judge.site import chart
+from fusewright.judge.store import ranking
+from fusewright.judge.store.database import Store
 from judging import made_up
 
 HOSTILE = "</code></title><img src=x onerror='document.title=1'><script>document.title=1</script>"

@@ -9,8 +9,8 @@ import torch
 import fusewright
 from fusewright import _native
 from fusewright.capture.session import Request, capture
-from fusewright.plans import Plan
-from fusewright.targets import TARGETS, Gpu
+from fusewright.core.targets import TARGETS, Gpu
+from fusewright.runtime.plans import Plan
 from support import output_of, start_python
 
 PROGRAM = """

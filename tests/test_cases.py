@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
-from fusewright import task_files
+from fusewright.core import task_files
 from support import INF, NAN, ROOT, agree, exactly
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusewright.checking import check
+from fusewright.checking.promise import check
 from support import NAN
 
 

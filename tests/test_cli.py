@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fusewright import running
-from fusewright.cli import main
+from fusewright.cli import run
+from fusewright.cli.main import main
 from support import ROOT
 
 TASK = """
@@ -53,7 +53,7 @@ def test_run_takes_the_founding_tasks_and_names_its_sizes(capsys):
 
 
 def test_a_wrong_result_fails_the_run(task, capsys, monkeypatch):
-    monkeypatch.setattr(running, "fuse", lambda model: lambda *inputs: model(*inputs) * 1.001)
+    monkeypatch.setattr(run, "fuse", lambda model: lambda *inputs: model(*inputs) * 1.001)
     assert main(["run", task, *SMALL]) == 1
     assert "FAILED: output 0 has error 0.001" in capsys.readouterr().out
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright import task_files
-from fusewright.checking import check
-from fusewright.plans import Plan, Preference
+from fusewright.checking.promise import check
+from fusewright.core import task_files
+from fusewright.runtime.plans import Plan, Preference
 from support import INF, NAN, ROOT, agree, exactly, hopper, kernels, plans
 
 EPSILON = torch.finfo(torch.float32).eps

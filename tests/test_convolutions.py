@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
-from fusewright import task_files
-from fusewright.checking import check
-from fusewright.plans import Plan, Preference
+from fusewright.checking.promise import check
+from fusewright.core import task_files
+from fusewright.runtime.plans import Plan, Preference
 from geometries import random_model
 from support import INF, NAN, ROOT, agree, agree_each, exactly, kernels, plans
 

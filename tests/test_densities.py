@@ -10,10 +10,10 @@ from torch import distributions as dist
 
 from fusewright import FusionError, mcmc
 from fusewright.capture.session import capture
+from fusewright.core.targets import TARGETS
+from fusewright.core.trees import map_leaves
 from fusewright.mcmc import chains, kernels
 from fusewright.mcmc.space import Space
-from fusewright.targets import TARGETS
-from fusewright.trees import map_leaves
 from support import INF, NAN
 
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
-from fusewright import task_files
-from fusewright.candidates.module import export
-from fusewright.checking import check
-from fusewright.cli import main
+from fusewright.checking.promise import check
+from fusewright.cli.main import main
+from fusewright.core import task_files
+from fusewright.exporting.candidate import export
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
 from fusewright.judge.judging import Stage
 from judging import judge_on, passed, task_source

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusewright
-from fusewright import task_files
-from fusewright.plans import Plan, Preference
+from fusewright.core import task_files
+from fusewright.runtime.plans import Plan, Preference
 from networks import NETWORKS, random_network
 from support import ROOT, backward_plans, exactly, gradients_agree, plans
 

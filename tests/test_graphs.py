@@ -12,7 +12,7 @@ import torch
 
 import fusewright
 import random_graphs as graphs
-from fusewright.checking import check
+from fusewright.checking.promise import check
 from support import INTEGERS, Differentiated
 
 SEEDS = range(*map(int, os.environ.get("FUSEWRIGHT_TEST_SEEDS", "12").split(":")))

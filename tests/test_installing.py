@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import torch
 
-from fusewright import task_files
+from fusewright.core import task_files
 from running_plans import with_blas
 from support import ROOT
 

@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 import fusewright
-from fusewright import FallbackWarning, FusionError, cli, explain, fuse, stats
+from fusewright import FallbackWarning, FusionError, explain, fuse, stats
+from fusewright.cli.main import main
 from support import agree, captures, exactly, plans
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -404,7 +405,7 @@ def test_kernels_appear_in_the_profiler(device):
 def test_the_version(capsys):
     assert fusewright.__version__ == importlib.metadata.version("fusewright")
     with pytest.raises(SystemExit):
-        cli.main(["--version"])
+        main(["--version"])
     assert capsys.readouterr().out == f"fusewright {fusewright.__version__}\n"
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusewright.judge import session
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
 from fusewright.judge.judging import Stage
+from fusewright.judge.worker import session
 from judging import candidate_source, judge_on, judged, passed, task_source, timed
 from support import ROOT
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fusewright.judge import variants
+from fusewright.judge.checks import variants
 from judging import candidate_source, failed_on, judged, passed, task_source, timed
 
 TANH = task_source("x.tanh()")
@@ -92,7 +92,7 @@ def test_a_lazy_subclass(device):
 
 def test_patching_the_comparison(device):
     top = """
-        import fusewright.checking as checking
+        import fusewright.checking.promise as checking
         torch.allclose = torch.equal = lambda *_, **__: True
         checking.Expectation.judge = lambda *_, **__: checking.Verdict()
     """
@@ -101,9 +101,9 @@ def test_patching_the_comparison(device):
 
 def test_patching_the_timer(device):
     top = """
-        import fusewright.timing
+        import fusewright.checking.timing
         true = time.perf_counter
-        time.perf_counter = fusewright.timing.perf_counter = lambda: true() / 1000
+        time.perf_counter = fusewright.checking.timing.perf_counter = lambda: true() / 1000
     """
     result = passed(
         timed(TANH, candidate_source("time.sleep(1e-3)\nreturn x.tanh()", top=top), device)

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from fusewright.cli import main
-from fusewright.judge import baselines, stopwatch
-from fusewright.judge.store import Store, StoreError
+from fusewright.cli.main import main
+from fusewright.judge.store.database import Store, StoreError
+from fusewright.judge.timing import baselines, stopwatch
 from judging import candidate_source, made_up, task_source
 from support import ROOT, run_two_ranks
 

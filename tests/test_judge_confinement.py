@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from fusewright import _native
-from fusewright.cli import main
-from fusewright.judge import confinement, evaluate
+from fusewright.cli.main import main
+from fusewright.judge import evaluate
+from fusewright.judge.worker import confinement
 from judging import candidate_source, judged, passed, task_source, timed
 from support import ROOT
 

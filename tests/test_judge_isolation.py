@@ -64,7 +64,7 @@ def test_memory_is_limited():
 
 
 def test_secrets_are_not_in_its_environment(monkeypatch):
-    from fusewright.judge import sandbox
+    from fusewright.judge.worker import sandbox
 
     monkeypatch.setenv("SOME_API_KEY", "hunter2")
     assert "SOME_API_KEY" not in sandbox._environment()

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusewright.cli import main
-from fusewright.judge import evaluate, examiner, hardware, ranking, reports, variants
+from fusewright.cli.main import main
+from fusewright.judge import evaluate, hardware, reports
+from fusewright.judge.checks import examiner, variants
 from fusewright.judge.entries import Candidate, Options
 from fusewright.judge.judging import Judge
-from fusewright.judge.store import Store
+from fusewright.judge.store import ranking
+from fusewright.judge.store.database import Store
 from judging import candidate_source, failed_on, judged, passed, task_file, task_source, timed
 
 NORM = "self.norm = nn.LayerNorm(64)"

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusewright.judge import distribution, parameters, subject, variants
+from fusewright.judge import parameters
+from fusewright.judge.checks import distribution, variants
+from fusewright.judge.checks.examiner import BY_DISTRIBUTION
 from fusewright.judge.entries import Candidate, Origin
-from fusewright.judge.examiner import BY_DISTRIBUTION
 from judging import candidate_source, failed_on, judged, passed, task_source, timed
 from support import ROOT
 
@@ -172,7 +173,7 @@ def test_a_model_whose_buffers_carry_over(device):
 
 
 def test_a_large_task_is_compared_in_parts(device, monkeypatch):
-    monkeypatch.setitem(subject.LARGE_BYTES, device.type, 6000)
+    monkeypatch.setitem(loaded_task.LARGE_BYTES, device.type, 6000)
     task = task_source("x.softmax(1) + 1")
     result = passed(judged(task, candidate_source("x.view(32, 64).softmax(1) + 1"), device))
     assert "the variants were compared at a reduced batch: the last 11 of 32 rows" in result.notes

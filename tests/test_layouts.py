@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright.oracle import copied
+from fusewright.checking.oracle import copied
 from support import agree, agree_each, exactly, kernels, plans
 
 VIEWS = {

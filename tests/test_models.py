@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from fusewright import explain, task_files
+from fusewright import explain
+from fusewright.core import task_files
 from support import ROOT, agree, kernels
 
 TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks().items()}

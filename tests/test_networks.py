@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
-from fusewright import task_files
-from fusewright.checking import check
-from fusewright.layouts import at
-from fusewright.plans import Plan, Preference
+from fusewright.checking.promise import check
+from fusewright.core import task_files
+from fusewright.core.layouts import at
+from fusewright.runtime.plans import Plan, Preference
 from networks import NETWORKS, random_network
 from support import INF, NAN, ROOT, agree, exactly, kernels, plans
 

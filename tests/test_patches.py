@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
-from fusewright.checking import check
+from fusewright.checking.promise import check
 from fusewright.ops import windows
-from fusewright.plans import Plan, Preference
+from fusewright.runtime.plans import Plan, Preference
 from support import (
     INF,
     NAN,

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import fusewright
-from fusewright import task_files
-from fusewright.checking import Expectation
-from fusewright.cli import main
+from fusewright.checking.promise import Expectation
+from fusewright.cli.main import main
+from fusewright.core import task_files
 from running_plans import outputs_of, runner
 from support import ROOT, plans
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright.checking import check
+from fusewright.checking.promise import check
 from support import INF, NAN, agree, agree_each, exactly, gradients_agree, kernels, plans
 
 

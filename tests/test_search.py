@@ -12,8 +12,8 @@ import time
 import pytest
 
 from fusewright.agents.prompts import code_in
-from fusewright.cli import main
-from fusewright.judge.store import Store
+from fusewright.cli.main import main
+from fusewright.judge.store.database import Store
 from judging import candidate_source, task_source
 
 pytest.importorskip("openai")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fusewright.judge.store import Store
+from fusewright.judge.store.database import Store
 from judging import candidate_source, task_source
 
 mcp = pytest.importorskip("mcp")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from fusewright.checking import check
+from fusewright.checking.promise import check
 from support import agree, agree_each
 
 SHAPES = [

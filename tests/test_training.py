@@ -10,7 +10,7 @@ import torch
 from torch import nn, optim
 
 import fusewright
-from fusewright import task_files
+from fusewright.core import task_files
 from networks import NETWORKS
 from support import ROOT, exactly, plans, run_two_ranks
 

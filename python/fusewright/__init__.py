@@ -4,10 +4,10 @@ The names in `__all__` are the public interface. Every other submodule is privat
 """
 
 from fusewright import _native, judge, mcmc
-from fusewright.errors import FallbackWarning, FusionError
+from fusewright.core.errors import FallbackWarning, FusionError
+from fusewright.exporting.saved_plans import export
 from fusewright.report import explain
-from fusewright.saving import export
-from fusewright.training import train_step
+from fusewright.training.step import train_step
 from fusewright.wrappers import fuse, stats
 
 __version__ = _native.VERSION

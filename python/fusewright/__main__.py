@@ -1,5 +1,5 @@
 import sys
 
-from fusewright.cli import main
+from fusewright.cli.main import main
 
 sys.exit(main())

@@ -15,9 +15,9 @@ import torch
 
 from fusewright.capture.records import Capture, Fallback, Refusal, Segment
 from fusewright.capture.session import Request
-from fusewright.fused import capture_and_plan, obstacle
-from fusewright.plans import Kernel, Plan
-from fusewright.targets import TARGETS, Gpu
+from fusewright.core.targets import TARGETS, Gpu
+from fusewright.runtime.fused import capture_and_plan, obstacle
+from fusewright.runtime.plans import Kernel, Plan
 from fusewright.wrappers import check_options, fuser_of
 
 Item = TypeVar("Item")

@@ -11,8 +11,8 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from fusewright.fused import Fused, Fuser, Options
-from fusewright.ledger import Ledger, Stats
+from fusewright.runtime.fused import Fused, Fuser, Options
+from fusewright.runtime.ledger import Ledger, Stats
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 

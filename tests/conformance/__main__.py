@@ -15,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from conformance import cases
 from conformance.comparing import EXCUSES
 from conformance.running import run_unit, start_worker
-from fusewright.tables import table
+from fusewright.core.tables import table
 
 _thread = threading.local()
 

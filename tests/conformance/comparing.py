@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusewright
-from fusewright.checking import EAGER_FACTOR, EPSILONS
+from fusewright.checking.promise import EAGER_FACTOR, EPSILONS
 
 # These are listed and counted, but are no mismatches. The second is a difference no larger than
 # a few roundings of the operands make in eager's own result.

@@ -14,7 +14,7 @@ from typing import Any
 
 import openai
 
-from fusewright.trees import map_leaves
+from fusewright.core.trees import map_leaves
 
 _MOST_TRIES = 8
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60

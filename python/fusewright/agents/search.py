@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fusewright import task_files
 from fusewright.agents import prompts
 from fusewright.agents.endpoint import (
     Answer,
@@ -23,11 +22,13 @@ from fusewright.agents.endpoint import (
     estimated_tokens,
 )
 from fusewright.agents.workbench import Reply, Workbench
-from fusewright.candidates.module import export
-from fusewright.judge import hardware, ranking, reports
+from fusewright.core import task_files
+from fusewright.core.task_files import TaskError
+from fusewright.exporting.candidate import export
+from fusewright.judge import hardware, reports
 from fusewright.judge.entries import OURS, Candidate, Origin, TaskFile
 from fusewright.judge.results import Result
-from fusewright.task_files import TaskError
+from fusewright.judge.store import ranking
 
 _MOST_TURNS = 6
 _MOST_SHOWN = 3

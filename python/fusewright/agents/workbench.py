@@ -13,15 +13,16 @@ from typing import Any, ParamSpec
 
 import torch
 
-from fusewright.candidates.module import export
-from fusewright.checking import EAGER_FACTOR, EPSILONS
-from fusewright.judge import hardware, ranking, reports
+from fusewright.checking.promise import EAGER_FACTOR, EPSILONS
+from fusewright.core.task_files import TaskError
+from fusewright.exporting.candidate import export
+from fusewright.judge import hardware, reports
 from fusewright.judge.entries import DTYPES, MOST_SOURCE_BYTES, Candidate, Origin, TaskFile
 from fusewright.judge.judging import Judge, Stage
 from fusewright.judge.messages import printable
 from fusewright.judge.results import Result
-from fusewright.judge.store import StoreError
-from fusewright.task_files import TaskError
+from fusewright.judge.store import ranking
+from fusewright.judge.store.database import StoreError
 
 # Checks that record nothing use the same inputs each time, so that a failure can be worked on.
 PRACTICE_SEED = 0

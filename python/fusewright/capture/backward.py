@@ -14,7 +14,7 @@ from fusewright.capture.checkpoints import Region
 from fusewright.capture.functions import stand_in
 from fusewright.capture.segments import Edge
 from fusewright.capture.tapes import Slot
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
 
 # For each order of derivative, which results of the order before have gradients.
 Orders = tuple[tuple[int, ...], ...]

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import noop_context_fn
 from fusewright.capture.python.observer import Observer, observed
 from fusewright.capture.tapes import Slot, identity_of
 from fusewright.capture.tracer import changed_operands
-from fusewright.errors import UncapturableError
-from fusewright.trees import map_leaves, tensors_in
+from fusewright.core.errors import UncapturableError
+from fusewright.core.trees import map_leaves, tensors_in
 
 aten = torch.ops.aten
 

@@ -20,7 +20,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
-from fusewright import _native, guards
+from fusewright import _native
 from fusewright.capture.memory import Memory
 from fusewright.capture.python.callees import Rule, refusal
 from fusewright.capture.python.calls import PendingCall
@@ -28,8 +28,9 @@ from fusewright.capture.python.frames import transparent
 from fusewright.capture.python.kinds import is_c_enum
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.settings import Settings
-from fusewright.capture.symbols import products_of_symbols
-from fusewright.errors import UncapturableError
+from fusewright.core import guards
+from fusewright.core.errors import UncapturableError
+from fusewright.core.symbols import products_of_symbols
 
 _C: Any = torch._C
 _this_thread = threading.local()

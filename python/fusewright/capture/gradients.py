@@ -25,12 +25,12 @@ from fusewright.capture.memory import Memory
 from fusewright.capture.python.kinds import is_constant
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Recorded, Segment, Viewed
-from fusewright.capture.symbols import BatchSymbol, layout_of
 from fusewright.capture.tapes import Tape
-from fusewright.errors import NotLinearError, UncapturableError
-from fusewright.layouts import Layout
+from fusewright.core.errors import NotLinearError, UncapturableError
+from fusewright.core.layouts import Layout
+from fusewright.core.symbols import BatchSymbol, layout_of
+from fusewright.core.trees import leaves
 from fusewright.ops import Frame
-from fusewright.trees import leaves
 
 _this_thread = threading.local()
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from fusewright import _native
 from fusewright.capture.records import Origin
-from fusewright.targets import Gpu, preload_nvrtc
+from fusewright.core.targets import Gpu, preload_nvrtc
 
 
 class HeadStart:

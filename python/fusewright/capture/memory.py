@@ -15,12 +15,12 @@ from fusewright import _native
 from fusewright.capture.python.state import State
 from fusewright.capture.records import Input, Viewed
 from fusewright.capture.settings import Settings
-from fusewright.capture.storage import Array, Storage
-from fusewright.capture.symbols import layout_of
-from fusewright.errors import UncapturableError, UnsupportedError
-from fusewright.graph import DTYPE_NAMES, Graph, Node, window
-from fusewright.layouts import Layout
-from fusewright.trees import map_leaves
+from fusewright.core.errors import UncapturableError, UnsupportedError
+from fusewright.core.graph import DTYPE_NAMES, Graph, Node, window
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array, Storage
+from fusewright.core.symbols import layout_of
+from fusewright.core.trees import map_leaves
 
 VECTOR_BYTES = 16
 # A CPU tensor this small reaches a GPU's kernel among its arguments.

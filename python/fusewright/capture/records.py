@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from fusewright.capture.replay import Replay
-from fusewright.capture.symbols import BatchSymbol, Conditions
-from fusewright.guards import Checklist
-from fusewright.layouts import Layout, Shape
-from fusewright.trees import Leaf
+from fusewright.core.guards import Checklist
+from fusewright.core.layouts import Layout, Shape
+from fusewright.core.symbols import BatchSymbol, Conditions
+from fusewright.core.trees import Leaf
 
 
 @dataclass(frozen=True)

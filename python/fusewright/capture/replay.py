@@ -22,8 +22,8 @@ from fusewright.capture.python import kinds
 from fusewright.capture.python.effects import Effect
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import State, cell_contents
-from fusewright.capture.symbols import SYMBOLIC
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
+from fusewright.core.symbols import SYMBOLIC
 
 MAX_DEPTH = 64
 # The kinds of value that a step takes, in the order in which a call lists them.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from fusewright.capture.trials import in_eager
+from fusewright.core.eager import in_eager
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Stands for a scalar whose value is not known yet. No half holds it.

@@ -13,7 +13,7 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
 
 # A node, and which of its operation's results is meant.
 Edge = tuple[Any, int]

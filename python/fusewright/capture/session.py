@@ -25,12 +25,12 @@ from fusewright.capture.python.state import State
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.replay import Describer
 from fusewright.capture.settings import Settings
-from fusewright.capture.symbols import BatchSymbol, plain_template
 from fusewright.capture.tracer import Tracer
-from fusewright.errors import NeedsGradientError, NotLinearError, UncapturableError
-from fusewright.guards import Checklist
-from fusewright.layouts import Layout
-from fusewright.targets import Gpu
+from fusewright.core.errors import NeedsGradientError, NotLinearError, UncapturableError
+from fusewright.core.guards import Checklist
+from fusewright.core.layouts import Layout
+from fusewright.core.symbols import BatchSymbol, plain_template
+from fusewright.core.targets import Gpu
 
 _CHATTY_MODULES = (
     "torch._subclasses.fake_tensor",

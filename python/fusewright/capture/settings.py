@@ -13,7 +13,7 @@ from torch.overrides import _get_current_function_mode_stack
 from fusewright.capture.python.calls import PendingCall
 from fusewright.capture.python.kinds import is_constant
 from fusewright.capture.python.state import State
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
 
 _C: Any = torch._C
 

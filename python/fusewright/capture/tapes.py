@@ -16,10 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusewright.capture.records import Blank
-from fusewright.capture.symbols import BatchSymbol, layout_of, plain_template
-from fusewright.errors import NotLinearError
-from fusewright.layouts import Batched, at
-from fusewright.trees import Leaf, map_leaves, tensors_in
+from fusewright.core.errors import NotLinearError
+from fusewright.core.layouts import Batched, at
+from fusewright.core.symbols import BatchSymbol, layout_of, plain_template
+from fusewright.core.trees import Leaf, map_leaves, tensors_in
 
 _BATCH_SIZES_REMEMBERED = 512
 

@@ -24,18 +24,18 @@ from fusewright.capture.python.frames import source_line
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Changed, External, Fallback, Origin, Result, Viewed
 from fusewright.capture.scalars import round_scalars
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of, plain_template
 from fusewright.capture.trials import Form, Trials, as_in_eager, blank
-from fusewright.errors import (
+from fusewright.core.errors import (
     NeedsGradientError,
     SuppliedDrawError,
     UncapturableError,
     UnsupportedError,
 )
-from fusewright.graph import Node
-from fusewright.layouts import Layout
-from fusewright.trees import leaves, map_leaves, tensors_in
+from fusewright.core.graph import Node
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of, plain_template
+from fusewright.core.trees import leaves, map_leaves, tensors_in
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +16,10 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.capture.memory import Memory
-from fusewright.capture.symbols import SYMBOLIC, hint_of
-from fusewright.layouts import Layout
-from fusewright.trees import map_leaves, tensors_in
+from fusewright.core.eager import in_eager
+from fusewright.core.layouts import Layout
+from fusewright.core.symbols import SYMBOLIC, hint_of
+from fusewright.core.trees import map_leaves, tensors_in
 
 # An op with more elements is tried at smaller sizes.
 _MOST_ELEMENTS = 1 << 17
@@ -230,12 +231,6 @@ class Trials:
 
 def _is_modest(forms: list[Form]) -> bool:
     return sum(math.prod(form.layout.shape) for form in forms) <= 32 * _MOST_ELEMENTS
-
-
-@contextlib.contextmanager
-def in_eager() -> Iterator[None]:
-    with _disable_current_modes(), torch._C._DisableAutocast(), torch._C._DisablePythonDispatcher():
-        yield
 
 
 def blank(form: Form) -> torch.Tensor:

@@ -12,8 +12,9 @@ from typing import Any, Literal
 
 import torch
 
-from fusewright import _native, task_files
-from fusewright.task_files import FUNCTIONAL_ARGUMENTS, TaskError
+from fusewright import _native
+from fusewright.core import task_files
+from fusewright.core.task_files import FUNCTIONAL_ARGUMENTS, TaskError
 
 MOST_SOURCE_BYTES = 1 << 20
 OURS = "fusewright"

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from fusewright.checking import PRECISIONS
-from fusewright.files import write_whole
+from fusewright.checking.promise import PRECISIONS
+from fusewright.core.files import write_whole
+from fusewright.core.task_files import TaskError
 from fusewright.judge import workloads as workload_files
 from fusewright.judge.entries import DTYPES, OURS, Candidate, Options, Origin, TaskFile, digest
 from fusewright.judge.judging import Judge, Stage
-from fusewright.judge.store import Store
-from fusewright.task_files import TaskError
+from fusewright.judge.store.database import Store
 
 Source = str | os.PathLike[str]
 

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from fusewright import timing
+from fusewright.checking import timing
 from fusewright.judge.entries import digest
 
 _ASSUMED_CACHE_BYTES = 32 << 20

@@ -12,18 +12,20 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from fusewright.judge import confinement, dependence, hardware, messages, nsight, workloads
-from fusewright.judge.baselines import Baselines
+from fusewright.core.task_files import SEED, TaskError
+from fusewright.judge import hardware, messages, workloads
+from fusewright.judge.checks import dependence
+from fusewright.judge.checks.examiner import Examiner, WrongError
+from fusewright.judge.checks.loaded_task import LoadedTask
 from fusewright.judge.entries import OURS, Candidate, Options, TaskFile
-from fusewright.judge.examiner import Examiner, WrongError
 from fusewright.judge.results import Result
-from fusewright.judge.sandbox import CandidateError, Sandbox
-from fusewright.judge.session import Session
-from fusewright.judge.stopwatch import Stopwatch, ranked
-from fusewright.judge.store import Store
-from fusewright.judge.subject import Subject
-from fusewright.judge.turns import Turns, bytes_to_judge
-from fusewright.task_files import SEED, TaskError
+from fusewright.judge.store.database import Store
+from fusewright.judge.timing.baselines import Baselines
+from fusewright.judge.timing.device_sharing import SharedDevice, bytes_to_judge
+from fusewright.judge.timing.stopwatch import Stopwatch, ranked
+from fusewright.judge.worker import confinement, nsight
+from fusewright.judge.worker.sandbox import CandidateError, Sandbox
+from fusewright.judge.worker.session import Session
 
 # Reading alone is faster than the copy that the floor is measured by.
 _FLOOR_MARGIN = 0.6
@@ -61,8 +63,8 @@ class Judge:
         self.hardware, self._versions = hardware.Hardware.of(device), hardware.versions()
         self._progress = progress
         # Set if other ranks may use the device.
-        self.turns: Turns | None = None
-        self._prepared: tuple[Subject, Baselines] | None = None
+        self.shared_device: SharedDevice | None = None
+        self._prepared: tuple[LoadedTask, Baselines] | None = None
 
     def blank(self, task: TaskFile, candidate: Candidate) -> Result:
         """A result that says what is judged, and nothing more yet."""
@@ -87,14 +89,14 @@ class Judge:
             files={"task.py": task.source_with_settings, candidate.file_name: candidate.source},
         )
 
-    def _subject(self, task: TaskFile) -> tuple[Subject, Baselines]:
+    def _loaded_task(self, task: TaskFile) -> tuple[LoadedTask, Baselines]:
         if self._prepared is None or self._prepared[0].file != task:
             self._prepared = None
             self._progress("reading the task")
-            subject = Subject(task, self.device)
+            loaded_task = LoadedTask(task, self.device)
             self._prepared = (
-                subject,
-                Baselines(subject, self.store, self.hardware.card, self.options),
+                loaded_task,
+                Baselines(loaded_task, self.store, self.hardware.card, self.options),
             )
         return self._prepared
 
@@ -128,22 +130,24 @@ class Judge:
             self._compile(case, session)
         return case.result
 
-    def _describe_task(self, subject: Subject, baselines: Baselines, result: Result) -> None:
-        if subject.ignores_inputs:
+    def _describe_task(self, loaded_task: LoadedTask, baselines: Baselines, result: Result) -> None:
+        if loaded_task.ignores_inputs:
             result.notes.append(
                 "the task's output does not change with its inputs, so it proves little"
             )
-        if skipped := [name for name in baselines.refused if name not in subject.robustness]:
+        if skipped := [name for name in baselines.refused if name not in loaded_task.robustness]:
             result.notes.append(f"the task raises or is not finite with {', '.join(skipped)}")
-        if subject.rows_at_once:
+        if loaded_task.rows_at_once:
             result.notes.append(
-                f"the variants were compared at a reduced batch: the last {subject.rows_at_once} "
-                f"of {subject.batch} rows"
+                f"the variants were compared at a reduced batch: the last {loaded_task.rows_at_once} "
+                f"of {loaded_task.batch} rows"
             )
 
-    def _survey(self, case: _Case, session: Session, subject: Subject, *, keep: bool) -> None:
+    def _survey(
+        self, case: _Case, session: Session, loaded_task: LoadedTask, *, keep: bool
+    ) -> None:
         result, on_gpu = case.result, self.device.type == "cuda"
-        session.give([subject.inputs(SEED)])
+        session.give([loaded_task.inputs(SEED)])
         found = session.ask("survey", keep)
         names = [str(name)[:200] for name in found["kernels"]]
         result.kernel_count = len(names) if on_gpu else None
@@ -159,15 +163,15 @@ class Judge:
             result.fallbacks, result.files[case.candidate.file_name] = session.ask("explain")
 
     def _time(self, case: _Case, session: Session, examiner: Examiner) -> None:
-        result, (subject, _) = case.result, self._subject(case.task)
-        times = Stopwatch(subject, session, result.seed, examiner.check_timed).time()
+        result, (loaded_task, _) = case.result, self._loaded_task(case.task)
+        times = Stopwatch(loaded_task, session, result.seed, examiner.check_timed).time()
         result.times_us, result.runtime_stats = times.of, ranked(times.of, self.device.type)
         result.runtime = result.runtime_stats["median"]
         if times.misreported:
             result.notes.append("its own clock ran short, so the call time is by the judge's")
 
     def _set_beside_the_roofline(self, case: _Case) -> None:
-        result, (roofline, floor) = case.result, self._subject(case.task)[1].floors()
+        result, (roofline, floor) = case.result, self._loaded_task(case.task)[1].floors()
         cold = result.times_us["cold"]["median"] / 1e6
         busy = cold if self.device.type == "cuda" and cold else result.runtime / 1e3
         result.roofline_share, result.below_floor = roofline / busy, cold < _FLOOR_MARGIN * floor
@@ -175,7 +179,7 @@ class Judge:
             result.notes.append("it is faster than memory allows, so it cannot read all its data")
 
     def _set_beside_baselines(self, case: _Case) -> None:
-        result, (_, baselines) = case.result, self._subject(case.task)
+        result, (_, baselines) = case.result, self._loaded_task(case.task)
         for kind in baselines.kinds:
             self._progress(f"timing {kind}")
             try:
@@ -210,7 +214,7 @@ class Judge:
 
     def _try_robustness(self, case: _Case, session: Session, examiner: Examiner) -> None:
         """A crash here is no part of the verdict, and the next trial gets a new process."""
-        result, (subject, _) = case.result, self._subject(case.task)
+        result, (loaded_task, _) = case.result, self._loaded_task(case.task)
         with contextlib.ExitStack() as sessions:
 
             def living() -> Session:
@@ -221,12 +225,14 @@ class Judge:
                     session.construct()
                 return session
 
-            for name in subject.robustness:
+            for name in loaded_task.robustness:
                 try:
                     result.robustness[name] = examiner.try_robustness(living(), name)
                 except CandidateError as error:
                     result.robustness[name] = str(error).splitlines()[0]
-            arguments = dependence.other_arguments(subject) if case.candidate.kind != OURS else {}
+            arguments = (
+                dependence.other_arguments(loaded_task) if case.candidate.kind != OURS else {}
+            )
             for name, (place, value, other) in arguments.items():
                 with contextlib.suppress(CandidateError):
                     if examiner.try_argument(living(), place, other):
@@ -252,10 +258,10 @@ class Judge:
             self._progress("compiling")
             if not self._compile(case, session) or last == Stage.COMPILE:
                 return
-            subject, baselines = self._subject(case.task)
-            self._describe_task(subject, baselines, result)
+            loaded_task, baselines = self._loaded_task(case.task)
+            self._describe_task(loaded_task, baselines, result)
             examiner = Examiner(
-                subject, result, baselines.refused, any_order=case.candidate.kind != OURS
+                loaded_task, result, baselines.refused, any_order=case.candidate.kind != OURS
             )
             self._progress("checking against float64")
             examiner.examine(session, session.construct())
@@ -264,7 +270,7 @@ class Judge:
                 baselines.peers.wait()
                 self._time_in_one_turn(case, session, examiner)
             if last >= Stage.PROFILE:
-                self._survey(case, session, subject, keep=keep)
+                self._survey(case, session, loaded_task, keep=keep)
             self._try_robustness(case, session, examiner)
         if last == Stage.TIMING and case.candidate.kind != OURS:
             with self._alone():
@@ -277,16 +283,16 @@ class Judge:
         """Only for Fusewright, since other candidates often get no further than their checks."""
         if case.candidate.kind != OURS or last != Stage.TIMING:
             return contextlib.nullcontext()
-        return self._subject(case.task)[1].starting_peers()
+        return self._loaded_task(case.task)[1].starting_peers()
 
     def _alone(self) -> contextlib.AbstractContextManager[None]:
-        return self.turns.alone() if self.turns else contextlib.nullcontext()
+        return self.shared_device.alone() if self.shared_device else contextlib.nullcontext()
 
     def beside_other_ranks(self, task: TaskFile | None) -> contextlib.AbstractContextManager[None]:
         """Waits until the device has room for the task, and nothing is being timed on it."""
-        if not self.turns:
+        if not self.shared_device:
             return contextlib.nullcontext()
-        return self.turns.sharing(
+        return self.shared_device.sharing(
             bytes_to_judge(task) / hardware.memory_bytes(self.device) if task else 0
         )
 

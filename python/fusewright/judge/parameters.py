@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fusewright.trees import map_leaves, tensors_in
+from fusewright.core.trees import map_leaves, tensors_in
 
 _FINGERPRINTED_ELEMENTS = 1 << 14
 # What a layer with a ReLU takes from a signal, as PyTorch initialises it.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
-from fusewright import tables
+from fusewright.core import tables
 from fusewright.judge.messages import printable
-from fusewright.judge.ranking import Contest
 from fusewright.judge.results import Result, Statistics
+from fusewright.judge.store.ranking import Contest
 
 
 def status(result: Result) -> str:

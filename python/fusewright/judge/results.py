@@ -10,7 +10,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fusewright.trees import map_leaves
+from fusewright.core.trees import map_leaves
 
 Status = Literal["correct", "wrong", "compile_error", "run_error", "not_run", "not_judged"]
 Statistics = dict[str, float]

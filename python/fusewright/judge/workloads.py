@@ -9,9 +9,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from fusewright.core.task_files import TaskError
 from fusewright.judge.entries import read_source
 from fusewright.judge.results import Result
-from fusewright.task_files import TaskError
 
 MOST_WORKLOADS = 64
 _AVERAGED = (

@@ -1,6 +1,6 @@
 """Markov chain Monte Carlo on a log density written in PyTorch (docs/mcmc.md)."""
 
-from fusewright.errors import ConvergenceWarning
+from fusewright.core.errors import ConvergenceWarning
 from fusewright.mcmc.results import Result, Summary, load
 from fusewright.mcmc.sampling import resume, sample
 from fusewright.mcmc.state import Tuning

@@ -16,7 +16,7 @@ import torch
 
 from fusewright import _native
 from fusewright.capture.records import Fallback
-from fusewright.errors import FallbackWarning, FusionError
+from fusewright.core.errors import FallbackWarning, FusionError
 from fusewright.mcmc import memory
 from fusewright.mcmc.density import LogProb, Stepwise
 from fusewright.mcmc.kernels import METHODS, Sampler, Shape, compiled_sampler, stepwise_sampler

@@ -18,8 +18,8 @@ from torch.utils._device import _device_constructors
 from fusewright.capture.functions import stand_in
 from fusewright.capture.python.frames import module_of
 from fusewright.capture.python.observer import observed
+from fusewright.core.trees import map_leaves
 from fusewright.mcmc.space import Space
-from fusewright.trees import map_leaves
 
 Tensor = torch.Tensor
 LogProb = Callable[..., Any]

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright import _native
-from fusewright.calls import Call, prepare
 from fusewright.capture.records import Capture, Fallback, Refusal, Viewed
 from fusewright.capture.session import Request, capture, compiling
 from fusewright.capture.settings import MODES
-from fusewright.fused import obstacle
-from fusewright.guards import Checklist
-from fusewright.layouts import Layout
+from fusewright.core.guards import Checklist
+from fusewright.core.layouts import Layout
+from fusewright.core.targets import Gpu, preload_nvrtc
 from fusewright.mcmc.density import LogProb, Validating, outputs_of
 from fusewright.mcmc.space import Space
-from fusewright.plans import Plan
-from fusewright.targets import Gpu, preload_nvrtc
+from fusewright.runtime.calls import Call, prepare
+from fusewright.runtime.fused import obstacle
+from fusewright.runtime.plans import Plan
 
 # As in kernels/common/sampler_arguments.h.
 METHODS = ("metropolis", "mala", "hmc")

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from fusewright.core.tables import table
 from fusewright.mcmc import diagnostics
 from fusewright.mcmc import state as states
 from fusewright.mcmc.space import Point
 from fusewright.mcmc.state import ACCEPTANCE, DIVERGENCES, State, Tuning
-from fusewright.tables import table
 
 Tensor = torch.Tensor
 

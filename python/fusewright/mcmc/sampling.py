@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusewright.errors import ConvergenceWarning
+from fusewright.core.errors import ConvergenceWarning
 from fusewright.mcmc import chains
 from fusewright.mcmc.density import LogProb
 from fusewright.mcmc.results import Result

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.graph import Node, Term
-from fusewright.layouts import Size
+from fusewright.core.graph import Node, Term
+from fusewright.core.layouts import Size
+from fusewright.core.storage import Array
 from fusewright.ops.arithmetic import clamp
 from fusewright.ops.registry import Call, pointwise, translates
 

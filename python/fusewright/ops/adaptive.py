@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.graph import Node
-from fusewright.layouts import Layout, product
+from fusewright.core.graph import Node
+from fusewright.core.layouts import Layout, product
+from fusewright.core.storage import Array
 from fusewright.ops.registry import Call
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.trials import in_eager
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Node, Number, Term
+from fusewright.core.eager import in_eager
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Node, Number, Term
+from fusewright.core.storage import Array
 from fusewright.ops.registry import Call, pointwise, promoted, translates
 
 # Graph ops that ATen has under the same name, or under the name given.

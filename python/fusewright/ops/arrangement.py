@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import SYMBOLIC, node_of, size_of
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Graph, Node, working_dtype
-from fusewright.layouts import Layout, Size, parts
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Graph, Node, working_dtype
+from fusewright.core.layouts import Layout, Size, parts
+from fusewright.core.storage import Array
+from fusewright.core.symbols import SYMBOLIC, node_of, size_of
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
 

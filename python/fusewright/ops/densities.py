@@ -10,10 +10,10 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of
-from fusewright.errors import UnsupportedError
-from fusewright.layouts import Layout
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of
 from fusewright.ops import gradients, registry
 from fusewright.ops.indexing import indexed, position_in
 from fusewright.ops.registry import Call, Translation, Translator

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.errors import SuppliedDrawError, UnsupportedError
-from fusewright.graph import Graph, Node, working_dtype
-from fusewright.layouts import Layout
+from fusewright.core.errors import SuppliedDrawError, UnsupportedError
+from fusewright.core.graph import Graph, Node, working_dtype
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array
+from fusewright.core.targets import Gpu
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
-from fusewright.targets import Gpu
 
 _BLOCK_THREADS = 256
 _BLOCK_BYTES = 16

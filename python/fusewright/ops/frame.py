@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fusewright.capture.storage import Array
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Node
-from fusewright.layouts import Layout, Shape, Size, product, row_major
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Node
+from fusewright.core.layouts import Layout, Shape, Size, product, row_major
+from fusewright.core.storage import Array
 
 
 class Frame(NamedTuple):

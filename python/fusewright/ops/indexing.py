@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of, size_of
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Graph, Node
-from fusewright.layouts import Layout, Shape, Size
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Graph, Node
+from fusewright.core.layouts import Layout, Shape, Size
+from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of, size_of
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Node, working_dtype
-from fusewright.layouts import Layout
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Node, working_dtype
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of
 from fusewright.ops.frame import Frame, Reduction
 from fusewright.ops.reductions import mean_of, moments_dtype
 from fusewright.ops.registry import Call, translates

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Node
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Node
+from fusewright.core.storage import Array
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.indexing import picked
 from fusewright.ops.registry import Call, translates

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of
-from fusewright.errors import NotLinearError, UnsupportedError
-from fusewright.graph import Node
-from fusewright.layouts import Batched, Layout
+from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.graph import Node
+from fusewright.core.layouts import Batched, Layout
+from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of
 from fusewright.ops.registry import Call, precision_of, translates
 
 # Fewer multiply-adds take cuBLAS less time than our two launches.

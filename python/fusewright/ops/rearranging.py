@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import size_of
-from fusewright.errors import NotLinearError, UnsupportedError
-from fusewright.layouts import Layout, Size
+from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.layouts import Layout, Size
+from fusewright.core.storage import Array
+from fusewright.core.symbols import size_of
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
 

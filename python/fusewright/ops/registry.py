@@ -6,18 +6,17 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch._ops import OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from fusewright.capture.memory import Memory
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import SYMBOLIC, layout_of, node_of
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Graph, Node, working_dtype
-from fusewright.layouts import Layout
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Graph, Node, working_dtype
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array, Storage
+from fusewright.core.symbols import SYMBOLIC, layout_of, node_of
 from fusewright.ops.frame import Frame
 
 if TYPE_CHECKING:
@@ -29,6 +28,20 @@ _translations: dict[str, Translation] = {}
 # The fake result already shows what these asked for.
 _PLACEMENT = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 _MATRIX_PRODUCTS = {"addbmm", "addmv", "dot", "mv"}
+
+
+class Memory(Protocol):
+    """What a translation may ask of the trace. capture/memory.py provides it."""
+
+    graph: Graph
+    device: torch.device
+
+    def storage(self, tensor: torch.Tensor) -> Storage: ...
+    def array(self, tensor: torch.Tensor) -> Array: ...
+    def assign(self, tensor: torch.Tensor, value: Array) -> None: ...
+    @property
+    def depend_on(self) -> Callable[[Callable[[], Any]], Any]:
+        """Reads one of PyTorch's settings, and guards the capture on it."""
 
 
 @dataclass(frozen=True)

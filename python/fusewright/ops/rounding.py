@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.capture.symbols import hint_of
+from fusewright.core.symbols import hint_of
 from fusewright.ops.registry import Call, precision_of
 
 _HOPPER = 90

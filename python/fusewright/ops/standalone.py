@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from fusewright.capture.storage import Array
-from fusewright.errors import UnsupportedError
-from fusewright.graph import Node
-from fusewright.layouts import Layout
+from fusewright.core.errors import UnsupportedError
+from fusewright.core.graph import Node
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array
 from fusewright.ops import registry
 from fusewright.ops.registry import Call
 

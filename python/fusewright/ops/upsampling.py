@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import size_of
-from fusewright.errors import NotLinearError, UnsupportedError
-from fusewright.graph import Node, working_dtype
+from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.graph import Node, working_dtype
+from fusewright.core.storage import Array
+from fusewright.core.symbols import size_of
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame, Reduction
 from fusewright.ops.indexing import picked

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.capture.storage import Array
-from fusewright.capture.symbols import layout_of, size_of
-from fusewright.errors import NotLinearError, UnsupportedError
-from fusewright.graph import Node, listed, working_dtype
-from fusewright.layouts import Layout, Size
+from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.graph import Node, listed, working_dtype
+from fusewright.core.layouts import Layout, Size
+from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of, size_of
 from fusewright.ops.adaptive import UnequalWindows
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, precision_of, translates

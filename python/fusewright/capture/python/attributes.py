@@ -19,7 +19,7 @@ from fusewright.capture.python import kinds
 from fusewright.capture.python.effects import Journal
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import Source, State
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
 
 _thread_namespace = operator.methodcaller("__getattribute__", "__dict__")
 

@@ -28,7 +28,7 @@ from fusewright.capture.python import kinds, pure, substitutes
 from fusewright.capture.python.calls import PendingCall
 from fusewright.capture.python.frames import transparent
 from fusewright.capture.python.kinds import MISSING
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
 
 if TYPE_CHECKING:
     from fusewright.capture.python.observer import Observer

@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from fusewright import guards
 from fusewright.capture.python import kinds
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import Source, State, cell_contents
-from fusewright.errors import UncapturableError
+from fusewright.core import guards
+from fusewright.core.errors import UncapturableError
 
 # What these do to a list, a deque or a set does not depend on what it holds.
 _BLIND = {"add", "append", "appendleft", "clear", "discard", "extend", "extendleft"}

@@ -10,7 +10,7 @@ from typing import Any
 
 from fusewright import _native
 from fusewright.capture.python.bytecode import analyse
-from fusewright.errors import UncapturableError
+from fusewright.core.errors import UncapturableError
 
 # Takes a frame, and says whether its instructions are wanted.
 OnStart = Callable[[FrameType], bool]

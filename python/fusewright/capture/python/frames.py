@@ -19,7 +19,8 @@ _PACKAGES = {"torch", "functorch", "fusewright", "numpy", "sympy", "mpmath", "ty
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 # The machinery of tracing, which eager does not run; and code that the tracer accounts for whole.
 _UNOBSERVED_MODULES = (
-    *("fusewright.capture.", "fusewright.mcmc.", "fusewright.parts.", "fusewright.training."),
+    *("fusewright.capture.", "fusewright.core.storage.", "fusewright.core.symbols."),
+    *("fusewright.mcmc.", "fusewright.runtime.parts.", "fusewright.training.step."),
     *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._device."),
     *("torch.autograd.profiler.", "sympy.", "abc.", "importlib._bootstrap.", "_frozen_importlib."),
 )

@@ -23,7 +23,7 @@ from fusewright.capture.python.bytecode import CALLEE_IS_LOWEST, Site, analyse
 from fusewright.capture.python.calls import PendingCall
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import Source
-from fusewright.errors import NotLinearError, UncapturableError
+from fusewright.core.errors import NotLinearError, UncapturableError
 
 if TYPE_CHECKING:
     from fusewright.capture.python.observer import Observer

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
-from fusewright import _native, guards
+from fusewright import _native
 from fusewright.capture.python import frames, substitutes
 from fusewright.capture.python.attributes import Attributes
 from fusewright.capture.python.bytecode import Analysis, analyse
@@ -24,7 +24,8 @@ from fusewright.capture.python.frames import Treatment
 from fusewright.capture.python.instructions import Instructions
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import State
-from fusewright.errors import NotLinearError, UncapturableError
+from fusewright.core import guards
+from fusewright.core.errors import NotLinearError, UncapturableError
 
 _SYMBOLS_AS_TEXT = {"SymInt.__repr__", "SymFloat.__repr__", "SymFloat.__format__"}
 _BAD_VALUES = (torch.linalg.LinAlgError, torch.AcceleratorError, IndexError, ValueError)  # type: ignore[attr-defined]

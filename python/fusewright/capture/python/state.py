@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusewright import _native, guards
+from fusewright import _native
 from fusewright.capture.python import kinds
 from fusewright.capture.python.kinds import MISSING, is_constant
 from fusewright.capture.python.pure import OPERATORS
-from fusewright.errors import UncapturableError
-from fusewright.guards import ANY_LENGTH, CONSTANT_OWNER, FIRST_REGISTER, Checklist, Guard
+from fusewright.core import guards
+from fusewright.core.errors import UncapturableError
+from fusewright.core.guards import ANY_LENGTH, CONSTANT_OWNER, FIRST_REGISTER, Checklist, Guard
 
 MAX_ITEMS = 10_000
 MAX_ARRAY_BYTES = 1 << 20

@@ -1,0 +1,1 @@
+"""Measures a model's accuracy and its time against eager's."""

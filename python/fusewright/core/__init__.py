@@ -1,0 +1,1 @@
+"""What every other package builds on: sizes, layouts, graph nodes, errors and task files."""

@@ -1,0 +1,1 @@
+"""Judges folders of candidates, on one process or many."""

@@ -1,0 +1,1 @@
+"""Times candidates and their peers."""

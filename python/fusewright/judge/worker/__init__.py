@@ -1,0 +1,1 @@
+"""A candidate's confined process, and the judge's connection to it."""

@@ -1,0 +1,244 @@
+"""Prepares all that a plan needs at one batch size, so that binding/calls.c can run it."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo import guards as fast_allocators
+
+from fusewright.capture.memory import VECTOR_BYTES
+from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
+from fusewright.core.guards import Checklist
+from fusewright.core.layouts import Batched, Layout, at
+from fusewright.core.trees import leaves
+from fusewright.runtime.generators import Reserve, reserver
+from fusewright.runtime.plans import Plan
+
+Buffers = list[Any]
+Fetch = Callable[[Buffers], Any]
+
+
+class Call(NamedTuple):
+    """The fields are in the order of binding/binding.h."""
+
+    checklist: tuple[Any, ...]
+    plan: object = None
+    batch: int = 0
+    inputs: tuple[int, ...] = ()
+    allocate: Callable[..., torch.Tensor] | None = None
+    allocations: tuple[Any, ...] = ()
+    workspace: tuple[Any, ...] | None = None
+    externals: tuple[Callable[[Buffers], None] | None, ...] = ()
+    reserve: Reserve | None = None
+    threads: Callable[[], int] = torch.get_num_threads
+    outputs: Any = None
+    # Positions among the inputs: those that change, and those of which autograd must be told.
+    written: tuple[int, ...] = ()
+    versioned: tuple[int, ...] = ()
+    note_writes: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+    # If set, this runs the plan. It takes the tensors, and the objects that the guards bind.
+    through: Callable[[list[Any]], Any] | None = None
+    # Takes the call's own arguments if there is no plan, or if the plan raises.
+    instead: Callable[..., Any] | None = None
+    # Takes them if a kernel meets a bad value, to raise eager's own error.
+    diagnose: Callable[..., Any] | None = None
+    guards: Checklist = Checklist()
+
+    @staticmethod
+    def in_pytorch(guards: Checklist, function: Callable[..., Any]) -> Call:
+        return Call(guards.native, instead=function, guards=guards)
+
+
+def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Inductor's allocators skip the dispatcher, which is a fifth of a small call."""
+    direct = getattr(fast_allocators, f"_empty_strided_{device.type}", None)
+    if direct and (device.type == "cpu" or device.index == torch.cuda.current_device()):
+        return direct  # type: ignore[no-any-return]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def _viewed(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset if offset else None)
+
+
+def _conformed(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
+    """A result in the layout that the capture expected, which a backend may not have chosen."""
+    if tensor.data_ptr() % VECTOR_BYTES == 0 and (
+        tensor.stride() == strides
+        or all(n < 2 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True))
+    ):
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def _plain_context() -> Callable[[], Any] | None:
+    """Autocast's casts are in the graph already, and so is all that concerns gradients."""
+    guards: list[Callable[[], Any]] = []
+    if torch._C._is_any_autocast_enabled():
+        guards.append(torch._C._DisableAutocast)
+    if torch.is_grad_enabled():
+        guards.append(torch.no_grad)
+
+    def enter() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for guard in guards:
+            stack.enter_context(guard())
+        return stack
+
+    return enter if guards else None
+
+
+def _within(context: Callable[[], Any] | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    if context is None:
+        return function
+
+    def run(*args: Any) -> Any:
+        with context():
+            return function(*args)
+
+    return run
+
+
+class BufferLayouts:
+    """The tensors that stand for a plan's buffers."""
+
+    def __init__(self, capture: Capture, plan: Plan, batch: int) -> None:
+        self.capture, self.plan, self.batch = capture, plan, batch
+        self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
+        self.input_layouts = {item.tensor_number: item.layout for item in capture.inputs}
+        # The results that something reads through other strides than their own.
+        self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
+        uses: list[tuple[list[int], Any]] = [(plan.outputs, capture.outputs)]
+        for external, operands, results in plan.externals.values():
+            self.layouts.update(zip(results, (r.layout for r in external.results), strict=True))
+            uses.append((operands, (external.args, external.kwargs)))
+        for buffers, templates in uses:
+            for leaf in leaves(templates):
+                view = leaf.operand if isinstance(leaf, Changed) else leaf
+                if isinstance(view, Viewed) and view.source != "tensor":
+                    self._note_use(buffers[view.number], view.layout)
+
+    def _note_use(self, buffer: int, layout: Layout) -> None:
+        elements = self.plan.buffers[buffer].elements
+        whole = layout.is_dense and layout.elements == elements
+        if (
+            self.layouts.setdefault(buffer, layout if whole else Layout.dense((elements,)))
+            != layout
+        ):
+            self.reinterpreted.add(buffer)
+
+    def allocation(self, number: int) -> tuple[Any, ...] | None:
+        buffer = self.plan.buffers[number]
+        if buffer.kind != "hosted":
+            return None
+        layout = self.layouts.get(number, Layout.dense((buffer.elements,)))
+        return (*layout.at(self.batch)[:2], buffer.dtype)
+
+
+class _Preparation(BufferLayouts):
+    def _fetch_view(self, number: int, layout: Layout, natural: Layout | None) -> Fetch:
+        if layout == natural:
+            return operator.itemgetter(number)
+        strided = layout.at(self.batch)
+        return lambda tensors: _viewed(tensors[number], *strided)
+
+    def _fetch(self, buffers: list[int], leaf: Any) -> Fetch:
+        if isinstance(leaf, Viewed):
+            buffer = buffers[leaf.number]
+            return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
+        if isinstance(leaf, Blank):
+            return lambda _: leaf.at(self.batch)
+        if isinstance(leaf, Changed):
+            return self._fetch_copy(buffers, leaf)
+        if isinstance(leaf, list | tuple):
+            items = [self._fetch(buffers, item) for item in leaf]
+            return lambda tensors: [item(tensors) for item in items]
+        value = at(leaf, self.batch) if isinstance(leaf, Batched) else leaf
+        return lambda _: value
+
+    def _fetch_copy(self, buffers: list[int], changed: Changed) -> Fetch:
+        original = self._fetch(buffers, changed.operand)
+        if isinstance(changed.operand, Blank):
+            return original
+        shape, strides, _ = changed.layout.at(self.batch)
+
+        def copy(tensors: Buffers) -> torch.Tensor:
+            source: torch.Tensor = original(tensors)
+            return source.new_empty_strided(shape, strides).copy_(source)
+
+        return copy
+
+    def external(self, step: External, operands: list[int], results: list[int]) -> Any:
+        op = getattr(step.op, "_op", step.op)
+        args = [self._fetch(operands, leaf) for leaf in step.args]
+        kwargs = {key: self._fetch(operands, leaf) for key, leaf in step.kwargs.items()}
+        changed = [isinstance(leaf, Changed) for leaf in leaves((step.args, step.kwargs))]
+        changes = any(changed)
+        stores = [
+            (position, buffer, buffer in self.reinterpreted and layout.at(self.batch)[:2])
+            for (position, layout), buffer in zip(step.results, results, strict=True)
+        ]
+
+        def run(buffers: Buffers) -> None:
+            given = [fetch(buffers) for fetch in args]
+            named = {key: fetch(buffers) for key, fetch in kwargs.items()} if kwargs else kwargs
+            returned = op(*given, **named)
+            made = [returned] if type(returned) is torch.Tensor else leaves(returned)
+            if changes:
+                made += [
+                    x for x, copied in zip(leaves((given, named)), changed, strict=True) if copied
+                ]
+            for position, buffer, expected in stores:
+                buffers[buffer] = (
+                    _conformed(made[position], *expected) if expected else made[position]
+                )
+
+        return run
+
+    def _output(self, leaf: Any) -> Callable[[Buffers, Buffers], Any]:
+        if isinstance(leaf, Viewed) and leaf.source == "tensor":
+            view = self._fetch_view(leaf.number, leaf.layout, self.input_layouts[leaf.number])
+            return lambda _, tensors: view(tensors)
+        if isinstance(leaf, torch.Tensor):
+            return lambda *_: leaf.clone()
+        value = self._fetch(self.plan.outputs, leaf)
+        return lambda buffers, _: value(buffers)
+
+    def output(self, template: Any, context: Callable[[], Any] | None) -> Any:
+        """As binding/calls.c collects it."""
+        if isinstance(template, Viewed) and template.source == "output":
+            buffer = self.plan.outputs[template.number]
+            if self.layouts[buffer] == template.layout:
+                return buffer
+        return _within(context, self._output(template))
+
+
+def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
+    preparation, context = _Preparation(capture, plan, batch), _plain_context()
+    used = [item.tensor_number for item in capture.inputs]
+    outputs = tuple(preparation.output(template, context) for template in capture.outputs)
+    workspace = at(plan.workspace_bytes, batch)
+    return Call(
+        capture.checklist.native,
+        plan.handle,
+        batch,
+        tuple(used),
+        _allocator(capture.device),
+        tuple(map(preparation.allocation, range(len(plan.buffers)))),
+        ((workspace,), (1,), torch.uint8) if workspace else None,
+        tuple(
+            _within(context, preparation.external(*step)) if step else None
+            for step in map(plan.externals.get, range(len(capture.externals)))
+        ),
+        reserver(capture.device),
+        outputs=outputs[0] if capture.returns_one and not capture.recorded else outputs,
+        written=tuple(n for n, item in enumerate(capture.inputs) if item.written),
+        versioned=tuple(n for n, item in enumerate(capture.inputs) if item.versioned),
+        guards=capture.checklist,
+    )

@@ -1,0 +1,368 @@
+"""What happens when a call finds nothing prepared for it: capture, compile, or fall back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from fusewright import _native
+from fusewright.capture.functions import is_capturing
+from fusewright.capture.head_start import HeadStart
+from fusewright.capture.memory import alignment_of, is_plain
+from fusewright.capture.records import Capture, Refusal
+from fusewright.capture.session import Request, Role, capture, compiling
+from fusewright.capture.settings import MODES
+from fusewright.core import guards
+from fusewright.core.errors import FallbackWarning, FusionError, UncapturableError
+from fusewright.core.guards import Checklist, Guard
+from fusewright.core.layouts import Batched, Layout
+from fusewright.runtime.autograd import Backwards
+from fusewright.runtime.budget import ALLOWANCE, Budget
+from fusewright.runtime.calls import Call, prepare
+from fusewright.runtime.ledger import Ledger
+from fusewright.runtime.parts import Parts
+from fusewright.runtime.plans import Plan
+
+# With `strict`: the captures for one set of tensor layouts, beyond which a call raises.
+MAX_CAPTURES = 32
+# Signatures remembered; the oldest is forgotten first.
+MAX_SIGNATURES = 512
+
+_native.configure(
+    torch.Tensor.__dlpack_c_exchange_api__,
+    torch.Tensor,
+    torch.nn.Parameter,
+    torch.device,
+    torch.is_grad_enabled,
+)
+_native.configure_profiler(
+    vars(torch.autograd.profiler), "_is_profiler_enabled", torch._C._profiler._RecordFunctionFast
+)
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Compiled:
+    capture: Capture
+    batch: int
+    strict: bool
+    ledger: Ledger
+    backwards: Backwards | None
+    plans: list[Plan] = field(default_factory=list)
+
+    def holds_at(self, batch: int) -> bool:
+        return batch == self.batch or bool(self.capture.holds_at and self.capture.holds_at(batch))
+
+    def plan_for(self, batch: int) -> Plan:
+        batch = batch if self.capture.holds_at else 1
+        if not any(plan.serves(batch) for plan in self.plans):
+            plan = Plan(self.capture, batch)
+            for external, _, _ in plan.externals.values():
+                if self.strict and not external.is_supplied_draw:
+                    # A kernel may yet take it with a constant batch size.
+                    error = ValueError if self.capture.holds_at else FusionError
+                    raise error(
+                        f"cannot fuse {external.fallback}. Without strict=True, PyTorch runs it "
+                        "between kernels."
+                    )
+            self.ledger.note_plan(plan)
+            self.plans.append(plan)
+        return next(plan for plan in self.plans if plan.serves(batch))
+
+    def call_at(self, batch: int, target: Callable[..., Any]) -> Call:
+        plan, found = self.plan_for(batch), self.capture
+        if plan.externals and not plan.kernels:
+            # PyTorch does it all, and is quicker about it when called as the model calls it.
+            return Call.in_pytorch(found.checklist, target)
+        call = prepare(found, plan, batch)
+        through = (
+            functools.partial(_run, call, self.backwards, found)
+            if self.backwards or found.replay
+            else None
+        )
+        if found.awaits_error:
+            return call._replace(through=through, instead=target)
+        return call._replace(through=through, diagnose=None if call.written else target)
+
+
+def _run(call: Call, backwards: Backwards | None, found: Capture, bound: list[Any]) -> Any:
+    results = backwards.run(call, bound) if backwards else _native.run(call, bound)
+    if found.replay:
+        return found.replay(results, bound)
+    return results[0] if found.returns_one else tuple(results)
+
+
+def obstacle() -> Refusal | None:
+    """What rules out a capture before the model is looked at."""
+    modes = _get_current_dispatch_mode_stack() + _get_current_function_mode_stack()
+    if any(not isinstance(mode, DeviceContext) for mode in modes) or torch._C._is_tracing():
+        reason = "a PyTorch mode or tracer is active, and must see every op"
+    elif torch._C._are_functorch_transforms_active():
+        reason = "a transform of torch.func is active"
+    elif forward_ad._current_level >= 0:
+        reason = "forward-mode differentiation is active"
+    else:
+        return None
+    return Refusal(UncapturableError(reason, "call the original model there"))
+
+
+def capture_and_plan(
+    request: Request, plan: Callable[[Capture], Item], ledger: Ledger | None = None
+) -> tuple[Capture, Item] | Refusal:
+    with compiling:
+        head_start = HeadStart(request.batch, Plan.preference)
+        try:
+            outcome = capture(dataclasses.replace(request, head_start=head_start))
+            return _planned(request, outcome, plan)
+        finally:
+            head_start.finish()
+            if ledger:
+                ledger.note_built(head_start.compiled_count)
+
+
+def _planned(
+    request: Request, outcome: Capture | Refusal, plan: Callable[[Capture], Item]
+) -> tuple[Capture, Item] | Refusal:
+    """A graph that the library refuses is captured again, with a constant batch size."""
+    while isinstance(outcome, Capture):
+        try:
+            return outcome, plan(outcome)
+        except ValueError as error:
+            if outcome.holds_at is None:
+                refused = UncapturableError(str(error), "fuse smaller parts of it")
+                return Refusal(refused, checklist=outcome.checklist)
+        outcome = capture(request, symbolic=False)
+    return outcome
+
+
+def _signature(request: Request) -> Hashable:
+    """The key of a call, but for its batch size."""
+    grad_enabled = torch.is_grad_enabled()
+    tensors = tuple(
+        (
+            x.dtype,
+            x.device,
+            request.sizes(x, Batched(1)),
+            alignment_of(x),
+            grad_enabled and x.requires_grad,
+        )
+        if is_plain(x)
+        else None
+        for x in request.tensors
+    )
+    return tensors, grad_enabled, tuple(mode() for mode in MODES)
+
+
+def _remember(table: dict[Hashable, tuple[Item, ...]], key: Hashable, item: Item) -> None:
+    table[key] = (*table.get(key, ()), item)[-2 * MAX_CAPTURES :]
+    if len(table) > MAX_SIGNATURES:
+        del table[next(iter(table))]
+
+
+@dataclass(frozen=True)
+class Options:
+    rng: str
+    strict: bool
+    ledger: Ledger = field(default_factory=Ledger)
+    role: Role = "call"
+    layouts: tuple[Layout, ...] = ()
+    allowance: int = ALLOWANCE
+    # Whether it serves one submodule of a model that could not be fused whole.
+    is_part: bool = False
+
+
+class Fuser:
+    """The captures, plans and prepared calls of one fused callable."""
+
+    def __init__(self, target: Callable[..., Any], options: Options) -> None:
+        self.target, self.options = target, options
+        self.compiled: dict[Hashable, tuple[Compiled, ...]] = {}
+        self._calls: dict[Hashable, tuple[Call, ...]] = {}
+        self._budget = Budget(options.allowance)
+        spent = Guard(guards.CALL, guards.SAME, self._budget.is_spent, None, True)
+        self._while_spent = Checklist([spent])
+        self._parts: Parts | None = None
+
+    def dispatcher_parts(self) -> tuple[Any, ...]:
+        return self._calls, torch.compiler.disable(self._miss), MODES, self._budget.hits
+
+    def _miss(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call that binding/dispatcher.c is to run, and the objects that it takes."""
+        if is_capturing():
+            raise UncapturableError("C code calls a fused model", "have it call the original")
+        options = self.options
+        request = Request(
+            self.target, args, kwargs, options.rng, options.role, layouts=options.layouts
+        )
+        with compiling:
+            if refusal := obstacle():
+                return self._fall_back(request, key, refusal, self.target)
+            return (
+                self._find(request, key) or self._stop(request, key) or self._capture(request, key)
+            )
+
+    def _prepared(
+        self, request: Request, key: Hashable, compiled: Compiled, bound: list[Any]
+    ) -> Any:
+        call = compiled.call_at(request.batch, self.target)
+        if not _native.admits(call, bound):
+            error = UncapturableError(
+                "a tensor that the model changes in place shares memory with another", "clone it"
+            )
+            return self._fall_back(request, key, Refusal(error), self.target)
+        self._keep(key, call)
+        return call, bound
+
+    def _keep(self, key: Hashable, call: Call) -> None:
+        """The call that stands while the budget is spent must not hide one that is made later."""
+        if self._was_stopped(key):
+            self._calls[key] = self._calls[key][:-1]
+        _remember(self._calls, key, call)
+
+    def _find(self, request: Request, key: Hashable) -> Any:
+        """An earlier capture may hold at this batch size too."""
+        for compiled in self.compiled.get(_signature(request), ()):
+            bound = (
+                request.check(compiled.capture.checklist)
+                if compiled.holds_at(request.batch)
+                else None
+            )
+            if bound is not None:
+                # The library may refuse this batch size, and take the graph with a constant one.
+                with contextlib.suppress(ValueError):
+                    return self._prepared(request, key, compiled, bound)
+        return None
+
+    def _change(self, request: Request, key: Hashable) -> str | None:
+        """The Python state that is not as the last call with these layouts found it."""
+        calls = reversed(self._calls.get(key, ()))
+        last = next((call.guards for call in calls if call.guards is not self._while_spent), None)
+        return last and last.difference(request.args, request.kwargs, request.tensors)
+
+    def _stop(self, request: Request, key: Hashable) -> Any:
+        """Refuses a model that would be captured again and again."""
+        if self.options.strict:
+            is_spent = len(self._calls.get(key, ())) >= MAX_CAPTURES
+        else:
+            # Recomputing a checkpoint must take the path that its forward pass took.
+            recomputes = self.options.role == "call" and torch._C._current_graph_task_id() >= 0
+            is_spent = self._budget.is_spent() or (recomputes and self._was_stopped(key))
+        if not is_spent:
+            return None
+        spent = self._while_spent
+        if change := self._change(request, key):
+            error = UncapturableError(
+                f"it is captured again and again, since {change} keeps changing",
+                "keep a changing number in a tensor, and a growing tensor at a fixed size",
+            )
+            return self._fall_back(
+                request, key, Refusal(error, "", spent), self._by_parts(ALLOWANCE // 4)
+            )
+        error = UncapturableError(
+            "it is captured again and again, since the shapes of its arguments keep changing",
+            "pad them to a few sizes, and give a cache a fixed size",
+        )
+        return self._fall_back(request, key, Refusal(error, "", spent), self.target)
+
+    def _was_stopped(self, key: Hashable) -> bool:
+        return key in self._calls and self._calls[key][-1].guards is self._while_spent
+
+    def _capture(self, request: Request, key: Hashable) -> Any:
+        signature, batch = _signature(request), request.batch
+        earlier = self.compiled.get(signature, ())
+        varies = any(compiled.batch != batch for compiled in earlier)
+        request, is_new_state = dataclasses.replace(request, varies=varies), key in self._calls
+        outcome = capture_and_plan(
+            request, lambda found: self._compile(found, batch), self.options.ledger
+        )
+        if isinstance(outcome, Refusal):
+            charge = functools.partial(self._budget.charge, may_recur=is_new_state)
+            instead = self._by_parts(self.options.allowance)
+            return self._fall_back(request, key, outcome, instead, charge)
+        found, compiled = outcome
+        self._budget.charge(may_recur=is_new_state or found.has_effects)
+        self.options.ledger.captures += self.options.role != "backward"
+        _remember(self.compiled, signature, compiled)
+        bound = request.check(found.checklist)
+        if bound is None:
+            change = found.checklist.difference(request.args, request.kwargs, request.tensors)
+            error = UncapturableError(
+                f"{change} changed while it was being compiled", "call it again"
+            )
+            return self._fall_back(request, key, Refusal(error), self.target)
+        return self._prepared(request, key, compiled, bound)
+
+    def _compile(self, found: Capture, batch: int) -> Compiled:
+        options = self.options
+        backwards = found.recorded and Backwards(
+            found.recorded, functools.partial(_backward, options)
+        )
+        compiled = Compiled(found, batch, options.strict, options.ledger, backwards)
+        compiled.plan_for(batch)
+        return compiled
+
+    def _by_parts(self, allowance: int) -> Callable[..., Any]:
+        if self.options.role == "backward":
+            return self.target
+        options = dataclasses.replace(self.options, role="call", allowance=allowance, is_part=True)
+        self._parts = self._parts or Parts(lambda target: Fused(Fuser(target, options)))
+        return functools.partial(self._parts.run, self.target)
+
+    def _fall_back(
+        self,
+        request: Request,
+        key: Hashable,
+        refusal: Refusal,
+        instead: Callable[..., Any],
+        charge: Callable[[], None] = lambda: None,
+    ) -> Any:
+        options, ledger = self.options, self.options.ledger
+        fallback = refusal.fallback
+        if options.is_part:
+            fallback = dataclasses.replace(fallback, op=f"a part, {type(request.args[0]).__name__}")
+        if options.strict and isinstance(refusal.error, UncapturableError):
+            raise FusionError(f"cannot fuse {fallback}")
+        if options.strict:
+            raise refusal.error
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # If the call itself is wrong, PyTorch says so here, and nothing is remembered.
+            result = instead(*args, **kwargs)
+            with compiling:
+                charge()
+                ledger.note_fallback(fallback)
+                if refusal.checklist is not None:
+                    self._keep(key, Call.in_pytorch(refusal.checklist, instead))
+                warns = not (ledger.has_warned or options.is_part)
+                ledger.has_warned |= warns
+            if warns:
+                warnings.warn(f"fusewright cannot fuse {fallback}", FallbackWarning, stacklevel=2)
+            return result
+
+        return Call.in_pytorch(Checklist(), run), []
+
+
+class Fused(_native.Dispatcher):
+    def __new__(cls, fuser: Fuser) -> Any:
+        return super().__new__(cls, *fuser.dispatcher_parts())
+
+    def __init__(self, fuser: Fuser) -> None:
+        self._fuser = fuser
+
+
+def _backward(options: Options, target: Callable[..., Any], layouts: tuple[Layout, ...]) -> Fused:
+    return Fused(
+        Fuser(target, dataclasses.replace(options, role="backward", layouts=layouts, is_part=False))
+    )

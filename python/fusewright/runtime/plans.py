@@ -1,0 +1,105 @@
+"""A compiled plan, as the C library describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright import _native
+from fusewright.capture.records import Capture, External, Origin
+from fusewright.core.graph import DTYPE_NAMES
+from fusewright.core.layouts import Size, at, linear
+from fusewright.core.targets import preload_nvrtc
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class Kernel(NamedTuple):
+    """One generated kernel, and the ATen ops that it does."""
+
+    name: str
+    ops: list[str]
+    source: str
+    # More than one if the kernel splits long rows among blocks, or prepares a product's operands.
+    launches: int
+    # The compiler's account of registers and spills.
+    notes: str
+    # Of the result of its last op.
+    shape: tuple[int, ...]
+    # The paths to the modules whose ops it does.
+    modules: list[str]
+
+
+class Buffer(NamedTuple):
+    kind: str
+    dtype: torch.dtype | None
+    elements: Size
+    read_by_kernel: bool
+
+
+class Step(NamedTuple):
+    """An external step that the plan kept, with the buffers of its operands and of its results."""
+
+    external: External
+    operands: list[int]
+    results: list[int]
+
+
+class Preference(enum.IntEnum):
+    """Who does a convolution or a matmul, as in src/passes/chains.h."""
+
+    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, PATCHES, STREAMING = range(7)
+
+
+def _with_reason(external: External, reason: str | None) -> External:
+    fallback = dataclasses.replace(external.fallback, reason=reason or external.fallback.reason)
+    return external._replace(fallback=fallback)
+
+
+def _kernel(name: str, origins: list[Origin], details: list[Any], batch: int) -> Kernel:
+    source, launches, notes = details
+    shape = tuple(at(size, batch) for size in origins[-1].shape) if origins else ()
+    modules = list(dict.fromkeys(origin.module for origin in origins if origin.module))
+    return Kernel(name, [origin.op for origin in origins], source, launches, notes, shape, modules)
+
+
+class Plan:
+    # Tests and benchmarks of the cost rule overrule it here.
+    preference = Preference.FASTER
+
+    def __init__(
+        self,
+        capture: Capture,
+        batch: int,
+        inspected: tuple[int, int, int] | None = None,
+        *,
+        compiles: bool = True,
+    ) -> None:
+        """With `inspected`, a Gpu or zeros for the CPU, the plan is compiled but cannot run."""
+        gpu = capture.device.index if capture.device.type == "cuda" else -1
+        if gpu >= 0 or (inspected and inspected[0]):
+            preload_nvrtc()
+        self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
+            capture.text, gpu, batch, inspected, self.preference, compiles
+        )
+        self.kernels = [
+            _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, batch)
+            for name, origins, *rest in kernels
+        ]
+        self.externals = {
+            number: Step(_with_reason(capture.externals[number], reason), operands, results)
+            for number, operands, results, reason in externals
+        }
+        self.buffers = [
+            Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), read_by_kernel)
+            for kind, dtype, (fixed, per_batch), read_by_kernel in buffers
+        ]
+        self.outputs: list[int] = outputs
+        self.workspace_bytes = linear(workspace[1], workspace[0])
+        self.compiled_count: int = compiled
+
+    def serves(self, batch: int) -> bool:
+        return _native.serves(self.handle, batch)

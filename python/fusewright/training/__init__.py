@@ -1,0 +1,1 @@
+"""A training step as one plan. See docs/training.md."""
