@@ -26,7 +26,7 @@ if(FW_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
-file(GLOB kernel_files CONFIGURE_DEPENDS kernels/*/*.h kernels/*/*.cuh)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.h kernels/*.cuh)
 string(REPLACE ";" "|" kernel_list "${kernel_files}")
 add_custom_command(
   OUTPUT embedded.c
@@ -36,7 +36,7 @@ add_custom_command(
   VERBATIM)
 
 find_package(Threads REQUIRED)
-file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.c)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 add_library(objects OBJECT ${library_sources} ${PROJECT_BINARY_DIR}/embedded.c)
 target_include_directories(objects PUBLIC include src kernels tools)
 target_compile_definitions(objects PUBLIC _GNU_SOURCE=1)
@@ -57,6 +57,12 @@ if(FW_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.c)
   Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+  # PyTorch ships dlpack.h. An isolated build has no PyTorch, and gets it from apache-tvm-ffi.
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+                  OUTPUT_VARIABLE python_path)
+  find_path(DLPACK_FOLDER dlpack.h PATHS ${python_path} NO_DEFAULT_PATH REQUIRED
+            PATH_SUFFIXES torch/include/ATen tvm_ffi/include/dlpack)
+  target_include_directories(_native SYSTEM PRIVATE ${DLPACK_FOLDER})
   target_link_libraries(_native PRIVATE internals)
   target_compile_definitions(_native PRIVATE FW_PACKAGE_VERSION="${PROJECT_VERSION}")
   install(TARGETS _native DESTINATION fusewright)

@@ -11,7 +11,7 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(wildcard include/*.h src/*/* kernels/*/* python/binding/* tools/*)
+NATIVE := $(shell find include src kernels python/binding tools -type f)
 C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* tests/fuzz/*.c scripts/* bench/* examples/c/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
@@ -67,8 +67,8 @@ sanitize-gpu: build
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=fw_ $(BIN)/python -m pytest -q -m "gpu and not large" \
-			tests/test_tilings.py tests/test_convolutions.py tests/test_contractions.py \
-			tests/test_networks.py tests/test_densities.py tests/test_scans.py tests/test_patches.py \
+			tests/test_tilings.py tests/test_convolutions.py tests/test_gemm.py \
+			tests/test_networks.py tests/test_densities.py tests/test_scans.py tests/test_implicit_gemm.py \
 			-k "not (fill or invalid or promise or graph)" || exit 1; \
 	done
 
@@ -93,7 +93,7 @@ lint-package: build
 	$(BIN)/python -m mypy
 
 format:
-	clang-format -i $(C_FILES)
+	@clang-format -i $(C_FILES)
 	$(BIN)/python -m ruff format
 
 clean:

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <time.h>
 
+#include "api/model.h"
 #include "jit/library.h"
 #include "runtime/cuda.h"
-#include "standalone/model.h"
 
 enum { MOST_PORTS = 16, ROUNDS = 41, REPEATS = 200, HEAD_WORDS = 6 };
 
@@ -46,15 +46,16 @@ static void time_calls(fw_model *model, int64_t batch, const fw_tensor *tensors,
     for (int i = 0; i < step->buffers.count; i++)
         words[HEAD_WORDS + i] = (intptr_t)tensors[step->buffers.items[i]].data;
     void *arguments = words;
-    const unsigned blocks = (unsigned)fw_blocks(&step->kernel, batch);
+    const fw_launch *only = step->kernel.launches.items;
+    const unsigned blocks = (unsigned)fw_count_at(&only->blocks, batch);
     double ours[ROUNDS], bare[ROUNDS];
     for (int round = 0; round < 2 * ROUNDS; round++) {
         const double start = now();
         for (int i = 0; i < REPEATS && round % 2; i++)
             must(fw_model_run(model, batch, tensors, count, NULL, NULL));
         for (int i = 0; i < REPEATS && round % 2 == 0; i++)
-            if (launch(step->function, blocks, 1, 1, (unsigned)step->kernel.block_threads, 1, 1,
-                       (unsigned)step->kernel.shared_bytes, NULL, &arguments, NULL))
+            if (launch(only->function, blocks, 1, 1, (unsigned)only->threads, 1, 1,
+                       (unsigned)only->shared_bytes, NULL, &arguments, NULL))
                 exit(EXIT_FAILURE);
         must(fw_cuda_download(NULL, NULL, 0, NULL));
         (round % 2 ? ours : bare)[round / 2] = (now() - start) / REPEATS;

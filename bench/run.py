@@ -20,15 +20,15 @@ import tempfile
 
 import torch
 
-import contraction
 import convolution
 import fusewright
+import gemm
 import judge
 import judge_faults
 import kernelbench
 import networks
 import sampling
-import standalone
+import saved_plans
 from common import (
     COMPILE_MODES,
     CPU,
@@ -165,13 +165,13 @@ def cpu():
 
 
 GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
-GPU_SECTIONS |= convolution.GPU_SECTIONS | contraction.GPU_SECTIONS | networks.GPU_SECTIONS
-GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | standalone.GPU_SECTIONS
+GPU_SECTIONS |= convolution.GPU_SECTIONS | gemm.GPU_SECTIONS | networks.GPU_SECTIONS
+GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | saved_plans.GPU_SECTIONS
 GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call}
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
 SECTIONS |= convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
-SECTIONS |= standalone.CPU_SECTIONS | kernelbench.CPU_SECTIONS | judge_faults.CPU_SECTIONS
+SECTIONS |= saved_plans.CPU_SECTIONS | kernelbench.CPU_SECTIONS | judge_faults.CPU_SECTIONS
 
 
 def lacking(name):

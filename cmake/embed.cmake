@@ -1,4 +1,5 @@
 # Writes the files of SOURCES, a list joined by "|", into OUTPUT as the table fw_embedded.
+# Kernels include each other by file name alone, so no two may share one.
 string(REPLACE "|" ";" sources "${SOURCES}")
 set(arrays "")
 set(rows "")

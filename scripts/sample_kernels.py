@@ -45,7 +45,7 @@ def sample_sources():
         Plan.preference = preference
         yield first_kernel(target, chain, *operands)
     yield first_kernel("sm_90", torch.softmax, torch.empty(8, 1 << 17), 1)
-    Plan.preference = Preference.PATCHES
+    Plan.preference = Preference.IMPLICIT_GEMM
     yield first_kernel("sm_90", torch.conv_transpose2d, *operands)
     Plan.preference = Preference.KERNELS
     for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
@@ -55,7 +55,7 @@ def sample_sources():
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
         yield first_kernel(target, network, *operands)
     yield from sampler_sources()
-    yield "sm_90", '#include "cuda_distance.cuh"\n'
+    yield "sm_90", '#include "distance.cuh"\n'
 
 
 def regression(point, x):

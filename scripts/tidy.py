@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KERNEL_FOLDERS = [f"-I{folder}" for folder in sorted(ROOT.glob("kernels/*"))]
+KERNEL_FOLDERS = [f"-I{folder}" for folder in sorted(ROOT.glob("kernels/**/"))]
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/include", f"-I{ROOT}/src", *KERNEL_FOLDERS]
-C_FLAGS += [f"-I{ROOT}/kernels", f"-I{ROOT}/tools", '-DTESTS_FOLDER="tests"']
+C_FLAGS += [f"-I{ROOT}/tools", '-DTESTS_FOLDER="tests"']
 # A third of the analyzer's usual budget for a function, which recursive passes always use up.
 C_FLAGS += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
 C_FLAGS += ["-isystem", sysconfig.get_path("include"), '-DFW_PACKAGE_VERSION="0"']
@@ -42,7 +42,7 @@ def tidy(job):
 
 def sources(_folder):
     patterns = (
-        "src/*/*.c",
+        "src/**/*.c",
         "python/binding/*.c",
         "tools/*.c",
         "tests/*/*.c",

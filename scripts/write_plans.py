@@ -86,11 +86,11 @@ def described(request):
             step = plan.externals[details].external
             lines.append(f"PyTorch {step.fallback.op}: {step.fallback.reason}")
         elif kind == "kernel":
-            _, _, _, splits, blocks, threads, shared, _ = details
+            launches = details[3]
             if request.pretend:
-                lines += [f"launch ({blocks}, {y}) x {threads}, {shared} bytes" for y in splits]
+                lines += ["launch ({1}, {2}) x {3}, {4} bytes".format(*each) for each in launches]
             else:
-                lines.append(f"{len(splits)} calls")
+                lines.append(f"{len(launches)} calls")
             lines.append(next(kernels).source)
     return lines
 

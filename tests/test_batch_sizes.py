@@ -80,9 +80,7 @@ def test_a_contraction_whose_depth_is_the_batch(device):
         [torch.randn(n, 3, width, device=device) for width in (300, 130)] for n in (64, 101, 511)
     ]
     report = fusewright.explain(model, *sized[0], target="sm_90")
-    assert ["a->batch" in k.source for k in report.kernels if k.name == "fw_contraction"] == [
-        True
-    ] * 2
+    assert ["a->batch" in k.source for k in report.kernels if k.name == "fw_gemm"] == [True] * 2
     if device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0):
         assert [check(model, fused, inputs).problem for inputs in sized] == [None] * 3
         assert len(plans(fused)) == 1

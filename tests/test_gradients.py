@@ -148,7 +148,7 @@ def test_large_gradients_take_the_contraction_skeleton():
     Plan.preference = Preference.FASTER
     model = nn.Sequential(nn.Linear(2048, 2048), nn.GELU()).cuda()
     [plan] = backward_plans(gradients_agree(model, torch.randn(2048, 2048, device="cuda")))
-    assert [kernel.name for kernel in plan.kernels].count("fw_contraction") == 2
+    assert [kernel.name for kernel in plan.kernels].count("fw_gemm") == 2
 
 
 def test_only_outputs_that_get_gradients_count(device):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusewright.judge import parameters
-from fusewright.judge.checks import distribution, variants
+from fusewright.judge.checks import distribution, loaded_task, variants
 from fusewright.judge.checks.examiner import BY_DISTRIBUTION
 from fusewright.judge.entries import Candidate, Origin
 from judging import candidate_source, failed_on, judged, passed, task_source, timed

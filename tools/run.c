@@ -12,8 +12,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "api/model.h"
 #include "npy.h"
-#include "standalone/model.h"
 
 static const char usage[] =
     "usage: fusewright-run MODEL.fw [INPUT.npy ...] [-o DIR] [--time] [--device D] [--seed N]\n"

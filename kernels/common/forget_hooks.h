@@ -1,4 +1,4 @@
-/* Makes way for the hooks of the next level or stage. */
+/* Makes way for the hooks of the next level or sublayer. */
 #undef FW_ROWS
 #undef FW_COLUMNS
 #undef FW_PHASES
@@ -13,7 +13,7 @@
 #undef FW_ELEMENT_DRAWS
 #undef FW_ELEMENT_STORES
 #undef FW_ELEMENT_KEEPS
-#undef FW_STAGE
+#undef FW_SUBLAYER
 #undef FW_SAMPLES
 #undef FW_SAMPLE_ROWS
 #undef FW_LEFT_OPERANDS

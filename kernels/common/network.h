@@ -1,4 +1,4 @@
-/* What a row network's stages are given. src/lower/network.h explains parts and stages. */
+/* What a row network's sublayers are given. src/lower/network.h explains parts and sublayers. */
 
 /* The samples that go through a part together, and the memory on chip for them. */
 typedef struct batch_tile {
@@ -43,8 +43,8 @@ FW_INLINE batch_tile tile_at(char *chip, fw_i64 number, fw_i64 samples, int size
         part(a, tile_at(chip, tile, samples, size));                    \
     }
 
-/* What the stages of both devices do with their hooks' lists. */
-#define OWN(name) FW_EXPAND(name, FW_STAGE, )
+/* What the sublayers of both devices do with their hooks' lists. */
+#define OWN(name) FW_EXPAND(name, FW_SUBLAYER, )
 #define KEEP(at_phase, field, type)                                  \
     if (phase == (at_phase))                                         \
         *(fw_stored_##type *)(tile->chip + slot_of_##field(a, at)) = \

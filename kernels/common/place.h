@@ -2,16 +2,10 @@
 #ifndef FW_PLACE_H
 #define FW_PLACE_H
 
+#include "abi.h"
+
 #define FW_TILE_ELEMENTS (FW_TILE_ROWS * FW_TILE_COLUMNS)
 
-/* Every kernel's arguments start with these, as src/runtime/run.c fills them. */
-#define FW_LAUNCH_ARGUMENTS                \
-    fw_i64 batch, launch, splits, threads; \
-    fw_i64 *fault;                         \
-    char *partials;
-
-/* The room for one partial state of any reducer. */
-#define FW_STATE_BYTES 24
 #define FW_PARTIALS(number, type) \
     ((type *)(a->partials + (fw_u64)(number)*FW_SPLITS * FW_ROWS * FW_STATE_BYTES))
 
@@ -31,12 +25,6 @@ typedef struct fw_chunk {
     fw_index first; /* the terms' columns are runs of `run`, `gap` apart, from here */
     int run, gap;
 } fw_chunk;
-
-/* A draw's share of a Philox stream. */
-typedef struct fw_stream {
-    fw_u64 key, counter;
-    const fw_u64 *jump; /* in a CUDA graph: a random addend for the counter, new at each replay */
-} fw_stream;
 
 FW_INLINE int fw_inside(fw_index index, fw_index extent) {
     return (fw_unsigned_index)index < (fw_unsigned_index)extent;

@@ -10,18 +10,18 @@ FW_INLINE FW_SCALAR FW_TYPED(fw_pick_, )(int counts, FW_SCALAR term, FW_SCALAR o
     return counts ? term : otherwise;
 }
 
-/* Four chains, for a shorter latency and a smaller rounding error. */
-#define FW_FOLD(result, combine, term)                                       \
-    do {                                                                     \
-        FW_SCALAR chains[4];                                                 \
-        FW_UNROLL for (int k = 0; k < FW_CHUNK; k++) {                       \
-            FW_SCALAR next = (term);                                         \
-            chains[k % 4] = k < 4 ? next : combine(chains[k % 4], next);     \
-        }                                                                    \
-        FW_UNROLL for (int k = 2; k < 4 && k < FW_CHUNK; k++) {              \
-            chains[k - 2] = combine(chains[k - 2], chains[k]);               \
-        }                                                                    \
-        (result) = FW_CHUNK > 1 ? combine(chains[0], chains[1]) : chains[0]; \
+/* Four accumulators, for a shorter latency and a smaller rounding error. */
+#define FW_FOLD(result, combine, term)                                                         \
+    do {                                                                                       \
+        FW_SCALAR accumulators[4];                                                             \
+        FW_UNROLL for (int k = 0; k < FW_CHUNK; k++) {                                         \
+            FW_SCALAR next = (term);                                                           \
+            accumulators[k % 4] = k < 4 ? next : combine(accumulators[k % 4], next);           \
+        }                                                                                      \
+        FW_UNROLL for (int k = 2; k < 4 && k < FW_CHUNK; k++) {                                \
+            accumulators[k - 2] = combine(accumulators[k - 2], accumulators[k]);               \
+        }                                                                                      \
+        (result) = FW_CHUNK > 1 ? combine(accumulators[0], accumulators[1]) : accumulators[0]; \
     } while (0)
 
 #define FW_PLAIN_REDUCER(name, identity, combine, finish)                             \

@@ -3,7 +3,6 @@
  * A thread runs a tile of chains: one on a GPU, and a vector's worth on a CPU. On a GPU a chain may
  * have several lanes, which share its long sums and each repeat the rest. An array is near, and so
  * a local variable, or far, in scratch memory where the threads of a block interleave. */
-#include "sampler_arguments.h"
 
 typedef fw_sampler_arguments fw_arguments;
 

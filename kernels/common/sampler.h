@@ -1,4 +1,4 @@
-/* The chains skeleton: many MCMC steps in one launch, with the state on chip.
+/* The sampler skeleton: many MCMC steps in one launch, with the state on chip.
  *
  * A chain's bits depend on its number and on nothing else of the launch: not on how many chains or
  * steps that has. The last tile is filled up with copies of the last chain, which store nothing. */

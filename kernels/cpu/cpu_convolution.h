@@ -1,4 +1,4 @@
-/* The convolution skeleton on a CPU (chain.h).
+/* The convolution skeleton on a CPU (conv_tasks.h).
  *
  * A tile's positions lie along the last axis, and are the lanes of the vector unit. The inputs that
  * the terms need are gathered in rows, which the weights then multiply. Where a level

@@ -107,13 +107,13 @@ FW_INLINE CONTRACTED void multiply(batch_tile own, layer shape, float *turned) {
                          row_in(own, of.result, row), of.result.width * sizeof(float));
 }
 
-#define FW_LAYER(number, most_inner, ...)                                                     \
-    static CONTRACTED                                                                         \
-        __attribute__((noinline)) void stage##number(const fw_arguments *a, batch_tile own) { \
-        FW_FIELD float turned[(most_inner)*LANES];                                            \
-        multiply(own, (layer){__VA_ARGS__}, turned);                                          \
+#define FW_LAYER(number, most_inner, ...)                                                        \
+    static CONTRACTED                                                                            \
+        __attribute__((noinline)) void sublayer##number(const fw_arguments *a, batch_tile own) { \
+        FW_FIELD float turned[(most_inner)*LANES];                                               \
+        multiply(own, (layer){__VA_ARGS__}, turned);                                             \
     }
-#define FW_RUN_LAYER(number) stage##number(a, own);
+#define FW_RUN_LAYER(number) sublayer##number(a, own);
 
 /* These hide a GPU's latencies. */
 #define FW_BEGIN_LAYER(number)

@@ -22,8 +22,8 @@ FW_INLINE float fw_float_of(fw_u32 bits) {
 }
 
 /* exp(x) for |x| <= log(2) / 2, given the Taylor series from its sixth power on. */
-FW_INLINE float fw_exp_series(float x, float tail) {
-    float series = fw_fma_f32(fw_fma_f32(tail, x, 1.0F / 120), x, 1.0F / 24);
+FW_INLINE float fw_exp_series(float x, float epilogue) {
+    float series = fw_fma_f32(fw_fma_f32(epilogue, x, 1.0F / 120), x, 1.0F / 24);
     series = fw_fma_f32(fw_fma_f32(series, x, 1.0F / 6), x, 0.5F);
     return fw_fma_f32(fw_fma_f32(series, x, 1), x, 1);
 }

@@ -32,8 +32,6 @@ typedef fw_u64 fw_unsigned_index;
 #include "cpu_math.h"
 #include "place.h"
 
-/* As in PyTorch, these two are errors. src/runtime/run.c reports them. */
-enum { FW_DIVIDED_BY_ZERO = 1, FW_INDEXED_OUTSIDE };
 #define FW_FAULT(kind) __atomic_store_n(a->fault, kind, __ATOMIC_RELAXED)
 #define FW_DIVISOR(divisor) ((divisor) ? (divisor) : (FW_FAULT(FW_DIVIDED_BY_ZERO), 1))
 #define FW_CHECKED(index, extent) \

@@ -1,4 +1,4 @@
-/* The chains skeleton on a CPU: a task is a tile. */
+/* The sampler skeleton on a CPU: a task is a tile. */
 #include "sampler.h"
 
 #define TASK_COUNT ((a->chains + FW_TILE_CHAINS - 1) / FW_TILE_CHAINS)

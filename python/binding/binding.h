@@ -6,7 +6,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "runtime/plan.h"
+#include "compile/compile.h"
 
 /* tensors.c */
 
@@ -85,6 +85,12 @@ bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **insp
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments);
 PyObject *fwpy_serves(PyObject *module, PyObject *arguments);
 PyObject *fwpy_locate(PyObject *module, PyObject *name);
+PyObject *fwpy_gpus(PyObject *module, PyObject *unused);
+
+/* library_calls.c */
+
+/* None for NULL. */
+PyObject *fwpy_describe_library_call(const fw_library_call *call);
 
 /* launches.c */
 
@@ -97,7 +103,7 @@ PyObject *fwpy_save(PyObject *module, PyObject *arguments);
 
 /* calls.c */
 
-/* The fields of fusewright.calls.Call. */
+/* The fields of fusewright.runtime.calls.Call. */
 enum {
     CALL_CHECKLIST,
     CALL_PLAN,

@@ -1,5 +1,6 @@
 /* The callable that stands for a fused model. It finds the call prepared for these arguments and
- * this state, and runs it without entering Python. Anything else goes to fusewright/fused.py. */
+ * this state, and runs it without entering Python. Anything else goes to
+ * fusewright/runtime/fused.py. */
 #include "binding.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Checks that the Python state which a capture read is unchanged. See fusewright/guards.py. */
+/* Checks that the Python state which a capture read is unchanged. See fusewright/core/guards.py. */
 #include "binding.h"
 
 #include <string.h>

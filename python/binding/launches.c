@@ -18,14 +18,17 @@ static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *ste
 
 static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
     const fw_kernel *kernel = &step->kernel;
-    PyObject *splits = PyList_New(0);
-    for (int64_t launch = 0; launch < fw_launches(kernel, batch) && splits; launch++)
-        fwpy_append(&splits, PyLong_FromLong(fw_splits(kernel, launch)));
-    return Py_BuildValue(
-        "NNLNLiiN", describe_arguments(plan, step, batch), fwpy_list_of(&step->draws),
-        (long long)fw_size_at(plan->partials_offset, batch), splits,
-        (long long)fw_blocks(kernel, batch), kernel->block_threads, kernel->shared_bytes,
-        PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, batch), 2) > 1));
+    PyObject *launches = PyList_New(0);
+    for (int64_t place = 0; place < fw_launch_count(kernel, batch) && launches; place++) {
+        const fw_launch *launch = fw_launch_at(kernel, place);
+        fwpy_append(&launches,
+                    Py_BuildValue("sLiii", launch->entry,
+                                  (long long)fw_count_at(&launch->blocks, batch), launch->splits,
+                                  launch->threads, launch->shared_bytes));
+    }
+    return Py_BuildValue("NNLNN", describe_arguments(plan, step, batch), fwpy_list_of(&step->draws),
+                         (long long)fw_size_at(plan->scratch_offset, batch), launches,
+                         PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, batch), 2) > 1));
 }
 
 static PyObject *describe_draws(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {

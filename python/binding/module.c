@@ -22,6 +22,7 @@ static PyMethodDef functions[] = {
     {"locate", fwpy_locate, METH_O, NULL},
     {"launches", fwpy_launches, METH_VARARGS, NULL},
     {"ingredients", fwpy_ingredients, METH_NOARGS, NULL},
+    {"gpus", fwpy_gpus, METH_NOARGS, NULL},
     {"save", fwpy_save, METH_VARARGS, NULL},
     {"admits", fwpy_admits, METH_VARARGS, NULL},
     {"run", fwpy_run, METH_VARARGS, NULL},

@@ -43,10 +43,10 @@ static PyObject *describe_kernels(const fw_plan *plan, int64_t batch) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kernel.source)
-            fwpy_append(&list,
-                        Py_BuildValue("sNsis", step->kernel.name, fwpy_list_of(&step->origins),
-                                      step->kernel.source, (int)fw_launches(&step->kernel, batch),
-                                      step->notes ? step->notes : ""));
+            fwpy_append(&list, Py_BuildValue("sNsis", step->kernel.name,
+                                             fwpy_list_of(&step->origins), step->kernel.source,
+                                             (int)fw_launch_count(&step->kernel, batch),
+                                             step->notes ? step->notes : ""));
     }
     return list;
 }
@@ -56,8 +56,9 @@ static PyObject *describe_externals(const fw_plan *plan) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kind == FW_STEP_EXTERNAL)
-            fwpy_append(&list, Py_BuildValue("iNNz", step->external, fwpy_list_of(&step->buffers),
-                                             fwpy_list_of(&step->results), step->reason));
+            fwpy_append(&list, Py_BuildValue("iNNN", step->external, fwpy_list_of(&step->buffers),
+                                             fwpy_list_of(&step->results),
+                                             fwpy_describe_library_call(step->library)));
     }
     return list;
 }
@@ -103,7 +104,7 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     PyObject *inspected;
     int preference, compiles = 1;
     fw_target target = {0};
-    fw_plan_options options = {0};
+    fw_plan_options options = {.has_host = true};
     if (!PyArg_ParseTuple(arguments, "s#iLOi|p", &text, &length, &options.device, &batch,
                           &inspected, &preference, &compiles) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
@@ -160,4 +161,16 @@ PyObject *fwpy_locate(PyObject *module, PyObject *name) {
         return fwpy_raise(status);
     return PyUnicode_DecodeFSDefaultAndSize(identity.text,
                                             (Py_ssize_t)strcspn(identity.text, "\n"));
+}
+
+/* gpus() gives each typical card's architecture, multiprocessors, and threads of each. */
+PyObject *fwpy_gpus(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < fw_gpu_count && list; i++) {
+        const fw_target *card = &fw_gpus[i].typical;
+        fwpy_append(&list, Py_BuildValue("iii", card->architecture, card->multiprocessors,
+                                         card->threads_per_multiprocessor));
+    }
+    return list;
 }

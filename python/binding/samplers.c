@@ -21,7 +21,7 @@ static PyObject *describe(fw_sampler *sampler) {
     return Py_BuildValue("NziLLLsz", capsule, sampler->prologue, sampler->data_count,
                          (long long)sampler->built.scratch_bytes,
                          (long long)fw_watched_chains(shape) * fw_report_length(shape),
-                         (long long)adaptation, sampler->built.kernel.source, sampler->notes);
+                         (long long)adaptation, sampler->built.source, sampler->notes);
 }
 
 /* make_sampler(text, gpu, (method, is_double, chains, dimensions, is_dense), inspected) gives the

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "standalone/saved.h"
+#include "api/saved.h"
 
 typedef struct saving {
     fw_arena arena;

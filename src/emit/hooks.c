@@ -14,7 +14,7 @@ typedef struct emitter {
     const fw_program *program;
     const fw_usage *usage;
     const fw_hook_options *options;
-    const fw_operands *operands;
+    const fw_parameters *parameters;
 } emitter;
 
 static const char *const level_names[] = {"ROW", "ELEMENT"};
@@ -81,7 +81,7 @@ static void emit_field(const emitter *in, const char *type, const char *name, in
 
 static void emit_tile(const emitter *in) {
     const fw_program *program = in->program;
-    fw_append(in->out, "\ntypedef struct {\n%s", in->options->stage ? "    char *chip;\n" : "");
+    fw_append(in->out, "\ntypedef struct {\n%s", in->options->sublayer ? "    char *chip;\n" : "");
     for (int i = 0; i < program->values.count; i++) {
         const fw_value *value = fw_value_at(program, i);
         if (value->kind == FW_VALUE_PIPE)
@@ -118,7 +118,7 @@ static void list_access(const emitter *in, fw_text *list, int phase, const char 
                         int index) {
     fw_append(list, " X(%d, %s, %s, buffer%d, %d)", phase, field,
               dtype_name(fw_node_at(in->program->graph, node)->dtype),
-              fw_ints_find(&in->operands->buffers, node),
+              fw_ints_find(&in->parameters->buffers, node),
               fw_is_vector_access(in->program, &in->options->vector, node, index));
 }
 
@@ -150,7 +150,7 @@ static const char *spot_text(const emitter *in, const fw_value *draw) {
 
 static const char *draw_text(const emitter *in, const fw_value *draw) {
     return fw_format(in->arena, "fw_%s_%s(a->stream%d, %s)", fw_ops[draw->op].name,
-                     dtype_name(draw->dtype), fw_ints_find(&in->operands->draws, draw->node),
+                     dtype_name(draw->dtype), fw_ints_find(&in->parameters->draws, draw->node),
                      spot_text(in, draw));
 }
 
@@ -172,7 +172,8 @@ static void emit_staged(const emitter *in, bool per_element) {
                 list_access(in, &loads, phase, field, value->node, value->index);
             else
                 fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype,
-                          fw_ops[value->op].name, fw_ints_find(&in->operands->draws, value->node));
+                          fw_ops[value->op].name,
+                          fw_ints_find(&in->parameters->draws, value->node));
         }
     }
     const char *level = level_names[per_element];
@@ -190,16 +191,17 @@ static const char *place_on_chip(const emitter *in, fw_chip_access access, fw_dt
 
 static void emit_stores(const emitter *in, bool per_element) {
     fw_text list = fw_text_new(in->arena), kept = fw_text_new(in->arena);
-    const fw_laid_stage *stage = in->options->stage;
+    const fw_laid_sublayer *sublayer = in->options->sublayer;
     for (int i = 0; i < in->program->stores.count; i++) {
         const fw_store *store = &in->program->stores.items[i];
         if (store->per_element != per_element)
             continue;
         const char *field = fw_format(in->arena, "out%d", in->options->first_store + i);
         int phase = fw_store_phase(in->program, store);
-        if (stage && stage->stores[i].slot != FW_NO_SLOT) {
+        if (sublayer && sublayer->stores[i].slot != FW_NO_SLOT) {
             fw_dtype dtype = fw_value_at(in->program, store->value)->dtype;
-            emit_function(in, "index", "slot", field, place_on_chip(in, stage->stores[i], dtype));
+            emit_function(in, "index", "slot", field,
+                          place_on_chip(in, sublayer->stores[i], dtype));
             fw_append(&kept, " X(%d, %s, %s)", phase, field, dtype_name(dtype));
         }
         if (store->node != FW_STAYS_ON_CHIP) {
@@ -208,19 +210,19 @@ static void emit_stores(const emitter *in, bool per_element) {
         }
     }
     fw_append(in->out, "#define FW_%s_STORES(X)%s\n", level_names[per_element], list.bytes);
-    if (stage)
+    if (sublayer)
         fw_append(in->out, "#define FW_%s_KEEPS(X)%s\n", level_names[per_element], kept.bytes);
 }
 
 static const char *load_text(const emitter *in, int number, const char *index) {
     const fw_value *load = fw_value_at(in->program, number);
     const char *dtype = dtype_name(load->dtype);
-    const fw_laid_stage *stage = in->options->stage;
-    if (stage && stage->loads[number].slot != FW_NO_SLOT)
+    const fw_laid_sublayer *sublayer = in->options->sublayer;
+    if (sublayer && sublayer->loads[number].slot != FW_NO_SLOT)
         return fw_format(in->arena, "fw_widen_%s(*(const fw_stored_%s *)(tile->chip + %s))", dtype,
-                         dtype, place_on_chip(in, stage->loads[number], load->dtype));
+                         dtype, place_on_chip(in, sublayer->loads[number], load->dtype));
     return fw_format(in->arena, "fw_widen_%s(a->buffer%d[%s])", dtype,
-                     fw_ints_find(&in->operands->buffers, load->node), index);
+                     fw_ints_find(&in->parameters->buffers, load->node), index);
 }
 
 /* How the hook of one phase and level names a value. */
@@ -321,8 +323,8 @@ static void emit_level(const emitter *in, bool per_element) {
 }
 
 void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
-                   const fw_operands *operands, const fw_hook_options *options) {
-    emitter in = {source->arena, source, program, usage, options, operands};
+                   const fw_parameters *parameters, const fw_hook_options *options) {
+    emitter in = {source->arena, source, program, usage, options, parameters};
     fw_append(source, "#define FW_ROWS (%s)\n#define FW_COLUMNS (%s)\n#define FW_PHASES(X)",
               fw_emit_size(in.arena, program->indexes.rows, "fw_index"),
               fw_emit_size(in.arena, program->indexes.columns, "fw_index"));

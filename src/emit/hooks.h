@@ -13,17 +13,17 @@ typedef struct fw_hook_options {
     fw_lanes vector; /* what one access may move; a period of 0 for single elements */
     bool on_gpu;     /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
     int64_t sibling_gap; /* if not 0, the row groups are this far apart, to share Philox blocks */
-    /* Empty, or the number of a level or a stage: it ends the hooks' names, and they do their own
-     * loads. */
+    /* Empty, or the number of a level or a sublayer: it ends the hooks' names, and they do their
+     * own loads. */
     const char *level;
     /* In a row network. Stores are numbered through the whole kernel. */
-    const fw_laid_stage *stage;
+    const fw_laid_sublayer *sublayer;
     const fw_slot *slots;
     int first_store;
 } fw_hook_options;
 
 void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
-                   const fw_operands *operands, const fw_hook_options *options);
+                   const fw_parameters *parameters, const fw_hook_options *options);
 
 /* Whether an access of `node` at `index` can move all the lanes as one aligned vector. */
 bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index);

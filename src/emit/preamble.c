@@ -20,16 +20,16 @@ const char *fw_emit_braced(fw_arena *arena, const int64_t *fields, int count) {
     return text.bytes;
 }
 
-const char *fw_emit_pointer(fw_arena *arena, const fw_operands *operands, int node,
+const char *fw_emit_pointer(fw_arena *arena, const fw_parameters *parameters, int node,
                             fw_size offset) {
-    return fw_format(arena, "a->buffer%d + %s", fw_ints_find(&operands->buffers, node),
+    return fw_format(arena, "a->buffer%d + %s", fw_ints_find(&parameters->buffers, node),
                      fw_emit_size(arena, offset, "fw_i64"));
 }
 
-void fw_define_pointer(fw_text *source, const char *name, const fw_operands *operands,
-                       const fw_strided *operand) {
+void fw_define_pointer(fw_text *source, const char *name, const fw_parameters *parameters, int node,
+                       fw_size offset) {
     fw_append(source, "#define FW_%s (%s)\n", name,
-              fw_emit_pointer(source->arena, operands, operand->node, operand->offset));
+              fw_emit_pointer(source->arena, parameters, node, offset));
 }
 
 void fw_define_pool(fw_text *source, const fw_node *pool) {
@@ -40,8 +40,7 @@ void fw_define_pool(fw_text *source, const fw_node *pool) {
 }
 
 void fw_include(fw_text *source, const char *name, bool on_gpu) {
-    fw_append(source, "#include \"%s_%s.%s\"\n", on_gpu ? "cuda" : "cpu", name,
-              on_gpu ? "cuh" : "h");
+    fw_append(source, on_gpu ? "#include \"%s.cuh\"\n" : "#include \"cpu_%s.h\"\n", name);
 }
 
 void fw_emit_prelude(fw_text *out, const fw_needs *needs, bool on_gpu, int64_t reach) {
@@ -64,21 +63,21 @@ void fw_emit_prelude(fw_text *out, const fw_needs *needs, bool on_gpu, int64_t r
     }
 }
 
-static void add_operands(fw_arena *arena, fw_operands *operands, const fw_program *program) {
+static void add_parameters(fw_arena *arena, fw_parameters *parameters, const fw_program *program) {
     for (int i = 0; i < program->loaded.count; i++)
-        fw_ints_include(arena, &operands->buffers, program->loaded.items[i]);
+        fw_ints_include(arena, &parameters->buffers, program->loaded.items[i]);
     for (int i = 0; i < program->values.count; i++)
         if (fw_value_at(program, i)->kind == FW_VALUE_DRAW)
-            fw_ints_include(arena, &operands->draws, fw_value_at(program, i)->node);
+            fw_ints_include(arena, &parameters->draws, fw_value_at(program, i)->node);
     for (int i = 0; i < program->stores.count; i++)
         if (program->stores.items[i].node != FW_STAYS_ON_CHIP)
-            fw_ints_include(arena, &operands->buffers, program->stores.items[i].node);
+            fw_ints_include(arena, &parameters->buffers, program->stores.items[i].node);
 }
 
-static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_operands *operands) {
+static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_parameters *parameters) {
     fw_append(out, "\ntypedef struct fw_arguments {\n    FW_LAUNCH_ARGUMENTS\n");
-    for (int i = 0; i < operands->buffers.count; i++) {
-        const fw_node *node = fw_node_at(graph, operands->buffers.items[i]);
+    for (int i = 0; i < parameters->buffers.count; i++) {
+        const fw_node *node = fw_node_at(graph, parameters->buffers.items[i]);
         const fw_dtype_info *dtype = &fw_dtypes[node->dtype];
         if (node->attributes.by_value)
             fw_append(out, "    fw_stored_%s buffer%d[%d];\n", dtype->name, i,
@@ -87,24 +86,24 @@ static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_operand
             fw_append(out, "    fw_%s_%s *buffer%d;\n",
                       fw_is_misaligned(node) ? "misaligned" : "stored", dtype->name, i);
     }
-    for (int i = 0; i < operands->draws.count; i++)
+    for (int i = 0; i < parameters->draws.count; i++)
         fw_append(out, "    fw_stream stream%d;\n", i);
     fw_append(out, "} fw_arguments;\n#define FW_STREAMS(X)");
-    for (int i = 0; i < operands->draws.count; i++)
+    for (int i = 0; i < parameters->draws.count; i++)
         fw_append(out, " X(stream%d)", i);
     fw_append(out, "\n");
 }
 
-fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
-                             bool on_gpu, int64_t reach) {
+fw_parameters fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
+                               bool on_gpu, int64_t reach) {
     fw_needs needs = {0};
     for (int p = 0; p < count; p++)
         for (int i = 0; i < programs[p]->values.count; i++)
             fw_need(&needs, fw_value_at(programs[p], i)->op, fw_value_at(programs[p], i)->dtype);
     fw_emit_prelude(source, &needs, on_gpu, reach);
-    fw_operands operands = {{0}, {0}};
+    fw_parameters parameters = {{0}, {0}};
     for (int i = 0; i < count; i++)
-        add_operands(source->arena, &operands, programs[i]);
-    emit_arguments(source, programs[0]->graph, &operands);
-    return operands;
+        add_parameters(source->arena, &parameters, programs[i]);
+    emit_arguments(source, programs[0]->graph, &parameters);
+    return parameters;
 }

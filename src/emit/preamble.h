@@ -5,9 +5,9 @@
 #include "lower/program.h"
 
 /* The nodes behind the kernel's arguments, in their order. */
-typedef struct fw_operands {
+typedef struct fw_parameters {
     fw_ints buffers, draws;
-} fw_operands;
+} fw_parameters;
 
 enum { FW_WORD_BYTES = 8 };
 
@@ -29,20 +29,20 @@ static inline void fw_need(fw_needs *needs, fw_op op, fw_dtype dtype) {
 void fw_emit_prelude(fw_text *out, const fw_needs *needs, bool on_gpu, int64_t reach);
 
 /* For a kernel that runs all of `programs`, and whose indexes stay below `reach`. */
-fw_operands fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
-                             bool on_gpu, int64_t reach);
+fw_parameters fw_emit_preamble(fw_text *source, const fw_program *const *programs, int count,
+                               bool on_gpu, int64_t reach);
 
 void fw_define(fw_text *source, const char *name, int64_t value);
 /* As the initialiser of a struct. */
 const char *fw_emit_braced(fw_arena *arena, const int64_t *fields, int count);
 /* The address of an element of a node's buffer. */
-const char *fw_emit_pointer(fw_arena *arena, const fw_operands *operands, int node, fw_size offset);
-/* As the address of the operand's first element. */
-void fw_define_pointer(fw_text *source, const char *name, const fw_operands *operands,
-                       const fw_strided *operand);
+const char *fw_emit_pointer(fw_arena *arena, const fw_parameters *parameters, int node,
+                            fw_size offset);
+void fw_define_pointer(fw_text *source, const char *name, const fw_parameters *parameters, int node,
+                       fw_size offset);
 /* Defines FW_POOL as the reducer of a pool, and FW_POOLED as the function that gives its result. */
 void fw_define_pool(fw_text *source, const fw_node *pool);
-/* Includes kernels/cuda/cuda_<name>.cuh or kernels/cpu/cpu_<name>.h. */
+/* Includes <name>.cuh or cpu_<name>.h from kernels/. */
 void fw_include(fw_text *source, const char *name, bool on_gpu);
 
 #endif

@@ -101,3 +101,22 @@ int fw_add_reduction(fw_graph *graph, fw_op op, int operand, int64_t axes, int o
             reduction.shape.extents[reduction.shape.rank++] = whole->shape.extents[axis];
     return fw_graph_add(graph, reduction);
 }
+
+int fw_add_cast(fw_graph *graph, int operand, fw_dtype dtype) {
+    return fw_node_at(graph, operand)->dtype == dtype
+               ? operand
+               : fw_add_pointwise(graph, FW_CAST, dtype, &operand);
+}
+
+int fw_add_matmul(fw_graph *graph, const int factors[2], int origin) {
+    const fw_node left = *fw_node_at(graph, factors[0]);
+    const fw_size *extents = left.shape.extents;
+    const fw_node matmul = {
+        .op = FW_MATMUL,
+        .dtype = fw_dtypes[left.dtype].held_as,
+        .shape = {3, {extents[0], extents[1], fw_node_at(graph, factors[1])->shape.extents[2]}},
+        .operand_count = 2,
+        .origin = origin,
+        .operands = factors};
+    return fw_add_cast(graph, fw_graph_add(graph, matmul), left.dtype);
+}

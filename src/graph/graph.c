@@ -69,6 +69,8 @@ int fw_graph_add(fw_graph *graph, fw_node node) {
 }
 
 void fw_graph_add_output(fw_graph *graph, int node) {
+    if (node < 0)
+        fw_throw(FW_INVALID, "an output has no node");
     fw_op op = fw_node_at(graph, node)->op;
     if (op == FW_SEED || op == FW_EXTERNAL || op == FW_WRITE)
         fw_throw(FW_INVALID, "%s has no value to output", fw_ops[op].name);

@@ -30,6 +30,13 @@ typedef struct fw_window {
     int32_t size, stride, padding, dilation;
 } fw_window;
 
+/* What an external node calls. */
+typedef enum fw_callee {
+    FW_HOST_OP,        /* an op of the host's that has no translation */
+    FW_HOSTED_LIBRARY, /* a library, through the host */
+    FW_LIBRARY         /* a library, from C */
+} fw_callee;
+
 /* Fields that an op does not use are zero. There is no padding, since nodes intern as bytes. */
 typedef struct fw_attributes {
     fw_size strides[FW_MAX_RANK]; /* view, write */
@@ -47,9 +54,12 @@ typedef struct fw_attributes {
     int64_t width, threads;
     fw_window windows[FW_MAX_WINDOW_RANK]; /* convolution, pool: one an axis */
     int32_t groups, transposed;            /* convolution */
-    int64_t allows_tf32;                   /* choice: the library may round; convolution: we may */
-    /* external: BLAS can do it; and its operands have become the buffers that they were views of */
-    int32_t is_product, is_laid_out;
+    /* Products: whether our kernels, and the library, may round float32 factors to TF32. */
+    int32_t allows_tf32, library_allows_tf32;
+    int32_t channels_last; /* convolution: the order in which the library gives its result */
+    /* These are the planner's notes, and have no text form. */
+    int16_t is_layer; /* matmul: a row network computes it */
+    int16_t callee;   /* external: an fw_callee */
 } fw_attributes;
 
 typedef struct fw_node {
@@ -98,6 +108,15 @@ static inline int fw_under_views(const fw_graph *graph, int node) {
     return node;
 }
 
+static inline bool fw_is_layer(const fw_node *node) {
+    return node->attributes.is_layer;
+}
+
+/* Whether the node is a product whose kernel can take what follows it as an epilogue. */
+static inline bool fw_takes_epilogue(const fw_node *node) {
+    return fw_is_product(node->op) && !fw_is_layer(node);
+}
+
 bool fw_uses_batch(const fw_graph *graph);
 
 fw_size fw_shape_elements(const fw_shape *shape);
@@ -127,7 +146,8 @@ static inline int64_t fw_window_span(fw_window window) {
 /* Throws unless the node is well formed. Narrows graph->batches to where it is. */
 void fw_verify_node(fw_graph *graph, const fw_node *node);
 
-/* The text form. Both throw. */
+/* The text form. The reader takes every version. Both throw. */
+enum { FW_GRAPH_VERSION = 2 };
 fw_graph *fw_graph_read(fw_arena *arena, const char *text, size_t length);
 void fw_graph_write(const fw_graph *graph, fw_text *text);
 

@@ -67,23 +67,23 @@ static inline bool fw_is_reduce(fw_op op) {
 static inline bool fw_is_scan(fw_op op) {
     return fw_ops[op].class == FW_CLASS_SCAN;
 }
-/* Whether the op has axes, and so gives a region its rows and columns. */
+/* Whether the op has axes, and so gives a group its rows and columns. */
 static inline bool fw_sweeps(fw_op op) {
     return fw_is_reduce(op) || fw_is_scan(op);
 }
-static inline bool fw_starts_chain(fw_op op) {
+/* A product has two factors, and may have a third operand that it adds. */
+static inline bool fw_is_product(fw_op op) {
     return op == FW_CONVOLUTION || op == FW_MATMUL;
 }
 static inline bool fw_is_pool(fw_op op) {
     return fw_ops[op].class == FW_CLASS_WINDOW && op != FW_CONVOLUTION;
 }
-/* Whether nothing but a chain can compute the op. */
-static inline bool fw_needs_chain(fw_op op) {
-    return fw_starts_chain(op) || fw_is_pool(op);
+static inline bool fw_is_product_or_pool(fw_op op) {
+    return fw_is_product(op) || fw_is_pool(op);
 }
-/* Whether a region has to load the op's result, wherever it uses it. */
+/* Whether a group's prologue has to load the op's result, since it cannot compute it. */
 static inline bool fw_is_always_loaded(fw_op op) {
-    return fw_needs_chain(op) || op == FW_LAYER || op == FW_RESULT;
+    return fw_is_product_or_pool(op) || op == FW_RESULT;
 }
 static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;

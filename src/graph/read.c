@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "graph/graph.h"
+#include "graph/migration.h"
 
-enum { FORMAT_VERSION = 1, MAX_TEXT_BYTES = 64 << 20 };
+enum { MAX_TEXT_BYTES = 64 << 20 };
 
 typedef struct reader {
     fw_graph *graph;
@@ -15,6 +15,7 @@ typedef struct reader {
     fw_ints numbers; /* the graph's number for each of the text's, as equal nodes merge */
     fw_ints operands;
     int externals;
+    fw_migration *migration; /* NULL unless the text has version 1 */
 } reader;
 
 static void skip_spaces(reader *in) {
@@ -127,7 +128,7 @@ static void read_windows(reader *in, fw_node *node) {
         expect(in, "groups=");
         node->attributes.groups = (int32_t)read_integer(in, 1, FW_MAX_WINDOW_NUMBER);
         node->attributes.transposed = accept_word(in, "transposed");
-        node->attributes.allows_tf32 = accept_word(in, "tf32");
+        node->attributes.channels_last = accept_word(in, "channels_last");
     }
 }
 
@@ -157,12 +158,29 @@ static void read_attributes(reader *in, fw_node *node) {
         attributes->axes = read_axes(in);
     } else if (fw_ops[node->op].class == FW_CLASS_WINDOW) {
         read_windows(in, node);
-    } else if (node->op == FW_CHOICE) {
-        attributes->allows_tf32 = accept_word(in, "tf32");
     } else if (node->op == FW_EXTERNAL) {
         attributes->value.integer = in->externals++;
-        attributes->is_product = accept_word(in, "product");
     }
+    if (fw_is_product(node->op)) {
+        attributes->allows_tf32 = accept_word(in, "tf32");
+        attributes->library_allows_tf32 = accept_word(in, "library_tf32");
+    }
+}
+
+/* Version 1 had two more names. */
+static fw_retired read_op(reader *in, fw_node *node) {
+    if (in->migration && accept_word(in, "choice")) {
+        node->op = FW_COPY;
+        return FW_RETIRED_CHOICE;
+    }
+    if (in->migration && accept_word(in, "layer")) {
+        node->op = FW_MATMUL;
+        return FW_NOT_RETIRED;
+    }
+    while (!accept_word(in, fw_ops[node->op].name))
+        if (++node->op == FW_OP_COUNT)
+            fw_throw(FW_INVALID, "unknown op");
+    return FW_NOT_RETIRED;
 }
 
 static int read_reference(reader *in) {
@@ -177,9 +195,7 @@ static void read_node(reader *in) {
         fw_throw(FW_INVALID, "expected node %%%d", in->numbers.count);
     expect(in, "=");
     fw_node node = {0};
-    while (!accept_word(in, fw_ops[node.op].name))
-        if (++node.op == FW_OP_COUNT)
-            fw_throw(FW_INVALID, "unknown op");
+    fw_retired retired = read_op(in, &node);
     while (!accept_word(in, fw_dtypes[node.dtype].name))
         if (++node.dtype == FW_DTYPE_COUNT)
             fw_throw(FW_INVALID, "unknown dtype");
@@ -190,8 +206,14 @@ static void read_node(reader *in) {
     node.operands = in->operands.items;
     node.operand_count = in->operands.count;
     read_attributes(in, &node);
+    if (retired == FW_RETIRED_CHOICE)
+        accept_word(in, "tf32");
+    if (in->migration && node.op == FW_EXTERNAL && accept_word(in, "product"))
+        retired = FW_RETIRED_PRODUCT;
     node.origin = accept(in, "@") ? (int)read_integer(in, 0, INT32_MAX) : FW_NO_ORIGIN;
-    FW_PUSH(in->graph->arena, in->numbers, fw_graph_add(in->graph, node));
+    FW_PUSH(in->graph->arena, in->numbers,
+            in->migration ? fw_migrate_node(in->migration, in->graph, node, retired)
+                          : fw_graph_add(in->graph, node));
 }
 
 static void end_line(reader *in) {
@@ -205,9 +227,12 @@ static void end_line(reader *in) {
 static void read_lines(void *state) {
     reader *in = state;
     expect(in, "fusewright-graph");
-    if (read_integer(in, 1, INT32_MAX) != FORMAT_VERSION)
+    const int64_t version = read_integer(in, 1, INT32_MAX);
+    if (version > FW_GRAPH_VERSION)
         fw_throw(FW_INVALID, "the format is newer than version %d, which this release reads",
-                 FORMAT_VERSION);
+                 FW_GRAPH_VERSION);
+    if (version == 1)
+        in->migration = FW_NEW(in->graph->arena, fw_migration, 1);
     for (end_line(in); *in->next; end_line(in)) {
         if (accept(in, "%")) {
             read_node(in);
@@ -232,5 +257,5 @@ fw_graph *fw_graph_read(fw_arena *arena, const char *text, size_t length) {
     fw_status status = fw_try(read_lines, &in);
     if (status != FW_OK)
         fw_throw(status, "graph line %d: %s", in.line, fw_last_error());
-    return in.graph;
+    return in.migration ? fw_finish_migration(in.migration, in.graph) : in.graph;
 }

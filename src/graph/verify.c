@@ -163,9 +163,6 @@ static void verify_sliding(const fw_graph *graph, const fw_node *node) {
 
 static void verify_convolution(const fw_graph *graph, const fw_node *node) {
     const fw_node *input = operand(graph, node, 0), *weights = operand(graph, node, 1);
-    require(fw_dtypes[input->dtype].floating && weights->dtype == input->dtype &&
-                node->dtype == fw_dtypes[input->dtype].held_as,
-            node, "the operands have one floating dtype, which is the result's unless it is half");
     require(node->shape.rank > 2 && weights->shape.rank == node->shape.rank, node,
             "the operands have a batch, channels and one to three axes of space");
     const fw_attributes *attributes = &node->attributes;
@@ -183,36 +180,30 @@ static void verify_convolution(const fw_graph *graph, const fw_node *node) {
 }
 
 static void verify_matmul(const fw_graph *graph, const fw_node *node) {
-    const fw_node *left = operand(graph, node, 0), *right = operand(graph, node, 1);
-    require(node->dtype == FW_F32 && left->dtype == FW_F32 && right->dtype == FW_F32, node,
-            "all must be f32");
-    const fw_size *own = node->shape.extents, inner = left->shape.extents[2];
-    require(node->shape.rank == 3 &&
-                fw_shape_equal(&left->shape, &(fw_shape){3, {own[0], own[1], inner}}) &&
-                fw_shape_equal(&right->shape, &(fw_shape){3, {own[0], inner, own[2]}}),
-            node, "the shapes are [n,rows,inner] and [n,inner,columns]");
-    require(!fw_size_is(inner, 0) && !fw_size_is(fw_shape_elements(&node->shape), 0), node,
+    const fw_shape *left = &operand(graph, node, 0)->shape,
+                   *right = &operand(graph, node, 1)->shape;
+    const fw_size *own = node->shape.extents, k = left->extents[2];
+    require(node->shape.rank == 3 && fw_shape_equal(left, &(fw_shape){3, {own[0], own[1], k}}) &&
+                fw_shape_equal(right, &(fw_shape){3, {own[0], k, own[2]}}),
+            node, "the factors' shapes are [count,M,K] and [count,K,N]");
+    require(!fw_size_is(k, 0) && !fw_size_is(fw_shape_elements(&node->shape), 0), node,
             "it is empty");
-    require(own[2].fixed && !own[1].fixed + !inner.fixed <= fw_size_is(own[0], 1), node,
-            "only n, or one matrix's rows or inner axis, may depend on the batch size");
 }
 
-/* Of an external node that is a product, or of its result. */
-static void verify_product(const fw_graph *graph, const fw_node *node, const fw_node *step) {
-    require(step->operand_count == 2, node, "a product has two operands");
-    const fw_node *left = operand(graph, step, 0), *right = operand(graph, step, 1);
-    const fw_size *own = left->shape.extents, columns = right->shape.extents[2];
-    require(fw_dtypes[left->dtype].floating && right->dtype == left->dtype, node,
-            "a product's operands have one floating dtype");
-    require(left->shape.rank == 3 &&
-                fw_shape_equal(&right->shape, &(fw_shape){3, {own[0], own[2], columns}}),
-            node, "a product's shapes are [n,rows,inner] and [n,inner,columns]");
-    require(!fw_size_is(fw_shape_elements(&left->shape), 0) && !fw_size_is(columns, 0), node,
-            "a product is empty");
-    require(node == step ||
-                (node->dtype == left->dtype &&
-                 fw_shape_equal(&node->shape, &(fw_shape){3, {own[0], own[1], columns}})),
-            node, "a product's result has its dtype, and the shape [n,rows,columns]");
+static void verify_product(const fw_graph *graph, const fw_node *node) {
+    require(node->operand_count == 2 || node->operand_count == 3, node,
+            "it has two factors, and perhaps an addend");
+    const fw_dtype given = operand(graph, node, 0)->dtype;
+    for (int i = 0; i < node->operand_count; i++)
+        require(fw_dtypes[given].floating && operand(graph, node, i)->dtype == given &&
+                    node->dtype == fw_dtypes[given].held_as,
+                node,
+                "the operands have one floating dtype, which is the result's unless it is half");
+    const fw_shape bias = {1, {node->shape.extents[1]}};
+    require(
+        node->operand_count == 2 || fw_shape_equal(&operand(graph, node, 2)->shape,
+                                                   node->op == FW_MATMUL ? &node->shape : &bias),
+        node, "a matmul's addend has the result's shape, and a convolution's one axis of channels");
 }
 
 /* These read their operands through pointers, which a kernel's own arguments do not have. */
@@ -252,11 +243,10 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
     verify_dtypes(graph, node);
-    if (fw_starts_chain(node->op) || node->op == FW_LAYER)
+    if (fw_is_product(node->op)) {
+        verify_product(graph, node);
         verify_in_memory(graph, node);
-    const fw_node *step = node->op == FW_RESULT ? operand(graph, node, 0) : node;
-    if (step->attributes.is_product && !step->attributes.is_laid_out)
-        verify_product(graph, node, step);
+    }
     int64_t alignment = node->attributes.alignment;
     switch (node->op) {
     case FW_INPUT:
@@ -281,20 +271,11 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     case FW_VIEW:
         verify_window(graph, node, operand(graph, node, 0));
         return;
-    case FW_CHOICE:
-        for (int i = 0; i < node->operand_count; i++)
-            require(fw_shape_equal(&operand(graph, node, i)->shape, &node->shape), node,
-                    "the shapes disagree");
-        return;
     case FW_GATHER:
         verify_gather(graph, node);
         return;
     case FW_SCATTER_SUM:
         verify_scatter_sum(graph, node);
-        return;
-    case FW_LAYER:
-        require(fw_size_is(node->shape.extents[0], 1), node, "it is one matrix");
-        verify_matmul(graph, node);
         return;
     case FW_MATMUL:
         verify_matmul(graph, node);

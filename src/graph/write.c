@@ -33,7 +33,7 @@ static void write_windows(fw_text *text, const fw_node *node) {
     if (node->op == FW_CONVOLUTION)
         fw_append(text, " groups=%d%s%s", node->attributes.groups,
                   node->attributes.transposed ? " transposed" : "",
-                  node->attributes.allows_tf32 ? " tf32" : "");
+                  node->attributes.channels_last ? " channels_last" : "");
 }
 
 static void write_attributes(fw_text *text, const fw_node *node) {
@@ -66,15 +66,13 @@ static void write_attributes(fw_text *text, const fw_node *node) {
         write_sizes(text, " axes=", axes, count);
     } else if (fw_ops[node->op].class == FW_CLASS_WINDOW) {
         write_windows(text, node);
-    } else if (attributes->allows_tf32) {
-        fw_append(text, " tf32");
-    } else if (attributes->is_product) {
-        fw_append(text, " product");
     }
+    fw_append(text, "%s%s", attributes->allows_tf32 ? " tf32" : "",
+              attributes->library_allows_tf32 ? " library_tf32" : "");
 }
 
 void fw_graph_write(const fw_graph *graph, fw_text *text) {
-    fw_append(text, "fusewright-graph 1\n");
+    fw_append(text, "fusewright-graph %d\n", FW_GRAPH_VERSION);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         fw_append(text, "%%%d = %s ", number, fw_ops[node->op].name);

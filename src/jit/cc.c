@@ -184,7 +184,8 @@ fw_status fw_cc_compile(const char *source, fw_binary *binary) {
         return status;
     bool written = write_source(&folder, "kernel.c", source);
     for (int i = 0; i < fw_embedded_count && written; i++)
-        written = write_source(&folder, fw_embedded[i].name, fw_embedded[i].text);
+        written = strstr(fw_embedded[i].name, ".cuh") ||
+                  write_source(&folder, fw_embedded[i].name, fw_embedded[i].text);
     status = written
                  ? FW_COMPILE_FAILED
                  : fw_fail(FW_UNAVAILABLE, "cannot write to %s: %s", folder.text, strerror(errno));

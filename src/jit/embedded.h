@@ -6,7 +6,7 @@ typedef struct fw_embedded_file {
     const char *name, *text;
 } fw_embedded_file;
 
-enum { FW_MAX_EMBEDDED = 64 };
+enum { FW_MAX_EMBEDDED = 128 };
 
 extern const fw_embedded_file fw_embedded[];
 extern const int fw_embedded_count;

@@ -2,8 +2,10 @@
 #ifndef FW_JIT_JIT_H
 #define FW_JIT_JIT_H
 
+#include "base/error.h"
+#include "base/text.h"
 #include "jit/compilers.h"
-#include "skeletons/skeleton.h"
+#include "target/target.h"
 
 typedef struct fw_build {
     const char *key; /* from fw_build_key */

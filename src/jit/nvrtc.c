@@ -8,44 +8,23 @@
 #include "jit/compilers.h"
 #include "jit/embedded.h"
 #include "jit/library.h"
-#include "skeletons/skeleton.h"
+#include "target/target.h"
+#include "vendor/nvidia.h"
 
 #define FLAG_NO_CONTRACTION "--fmad=false"
 #define FLAG_STANDARD "--std=c++17"
 
 enum { MOST_ARCHITECTURES = 256 };
 
-static struct {
-    int (*version)(int *major, int *minor);
-    int (*create)(void **program, const char *source, const char *name, int header_count,
-                  const char *const *headers, const char *const *header_names);
-    int (*compile)(void *program, int flag_count, const char *const *flags);
-    int (*log_size)(void *program, size_t *size);
-    int (*log)(void *program, char *log);
-    int (*cubin_size)(void *program, size_t *size);
-    int (*cubin)(void *program, char *cubin);
-    int (*destroy)(void **program);
-    const char *(*describe)(int result);
-    int (*architecture_count)(int *count);
-    int (*architectures)(int *architectures);
-} nvrtc;
+static struct { FW_NVRTC_FUNCTIONS(FW_AS_FIELD) } nvrtc;
 
 static fw_status open_nvrtc(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static bool opened;
     const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so",
                                  "/usr/local/cuda/lib64/libnvrtc.so"};
-    const fw_symbol symbols[] = {{"nvrtcVersion", &nvrtc.version},
-                                 {"nvrtcCreateProgram", &nvrtc.create},
-                                 {"nvrtcCompileProgram", &nvrtc.compile},
-                                 {"nvrtcGetProgramLogSize", &nvrtc.log_size},
-                                 {"nvrtcGetProgramLog", &nvrtc.log},
-                                 {"nvrtcGetCUBINSize", &nvrtc.cubin_size},
-                                 {"nvrtcGetCUBIN", &nvrtc.cubin},
-                                 {"nvrtcDestroyProgram", &nvrtc.destroy},
-                                 {"nvrtcGetErrorString", &nvrtc.describe},
-                                 {"nvrtcGetNumSupportedArchs", &nvrtc.architecture_count},
-                                 {"nvrtcGetSupportedArchs", &nvrtc.architectures}};
+#define SYMBOL(result, name, parameters) {#name, &nvrtc.name},
+    const fw_symbol symbols[] = {FW_NVRTC_FUNCTIONS(SYMBOL)};
     pthread_mutex_lock(&lock);
     if (!opened)
         opened = fw_open_library(names, FW_COUNT(names), symbols, FW_COUNT(symbols));
@@ -60,8 +39,8 @@ static fw_status open_nvrtc(void) {
 /* Machine code runs on the later GPUs of its family. Returns 0 if NVRTC knows none that serves. */
 static int nearest_known(int architecture) {
     int known[MOST_ARCHITECTURES], count = 0, nearest = 0;
-    if (nvrtc.architecture_count(&count) || count > MOST_ARCHITECTURES ||
-        nvrtc.architectures(known))
+    if (nvrtc.nvrtcGetNumSupportedArchs(&count) || count > MOST_ARCHITECTURES ||
+        nvrtc.nvrtcGetSupportedArchs(known))
         return architecture;
     for (int i = 0; i < count; i++)
         if (known[i] / 10 == architecture / 10 && known[i] <= architecture && known[i] > nearest)
@@ -74,7 +53,7 @@ fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {
     if (status != FW_OK)
         return status;
     int major = 0, minor = 0;
-    nvrtc.version(&major, &minor);
+    nvrtc.nvrtcVersion(&major, &minor);
     if (architecture && !nearest_known(architecture))
         return fw_fail(FW_INVALID, "NVRTC %d.%d does not know sm_%d", major, minor, architecture);
     (void)snprintf(identity->text, sizeof identity->text,
@@ -97,22 +76,24 @@ fw_status fw_nvrtc_compile(int architecture, const char *source, fw_binary *bina
         names[i] = fw_embedded[i].name;
     }
     void *program;
-    int result = nvrtc.create(&program, source, "kernel.cu", fw_embedded_count, headers, names);
+    int result =
+        nvrtc.nvrtcCreateProgram(&program, source, "kernel.cu", fw_embedded_count, headers, names);
     if (result)
-        return fw_fail(FW_COMPILE_FAILED, "NVRTC failed: %s", nvrtc.describe(result));
+        return fw_fail(FW_COMPILE_FAILED, "NVRTC failed: %s", nvrtc.nvrtcGetErrorString(result));
     char target[48];
     (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", nearest_known(architecture),
                    strstr(source, FW_FOR_ONE_ARCHITECTURE) == source ? "a" : "");
     /* The notes are to hold registers and spills, not every helper that goes unused. */
     const char *const flags[] = {target, FLAG_NO_CONTRACTION, FLAG_STANDARD, "--ptxas-options=-v",
                                  "--disable-warnings"};
-    result = nvrtc.compile(program, FW_COUNT(flags), flags);
-    bool fetched = fetch(program, nvrtc.log_size, nvrtc.log, &binary->notes) &&
-                   (result || fetch(program, nvrtc.cubin_size, nvrtc.cubin, &binary->code));
-    nvrtc.destroy(&program);
+    result = nvrtc.nvrtcCompileProgram(program, FW_COUNT(flags), flags);
+    bool fetched =
+        fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, &binary->notes) &&
+        (result || fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, &binary->code));
+    nvrtc.nvrtcDestroyProgram(&program);
     if (!fetched)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory while compiling a kernel");
     return result ? fw_fail(FW_COMPILE_FAILED, "NVRTC failed for sm_%d (%s):\n%s", architecture,
-                            nvrtc.describe(result), binary->notes.data)
+                            nvrtc.nvrtcGetErrorString(result), binary->notes.data)
                   : FW_OK;
 }

@@ -3,9 +3,6 @@
 #include "runtime/cuda.h"
 #include "runtime/loader.h"
 
-static const fw_kernel kernel = {
-    .name = "fw_distances", .source = FW_DISTANCE_SOURCE, .block_threads = FW_DISTANCE_THREADS};
-
 typedef struct comparison {
     fw_compared slice;
     int gpu;
@@ -19,11 +16,16 @@ typedef struct comparison {
 static void compare_on_gpu(void *state) {
     comparison *in = state;
     fw_target target;
-    void *context, *function;
+    void *context;
+    fw_launch launch = {.entry = "fw_distances",
+                        .blocks = fw_count_of(FW_DISTANCE_BLOCKS),
+                        .splits = 1,
+                        .threads = FW_DISTANCE_THREADS};
+    in->build.source = FW_DISTANCE_SOURCE;
     fw_must(fw_cuda_open(in->gpu, &target, &context));
-    fw_must(fw_load_one(&in->arena, &target, context, &kernel, &in->build, &function));
+    fw_must(fw_load_one(&in->arena, &target, context, &in->build, &launch));
     fw_must(fw_cuda_enter(context, &in->entered));
-    fw_must(fw_cuda_launch(function, &kernel, FW_DISTANCE_BLOCKS, 1, in->stream, &in->slice));
+    fw_must(fw_cuda_launch(&launch, 1, in->stream, &in->slice));
     fw_must(fw_cuda_download(in->partials, in->slice.partials, sizeof in->partials, in->stream));
 }
 

@@ -10,7 +10,7 @@
 #include "common/distance.h"
 #undef FW_INLINE
 
-#define FW_DISTANCE_SOURCE "#include \"cuda_distance.cuh\"\n"
+#define FW_DISTANCE_SOURCE "#include \"distance.cuh\"\n"
 
 /* `gpu` is a device number or -1. This waits for the stream. */
 fw_status fw_compare(const fw_compared *slice, int gpu, void *stream, fw_distance *distance);

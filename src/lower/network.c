@@ -4,9 +4,9 @@
 
 enum { NO_COLUMN = -1, BANK_ROW_BYTES = 128 };
 
-const fw_node *fw_layer_of(const fw_graph *graph, const fw_region *region) {
-    const fw_node *node = region->members.count ? fw_node_at(graph, *region->members.items) : NULL;
-    return node && node->op == FW_LAYER ? node : NULL;
+const fw_node *fw_layer_of(const fw_graph *graph, const fw_group *group) {
+    const fw_node *node = group->members.count ? fw_node_at(graph, *group->members.items) : NULL;
+    return node && fw_is_layer(node) ? node : NULL;
 }
 
 /* 0 unless it divides. */
@@ -15,21 +15,21 @@ static fw_size share_of(fw_size whole, fw_size samples) {
     return fw_size_divide(whole, samples, &share) ? share : fw_fixed(0);
 }
 
-fw_program *fw_lower_stage(fw_arena *arena, fw_lowering lowering, const fw_stage *stage,
-                           fw_size samples) {
-    fw_region region = stage->region;
-    const fw_node *layer = fw_layer_of(lowering.graph, &region);
+fw_program *fw_lower_sublayer(fw_arena *arena, fw_lowering lowering, const fw_sublayer *sublayer,
+                              fw_size samples) {
+    fw_group group = sublayer->group;
+    const fw_node *layer = fw_layer_of(lowering.graph, &group);
     int left = layer ? layer->operands[0] : 0;
     if (layer)
-        region.members = (fw_ints){&left, 1, 1};
-    int sized = region.anchor == FW_NO_ANCHOR ? *region.members.items : region.anchor;
+        group = (fw_group){.anchor = FW_NO_ANCHOR, .members = {&left, 1, 1}};
+    int sized = group.anchor == FW_NO_ANCHOR ? *group.members.items : group.anchor;
     /* Only a layer's left operand may be as wide as the batch, as for a weight's gradient. */
     if (!layer && !share_of(fw_node_elements(lowering.graph, sized), samples).fixed)
         return NULL;
-    region.rows = samples;
-    lowering.step = stage->step;
+    group.rows = samples;
+    lowering.step = sublayer->step;
     lowering.two_pass = true;
-    return fw_lower(arena, &lowering, &region);
+    return fw_lower(arena, &lowering, &group);
 }
 
 static int column_of(fw_program *program, fw_size samples, int node, int index) {
@@ -65,13 +65,13 @@ typedef struct layout {
     fw_laid_part laid;
 } layout;
 
-/* Notes that the stage being laid reads it. */
+/* Notes that the sublayer being laid reads it. */
 static int use_slot(layout *in, int node, bool is_copy) {
     for (int i = 0; i < in->laid.slots.count; i++) {
         fw_slot *slot = &in->laid.slots.items[i];
         if (slot->node == node && slot->is_copy == is_copy) {
-            slot->last_stage = in->laid.stages.count;
-            slot->first_reader = slot->first_reader ? slot->first_reader : slot->last_stage;
+            slot->last_sublayer = in->laid.sublayers.count;
+            slot->first_reader = slot->first_reader ? slot->first_reader : slot->last_sublayer;
             return i;
         }
     }
@@ -79,39 +79,39 @@ static int use_slot(layout *in, int node, bool is_copy) {
 }
 
 static int add_slot(layout *in, int node, bool is_copy) {
-    int stage = in->laid.stages.count;
+    int sublayer = in->laid.sublayers.count;
     fw_slot slot = {.node = node,
                     .is_copy = is_copy,
                     .width = share_of(fw_node_elements(in->graph, node), in->samples),
-                    .first_stage = stage,
-                    .last_stage = stage};
+                    .first_sublayer = sublayer,
+                    .last_sublayer = sublayer};
     FW_PUSH(in->arena, in->laid.slots, slot);
     return in->laid.slots.count - 1;
 }
 
-static void add_region(layout *in, fw_program *program, bool is_copy) {
-    fw_laid_stage stage = {.program = program,
-                           .loads = FW_NEW(in->arena, fw_chip_access, program->values.count),
-                           .stores = FW_NEW(in->arena, fw_chip_access, program->stores.count),
-                           .sample_rows = share_of(program->indexes.rows, in->samples).fixed};
+static void add_group(layout *in, fw_program *program, bool is_copy) {
+    fw_laid_sublayer sublayer = {.program = program,
+                                 .loads = FW_NEW(in->arena, fw_chip_access, program->values.count),
+                                 .stores = FW_NEW(in->arena, fw_chip_access, program->stores.count),
+                                 .sample_rows = share_of(program->indexes.rows, in->samples).fixed};
     program->loaded = (fw_ints){0};
     for (int i = 0; i < program->values.count; i++) {
         const fw_value *value = fw_value_at(program, i);
-        stage.loads[i].slot =
+        sublayer.loads[i].slot =
             fw_reads_memory(value) ? use_slot(in, value->node, false) : FW_NO_SLOT;
-        if (stage.loads[i].slot != FW_NO_SLOT)
-            stage.loads[i].column = column_of(program, in->samples, value->node, value->index);
+        if (sublayer.loads[i].slot != FW_NO_SLOT)
+            sublayer.loads[i].column = column_of(program, in->samples, value->node, value->index);
         else if (fw_reads_memory(value))
             fw_ints_include(in->arena, &program->loaded, value->node);
     }
     for (int i = 0; i < program->stores.count; i++) {
         const fw_store *store = &program->stores.items[i];
         bool is_write = !is_copy && fw_node_at(in->graph, store->node)->op == FW_INPUT;
-        stage.stores[i] =
+        sublayer.stores[i] =
             (fw_chip_access){is_write ? FW_NO_SLOT : add_slot(in, store->node, is_copy),
                              column_of(program, in->samples, store->node, store->index)};
     }
-    FW_PUSH(in->arena, in->laid.stages, stage);
+    FW_PUSH(in->arena, in->laid.sublayers, sublayer);
 }
 
 /* The slot that holds the left operand just as `fetch` would store it. */
@@ -127,11 +127,12 @@ static int slot_as_it_lies(layout *in, fw_program *fetch) {
 static void add_layer(layout *in, int layer, fw_program *fetch) {
     int operand = fw_node_at(in->graph, layer)->operands[0], left = slot_as_it_lies(in, fetch);
     if (left == FW_NO_SLOT && use_slot(in, operand, true) == FW_NO_SLOT)
-        add_region(in, fetch, true);
+        add_group(in, fetch, true);
     left = left == FW_NO_SLOT ? use_slot(in, operand, true) : left;
-    fw_laid_stage stage = {.layer = layer, .left = left, .product = add_slot(in, layer, false)};
-    in->laid.slots.items[left].is_left = in->laid.slots.items[stage.product].is_product = true;
-    FW_PUSH(in->arena, in->laid.stages, stage);
+    fw_laid_sublayer sublayer = {
+        .layer = layer, .left = left, .product = add_slot(in, layer, false)};
+    in->laid.slots.items[left].is_left = in->laid.slots.items[sublayer.product].is_product = true;
+    FW_PUSH(in->arena, in->laid.sublayers, sublayer);
 }
 
 /* Each is padded so that a GPU's accesses to several rows fall in different banks. */
@@ -143,21 +144,21 @@ static int64_t pitch_of(const fw_graph *graph, const fw_slot *slot, int64_t batc
         return (fw_ceil_divide(bytes, run) | 1) * run;
     if (slot->is_product)
         return fw_ceil_divide(bytes, run) * run + FW_VECTOR_BYTES;
-    if (slot->first_stage == slot->last_stage)
+    if (slot->first_sublayer == slot->last_sublayer)
         return 0;
     return fw_ceil_divide(bytes, FW_VECTOR_BYTES) * FW_VECTOR_BYTES +
            (bytes % BANK_ROW_BYTES ? 0 : 2 * FW_VECTOR_BYTES);
 }
 
-static bool lives_by(const fw_slot *slot, int stage, bool others_fill_products) {
-    return slot->first_stage <= stage ||
+static bool lives_by(const fw_slot *slot, int sublayer, bool others_fill_products) {
+    return slot->first_sublayer <= sublayer ||
            (others_fill_products && slot->is_product && slot->first_reader);
 }
 
 static bool collide(const fw_slot *a, const fw_slot *b, bool others_fill_products) {
-    return lives_by(a, b->last_stage, others_fill_products) &&
-           lives_by(b, a->last_stage, others_fill_products) && a->offset < b->offset + b->pitch &&
-           b->offset < a->offset + a->pitch;
+    return lives_by(a, b->last_sublayer, others_fill_products) &&
+           lives_by(b, a->last_sublayer, others_fill_products) &&
+           a->offset < b->offset + b->pitch && b->offset < a->offset + a->pitch;
 }
 
 /* The widest first, each at the lowest offset that is free while it lives. */
@@ -182,36 +183,36 @@ void fw_place_slots(fw_arena *arena, fw_laid_part *laid, bool others_fill_produc
     }
 }
 
-static void drop_needless_stores(const fw_laid_part *laid, fw_laid_stage *stage,
+static void drop_needless_stores(const fw_laid_part *laid, fw_laid_sublayer *sublayer,
                                  const bool *in_memory) {
-    for (int i = 0; i < stage->program->stores.count; i++) {
-        if (stage->stores[i].slot == FW_NO_SLOT)
+    for (int i = 0; i < sublayer->program->stores.count; i++) {
+        if (sublayer->stores[i].slot == FW_NO_SLOT)
             continue;
-        const fw_slot *slot = &laid->slots.items[stage->stores[i].slot];
+        const fw_slot *slot = &laid->slots.items[sublayer->stores[i].slot];
         if (slot->is_copy || !in_memory[slot->node])
-            stage->program->stores.items[i].node = FW_STAYS_ON_CHIP;
+            sublayer->program->stores.items[i].node = FW_STAYS_ON_CHIP;
         if (!slot->pitch)
-            stage->stores[i].slot = FW_NO_SLOT;
+            sublayer->stores[i].slot = FW_NO_SLOT;
     }
 }
 
 fw_laid_part fw_lay_out_part(fw_arena *arena, fw_lowering lowering, const fw_part *part,
                              const bool *in_memory) {
     layout in = {arena, lowering.graph, part->samples, {.part = part}};
-    for (int i = 0; i < part->stages.count; i++) {
-        const fw_stage *stage = &part->stages.items[i];
-        fw_program *program = fw_lower_stage(arena, lowering, stage, part->samples);
-        if (fw_layer_of(in.graph, &stage->region))
-            add_layer(&in, *stage->region.members.items, program);
+    for (int i = 0; i < part->sublayers.count; i++) {
+        const fw_sublayer *sublayer = &part->sublayers.items[i];
+        fw_program *program = fw_lower_sublayer(arena, lowering, sublayer, part->samples);
+        if (fw_layer_of(in.graph, &sublayer->group))
+            add_layer(&in, *sublayer->group.members.items, program);
         else
-            add_region(&in, program, false);
+            add_group(&in, program, false);
     }
     for (int i = 0; i < in.laid.slots.count; i++)
         in.laid.slots.items[i].pitch =
             pitch_of(in.graph, &in.laid.slots.items[i], lowering.batches.high);
     fw_place_slots(arena, &in.laid, false);
-    for (int i = 0; in_memory && i < in.laid.stages.count; i++)
-        if (in.laid.stages.items[i].program)
-            drop_needless_stores(&in.laid, &in.laid.stages.items[i], in_memory);
+    for (int i = 0; in_memory && i < in.laid.sublayers.count; i++)
+        if (in.laid.sublayers.items[i].program)
+            drop_needless_stores(&in.laid, &in.laid.sublayers.items[i], in_memory);
     return in.laid;
 }

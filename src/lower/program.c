@@ -5,7 +5,7 @@
 #include "base/integer.h"
 #include "lower/layout.h"
 
-/* Past these a region takes in no further reduction. */
+/* Past these a group takes in no further reduction. */
 enum { MAX_NESTED_REDUCTIONS = 4, MAX_SIZE_FOR_REDUCTIONS = 1024, MAX_LOADS_FOR_REDUCTIONS = 48 };
 
 typedef struct lowerer {
@@ -371,26 +371,25 @@ static lowerer start(fw_arena *arena, const fw_lowering *lowering, fw_indexes in
                      .lowered.arena = arena};
 }
 
-fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region) {
+fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_group *group) {
     const fw_graph *graph = lowering->graph;
-    const fw_node *anchor =
-        region->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, region->anchor);
+    const fw_node *anchor = group->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, group->anchor);
     fw_indexes indexes = {
         .arena = arena,
         .batches = lowering->batches,
-        .rows = fw_node_elements(graph, anchor ? region->anchor : region->members.items[0]),
+        .rows = fw_node_elements(graph, anchor ? group->anchor : group->members.items[0]),
         .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
         .interned.arena = arena,
     };
     if (anchor && fw_is_scan(anchor->op))
         fw_size_divide(indexes.rows, indexes.columns, &indexes.rows);
-    if (!anchor && !fw_size_is(region->rows, 0) &&
-        fw_size_divide(indexes.rows, region->rows, &indexes.columns))
-        indexes.rows = region->rows;
+    if (!anchor && !fw_size_is(group->rows, 0) &&
+        fw_size_divide(indexes.rows, group->rows, &indexes.columns))
+        indexes.rows = group->rows;
     lowerer in = start(arena, lowering, indexes);
     in.anchor = anchor;
-    for (int i = 0; i < region->members.count; i++)
-        lower_member(&in, region->members.items[i]);
+    for (int i = 0; i < group->members.count; i++)
+        lower_member(&in, group->members.items[i]);
     return in.program;
 }
 
@@ -401,18 +400,16 @@ static void lower_result(lowerer *in, const fw_ordered *result, int destination)
     FW_PUSH(in->arena, in->program->stores, store);
 }
 
-fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_chain *chain,
+fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
                            int number) {
-    const fw_level *level = &chain->levels[number];
+    const fw_level *level = &group->levels[number];
     fw_lowering on_chip = *lowering;
     on_chip.two_pass = true;
     lowerer in = start(arena, &on_chip, fw_level_indexes(arena, level, lowering->batches));
     in.level = level;
-    if (number == 0) {
-        note_load(&in, chain->input.node);
-        note_load(&in, chain->weights.node);
-    }
-    if (level == fw_last_level(chain)) {
+    for (int i = 0; number == 0 && i < group->operands.count; i++)
+        note_load(&in, group->operands.items[i].node);
+    if (level == fw_last_level(group)) {
         for (int i = 0; i < level->results.count; i++)
             lower_result(&in, &level->results.items[i], level->results.items[i].node);
     } else {

@@ -1,23 +1,16 @@
-/* A region of the graph, lowered to scalar values over a domain of rows and columns.
+/* A group of the graph, lowered to scalar values over a domain of rows and columns.
  *
  * A reduction combines the columns of each row. Values that need a reduction's result belong to a
- * later phase. A scan is a reduction with a result at every column; a region with one has no other.
- * A region with neither has one column. */
+ * later phase. A scan is a reduction with a result at every column; a group with one has no other.
+ * A group with neither has one column. */
 #ifndef FW_LOWER_PROGRAM_H
 #define FW_LOWER_PROGRAM_H
 
 #include <limits.h>
 
-#include "lower/chain.h"
+#include "lower/group.h"
 
-enum { FW_NO_ANCHOR = -1, FW_STAYS_ON_CHIP = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
-
-typedef struct fw_region {
-    int anchor;      /* the reduction or scan whose operand gives the domain */
-    fw_ints members; /* the nodes that the region stores: each one value a row, or one an element */
-    const fw_chain *chain; /* if set, the members are the results of its last level */
-    fw_size rows; /* if set, and there is no anchor, the members' elements lie in so many rows */
-} fw_region;
+enum { FW_STAYS_ON_CHIP = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
 
 typedef enum fw_value_kind {
     FW_VALUE_CONSTANT,
@@ -25,13 +18,13 @@ typedef enum fw_value_kind {
     FW_VALUE_INSIDE, /* whether `index` lies in [0, extent) */
     FW_VALUE_LOAD,   /* of `node` at `index` */
     FW_VALUE_GATHER, /* of `node` at its operand */
-    FW_VALUE_PIPE,   /* the convolution or the pool that a level of a chain starts at */
+    FW_VALUE_PIPE,   /* the product or the pool that an epilogue's level starts at */
     FW_VALUE_DRAW,   /* of `node` at `index` */
     FW_VALUE_APPLY,
     FW_VALUE_REDUCE
 } fw_value_kind;
 
-/* A chain is bound by arithmetic, so it takes these where they keep the promise on numbers. */
+/* An epilogue is bound by arithmetic, so it takes these where they keep the promise on numbers. */
 typedef enum fw_shortcut {
     FW_NO_SHORTCUT,
     FW_QUICK_EXP,     /* of an exponent that is rounded already, which is rounded once more */
@@ -91,10 +84,10 @@ typedef struct fw_lowering {
     bool two_pass;
 } fw_lowering;
 
-fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_region *region);
+fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_group *group);
 
-/* One level of a chain. */
-fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_chain *chain,
+/* One level of a product's epilogue. */
+fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
                            int number);
 
 /* Whether `node` has one element for each row, or for each element, of the anchor's domain. */

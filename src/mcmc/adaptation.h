@@ -3,7 +3,7 @@
 #ifndef FW_MCMC_ADAPTATION_H
 #define FW_MCMC_ADAPTATION_H
 
-#include "skeletons/sampler.h"
+#include "mcmc/skeleton.h"
 
 /* Both of these are saved with a run, as arrays of doubles. Their layouts are part of its format.
  */

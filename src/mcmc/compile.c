@@ -49,10 +49,10 @@ static void compile(void *state) {
     sampler->shape = in->options->shape;
     sampler->built = fw_sampler_build(&in->arena, &target, &sampler->shape,
                                       in->captured ? prepare_density(in, &target) : NULL);
-    fw_kernel *kernel = &sampler->built.kernel;
-    kernel->source = fw_duplicate_text(&sampler->arena, kernel->source);
-    fw_must(fw_load_one(&in->arena, &target, sampler->context, kernel, &in->build,
-                        inspected ? NULL : &sampler->function));
+    in->build.source = sampler->built.source =
+        fw_duplicate_text(&sampler->arena, sampler->built.source);
+    fw_must(fw_load_one(&in->arena, &target, sampler->context, &in->build,
+                        inspected ? NULL : &sampler->built.launch));
     if (inspected)
         sampler->notes = fw_duplicate_text(&sampler->arena, in->build.binary.notes.data);
 }

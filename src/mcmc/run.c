@@ -62,9 +62,7 @@ static fw_status launch(const runner *in, int64_t steps) {
     size_t bytes =
         (size_t)(arguments->watched * fw_report_length(&sampler->shape)) * sizeof(double);
     if (sampler->context) {
-        int64_t blocks = fw_ceil_divide(arguments->chains, sampler->built.tile_chains);
-        fw_status status = fw_cuda_launch(sampler->function, &sampler->built.kernel, blocks, 1,
-                                          in->run->stream, arguments);
+        fw_status status = fw_cuda_launch(&sampler->built.launch, 1, in->run->stream, arguments);
         return status == FW_OK
                    ? fw_cuda_download(in->staged, arguments->reports, bytes, in->run->stream)
                    : status;
@@ -74,7 +72,7 @@ static fw_status launch(const runner *in, int64_t steps) {
     arguments->threads = fw_cpu_threads(step_time(in) * (double)steps * cpu_ops_per_second,
                                         arguments->evaluate ? 1 : in->run->threads);
     void (*function)(const fw_sampler_arguments *);
-    memcpy(&function, &sampler->function, sizeof function);
+    memcpy(&function, &sampler->built.launch.function, sizeof function);
     function(arguments);
     arguments->fault = NULL;
     if (bytes)

@@ -3,7 +3,7 @@
 #define FW_MCMC_SAMPLER_H
 
 #include "mcmc/adaptation.h"
-#include "passes/density.h"
+#include "mcmc/density.h"
 
 enum { FW_MOST_DIMENSIONS = 1 << 20 };
 
@@ -11,7 +11,7 @@ typedef struct fw_sampler {
     fw_arena arena;
     fw_sampler_shape shape;
     fw_sampler_kernel built;
-    void *context, *function; /* the context is CUDA's, or NULL */
+    void *context; /* CUDA's, or NULL */
     /* The text of the graph whose outputs are the kernel's data, and how many those are. */
     const char *prologue;
     int data_count;

@@ -17,7 +17,7 @@ static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) 
     int operand = view->operands[0];
     int64_t batch = in->schedule.batches.low;
     int64_t elements = fw_size_at(fw_shape_elements(&view->shape), batch);
-    if (elements < ELEMENTS_WORTH_STORING || in->facts[operand].chained ||
+    if (elements < ELEMENTS_WORTH_STORING || in->facts[operand].in_epilogue ||
         !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
         fw_size_at(fw_node_elements(in->graph, operand), batch) >
             elements / BROADCAST_WORTH_STORING)
@@ -40,8 +40,8 @@ void fw_cut_large_expressions(fw_partitioner *in) {
         const fw_node *node = fw_node_at(in->graph, number);
         sizes[number] = 1;
         if (fw_ops[node->op].class == FW_CLASS_HOST || fw_sweeps(node->op) ||
-            fw_is_always_loaded(node->op) || in->facts[number].chained || node->op == FW_WRITE ||
-            fw_is_empty(in, number))
+            fw_is_always_loaded(node->op) || in->facts[number].in_epilogue ||
+            node->op == FW_WRITE || fw_is_empty(in, number))
             continue;
         for (int i = 0; i < node->operand_count; i++)
             sizes[number] += sizes[node->operands[i]];

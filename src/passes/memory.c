@@ -7,8 +7,8 @@ static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph 
                              int number) {
     if (memory->buffer_of[number] == NO_BUFFER) {
         const fw_node *node = fw_node_at(graph, number);
-        bool from_host =
-            node->op == FW_RESULT && !fw_node_at(graph, node->operands[0])->attributes.is_product;
+        bool from_host = node->op == FW_RESULT &&
+                         fw_node_at(graph, node->operands[0])->attributes.callee != FW_LIBRARY;
         fw_buffer buffer = {.kind = from_host ? FW_BUFFER_RESULT : FW_BUFFER_WORKSPACE,
                             .dtype = node->dtype,
                             .elements = fw_shape_elements(&node->shape),
@@ -76,8 +76,8 @@ fw_memory fw_plan_memory(fw_arena *arena, const fw_schedule *schedule) {
         record_use(buffer_for(arena, &memory, graph, graph->outputs.items[i]), FW_NO_STEP, true);
     for (int number = 0; number < schedule->steps.count; number++) {
         const fw_step *step = &schedule->steps.items[number];
-        bool by_host =
-            step->kind == FW_STEP_EXTERNAL && !fw_node_at(graph, step->node)->attributes.is_product;
+        bool by_host = step->kind == FW_STEP_EXTERNAL &&
+                       fw_node_at(graph, step->node)->attributes.callee != FW_LIBRARY;
         for (int i = 0; i < step->reads.count; i++)
             record_use(buffer_for(arena, &memory, graph, step->reads.items[i]), number, by_host);
         for (int i = 0; i < step->writes.count; i++)

@@ -5,7 +5,7 @@
 
 enum {
     /* This bounds the time to compile a kernel. */
-    MOST_STAGES = 64,
+    MOST_SUBLAYERS = 64,
     /* A part with no layer and more elements than this is quicker in kernels of its own. */
     MOST_LOOSE_ELEMENTS = 1 << 17,
     /* That the closing block takes. */
@@ -19,7 +19,7 @@ typedef struct launch {
 } launch;
 
 static bool has_room(const launch *open, fw_census next) {
-    return open->network && open->all.stages + next.stages <= MOST_STAGES &&
+    return open->network && open->all.sublayers + next.sublayers <= MOST_SUBLAYERS &&
            open->all.buffers + next.buffers <= FW_MOST_NETWORK_BUFFERS;
 }
 
@@ -29,9 +29,10 @@ static void add_part(fw_gatherer *in, launch *open, fw_part part) {
         *open = (launch){.network = FW_NEW(in->arena, fw_network, 1)};
         open->network->in_memory = in->in_memory;
         FW_PUSH(in->arena, in->gathered.steps,
-                ((fw_step){.kind = FW_STEP_KERNEL, .network = open->network}));
+                ((fw_step){.kind = FW_STEP_KERNEL,
+                           .group = {in->skeleton, FW_NO_ANCHOR, .network = open->network}}));
     }
-    open->all.stages += next.stages;
+    open->all.sublayers += next.sublayers;
     open->all.buffers += next.buffers;
     open->all.elements += part.closes ? next.elements : 0;
     FW_PUSH(in->arena, open->network->parts, part);
@@ -55,18 +56,18 @@ static void gather_wave(fw_gatherer *in, int wave, launch *open) {
         fw_part part = fw_part_of(in, in->arena, number);
         fw_census own = fw_count_part(in, &part);
         if (!own.has_layer && own.elements > MOST_LOOSE_ELEMENTS) {
-            for (int i = 0; i < part.stages.count; i++)
-                FW_PUSH(in->arena, alone, part.stages.items[i].step);
+            for (int i = 0; i < part.sublayers.count; i++)
+                FW_PUSH(in->arena, alone, part.sublayers.items[i].step);
             continue;
         }
         FW_PUSH(in->arena, parts, part);
-        all = (fw_census){all.stages + own.stages, all.buffers + own.buffers,
+        all = (fw_census){all.sublayers + own.sublayers, all.buffers + own.buffers,
                           all.has_layer || own.has_layer, all.elements + own.elements};
     }
     bool closes = !all.has_layer && has_room(open, all) &&
                   open->all.elements + all.elements <= MOST_CLOSING_ELEMENTS;
-    if (!closes && !all.has_layer && all.stages == 1) {
-        FW_PUSH(in->arena, alone, parts.items[0].stages.items[0].step);
+    if (!closes && !all.has_layer && all.sublayers == 1) {
+        FW_PUSH(in->arena, alone, parts.items[0].sublayers.items[0].step);
         parts.count = 0;
     }
     for (int i = 0; closes && i < parts.count; i++) {
@@ -99,11 +100,11 @@ static void gather_run(fw_gatherer *in) {
         gather_wave(in, wave, &open);
 }
 
-#define EACH_STAGE(network)                                              \
+#define EACH_SUBLAYER(network)                                           \
     for (const fw_part *part = (network)->parts.items;                   \
          part < (network)->parts.items + (network)->parts.count; part++) \
-        for (const fw_stage *stage = part->stages.items;                 \
-             stage < part->stages.items + part->stages.count; stage++)
+        for (const fw_sublayer *sublayer = part->sublayers.items;        \
+             sublayer < part->sublayers.items + part->sublayers.count; sublayer++)
 
 /* Finds what must reach memory, and so what each network reads and writes there. */
 static void list_traffic(fw_gatherer *in) {
@@ -111,8 +112,8 @@ static void list_traffic(fw_gatherer *in) {
     const fw_part **homes = FW_NEW(in->arena, const fw_part *, schedule->steps.count);
     fw_step *steps = in->gathered.steps.items, *end = steps + in->gathered.steps.count;
     for (fw_step *step = steps; step < end; step++)
-        if (step->network)
-            EACH_STAGE(step->network) homes[stage->step] = part;
+        if (step->group.network)
+            EACH_SUBLAYER(step->group.network) homes[sublayer->step] = part;
     for (int i = 0; i < schedule->graph->outputs.count; i++)
         in->in_memory[schedule->graph->outputs.items[i]] = true;
     for (int number = 0; number < schedule->steps.count; number++)
@@ -123,10 +124,10 @@ static void list_traffic(fw_gatherer *in) {
     for (int i = 0; i < schedule->graph->inputs.count; i++)
         in->in_memory[schedule->graph->inputs.items[i]] = true;
     for (fw_step *step = steps; step < end; step++) {
-        if (!step->network)
+        if (!step->group.network)
             continue;
-        EACH_STAGE(step->network) {
-            const fw_step *own = &schedule->steps.items[stage->step];
+        EACH_SUBLAYER(step->group.network) {
+            const fw_step *own = &schedule->steps.items[sublayer->step];
             for (int i = 0; i < own->reads.count; i++)
                 if (in->in_memory[own->reads.items[i]])
                     fw_ints_include(in->arena, &step->reads, own->reads.items[i]);
@@ -143,7 +144,7 @@ static bool waits_for_kernels(const fw_step *step) {
 }
 
 fw_schedule fw_gather_networks(fw_arena *arena, fw_arena *scratch, const fw_schedule *schedule,
-                               int64_t most_sample_bytes) {
+                               const fw_target *target, const fw_skeleton *skeleton) {
     int count = schedule->steps.count;
     fw_gatherer in = {.arena = arena,
                       .scratch = scratch,
@@ -151,13 +152,14 @@ fw_schedule fw_gather_networks(fw_arena *arena, fw_arena *scratch, const fw_sche
                       .lowering = {.graph = schedule->graph,
                                    .batches = schedule->batches,
                                    .step_of = schedule->step_of},
-                      .most_sample_bytes = most_sample_bytes,
+                      .most_sample_bytes = fw_most_sample_bytes(target),
+                      .skeleton = skeleton,
                       .members = FW_NEW(arena, fw_member, count),
                       .in_memory = FW_NEW(arena, bool, schedule->graph->nodes.count),
                       .gathered = {schedule->graph, schedule->batches, {0}, schedule->step_of}};
     for (int number = 0; number < count; number++) {
         const fw_step *step = &schedule->steps.items[number];
-        in.members[number] = (fw_member){.stage = {step->region, number}, .step = step};
+        in.members[number] = (fw_member){.sublayer = {step->group, number}, .step = step};
     }
     for (; in.first < count; in.first = in.end + 1) {
         in.end = in.first;

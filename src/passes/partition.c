@@ -27,21 +27,21 @@ static fw_lowering lowering_at(fw_partitioner *in, int step, bool (*policy)(void
                          false};
 }
 
-static fw_program *lower_at(fw_partitioner *in, fw_arena *arena, const fw_region *region, int step,
+static fw_program *lower_at(fw_partitioner *in, fw_arena *arena, const fw_group *group, int step,
                             bool (*policy)(void *, int, int)) {
     /* The newest member is computed here, whatever the policy says of it. */
-    int newest = region->members.items[region->members.count - 1];
+    int newest = group->members.items[group->members.count - 1];
     int stored_in = in->schedule.step_of[newest];
     in->schedule.step_of[newest] = step;
     fw_arena_clear(arena);
     fw_lowering lowering = lowering_at(in, step, policy);
-    fw_program *program = fw_lower(arena, &lowering, region);
+    fw_program *program = fw_lower(arena, &lowering, group);
     in->schedule.step_of[newest] = stored_in;
     return program;
 }
 
 fw_program *fw_probe(fw_partitioner *in, int node) {
-    fw_region alone = {.anchor = FW_NO_ANCHOR, .members = {&node, 1, 1}};
+    fw_group alone = {.anchor = FW_NO_ANCHOR, .members = {&node, 1, 1}};
     return lower_at(in, in->probes, &alone, in->schedule.steps.count, is_cut);
 }
 
@@ -92,10 +92,10 @@ static int choose_anchor(const fw_partitioner *in, int node, const fw_program *a
     return anchor;
 }
 
-static void commit(fw_partitioner *in, int step, fw_region region, const fw_program *program) {
-    in->schedule.steps.items[step].region = region;
-    for (int i = 0; i < region.members.count; i++)
-        in->schedule.step_of[region.members.items[i]] = step;
+static void commit(fw_partitioner *in, int step, fw_group group, const fw_program *program) {
+    in->schedule.steps.items[step].group = group;
+    for (int i = 0; i < group.members.count; i++)
+        in->schedule.step_of[group.members.items[i]] = step;
     for (int i = 0; i < program->computed.count; i++) {
         fw_node_facts *facts = &in->facts[program->computed.items[i]];
         if (facts->computed_in == UNKNOWN)
@@ -104,34 +104,35 @@ static void commit(fw_partitioner *in, int step, fw_region region, const fw_prog
 }
 
 static bool may_join(const fw_partitioner *in, const fw_step *step, int node, int anchor) {
-    if (step->kind != FW_STEP_KERNEL || step->region.chain || fw_layer_of(in->graph, &step->region))
+    if (step->kind != FW_STEP_KERNEL || step->group.level_count ||
+        fw_layer_of(in->graph, &step->group))
         return false;
     const fw_graph *graph = in->graph;
-    int first = step->region.members.items[0];
+    int first = step->group.members.items[0];
     if ((fw_node_at(graph, first)->op == FW_WRITE) != (fw_node_at(graph, node)->op == FW_WRITE))
         return false;
-    if (step->region.anchor != FW_NO_ANCHOR)
-        return fw_fits_anchor(graph, step->region.anchor, node);
+    if (step->group.anchor != FW_NO_ANCHOR)
+        return fw_fits_anchor(graph, step->group.anchor, node);
     if (anchor != FW_NO_ANCHOR)
         return fw_fits_anchor(graph, anchor, first);
     return fw_size_equal(fw_node_elements(graph, first), fw_node_elements(graph, node));
 }
 
-/* Stages gain nothing by joining, and one might hold the other back to a later launch. */
+/* Sublayers gain nothing by joining, and one might hold the other back to a later launch. */
 static bool are_better_apart(const fw_partitioner *in, const fw_step *step, int node) {
-    return (in->facts[node].near_layer || in->facts[*step->region.members.items].near_layer) &&
+    return (in->facts[node].near_layer || in->facts[*step->group.members.items].near_layer) &&
            !fw_size_is(fw_node_elements(in->graph, node), 1);
 }
 
 static bool join(fw_partitioner *in, int step, int node, int anchor) {
-    fw_region region = in->schedule.steps.items[step].region;
-    if (region.anchor == FW_NO_ANCHOR)
-        region.anchor = anchor;
-    FW_PUSH(in->arena, region.members, node);
-    const fw_program *program = lower_at(in, in->trials, &region, step, prefers_memory);
-    if (program->wanted.count || program->latest_step >= step || !in->accepts(program))
+    fw_group group = in->schedule.steps.items[step].group;
+    if (group.anchor == FW_NO_ANCHOR)
+        group.anchor = anchor;
+    FW_PUSH(in->arena, group.members, node);
+    const fw_program *program = lower_at(in, in->trials, &group, step, prefers_memory);
+    if (program->wanted.count || program->latest_step >= step || !fw_map_reduce_accepts(program))
         return false;
-    commit(in, step, region, program);
+    commit(in, step, group, program);
     return true;
 }
 
@@ -145,14 +146,14 @@ static int descending(const void *a, const void *b) {
     return *(const int *)b - *(const int *)a;
 }
 
-/* What the levels of a chain load or, with a policy, want. */
-static fw_ints reads_of_chain(fw_partitioner *in, const fw_chain *chain, int step,
-                              bool (*policy)(void *, int, int)) {
+/* What the levels of a product's group load or, with a policy, want. */
+static fw_ints reads_of_product(fw_partitioner *in, const fw_group *group, int step,
+                                bool (*policy)(void *, int, int)) {
     fw_lowering lowering = lowering_at(in, step, policy);
     fw_ints reads = {0};
-    for (int level = 0; level < chain->level_count; level++) {
+    for (int level = 0; level < group->level_count; level++) {
         fw_arena_clear(in->trials);
-        const fw_program *program = fw_lower_level(in->trials, &lowering, chain, level);
+        const fw_program *program = fw_lower_level(in->trials, &lowering, group, level);
         const fw_ints *nodes = policy ? &program->wanted : &program->loaded;
         for (int i = 0; i < nodes->count; i++)
             fw_ints_include(in->arena, &reads, nodes->items[i]);
@@ -160,16 +161,16 @@ static fw_ints reads_of_chain(fw_partitioner *in, const fw_chain *chain, int ste
     return reads;
 }
 
-static void try_to_place_chain(fw_partitioner *in, const fw_chain *chain, fw_ints *pending) {
-    fw_ints wanted = reads_of_chain(in, chain, in->schedule.steps.count, prefers_memory);
+static void try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending) {
+    fw_ints wanted = reads_of_product(in, group, in->schedule.steps.count, prefers_memory);
     for (int i = 0; i < wanted.count; i++)
         FW_PUSH(in->arena, *pending, wanted.items[i]);
     if (wanted.count)
         return;
-    fw_step step = {.kind = FW_STEP_KERNEL, .region = {.anchor = FW_NO_ANCHOR, .chain = chain}};
-    const fw_ordered_list *results = &fw_last_level(chain)->results;
+    fw_step step = {.kind = FW_STEP_KERNEL, .group = *group};
+    const fw_ordered_list *results = &fw_last_level(group)->results;
     for (int i = 0; i < results->count; i++) {
-        FW_PUSH(in->arena, step.region.members, results->items[i].node);
+        FW_PUSH(in->arena, step.group.members, results->items[i].node);
         in->schedule.step_of[results->items[i].node] = in->schedule.steps.count;
     }
     add_step(in, step);
@@ -178,7 +179,7 @@ static void try_to_place_chain(fw_partitioner *in, const fw_chain *chain, fw_int
 /* What must be stored for a layer: all that its operands view. */
 static void operands_of_layer(const fw_graph *graph, const fw_node *layer, int operands[2]) {
     operands[0] = fw_under_views(graph, layer->operands[0]);
-    operands[1] = fw_strided_operand(graph, layer->operands[1]).node;
+    operands[1] = fw_kernel_operand(graph, layer->operands[1]).node;
 }
 
 static void try_to_place_layer(fw_partitioner *in, int layer, fw_ints *pending) {
@@ -189,8 +190,8 @@ static void try_to_place_layer(fw_partitioner *in, int layer, fw_ints *pending) 
             FW_PUSH(in->arena, *pending, operands[i]);
     if (pending->count > waiting)
         return;
-    fw_step step = {.kind = FW_STEP_KERNEL, .region.anchor = FW_NO_ANCHOR};
-    FW_PUSH(in->arena, step.region.members, layer);
+    fw_step step = {.kind = FW_STEP_KERNEL, .group.anchor = FW_NO_ANCHOR};
+    FW_PUSH(in->arena, step.group.members, layer);
     in->schedule.step_of[layer] = add_step(in, step);
 }
 
@@ -209,12 +210,12 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
                 return;
             trials++;
         }
-    fw_region region = {.anchor = anchor};
-    FW_PUSH(in->arena, region.members, node);
+    fw_group group = {.anchor = anchor};
+    FW_PUSH(in->arena, group.members, node);
     const fw_program *program =
-        lower_at(in, in->trials, &region, in->schedule.steps.count, prefers_memory);
+        lower_at(in, in->trials, &group, in->schedule.steps.count, prefers_memory);
     if (!program->wanted.count) {
-        commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), region, program);
+        commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
         return;
     }
     qsort(program->wanted.items, (size_t)program->wanted.count, sizeof(int), descending);
@@ -229,28 +230,28 @@ void fw_place(fw_partitioner *in, int root) {
         int node = pending.items[pending.count - 1];
         if (in->schedule.step_of[node] != FW_NO_STEP || fw_is_empty(in, node))
             pending.count--;
-        else if (in->facts[node].chain)
-            try_to_place_chain(in, in->facts[node].chain, &pending);
-        else if (fw_node_at(in->graph, node)->op == FW_LAYER)
+        else if (in->facts[node].group)
+            try_to_place_product(in, in->facts[node].group, &pending);
+        else if (fw_is_layer(fw_node_at(in->graph, node)))
             try_to_place_layer(in, node, &pending);
         else
             try_to_place(in, node, &pending);
     }
 }
 
-const fw_program *fw_place_operands(fw_partitioner *in, const fw_region *region) {
+const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group) {
     for (;;) {
         const fw_program *program =
-            lower_at(in, in->trials, region, in->schedule.steps.count, prefers_memory);
+            lower_at(in, in->trials, group, in->schedule.steps.count, prefers_memory);
         if (!program->wanted.count)
             return program;
         fw_place(in, program->wanted.items[0]);
     }
 }
 
-void fw_place_region(fw_partitioner *in, fw_region region) {
-    const fw_program *program = fw_place_operands(in, &region);
-    commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), region, program);
+void fw_place_group(fw_partitioner *in, fw_group group) {
+    const fw_program *program = fw_place_operands(in, &group);
+    commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
 }
 
 static void place_host_node(fw_partitioner *in, int number) {
@@ -268,27 +269,28 @@ static void place_host_node(fw_partitioner *in, int number) {
 }
 
 static fw_ints reads_of_layer(fw_partitioner *in, const fw_step *step) {
-    const fw_node *layer = fw_layer_of(in->graph, &step->region);
+    const fw_node *layer = fw_layer_of(in->graph, &step->group);
     fw_arena_clear(in->trials);
     const fw_program *fetch =
-        fw_lower_stage(in->trials, lowering_at(in, step->number, NULL),
-                       &(fw_stage){step->region, step->number}, layer->shape.extents[1]);
+        fw_lower_sublayer(in->trials, lowering_at(in, step->number, NULL),
+                          &(fw_sublayer){step->group, step->number}, layer->shape.extents[1]);
     fw_ints reads = {0};
-    FW_PUSH(in->arena, reads, fw_strided_operand(in->graph, layer->operands[1]).node);
+    FW_PUSH(in->arena, reads, fw_kernel_operand(in->graph, layer->operands[1]).node);
     for (int i = 0; i < fetch->loaded.count; i++)
         fw_ints_include(in->arena, &reads, fetch->loaded.items[i]);
     return reads;
 }
 
-/* Drops the stores that nothing came to load, and records what each kernel reads and writes. */
+/* Drops the stores that nothing came to load, and records each kernel's skeleton and what it reads
+ * and writes. */
 static void finish_kernels(fw_partitioner *in, bool *needed) {
     for (int number = in->schedule.steps.count - 1; number >= 0; number--) {
         fw_step *step = &in->schedule.steps.items[number];
-        fw_ints *members = &step->region.members;
-        if (step->region.chain || fw_layer_of(in->graph, &step->region)) {
+        fw_ints *members = &step->group.members;
+        if (step->group.level_count || fw_layer_of(in->graph, &step->group)) {
             step->writes = *members;
-            step->reads = step->region.chain ? reads_of_chain(in, step->region.chain, number, NULL)
-                                             : reads_of_layer(in, step);
+            step->reads = step->group.level_count ? reads_of_product(in, &step->group, number, NULL)
+                                                  : reads_of_layer(in, step);
             for (int i = 0; i < step->reads.count; i++)
                 needed[step->reads.items[i]] = true;
             continue;
@@ -300,7 +302,9 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
         members->count = kept;
         if (!kept)
             continue;
-        const fw_program *program = lower_at(in, in->trials, &step->region, number, NULL);
+        const fw_program *program = lower_at(in, in->trials, &step->group, number, NULL);
+        const fw_offer offer = {in->planning, in->graph, &step->group, .program = program};
+        step->group.skeleton = fw_best_bid(&offer, FW_TAKES_PROLOGUE).skeleton;
         for (int i = 0; i < program->loaded.count; i++) {
             needed[program->loaded.items[i]] = true;
             FW_PUSH(in->arena, step->reads, program->loaded.items[i]);
@@ -310,19 +314,23 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
     }
 }
 
-/* Other kernels load a chain's results, and need none of its other nodes but for views of those. */
-static void note_chain(fw_partitioner *in, const fw_chain *chain) {
-    for (const fw_level *level = chain->levels; level <= fw_last_level(chain); level++)
+/* Other kernels load an epilogue's results, and need none of its other nodes but for views of
+ * those. */
+static void note_product(fw_partitioner *in, const fw_group *group) {
+    if (!group->skeleton)
+        fw_throw(FW_INVALID, "a convolution is too large for a kernel, and no library is at hand");
+    for (const fw_level *level = group->levels; level <= fw_last_level(group); level++)
         for (int i = 0; i < level->nodes.count; i++)
-            in->facts[level->nodes.items[i].node].chained = true;
-    const fw_ordered_list *results = &fw_last_level(chain)->results;
+            in->facts[level->nodes.items[i].node].in_epilogue = true;
+    const fw_ordered_list *results = &fw_last_level(group)->results;
     for (int i = 0; i < results->count; i++) {
         in->facts[results->items[i].node].cut = true;
-        in->facts[results->items[i].node].chain = chain;
+        in->facts[results->items[i].node].group = group;
     }
 }
 
-/* Layers are placed in their order, so that a stage computes each operand before any other does. */
+/* Layers are placed in their order, so that a sublayer computes each operand before any other does.
+ */
 static void note_layers(fw_partitioner *in, bool *needed, fw_ints *sample_sums) {
     const fw_size *samples = fw_find_samples(in->arena, in->graph);
     const int *uses = fw_count_uses(in->arena, in->graph);
@@ -333,7 +341,7 @@ static void note_layers(fw_partitioner *in, bool *needed, fw_ints *sample_sums) 
             continue;
         if (fw_is_reduce(node->op) && fw_node_at(in->graph, node->operands[0])->op == node->op)
             FW_PUSH(in->arena, *sample_sums, node->operands[0]);
-        if (node->op == FW_LAYER) {
+        if (fw_is_layer(node)) {
             int operands[2];
             operands_of_layer(in->graph, node, operands);
             needed[number] = in->facts[operands[0]].near_layer = true;
@@ -341,7 +349,7 @@ static void note_layers(fw_partitioner *in, bool *needed, fw_ints *sample_sums) 
     }
 }
 
-/* A network's scalar outputs wait for all its sums over samples, and so can share a stage. */
+/* A network's scalar outputs wait for all its sums over samples, and so can share a sublayer. */
 static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints *sample_sums) {
     const fw_graph *graph = in->graph;
     const fw_ints *outputs = &graph->outputs;
@@ -363,16 +371,16 @@ static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints
     }
 }
 
-fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_chained *chained,
-                         fw_batches batches, fw_accepts accepts) {
-    const fw_graph *graph = chained->graph;
+fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping *grouping,
+                         const fw_planning *planning) {
+    const fw_graph *graph = grouping->graph;
     int count = graph->nodes.count;
     fw_partitioner in = {arena,
                          &scratch[0],
                          &scratch[1],
                          graph,
-                         accepts,
-                         {.graph = graph, .batches = batches},
+                         planning,
+                         {.graph = graph, .batches = planning->batches},
                          FW_NEW(arena, fw_node_facts, count)};
     in.schedule.step_of = FW_NEW(arena, int, count);
     bool *needed = FW_NEW(arena, bool, count);
@@ -388,8 +396,8 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_chained 
             FW_PUSH(arena, writes, number);
         }
     }
-    for (int i = 0; i < chained->chains.count; i++)
-        note_chain(&in, &chained->chains.items[i].chain);
+    for (int i = 0; i < grouping->groups.count; i++)
+        note_product(&in, &grouping->groups.items[i].group);
     fw_ints sample_sums = {0};
     note_layers(&in, needed, &sample_sums);
     fw_cut_large_expressions(&in);

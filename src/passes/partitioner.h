@@ -6,9 +6,9 @@
 
 typedef struct fw_node_facts {
     bool cut;
-    bool chained;          /* a chain computes it */
-    bool near_layer;       /* a layer feeds it or takes it, so its step may become a stage */
-    const fw_chain *chain; /* that stores it */
+    bool in_epilogue;      /* of a product */
+    bool near_layer;       /* a layer feeds it or takes it, so its step may become a sublayer */
+    const fw_group *group; /* of a product, that stores it */
     int computed_in;       /* the first step that computes it */
     int reads;             /* how many tensors of its size computing it reads */
 } fw_node_facts;
@@ -16,7 +16,7 @@ typedef struct fw_node_facts {
 typedef struct fw_partitioner {
     fw_arena *arena, *trials, *probes;
     const fw_graph *graph;
-    fw_accepts accepts;
+    const fw_planning *planning;
     fw_schedule schedule;
     fw_node_facts *facts;
 } fw_partitioner;
@@ -29,9 +29,9 @@ static inline bool fw_is_empty(const fw_partitioner *in, int node) {
 fw_program *fw_probe(fw_partitioner *in, int node);
 /* Has some step store the node, and earlier ones all that it loads. */
 void fw_place(fw_partitioner *in, int root);
-/* Places all that a region would load, and returns its program as the next step. */
-const fw_program *fw_place_operands(fw_partitioner *in, const fw_region *region);
-void fw_place_region(fw_partitioner *in, fw_region region);
+/* Places all that a group would load, and returns its program as the next step. */
+const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group);
+void fw_place_group(fw_partitioner *in, fw_group group);
 
 void fw_cut_large_expressions(fw_partitioner *in);
 /* Places the writes, after everything that reads their inputs. */

@@ -1,18 +1,22 @@
-/* The passes from a graph to steps and buffers. runtime/compile.c runs them in order. All throw. */
+/* The passes from a graph to steps and buffers. compile/pipeline.c runs them in order. All throw.
+ */
 #ifndef FW_PASSES_PASSES_H
 #define FW_PASSES_PASSES_H
 
 #include "lower/network.h"
-#include "passes/chains.h"
+#include "passes/products.h"
 
 /* Rewrites local patterns, and gives every output a buffer of its own. Inputs, outputs, external
  * nodes and their results keep their order. `followed` is as for fw_rebuild. */
 fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed);
 
-const fw_graph *fw_move_product_sums(fw_arena *arena, const fw_graph *graph, fw_batches batches,
-                                     fw_ints *followed);
+/* Throws if a node needs a host, and lays the draws out for the device. */
+const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool is_gpu);
 
-/* A row network's stage has at most this many elements for each sample. */
+const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_batches batches,
+                                    fw_ints *followed);
+
+/* A row network's sublayer has at most this many elements for each sample. */
 enum { FW_MOST_SAMPLE_ELEMENTS = 1 << 12 };
 
 /* For each node, the rows of a layer that feeds it, or 0. */
@@ -23,11 +27,10 @@ typedef enum fw_step_kind { FW_STEP_KERNEL, FW_STEP_EXTERNAL, FW_STEP_SEED } fw_
 
 typedef struct fw_step {
     fw_step_kind kind;
-    fw_region region;          /* kernel */
-    const fw_network *network; /* a kernel that has no region */
-    int number;                /* as step_of has it */
-    int node;                  /* external, seed */
-    fw_ints reads, writes;     /* nodes; for an external step, its operands and results in order */
+    fw_group group;        /* kernel */
+    int number;            /* as step_of has it */
+    int node;              /* external, seed */
+    fw_ints reads, writes; /* nodes; for an external step, its operands and results in order */
 } fw_step;
 
 typedef struct fw_schedule {
@@ -37,16 +40,14 @@ typedef struct fw_schedule {
     int *step_of; /* for each node, the step that stores it */
 } fw_schedule;
 
-/* Says whether one kernel can run a program. */
-typedef bool (*fw_accepts)(const fw_program *program);
+/* Decides which nodes go to memory, and makes groups of those that are in none yet. Trials live in
+ * `scratch`. */
+fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping *grouping,
+                         const fw_planning *planning);
 
-/* Decides which nodes go to memory, and groups them into kernels. Trials live in `scratch`. */
-fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_chained *chained,
-                         fw_batches batches, fw_accepts accepts);
-
-/* Reorders the steps, and makes stages of some. A part keeps at most so many bytes on chip. */
+/* Reorders the steps, and joins some in row networks, which `skeleton` is to build. */
 fw_schedule fw_gather_networks(fw_arena *arena, fw_arena *scratch, const fw_schedule *schedule,
-                               int64_t most_sample_bytes);
+                               const fw_target *target, const fw_skeleton *skeleton);
 
 typedef enum fw_buffer_kind {
     FW_BUFFER_INPUT,

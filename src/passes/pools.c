@@ -1,9 +1,9 @@
-/* Pools from reductions, for a chain to take; and plainer nodes from the pools that none takes. */
+#include "passes/pools.h"
+
 #include <math.h>
 
 #include "base/integer.h"
 #include "graph/build.h"
-#include "passes/chains.h"
 
 enum {
     /* A pool is written out tap by tap if that comes to no more nodes than this. */

@@ -110,12 +110,61 @@ static int insert_before_scan(fw_graph *graph, const fw_node *insert) {
     return fw_graph_add(graph, scan);
 }
 
+/* The node whose transpose a view undoes, or -1. */
+static int undo_transpose(fw_graph *graph, const fw_node *view) {
+    const fw_node *inner = fw_node_at(graph, view->operands[0]);
+    if (inner->op != FW_VIEW || !fw_size_is(view->attributes.offset, 0))
+        return -1;
+    fw_size dense[FW_MAX_RANK];
+    fw_shape_strides(&inner->shape, dense);
+    fw_node both = *view;
+    both.operands = inner->operands;
+    both.attributes.offset = inner->attributes.offset;
+    for (int axis = 0; axis < view->shape.rank; axis++) {
+        if (fw_size_is(view->shape.extents[axis], 1))
+            continue;
+        int from = 0;
+        while (from < inner->shape.rank &&
+               !(fw_size_equal(dense[from], view->attributes.strides[axis]) &&
+                 fw_size_equal(inner->shape.extents[from], view->shape.extents[axis])))
+            from++;
+        if (from == inner->shape.rank)
+            return -1;
+        both.attributes.strides[axis] = inner->attributes.strides[from];
+    }
+    if (!fw_is_reshape(graph, &both))
+        return -1;
+    const int source = both.operands[0];
+    return fw_shape_equal(&fw_node_at(graph, source)->shape, &view->shape)
+               ? source
+               : fw_graph_add(graph, both);
+}
+
+/* The half-precision node whose widening a cast undoes, or -1. */
+static int undo_widening(fw_graph *graph, const fw_node *cast) {
+    const fw_node *inner = fw_node_at(graph, skip_reshapes(graph, cast->operands[0]));
+    if (inner->op != FW_CAST || inner->dtype != fw_dtypes[cast->dtype].held_as)
+        return -1;
+    const int source = inner->operands[0];
+    const fw_node *original = fw_node_at(graph, source);
+    if (original->dtype != cast->dtype ||
+        !fw_size_equal(fw_shape_elements(&original->shape), fw_shape_elements(&cast->shape)))
+        return -1;
+    return fw_shape_equal(&original->shape, &cast->shape)
+               ? source
+               : fw_add_reshape(graph, source, &cast->shape);
+}
+
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)state;
     (void)number;
     if (node->op == FW_VIEW || node->op == FW_EXTERNAL)
         for (int i = 0; i < node->operand_count; i++)
             operands[i] = skip_reshapes(graph, operands[i]);
+    /* Views that differ only along axes of one element then merge. */
+    for (int axis = 0; node->op == FW_VIEW && axis < node->shape.rank; axis++)
+        if (fw_size_is(node->shape.extents[axis], 1))
+            node->attributes.strides[axis] = fw_fixed(0);
     if (node->op == FW_CAST || fw_is_reshape(graph, node)) {
         const fw_node *operand = fw_node_at(graph, operands[0]);
         if (operand->dtype == node->dtype && fw_shape_equal(&operand->shape, &node->shape))
@@ -134,6 +183,8 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     int better = node->op == FW_POW        ? expand_power(graph, node)
                  : node->op == FW_MAX_POOL ? pool_before_bias(graph, node)
                  : node->op == FW_INSERT   ? insert_before_scan(graph, node)
+                 : node->op == FW_VIEW     ? undo_transpose(graph, node)
+                 : node->op == FW_CAST     ? undo_widening(graph, node)
                                            : -1;
     return better >= 0 ? better : fw_graph_add(graph, *node);
 }

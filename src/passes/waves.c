@@ -5,7 +5,7 @@
 #include "base/integer.h"
 
 enum {
-    MOST_STAGES_IN_A_PART = 40,
+    MOST_SUBLAYERS_IN_A_PART = 40,
     /* One block can take so many terms of a sum over the batch. */
     MOST_CLOSING_TERMS = 1 << 15,
     /* The widest sample of a pointwise step that no layer gives one. */
@@ -14,16 +14,16 @@ enum {
 };
 
 bool fw_is_kernel(const fw_gatherer *in, int number) {
-    return in->members[number].step->region.members.count > 0;
+    return in->members[number].step->group.members.count > 0;
 }
 
 const fw_node *fw_layer_at(const fw_gatherer *in, int number) {
-    return fw_layer_of(in->schedule->graph, &in->members[number].stage.region);
+    return fw_layer_of(in->schedule->graph, &in->members[number].sublayer.group);
 }
 
 static bool is_weights_of(const fw_gatherer *in, int number, int node) {
     const fw_node *layer = fw_layer_at(in, number);
-    return layer && fw_strided_operand(in->schedule->graph, layer->operands[1]).node == node;
+    return layer && fw_kernel_operand(in->schedule->graph, layer->operands[1]).node == node;
 }
 
 static int writer_of(const fw_gatherer *in, int node) {
@@ -47,17 +47,17 @@ static fw_program *lowered(fw_gatherer *in, fw_member *own, fw_size samples) {
     for (int i = 0; i < own->tried.count; i++)
         if (fw_size_equal(own->tried.items[i].samples, samples))
             return own->tried.items[i].program;
-    fw_program *program = fw_lower_stage(in->arena, in->lowering, &own->stage, samples);
+    fw_program *program = fw_lower_sublayer(in->arena, in->lowering, &own->sublayer, samples);
     FW_PUSH(in->arena, own->tried, ((fw_tried){samples, program}));
     return program;
 }
 
-/* Returns whether the step can be a stage with so many samples. */
+/* Returns whether the step can be a sublayer with so many samples. */
 static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
-    const fw_region *region = &own->step->region;
-    if (region->chain || fw_size_is(samples, 0) ||
-        (region->anchor != FW_NO_ANCHOR &&
-         fw_is_scan(fw_node_at(in->schedule->graph, region->anchor)->op)))
+    const fw_group *group = &own->step->group;
+    if (group->level_count || fw_size_is(samples, 0) ||
+        (group->anchor != FW_NO_ANCHOR &&
+         fw_is_scan(fw_node_at(in->schedule->graph, group->anchor)->op)))
         return false;
     own->program = lowered(in, own, samples);
     own->samples = samples;
@@ -76,10 +76,10 @@ static bool can_hand_over(const fw_gatherer *in, int node, int number) {
            fw_keeps_to_samples(to->program, to->samples, node);
 }
 
-static fw_size own_samples(const fw_gatherer *in, const fw_region *region) {
-    if (region->anchor != FW_NO_ANCHOR)
-        return fw_node_elements(in->schedule->graph, region->anchor);
-    fw_size elements = fw_node_elements(in->schedule->graph, *region->members.items);
+static fw_size own_samples(const fw_gatherer *in, const fw_group *group) {
+    if (group->anchor != FW_NO_ANCHOR)
+        return fw_node_elements(in->schedule->graph, group->anchor);
+    fw_size elements = fw_node_elements(in->schedule->graph, *group->members.items);
     int64_t width = fw_gcd(fw_gcd(elements.fixed, elements.per_batch), LOOSE_WIDTH);
     return (fw_size){elements.fixed / width, elements.per_batch / width};
 }
@@ -104,7 +104,7 @@ static void choose_samples(fw_gatherer *in, int number) {
             return;
     }
     if (!try_samples(in, own, own->wish))
-        try_samples(in, own, own_samples(in, &own->stage.region));
+        try_samples(in, own, own_samples(in, &own->sublayer.group));
 }
 
 static void note_wishes(fw_gatherer *in) {
@@ -168,34 +168,35 @@ static bool reads_from(const fw_gatherer *in, int number, int writer) {
     return false;
 }
 
-/* A stage that no other reads goes as early as it can, which frees its operands' room. */
+/* A sublayer that no other reads goes as early as it can, which frees its operands' room. */
 fw_part fw_part_of(const fw_gatherer *in, fw_arena *arena, int leader) {
     fw_part part = {.samples = in->members[leader].samples};
     for (int number = leader; number < in->end; number++)
         if (leader_of(in, number) == leader)
-            FW_PUSH(arena, part.stages, in->members[number].stage);
-    fw_stage *stages = part.stages.items;
-    for (int i = 1; i < part.stages.count; i++) {
-        fw_stage moved = stages[i];
+            FW_PUSH(arena, part.sublayers, in->members[number].sublayer);
+    fw_sublayer *sublayers = part.sublayers.items;
+    for (int i = 1; i < part.sublayers.count; i++) {
+        fw_sublayer moved = sublayers[i];
         bool stays = fw_layer_at(in, moved.step);
-        for (int later = i + 1; later < part.stages.count; later++)
-            stays = stays || reads_from(in, stages[later].step, moved.step);
+        for (int later = i + 1; later < part.sublayers.count; later++)
+            stays = stays || reads_from(in, sublayers[later].step, moved.step);
         int place = i;
-        for (; !stays && place > 0 && !reads_from(in, moved.step, stages[place - 1].step); place--)
-            stages[place] = stages[place - 1];
-        stages[place] = moved;
+        for (; !stays && place > 0 && !reads_from(in, moved.step, sublayers[place - 1].step);
+             place--)
+            sublayers[place] = sublayers[place - 1];
+        sublayers[place] = moved;
     }
     return part;
 }
 
 fw_census fw_count_part(const fw_gatherer *in, const fw_part *part) {
-    fw_census all = {.stages = part->stages.count};
-    for (int i = 0; i < part->stages.count; i++) {
-        const fw_member *own = &in->members[part->stages.items[i].step];
+    fw_census all = {.sublayers = part->sublayers.count};
+    for (int i = 0; i < part->sublayers.count; i++) {
+        const fw_member *own = &in->members[part->sublayers.items[i].step];
         all.buffers += own->step->reads.count + own->step->writes.count;
-        all.has_layer = all.has_layer || fw_layer_at(in, own->stage.step);
+        all.has_layer = all.has_layer || fw_layer_at(in, own->sublayer.step);
         all.elements +=
-            fw_size_is(own->program->indexes.rows, 1) && own->stage.region.anchor != FW_NO_ANCHOR
+            fw_size_is(own->program->indexes.rows, 1) && own->sublayer.group.anchor != FW_NO_ANCHOR
                 ? 1
                 : elements_of(own->program);
     }
@@ -216,21 +217,22 @@ static bool cut_large_parts(fw_gatherer *in) {
         fw_arena_clear(in->scratch);
         fw_part part = fw_part_of(in, in->scratch, leader);
         fw_census all = fw_count_part(in, &part);
-        if (all.stages <= MOST_STAGES_IN_A_PART && all.buffers <= FW_MOST_NETWORK_BUFFERS &&
+        if (all.sublayers <= MOST_SUBLAYERS_IN_A_PART && all.buffers <= FW_MOST_NETWORK_BUFFERS &&
             fw_lay_out_part(in->scratch, in->lowering, &part, NULL).sample_bytes <=
                 in->most_sample_bytes)
             continue;
-        int middle = (int)fw_min(all.stages / 2, MOST_STAGES_IN_A_PART), tried = 0;
-        while (tried < all.stages &&
-               in->members[part.stages.items[(middle + tried) % all.stages].step].starts_anew)
+        int middle = (int)fw_min(all.sublayers / 2, MOST_SUBLAYERS_IN_A_PART), tried = 0;
+        while (tried < all.sublayers &&
+               in->members[part.sublayers.items[(middle + tried) % all.sublayers].step].starts_anew)
             tried++;
-        if (tried == all.stages)
+        if (tried == all.sublayers)
             fw_throw(FW_INVALID, "a layer is too wide for a row network");
-        in->members[part.stages.items[(middle + tried) % all.stages].step].starts_anew = any = true;
+        in->members[part.sublayers.items[(middle + tried) % all.sublayers].step].starts_anew = any =
+            true;
         /* A deep model is cut all along at once, and not in a round for each cut. */
-        for (int next = middle + tried + MOST_STAGES_IN_A_PART;
-             next + MOST_STAGES_IN_A_PART <= all.stages; next += MOST_STAGES_IN_A_PART)
-            in->members[part.stages.items[next].step].starts_anew = true;
+        for (int next = middle + tried + MOST_SUBLAYERS_IN_A_PART;
+             next + MOST_SUBLAYERS_IN_A_PART <= all.sublayers; next += MOST_SUBLAYERS_IN_A_PART)
+            in->members[part.sublayers.items[next].step].starts_anew = true;
     }
     return any;
 }

@@ -59,7 +59,7 @@ void fw_place_writes(fw_partitioner *in, const fw_ints *writes) {
     for (int i = 0; i < writes->count; i++)
         if (!is_safe_in_place(in, &all, i))
             fw_place(in, fw_node_at(in->graph, writes->items[i])->operands[1]);
-    fw_region *groups = FW_NEW(in->arena, fw_region, writes->count);
+    fw_group *groups = FW_NEW(in->arena, fw_group, writes->count);
     for (int i = 0; i < writes->count; i++) {
         groups[i].anchor = FW_NO_ANCHOR;
         FW_PUSH(in->arena, groups[all.group_of[i]].members, writes->items[i]);
@@ -72,5 +72,5 @@ void fw_place_writes(fw_partitioner *in, const fw_ints *writes) {
         if (groups[i].members.count == 1)
             fw_place(in, writes->items[i]);
         else if (groups[i].members.count)
-            fw_place_region(in, groups[i]);
+            fw_place_group(in, groups[i]);
 }

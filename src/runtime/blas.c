@@ -5,10 +5,9 @@
 #include <stdlib.h>
 
 #include "jit/library.h"
+#include "vendor/nvidia.h"
 
 enum { MOST_GPUS = 64 };
-enum { CUDA_F32 = 0, CUDA_F64 = 1, CUDA_F16 = 2, CUDA_BF16 = 14 };
-enum { COMPUTE_F32 = 68, COMPUTE_F64 = 70, DEFAULT_ALGORITHM = -1, NO_REDUCED_SUMS = 16 };
 
 typedef void fortran_gemm(const char *, const char *, const int *, const int *, const int *,
                           const void *alpha, const void *a, const int *, const void *b, const int *,
@@ -20,12 +19,7 @@ static struct {
 } blas;
 
 static struct {
-    int (*create)(void **handle);
-    int (*set_math)(void *handle, int mode);
-    int (*set_stream)(void *handle, void *stream);
-    int (*multiply)(void *handle, int, int, int, int, int, const void *alpha, const void *a, int,
-                    int, long long, const void *b, int, int, long long, const void *beta, void *c,
-                    int, int, long long, int count, int compute, int algorithm);
+    FW_CUBLAS_FUNCTIONS(FW_AS_FIELD)
     bool is_open;
     void *handles[MOST_GPUS];
 } cublas;
@@ -49,17 +43,17 @@ static fw_status open_for_cpu(void) {
 static fw_status open_for_gpu(int gpu) {
     const char *const names[] = {"libcublas.so.13", "libcublas.so.12",
                                  "/usr/local/cuda/lib64/libcublas.so"};
-    const fw_symbol symbols[] = {{"cublasCreate_v2", &cublas.create},
-                                 {"cublasSetMathMode", &cublas.set_math},
-                                 {"cublasSetStream_v2", &cublas.set_stream},
-                                 {"cublasGemmStridedBatchedEx", &cublas.multiply}};
+#define SYMBOL(result, name, parameters) {#name, &cublas.name},
+    const fw_symbol symbols[] = {FW_CUBLAS_FUNCTIONS(SYMBOL)};
     cublas.is_open =
         cublas.is_open || fw_open_library(names, FW_COUNT(names), symbols, FW_COUNT(symbols));
     if (!cublas.is_open)
         return fw_fail(FW_UNAVAILABLE, "a matrix product needs cuBLAS (libcublas.so.13 or 12)");
     if (gpu >= MOST_GPUS ||
-        (!cublas.handles[gpu] && (cublas.create(&cublas.handles[gpu]) ||
-                                  cublas.set_math(cublas.handles[gpu], NO_REDUCED_SUMS))))
+        (!cublas.handles[gpu] &&
+         (cublas.cublasCreate_v2(&cublas.handles[gpu]) ||
+          cublas.cublasSetMathMode(cublas.handles[gpu],
+                                   FW_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION))))
         return fw_fail(FW_UNAVAILABLE, "cuBLAS failed to start on GPU %d", gpu);
     return FW_OK;
 }
@@ -78,7 +72,7 @@ typedef struct stack {
 } stack;
 
 typedef struct call {
-    int count, rows, inner, columns;
+    int count, m, k, n;
     stack left, right, result;
     const void *one, *zero;
 } call;
@@ -93,35 +87,38 @@ static stack stack_of(void *buffer, const fw_matrices *laid, int bytes, int64_t 
                    fw_size_at(laid->stride, batch), narrowed(laid->pitch, batch, fits)};
 }
 
-static void multiply_on_cpu(const fw_product *product, const call *in) {
+static void multiply_on_cpu(const fw_gemm_call *product, const call *in) {
     int bytes = fw_dtypes[product->dtype].bytes;
     for (int64_t i = 0; i < in->count; i++)
         (product->dtype == FW_F64 ? blas.twofold : blas.single)(
             product->right.is_transposed ? "T" : "N", product->left.is_transposed ? "T" : "N",
-            &in->columns, &in->rows, &in->inner, in->one,
-            in->right.first + i * in->right.stride * bytes, &in->right.pitch,
-            in->left.first + i * in->left.stride * bytes, &in->left.pitch, in->zero,
-            in->result.first + i * in->result.stride * bytes, &in->result.pitch, 1, 1);
+            &in->n, &in->m, &in->k, in->one, in->right.first + i * in->right.stride * bytes,
+            &in->right.pitch, in->left.first + i * in->left.stride * bytes, &in->left.pitch,
+            in->zero, in->result.first + i * in->result.stride * bytes, &in->result.pitch, 1, 1);
 }
 
-static fw_status multiply_on_gpu(const fw_product *product, const call *in, int gpu, void *stream) {
-    const int types[FW_DTYPE_COUNT] = {
-        [FW_F16] = CUDA_F16, [FW_BF16] = CUDA_BF16, [FW_F32] = CUDA_F32, [FW_F64] = CUDA_F64};
+static fw_status multiply_on_gpu(const fw_gemm_call *product, const call *in, int gpu,
+                                 void *stream) {
+    const int types[FW_DTYPE_COUNT] = {[FW_F16] = FW_CUDA_R_16F,
+                                       [FW_BF16] = FW_CUDA_R_16BF,
+                                       [FW_F32] = FW_CUDA_R_32F,
+                                       [FW_F64] = FW_CUDA_R_64F};
     const int type = types[product->dtype];
     pthread_mutex_lock(&lock);
-    int result = cublas.set_stream(cublas.handles[gpu], stream);
+    int result = cublas.cublasSetStream_v2(cublas.handles[gpu], stream);
     if (!result)
-        result = cublas.multiply(
-            cublas.handles[gpu], product->right.is_transposed, product->left.is_transposed,
-            in->columns, in->rows, in->inner, in->one, in->right.first, type, in->right.pitch,
-            in->right.stride, in->left.first, type, in->left.pitch, in->left.stride, in->zero,
-            in->result.first, type, in->result.pitch, in->result.stride, in->count,
-            type == CUDA_F64 ? COMPUTE_F64 : COMPUTE_F32, DEFAULT_ALGORITHM);
+        result = cublas.cublasGemmStridedBatchedEx(
+            cublas.handles[gpu], product->right.is_transposed, product->left.is_transposed, in->n,
+            in->m, in->k, in->one, in->right.first, type, in->right.pitch, in->right.stride,
+            in->left.first, type, in->left.pitch, in->left.stride, in->zero, in->result.first, type,
+            in->result.pitch, in->result.stride, in->count,
+            type == FW_CUDA_R_64F ? FW_CUBLAS_COMPUTE_64F : FW_CUBLAS_COMPUTE_32F,
+            FW_CUBLAS_GEMM_DEFAULT);
     pthread_mutex_unlock(&lock);
     return result ? fw_fail(FW_RUN_FAILED, "cuBLAS failed with status %d", result) : FW_OK;
 }
 
-fw_status fw_multiply(const fw_product *product, int64_t batch, void *const buffers[3], int gpu,
+fw_status fw_multiply(const fw_gemm_call *product, int64_t batch, void *const buffers[3], int gpu,
                       void *stream) {
     static const float singles[] = {1, 0};
     static const double doubles[] = {1, 0};
@@ -129,12 +126,12 @@ fw_status fw_multiply(const fw_product *product, int64_t batch, void *const buff
     bool fits = true;
     call in = {.one = singles, .zero = singles + 1};
     in.count = narrowed(product->count, batch, &fits);
-    in.rows = narrowed(product->rows, batch, &fits);
-    in.inner = narrowed(product->inner, batch, &fits);
-    in.columns = narrowed(product->columns, batch, &fits);
+    in.m = narrowed(product->m, batch, &fits);
+    in.k = narrowed(product->k, batch, &fits);
+    in.n = narrowed(product->n, batch, &fits);
     in.left = stack_of(buffers[0], &product->left, bytes, batch, &fits);
     in.right = stack_of(buffers[1], &product->right, bytes, batch, &fits);
-    in.result = (stack){buffers[2], (int64_t)in.rows * in.columns, in.columns};
+    in.result = (stack){buffers[2], (int64_t)in.m * in.n, in.n};
     if (product->dtype == FW_F64) {
         in.one = doubles;
         in.zero = doubles + 1;

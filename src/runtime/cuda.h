@@ -2,7 +2,8 @@
 #ifndef FW_RUNTIME_CUDA_H
 #define FW_RUNTIME_CUDA_H
 
-#include "skeletons/skeleton.h"
+#include "skeletons/kernel.h"
+#include "target/target.h"
 
 /* Describes a GPU, and gives its primary context, which is the one that PyTorch uses. */
 fw_status fw_cuda_open(int ordinal, fw_target *target, void **context);
@@ -11,9 +12,10 @@ fw_status fw_cuda_open(int ordinal, fw_target *target, void **context);
 fw_status fw_cuda_enter(void *context, bool *entered);
 void fw_cuda_leave(void);
 
-fw_status fw_cuda_load(const void *cubin, const fw_kernel *kernel, void **function);
-fw_status fw_cuda_launch(void *function, const fw_kernel *kernel, int64_t blocks, int splits,
-                         void *stream, void *arguments);
+fw_status fw_cuda_load(const void *cubin, void **module);
+/* Gives a launch its function. */
+fw_status fw_cuda_find(void *module, fw_launch *launch);
+fw_status fw_cuda_launch(const fw_launch *launch, int64_t batch, void *stream, void *arguments);
 bool fw_cuda_is_capturing(void *stream);
 
 fw_status fw_cuda_allocate(size_t bytes, void **memory);

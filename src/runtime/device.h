@@ -2,7 +2,8 @@
 #ifndef FW_RUNTIME_DEVICE_H
 #define FW_RUNTIME_DEVICE_H
 
-#include "skeletons/skeleton.h"
+#include "base/error.h"
+#include "target/target.h"
 
 /* Memory is aligned to this. */
 enum { FW_LINE_BYTES = 64 };

@@ -4,26 +4,23 @@
 
 #include "jit/files.h"
 #include "passes/passes.h"
-#include "passes/standalone.h"
-#include "skeletons/skeleton.h"
 
 /* The most 8-byte words that a kernel's arguments may take. */
 enum { FW_MAX_ARGUMENTS = 500 };
 
 typedef struct fw_plan_step {
     fw_step_kind kind;
-    fw_ints buffers;    /* a kernel's arguments, or an external step's operands */
-    fw_ints results;    /* an external step's */
-    fw_ints draws;      /* that a kernel uses, or that a seed step seeds */
-    fw_ints expired;    /* the host's buffers that no later step uses */
-    int external;       /* the number of an external node among its kind */
-    const char *reason; /* why it was chosen over a kernel, if there was a choice */
-    bool is_product;    /* an external step that BLAS does, with no host */
-    fw_product product;
+    fw_ints buffers;  /* a kernel's arguments, or an external step's operands */
+    fw_ints results;  /* an external step's */
+    fw_ints draws;    /* that a kernel uses, or that a seed step seeds */
+    fw_ints expired;  /* the host's buffers that no later step uses */
+    fw_callee callee; /* an external step's */
+    /* The host's number for it. Its own ops come first, and then the libraries that it calls. */
+    int external;
+    fw_library_call *library; /* unless it is one of the host's own ops */
 
-    fw_kernel kernel;
+    fw_kernel kernel; /* it has no launches if there is nothing to do */
     fw_ints origins;
-    void *function;
     /* In a plan for inspection: the compiler's notes, and what it made. */
     const char *notes;
     fw_bytes code;
@@ -48,31 +45,14 @@ typedef struct fw_plan {
     FW_LIST(fw_plan_step) steps;
     FW_LIST(fw_plan_draw) draws;
     fw_memory memory;
-    fw_size partials_offset; /* in the workspace */
+    fw_size scratch_offset; /* in the workspace */
     int input_count;
     fw_ints outputs;    /* buffers */
     int compiled_count; /* kernels that were in no cache */
 } fw_plan;
 
-typedef struct fw_plan_options {
-    int device_type, device;
-    int64_t batch;
-    /* If set, the plan is for inspection: compiled for this target, and not loaded. */
-    const fw_target *inspected;
-    bool skips_compiler; /* an inspected plan then has sources alone */
-    fw_preference preference;
-    const fw_product *products; /* of a standalone graph */
-} fw_plan_options;
-
-fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan);
 void fw_plan_destroy(fw_plan *plan);
 bool fw_plan_serves(const fw_plan *plan, int64_t batch);
-
-/* As in kernels/common/place.h. */
-typedef struct fw_stream {
-    uint64_t key, counter;
-    const void *jump;
-} fw_stream;
 
 /* What a run asks of its caller. A callback that returns false ends the run with FW_RUN_FAILED. */
 typedef struct fw_host {

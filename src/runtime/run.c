@@ -10,14 +10,8 @@
 /* Waking another CPU thread pays once it gets this many simple ops. */
 enum { WORK_FOR_A_THREAD = 150000 };
 
-/* As in kernels/cpu/cpu_prelude.h. */
-enum { DIVIDED_BY_ZERO = 1, INDEXED_OUTSIDE };
-
-/* As FW_LAUNCH_ARGUMENTS in kernels/common/place.h, then the buffers, then the streams. */
 typedef struct arguments {
-    int64_t batch, launch, splits, threads;
-    int64_t *fault;
-    char *partials;
+    FW_LAUNCH_ARGUMENTS
     void *words[FW_MAX_ARGUMENTS];
 } arguments;
 
@@ -59,23 +53,23 @@ static fw_status run_product(const fw_plan *plan, const fw_plan_step *step, fw_h
     for (int i = 0; i < FW_COUNT(numbers); i++)
         if (!find_buffer(plan, host, numbers[i], &buffers[i]))
             return host_failed();
-    return fw_multiply(&step->product, host->batch, buffers, plan->context ? plan->device : -1,
-                       host->stream);
+    return fw_multiply(&step->library->gemm, host->batch, buffers,
+                       plan->context ? plan->device : -1, host->stream);
 }
 
-static fw_status launch_on_cpu(const fw_plan_step *step, const fw_host *host, arguments *packed) {
-    const fw_kernel *kernel = &step->kernel;
-    int64_t fault = 0;
+static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
+                               const fw_host *host, arguments *packed) {
+    long long fault = 0;
     packed->threads = fw_cpu_threads(fw_kernel_ops(kernel, host->batch), host->threads);
     packed->fault = &fault;
     void (*function)(const arguments *);
-    memcpy(&function, &step->function, sizeof function);
+    memcpy(&function, &launch->function, sizeof function);
     function(packed);
     packed->fault = NULL;
-    if (fault == INDEXED_OUTSIDE)
+    if (fault == FW_INDEXED_OUTSIDE)
         return fw_fail(FW_OUT_OF_RANGE, "an index, a class or a probability is out of range in %s",
                        kernel->name);
-    return fault == DIVIDED_BY_ZERO
+    return fault == FW_DIVIDED_BY_ZERO
                ? fw_fail(FW_RUN_FAILED, "ZeroDivisionError: an integer was divided by zero in %s",
                          kernel->name)
                : FW_OK;
@@ -87,7 +81,7 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     packed.batch = host->batch;
     packed.threads = 0;
     packed.fault = NULL;
-    packed.partials = in_workspace(host, plan->partials_offset);
+    packed.partials = in_workspace(host, plan->scratch_offset);
     void **word = packed.words;
     for (int i = 0; i < step->buffers.count; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
@@ -101,17 +95,15 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     for (int i = 0; i < step->draws.count; i++)
         memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]],
                sizeof(fw_stream));
-    int64_t blocks = fw_blocks(kernel, host->batch);
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host, kernel->name);
-    int64_t launches = fw_launches(kernel, host->batch);
-    for (int64_t launch = 0; launch < launches && status == FW_OK; launch++) {
-        packed.launch = launch;
-        packed.splits = fw_splits(kernel, launch);
-        status = plan->context ? fw_cuda_launch(step->function, kernel, blocks, (int)packed.splits,
-                                                host->stream, &packed)
-                               : launch_on_cpu(step, host, &packed);
+    const int64_t count = fw_launch_count(kernel, host->batch);
+    for (packed.launch = 0; packed.launch < count && status == FW_OK; packed.launch++) {
+        const fw_launch *launch = fw_launch_at(kernel, packed.launch);
+        packed.splits = launch->splits;
+        status = plan->context ? fw_cuda_launch(launch, host->batch, host->stream, &packed)
+                               : launch_on_cpu(kernel, launch, host, &packed);
     }
     if (host->after_launch)
         host->after_launch(host);
@@ -144,11 +136,11 @@ fw_status fw_plan_execute(const fw_plan *plan, fw_host *host) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kind == FW_STEP_SEED)
             status = run_seed(plan, step, host);
-        else if (step->is_product)
+        else if (step->callee == FW_LIBRARY)
             status = run_product(plan, step, host);
         else if (step->kind == FW_STEP_EXTERNAL)
             status = host->run_external(host, step) ? FW_OK : host_failed();
-        else if (step->function)
+        else if (step->kernel.launches.count)
             status = run_kernel(plan, step, host);
         for (int e = 0; e < step->expired.count; e++)
             host->release(host, step->expired.items[e]);

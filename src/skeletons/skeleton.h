@@ -1,105 +1,94 @@
-/* A skeleton turns a region into a kernel: it chooses a configuration and emits the hooks. */
+/* A skeleton is a hand-tuned kernel with hooks, and the rules that fit it to a group. registry.c
+ * lists them all, and the vendors' libraries with them. */
 #ifndef FW_SKELETONS_SKELETON_H
 #define FW_SKELETONS_SKELETON_H
 
-#include "base/integer.h"
+#include "abi.h"
 #include "emit/hooks.h"
-#include "passes/chains.h"
+#include "skeletons/kernel.h"
+#include "target/target.h"
 
-/* A source that starts with this is compiled for sm_90a, say, and not for sm_90. */
-#define FW_FOR_ONE_ARCHITECTURE "/* For one architecture. */"
+/* Tests and benchmarks overrule the cost models with these. All but the first take the longest
+ * epilogue that fits, and leave a product to the library only if no kernel does. */
+typedef enum fw_preference {
+    FW_PREFER_FASTER,
+    FW_PREFER_KERNELS,
+    FW_PREFER_LIBRARY,
+    FW_PREFER_TENSOR_CORES, /* for a direct convolution; a GEMM streams neither operand */
+    FW_PREFER_NETWORKS,
+    FW_PREFER_IMPLICIT_GEMM,
+    FW_PREFER_STREAMING /* of a GEMM's right operand */
+} fw_preference;
 
-typedef struct fw_target {
-    bool is_gpu;
-    int architecture; /* 90 for sm_90 */
-    int multiprocessors, threads_per_multiprocessor;
-} fw_target;
+/* What holds for a whole plan. */
+typedef struct fw_planning {
+    const fw_target *target;
+    fw_batches batches;
+    fw_preference preference;
+    bool has_host; /* that can run external nodes, as PyTorch does */
+} fw_planning;
 
-/* The size of a reducer's largest state, as in kernels/common/place.h. */
-enum { FW_STATE_BYTES = 24 };
+/* A group, as it is put to a skeleton. */
+typedef struct fw_offer {
+    const fw_planning *planning;
+    const fw_graph *graph;
+    const fw_group *group;
+    /* For a product: its group with the longest epilogue that the graph allows. A cost includes a
+     * further kernel for whatever the skeleton leaves of that. */
+    const fw_group *whole;
+    bool is_lone;              /* no other matmul of the graph could be in a row network */
+    const fw_program *program; /* for any other group, how it lowers */
+} fw_offer;
 
-typedef struct fw_kernel {
-    const char *name, *source;
-    fw_operands operands;
-    fw_ints computed; /* nodes */
+typedef struct fw_match {
+    bool fits;
+    const char *reason; /* for a user, why not; NULL if it is another kind of op altogether */
+} fw_match;
 
-    /* Rows are dealt out in spans of `groups` runs of `gap` rows; a block takes `block_rows` rows
-     * from each run. */
-    fw_size rows;
-    int64_t groups, gap, block_rows;
-    int block_threads, shared_bytes;
-    int64_t most_blocks; /* if not 0, so many blocks share out all the rows */
+/* The pass that consults a skeleton. */
+typedef enum fw_role {
+    FW_TAKES_PROLOGUE, /* the partition, for a group with no product */
+    FW_TAKES_EPILOGUE, /* the search for each product's epilogue */
+    FW_TAKES_LAYERS,   /* the assignment of products, as is the next */
+    FW_CALLS_LIBRARY
+} fw_role;
 
-    /* With splits, each row's columns are shared among that many blocks, and each phase is a launch
-     * of its own that leaves its partial states in the workspace. */
-    int splits, launch_count;
-    int last_launch_splits;
-    fw_size partial_bytes;
-    int64_t chunk_rows;   /* if not 0, the launches are repeated for every so many rows */
-    int leading_launches; /* come once, before those */
+typedef struct fw_skeleton {
+    fw_role role;
+    /* Looks at the target, the op and its dtypes. */
+    fw_match (*match)(const fw_offer *offer);
+    /* In seconds, of a group that matches. Infinite if no tiling fits. */
+    double (*cost)(const fw_offer *offer);
+    /* Chooses the tiling, and generates the source. NULL for a library. Throws. */
+    fw_kernel (*build)(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
+                       fw_batch_alignment *alignment);
+    /* For a library: whether it adds a product's third operand itself. */
+    bool (*takes_addend)(const fw_planning *planning);
+} fw_skeleton;
 
-    int64_t cost;     /* of one element on a CPU, in simple ops */
-    fw_size elements; /* in the domain */
-} fw_kernel;
+typedef struct fw_bid {
+    const fw_skeleton *skeleton; /* NULL if none takes the group */
+    double cost;
+    const char *reason; /* of the first that gave one for not matching */
+} fw_bid;
+
+/* The cheapest skeleton in a role. A tie goes to the earlier row of the registry. */
+fw_bid fw_best_bid(const fw_offer *offer, fw_role role);
+
+static inline const fw_node *fw_anchor_of(const fw_offer *offer) {
+    return fw_node_at(offer->graph, offer->group->anchor);
+}
 
 /* The middle one of the three powers of two that a plan serves. */
 static inline int64_t fw_usual_batch(fw_batches batches) {
     return fw_min(2 * batches.low, batches.high);
 }
 
-static inline int64_t fw_launches(const fw_kernel *kernel, int64_t batch) {
-    return kernel->leading_launches +
-           kernel->launch_count *
-               (kernel->chunk_rows
-                    ? fw_ceil_divide(fw_size_at(kernel->rows, batch), kernel->chunk_rows)
-                    : 1);
-}
-
-static inline int64_t fw_blocks(const fw_kernel *kernel, int64_t batch) {
-    int64_t spans = fw_ceil_divide(fw_size_at(kernel->rows, batch), kernel->gap * kernel->groups);
-    int64_t blocks = fw_ceil_divide(spans * kernel->gap, kernel->block_rows);
-    return kernel->most_blocks ? fw_min(blocks, kernel->most_blocks) : blocks;
-}
-
-static inline int fw_splits(const fw_kernel *kernel, int64_t launch) {
-    return launch + 1 == kernel->launch_count ? kernel->last_launch_splits : kernel->splits;
-}
-
-static inline double fw_kernel_ops(const fw_kernel *kernel, int64_t batch) {
-    return (double)fw_size_at(kernel->elements, batch) * (double)kernel->cost;
-}
+/* The passes that grow groups need these limits. */
 
 /* Whether a program is small enough for one map-and-reduce kernel. */
 bool fw_map_reduce_accepts(const fw_program *program);
-
-fw_kernel fw_map_reduce_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
-                              const fw_region *region, fw_batch_alignment *alignment);
-
 /* What a row network may keep on chip for each sample. */
 int64_t fw_most_sample_bytes(const fw_target *target);
-double fw_layer_time(const fw_target *target, const fw_graph *graph, int matmul, fw_batches batches,
-                     bool is_lone);
-fw_kernel fw_network_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
-                           const fw_network *network, fw_batch_alignment *alignment);
-
-fw_chain_rules fw_rules_for_chains(const fw_target *target, fw_preference preference);
-fw_kernel fw_chain_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
-                         const fw_chain *chain, fw_batch_alignment *alignment);
-
-/* What those two choose between. The times are as in fw_chain_rules. */
-double fw_contraction_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
-                           const fw_chain *chain);
-double fw_blas_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
-                    const fw_chain *chain);
-fw_kernel fw_contraction_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
-                               const fw_chain *chain, fw_batch_alignment *alignment);
-
-double fw_convolution_time(const fw_target *target, const fw_graph *graph, fw_batches batches,
-                           const fw_chain *chain, const fw_chain *whole);
-double fw_convolution_library_time(const fw_target *target, const fw_graph *graph,
-                                   fw_batches batches, const fw_chain *whole, bool allows_tf32);
-
-fw_kernel fw_convolution_build(fw_arena *arena, const fw_target *target, fw_lowering lowering,
-                               const fw_chain *chain, fw_batch_alignment *alignment);
 
 #endif

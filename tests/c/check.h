@@ -18,7 +18,7 @@ static inline void check_at(int holds, const char *text, const char *file, int l
 
 #define CHECK(condition) check_at(!!(condition), #condition, __FILE__, __LINE__)
 
-#define HEADER "fusewright-graph 1\n"
+#define HEADER "fusewright-graph 2\n"
 
 static inline fw_graph *parsed(const char *text) {
     fw_graph *graph;

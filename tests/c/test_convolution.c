@@ -3,7 +3,7 @@
 #include <stdalign.h>
 
 #include "check.h"
-#include "runtime/plan.h"
+#include "compile/compile.h"
 
 enum { SAMPLES = 3, INPUTS = 2, OUTPUTS = 5, LENGTH = 19, TAPS = 3, POOLED = 13 };
 

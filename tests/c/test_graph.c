@@ -21,10 +21,13 @@ static const char every_kind[] =
            "%15 = input f16[1b,4,9] align=16\n"
            "%16 = input f16[4,3,2] align=16\n"
            "%17 = convolution f32[1b,6,18] %15 %16 window=[1,1,2] strides=[1,1,2] padding=[0,0,0] "
-           "dilation=[1,1,1] groups=2 transposed\n"
-           "%18 = choice f32[1b,6,18] %17 %17 tf32\n"
+           "dilation=[1,1,1] groups=2 transposed channels_last library_tf32\n"
+           "%18 = copy f32[1b,6,18] %17\n"
            "%19 = max_pool f32[1b,6,7] %18 window=[1,1,3] strides=[1,1,3] padding=[0,0,1] "
            "dilation=[1,1,1]\n"
+           "%20 = view f16[1b,9,4] %15 strides=[36,1,9] offset=0\n"
+           "%21 = view f16[1b,4,4] %16 strides=[0,0,1] offset=0\n"
+           "%22 = matmul f32[1b,4,4] %15 %20 %21\n"
            "output %10\n";
 
 static void prints_as(const char *text, const char *expected) {
@@ -45,7 +48,7 @@ static void refuses(const char *text, const char *complaint) {
 
 static void faults_are_named(void) {
     refuses("", "expected 'fusewright-graph'");
-    refuses("fusewright-graph 2\n", "newer");
+    refuses("fusewright-graph 3\n", "newer");
     refuses(VECTOR "%1 = frobnicate f32[4] %0", "line 3: unknown op");
     refuses(VECTOR "%1 = neg f32[4] %1", "not defined yet");
     refuses(VECTOR "%1 = add f32[4] %0", "add: wrong number of operands");
@@ -62,6 +65,8 @@ static void faults_are_named(void) {
                    "%2 = convolution f32[1,3,4] %0 %1 window=[1,1,1] strides=[1,1,1] "
                    "padding=[0,0,0] dilation=[1,1,1] groups=1",
             "channels do not match");
+    refuses(VECTOR "%1 = choice f32[4] %0 %0", "unknown op");
+    refuses(VECTOR "%1 = matmul f32[4] %0", "two factors");
     refuses(HEADER "%0 = iota i64[1,1,1,1,1,1,1,1,1]", "rank exceeds 8");
     refuses(HEADER "%0 = iota i64[1b,1b]", "not linear");
     refuses(HEADER "%0 = iota i64[4294967296,4294967296]", "2^48");

@@ -117,7 +117,7 @@ static void take_bad_step(fw_graph *g, fw_array x, int which) {
 static void the_first_bad_step_is_reported(void) {
     const char *const complaints[] = {"fw_graph_unary: it has no op named nothing",
                                       "do not broadcast",
-                                      "fw_graph_matmul: external: a product's shapes",
+                                      "fw_graph_matmul: matmul: the factors' shapes",
                                       "has no axis 2",
                                       "the window does not fit",
                                       "the shapes differ",

@@ -50,8 +50,10 @@ static void steps_read_what_is_written_and_still_there(void *state) {
     fw_arena *arena = state;
     fw_text text = random_graph(arena);
     const fw_graph *graph = fw_simplify(arena, fw_graph_read(arena, text.bytes, text.length), NULL);
-    fw_schedule schedule = fw_partition(arena, arena + 1, &(fw_chained){.graph = graph},
-                                        graph->batches, fw_map_reduce_accepts);
+    const fw_target gpu = {true, 90, 132, 2048};
+    const fw_planning planning = {.target = &gpu, .batches = graph->batches, .has_host = true};
+    fw_schedule schedule =
+        fw_partition(arena, arena + 1, &(fw_grouping){.graph = graph}, &planning);
     for (int number = 0; number < schedule.steps.count; number++) {
         const fw_step *step = &schedule.steps.items[number];
         for (int i = 0; i < step->reads.count; i++) {
@@ -59,14 +61,14 @@ static void steps_read_what_is_written_and_still_there(void *state) {
             CHECK(writer < number);
             CHECK(writer < 0 || fw_ints_find(&schedule.steps.items[writer].writes, node) >= 0);
         }
-        if (!step->region.members.count)
+        if (!step->group.members.count)
             continue;
-        const fw_target gpu = {true, 90, 132, 2048};
         fw_lowering lowering = {
             .graph = graph, .batches = graph->batches, .step_of = schedule.step_of, .step = number};
         fw_kernel kernel =
-            fw_map_reduce_build(arena, &gpu, lowering, &step->region, &(fw_batch_alignment){0});
-        CHECK(kernel.operands.buffers.count == step->reads.count + step->writes.count);
+            step->group.skeleton->build(arena, &(fw_offer){&planning, graph, .group = &step->group},
+                                        lowering, &(fw_batch_alignment){0});
+        CHECK(kernel.parameters.buffers.count == step->reads.count + step->writes.count);
     }
     fw_memory memory = fw_plan_memory(arena, &schedule);
     check_buffers(&schedule, &memory);

@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/standalone.h"
+#include "passes/passes.h"
 
 typedef struct input {
-    fw_arena arena;
+    fw_arena arena, scratch;
     const char *bytes;
     size_t length;
     const fw_graph *graph;
@@ -25,9 +25,19 @@ static void round_trip(void *state) {
         abort();
 }
 
-static void make_standalone(void *state) {
+/* As for a saved plan whose matmuls all go to BLAS. */
+static void call_libraries(void *state) {
+    extern const fw_skeleton fw_gemm_library;
     input *in = state;
-    fw_make_standalone(&in->arena, in->graph, in->length % 2);
+    const fw_target target = {.is_gpu = in->length % 2};
+    const fw_planning planning = {.target = &target, .batches = in->graph->batches};
+    const fw_graph *graph = fw_detach_from_host(&in->arena, in->graph, target.is_gpu);
+    fw_assignments assignments = fw_list_products(&in->arena, graph);
+    for (int i = 0; i < assignments.count; i++)
+        if (fw_node_at(graph, assignments.items[i].product)->op == FW_MATMUL)
+            assignments.items[i].skeleton = &fw_gemm_library;
+    fw_apply_assignments(&(fw_pass_context){&in->arena, &in->scratch, &planning}, graph,
+                         &assignments);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
@@ -35,8 +45,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     if (fw_try(read_graph, &in) == FW_OK) {
         if (fw_try(round_trip, &in) != FW_OK)
             abort();
-        fw_try(make_standalone, &in);
+        fw_try(call_libraries, &in);
     }
     fw_arena_clear(&in.arena);
+    fw_arena_clear(&in.scratch);
     return 0;
 }

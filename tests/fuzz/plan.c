@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "standalone/saved.h"
+#include "api/saved.h"
 
 typedef struct input {
     fw_arena arena;
@@ -19,12 +19,14 @@ static void read_plans(void *state) {
         const fw_compiled *compiled = &saved.compiled.items[i];
         fw_plan *plan = memset(&in->plan, 0, sizeof in->plan);
         fw_code_plan(&(fw_codec){&in->arena, (char *)compiled->plan.data, compiled->plan.length, 0},
-                     plan);
+                     plan, compiled->layout);
         fw_bind_plan(plan, &saved, &saved.variants.items[compiled->variant]);
-        for (int step = 0; step < plan->steps.count; step++)
-            if (plan->steps.items[step].code.length &&
-                fw_blocks(&plan->steps.items[step].kernel, plan->batches.high) < 0)
-                abort();
+        for (int step = 0; step < plan->steps.count; step++) {
+            const fw_kernel *kernel = &plan->steps.items[step].kernel;
+            for (int n = 0; n < kernel->launches.count; n++)
+                if (fw_count_at(&fw_launch_at(kernel, n)->blocks, plan->batches.high) < 0)
+                    abort();
+        }
         fw_arena_clear(&plan->arena);
     }
 }

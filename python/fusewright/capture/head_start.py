@@ -28,7 +28,7 @@ class HeadStart:
         """Starts at the first op that repeats one of a sibling module."""
         if self._thread:
             return
-        alike = origin._replace(module=re.sub(r"\d+", "*", origin.module))
+        alike = origin._replace(module=re.sub(r"\d+", "*", origin.module), line="")
         if self._firsts.setdefault(alike, origin.module) != origin.module:
             preload_nvrtc()
             self._thread = threading.Thread(target=self._compile, args=(graph_so_far(), gpu))

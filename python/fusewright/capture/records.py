@@ -93,6 +93,9 @@ class Origin(NamedTuple):
     shape: Shape
     # The path to the module that made the call.
     module: str
+    overload: str
+    # Where the model made it.
+    line: str
 
 
 class Segment(NamedTuple):

@@ -280,11 +280,14 @@ class Tracer(TorchDispatchMode):
         observer, name = self._observer, _name(func)
         self._memory.graph.origin = len(self.origins)
         shape = layout_of(outputs[0]).shape if outputs else ()
-        self.origins.append(Origin(f"{func.namespace}.{name}", shape, observer.running_module()))
+        module, line = observer.running_module(), source_line(sys._getframe())
+        self.origins.append(
+            Origin(f"{func.namespace}.{name}", shape, module, func._overloadname, line)
+        )
         self.draws_any |= torch.Tag.nondeterministic_seeded in func.tags
         may_fail = func.namespace != "aten" or _MAY_FAIL.search(name)
         if may_fail and self.tried_line is None and observer.awaits_error():
-            self.tried_line = source_line(sys._getframe())
+            self.tried_line = line
 
     @staticmethod
     def _check_gradients(func: OpOverload, args: Any, kwargs: Any) -> None:
@@ -309,12 +312,6 @@ class Tracer(TorchDispatchMode):
             memory.define_known(returned, memory.compute_known(func, args, kwargs))
             return
 
-        def offer(*given: Any, **named: Any) -> Array:
-            if changed:
-                raise UnsupportedError("the vendor's library takes it when it works in place")
-            self._leave_to_pytorch(func, given, named, outputs, [], UnsupportedError())
-            return memory.array(outputs[0])
-
         try:
             translate = self._rules.find(func)
             if self._records and _name(func).startswith("_thnn_fused"):
@@ -327,9 +324,7 @@ class Tracer(TorchDispatchMode):
                 if _is_pointwise(func)
                 else (args, kwargs, set())
             )
-            call = ops.Call(
-                func, memory, self._draws, outputs, offer, self._rules.has_pytorch, rounded
-            )
+            call = ops.Call(func, memory, self._draws, outputs, self._rules.has_pytorch, rounded)
             values = translate(call, *given)
         except UnsupportedError as error:
             self._leave_to_pytorch(func, args, kwargs, leaves(returned), changed, error)
@@ -386,6 +381,6 @@ class Tracer(TorchDispatchMode):
                 memory.define(output, add_result(position, output, layout_of(output)))
         for position, (tensor, layout) in enumerate(copies, len(outputs)):
             memory.assign(tensor, Array(add_result(position, tensor, layout), layout))
-        fallback = Fallback(str(func), str(error), source_line(sys._getframe()))
+        fallback = Fallback(str(func), str(error), self.origins[-1].line)
         supplied = isinstance(error, SuppliedDrawError)
         self.externals.append(External(func, *templates, results, fallback, supplied))

@@ -75,6 +75,13 @@ class Node:
         self.graph.windows[node.number] = layout
         return node
 
+    def strided(self, layout: Layout) -> Node:
+        """A view that keeps every stride as it is, since a library chooses its kernel by them."""
+        attributes = f"strides={listed(layout.strides)} offset={layout.offset}"
+        node = self.graph.add("view", self.dtype, layout.shape, [self], attributes)
+        self.graph.windows[node.number] = layout
+        return node
+
     def expand(self, shape: Shape) -> Node:
         """Of a node that has this shape already, or rank 0."""
         return self.view(Layout.dense(self.shape).broadcast(shape))
@@ -227,4 +234,4 @@ class Graph:
     def text(self, also: Sequence[Node] = ()) -> str:
         """`also` are further outputs."""
         outputs = [f"output %{n}" for n in (*self._outputs, *(node.number for node in also))]
-        return "\n".join(["fusewright-graph 1", *self._lines, *outputs, ""])
+        return "\n".join(["fusewright-graph 2", *self._lines, *outputs, ""])

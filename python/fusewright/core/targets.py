@@ -29,13 +29,8 @@ class Gpu(NamedTuple):
         )
 
 
-# An A100, an H100 SXM, a B200 and an RTX 5090.
-TARGETS = {
-    "sm_80": Gpu(80, 108, 2048),
-    "sm_90": Gpu(90, 132, 2048),
-    "sm_100": Gpu(100, 148, 2048),
-    "sm_120": Gpu(120, 170, 1536),
-}
+# The typical card of each architecture in src/target/target.c, from Ampere on.
+TARGETS = {f"sm_{card[0]}": Gpu(*card) for card in _native.gpus() if card[0] >= 80}
 
 
 @functools.cache

@@ -70,7 +70,8 @@ def _kernels(forward: Forward, gpu: Gpu | None) -> list[str]:
     sources = [source for source, _ in forward.kernels]
     parts = [f"KERNEL{n} = r'''\n{source}'''" for n, source in enumerate(sources)]
     parts.append("HEADERS = {}")
-    own = {name: text for name, text in files if not name.startswith("cpu_" if gpu else "cuda_")}
+    foreign = "cpu_*" if gpu else "*.cuh"
+    own = {name: text for name, text in files if not Path(name).match(foreign)}
     for name, text in _included(sources, own).items():
         parts.append(f"HEADERS[{name!r}] = r'''\n{text}'''")
     parts += [_carried("carried"), _carried("carried_cuda" if gpu else "carried_cpu")]

@@ -14,7 +14,7 @@ from fusewright.capture.records import Blank, Capture, Changed, Viewed
 from fusewright.capture.session import Request
 from fusewright.core.layouts import Batched, Layout, at
 from fusewright.core.task_files import TaskError
-from fusewright.exporting.launchers import Launch, draw_names, launcher, own_buffers
+from fusewright.exporting.launchers import KernelStep, draw_names, launcher, own_buffers
 from fusewright.runtime.calls import BufferLayouts
 from fusewright.runtime.plans import Plan
 
@@ -177,19 +177,19 @@ class Forward(BufferLayouts):
             self.lines.append(f"key, counter{draws[0][0]} = reserve_draws(device, {total})")
 
     def _kernel(self, details: tuple[Any, ...]) -> None:
-        launch, number = Launch(*details), len(self.kernels)
+        step, number = KernelStep(*details), len(self.kernels)
         kernel = self.plan.kernels[number]
         ops = ", ".join(dict.fromkeys(op.removeprefix("aten.") for op in kernel.ops))
         self.lines.append(comment(f"{kernel.name}: {ops or 'a copy'}"))
-        arguments = [f"{self._buffer(n)}.data_ptr()" for n in own_buffers(launch, self.plan)]
+        arguments = [f"{self._buffer(n)}.data_ptr()" for n in own_buffers(step, self.plan)]
         arguments += [
             self._workspace,
-            *draw_names(launch)[:1],
-            *map(self._counters.__getitem__, launch.draws),
+            *draw_names(step)[:1],
+            *map(self._counters.__getitem__, step.draws),
         ]
         arguments.append("stream_of(device)" if self._on_gpu else "torch.get_num_threads()")
         self.lines.append(f"check_launch(launch{number}({', '.join(arguments)}))")
-        function = launcher(kernel, launch, self.plan, self.batch, on_gpu=self._on_gpu)
+        function = launcher(step, self.plan, self.batch, on_gpu=self._on_gpu)
         self.kernels.append((f"{kernel.source.strip()}\n\n{function}", len(arguments)))
 
     def _external(self, number: int) -> None:

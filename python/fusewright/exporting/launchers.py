@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fusewright.runtime.plans import Kernel, Plan
+from fusewright.runtime.plans import Plan
 
 
 class Launch(NamedTuple):
+    entry: str
+    blocks: int
+    splits: int
+    threads: int
+    shared_bytes: int
+
+
+class KernelStep(NamedTuple):
     """As binding/launches.c describes it."""
 
     # Each buffer's number, its offset if it is in the workspace, and its bytes if it goes by value.
     buffers: list[tuple[int, int, int]]
     draws: list[int]
-    partials_offset: int
-    # For each launch.
-    splits: list[int]
-    blocks: int
-    block_threads: int
-    shared_bytes: int
+    scratch_offset: int
+    # The fields of a Launch, for each.
+    launches: list[tuple[Any, ...]]
     is_threaded: bool
 
 
-def own_buffers(launch: Launch, plan: Plan) -> list[int]:
+def own_buffers(step: KernelStep, plan: Plan) -> list[int]:
     """Those that are tensors, and so the launcher's first parameters."""
-    numbers = (number for number, _, _ in launch.buffers)
+    numbers = (number for number, _, _ in step.buffers)
     return [n for n in dict.fromkeys(numbers) if plan.buffers[n].kind != "workspace"]
 
 
-def _filled(launch: Launch, plan: Plan, batch: int) -> list[str]:
+def _filled(step: KernelStep, plan: Plan, batch: int) -> list[str]:
     lines = ["fw_arguments a = {0};", f"a.batch = {batch};"]
-    lines.append(f"a.partials = workspace + {launch.partials_offset};")
-    for place, (number, offset, by_value) in enumerate(launch.buffers):
+    lines.append(f"a.partials = workspace + {step.scratch_offset};")
+    for place, (number, offset, by_value) in enumerate(step.buffers):
         field, in_workspace = f"a.buffer{place}", plan.buffers[number].kind == "workspace"
         address = f"(workspace + {offset})" if in_workspace else f"b{number}"
         lines.append(
@@ -39,40 +44,42 @@ def _filled(launch: Launch, plan: Plan, batch: int) -> list[str]:
             if by_value
             else f"{field} = (__typeof__({field})){address};"
         )
-    for place, draw in enumerate(launch.draws):
+    for place, draw in enumerate(step.draws):
         lines.append(f"a.stream{place}.key = key, a.stream{place}.counter = counter{draw};")
     return lines
 
 
-def _loop(launch: Launch, call: str) -> list[str]:
-    return [
-        f"static const unsigned splits[] = {{{', '.join(map(str, launch.splits))}}};",
-        f"for (a.launch = 0; a.launch < {len(launch.splits)}; a.launch++) {{",
-        "    a.splits = splits[a.launch];",
-        f"    {call};",
-        "}",
-    ]
+def _launched(place: int, launch: Launch, *, on_gpu: bool) -> list[str]:
+    lines = [f"a.launch = {place}, a.splits = {launch.splits};"]
+    if not on_gpu:
+        return [*lines, f"{launch.entry}(&a);"]
+    if shared := launch.shared_bytes:
+        limit = "cudaFuncAttributeMaxDynamicSharedMemorySize"
+        lines.append(f"cudaFuncSetAttribute({launch.entry}, {limit}, {shared});")
+    grid = f"dim3({launch.blocks}, {launch.splits}), {launch.threads}, {shared}, stream"
+    return [*lines, f"{launch.entry}<<<{grid}>>>(a);"]
 
 
-def launcher(kernel: Kernel, launch: Launch, plan: Plan, batch: int, *, on_gpu: bool) -> str:
-    parameters = [*(f"void *b{number}" for number in own_buffers(launch, plan)), "char *workspace"]
-    parameters += [f"fw_u64 {name}" for name in draw_names(launch)]
-    lines, name = _filled(launch, plan, batch), kernel.name
+def launcher(step: KernelStep, plan: Plan, batch: int, *, on_gpu: bool) -> str:
+    parameters = [*(f"void *b{number}" for number in own_buffers(step, plan)), "char *workspace"]
+    parameters += [f"fw_u64 {name}" for name in draw_names(step)]
+    lines = _filled(step, plan, batch)
     if on_gpu:
-        head, last = 'extern "C"', "cudaStream_t stream"
-        if shared := launch.shared_bytes:
-            limit = "cudaFuncAttributeMaxDynamicSharedMemorySize"
-            lines.append(f"cudaFuncSetAttribute({name}, {limit}, {shared});")
-        grid = f"dim3({launch.blocks}, splits[a.launch]), {launch.block_threads}, {shared}, stream"
-        lines += [*_loop(launch, f"{name}<<<{grid}>>>(a)"), "return cudaGetLastError();"]
+        head, last, status = 'extern "C"', "cudaStream_t stream", "cudaGetLastError()"
     else:
-        head, last = '__attribute__((visibility("default")))', "fw_i64 threads"
+        head, last, status = (
+            '__attribute__((visibility("default")))',
+            "fw_i64 threads",
+            "(int)fault",
+        )
         lines += ["fw_i64 fault = 0;", "a.fault = &fault;"]
-        lines.append(f"a.threads = {'threads' if launch.is_threaded else 1};")
-        lines += [*_loop(launch, f"{name}(&a)"), "return (int)fault;"]
+        lines.append(f"a.threads = {'threads' if step.is_threaded else 1};")
+    for place, fields in enumerate(step.launches):
+        lines += _launched(place, Launch(*fields), on_gpu=on_gpu)
+    lines.append(f"return {status};")
     body = "".join(f"    {line}\n" for line in lines)
     return f"{head} int fw_launch({', '.join([*parameters, last])}) {{\n{body}}}\n"
 
 
-def draw_names(launch: Launch) -> list[str]:
-    return ["key", *(f"counter{draw}" for draw in launch.draws)] if launch.draws else []
+def draw_names(step: KernelStep) -> list[str]:
+    return ["key", *(f"counter{draw}" for draw in step.draws)] if step.draws else []

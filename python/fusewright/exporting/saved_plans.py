@@ -223,7 +223,7 @@ def export(
         )
     except ValueError as error:
         said = str(error).removeprefix("fusewright: ")
-        if "a convolution or a matmul is too large" in said:
+        if "a convolution is too large" in said:
             said = "aten.convolution: no kernel takes this shape, and C has no library for it"
         raise FusionError(f"cannot export {said}" if "aten" in said else said) from None
     write_whole(Path(path), file)

@@ -139,8 +139,8 @@ class Judge:
             result.notes.append(f"the task raises or is not finite with {', '.join(skipped)}")
         if loaded_task.rows_at_once:
             result.notes.append(
-                f"the variants were compared at a reduced batch: the last {loaded_task.rows_at_once} "
-                f"of {loaded_task.batch} rows"
+                "the variants were compared at a reduced batch: the last "
+                f"{loaded_task.rows_at_once} of {loaded_task.batch} rows"
             )
 
     def _survey(

@@ -24,7 +24,7 @@ from fusewright.mcmc.space import Space
 Tensor = torch.Tensor
 LogProb = Callable[..., Any]
 
-# As in src/passes/density.h.
+# As in src/mcmc/density.h.
 LOG_DENSITY, CONSTRAINED_POINT, GRADIENT = range(3)
 
 # Here an `if` asks whether a covariance is symmetric, or a probability positive.

@@ -23,7 +23,7 @@ from fusewright.runtime.calls import Call, prepare
 from fusewright.runtime.fused import obstacle
 from fusewright.runtime.plans import Plan
 
-# As in kernels/common/sampler_arguments.h.
+# As in kernels/abi.h.
 METHODS = ("metropolis", "mala", "hmc")
 # Densities remembered; the one unused for longest is forgotten first.
 _MOST_DENSITIES = 8

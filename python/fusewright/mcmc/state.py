@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 FORMAT, VERSION = "fusewright-mcmc", 1
 MOST_DENSE_DIMENSIONS = 32
 MOST_CHAINS, MOST_STEPS = 2**31 - 1, 2**40 - 1
-# The columns of the tallies, as in kernels/common/sampler_arguments.h.
+# The columns of the tallies, as in kernels/abi.h.
 DENSITY_NOW, CAUTION, ACCEPTANCE, DIVERGENCES, TALLIES = range(5)
 
 

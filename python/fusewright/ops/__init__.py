@@ -5,6 +5,7 @@ from fusewright.ops import (
     arithmetic,
     arrangement,
     densities,
+    draws,
     indexing,
     losses,
     norms,
@@ -12,17 +13,16 @@ from fusewright.ops import (
     products,
     rearranging,
     reductions,
-    standalone,
     upsampling,
     windows,
 )
-from fusewright.ops.draws import Draws
 from fusewright.ops.frame import Frame
 from fusewright.ops.gradients import formula_for
 from fusewright.ops.registry import Call, Rules, find
+from fusewright.ops.rng import Draws
 
 FOR_PLANS = Rules(formula_for, find)
-FOR_EXPORT = Rules(formula_for, standalone.find, has_pytorch=False)
+FOR_EXPORT = Rules(formula_for, find, has_pytorch=False)
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "activations",
     "arithmetic",
     "arrangement",
+    "draws",
     "indexing",
     "losses",
     "norms",

@@ -1,4 +1,4 @@
-"""Random draws: PyTorch's CUDA stream reproduced in a kernel, or our own."""
+"""Random ops, in terms of uniform and normal draws."""
 
 from __future__ import annotations
 
@@ -7,47 +7,11 @@ from typing import Any
 import torch
 
 from fusewright.core.errors import SuppliedDrawError, UnsupportedError
-from fusewright.core.graph import Graph, Node, working_dtype
+from fusewright.core.graph import Node, working_dtype
 from fusewright.core.layouts import Layout
 from fusewright.core.storage import Array
-from fusewright.core.targets import Gpu
-from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
-
-_BLOCK_THREADS = 256
-_BLOCK_BYTES = 16
-# The stream that kernels/cpu/cpu_draws.h generates fastest.
-_CPU_THREADS = 8
-# PyTorch splits a draw whose byte offsets do not fit 32 bits, and seeds each part anew.
-_LARGEST_OFFSET = 2**31 - 1
-
-
-class Draws:
-    """The draws of one graph. Each run of them between PyTorch's own shares one seed."""
-
-    def __init__(self, graph: Graph, rng: str, gpu: Gpu | None) -> None:
-        self.gpu = gpu
-        self._graph, self._follows_torch = graph, rng == "torch"
-        self.restart()
-
-    def restart(self) -> None:
-        self._seed = self._graph.add("seed", torch.bool, (), opaque=True)
-
-    def draw(
-        self, op: str, output: torch.Tensor, frame: Frame, dtype: torch.dtype, width: int | None = 1
-    ) -> Node:
-        """Draws for `output`. A `width` of None is a layout that PyTorch alone can follow."""
-        if not self._follows_torch:
-            width, threads = (_BLOCK_BYTES // dtype.itemsize, 1) if self.gpu else (1, _CPU_THREADS)
-        elif not self.gpu:
-            raise SuppliedDrawError('PyTorch\'s CPU generator is serial; rng="fast" fuses draws')
-        elif width is None or (output.numel() - 1) * output.element_size() >= _LARGEST_OFFSET:
-            raise SuppliedDrawError('its order cannot be reproduced; rng="fast" fuses it')
-        else:
-            blocks = self.gpu.threads_per_multiprocessor // _BLOCK_THREADS
-            threads = self.gpu.multiprocessors * blocks * _BLOCK_THREADS
-        attributes = f"width={width} threads={threads}"
-        return self._graph.add(op, dtype, frame.node_shape, [self._seed], attributes)
+from fusewright.ops.rng import BLOCK_BYTES
 
 
 def _draw(call: Call, op: str, generator: Any) -> Node:
@@ -111,7 +75,7 @@ def _dropout_width(call: Call, x: torch.Tensor) -> int | None:
     layout: Layout = call.memory.array(x).layout
     if not layout._replace(offset=0).is_dense:
         return None
-    width = min(call.memory.storage(x).alignment, _BLOCK_BYTES) // x.element_size()
+    width = min(call.memory.storage(x).alignment, BLOCK_BYTES) // x.element_size()
     # On a symbolic size this records a condition on the batch size.
     while x.numel() % width or x.storage_offset() % width:
         width //= 2

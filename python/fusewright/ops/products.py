@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fusewright.core.errors import NotLinearError, UnsupportedError
-from fusewright.core.graph import Node
-from fusewright.core.layouts import Batched, Layout
+from fusewright.core.graph import Node, working_dtype
+from fusewright.core.layouts import Batched, Layout, Shape, Size
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
 from fusewright.ops.registry import Call, precision_of, translates
@@ -23,55 +23,89 @@ def _leave(reason: str) -> UnsupportedError:
     return UnsupportedError(f"a matrix product stays with the vendor's library {reason}")
 
 
-def _stacked(call: Call, operand: torch.Tensor) -> Node:
+def _stacked(call: Call, operand: torch.Tensor, *, is_right: bool = False) -> Array:
     node, layout = call.memory.array(operand)
-    return Array(node, layout.broadcast((1,) * (3 - operand.dim()) + layout.shape)).dense()
+    if is_right and operand.dim() == 1:
+        layout = Layout((*layout.shape, 1), (*layout.strides, 0), layout.offset)
+    return Array(node, layout.broadcast((1,) * (3 - len(layout.shape)) + layout.shape))
 
 
-def _product(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
-    if left.dtype != torch.float32 or right.dtype != torch.float32:
-        raise _leave("for any dtype but float32")
-    if not call.layout.is_row_major:
-        raise _leave("when its result is not contiguous")
-    operands = [_stacked(call, operand) for operand in (left, right)]
-    (count, rows, inner), outer = operands[0].shape, operands[1].shape[2]
-    if 0 in (count, rows, inner, outer) or operands[1].shape[:2] != (count, inner):
-        raise _leave("when it is empty or its shapes disagree")
-    varying = [isinstance(size, Batched) for size in (rows, inner)]
-    if isinstance(outer, Batched) or sum(varying) > (count == 1):
-        if not call.draws.gpu or left.numel() * right.shape[-1] < _FEWEST_PRODUCTS:
-            raise _leave("when it is this small, or on a CPU")
+def _check_batch(
+    call: Call, left: torch.Tensor, right: torch.Tensor, shape: Shape, k: Size
+) -> None:
+    """A large product that a kernel takes only at a fixed batch size is captured with that."""
+    count, m, n = shape
+    varying = sum(isinstance(size, Batched) for size in (m, k))
+    if (
+        (isinstance(n, Batched) or varying > (count == 1))
+        and call.draws.gpu
+        and call.has_pytorch
+        and left.dtype == torch.float32
+        and left.numel() * right.shape[-1] >= _FEWEST_PRODUCTS
+    ):
         raise NotLinearError
-    product = call.graph.add("matmul", torch.float32, (count, rows, outer), operands)
-    return product.view(Layout.dense(call.layout.shape))
 
 
-def _either(call: Call, ours: Node, *args: Any, **kwargs: Any) -> Array:
-    sides = [ours, call.offer(*args, **kwargs).dense()]
-    tf32 = call.draws.gpu and call.memory.depend_on(_precision) == "tf32"
-    return Array.of(call.graph.add("choice", call.dtype, ours.shape, sides, "tf32" if tf32 else ""))
+def _matmul(call: Call, left: torch.Tensor, right: torch.Tensor, addend: Any = None) -> Node:
+    """A stack of matrices, in the dtype in which it is summed."""
+    if not left.is_floating_point() or not left.dtype == right.dtype == call.dtype:
+        raise _leave("unless its operands have one floating dtype")
+    if call.has_pytorch and (right.dim() == 1 or not call.layout.is_row_major):
+        raise _leave("when its result is a vector, or is not contiguous")
+    operands = [_stacked(call, left), _stacked(call, right, is_right=True)]
+    (count, m, k), n = operands[0].layout.shape, operands[1].layout.shape[2]
+    if 0 in (count, m, k, n) or operands[1].layout.shape[:2] != (count, k):
+        raise _leave("when it is empty or its shapes disagree")
+    _check_batch(call, left, right, (count, m, n), k)
+    if addend is not None:
+        operands.append(_addend(call, addend, (count, m, n), is_column=right.dim() == 1))
+    may_round = (
+        call.draws.gpu
+        and left.dtype == torch.float32
+        and call.memory.depend_on(_precision) == "tf32"
+    )
+    nodes = [node.strided(layout) for node, layout in operands]
+    attributes = "library_tf32" if may_round else ""
+    return call.graph.add("matmul", working_dtype(call.dtype), (count, m, n), nodes, attributes)
+
+
+def _addend(call: Call, base: torch.Tensor, shape: Shape, *, is_column: bool) -> Array:
+    return _stacked(call, base, is_right=is_column).broadcast(shape)
+
+
+def _result(call: Call, stack: Node) -> Array:
+    return Array(stack.to(call.dtype), Layout.dense(call.layout.shape))
 
 
 def _is_outer(call: Call, left: torch.Tensor, right: torch.Tensor) -> bool:
     """A sum of one term is rounded once in eager, as the angles of a rotary embedding need."""
     depth = layout_of(left).shape[-1]
-    return depth == 1 and left.dtype == right.dtype == call.dtype and left.is_floating_point()
+    is_alike = left.dtype == right.dtype == call.dtype and left.is_floating_point()
+    return depth == 1 and is_alike and right.dim() > 1
 
 
-@translates("mm", "bmm")
+@translates("mm", "bmm", "mv", "dot")
 def multiply(call: Call, left: torch.Tensor, right: torch.Tensor) -> Array:
     if _is_outer(call, left, right):
         factors = [call.read(call.frame, operand, call.dtype) for operand in (left, right)]
         return call.frame.array(factors[0] * factors[1])
-    return _either(call, _product(call, left, right), left, right)
+    return _result(call, _matmul(call, left, right))
 
 
-@translates("addmm", "baddbmm")
-def multiply_and_add(call: Call, base: Any, left: Any, right: Any, **factors: Any) -> Array:
-    alpha, beta = (factors.get(name, 1) for name in ("alpha", "beta"))
-    if base.dtype != left.dtype or not all(isinstance(n, int | float) and n for n in (alpha, beta)):
-        raise _leave("when its dtypes differ, or a factor is zero or varies")
-    product = _product(call, left, right)
-    addend = call.memory.array(base).broadcast(product.shape).dense()
-    ours = (product if alpha == 1 else product * alpha) + (addend if beta == 1 else addend * beta)
-    return _either(call, ours, base, left, right, **factors)
+@translates("addmm", "baddbmm", "addmv")
+def multiply_and_add(
+    call: Call, base: Any, left: Any, right: Any, *, alpha: Any = 1, beta: Any = 1
+) -> Array:
+    if base.dtype != left.dtype or not all(isinstance(n, int | float) for n in (alpha, beta)):
+        raise _leave("when its dtypes differ, or a factor varies")
+    if alpha == beta == 1:
+        return _result(call, _matmul(call, left, right, base))
+    # Given the factors, the library scales a sum before it rounds it, and skips a term of 0.
+    if call.has_pytorch and (working_dtype(left.dtype) != left.dtype or not (alpha and beta)):
+        raise _leave("when a factor is zero, or scales half precision")
+    total = _matmul(call, left, right)
+    total = total if alpha == 1 else total * alpha
+    if beta:
+        addend = call.widen(_addend(call, base, total.shape, is_column=right.dim() == 1).dense())
+        total += addend if beta == 1 else addend * beta
+    return _result(call, total)

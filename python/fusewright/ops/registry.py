@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch._ops import OpOverload
@@ -18,16 +18,13 @@ from fusewright.core.layouts import Layout
 from fusewright.core.storage import Array, Storage
 from fusewright.core.symbols import SYMBOLIC, layout_of, node_of
 from fusewright.ops.frame import Frame
-
-if TYPE_CHECKING:
-    from fusewright.ops.draws import Draws
+from fusewright.ops.rng import Draws
 
 Translation = Callable[..., Array | Sequence[Array]]
 
 _translations: dict[str, Translation] = {}
 # The fake result already shows what these asked for.
 _PLACEMENT = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-_MATRIX_PRODUCTS = {"addbmm", "addmv", "dot", "mv"}
 
 
 class Memory(Protocol):
@@ -52,8 +49,6 @@ class Call:
     memory: Memory
     draws: Draws
     outputs: list[torch.Tensor]
-    # Has PyTorch run the op on these arguments, if a `choice` node comes to prefer its result.
-    offer: Callable[..., Array]
     has_pytorch: bool
     # The ids of the scalars on the CPU that eager rounds to half precision for this op.
     rounded: set[int]
@@ -173,7 +168,7 @@ class Rules(NamedTuple):
 
     formula_for: Callable[[OpOverload], Callable[..., Any] | None]
     find: Callable[[OpOverload], Translator]
-    # Whether the plan will run where an op can be offered to PyTorch.
+    # Whether the plan will run where PyTorch can do an op.
     has_pytorch: bool = True
 
     def translates(self, func: OpOverload) -> bool:
@@ -189,6 +184,4 @@ def find(func: OpOverload, table: Mapping[str, Translation] = _translations) -> 
     name = name if name.endswith("__") else name.removesuffix("_")
     if func.namespace == "aten" and name in table:
         return functools.partial(_translate, table[name])
-    if name in _MATRIX_PRODUCTS:
-        raise UnsupportedError("a matrix product stays with the vendor's library")
     raise UnsupportedError("no skeleton takes this op")

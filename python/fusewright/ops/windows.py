@@ -101,7 +101,6 @@ def convolution(
     excess: Any,
     groups: int,
 ) -> Array:
-    """Offers the planner both a kernel's convolution and the library's."""
     frame, rank = call.frame, x.dim()
     if not x.is_floating_point() or any(
         t.dtype != x.dtype for t in (weight, bias) if t is not None
@@ -116,28 +115,18 @@ def convolution(
     )
     _require(bias is None or layout_of(bias).shape == frame.shape[1:2])
 
-    def with_bias(sums: Node) -> Node:
-        if bias is None:
-            return sums.to(call.dtype)
-        node, layout = call.memory.array(bias)
-        spread = Layout(
-            (*layout.shape, *[1] * (rank - 2)), layout.strides * (rank - 1), layout.offset
-        )
-        return (call.widen(sums) + call.widen(frame.read(Array(node, spread)))).to(call.dtype)
-
-    on_gpu, settings = call.draws.gpu is not None, (stride, padding, dilation, transposed, excess)
-    attributes = f"{_attributes(windows)} groups={groups}{' transposed' * transposed}"
-    attributes += " tf32" * eager_rounds(call, x, weight, (*settings, groups))
-    operands = [call.memory.array(operand).dense() for operand in (x, weight)]
+    settings = stride, padding, dilation, transposed, excess, groups
+    flags = {
+        "transposed": transposed,
+        "channels_last": not call.layout.is_row_major,
+        "tf32": eager_rounds(call, x, weight, settings),
+        "library_tf32": call.draws.gpu is not None and precision_of("conv")() == "tf32",
+    }
+    attributes = " ".join([_attributes(windows), f"groups={groups}", *filter(flags.get, flags)])
+    arrays = [call.memory.array(operand) for operand in (x, weight, bias) if operand is not None]
+    operands = [node.strided(layout) for node, layout in arrays]
     sums = call.graph.add("convolution", working_dtype(x.dtype), frame.shape, operands, attributes)
-    ours = with_bias(Array.of(sums).dense(frame.order))
-    if not call.has_pytorch:
-        return frame.array(ours)
-    # PyTorch adds the bias in a pass of its own on a GPU, but not on a CPU.
-    offered = call.offer(x, weight, None if on_gpu else bias, *settings, groups).dense(frame.order)
-    sides = [ours, with_bias(offered) if on_gpu else offered]
-    hint = "tf32" if on_gpu and precision_of("conv")() == "tf32" else ""
-    return frame.array(call.graph.add("choice", call.dtype, frame.node_shape, sides, hint))
+    return frame.array(Array.of(sums).dense(frame.order).to(call.dtype))
 
 
 class _Pooling:

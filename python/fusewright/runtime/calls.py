@@ -234,7 +234,7 @@ def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
         ((workspace,), (1,), torch.uint8) if workspace else None,
         tuple(
             _within(context, preparation.external(*step)) if step else None
-            for step in map(plan.externals.get, range(len(capture.externals)))
+            for step in map(plan.externals.get, range(max(plan.externals, default=-1) + 1))
         ),
         reserver(capture.device),
         outputs=outputs[0] if capture.returns_one and not capture.recorded else outputs,

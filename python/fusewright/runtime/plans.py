@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from fusewright.capture.records import Capture, External, Origin
 from fusewright.core.graph import DTYPE_NAMES
 from fusewright.core.layouts import Size, at, linear
 from fusewright.core.targets import preload_nvrtc
+from fusewright.runtime.libraries import LibraryCall, as_external
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -49,14 +49,16 @@ class Step(NamedTuple):
 
 
 class Preference(enum.IntEnum):
-    """Who does a convolution or a matmul, as in src/passes/chains.h."""
+    """Who does a convolution or a matmul, as in src/skeletons/skeleton.h."""
 
-    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, PATCHES, STREAMING = range(7)
+    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, IMPLICIT_GEMM, STREAMING = range(7)
 
 
-def _with_reason(external: External, reason: str | None) -> External:
-    fallback = dataclasses.replace(external.fallback, reason=reason or external.fallback.reason)
-    return external._replace(fallback=fallback)
+def _external(capture: Capture, number: int, library: Any) -> External:
+    if library is None:
+        return capture.externals[number]
+    call = LibraryCall(*library)
+    return as_external(call, capture.origins[call.origin])
 
 
 def _kernel(name: str, origins: list[Origin], details: list[Any], batch: int) -> Kernel:
@@ -90,8 +92,8 @@ class Plan:
             for name, origins, *rest in kernels
         ]
         self.externals = {
-            number: Step(_with_reason(capture.externals[number], reason), operands, results)
-            for number, operands, results, reason in externals
+            number: Step(_external(capture, number, library), operands, results)
+            for number, operands, results, library in externals
         }
         self.buffers = [
             Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), read_by_kernel)

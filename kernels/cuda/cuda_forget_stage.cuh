@@ -1,6 +1,0 @@
-/* Makes way for the next stage's constants. */
-#undef FW_LANES
-#undef FW_STEPS
-#undef FW_SHARING
-#undef FW_REPEATING
-#include "forget_hooks.h"

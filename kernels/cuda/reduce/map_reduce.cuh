@@ -1,0 +1,218 @@
+/* The map-and-reduce skeleton on a GPU.
+ *
+ * Each phase maps the rows, sweeps the columns, and merges the lanes' states. FW_SPLITS blocks may
+ * share a row: as a cluster, or with a launch for each phase. */
+#include "rows.cuh"
+
+#define HAS_LAUNCHES (FW_SPLITS > 1 && !FW_IS_CLUSTER)
+
+#define DECLARE_STATE(at_phase, number, type) type state##number[FW_TILE_ROWS];
+typedef struct states {
+    FW_REDUCERS(DECLARE_STATE)
+    char never_empty;
+} states;
+
+/* Leaves the reducers' states for one chunk of columns in `found`. */
+FW_INLINE void map_chunk(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
+                         fw_index start, bool whole, states *found) {
+    const int live_steps = map_elements(phase, a, tile, self, start, whole);
+    const fw_index first = start + self->lane * COLUMN_VECTOR;
+    fw_chunk chunk = {live_steps * COLUMN_VECTOR, 1, first, COLUMN_VECTOR,
+                      FW_LANES * COLUMN_VECTOR};
+#define REDUCE(at_phase, number, type) \
+    if (phase == (at_phase))           \
+        found->state##number[r] = type##_of(tile->term##number + r * FW_CHUNK, chunk);
+    EACH_ROW {
+        FW_REDUCERS(REDUCE)
+    }
+}
+
+FW_INLINE void clear(int phase, states *all) {
+#define CLEAR(at_phase, number, type) \
+    if (phase == (at_phase))          \
+        all->state##number[r] = type##_none();
+    EACH_ROW {
+        FW_REDUCERS(CLEAR)
+    }
+}
+
+FW_INLINE void merge(int phase, states *total, const states *more) {
+#define MERGE(at_phase, number, type) \
+    if (phase == (at_phase))          \
+        total->state##number[r] = type##_merge(total->state##number[r], more->state##number[r]);
+    EACH_ROW {
+        FW_REDUCERS(MERGE)
+    }
+}
+
+/* A long sweep sums in two levels, FW_FLUSH chunks at a time, to keep its rounding error small. */
+FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
+                     states *total) {
+    if (FW_KEEPS_ROW) {
+        const bool whole = FW_IS_CLUSTER && FW_COLUMNS == FW_SPLITS * CHUNK_COLUMNS;
+        map_chunk(phase, a, tile, self, FW_IS_CLUSTER ? blockIdx.y * CHUNK_COLUMNS : 0, whole,
+                  total);
+        return;
+    }
+    states older, found;
+    clear(phase, total);
+    clear(phase, &older);
+    const fw_index whole_chunks = FW_COLUMNS / CHUNK_COLUMNS;
+    fw_index chunk = FW_SPLITS > 1 ? blockIdx.y : 0;
+    /* A cluster sweeps to and fro, since the L2 cache has what came last. */
+    const bool goes_back = FW_IS_CLUSTER && phase % 2;
+    const fw_index both_ends = 2 * chunk + (whole_chunks - 1 - chunk) / FW_SPLITS * FW_SPLITS;
+#pragma unroll 1
+    for (fw_u32 done = 1; chunk < whole_chunks; chunk += FW_SPLITS, done++) {
+        map_chunk(phase, a, tile, self, (goes_back ? both_ends - chunk : chunk) * CHUNK_COLUMNS,
+                  true, &found);
+        merge(phase, total, &found);
+        if (FW_FLUSH && (done & (FW_FLUSH - 1)) == 0) {
+            merge(phase, &older, total);
+            clear(phase, total);
+        }
+    }
+    if (chunk == whole_chunks && FW_COLUMNS % CHUNK_COLUMNS != 0) {
+        map_chunk(phase, a, tile, self, chunk * CHUNK_COLUMNS, false, &found);
+        merge(phase, total, &found);
+    }
+    if (FW_FLUSH)
+        merge(phase, total, &older);
+}
+
+/* Gives every lane of a row the merge of all its lanes' states. */
+FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
+#define WITHIN_WARPS(at_phase, number, type)                                 \
+    if (phase == (at_phase)) {                                               \
+        FW_BUTTERFLY(type, total->state##number[r], WARP_LANES, LANE_STRIDE) \
+    }
+    EACH_ROW{FW_REDUCERS(WITHIN_WARPS)}
+#if ROW_WARPS > 1
+    __shared__ fw_u64 exchange[ROW_WARPS * SLOTS * FW_STATE_BYTES / 8];
+    const int warp = self->lane / WARP_LANES, place_in_warp = self->lane % WARP_LANES;
+    /* The first barrier keeps this round's writes behind the last round's reads. */
+#define ACROSS_WARPS(at_phase, number, type)                                                    \
+    if (phase == (at_phase)) {                                                                  \
+        type *shared = (type *)exchange + self->slot;                                           \
+        __syncthreads();                                                                        \
+        if (place_in_warp == 0)                                                                 \
+            shared[warp * SLOTS] = total->state##number[r];                                     \
+        __syncthreads();                                                                        \
+        type state = shared[place_in_warp % ROW_WARPS * SLOTS];                                 \
+        FW_UNROLL for (int next = WARP_LANES; next < ROW_WARPS; next += WARP_LANES) {           \
+            state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]);                \
+        }                                                                                       \
+        FW_BUTTERFLY(type, state, ROW_WARPS < WARP_LANES ? ROW_WARPS : WARP_LANES, LANE_STRIDE) \
+        total->state##number[r] = state;                                                        \
+    }
+    EACH_ROW {
+        FW_REDUCERS(ACROSS_WARPS)
+    }
+#endif
+}
+
+#if FW_IS_CLUSTER
+#define KERNEL_SHAPE __cluster_dims__(1, FW_SPLITS, 1) __launch_bounds__(FW_BLOCK)
+
+/* Each block writes its states to all. It may once all have started, and none ends before that. */
+FW_INLINE void merge_blocks(int phase, states *total) {
+    __shared__ states gathered[FW_LAST_PHASE][FW_SPLITS];
+    if (phase == 0)
+        asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (threadIdx.x < FW_SPLITS) {
+        states *theirs = &gathered[phase][blockIdx.y];
+        asm("mapa.u64 %0, %0, %1;" : "+l"(theirs) : "r"(threadIdx.x));
+#define SEND(at_phase, number, type) \
+    if (phase == (at_phase))         \
+        theirs->state##number[0] = total->state##number[0];
+        FW_REDUCERS(SEND)
+    }
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#define RECEIVE(at_phase, number, type)                                                      \
+    if (phase == (at_phase)) {                                                               \
+        total->state##number[0] = gathered[phase][threadIdx.x % FW_SPLITS].state##number[0]; \
+        FW_BUTTERFLY(type, total->state##number[0], FW_SPLITS, 1)                            \
+    }
+    FW_REDUCERS(RECEIVE)
+}
+#else
+#define KERNEL_SHAPE __launch_bounds__(FW_BLOCK)
+
+FW_INLINE void merge_blocks(int phase, states *total) {}
+#endif
+
+FW_INLINE void save_partials(int phase, const fw_arguments *a, const worker *self,
+                             const states *total) {
+#define SAVE(at_phase, number, type)                                          \
+    if (phase == (at_phase) && self->lane == 0 && self->live[r / ROW_VECTOR]) \
+        FW_PARTIALS(number, type)[partial_at(a, self, blockIdx.y, r)] = total->state##number[r];
+    EACH_ROW {
+        FW_REDUCERS(SAVE)
+    }
+}
+
+FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *self,
+                               states *total) {
+#define FETCH(at_phase, number, type) \
+    if (phase == (at_phase))          \
+        found.state##number[r] = FW_PARTIALS(number, type)[partial_at(a, self, split, r)];
+    clear(phase, total);
+#pragma unroll 4
+    for (fw_u32 split = self->lane; split < FW_SPLITS; split += FW_LANES) {
+        states found;
+        EACH_ROW{FW_REDUCERS(FETCH)} merge(phase, total, &found);
+    }
+}
+
+/* Returns false when this launch is done. With several, launch n sweeps phase n alone, and takes
+ * the earlier phases' states from the launches before it. */
+FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
+    map_rows(phase, a, tile, self);
+    if (phase >= FW_SWEEPS)
+        return false;
+    states total;
+    bool swept_before = HAS_LAUNCHES && phase < FW_LAST_PHASE && phase < a->launch;
+    if (swept_before)
+        gather_partials(phase, a, self, &total);
+    else
+        sweep(phase, a, tile, self, &total);
+    merge_lanes(phase, self, &total);
+    if (phase < FW_LAST_PHASE)
+        merge_blocks(phase, &total);
+    if (HAS_LAUNCHES && !swept_before) {
+        save_partials(phase, a, self, &total);
+        return false;
+    }
+#define PUBLISH(at_phase, number, type) \
+    if (phase == (at_phase))            \
+        tile->state##number[r] = total.state##number[r];
+    EACH_ROW {
+        FW_REDUCERS(PUBLISH)
+    }
+    return true;
+}
+
+FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
+    self.steps = steps;
+    if (FW_IS_CLUSTER)
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    fw_tile tile;
+#define RUN(phase)                          \
+    if (!run_phase(phase, a, &tile, &self)) \
+        return;
+    FW_PHASES(RUN)
+}
+
+/* A row as long as the batch has copies of the code with fewer steps, for the small batches. */
+extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
+    const fw_arguments *a = &arguments;
+    const worker self = start_worker(arguments);
+#if FW_SHORTENS
+    if (FW_COLUMNS <= CHUNK_COLUMNS / 4)
+        run_phases(a, self, UNROLL / 4);
+    else if (FW_COLUMNS <= CHUNK_COLUMNS / 2)
+        run_phases(a, self, UNROLL / 2);
+    else
+#endif
+        run_phases(a, self, UNROLL);
+}

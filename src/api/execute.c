@@ -1,0 +1,107 @@
+/* Checks what a C program hands in, and runs a model on it. */
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "api/model.h"
+
+typedef struct tensor_host {
+    fw_host host;
+    fw_model *model;
+    const fw_source *sources;
+    const fw_tensor *tensors;
+    bool is_captured;
+} tensor_host;
+
+static bool address(fw_host *host, int buffer, void **data) {
+    const tensor_host *self = (tensor_host *)host;
+    const fw_source source = self->sources[buffer];
+    const fw_tensor *tensor = source.port == FW_WEIGHT ? NULL : &self->tensors[source.port];
+    *data = !tensor        ? self->model->weights + source.offset
+            : tensor->data ? (char *)tensor->data + tensor->byte_offset
+                           : NULL;
+    return true;
+}
+
+static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream) {
+    tensor_host *self = (tensor_host *)host;
+    self->is_captured = capturing;
+    *stream = (fw_stream){self->model->seed, atomic_fetch_add(&self->model->drawn, blocks), NULL};
+    return !capturing;
+}
+
+fw_shape_text fw_print_shape(const int64_t *shape, int rank) {
+    fw_shape_text made = {"("};
+    int length = 1;
+    for (int axis = 0; shape && axis < rank && axis < FW_MAX_RANK; axis++)
+        length += snprintf(made.text + length, sizeof made.text - (size_t)length, "%s%" PRId64,
+                           axis ? ", " : "", shape[axis]);
+    (void)snprintf(made.text + length, sizeof made.text - (size_t)length, rank == 1 ? ",)" : ")");
+    return made;
+}
+
+static fw_status check(const fw_model *model, size_t number, int64_t batch,
+                       const fw_tensor *tensor) {
+    const fw_saved_port *port = &model->saved.ports.items[number];
+    const fw_dtype_info *dtype = &fw_dtypes[port->dtype];
+    int64_t shape[FW_MAX_RANK], elements = 1;
+    bool has_shape = tensor->rank == port->shape.rank && (tensor->shape || !tensor->rank);
+    bool is_row_major = true;
+    for (int64_t axis = port->shape.rank - 1; axis >= 0; axis--) {
+        shape[axis] = fw_size_at(port->shape.extents[axis], batch);
+        has_shape = has_shape && tensor->shape[axis] == shape[axis];
+        is_row_major &=
+            !has_shape || !tensor->strides || shape[axis] == 1 || tensor->strides[axis] == elements;
+        elements *= shape[axis];
+    }
+    if (!has_shape)
+        return fw_fail(FW_INVALID, "%s has shape %s, and should have %s", port->name,
+                       fw_print_shape(tensor->shape, tensor->rank).text,
+                       fw_print_shape(shape, (int)port->shape.rank).text);
+    if (tensor->dtype_code != dtype->dlpack_code || tensor->dtype_bits != 8 * dtype->bytes ||
+        tensor->dtype_lanes != 1)
+        return fw_fail(FW_INVALID, "%s should have dtype %s", port->name, dtype->name);
+    if (tensor->device_type != model->device.type ||
+        (model->device.context && tensor->device_id != model->device.id))
+        return fw_fail(FW_INVALID, "%s is not on the model's device", port->name);
+    if (elements && !is_row_major)
+        return fw_fail(FW_INVALID, "%s is not row-major", port->name);
+    if (elements &&
+        (!tensor->data || ((uintptr_t)tensor->data + tensor->byte_offset) % FW_VECTOR_BYTES))
+        return fw_fail(FW_INVALID, "%s is null, or not aligned to 16 bytes", port->name);
+    return FW_OK;
+}
+
+fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
+                       size_t tensor_count, void *workspace, void *stream) {
+    if (tensor_count != (size_t)model->saved.ports.count)
+        return fw_fail(FW_INVALID, "the model takes %d tensors, not %zu", model->saved.ports.count,
+                       tensor_count);
+    const fw_prepared *prepared;
+    batch = fw_batch_of(model, batch);
+    fw_status status = fw_prepared_for(model, batch, &prepared);
+    for (size_t i = 0; i < tensor_count && status == FW_OK; i++)
+        status = check(model, i, batch, &tensors[i]);
+    if (status != FW_OK)
+        return status;
+    if (fw_size_at(prepared->plan->memory.workspace_bytes, batch) &&
+        (!workspace || (uintptr_t)workspace % FW_VECTOR_BYTES))
+        return fw_fail(FW_INVALID, "the workspace is null, or not aligned to 16 bytes");
+    fw_stream streams[FW_MOST_DRAWS];
+    tensor_host host = {{.address = address,
+                         .reserve = reserve,
+                         .batch = batch,
+                         .workspace = workspace,
+                         .stream = stream,
+                         .threads = model->threads,
+                         .streams = streams},
+                        model,
+                        prepared->sources,
+                        tensors,
+                        false};
+    status = fw_plan_execute(prepared->plan, &host.host);
+    return host.is_captured
+               ? fw_fail(FW_INVALID, "a model with random draws cannot go in a CUDA graph, whose "
+                                     "replays would repeat them")
+               : status;
+}

@@ -1,0 +1,177 @@
+/* Makes a model from a graph or a file, and describes it. */
+#include "api/model.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "api/graphs.h"
+
+typedef struct making {
+    fw_model *model;
+    const fw_graph *graph;
+    const char *path;
+    int descriptor;
+} making;
+
+static void add_ports(fw_model *model, const fw_graph *graph, const fw_ints *nodes,
+                      const fw_names *names, const char *kind) {
+    for (int i = 0; i < nodes->count; i++) {
+        const fw_node *node = fw_node_at(graph, nodes->items[i]);
+        if (node->dtype == FW_OPAQUE)
+            fw_throw(FW_INVALID, "%s %d is opaque, and needs the Python host", kind, i);
+        const char *name = names->count == nodes->count
+                               ? fw_duplicate_text(&model->arena, names->items[i])
+                               : fw_format(&model->arena, "%s%d", kind, i);
+        FW_PUSH(&model->arena, model->saved.ports,
+                ((fw_saved_port){name, node->dtype, node->shape}));
+    }
+}
+
+static void take_graph(void *state) {
+    making *in = state;
+    fw_model *model = in->model;
+    const fw_graph *graph = in->graph;
+    fw_must(fw_graph_status(graph));
+    add_ports(model, graph, &graph->inputs, &graph->input_names, "input");
+    add_ports(model, graph, &graph->outputs, &graph->output_names, "output");
+    fw_text text = fw_text_new(&model->arena);
+    fw_graph_write(graph, &text);
+    fw_variant variant = {graph->batches, {text.bytes, text.length}, {0}};
+    for (int i = 0; i < graph->inputs.count; i++)
+        FW_PUSH(&model->arena, variant.sources, ((fw_source){i, 0}));
+    FW_PUSH(&model->arena, model->saved.variants, variant);
+    model->saved.batches = graph->batches;
+    model->saved.input_count = graph->inputs.count;
+    model->is_batched = fw_uses_batch(graph);
+}
+
+static void read_exactly(const making *in, char *bytes, size_t length) {
+    for (size_t done = 0; done < length;) {
+        ssize_t count = pread(in->descriptor, bytes + done, length - done, (off_t)done);
+        if (count == 0 || (count < 0 && errno != EINTR))
+            fw_throw(FW_UNAVAILABLE, "%s", count ? strerror(errno) : "it shrank while it was read");
+        done += count > 0 ? (size_t)count : 0;
+    }
+}
+
+static void take_file(void *state) {
+    making *in = state;
+    fw_model *model = in->model;
+    struct stat status;
+    /* Opening a pipe must not wait for its writer. */
+    in->descriptor = open(in->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (in->descriptor < 0 || fstat(in->descriptor, &status) != 0)
+        fw_throw(FW_UNAVAILABLE, "%s", strerror(errno));
+    if (!S_ISREG(status.st_mode))
+        fw_throw(FW_INVALID, "it is not a regular file");
+    size_t length = (size_t)status.st_size;
+    char header[FW_HEADER_BYTES];
+    read_exactly(in, header, length < sizeof header ? length : sizeof header);
+    fw_check_header(header, length);
+    void *memory;
+    fw_must(fw_device_allocate(&(fw_device){0}, length, NULL, &memory));
+    read_exactly(in, model->file = memory, length);
+    fw_saved *saved = &model->saved;
+    *saved = fw_read_saved(&model->arena, model->file, length);
+    for (int i = 0; i < saved->ports.count; i++)
+        for (int axis = 0; axis < saved->ports.items[i].shape.rank; axis++)
+            model->is_batched |= saved->ports.items[i].shape.extents[axis].per_batch != 0;
+    memory = (void *)saved->weights.data;
+    if (model->device.context)
+        fw_must(fw_device_allocate(&model->device, saved->weights.length, memory, &memory));
+    model->weights = memory;
+}
+
+static fw_status make(making *in, int device_type, int device_id, fw_model **made) {
+    fw_model *model = in->model = calloc(1, sizeof *model);
+    *made = NULL;
+    if (!model)
+        return fw_fail(FW_OUT_OF_MEMORY, "out of memory");
+    pthread_mutex_init(&model->preparing, NULL);
+    model->threads = fw_usable_threads();
+    fw_status status = fw_device_open(device_type, device_id, &model->device);
+    if (status == FW_OK && (status = fw_try(in->graph ? take_graph : take_file, in)) && in->path)
+        fw_fail(status, "cannot load %s: %s", in->path, fw_last_error());
+    if (in->descriptor >= 0)
+        close(in->descriptor);
+    if (status == FW_OK)
+        *made = model;
+    else
+        fw_model_destroy(model);
+    return status;
+}
+
+fw_status fw_model_create(const fw_graph *graph, int device_type, int device_id, fw_model **model) {
+    *model = NULL;
+    return graph ? make(&(making){.graph = graph, .descriptor = -1}, device_type, device_id, model)
+                 : fw_fail(FW_INVALID, "the graph is NULL");
+}
+
+fw_status fw_model_load(const char *path, int device_type, int device_id, fw_model **model) {
+    return make(&(making){.path = path ? path : "", .descriptor = -1}, device_type, device_id,
+                model);
+}
+
+void fw_model_destroy(fw_model *model) {
+    if (!model)
+        return;
+    for (fw_prepared *next = model->newest; next;) {
+        fw_plan *plan = next->plan; /* which owns the entry */
+        next = next->older;
+        fw_plan_destroy(plan);
+    }
+    if (model->device.context)
+        fw_device_free(&model->device, model->weights);
+    pthread_mutex_destroy(&model->preparing);
+    fw_arena_clear(&model->arena);
+    free(model->file);
+    free(model);
+}
+
+size_t fw_model_input_count(const fw_model *model) {
+    return (size_t)model->saved.input_count;
+}
+
+size_t fw_model_output_count(const fw_model *model) {
+    return (size_t)(model->saved.ports.count - model->saved.input_count);
+}
+
+void fw_model_batches(const fw_model *model, int64_t *lowest, int64_t *highest) {
+    *lowest = model->is_batched ? model->saved.batches.low : 1;
+    *highest = model->is_batched ? model->saved.batches.high : 1;
+}
+
+fw_status fw_model_port(const fw_model *model, size_t number, int64_t batch, fw_port *port) {
+    const fw_saved *saved = &model->saved;
+    batch = fw_batch_of(model, batch);
+    if (number >= (size_t)saved->ports.count)
+        return fw_fail(FW_INVALID, "there is no port %zu, only %d", number, saved->ports.count);
+    if (batch < saved->batches.low || batch > saved->batches.high)
+        return fw_refuse_batch(saved, batch);
+    const fw_saved_port *own = &saved->ports.items[number];
+    const fw_dtype_info *dtype = &fw_dtypes[own->dtype];
+    *port = (fw_port){.name = own->name,
+                      .dtype = own->dtype,
+                      .bytes = (size_t)dtype->bytes,
+                      .tensor = {.device_type = model->device.type,
+                                 .device_id = model->device.id,
+                                 .rank = (int32_t)own->shape.rank,
+                                 .dtype_code = (uint8_t)dtype->dlpack_code,
+                                 .dtype_bits = (uint8_t)(8 * dtype->bytes),
+                                 .dtype_lanes = 1,
+                                 .shape = port->shape}};
+    for (int axis = 0; axis < own->shape.rank; axis++) {
+        port->shape[axis] = fw_size_at(own->shape.extents[axis], batch);
+        port->bytes *= (size_t)port->shape[axis];
+    }
+    return FW_OK;
+}
+
+void fw_model_seed(fw_model *model, uint64_t seed) {
+    model->seed = seed;
+    model->drawn = 0;
+}

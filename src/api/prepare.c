@@ -1,0 +1,110 @@
+/* Gives a model its plan for a batch size: one that it has, one from its file, or a new one. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "api/model.h"
+#include "runtime/blas.h"
+#include "runtime/cuda.h"
+#include "runtime/loader.h"
+
+typedef struct preparation {
+    fw_model *model;
+    int64_t batch;
+    fw_plan *plan;
+    bool entered;
+} preparation;
+
+static const fw_prepared *find(const fw_model *model, int64_t batch) {
+    const fw_prepared *next = model->newest;
+    while (next && !fw_plan_serves(next->plan, batch))
+        next = next->older;
+    return next;
+}
+
+/* It may fail where the code's libraries are missing, and compiling may then still work. */
+static bool load_code(fw_plan *plan) {
+    for (fw_plan_step *step = plan->steps.items; step < plan->steps.items + plan->steps.count;
+         step++) {
+        if (!step->code.length)
+            continue;
+        fw_build build = {.binary.code = step->code};
+        build.key = fw_format(&plan->arena, "saved %s %zu %" PRIx64, step->kernel.name,
+                              step->code.length, fw_checksum(step->code.data, step->code.length));
+        fw_status status = fw_load(plan->context, &build, step->kernel.launches.items,
+                                   step->kernel.launches.count);
+        if (status == FW_OUT_OF_MEMORY)
+            fw_must(status);
+        if (status != FW_OK)
+            return false;
+    }
+    return true;
+}
+
+static bool take_from_file(preparation *in) {
+    const fw_device *device = &in->model->device;
+    fw_plan *plan = in->plan = calloc(1, sizeof *plan);
+    if (!plan)
+        fw_throw(FW_OUT_OF_MEMORY, "out of memory");
+    if (fw_find_compiled(&in->model->saved, &device->target, in->batch, plan)) {
+        plan->target = device->target;
+        plan->device = device->id;
+        plan->context = device->context;
+        if (load_code(plan))
+            return true;
+    }
+    fw_plan_destroy(plan);
+    in->plan = NULL;
+    return false;
+}
+
+static void open_libraries(preparation *in) {
+    const fw_plan *plan = in->plan;
+    for (int i = 0; i < plan->steps.count; i++) {
+        if (plan->steps.items[i].callee != FW_LIBRARY)
+            continue;
+        if (plan->context)
+            fw_must(fw_cuda_enter(plan->context, &in->entered));
+        fw_must(fw_open_blas(plan->context ? plan->device : -1));
+        return;
+    }
+}
+
+static void prepare(void *state) {
+    preparation *in = state;
+    fw_model *model = in->model;
+    const fw_variant *variant = fw_variant_for(&model->saved, in->batch);
+    fw_plan_options options = {
+        .device_type = model->device.type, .device = model->device.id, .batch = in->batch};
+    if (!take_from_file(in))
+        fw_must(fw_compile_variant(variant, options, &in->plan));
+    if (in->plan->draws.count > FW_MOST_DRAWS)
+        fw_throw(FW_INVALID, "the graph exceeds the limit of %d draws", FW_MOST_DRAWS);
+    open_libraries(in);
+    fw_prepared *entry = FW_NEW(&in->plan->arena, fw_prepared, 1);
+    *entry = (fw_prepared){model->newest, in->plan, fw_bind_plan(in->plan, &model->saved, variant)};
+    model->newest = entry;
+}
+
+fw_status fw_prepared_for(fw_model *model, int64_t batch, const fw_prepared **prepared) {
+    if ((*prepared = find(model, batch)))
+        return FW_OK;
+    preparation in = {.model = model, .batch = batch};
+    pthread_mutex_lock(&model->preparing);
+    fw_status status = find(model, batch) ? FW_OK : fw_try(prepare, &in);
+    pthread_mutex_unlock(&model->preparing);
+    if (in.entered)
+        fw_cuda_leave();
+    if (status != FW_OK)
+        fw_plan_destroy(in.plan);
+    *prepared = find(model, batch);
+    return status;
+}
+
+fw_status fw_model_prepare(fw_model *model, int64_t batch, size_t *workspace_bytes) {
+    const fw_prepared *prepared;
+    batch = fw_batch_of(model, batch);
+    fw_status status = fw_prepared_for(model, batch, &prepared);
+    *workspace_bytes =
+        status == FW_OK ? (size_t)fw_size_at(prepared->plan->memory.workspace_bytes, batch) : 0;
+    return status;
+}

@@ -1,0 +1,169 @@
+/* A plan's steps and kernels in a file, so that loading it needs no planning and no compiler. */
+#include "api/saved.h"
+
+enum { MOST_LAUNCHES = 64, MOST_FACTOR = 1 << 24 };
+
+static void code_matrices(fw_codec *codec, fw_matrices *laid, fw_batches batches) {
+    fw_code_size(codec, &laid->offset, batches);
+    fw_code_size(codec, &laid->stride, batches);
+    fw_code_size(codec, &laid->pitch, batches);
+    FW_CODE(codec, laid->is_transposed, 0, 1);
+}
+
+static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) {
+    if (codec->arena)
+        step->library = FW_NEW(codec->arena, fw_library_call, 1);
+    fw_gemm_call *product = &step->library->gemm;
+    FW_CODE(codec, product->dtype, FW_F16, FW_F64);
+    fw_size *sizes[] = {&product->count, &product->m, &product->k, &product->n};
+    for (int i = 0; i < 4; i++)
+        fw_code_size(codec, sizes[i], plan->batches);
+    code_matrices(codec, &product->left, plan->batches);
+    code_matrices(codec, &product->right, plan->batches);
+    fw_code_ints(codec, &step->results, plan->memory.buffers.count);
+    if (step->buffers.count != 2 || step->results.count != 1)
+        fw_throw(FW_INVALID, "a product has two operands and a result");
+    step->callee = FW_LIBRARY;
+}
+
+static void code_count(fw_codec *codec, fw_count *count, fw_batches batches) {
+    fw_code_size(codec, &count->items, batches);
+    FW_CODE(codec, count->tile_items, 1, INT64_MAX / 4);
+    FW_CODE(codec, count->tile_units, 1, fw_min(count->tile_items, INT32_MAX));
+    FW_CODE(codec, count->block_units, 1, FW_MAX_ELEMENTS);
+    FW_CODE(codec, count->most, 0, INT32_MAX);
+}
+
+static void code_launches(fw_codec *codec, fw_kernel *kernel, fw_batches batches) {
+    fw_code_size(codec, &kernel->elements, batches);
+    FW_CODE(codec, kernel->cost, 0, INT64_MAX);
+    FW_CODE_LIST(codec, kernel->launches);
+    for (int i = 0; i < kernel->launches.count; i++) {
+        fw_launch *launch = &kernel->launches.items[i];
+        fw_code_text(codec, &launch->entry);
+        code_count(codec, &launch->blocks, batches);
+        FW_CODE(codec, launch->splits, 1, INT32_MAX);
+        FW_CODE(codec, launch->cluster[0], 0, INT32_MAX);
+        FW_CODE(codec, launch->cluster[1], 0, INT32_MAX);
+        FW_CODE(codec, launch->threads, 0, INT32_MAX);
+        FW_CODE(codec, launch->shared_bytes, 0, INT32_MAX);
+    }
+    FW_CODE(codec, kernel->leading_launches, 0, kernel->launches.count - 1);
+    code_count(codec, &kernel->rounds, batches);
+}
+
+/* Layout 1 has one description for all of a kernel's launches, which differ in their splits alone.
+ * Its clusters are those that the machine code declares. */
+static void read_launches_of_layout_1(fw_codec *codec, fw_kernel *kernel, fw_batches batches) {
+    fw_launch launch = {.entry = kernel->name};
+    fw_count *blocks = &launch.blocks;
+    fw_code_size(codec, &blocks->items, batches);
+    fw_code_size(codec, &kernel->elements, batches);
+    const int64_t runs = fw_code_number(codec, 0, 1, MOST_FACTOR);
+    FW_CODE(codec, blocks->tile_units, 1, INT32_MAX);
+    blocks->tile_items = runs * blocks->tile_units;
+    FW_CODE(codec, blocks->block_units, 1, FW_MAX_ELEMENTS);
+    FW_CODE(codec, launch.threads, 0, INT32_MAX);
+    FW_CODE(codec, launch.shared_bytes, 0, INT32_MAX);
+    FW_CODE(codec, blocks->most, 0, INT32_MAX);
+    const int64_t splits = fw_code_number(codec, 0, 1, INT32_MAX);
+    const int64_t last_splits = fw_code_number(codec, 0, 1, INT32_MAX);
+    const int64_t repeated = fw_code_number(codec, 0, 1, MOST_LAUNCHES);
+    FW_CODE(codec, kernel->leading_launches, 0, MOST_LAUNCHES);
+    const int64_t chunk_rows = fw_code_number(codec, 0, 0, FW_MAX_ELEMENTS);
+    FW_CODE(codec, kernel->cost, 0, INT64_MAX);
+    kernel->rounds = chunk_rows ? fw_count_tiles(blocks->items, chunk_rows) : fw_count_of(1);
+    for (int i = 0; i < kernel->leading_launches + repeated; i++) {
+        launch.splits = (int)(i + 1 == repeated ? last_splits : splits);
+        FW_PUSH(codec->arena, kernel->launches, launch);
+    }
+}
+
+static void code_kernel(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, int layout) {
+    fw_blob code = {step->code.data, step->code.length};
+    fw_code_blob(codec, &code);
+    step->code = (fw_bytes){(char *)code.data, code.length};
+    if (!code.length)
+        return;
+    fw_kernel *kernel = &step->kernel;
+    fw_code_text(codec, &kernel->name);
+    (layout == 1 ? read_launches_of_layout_1 : code_launches)(codec, kernel, plan->batches);
+    if (step->buffers.count + step->draws.count * (int)(sizeof(fw_stream) / FW_WORD_BYTES) >
+        FW_MAX_ARGUMENTS)
+        fw_throw(FW_INVALID, "a kernel has too many arguments");
+}
+
+static void code_step(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, int layout) {
+    FW_CODE(codec, step->kind, FW_STEP_KERNEL, FW_STEP_SEED);
+    fw_code_ints(codec, &step->buffers, plan->memory.buffers.count);
+    fw_code_ints(codec, &step->draws, plan->draws.count);
+    if (step->kind == FW_STEP_EXTERNAL)
+        code_product(codec, plan, step);
+    else if (step->kind == FW_STEP_KERNEL)
+        code_kernel(codec, plan, step, layout);
+}
+
+void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {
+    fw_memory *memory = &plan->memory;
+    fw_code_batches(codec, &plan->batches);
+    FW_CODE(codec, plan->alignment.aligned, 0, 1);
+    FW_CODE(codec, plan->alignment.matters, 0, 1);
+    fw_code_size(codec, &memory->workspace_bytes, plan->batches);
+    fw_code_size(codec, &plan->scratch_offset, plan->batches);
+    FW_CODE_LIST(codec, memory->buffers);
+    for (int i = 0; i < memory->buffers.count; i++) {
+        fw_buffer *buffer = &memory->buffers.items[i];
+        FW_CODE(codec, buffer->kind, FW_BUFFER_INPUT, FW_BUFFER_WORKSPACE);
+        FW_CODE(codec, buffer->dtype, FW_BOOL, FW_F64);
+        fw_code_size(codec, &buffer->elements, plan->batches);
+        fw_code_size(codec, &buffer->offset, plan->batches);
+    }
+    FW_CODE(codec, plan->input_count, 0, memory->buffers.count);
+    fw_code_ints(codec, &plan->outputs, memory->buffers.count);
+    FW_CODE_LIST(codec, plan->draws);
+    for (int i = 0; i < plan->draws.count; i++) {
+        fw_code_size(codec, &plan->draws.items[i].elements, plan->batches);
+        FW_CODE(codec, plan->draws.items[i].per_block, 1, INT32_MAX);
+    }
+    FW_CODE_LIST(codec, plan->steps);
+    for (int i = 0; i < plan->steps.count; i++)
+        code_step(codec, plan, &plan->steps.items[i], layout);
+}
+
+static bool fits(const fw_saved *saved, const fw_buffer *buffer, fw_source source, int64_t batch) {
+    int64_t elements = fw_size_at(buffer->elements, batch);
+    if (source.port == FW_WEIGHT)
+        return source.offset % FW_VECTOR_BYTES == 0 &&
+               source.offset + elements * fw_dtypes[buffer->dtype].bytes <=
+                   (int64_t)saved->weights.length;
+    const fw_saved_port *port = &saved->ports.items[source.port];
+    return port->dtype == buffer->dtype &&
+           fw_size_at(fw_shape_elements(&port->shape), batch) == elements;
+}
+
+fw_source *fw_bind_plan(fw_plan *plan, const fw_saved *saved, const fw_variant *variant) {
+    const int count = plan->memory.buffers.count;
+    fw_source *sources = FW_NEW(&plan->arena, fw_source, count);
+    bool agrees = plan->input_count == variant->sources.count &&
+                  plan->outputs.count == saved->ports.count - saved->input_count &&
+                  plan->batches.low >= variant->batches.low &&
+                  plan->batches.high <= variant->batches.high;
+    for (int number = 0; number < count && agrees; number++) {
+        const fw_buffer *buffer = &plan->memory.buffers.items[number];
+        bool is_input = number < plan->input_count;
+        /* The inputs come first, and then the outputs. */
+        int output = number - plan->input_count;
+        bool is_output = !is_input && output < plan->outputs.count;
+        agrees = (buffer->kind == FW_BUFFER_WORKSPACE) == !(is_input || is_output) &&
+                 (!is_output || plan->outputs.items[output] == number);
+        if (!is_input && !is_output)
+            continue;
+        sources[number] =
+            is_input ? variant->sources.items[number] : (fw_source){saved->input_count + output, 0};
+        agrees = agrees && fits(saved, buffer, sources[number], plan->batches.low) &&
+                 fits(saved, buffer, sources[number], plan->batches.high);
+    }
+    if (!agrees || count < plan->input_count + plan->outputs.count)
+        fw_throw(FW_INVALID, "the graph does not agree with the ports and the weights");
+    return sources;
+}

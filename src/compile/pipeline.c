@@ -1,0 +1,116 @@
+/* The pipeline: every pass from a graph to a plan, in order. */
+#include <stdlib.h>
+
+#include "compile/steps.h"
+#include "runtime/device.h"
+
+/* A plan serves the batch sizes from a power of this up to the next. */
+enum { BATCH_RANGE = 8 };
+/* Only from this batch size and so many elements on are aligned batches worth plans of their own.
+ */
+enum { SMALLEST_ALIGNED_BATCH = 64, FEWEST_ALIGNED_ELEMENTS = 1 << 20 };
+
+typedef struct compilation {
+    const fw_graph *graph;
+    const fw_plan_options *options;
+    fw_plan *plan;
+    fw_arena arena, scratch[2]; /* what the plan does not keep */
+    fw_builds builds;
+} compilation;
+
+static fw_batches batches_around(const fw_graph *graph, int64_t batch) {
+    if (!fw_uses_batch(graph))
+        return graph->batches;
+    if (batch < graph->batches.low || batch > graph->batches.high)
+        fw_throw(FW_INVALID, "the graph is valid for batch sizes from %lld to %lld, not %lld",
+                 (long long)graph->batches.low, (long long)graph->batches.high, (long long)batch);
+    int64_t low = 1;
+    while (low * BATCH_RANGE <= batch)
+        low *= BATCH_RANGE;
+    return (fw_batches){fw_max(low, graph->batches.low),
+                        fw_min(low * BATCH_RANGE - 1, graph->batches.high)};
+}
+
+static bool alignment_pays(const fw_graph *graph, fw_batches batches) {
+    for (int number = 0; number < graph->nodes.count && batches.low >= SMALLEST_ALIGNED_BATCH;
+         number++)
+        if (fw_node_elements(graph, number).per_batch >= FEWEST_ALIGNED_ELEMENTS / batches.high)
+            return true;
+    return false;
+}
+
+/* Settles the plan's target and the batch sizes that it serves. */
+static fw_planning start_plan(const compilation *in) {
+    fw_plan *plan = in->plan;
+    const fw_plan_options *options = in->options;
+    fw_device device = {0};
+    if (!options->inspected)
+        fw_must(fw_device_open(options->device_type, options->device, &device));
+    plan->target = options->inspected ? *options->inspected : device.target;
+    for (int i = 0; i < in->graph->inputs.count && plan->target.is_gpu; i++)
+        if (fw_is_misaligned(fw_node_at(in->graph, in->graph->inputs.items[i])))
+            fw_throw(FW_INVALID, "on a GPU, an input is aligned to its element's size at least");
+    plan->device = options->device;
+    plan->context = device.context;
+    plan->batches = batches_around(in->graph, options->batch);
+    plan->alignment.aligned =
+        alignment_pays(in->graph, plan->batches) && options->batch % FW_BATCH_MULTIPLE == 0;
+    return (fw_planning){&plan->target, plan->batches, options->preference, options->has_host};
+}
+
+/* The passes that rewrite the graph, and give each product its epilogue. */
+static fw_grouping group_products(const fw_pass_context *context, const fw_graph *graph,
+                                  const fw_assignments *assignments) {
+    const fw_planning *planning = context->planning;
+    fw_grouping made = fw_apply_assignments(context, graph, assignments);
+    if (planning->preference == FW_PREFER_FASTER)
+        made.graph =
+            fw_move_matmul_sums(context->scratch, made.graph, planning->batches, &made.products);
+    if (made.network)
+        made.graph = fw_split_batch_sums(context->scratch, made.graph, &made.products);
+    made.graph = fw_simplify(context->arena, made.graph, &made.products);
+    fw_find_epilogues(context, &made);
+    fw_pool_reductions(context, &made);
+    fw_expand_pools(context, &made);
+    return made;
+}
+
+static void compile(void *state) {
+    compilation *in = state;
+    fw_plan *plan = in->plan;
+    const fw_planning planning = start_plan(in);
+    const fw_pass_context context = {&in->arena, in->scratch, &planning};
+    const fw_graph *graph = planning.has_host
+                                ? in->graph
+                                : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
+
+    /* A kernel's cost depends on its epilogue. So products are first grouped as if each had a
+     * kernel, and again once some have gone to a library or a row network. */
+    fw_assignments assignments = fw_list_products(&in->arena, graph);
+    fw_grouping grouping = group_products(&context, graph, &assignments);
+    if (fw_assign_products(&context, &grouping, &assignments))
+        grouping = group_products(&context, graph, &assignments);
+
+    fw_schedule schedule = fw_partition(&in->arena, in->scratch, &grouping, &planning);
+    schedule =
+        fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);
+    plan->memory = fw_plan_memory(&plan->arena, &schedule);
+    fw_generate_steps(&context, &schedule, &grouping.calls, plan);
+    plan->alignment.matters &= alignment_pays(in->graph, plan->batches);
+    if (!in->options->skips_compiler)
+        fw_build_kernels(&in->arena, plan, in->options->inspected, &in->builds);
+}
+
+fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan) {
+    compilation in = {.graph = graph, .options = options, .plan = calloc(1, sizeof(fw_plan))};
+    fw_status status = in.plan ? fw_try(compile, &in) : fw_fail(FW_OUT_OF_MEMORY, "out of memory");
+    for (int i = 0; i < in.builds.count; i++)
+        fw_binary_free(&in.builds.items[i].binary);
+    fw_arena_clear(&in.arena);
+    fw_arena_clear(&in.scratch[0]);
+    fw_arena_clear(&in.scratch[1]);
+    if (status != FW_OK)
+        fw_plan_destroy(in.plan);
+    *plan = status == FW_OK ? in.plan : NULL;
+    return status;
+}

@@ -1,0 +1,18 @@
+/* The last passes, which fill in a plan's steps. Both throw. */
+#ifndef FW_COMPILE_STEPS_H
+#define FW_COMPILE_STEPS_H
+
+#include "compile/compile.h"
+#include "jit/jit.h"
+
+/* Has each group's skeleton generate its kernel. */
+void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedule,
+                       const fw_library_calls *calls, fw_plan *plan);
+
+typedef FW_LIST(fw_build) fw_builds;
+
+/* Compiles the kernels that are in no cache, and loads them unless the plan `is_inspected`. The
+ * caller frees the binaries of `builds`, whatever the outcome. */
+void fw_build_kernels(fw_arena *arena, fw_plan *plan, bool is_inspected, fw_builds *builds);
+
+#endif

@@ -1,0 +1,93 @@
+/* A group: the nodes that one kernel computes.
+ *
+ * Its anchor is the op that decides the kernel's loops: a reduction, a scan, a product, or none for
+ * pointwise work. The prologue is what the anchor's operands are computed from. It is not listed,
+ * since lowering takes in every node that no earlier step stores. The epilogue is what follows.
+ *
+ * A product reads its operands from memory, and its epilogue is listed in levels. Level 0 starts at
+ * the product, and each later one at a pool of the level before. Within a level, positions are rows
+ * and channels are columns: its nodes are pointwise, or reduce the channels. A matmul's rows are
+ * its samples. Only the last level stores anything. */
+#ifndef FW_LOWER_GROUP_H
+#define FW_LOWER_GROUP_H
+
+#include "lower/index.h"
+
+enum { FW_NO_ANCHOR = -1, FW_MAX_LEVELS = 5 };
+
+/* A matmul's epilogue may end in a second level: a bare pool of so many columns at a time. */
+enum { FW_POOLED_COLUMNS = 128 };
+
+/* How a node's elements lie. With one channel, every node is one value a position. */
+typedef enum fw_order { FW_CHANNELS_FIRST, FW_CHANNELS_LAST, FW_POSITIONS_ONLY } fw_order;
+
+typedef struct fw_ordered {
+    int node;
+    fw_order order;
+} fw_ordered;
+
+typedef FW_LIST(fw_ordered) fw_ordered_list;
+
+/* Space always has three axes here: those that a node lacks come first, with extent 1. */
+typedef struct fw_level {
+    fw_size samples;
+    int64_t channels, extents[FW_SPACE];
+    fw_window windows[FW_SPACE];
+    fw_ordered_list nodes;   /* the product or the pool, then what depends on it */
+    fw_ordered_list results; /* what the next level pools, or what the last stores */
+    bool reduces;
+} fw_level;
+
+/* An array as strides over a node that is in memory. */
+typedef struct fw_operand {
+    int node;
+    fw_size offset;
+    fw_shape shape;
+    fw_size strides[FW_MAX_RANK];
+} fw_operand;
+
+typedef struct fw_group {
+    const struct fw_skeleton *skeleton; /* that builds its kernel */
+    int anchor;
+    fw_ints members; /* the nodes that it stores */
+    fw_size rows;    /* if set, and there is no anchor, the members' elements lie in so many rows */
+
+    /* If the anchor is a product. */
+    FW_LIST(fw_operand) operands;
+    int level_count;
+    fw_level *levels;
+
+    const struct fw_network *network; /* if set, the group is made of other groups */
+} fw_group;
+
+static inline int fw_level_source(const fw_level *level) {
+    return level->nodes.items[0].node;
+}
+static inline int64_t fw_level_positions(const fw_level *level) {
+    return level->extents[0] * level->extents[1] * level->extents[2];
+}
+static inline const fw_level *fw_last_level(const fw_group *group) {
+    return &group->levels[group->level_count - 1];
+}
+
+/* The entry of a node, or NULL. */
+const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node);
+
+/* A view as strides over what it shows, and any other node as itself. */
+fw_operand fw_viewed_operand(const fw_graph *graph, int number);
+/* The same for a kernel, which takes no stride but the first that depends on the batch size. */
+fw_operand fw_kernel_operand(const fw_graph *graph, int number);
+/* A node as itself, even if it is a view. */
+fw_operand fw_dense_operand(const fw_graph *graph, int number);
+
+/* A product with an empty epilogue, and room for every level. */
+fw_group fw_start_group(fw_arena *arena, const fw_graph *graph, int product);
+
+fw_indexes fw_level_indexes(fw_arena *arena, const fw_level *level, fw_batches batches);
+/* Where a node in `order` holds the current row and column. */
+int fw_level_index(fw_indexes *indexes, const fw_level *level, fw_order order);
+/* The shape of rank 5 that a node in `order` has, but for reshapes. Returns its first axis of
+ * space. */
+int fw_level_shape(const fw_level *level, fw_order order, fw_shape *shape);
+
+#endif

@@ -1,0 +1,396 @@
+/* The function is a run of blocks and loops. A block is straight-line code under FW_EACH_CHAIN,
+ * which a CPU vectorises. What does not vary comes before the block, and what a later block needs
+ * is kept in an array with an element for each chain. */
+#include "mcmc/routine_source.h"
+
+#include <inttypes.h>
+
+#include "base/integer.h"
+#include "emit/expression.h"
+
+/* GCC gives up on a loop with many more loads and stores. */
+enum { MOST_IN_A_BLOCK = 256 };
+/* An entry's home is one of these, or the number of the piece that is its block. */
+enum { NOWHERE, ANYWHERE = -1, KEPT = -2 };
+enum { TOP, IN_ROW, IN_COLUMN };
+
+typedef struct emitter {
+    fw_arena *arena;
+    const fw_routine *routine;
+    fw_indexes indexes; /* with the open loops' extents */
+    FW_LIST(fw_text) pieces;
+    int *homes, *visits, *kept_from;
+    int visit, block, block_size;
+    fw_ints made;               /* the entries that have a home, in order */
+    fw_ints pending[IN_COLUMN]; /* the loops that each open scope needs */
+    double repeats, *work;
+    fw_routine_cost cost;
+} emitter;
+
+static const fw_entry *entry_at(const emitter *out, int number) {
+    return fw_entry_at(out->routine, number);
+}
+
+static int depth_of(const fw_entry *entry) {
+    return entry->uses_column ? IN_COLUMN : entry->uses_row ? IN_ROW : TOP;
+}
+
+/* A byte among floats would narrow a CPU's vectors. */
+static const char *type_of(const fw_entry *entry) {
+    return fw_dtypes[entry->dtype == FW_BOOL ? FW_I32 : fw_dtypes[entry->dtype].held_as].name;
+}
+
+static fw_text *new_piece(emitter *out) {
+    fw_text piece = fw_text_new(out->arena);
+    FW_PUSH(out->arena, out->pieces, piece);
+    return &out->pieces.items[out->pieces.count - 1];
+}
+
+static void open_block(emitter *out) {
+    if (out->block && out->block_size++ < MOST_IN_A_BLOCK)
+        return;
+    new_piece(out);
+    out->block = out->pieces.count;
+    out->block_size = 0;
+    fw_append(new_piece(out), "FW_EACH_CHAIN {\n");
+    fw_append(new_piece(out), "}\n");
+}
+
+static void in_block(emitter *out, const char *statement) {
+    fw_append(&out->pieces.items[out->block], "    %s;\n", statement);
+    *out->work += out->repeats;
+}
+
+static void after_block(emitter *out, const char *line) {
+    out->block = 0;
+    fw_append(new_piece(out), "%s\n", line);
+}
+
+static void declare_kept(emitter *out, int number, int home) {
+    if (!out->kept_from[number])
+        fw_append(out->pieces.items, "FW_FIELD fw_%s k%d[FW_TILE_CHAINS];\n",
+                  type_of(entry_at(out, number)), number);
+    out->kept_from[number] = home;
+}
+
+static const char *constant_text(const emitter *out, fw_dtype dtype, double real, int64_t integer) {
+    fw_value value = {.dtype = dtype, .constant.integer = integer};
+    if (fw_dtypes[dtype].floating)
+        value.constant.real = real;
+    return fw_emit_constant(out->arena, &value);
+}
+
+/* For use in the open block. */
+static const char *name_of(emitter *out, int number) {
+    const fw_entry *entry = entry_at(out, number);
+    int home = out->homes[number];
+    if (entry->kind == FW_ENTRY_CONSTANT)
+        return constant_text(out, entry->dtype, entry->constant.real, entry->constant.integer);
+    if (home == ANYWHERE || home == out->block)
+        return fw_format(out->arena, "v%d", number);
+    if (home != KEPT && out->kept_from[number] != home) {
+        declare_kept(out, number, home);
+        fw_append(&out->pieces.items[home], "    k%d[c] = v%d;\n", number, number);
+    }
+    return fw_format(out->arena, "k%d[c]", number);
+}
+
+static const char *element_text(const emitter *out, int number, const char *position) {
+    const fw_entry *array = entry_at(out, number);
+    if (array->kind == FW_ENTRY_DATA)
+        return fw_format(out->arena, "fw_widen_%s(t%d[%s])", fw_dtypes[array->dtype].name, number,
+                         position);
+    const char *name = array->kind == FW_ENTRY_POINT    ? "point"
+                       : number == out->routine->result ? "result"
+                                                        : fw_format(out->arena, "t%d", number);
+    return fw_format(out->arena, "FW_%s(%s, %s)", array->length > FW_MOST_UNROLLED ? "FAR" : "NEAR",
+                     name, position);
+}
+
+static void declare_array(emitter *out, int number) {
+    const fw_entry *array = entry_at(out, number);
+    if (number == out->routine->result)
+        return;
+    if (array->length <= FW_MOST_UNROLLED) {
+        fw_append(out->pieces.items, "FW_FIELD fw_%s t%d[%" PRId64 " * FW_TILE_CHAINS];\n",
+                  type_of(array), number, array->length);
+        return;
+    }
+    fw_append(out->pieces.items, "fw_%s *const t%d = FW_ROOM(fw_%s, %" PRId64 ");\n",
+              type_of(array), number, type_of(array), out->cost.scratch_bytes);
+    int64_t bytes = array->length * fw_max(fw_dtypes[array->dtype].bytes, sizeof(float));
+    out->cost.scratch_bytes += fw_ceil_divide(bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
+}
+
+static const char *applied(const emitter *out, fw_op op, fw_dtype to, fw_dtype from,
+                           const char *const *operands) {
+    return fw_emit_apply(out->arena, &(fw_value){.op = op, .dtype = to}, from, operands);
+}
+
+static const char *expression_of(emitter *out, const fw_entry *entry) {
+    if (entry->kind == FW_ENTRY_INDEX)
+        return fw_emit_plain_index(out->arena, &out->indexes, entry->number);
+    if (entry->kind == FW_ENTRY_ELEMENT)
+        return element_text(out, entry->operands[0], name_of(out, entry->operands[1]));
+    const char *names[3] = {0};
+    for (int i = 0; i < entry->operand_count; i++)
+        names[i] = name_of(out, entry->operands[i]);
+    if (entry->kind == FW_ENTRY_INSIDE)
+        return fw_format(out->arena, "fw_inside(%s, %" PRId64 ")", names[0], entry->length);
+    *out->work += out->repeats * (fw_op_cost(entry->op) - 1);
+    fw_dtype from = entry_at(out, entry->operands[entry->operand_count - 1])->dtype;
+    return applied(out, entry->op, entry->dtype, from, names);
+}
+
+static void settle(emitter *out, int number, int home) {
+    out->homes[number] = home;
+    FW_PUSH(out->arena, out->made, number);
+}
+
+static void emit_loops(emitter *out, int first);
+
+static void ensure(emitter *out, int number) {
+    const fw_entry *entry = entry_at(out, number);
+    if (out->homes[number] || entry->kind == FW_ENTRY_CONSTANT || entry->kind == FW_ENTRY_POINT)
+        return;
+    if (entry->kind == FW_ENTRY_DATA) {
+        const char *type = fw_dtypes[entry->dtype].name;
+        fw_append(out->pieces.items, "const fw_stored_%s *const t%d = FW_DATA(%s, %d);\n", type,
+                  number, type, entry->number);
+        out->homes[number] = ANYWHERE;
+        return;
+    }
+    if (entry->rows || entry->columns) {
+        emit_loops(out, number);
+        return;
+    }
+    for (int i = 0; i < entry->operand_count; i++)
+        ensure(out, entry->operands[i]);
+    open_block(out);
+    if (entry->kind == FW_ENTRY_TABLE) {
+        declare_array(out, number);
+        for (int i = 0; i < entry->operand_count; i++)
+            in_block(out, fw_format(out->arena, "%s = %s",
+                                    element_text(out, number, fw_format(out->arena, "%d", i)),
+                                    name_of(out, entry->operands[i])));
+        after_block(out, "");
+        settle(out, number, KEPT);
+        return;
+    }
+    const char *statement = fw_format(out->arena, "const fw_%s v%d = %s",
+                                      entry->kind == FW_ENTRY_INDEX ? "index" : type_of(entry),
+                                      number, expression_of(out, entry));
+    if (entry->varies)
+        in_block(out, statement);
+    else
+        fw_append(&out->pieces.items[out->block - 1], "%s;\n", statement);
+    if (!entry->varies && entry->kind == FW_ENTRY_ELEMENT) {
+        *out->work += out->repeats;
+        out->cost.lone_data_bytes +=
+            (depth_of(entry) == TOP) * (int64_t)fw_dtypes[entry->dtype].bytes;
+    }
+    settle(out, number, entry->varies ? out->block : ANYWHERE);
+}
+
+/* Lists what an entry needs and has no home, at `depth` or above: either the loops, or else the
+ * entries nearest to it. */
+static void gather(emitter *out, int number, int depth, bool wants_loops, fw_ints *found) {
+    const fw_entry *entry = entry_at(out, number);
+    if (out->homes[number] || out->visits[number] == out->visit)
+        return;
+    out->visits[number] = out->visit;
+    if (depth_of(entry) <= depth && (!wants_loops || entry->rows || entry->columns)) {
+        FW_PUSH(out->arena, *found, number);
+        if (!wants_loops)
+            return;
+    }
+    for (int i = 0; i < entry->operand_count; i++)
+        gather(out, entry->operands[i], depth, wants_loops, found);
+}
+
+static fw_ints gather_for(emitter *out, const fw_ints *users, int depth, bool wants_loops) {
+    fw_ints found = {0};
+    out->visit++;
+    for (int i = 0; i < users->count; i++)
+        for (int k = 0; k < entry_at(out, users->items[i])->operand_count; k++)
+            gather(out, entry_at(out, users->items[i])->operands[k], depth, wants_loops, &found);
+    return found;
+}
+
+/* Computes what these loops need and does not change inside them. */
+static void hoist(emitter *out, const fw_ints *loops, int depth) {
+    fw_ints invariant = gather_for(out, loops, depth, false);
+    for (int i = 0; i < invariant.count; i++)
+        ensure(out, invariant.items[i]);
+}
+
+typedef struct outside {
+    int made;
+    double repeats, *work;
+} outside;
+
+static outside open_loop(emitter *out, const char *macro, int64_t extent) {
+    after_block(out, fw_format(out->arena, "%s(%" PRId64 ") {", macro, extent));
+    outside before = {out->made.count, out->repeats, out->work};
+    out->repeats *= (double)extent;
+    return before;
+}
+
+static void close_loop(emitter *out, outside before) {
+    after_block(out, "}");
+    while (out->made.count > before.made)
+        out->homes[out->made.items[--out->made.count]] = NOWHERE;
+    out->repeats = before.repeats;
+    out->work = before.work;
+}
+
+static const char *identity_of(const emitter *out, const fw_entry *fold) {
+    if (fold->op == FW_MAXIMUM || fold->op == FW_MINIMUM)
+        return fw_format(out->arena, "FW_%s_%s", fold->op == FW_MAXIMUM ? "LOWEST" : "HIGHEST",
+                         fw_dtypes[fold->dtype].name);
+    return fold->op == FW_MUL || fold->op == FW_AND ? "1" : "0";
+}
+
+static void begin_loop(emitter *out, int number) {
+    const fw_entry *loop = entry_at(out, number);
+    if (loop->kind == FW_ENTRY_FOLD) {
+        declare_kept(out, number, KEPT);
+        open_block(out);
+        in_block(out, fw_format(out->arena, "k%d[c] = %s", number, identity_of(out, loop)));
+        return;
+    }
+    declare_array(out, number);
+    if (loop->kind == FW_ENTRY_SCATTER) {
+        after_block(out, fw_format(out->arena, "FW_EACH_ROW(%" PRId64 ") FW_EACH_CHAIN %s = 0;",
+                                   loop->length, element_text(out, number, "at.row")));
+        *out->work += (double)loop->length;
+    }
+}
+
+static void scatter_terms(emitter *out, int number) {
+    const fw_entry *loop = entry_at(out, number);
+    outside before = {0};
+    if (loop->columns) {
+        hoist(out, &(fw_ints){&number, 1, 1}, IN_ROW);
+        out->indexes.columns = fw_fixed(loop->columns);
+        before = open_loop(out, "FW_EACH_COLUMN", loop->columns);
+    }
+    for (int i = 0; i < loop->operand_count; i += 2) {
+        ensure(out, loop->operands[i]);
+        ensure(out, loop->operands[i + 1]);
+        open_block(out);
+        in_block(out, fw_format(out->arena, "%s += %s",
+                                element_text(out, number, name_of(out, loop->operands[i])),
+                                name_of(out, loop->operands[i + 1])));
+    }
+    if (loop->columns)
+        close_loop(out, before);
+}
+
+static void continue_loop(emitter *out, int number) {
+    const fw_entry *loop = entry_at(out, number);
+    if (loop->kind == FW_ENTRY_SCATTER) {
+        scatter_terms(out, number);
+        return;
+    }
+    for (int i = 0; i < loop->operand_count; i++)
+        ensure(out, loop->operands[i]);
+    open_block(out);
+    const char *names[3] = {0};
+    for (int i = 0; i < loop->operand_count; i++)
+        names[i] = name_of(out, loop->operands[i]);
+    if (loop->kind == FW_ENTRY_FILL) {
+        in_block(out,
+                 fw_format(out->arena, "%s = %s", element_text(out, number, "at.row"), names[0]));
+        return;
+    }
+    const char *total = names[loop->operand_count] = fw_format(out->arena, "k%d[c]", number);
+    fw_op op = loop->operand_count == 2 ? FW_FMA : loop->op;
+    in_block(out, fw_format(out->arena, "%s = %s", total,
+                            applied(out, op, loop->dtype, loop->dtype, names)));
+}
+
+static bool is_shared(const fw_entry *loop) {
+    return loop->rows && loop->kind != FW_ENTRY_FILL;
+}
+
+static void merge_lanes(emitter *out, int number) {
+    const fw_entry *loop = entry_at(out, number);
+    bool is_fold = loop->kind == FW_ENTRY_FOLD;
+    const char *place =
+        is_fold ? fw_format(out->arena, "k%d[c]", number) : element_text(out, number, "at.row");
+    const char *merged = applied(out, is_fold ? loop->op : FW_ADD, loop->dtype, loop->dtype,
+                                 (const char *[]){"own", "other"});
+    int64_t count = is_fold ? 1 : loop->length;
+    after_block(out, fw_format(out->arena, "FW_MERGE_LANES(%" PRId64 ", fw_%s, %s, %s)", count,
+                               type_of(loop), place, merged));
+    out->cost.merges += (double)count;
+}
+
+static bool run_together(const fw_entry *a, const fw_entry *b) {
+    return a->rows == b->rows && is_shared(a) == is_shared(b) &&
+           (a->rows ? a->row_stage == b->row_stage
+                    : a->columns == b->columns && a->column_stage == b->column_stage);
+}
+
+/* One loop serves all that the scope needs at the same stage and length. */
+static void emit_loops(emitter *out, int first) {
+    const fw_entry *model = entry_at(out, first);
+    int depth = depth_of(model);
+    fw_ints loops = {0};
+    FW_PUSH(out->arena, loops, first);
+    for (int i = 0; i < out->pending[depth].count; i++) {
+        int other = out->pending[depth].items[i];
+        if (other != first && !out->homes[other] && run_together(model, entry_at(out, other)))
+            FW_PUSH(out->arena, loops, other);
+    }
+    hoist(out, &loops, depth);
+    for (int i = 0; i < loops.count; i++)
+        begin_loop(out, loops.items[i]);
+    int64_t extent = model->rows ? model->rows : model->columns;
+    *(model->rows ? &out->indexes.rows : &out->indexes.columns) = fw_fixed(extent);
+    const char *macro = is_shared(model) ? "FW_SHARE_ROWS"
+                        : model->rows    ? "FW_EACH_ROW"
+                                         : "FW_EACH_COLUMN";
+    outside before = open_loop(out, macro, extent);
+    if (is_shared(model))
+        out->work = &out->cost.shared_work;
+    if (depth == TOP)
+        out->pending[IN_ROW] = gather_for(out, &loops, IN_ROW, true);
+    for (int i = 0; i < loops.count; i++)
+        continue_loop(out, loops.items[i]);
+    close_loop(out, before);
+    for (int i = 0; i < loops.count; i++) {
+        if (is_shared(model))
+            merge_lanes(out, loops.items[i]);
+        settle(out, loops.items[i], KEPT);
+    }
+}
+
+fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name) {
+    fw_arena *arena = source->arena;
+    int count = routine->entries.count, result = routine->result;
+    emitter out = {.arena = arena,
+                   .routine = routine,
+                   .indexes = routine->indexes,
+                   .homes = FW_NEW(arena, int, count),
+                   .visits = FW_NEW(arena, int, count),
+                   .kept_from = FW_NEW(arena, int, count),
+                   .repeats = 1};
+    out.work = &out.cost.own_work;
+    fw_append(new_piece(&out),
+              "\nFW_INLINE void %s(const fw_arguments *a, char *scratch, const fw_real *point, "
+              "fw_%s *result) {\nfw_place at;\n",
+              name, type_of(fw_entry_at(routine, result)));
+    out.pending[TOP] = gather_for(&out, &(fw_ints){&result, 1, 1}, TOP, true);
+    ensure(&out, result);
+    after_block(&out, "}");
+    for (int i = 0; i < out.pieces.count; i++)
+        fw_append(source, "%s", out.pieces.items[i].bytes);
+    return out.cost;
+}
+
+void fw_routine_needs(const fw_routine *routine, fw_needs *needs) {
+    for (int i = 0; i < routine->entries.count; i++)
+        fw_need(needs, fw_entry_at(routine, i)->op, fw_entry_at(routine, i)->dtype);
+}

@@ -1,0 +1,282 @@
+/* Finds each product's epilogue: it walks forward, and takes in every node that keeps to the
+ * product's positions.
+ *
+ * The last product goes first, and an epilogue reads nothing that comes from a later product or a
+ * later step of the host. So a group can run as soon as anything needs it. */
+#include <math.h>
+
+#include "base/integer.h"
+#include "graph/build.h"
+#include "lower/layout.h"
+#include "passes/products.h"
+
+/* How far past its product an epilogue may reach, and how many nodes a level may have. */
+enum { REACH = 1024, MAX_NODES_IN_A_LEVEL = 160 };
+
+typedef struct walker {
+    fw_arena *arena;
+    const fw_graph *graph;
+    fw_batches batches;
+    const int *uses;
+    const bool *in_memory; /* outputs, and the operands of external nodes */
+    const bool *taken;     /* by later groups */
+    int start, end;
+    bool may_reduce;
+    bool *too_late; /* for the group to read, counted from `start` */
+} walker;
+
+static bool has_order(fw_indexes *indexes, const fw_node *node, fw_order order) {
+    fw_size count = order == FW_POSITIONS_ONLY ? indexes->rows
+                                               : fw_size_multiply(indexes->rows, indexes->columns);
+    return fw_size_equal(fw_shape_elements(&node->shape), count) &&
+           (order == FW_POSITIONS_ONLY || !fw_size_is(indexes->columns, 1));
+}
+
+/* The order in which a node holds its level's positions, given that of its operands; or -1. */
+static int order_of(const walker *in, fw_indexes *indexes, const fw_level *level,
+                    const fw_node *node, fw_order given) {
+    if (fw_is_pointwise(node->op) || node->op == FW_COPY)
+        return has_order(indexes, node, given) ? (int)given : -1;
+    int source = fw_level_index(indexes, level, given);
+    if (fw_is_reduce(node->op)) {
+        int row = fw_level_index(indexes, level, FW_POSITIONS_ONLY);
+        return in->may_reduce && has_order(indexes, node, FW_POSITIONS_ONLY) &&
+                       fw_size_is(fw_reduced_length(in->graph, node), level->channels) &&
+                       fw_reduced_index(indexes, in->graph, node, row) == source
+                   ? FW_POSITIONS_ONLY
+                   : -1;
+    }
+    for (fw_order order = 0; node->op == FW_VIEW && order <= FW_POSITIONS_ONLY; order++)
+        if (has_order(indexes, node, order) &&
+            fw_view_index(indexes, node, fw_level_index(indexes, level, order)) == source)
+            return (int)order;
+    return -1;
+}
+
+/* Orders differ in name alone when there is one position in a sample. */
+static bool are_alike(fw_indexes *indexes, const fw_level *level, fw_order a, fw_order b) {
+    return fw_level_index(indexes, level, a) == fw_level_index(indexes, level, b);
+}
+
+/* Adds a node to the level if it belongs there. Returns whether it uses the level, but does not. */
+static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) {
+    const fw_node *node = fw_node_at(in->graph, number);
+    bool late = in->taken[number] || fw_takes_epilogue(node) || fw_is_draw(node->op) ||
+                fw_ops[node->op].class == FW_CLASS_HOST;
+    const fw_ordered *given = NULL;
+    for (int i = 0; i < node->operand_count; i++) {
+        int operand = node->operands[i];
+        const fw_ordered *inside = fw_find_ordered(&level->nodes, operand);
+        late = late || (operand >= in->start && in->too_late[operand - in->start]) ||
+               (given && inside && !are_alike(indexes, level, given->order, inside->order));
+        given = inside ? inside : given;
+    }
+    int order = given && !late && level->nodes.count < MAX_NODES_IN_A_LEVEL
+                    ? order_of(in, indexes, level, node, given->order)
+                    : -1;
+    in->too_late[number - in->start] = order < 0 && (late || given);
+    if (order < 0)
+        return given;
+    FW_PUSH(in->arena, level->nodes, ((fw_ordered){number, (fw_order)order}));
+    level->reduces |= fw_is_reduce(node->op);
+    return false;
+}
+
+/* Lists the nodes that something outside uses. A view gives way to what it views, unless memory
+ * must hold the view itself. Returns how many such uses there are. */
+static int find_results(const walker *in, fw_level *level) {
+    int outside[MAX_NODES_IN_A_LEVEL] = {0}, total = 0;
+    bool needed[MAX_NODES_IN_A_LEVEL] = {false};
+    const fw_ordered *nodes = level->nodes.items;
+    for (int i = 0; i < level->nodes.count; i++)
+        outside[i] = in->uses[nodes[i].node];
+    for (int i = level->nodes.count - 1; i >= 0; i--) {
+        const fw_node *node = fw_node_at(in->graph, nodes[i].node);
+        bool passes_on = node->op == FW_VIEW && !in->in_memory[nodes[i].node];
+        total += outside[i];
+        needed[i] |= outside[i] > 0;
+        for (int o = 0; o < node->operand_count && i > 0; o++) {
+            const fw_ordered *operand = fw_find_ordered(&level->nodes, node->operands[o]);
+            if (operand) {
+                outside[operand - nodes]--;
+                needed[operand - nodes] |= passes_on && needed[i];
+            }
+        }
+        if (needed[i] && !passes_on)
+            FW_PUSH(in->arena, level->results, nodes[i]);
+    }
+    return total;
+}
+
+/* Fills a level from its source on. Returns the one node outside that uses it, or -1. */
+static int grow_level(walker *in, fw_level *level) {
+    fw_indexes indexes = fw_level_indexes(in->arena, level, in->batches);
+    int user = -1;
+    for (int number = fw_level_source(level) + 1; number < in->end; number++)
+        if (in->uses[number] && visit(in, &indexes, level, number) && user < 0)
+            user = number;
+    return find_results(in, level) == 1 ? user : -1;
+}
+
+/* Whether a node pools the level's positions, and no channels; if so, starts the next level. */
+static bool pools_level(const fw_graph *graph, const fw_level *level, fw_order order, int node,
+                        fw_level *next) {
+    const fw_node *pool = fw_node_at(graph, node);
+    if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX || pool->op == FW_LOGSUMEXP_POOL)
+        return false;
+    const fw_shape *given = &fw_node_at(graph, pool->operands[0])->shape;
+    fw_shape own;
+    fw_size given_strides[FW_MAX_RANK], own_strides[FW_MAX_RANK];
+    int space = fw_level_shape(level, order, &own), axis = FW_SPACE - 1;
+    fw_shape_strides(given, given_strides);
+    fw_shape_strides(&own, own_strides);
+    *next = (fw_level){.samples = level->samples,
+                       .channels = order == FW_POSITIONS_ONLY ? 1 : level->channels};
+    for (int i = 0; i < FW_SPACE; i++) {
+        next->extents[i] = level->extents[i];
+        next->windows[i] = FW_STILL_WINDOW;
+    }
+    for (int64_t i = given->rank - 1; i >= 0; i--) {
+        if (fw_pool_keeps(pool, fw_node_at(graph, pool->operands[0]), i))
+            continue;
+        while (axis >= 0 && !(fw_size_equal(own_strides[space + axis], given_strides[i]) &&
+                              fw_size_equal(own.extents[space + axis], given->extents[i])))
+            axis--;
+        if (axis < 0)
+            return false;
+        next->extents[axis] = pool->shape.extents[i].fixed;
+        next->windows[axis--] = pool->attributes.windows[i];
+    }
+    return true;
+}
+
+static void take_pool_of_columns(const walker *in, fw_found_group *found) {
+    const fw_node *pool = fw_node_at(in->graph, found->sole_user);
+    const fw_level *first = found->group.levels;
+    const fw_window window = pool->attributes.windows[1];
+    int64_t tiles = fw_ceil_divide(first->channels, FW_POOLED_COLUMNS);
+    if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX ||
+        !fw_shape_equal(&pool->shape, &(fw_shape){2, {first->samples, fw_fixed(tiles)}}) ||
+        !fw_shape_equal(&fw_node_at(in->graph, pool->operands[0])->shape,
+                        &(fw_shape){2, {first->samples, fw_fixed(first->channels)}}) ||
+        !fw_window_is_still(pool->attributes.windows[0]) || window.size != FW_POOLED_COLUMNS ||
+        window.stride != FW_POOLED_COLUMNS || window.padding || window.dilation > 1)
+        return;
+    fw_level *next = &found->group.levels[found->group.level_count++];
+    *next = (fw_level){.samples = first->samples, .channels = tiles, .extents = {1, 1, 1}};
+    fw_ordered pooled = {found->sole_user, tiles > 1 ? FW_CHANNELS_LAST : FW_POSITIONS_ONLY};
+    FW_PUSH(in->arena, next->nodes, pooled);
+    FW_PUSH(in->arena, next->results, pooled);
+    found->sole_user = -1;
+}
+
+/* The longest epilogue. Each level but the last keeps, as its results, what it would have to store.
+ */
+static fw_found_group walk(walker in, bool may_reduce) {
+    in.too_late = FW_NEW(in.arena, bool, REACH);
+    fw_found_group found = {.group = fw_start_group(in.arena, in.graph, in.start)};
+    fw_dtype dtype = fw_node_at(in.graph, in.start)->dtype;
+    const bool is_matmul = fw_node_at(in.graph, in.start)->op == FW_MATMUL;
+    in.may_reduce = may_reduce && !is_matmul;
+    /* A matmul whose N depends on the batch size has no count of channels, and so no epilogue. */
+    found.sole_user = -1;
+    if (!found.group.levels->channels)
+        return found;
+    for (fw_level *level = found.group.levels;; level++, found.group.level_count++) {
+        int user = found.sole_user = grow_level(&in, level);
+        if (user < 0 || in.taken[user] || found.group.level_count == FW_MAX_LEVELS ||
+            fw_node_at(in.graph, user)->dtype != dtype)
+            return found;
+        if (is_matmul) {
+            take_pool_of_columns(&in, &found);
+            return found;
+        }
+        const fw_ordered *pooled =
+            fw_find_ordered(&level->nodes, fw_node_at(in.graph, user)->operands[0]);
+        if (!pooled || !pools_level(in.graph, level, pooled->order, user, level + 1))
+            return found;
+        FW_PUSH(in.arena, level[1].nodes, ((fw_ordered){user, pooled->order}));
+        in.too_late[user - in.start] = false;
+    }
+}
+
+static bool reduces_channels(const fw_group *group) {
+    bool reduces = false;
+    for (int i = 0; i < group->level_count; i++)
+        reduces |= group->levels[i].reduces;
+    return reduces;
+}
+
+/* Tries the longest epilogue and its first levels, with reductions over the channels and without.
+ */
+static fw_found_group cheapest(const walker *in, const fw_planning *planning) {
+    fw_found_group longest = walk(*in, true), best = longest;
+    fw_offer offer = {.planning = planning, .graph = in->graph, .whole = &longest.group};
+    best.bid.cost = INFINITY;
+    for (int variant = 0; variant <= reduces_channels(&longest.group); variant++) {
+        fw_found_group next = variant ? walk(*in, false) : longest;
+        for (; next.group.level_count > 0; next.group.level_count--, next.sole_user = -1) {
+            offer.group = &next.group;
+            next.bid = fw_best_bid(&offer, FW_TAKES_EPILOGUE);
+            if (next.bid.cost < best.bid.cost &&
+                (!best.bid.skeleton || planning->preference == FW_PREFER_FASTER))
+                best = next;
+            best.bid.reason = next.bid.reason;
+        }
+    }
+    best.group.skeleton = best.bid.skeleton;
+    best.whole = longest.group;
+    return best;
+}
+
+static void keep_list(fw_arena *arena, fw_ordered_list *list) {
+    list->items = fw_duplicate(arena, list->items, (size_t)list->count * sizeof *list->items);
+    list->capacity = list->count;
+}
+
+/* Moves a group's lists out of the scratch arena. */
+static void keep_group(fw_arena *arena, fw_group *group) {
+    group->operands.items = fw_duplicate(arena, group->operands.items,
+                                         (size_t)group->operands.count * sizeof(fw_operand));
+    group->operands.capacity = group->operands.count;
+    group->levels =
+        fw_duplicate(arena, group->levels, (size_t)group->level_count * sizeof(fw_level));
+    for (int i = 0; i < group->level_count; i++) {
+        keep_list(arena, &group->levels[i].nodes);
+        keep_list(arena, &group->levels[i].results);
+    }
+}
+
+void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
+    fw_arena *arena = context->arena, *scratch = context->scratch;
+    const fw_graph *graph = grouping->graph;
+    int count = graph->nodes.count;
+    bool *in_memory = FW_NEW(arena, bool, count), *taken = FW_NEW(arena, bool, count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        in_memory[graph->outputs.items[i]] = true;
+    for (int number = 0; number < count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
+            in_memory[node->operands[i]] = true;
+    }
+    walker in = {.arena = scratch,
+                 .graph = graph,
+                 .batches = context->planning->batches,
+                 .uses = fw_count_uses(arena, graph),
+                 .in_memory = in_memory,
+                 .taken = taken};
+    grouping->groups = (fw_found_groups){0};
+    for (in.start = count - 1; in.start >= 0; in.start--) {
+        if (!fw_takes_epilogue(fw_node_at(graph, in.start)) || !in.uses[in.start])
+            continue;
+        fw_arena_clear(scratch);
+        in.end = (int)fw_min(in.start + REACH, count);
+        fw_found_group found = cheapest(&in, context->planning);
+        keep_group(arena, &found.group);
+        keep_group(arena, &found.whole);
+        for (int i = 0; i < found.group.level_count; i++)
+            for (int n = 0; n < found.group.levels[i].nodes.count; n++)
+                taken[found.group.levels[i].nodes.items[n].node] = true;
+        FW_PUSH(arena, grouping->groups, found);
+    }
+}

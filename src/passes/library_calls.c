@@ -1,0 +1,103 @@
+#include "passes/library_calls.h"
+
+#include "graph/build.h"
+
+static bool spans(fw_size pitch, fw_size line) {
+    return pitch.fixed >= line.fixed && pitch.per_batch >= line.per_batch;
+}
+
+static bool fit_lines(fw_size along, fw_size across, fw_size line, fw_size lines, fw_size *pitch) {
+    *pitch = fw_size_is(lines, 1) ? line : across;
+    return (fw_size_is(line, 1) || fw_size_is(along, 1)) && spans(*pitch, line);
+}
+
+/* Returns the node to read: what a view shows, if BLAS can step through it, or else the operand. */
+static int lay_out(const fw_graph *graph, int number, fw_matrices *laid) {
+    const fw_operand operand = fw_viewed_operand(graph, number);
+    const fw_size *extents = operand.shape.extents, *strides = operand.strides;
+    if (spans(strides[0], fw_fixed(0))) {
+        *laid = (fw_matrices){.offset = operand.offset, .stride = strides[0]};
+        if (fit_lines(strides[2], strides[1], extents[2], extents[1], &laid->pitch))
+            return operand.node;
+        laid->is_transposed = true;
+        if (fit_lines(strides[1], strides[2], extents[1], extents[2], &laid->pitch))
+            return operand.node;
+    }
+    *laid = (fw_matrices){.stride = fw_size_multiply(extents[1], extents[2]), .pitch = extents[2]};
+    return number;
+}
+
+/* A CPU's BLAS has no half precision. */
+static fw_gemm_call gemm_call(fw_graph *graph, const fw_node *matmul, bool on_gpu, int *reads) {
+    const fw_node left = *fw_node_at(graph, matmul->operands[0]);
+    const fw_size *extents = matmul->shape.extents;
+    fw_gemm_call call = {.dtype = on_gpu ? left.dtype : matmul->dtype,
+                         .count = extents[0],
+                         .m = extents[1],
+                         .k = left.shape.extents[2],
+                         .n = extents[2]};
+    reads[0] = lay_out(graph, fw_add_cast(graph, matmul->operands[0], call.dtype), &call.left);
+    reads[1] = lay_out(graph, fw_add_cast(graph, matmul->operands[1], call.dtype), &call.right);
+    return call;
+}
+
+/* PyTorch takes any strides but negative ones. */
+static fw_operand operand_for_host(const fw_graph *graph, int number) {
+    const fw_operand operand = fw_viewed_operand(graph, number);
+    for (int axis = 0; axis < operand.shape.rank; axis++)
+        if (!spans(operand.strides[axis], fw_fixed(0)))
+            return fw_dense_operand(graph, number);
+    return operand;
+}
+
+/* The result's axes from the outermost to the innermost, as the library stores it. */
+static fw_shape shape_in_memory(const fw_node *product) {
+    fw_shape shape = product->shape;
+    for (int axis = 1; product->attributes.channels_last && axis < shape.rank; axis++)
+        shape.extents[axis] = product->shape.extents[axis + 1 < shape.rank ? axis + 1 : 1];
+    return shape;
+}
+
+static fw_operand result_of(const fw_node *product) {
+    const fw_shape stored = shape_in_memory(product);
+    fw_size dense[FW_MAX_RANK];
+    fw_shape_strides(&stored, dense);
+    fw_operand result = {.shape = product->shape};
+    for (int64_t axis = 0; axis < stored.rank; axis++) {
+        const bool moves = product->attributes.channels_last && axis > 0;
+        result.strides[axis] = dense[!moves ? axis : axis == 1 ? stored.rank - 1 : axis - 1];
+    }
+    return result;
+}
+
+int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
+                        const fw_planning *planning, const fw_node *product, const char *reason) {
+    fw_library_call call = {.reason = reason, .product = *product, .result = result_of(product)};
+    call.product.operands = NULL;
+    fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;
+    int reads[3] = {0};
+    if (planning->has_host) {
+        for (int i = 0; i < product->operand_count; i++) {
+            call.operands[i] = operand_for_host(graph, product->operands[i]);
+            reads[i] = call.operands[i].node;
+        }
+    } else {
+        call.gemm = gemm_call(graph, product, planning->target->is_gpu, reads);
+        dtype = call.gemm.dtype;
+    }
+    const int external = fw_graph_add(
+        graph,
+        (fw_node){.op = FW_EXTERNAL,
+                  .dtype = FW_OPAQUE,
+                  .attributes = {.value.integer = calls->count,
+                                 .callee = planning->has_host ? FW_HOSTED_LIBRARY : FW_LIBRARY},
+                  .operand_count = product->operand_count,
+                  .origin = product->origin,
+                  .operands = reads});
+    FW_PUSH(arena, *calls, call);
+    const fw_node stored = {
+        .dtype = dtype, .shape = shape_in_memory(product), .origin = product->origin};
+    const int result = fw_add_like(graph, &stored, FW_RESULT, external, 0);
+    return fw_add_view(graph, fw_add_cast(graph, result, product->dtype), &product->shape,
+                       call.result.strides, fw_fixed(0));
+}

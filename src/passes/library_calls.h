@@ -1,0 +1,35 @@
+/* A product as a call of a vendor's library. */
+#ifndef FW_PASSES_LIBRARY_CALLS_H
+#define FW_PASSES_LIBRARY_CALLS_H
+
+#include "skeletons/skeleton.h"
+
+/* A stack of matrices in a buffer, as BLAS can read it. Sizes are in elements. */
+typedef struct fw_matrices {
+    fw_size offset, stride, pitch; /* to the first, between matrices, and between lines */
+    bool is_transposed;            /* the lines are columns */
+} fw_matrices;
+
+/* A matmul for BLAS. Its result is row-major. */
+typedef struct fw_gemm_call {
+    fw_dtype dtype;
+    fw_size count, m, k, n;
+    fw_matrices left, right;
+} fw_gemm_call;
+
+typedef struct fw_library_call {
+    const char *reason; /* for a user, why no kernel has it */
+    fw_gemm_call gemm;  /* if C makes the call */
+    /* If the host does: the product, and how its operands and its result lie in their buffers. */
+    fw_node product;
+    fw_operand operands[3], result;
+} fw_library_call;
+
+typedef FW_LIST(fw_library_call) fw_library_calls;
+
+/* Adds the external node that makes the call, and returns the node that stands for the product. The
+ * call is listed in `arena`. Throws. */
+int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
+                        const fw_planning *planning, const fw_node *product, const char *reason);
+
+#endif

@@ -1,0 +1,88 @@
+/* A convolution by cuDNN or oneDNN, which the host calls. */
+#include <math.h>
+
+#include "skeletons/conv/workload.h"
+
+static double time_of_onednn(const fw_workload *work) {
+    const fw_convolution *conv = work->conv;
+    double outputs =
+        work->samples * (double)(fw_level_positions(conv->levels) * conv->levels[0].channels);
+    double bytes = work->input_bytes + outputs * work->operand_bytes;
+    bool depthwise = conv->groups > 1 && conv->group_inputs == 1 && conv->group_outputs == 1;
+    /* oneDNN works on blocks of 8 channels, and reorders its operands into them. */
+    int64_t blocked = depthwise ? conv->groups : conv->group_outputs;
+    double padding = (double)(fw_ceil_divide(blocked, 8) * 8) / (double)blocked;
+    double per_cycle = work->sum_bytes > 4 ? 4 : 7.3;
+    double per_byte = (conv->input.channel == 1 ? 0.2 : 0.7) + (conv->transposed ? 2 : 0);
+    return 60e-6 + FW_CPU_CYCLE * padding * (work->products / per_cycle + per_byte * bytes);
+}
+
+static double padded(int64_t count, int64_t multiple) {
+    return (double)(fw_ceil_divide(count, multiple) * multiple);
+}
+
+/* cuDNN's kernels are matrix products with wide tiles of channels, and a cost for each tile that is
+ * worth some number of terms. Those for tensor cores want the channels last, or transpose. */
+static double time_of_cudnn(const fw_workload *work, bool allows_tf32) {
+    const fw_convolution *conv = work->conv;
+    double positions = work->samples * (double)(fw_level_positions(conv->levels) * conv->groups);
+    double outputs = positions * (double)conv->group_outputs, terms = work->products / outputs;
+    const fw_gpu_rates *rates = fw_gpu_of(work->target)->rates;
+    double scale = work->target->multiprocessors / 132.0;
+    double copy = (work->input_bytes + outputs * work->operand_bytes) / (rates->bandwidth * 132);
+    double extra = conv->transposed ? 160 : 0;
+    double time = conv->group_outputs > 32
+                      ? positions * (terms + 55 + extra) * padded(conv->group_outputs, 64) / 25e12
+                      : positions * (terms + 33 + extra) * 32 / 16e12;
+    time *= work->sum_bytes / 4.0;
+    bool is_last = conv->input.channel == 1;
+    /* A window of one element is a plain matrix product in either layout. */
+    bool transposes = !is_last && (work->terms > conv->group_inputs || conv->transposed);
+    /* With few input channels, cuDNN's own rules would rather not transpose. */
+    int64_t fewest = is_last || conv->transposed   ? 1
+                     : conv->input.extents[0] == 1 ? 16
+                     : conv->group_outputs > 32    ? 32
+                                                   : 4;
+    if (work->operand_bytes == 2 ||
+        (allows_tf32 && work->operand_bytes == 4 && conv->group_inputs >= fewest))
+        time = fmin(time, positions * (terms / (extra > 0 ? 2 : 1) + 90 + extra) *
+                                  padded(conv->group_outputs, 64) / (480e12 / work->operand_bytes) +
+                              (transposes ? 2.4 * copy : 0));
+    /* It has fewer kernels for volumes, and they suit many channels alone. */
+    if (conv->levels[0].windows[0].size > 1)
+        time *= conv->transposed ? 3 : 1.6;
+    if (conv->groups > 1 && conv->group_inputs == 1)
+        time = fmin(time, is_last ? 1.5 * copy : (work->products + 9 * outputs) / 1.8e12);
+    /* The host takes this long to call it. */
+    return fmax(fmax(time, copy) / scale + rates->launch_time, 45e-6);
+}
+
+static fw_match match(const fw_offer *offer) {
+    return (fw_match){.fits =
+                          fw_anchor_of(offer)->op == FW_CONVOLUTION && offer->planning->has_host};
+}
+
+/* On a GPU, PyTorch would add the bias in a pass of its own. */
+static bool takes_addend(const fw_planning *planning) {
+    return !planning->target->is_gpu;
+}
+
+static double cost(const fw_offer *offer) {
+    const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
+    const fw_workload work = fw_survey_convolution(offer, &whole);
+    const double time =
+        work.target->is_gpu
+            ? time_of_cudnn(&work, fw_anchor_of(offer)->attributes.library_allows_tf32)
+            : time_of_onednn(&work);
+    /* The library stores its result, rounds it to half precision, and may add the bias. */
+    const int free_ops = 1 + (work.operand_bytes < work.sum_bytes) + takes_addend(offer->planning);
+    if (whole.level_count == 1 && work.channel_ops[0] + work.position_ops[0] <= free_ops)
+        return time;
+    const double outputs =
+        work.samples * (double)(fw_level_positions(whole.levels) * whole.levels->channels);
+    return time + fw_pass_time(work.target, outputs * work.operand_bytes + work.stored_bytes,
+                               fw_all_epilogue_ops(&work));
+}
+
+const fw_skeleton fw_convolution_library = {FW_CALLS_LIBRARY, match, cost,
+                                            .takes_addend = takes_addend};

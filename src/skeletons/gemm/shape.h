@@ -1,0 +1,24 @@
+/* A matmul's sizes, as its kernels and its library see them. */
+#ifndef FW_SKELETONS_GEMM_SHAPE_H
+#define FW_SKELETONS_GEMM_SHAPE_H
+
+#include "skeletons/skeleton.h"
+
+/* So many products of an M by K matrix and a K by N one. */
+typedef struct fw_gemm_shape {
+    fw_size count, m, n, k;
+    fw_dtype dtype; /* of the factors */
+} fw_gemm_shape;
+
+static inline fw_gemm_shape fw_gemm_shape_of(const fw_graph *graph, const fw_node *matmul) {
+    const fw_node *left = fw_node_at(graph, matmul->operands[0]);
+    const fw_size *extents = matmul->shape.extents;
+    return (fw_gemm_shape){extents[0], extents[1], extents[2], left->shape.extents[2], left->dtype};
+}
+
+/* Whether the batch size is in the count alone, or in M or K of a single product. */
+static inline bool fw_gemm_varies_simply(const fw_gemm_shape *shape) {
+    return shape->n.fixed && !shape->m.fixed + !shape->k.fixed <= fw_size_is(shape->count, 1);
+}
+
+#endif

@@ -1,0 +1,79 @@
+/* A generated kernel: its source, and the launches that run it. */
+#ifndef FW_SKELETONS_KERNEL_H
+#define FW_SKELETONS_KERNEL_H
+
+#include "base/integer.h"
+#include "emit/preamble.h"
+
+/* A count that depends on the batch size. The items are cut into tiles, each tile gives so many
+ * units of work, and a block takes so many units. Both divisions round up. */
+typedef struct fw_count {
+    fw_size items;
+    int64_t tile_items, tile_units, block_units;
+    int64_t most; /* if not 0 */
+} fw_count;
+
+static inline fw_count fw_count_tiles(fw_size items, int64_t tile_items) {
+    return (fw_count){items, tile_items, 1, 1, 0};
+}
+
+static inline fw_count fw_count_of(int64_t count) {
+    return fw_count_tiles(fw_fixed(count), 1);
+}
+
+static inline int64_t fw_count_at(const fw_count *count, int64_t batch) {
+    const int64_t tiles = fw_ceil_divide(fw_size_at(count->items, batch), count->tile_items);
+    const int64_t all = fw_ceil_divide(tiles * count->tile_units, count->block_units);
+    return count->most ? fw_min(all, count->most) : all;
+}
+
+/* On a CPU a launch is a call, and only its entry point and its splits count. */
+typedef struct fw_launch {
+    const char *entry;
+    fw_count blocks; /* along the grid's x */
+    int splits;      /* along its y */
+    int cluster[2];  /* blocks along x and y; zeros if there are no clusters */
+    int threads, shared_bytes;
+    void *function; /* once it is loaded */
+} fw_launch;
+
+typedef struct fw_kernel {
+    const char *name, *source;
+    fw_parameters parameters;
+    fw_ints computed; /* nodes */
+    fw_size scratch_bytes;
+
+    /* The leading launches run once. The others then run in order, once for each round. */
+    FW_LIST(fw_launch) launches;
+    int leading_launches;
+    fw_count rounds;
+
+    /* On a CPU, these decide whether threads pay. The cost is one element's, in simple ops. */
+    fw_size elements;
+    int64_t cost;
+} fw_kernel;
+
+/* A kernel of one round, which has no launches yet. */
+static inline fw_kernel fw_new_kernel(const char *name) {
+    return (fw_kernel){.name = name, .rounds = fw_count_of(1)};
+}
+
+static inline int64_t fw_launch_count(const fw_kernel *kernel, int64_t batch) {
+    return kernel->leading_launches + (kernel->launches.count - kernel->leading_launches) *
+                                          fw_count_at(&kernel->rounds, batch);
+}
+
+/* The launch that comes at this place in a run. */
+static inline const fw_launch *fw_launch_at(const fw_kernel *kernel, int64_t place) {
+    const int leading = kernel->leading_launches;
+    return &kernel->launches
+                .items[place < leading
+                           ? place
+                           : leading + (place - leading) % (kernel->launches.count - leading)];
+}
+
+static inline double fw_kernel_ops(const fw_kernel *kernel, int64_t batch) {
+    return (double)fw_size_at(kernel->elements, batch) * (double)kernel->cost;
+}
+
+#endif
