@@ -160,7 +160,12 @@ def test_a_wheel_from_the_sdist(sdist, tmp_path):
     run(*pip, "--no-cache-dir", "--wheel-dir", tmp_path, sdist)
     [wheel] = tmp_path.glob("fusewright-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        wanted = {"py.typed", "_native.pyi", "judge/pages/board.js", "tasks/cpu_sizes.toml"}
+        wanted = {
+            "py.typed",
+            "_native.pyi",
+            "judge/site/templates/board.js",
+            "tasks/cpu_sizes.toml",
+        }
         assert {f"fusewright/{name}" for name in wanted} <= set(archive.namelist())
     runs_from_outside_the_checkout(wheel, tmp_path)
 

@@ -11,6 +11,7 @@ import fusewright
 from fusewright.checking.promise import Expectation
 from fusewright.cli.main import main
 from fusewright.core import task_files
+from fusewright.core.targets import TARGETS, Gpu
 from running_plans import outputs_of, runner
 from support import ROOT, plans
 
@@ -106,6 +107,25 @@ def test_a_plan_of_version_1_runs(device, plan):
     for batch in (1, 5):
         x = torch.randn(batch, 8, device=device)
         agrees(lambda x: (x @ weight.to(x).T + bias.to(x)).logsumexp(1), plan, x)
+
+
+@pytest.mark.gpu
+def test_the_kernels_of_a_plan_of_version_1_run_with_no_compiler(plan):
+    if Gpu.of(torch.device("cuda")) != TARGETS["sm_90"]:
+        pytest.skip("they are for an H100")
+    shutil.copy(ROOT / "tests/saved/plan-1-sm_90.fw", plan)
+    net = nn.Sequential(
+        nn.Conv1d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(24, 16), nn.Tanh(), nn.Linear(16, 5)
+    ).to("cuda", torch.float64)
+    for number, weight in enumerate(net.parameters()):
+        values = (torch.arange(weight.numel()) ** 2 + 7 * number) % 101 / 500 - 0.1
+        weight.copy_(values.view_as(weight))
+    x, long, cache = torch.randn(3, 2, 8), torch.randn(3, 400_000), plan.with_name("cache")
+    outputs = outputs_of(plan, [x, long], "cuda", FUSEWRIGHT_CACHE=str(cache))
+    y = net(x.cuda().double())
+    expected = y, long.cuda().double().softmax(1).amax(1), y @ net[-1].weight
+    torch.testing.assert_close([z.double() for z in outputs], list(expected), rtol=1e-4, atol=1e-7)
+    assert not cache.exists()
 
 
 def test_ports_have_names_and_a_plan_knows_its_batch_sizes(plan):

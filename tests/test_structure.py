@@ -16,12 +16,12 @@ def in_order(edges):
 
 
 def imports():
-    """Pairs of modules, each as its path within the package."""
+    """Pairs of modules, each as its path within the package. Imports for types alone are left out."""
     package = ROOT / "python/fusewright"
     modules = {path.relative_to(package).with_suffix("").parts for path in package.rglob("*.py")}
     for module in modules:
         text = package.joinpath(*module).with_suffix(".py").read_text()
-        for source, names in re.findall(r"from fusewright\.?(\S*) import (\([^)]*|.*)", text):
+        for source, names in re.findall(r"(?m)^from fusewright\.?(\S*) import (\([^)]*|.*)", text):
             path = tuple(filter(None, source.split(".")))
             for name in re.findall(r"(\w+)(?: as \w+)?", names):
                 found = [(*path, name), (*path, name, "__init__"), path, (*path, "__init__")]

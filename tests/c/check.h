@@ -37,11 +37,11 @@ static inline fw_model *model_of(fw_graph *graph) {
 /* With a buffer for each port, of which there are few. */
 static inline fw_status run_on(fw_model *model, int64_t batch, void *const *buffers) {
     _Alignas(16) char workspace[1 << 14];
-    fw_port ports[4];
-    fw_tensor tensors[4];
+    fw_port ports[8];
+    fw_tensor tensors[8];
     size_t count = fw_model_input_count(model) + fw_model_output_count(model), bytes;
     fw_status status = fw_model_prepare(model, batch, &bytes);
-    CHECK(count <= 4 && bytes <= sizeof workspace);
+    CHECK(count <= 8 && bytes <= sizeof workspace);
     for (size_t i = 0; i < count && status == FW_OK; i++) {
         status = fw_model_port(model, i, batch, &ports[i]);
         tensors[i] = ports[i].tensor;

@@ -10,13 +10,14 @@
  * multiplies and leaves each tile's sums in shared memory, and two do the epilogue. Operands are
  * rounded to TF32, or with FW_PARTS of 2 are split so as to keep float32's accuracy. */
 #include "hopper.cuh"
-#include "patch_epilogue.cuh"
 #include "patch_layout.cuh"
+
+#include "patch_epilogue.cuh"
 #include "patch_staging.cuh"
 
-#define SUMS (FW_PIECES * FW_PRODUCT_COLUMNS / 2)
-#define ALL_SUMS (FW_RESIDUES * SUMS)
-#define EACH_SUM FW_UNROLL for (int i = 0; i < ALL_SUMS; i++)
+#define ACCUMULATORS (FW_PIECES * FW_PRODUCT_COLUMNS / 2)
+#define ALL_ACCUMULATORS (FW_RESIDUES * ACCUMULATORS)
+#define EACH_SUM FW_UNROLL for (int i = 0; i < ALL_ACCUMULATORS; i++)
 
 /* 64 channels by FW_PRODUCT_COLUMNS slots by 8 deep, with sums as in hopper.cuh. */
 FW_INLINE void add_product(float *sums, fw_u64 weights, fw_u64 patch, int adds) {
@@ -59,7 +60,7 @@ FW_INLINE void add_taps(float *sums, ring at, step_place step, int weight_part, 
             const int slot = slot_of(0, (offset_of_tap(WIDE, tap) - wide.lowest) / wide.gap);
             FW_UNROLL for (int i = 0; i < GROUPS * FW_PIECES; i++) {
                 const int group = i / FW_PIECES, column = i % FW_PIECES * FW_PRODUCT_COLUMNS;
-                add_product(sums + residue_of(WIDE, tap) * SUMS + column / 2,
+                add_product(sums + residue_of(WIDE, tap) * ACCUMULATORS + column / 2,
                             weights + (tap * GROUPS + group) * FW_PARTS * (TAP_BYTES / QUAD_BYTES),
                             patch + 2 * group * FW_SLOTS + slot + column,
                             !restarts || row > 0 || tap >= wide.period || group > 0);
@@ -87,7 +88,7 @@ FW_INLINE void release(fw_u32 barrier) {
 
 /* With FW_FLUSHES, each step's sums are added to the totals with a proper rounding. */
 FW_INLINE void multiply_tile(tile_place own, ring *at, float *totals) {
-    float sums[ALL_SUMS];
+    float sums[ALL_ACCUMULATORS];
     EACH_SUM {
         totals[i] = sums[i] = 0;
     }
@@ -123,12 +124,13 @@ FW_INLINE void leave_sums(ring at, const float *totals) {
     float *first = (float *)(at.start + SUMS_OFFSET) +
                    (threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4) * FW_SUMS_PITCH +
                    threadIdx.x % 4 * 2 * FW_RESIDUES;
-    FW_UNROLL for (int pair = 0; pair < SUMS; pair += 2) {
+    FW_UNROLL for (int pair = 0; pair < ACCUMULATORS; pair += 2) {
         float *place = first + pair / 2 % 2 * 8 * FW_SUMS_PITCH + pair / 4 * 8 * FW_RESIDUES;
         FW_UNROLL for (int column = 0; column < 2 * FW_RESIDUES; column += run) {
             vector values;
             FW_UNROLL for (int i = column; i < column + run; i++) {
-                values.lanes[i - column] = totals[i % FW_RESIDUES * SUMS + pair + i / FW_RESIDUES];
+                values.lanes[i - column] =
+                    totals[i % FW_RESIDUES * ACCUMULATORS + pair + i / FW_RESIDUES];
             }
             *(vector *)(place + column) = values;
         }
@@ -140,7 +142,7 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at) {
         barrier_wait(barrier_at(at, WEIGHTS_KEPT), 0);
     fw_u32 parity = 0;
     EACH_TILE {
-        float totals[ALL_SUMS];
+        float totals[ALL_ACCUMULATORS];
         multiply_tile(tile_of(item, turn), &at, totals);
         barrier_wait(barrier_at(at, SUMS_TAKEN), parity ^= 1);
         leave_sums(at, totals);

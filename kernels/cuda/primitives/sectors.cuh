@@ -13,7 +13,7 @@ FW_INLINE void store_pair_if(int is_stored, float *place, const float *pair) {
 /* `values` are every other pair of a thread's sums, as in hopper.cuh. */
 FW_INLINE void store_in_sectors(float *start, int columns, const float *values) {
     const int own = (int)(threadIdx.x % 4), into = (int)((fw_u64)start / 4 % 8),
-              is_odd = FW_OUTER % 2 ? into % 2 : 0;
+              is_odd = FW_N % 2 ? into % 2 : 0;
     /* A late thread's pair lies in the next sector, and so waits for the next store. */
     const bool is_late = 2 * own - is_odd + into >= 8;
     const int first = 2 * own - is_odd - 8 * is_late, room = columns - 1 - first;
@@ -21,7 +21,7 @@ FW_INLINE void store_in_sectors(float *start, int columns, const float *values) 
     FW_UNROLL for (int j = 0; j <= FW_TILE / 8; j++) {
         const float *held = values + 4 * min(j, FW_TILE / 8 - 1);
         const float sent = own == 3 ? values[4 * max(j - 1, 0) + 1] : held[1];
-        const float received = FW_OUTER % 2 ? __shfl_sync(~0U, sent, own + 3, 4) : 0;
+        const float received = FW_N % 2 ? __shfl_sync(~0U, sent, own + 3, 4) : 0;
         const float next[] = {is_odd ? received : held[0], is_odd ? held[0] : held[1]};
         const float pair[] = {is_late ? before[0] : next[0], is_late ? before[1] : next[1]};
         store_pair_if((j > 0 || first >= 0) && 8 * j < room, start + first + 8 * j, pair);
@@ -29,8 +29,8 @@ FW_INLINE void store_in_sectors(float *start, int columns, const float *values) 
         before[0] = next[0];
         before[1] = next[1];
     }
-    if (FW_OUTER % 2 && first == -1 && !is_late && columns > 0)
+    if (FW_N % 2 && first == -1 && !is_late && columns > 0)
         start[0] = values[0];
-    if (FW_OUTER % 2 && room % 8 == 0 && columns > 0)
+    if (FW_N % 2 && room % 8 == 0 && columns > 0)
         start[columns - 1] = last;
 }
