@@ -91,5 +91,13 @@ if(FW_TESTS)
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES ENVIRONMENT FUSEWRIGHT_CACHE=${PROJECT_BINARY_DIR}/cache)
   endforeach()
+  add_library(mock_driver SHARED tests/c/mock_driver.c)
+  target_include_directories(mock_driver PRIVATE include src kernels)
+  target_compile_definitions(mock_driver PRIVATE _GNU_SOURCE=1)
+  set_target_properties(mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                               LIBRARY_OUTPUT_DIRECTORY mock)
+  target_link_libraries(test_replay PRIVATE mock_driver)
+  # The mock must win over a real driver in LD_LIBRARY_PATH.
+  target_link_options(test_replay PRIVATE LINKER:--disable-new-dtags)
   target_link_options(test_allocations PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc)
 endif()

@@ -1,5 +1,6 @@
 # make run    set up, build, and run the founding tasks (ARGS="--compile" passes options on)
 # make test   the C tests, plain and under sanitizers, and the Python tests
+# make test FULL=1  also installs, whole models and several processes; with no GPU, compiles every CUDA kernel
 # make conformance  PyTorch's own operator and module tests (ARGS=--help lists the options)
 # make fuzz   the readers of files, under libFuzzer (RUNS=10000000 for a long run)
 # make bench  the speed targets, beside their peers
@@ -12,7 +13,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find include src kernels python/binding tools -type f)
-C_FILES := $(filter %.c %.h %.cuh,$(NATIVE) $(wildcard tests/c/* tests/fuzz/*.c scripts/* bench/* examples/c/*))
+C_FILES := $(filter %.c %.cpp %.h %.cuh,$(NATIVE) $(wildcard tests/*.cpp tests/c/* tests/fuzz/*.c scripts/* bench/* examples/c/*))
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: run build test test-c test-python conformance fuzz sanitize-gpu bench compare-plans lint lint-c lint-package format clean
@@ -45,7 +46,7 @@ test-c: $(VENV)/ready
 # Huge pages spare the largest tests most of their page faults.
 test-python: build
 	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis einops expecttest
-	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
+	THP_MEM_ALLOC_ENABLE=1 $(if $(FULL),FUSEWRIGHT_TEST_FULL=1) $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
 
 RUNS ?= 100000
 fuzz:
@@ -87,7 +88,7 @@ lint-c:
 
 lint-package: build
 	$(PYTHON) scripts/environment.py $(VENV) ruff mypy
-	$(BIN)/python scripts/tidy.py kernels
+	$(BIN)/python scripts/tidy.py package
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m mypy

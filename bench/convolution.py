@@ -105,7 +105,7 @@ def kernelbench():
     for label, task in kernelbench_problems():
         times, _ = beside_peers(task, GPU, strict=False)
         ratios.append(times["compile"] / times["fused"])
-        owner = "cuDNN" if fusewright.explain(task.model, *task.inputs).fallbacks else "kernel"
+        owner = "cuDNN" if fusewright.explain(task.model, *task.inputs).library else "kernel"
         facts = [owner, share_of_peak(task, times["fused"]), f"{ratios[-1]:.2f}x", "", ""]
         rows.append([*row(label, times, *times), *facts])
     return [*rows, ["geometric mean", *[""] * 5, *against(statistics.geometric_mean(ratios), 3)]]
@@ -135,7 +135,7 @@ def choice_cases(device):
 def forced(model, x, preference):
     Plan.preference = preference
     fused = checked(model, [x], strict=False)
-    in_library = bool(fusewright.explain(model, x).fallbacks)
+    in_library = bool(fusewright.explain(model, x).library)
     Plan.preference = Preference.FASTER
     return fused, in_library
 

@@ -44,7 +44,7 @@ def measured(label, model, inputs, target):
     fused = checked(model, inputs, strict=False)
     errors = [f"{error:.1e}" for error in relative_errors(model, inputs, model, fused)]
     times = timing.call_times(runners(inputs, eager=model, fused=fused), GPU, rounds=5)
-    owner = "library" if fusewright.explain(model, *inputs).fallbacks else "kernel"
+    owner = "library" if fusewright.explain(model, *inputs).library else "kernel"
     ratio = times["eager"] / times["fused"]
     return [*row(label, times, *times), *errors, owner, *against(ratio, target)]
 

@@ -1,6 +1,7 @@
-"""Runs clang-tidy. Usage: tidy.py sources|kernels
+"""Runs clang-tidy. Usage: tidy.py sources|package
 
-The skeletons are read as generated kernels include them, which needs the package built.
+`package` needs the package built. It reads the binding, with PyTorch's dlpack.h, and the skeletons
+as generated kernels include them.
 """
 
 import os
@@ -43,7 +44,6 @@ def tidy(job):
 def sources(_folder):
     patterns = (
         "src/**/*.c",
-        "python/binding/*.c",
         "tools/*.c",
         "tests/*/*.c",
         "bench/*.c",
@@ -52,9 +52,12 @@ def sources(_folder):
     return [(path, [], C_FLAGS) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 
 
-def kernels(folder):
+def package(folder):
+    import torch
     from sample_kernels import sample_sources
 
+    dlpack = ["-isystem", Path(torch.__file__).with_name("include") / "ATen"]
+    yield from ((path, [], C_FLAGS + dlpack) for path in sorted(ROOT.glob("python/binding/*.c")))
     relaxed = [f"--checks={','.join(f'-{check}' for check in NOT_FOR_KERNELS)}"]
     for number, (target, source) in enumerate(sample_sources()):
         path = Path(folder, f"kernel{number}.c")
@@ -63,5 +66,5 @@ def kernels(folder):
 
 
 with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
-    jobs = {"sources": sources, "kernels": kernels}[sys.argv[1]](scratch)
+    jobs = {"sources": sources, "package": package}[sys.argv[1]](scratch)
     sys.exit(int(any(list(pool.map(tidy, jobs)))))

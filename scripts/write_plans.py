@@ -82,7 +82,9 @@ def described(request):
                 raise
     lines, kernels = [f"workspace {plan.workspace_bytes}"], iter(plan.kernels)
     for kind, details, _ in _native.launches(plan.handle, request.batch):
-        if kind == "external":
+        if kind == "external" and details not in plan.externals:
+            lines.append("cuBLASLt")
+        elif kind == "external":
             step = plan.externals[details].external
             lines.append(f"PyTorch {step.fallback.op}: {step.fallback.reason}")
         elif kind == "kernel":

@@ -21,6 +21,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("slow") and "FUSEWRIGHT_TEST_FULL" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="is slow: `make test FULL=1` runs it"))
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))
 

@@ -1,5 +1,5 @@
 // Compiles only if src/vendor/nvidia.h agrees with NVIDIA's own headers.
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <cuda.h>
 #include <nvrtc.h>
 
@@ -42,7 +42,8 @@ FW_NVIDIA_CONSTANTS(CHECK_CONSTANT)
     static_assert(are_called_alike((result(*) parameters) nullptr, &name), #name);
 FW_DRIVER_FUNCTIONS(CHECK_FUNCTION)
 FW_NVRTC_FUNCTIONS(CHECK_FUNCTION)
-FW_CUBLAS_FUNCTIONS(CHECK_FUNCTION)
+FW_GRAPH_FUNCTIONS(CHECK_FUNCTION)
+FW_CUBLAS_LT_FUNCTIONS(CHECK_FUNCTION)
 
 #define CHECK_FIELD(ours, field, theirs, their_field) \
     static_assert(sizeof(ours) == sizeof(theirs) && offsetof(ours, field) == offsetof(theirs, their_field), #field);
@@ -52,3 +53,9 @@ CHECK_FIELD(fw_launch_config, shared_bytes, CUlaunchConfig, sharedMemBytes)
 CHECK_FIELD(fw_launch_config, stream, CUlaunchConfig, hStream)
 CHECK_FIELD(fw_launch_config, attributes, CUlaunchConfig, attrs)
 CHECK_FIELD(fw_launch_config, attribute_count, CUlaunchConfig, numAttrs)
+CHECK_FIELD(fw_kernel_node, shared_bytes, CUDA_KERNEL_NODE_PARAMS_v2, sharedMemBytes)
+CHECK_FIELD(fw_kernel_node, parameters, CUDA_KERNEL_NODE_PARAMS_v2, kernelParams)
+CHECK_FIELD(fw_lt_choice, workspace_bytes, cublasLtMatmulHeuristicResult_t, workspaceSize)
+static_assert(sizeof(fw_lt_descriptor) >= sizeof(cublasLtMatmulDescOpaque_t) &&
+              sizeof(fw_lt_descriptor) >= sizeof(cublasLtMatrixLayoutOpaque_t) &&
+              sizeof(fw_lt_descriptor) >= sizeof(cublasLtMatmulPreferenceOpaque_t));

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -24,18 +25,29 @@ hopper = pytest.mark.skipif(
 )
 
 
-def agree(model, *inputs, strict=True):
+def compiles_cuda():
+    return "FUSEWRIGHT_TEST_FULL" in os.environ and not torch.cuda.is_available()
+
+
+def agree(model, *inputs, strict=True, library=False):
     """Holds the fused model to the promise on numbers, and returns it.
 
-    Where there is no GPU to run them, the CUDA kernels are compiled.
+    With `strict`, a product must be in a kernel unless `library` is set. Where there is no GPU to
+    run them, a full run compiles the CUDA kernels.
     """
     fused = fusewright.fuse(model, strict=strict)
     assert check(model, fused, inputs).problem is None
-    if not torch.cuda.is_available() and tensors_in(inputs):
+    assert library or not strict or not fusewright.stats(fused).library
+    if compiles_cuda() and tensors_in(inputs):
         report = fusewright.explain(model, *inputs, target="sm_90")
         is_captured = all(fallback.op != "the whole model" for fallback in report.fallbacks)
         assert is_captured or not strict, report
-        assert report.kernels or report.fallbacks or not fusewright.stats(fused).compiled
+        assert (
+            report.kernels
+            or report.fallbacks
+            or report.library
+            or not fusewright.stats(fused).compiled
+        )
         assert all("registers" in kernel.notes for kernel in report.kernels)
     return fused
 
@@ -49,7 +61,8 @@ def agree_each(functions, *inputs):
         for (name, function), result in zip(functions.items(), results, strict=True)
     }
     assert {name: problem for name, problem in problems.items() if problem} == {}
-    if not torch.cuda.is_available():
+    assert not fusewright.stats(fused).library
+    if compiles_cuda():
         assert fusewright.explain(fused, *inputs, target="sm_90").kernels
 
 
@@ -116,6 +129,7 @@ class Differentiated(torch.nn.Module):
 def gradients_agree(model, *inputs, strict=True):
     fused = fusewright.fuse(model, strict=strict)
     assert check(Differentiated(model), Differentiated(fused), inputs).problem is None
+    assert not strict or not fusewright.stats(fused).library
     return fused
 
 

@@ -57,4 +57,4 @@ def test_terms_that_cancel_lose_nothing(inputs):
 )
 def test_other_sums_keep_their_product(model):
     report = fusewright.explain(model, torch.empty(512, 1024), torch.empty(1024, 1024))
-    assert [fallback.op for fallback in report.fallbacks] == ["aten.mm.default"]
+    assert [fallback.op for fallback in report.library] == ["aten.mm.default"]

@@ -125,6 +125,7 @@ def test_transformers(name, device):
 
 
 @pytest.mark.parametrize("name", TIMM)
+@pytest.mark.slow
 def test_timm(name, device):
     for dtype in dtypes_on(device):
         model = timm.create_model(name, **TIMM[name]).eval().to(device, dtype)
@@ -132,6 +133,7 @@ def test_timm(name, device):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.slow
 def test_training_a_language_model(checkpoints, device):
     model = build("llama", "AutoModelForCausalLM", use_cache=False).to(device).train()
     if checkpoints:
@@ -168,6 +170,7 @@ def test_a_batch_encoding_is_an_argument():
 
 
 @pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.slow
 def test_caches(is_static, device):
     model = build("llama", "AutoModelForCausalLM").to(device)
     fused, tokens = fuse(model), torch.randint(3, 99, (2, 7), device=device)
@@ -193,6 +196,7 @@ def test_caches(is_static, device):
     assert counts[0] == counts[1] <= (2 if is_static else 4)
 
 
+@pytest.mark.slow
 def test_generate_stops_capturing():
     model = build("gpt2", "AutoModelForCausalLM")
     fused, options = fuse(model), text(1) | {"max_new_tokens": 20, "do_sample": False}
@@ -225,6 +229,7 @@ PRETRAINED = {
 @pytest.mark.large
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", PRETRAINED)
+@pytest.mark.slow
 def test_pretrained(name):
     kind, inputs = PRETRAINED[name]
     try:

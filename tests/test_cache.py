@@ -44,6 +44,7 @@ def runs_a_new_kernel(seed):
     return fusewright.fuse(lambda x: x + seed, strict=True)(torch.zeros(1)).item() == seed
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_and_then_one_that_compiles_nothing(folder, device):
     forks = 3 if device.type == "cpu" else 0
     counts = output_of(start_python(PROGRAM.format(device=device, forks=forks)))

@@ -74,6 +74,7 @@ def test_integer_division_by_zero_raises_on_a_cpu():
 
 
 @pytest.mark.large
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements(device):
     x = torch.arange(251, dtype=torch.uint8, device=device).repeat(13_150_000)
     assert x.numel() > 3.3e9

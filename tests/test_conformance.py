@@ -12,6 +12,7 @@ from conformance import comparing
 from support import ROOT
 
 
+@pytest.mark.slow
 def test_a_sample_of_pytorchs_own_tests(device):
     """In another process, since importing the databases changes PyTorch."""
     pytest.importorskip("expecttest")

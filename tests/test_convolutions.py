@@ -326,13 +326,11 @@ def test_the_library_keeps_many_channels_and_a_kernel_does_the_rest(monkeypatch,
     monkeypatch.setattr(Plan, "preference", Preference.FASTER)
     model = nn.Sequential(nn.Conv2d(128, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Softmax(1))
     x = torch.randn(2, 128, 18, 18, device=device).contiguous(memory_format=LAST)
-    agree(model.to(device), x, strict=False)
+    agree(model.to(device), x, library=True)
     report = fusewright.explain(model, x)
-    assert [fallback.op for fallback in report.fallbacks] == ["aten.convolution.default"]
+    assert [fallback.op for fallback in report.library] == ["aten.convolution.default"]
     [kernel] = report.kernels
     assert ("aten.convolution" in kernel.ops) == x.is_cuda, "the bias is ours on a GPU"
-    with pytest.raises(fusewright.FusionError, match=r"convolution.*library"):
-        fusewright.fuse(model, strict=True)(x)
 
 
 @pytest.mark.parametrize(("channels", "in_library"), [(3, False), (64, False), (512, True)])
@@ -342,4 +340,4 @@ def test_the_cost_rule_on_an_h100(channels, in_library, monkeypatch):
     model = nn.Sequential(nn.Conv2d(channels, 128, 3), nn.ReLU())
     side = 7 if in_library else 64
     report = fusewright.explain(model, torch.empty(64, channels, side, side), target="sm_90")
-    assert ["faster" in fallback.reason for fallback in report.fallbacks] == [True] * in_library
+    assert ["faster" in fallback.reason for fallback in report.library] == [True] * in_library

@@ -15,18 +15,21 @@ def printed_by(name, picture, *options):
     return printed
 
 
+@pytest.mark.slow
 def test_cvae_digits(tmp_path):
     pytest.importorskip("sklearn")
     printed = printed_by("cvae_digits.py", tmp_path / "digits.png", "--epochs", "3")
     assert float(re.search(r"at most (.*)%", printed)[1]) < 0.1
 
 
+@pytest.mark.slow
 def test_eight_schools(tmp_path):
     printed = printed_by("eight_schools.py", tmp_path / "schools.png", "--chains", "64")
     assert float(re.search(r"^mu +(\S+)", printed, re.MULTILINE)[1]) == pytest.approx(4.4, abs=0.2)
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_embed_text():
     pytest.importorskip("transformers")
     command = [sys.executable, ROOT / "examples/embed_text.py"]

@@ -168,7 +168,7 @@ def test_one_kernel_does_it(form, device):
     model, *shapes = FORMS[form]
     inputs = [torch.randn(shape, device=device) for shape in shapes]
     report = fusewright.explain(model, *inputs, target="sm_90")
-    assert report.fallbacks == []
+    assert report.library == []
     [kernel] = report.kernels
     assert not re.search(r"C75\d\d", kernel.notes), "ptxas serialised products or ignored a limit"
     for Plan.preference in WAYS if device.type == "cuda" else ():
@@ -259,7 +259,7 @@ def test_the_library_keeps_the_rest_and_explain_says_why(shape, dtype, target, r
     Plan.preference = Preference.FASTER
     x, weight = (torch.empty(rows, shape[1], dtype=dtype) for rows in shape)
     report = fusewright.explain(lambda x, w: F.linear(x, w).relu(), x, weight, target=target)
-    assert [reason in fallback.reason for fallback in report.fallbacks] == [True]
+    assert [reason in fallback.reason for fallback in report.library] == [True]
     assert [kernel.ops for kernel in report.kernels] == [["aten.relu"]]
 
 

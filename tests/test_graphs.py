@@ -13,7 +13,7 @@ import torch
 import fusewright
 import random_graphs as graphs
 from fusewright.checking.promise import check
-from support import INTEGERS, Differentiated
+from support import INTEGERS, Differentiated, compiles_cuda
 
 SEEDS = range(*map(int, os.environ.get("FUSEWRIGHT_TEST_SEEDS", "12").split(":")))
 
@@ -36,7 +36,7 @@ def test_floats(seed, device):
     fused = fusewright.fuse(model, strict=True)
     for inputs in input_sets(seed, device):
         assert check(model, fused, inputs).problem is None
-    if device.type == "cpu" and seed < 12:
+    if compiles_cuda() and seed < 12:
         report = fusewright.explain(model, *inputs, target="sm_90")
         assert not report.fallbacks
         assert all("registers" in kernel.notes for kernel in report.kernels)

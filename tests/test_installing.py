@@ -15,7 +15,7 @@ from fusewright.core import task_files
 from running_plans import with_blas
 from support import ROOT
 
-pytestmark = pytest.mark.xdist_group("installing")
+pytestmark = [pytest.mark.xdist_group("installing"), pytest.mark.slow]
 # Without optimisation the library builds in a third of the time.
 QUICKLY = {"SKBUILD_CMAKE_BUILD_TYPE": "Debug", "CMAKE_BUILD_PARALLEL_LEVEL": "4", "CFLAGS": "-g0"}
 

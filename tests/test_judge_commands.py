@@ -69,6 +69,7 @@ def test_a_measurement_can_be_replaced_once(tmp_path):
     assert [s.cached("key", values.__next__, anew=anew) for s, anew in asked] == [0, 0, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_torch_compile_is_a_baseline(tmp_path, capsys):
     """A product goes to the library, which spares Inductor most of its compiling."""
     task = write(tmp_path / "task.py", task_source("x @ x.T"))
@@ -176,6 +177,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on(run_folder, tmp_path, capsys):
     hold = tmp_path / "hold"
     hold.touch()
@@ -194,6 +196,7 @@ def test_a_killed_sweep_goes_on(run_folder, tmp_path, capsys):
     check_run(tmp_path)
 
 
+@pytest.mark.slow
 def test_two_ranks_share_a_sweep(run_folder, tmp_path, capfd):
     run_two_ranks("-m", "fusewright", *run_folder)
     check_run(tmp_path)

@@ -14,9 +14,9 @@ TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks()
 @pytest.mark.parametrize("name", TASKS)
 def test_founding_tasks(name, device):
     task = task_files.load(TASKS[name][0], device, TASKS[name][1])
-    agree(task.model, *task.inputs, strict=name != "contraction")
+    agree(task.model, *task.inputs, library=name == "contraction")
     left = {fallback.op.split(".")[1] for fallback in explain(task.model, *task.inputs).fallbacks}
-    assert left <= {"bmm", "randn_like", "rand_like"}
+    assert left <= {"randn_like", "rand_like"}
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "metropolis", "voxel_head"])
@@ -24,7 +24,7 @@ def test_one_kernel_does_it_all(name):
     task = task_files.load(TASKS[name][0], torch.device("cpu"), {})
     report = explain(task.model, *task.inputs, target="sm_90")
     assert [kernel.launches for kernel in report.kernels] == [1]
-    assert report.fallbacks == []
+    assert report.fallbacks == report.library == []
 
 
 @pytest.mark.gpu
@@ -50,8 +50,7 @@ def test_recurrent_cells(cell, device):
     model, x = cell(10, 24).to(device), torch.randn(6, 10, device=device)
     state = torch.randn(6, 24, device=device)
     inputs = x, (state, -state) if cell is nn.LSTMCell else state
-    agree(model, *inputs, strict=False)
-    assert {f.op.split(".")[1] for f in explain(model, *inputs).fallbacks} <= {"addmm", "mm"}
+    agree(model, *inputs, library=True)
 
 
 @pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last])

@@ -42,7 +42,7 @@ def test_the_conditional_vae_is_one_kernel(batch, device):
 def test_it_compiles_for_each_gpu(target):
     task = task_files.load(ROOT / "tasks/cvae.py", torch.device("cpu"), {})
     report = fusewright.explain(task.model, *task.inputs, target=target)
-    assert (len(report.kernels), report.fallbacks) == (1, [])
+    assert (len(report.kernels), report.fallbacks + report.library) == (1, [])
 
 
 def test_a_submodule_or_a_method_is_fused_for_sampling(device):

@@ -148,6 +148,7 @@ def test_lanes_leave_the_bits_alone(rows):
     assert many[:, -1].var().item() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_draws_of_one_process(tmp_path):
     run_two_ranks(ROOT / "tests/sampling_ranks.py", tmp_path)
     saved = torch.load(tmp_path / "draws.pt")

@@ -80,6 +80,7 @@ def endpoint(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_from_a_syntax_error_to_a_faster_kernel_across_a_kill(endpoint, tmp_path, capfd):
     spy = """
         seen = [open("/proc/self/environ").read(), *os.environ.values()]

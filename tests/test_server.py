@@ -92,6 +92,7 @@ def served(folder, options, converse):
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_a_session_of_every_tool(tmp_path, device):
     async def converse(client, call):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
@@ -105,6 +106,7 @@ def test_a_session_of_every_tool(tmp_path, device):
     assert [r.model for r in Store(tmp_path / "fusewright.db").results()] == ["a model"] * 2
 
 
+@pytest.mark.slow
 def test_a_hang_does_not_disturb_the_protocol(tmp_path):
     async def converse(client, call):
         hanging = {"kernel_code": "while True: print(end='')", "problem": "1_Other"}

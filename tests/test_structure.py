@@ -16,7 +16,7 @@ def in_order(edges):
 
 
 def imports():
-    """Pairs of modules, each as its path within the package. Imports for types alone are left out."""
+    """Pairs of modules, as paths within the package. Imports of types alone are left out."""
     package = ROOT / "python/fusewright"
     modules = {path.relative_to(package).with_suffix("").parts for path in package.rglob("*.py")}
     for module in modules:

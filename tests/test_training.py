@@ -242,6 +242,7 @@ def test_a_step_in_a_cuda_graph():
         step(x + 1)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_process(tmp_path):
     run_two_ranks(ROOT / "tests/ranks.py", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

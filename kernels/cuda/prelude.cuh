@@ -31,6 +31,16 @@ FW_INLINE fw_index FW_DESCENDING(fw_index index) {
 
 #include "place.h"
 
+/* Every kernel of a plan starts with this. It may have been launched while the kernel ahead of it
+ * still runs, and must touch no global memory until that has ended. It then lets the next kernel
+ * be launched in turn. */
+FW_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 #define FW_VECTOR_OF(type, count)                                                                 \
     struct __align__(sizeof(fw_stored_##type) * (count) < 16 ? sizeof(fw_stored_##type) * (count) \
                                                              : 16) {                              \

@@ -7,6 +7,7 @@
 #include <Python.h>
 
 #include "compile/compile.h"
+#include "runtime/replay.h"
 
 /* tensors.c */
 
@@ -92,6 +93,14 @@ PyObject *fwpy_gpus(PyObject *module, PyObject *unused);
 /* None for NULL. */
 PyObject *fwpy_describe_library_call(const fw_library_call *call);
 
+/* replays.c */
+
+/* NULL for None. */
+fw_replay *fwpy_replay_of(PyObject *capsule);
+PyObject *fwpy_make_replay(PyObject *module, PyObject *arguments);
+PyObject *fwpy_count_replays(PyObject *module, PyObject *capsule);
+PyObject *fwpy_new_stream(PyObject *module, PyObject *unused);
+
 /* launches.c */
 
 PyObject *fwpy_launches(PyObject *module, PyObject *arguments);
@@ -119,6 +128,8 @@ enum {
     CALL_WRITTEN,
     CALL_VERSIONED,
     CALL_NOTE_WRITES,
+    CALL_REPLAY,
+    CALL_GRAPH_MEMORY,
     CALL_THROUGH,
     CALL_INSTEAD,
     CALL_DIAGNOSE

@@ -1,7 +1,18 @@
 /* Runs a plan with PyTorch as its host. The GIL is free while kernels run or launch. */
 #include "binding.h"
 
-enum { STREAMS_ON_STACK = 16 };
+#include "runtime/cuda.h"
+
+enum {
+    STREAMS_ON_STACK = 16,
+    /* A graph holds its workspace's address. So one of up to this size is kept for the next replay
+     * on its stream, of any plan. A larger one comes back from PyTorch's allocator where it was. */
+    MOST_KEPT_WORKSPACE_BYTES = 64 << 20,
+    MOST_KEPT_WORKSPACES = 8
+};
+
+/* The fields of fusewright.runtime.graphs.GraphMemory. */
+enum { GRAPH_WORKSPACES, GRAPH_BEGIN_CAPTURE };
 
 typedef struct python_host {
     fw_host host;
@@ -9,7 +20,10 @@ typedef struct python_host {
     PyObject *buffers; /* a list of tensors, None where there is none yet or any more */
     PyThreadState *thread;
     bool is_profiled;
-    PyObject *range; /* of the kernel that is running, in torch.profiler's record */
+    PyObject *range;   /* of the kernel that is running, in torch.profiler's record */
+    fw_replay *replay; /* NULL if this run is to be plain launches */
+    PyObject *workspace, *stream_key; /* the key is set if the workspace is to be kept */
+    PyObject *end_capture;
 } python_host;
 
 static PyObject *profiler_globals, *profiler_flag, *range_class;
@@ -23,10 +37,11 @@ PyObject *fwpy_configure_profiler(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-/* Consumes the result. A fault of the profiler's does not fail the call. */
+/* Consumes the result. A fault of the profiler's, or in starting a capture, does not fail the call.
+ */
 static void report_failure(PyObject *result) {
     if (!result)
-        PyErr_WriteUnraisable(range_class);
+        PyErr_WriteUnraisable(NULL);
     Py_XDECREF(result);
 }
 
@@ -123,23 +138,86 @@ static PyObject *list_buffers(const python_host *self, const fw_plan *plan, PyOb
     return buffers;
 }
 
+static PyObject *graph_memory(const python_host *self, int number) {
+    return PyTuple_GetItem(field(self, CALL_GRAPH_MEMORY), number);
+}
+
+static bool begin_capture(fw_host *host, void **stream) {
+    python_host *self = (python_host *)host;
+    PyObject *answer = PyObject_CallNoArgs(graph_memory(self, GRAPH_BEGIN_CAPTURE)), *end;
+    unsigned long long address;
+    const bool begins =
+        answer && answer != Py_None && PyArg_ParseTuple(answer, "KO", &address, &end);
+    if (begins) {
+        *stream = (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+        self->end_capture = Py_NewRef(end);
+    }
+    report_failure(answer);
+    return begins;
+}
+
+/* A step's error means only that it cannot be captured, but an interruption ends the run. */
+static bool end_capture(fw_host *host) {
+    python_host *self = (python_host *)host;
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *done = PyObject_CallNoArgs(self->end_capture);
+    Py_CLEAR(self->end_capture);
+    Py_XDECREF(done);
+    if (type)
+        PyErr_Restore(type, value, traceback);
+    return done && !type;
+}
+
+/* Takes the stream's kept workspace if that is large enough. No other run can then have it. */
+static bool take_kept_workspace(python_host *self, int64_t bytes) {
+    PyObject *workspaces = graph_memory(self, GRAPH_WORKSPACES);
+    self->stream_key = PyLong_FromVoidPtr(self->host.stream);
+    PyObject *kept =
+        self->stream_key ? Py_XNewRef(PyDict_GetItemWithError(workspaces, self->stream_key)) : NULL;
+    uintptr_t start = 0, end = 0;
+    if (kept && PyDict_DelItem(workspaces, self->stream_key) == 0 &&
+        fwpy_span_of(kept, &start, &end) && end - start >= (uintptr_t)bytes)
+        self->workspace = Py_NewRef(kept);
+    Py_XDECREF(kept);
+    return !PyErr_Occurred();
+}
+
+static bool keep_workspace(const python_host *self) {
+    PyObject *workspaces = self->stream_key ? graph_memory(self, GRAPH_WORKSPACES) : NULL;
+    return !workspaces || PyDict_GET_SIZE(workspaces) >= MOST_KEPT_WORKSPACES ||
+           PyDict_SetItem(workspaces, self->stream_key, self->workspace) == 0;
+}
+
+static bool find_workspace(python_host *self, const fw_plan *plan) {
+    if (field(self, CALL_WORKSPACE) == Py_None)
+        return true;
+    const int64_t bytes = fw_size_at(plan->memory.workspace_bytes, self->host.batch);
+    if (self->replay && bytes <= MOST_KEPT_WORKSPACE_BYTES && !take_kept_workspace(self, bytes))
+        return false;
+    if (!self->workspace)
+        self->workspace =
+            PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
+    return self->workspace && fwpy_address_of(self->workspace, &self->host.workspace);
+}
+
 static bool prepare(python_host *self, const fw_plan *plan) {
     self->host.batch = PyLong_AsLongLong(field(self, CALL_BATCH));
-    if (field(self, CALL_WORKSPACE) != Py_None) {
-        PyObject *workspace =
-            PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
-        bool held = workspace && PyList_Append(self->buffers, workspace) == 0 &&
-                    fwpy_address_of(workspace, &self->host.workspace);
-        Py_XDECREF(workspace);
-        if (!held)
+    if (plan->context) {
+        if (!fwpy_current_stream(plan->device, &self->host.stream))
             return false;
+        /* A profile names each kernel, and a caller's own graph takes the launches themselves. */
+        self->replay = self->is_profiled ? NULL : fwpy_replay_of(field(self, CALL_REPLAY));
+        if (self->replay && fw_cuda_is_capturing(self->host.stream))
+            self->replay = NULL;
+        return find_workspace(self, plan);
     }
-    if (plan->context)
-        return fwpy_current_stream(plan->device, &self->host.stream);
     PyObject *threads = PyObject_CallNoArgs(field(self, CALL_THREADS));
     self->host.threads = threads ? (int)PyLong_AsLong(threads) : 0;
     Py_XDECREF(threads);
-    return threads;
+    return threads && find_workspace(self, plan);
 }
 
 static bool execute(python_host *self, const fw_plan *plan) {
@@ -149,12 +227,13 @@ static bool execute(python_host *self, const fw_plan *plan) {
         !(many = PyMem_New(fw_stream, (size_t)plan->draws.count)))
         return PyErr_NoMemory();
     self->host.streams = many ? many : few;
-    fw_status status = fw_plan_execute(plan, &self->host);
+    fw_status status = self->replay ? fw_replay_execute(self->replay, &self->host)
+                                    : fw_plan_execute(plan, &self->host);
     self->host.streams = NULL;
     PyMem_Free(many);
     if (status != FW_OK && !PyErr_Occurred())
         fwpy_raise(status);
-    return status == FW_OK && allocate_all(self, &plan->outputs);
+    return status == FW_OK && keep_workspace(self) && allocate_all(self, &plan->outputs);
 }
 
 /* `outputs` is a buffer's number, a function of the buffers and the tensors, or a tuple of such. */
@@ -181,7 +260,9 @@ PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
                                  .run_external = run_external,
                                  .reserve = reserve,
                                  .before_launch = before_launch,
-                                 .after_launch = after_launch},
+                                 .after_launch = after_launch,
+                                 .begin_capture = begin_capture,
+                                 .end_capture = end_capture},
                         .call = call,
                         .is_profiled = PyDict_GetItem(profiler_globals, profiler_flag) == Py_True};
     const fw_plan *plan = fwpy_plan_of(field(&self, CALL_PLAN));
@@ -193,6 +274,8 @@ PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
             ? collect(&self, field(&self, CALL_OUTPUTS), tensors)
             : NULL;
     Py_DECREF(self.buffers);
+    Py_XDECREF(self.workspace);
+    Py_XDECREF(self.stream_key);
     return results;
 }
 

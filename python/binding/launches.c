@@ -18,6 +18,10 @@ static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *ste
 
 static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
     const fw_kernel *kernel = &step->kernel;
+    const int64_t scratch =
+        step->scratch == FW_NO_SCRATCH
+            ? 0
+            : fw_size_at(plan->memory.buffers.items[step->scratch].offset, batch);
     PyObject *launches = PyList_New(0);
     for (int64_t place = 0; place < fw_launch_count(kernel, batch) && launches; place++) {
         const fw_launch *launch = fw_launch_at(kernel, place);
@@ -27,7 +31,7 @@ static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, 
                                   launch->threads, launch->shared_bytes));
     }
     return Py_BuildValue("NNLNN", describe_arguments(plan, step, batch), fwpy_list_of(&step->draws),
-                         (long long)fw_size_at(plan->scratch_offset, batch), launches,
+                         (long long)scratch, launches,
                          PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, batch), 2) > 1));
 }
 

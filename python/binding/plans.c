@@ -56,16 +56,18 @@ static PyObject *describe_externals(const fw_plan *plan) {
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kind == FW_STEP_EXTERNAL)
-            fwpy_append(&list, Py_BuildValue("iNNN", step->external, fwpy_list_of(&step->buffers),
-                                             fwpy_list_of(&step->results),
-                                             fwpy_describe_library_call(step->library)));
+            fwpy_append(&list,
+                        Py_BuildValue("iNNNN", step->external,
+                                      PyBool_FromLong(step->callee != FW_LIBRARY),
+                                      fwpy_list_of(&step->buffers), fwpy_list_of(&step->results),
+                                      fwpy_describe_library_call(step->library)));
     }
     return list;
 }
 
-static bool is_read_by_kernel(const fw_plan *plan, int buffer) {
+static bool is_read_from_c(const fw_plan *plan, int buffer) {
     for (int i = 0; i < plan->steps.count; i++)
-        if (plan->steps.items[i].kernel.source &&
+        if ((plan->steps.items[i].kernel.source || plan->steps.items[i].callee == FW_LIBRARY) &&
             fw_ints_find(&plan->steps.items[i].buffers, buffer) >= 0)
             return true;
     return false;
@@ -80,7 +82,7 @@ static PyObject *describe_buffers(const fw_plan *plan) {
                     Py_BuildValue("ss(LL)N", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
                                   (long long)buffer->elements.fixed,
                                   (long long)buffer->elements.per_batch,
-                                  PyBool_FromLong(is_read_by_kernel(plan, i))));
+                                  PyBool_FromLong(is_read_from_c(plan, i))));
     }
     return list;
 }
@@ -95,22 +97,24 @@ bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **insp
     return true;
 }
 
-/* compile(text, gpu, batch, inspected, preference, compiles): `gpu` is a device number or -1. */
+/* compile(text, gpu, batch, inspected, preference, compiles, hosts_libraries):
+ * `gpu` is a device number or -1. */
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
     long long batch;
     PyObject *inspected;
-    int preference, compiles = 1;
+    int preference, compiles = 1, hosts_libraries = 0;
     fw_target target = {0};
     fw_plan_options options = {.has_host = true};
-    if (!PyArg_ParseTuple(arguments, "s#iLOi|p", &text, &length, &options.device, &batch,
-                          &inspected, &preference, &compiles) ||
+    if (!PyArg_ParseTuple(arguments, "s#iLOi|pp", &text, &length, &options.device, &batch,
+                          &inspected, &preference, &compiles, &hosts_libraries) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
     options.batch = batch;
+    options.hosts_libraries = hosts_libraries;
     options.skips_compiler = options.inspected && !compiles;
     options.preference = (fw_preference)preference;
 

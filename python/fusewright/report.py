@@ -65,8 +65,8 @@ def _kernel_lines(same: list[Kernel]) -> list[str]:
     return textwrap.wrap(text, 100, initial_indent="  kernel   ", subsequent_indent=" " * 13)
 
 
-def _fallback_line(same: list[Fallback]) -> str:
-    return f"  PyTorch  {dataclasses.replace(same[0], op=same[0].op + _times(len(same)))}"
+def _op_line(label: str, same: list[Fallback]) -> str:
+    return f"  {label}  {dataclasses.replace(same[0], op=same[0].op + _times(len(same)))}"
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Report:
     target: str
     kernels: list[Kernel]
     fallbacks: list[Fallback]
+    # The products that a vendor's library does, and why no kernel does.
+    library: list[Fallback]
     # The captured graph in its text form, to attach to a bug report.
     graph: str = field(default="", repr=False)
     # If it was asked for, and some output needs gradients.
@@ -81,21 +83,23 @@ class Report:
 
     def __str__(self) -> str:
         counts = _counted(len(self.kernels), "kernel"), _counted(len(self.fallbacks), "op")
-        lines = [f"{self.target}: {counts[0]}, {counts[1]} left to PyTorch"]
+        calls = f", {_counted(len(self.library), 'library call')}" if self.library else ""
+        lines = [f"{self.target}: {counts[0]}{calls}, {counts[1]} left to PyTorch"]
         for same in _grouped(self.kernels, lambda kernel: (kernel.source, *kernel.ops)):
             lines += _kernel_lines(same)
-        lines += map(_fallback_line, _grouped(self.fallbacks, lambda fallback: fallback))
+        for label, ops in (("library", self.library), ("PyTorch", self.fallbacks)):
+            lines += [_op_line(label, same) for same in _grouped(ops, lambda op: op)]
         return "\n".join(lines + [f"backward on {self.backward}"] * bool(self.backward))
 
     __repr__ = __str__
 
 
-def _inspect(request: Request) -> Inspected:
+def _inspect(request: Request, *, hosts_libraries: bool = False) -> Inspected:
     """A plan that is compiled and not loaded."""
 
     def plan(capture: Capture) -> tuple[Gpu | None, Plan]:
         gpu = request.pretend or (Gpu.of(capture.device) if capture.device.type == "cuda" else None)
-        return gpu, Plan(capture, request.batch, gpu or (0, 0, 0))
+        return gpu, Plan(capture, request.batch, gpu or (0, 0, 0), hosts_libraries=hosts_libraries)
 
     return obstacle() or capture_and_plan(request, plan)
 
@@ -108,16 +112,18 @@ def inspected(
     target: str | None,
     *,
     with_gradients: bool = False,
+    hosts_libraries: bool = False,
 ) -> tuple[Request, Inspected]:
     if target is not None and target not in TARGETS:
         raise ValueError(f"target is one of {', '.join(TARGETS)}, not {target!r}")
     request = Request(model, args, kwargs, rng, pretend=TARGETS[target] if target else None)
     with torch.set_grad_enabled(with_gradients):
-        return request, _inspect(request)
+        return request, _inspect(request, hosts_libraries=hosts_libraries)
 
 
 def _report(outcomes: list[Inspected], target: str | None) -> Report:
     kernels, fallbacks, texts = list[Kernel](), list[Fallback](), list[str]()
+    library = list[Fallback]()
     for outcome in outcomes:
         if isinstance(outcome, Refusal):
             fallbacks.append(outcome.fallback)
@@ -125,9 +131,10 @@ def _report(outcomes: list[Inspected], target: str | None) -> Report:
         capture, (gpu, plan) = outcome
         target = f"sm_{gpu.architecture}" if gpu else "cpu"
         kernels += plan.kernels
-        fallbacks += [step.external.fallback for step in plan.externals.values()]
+        fallbacks += [external.fallback for external in plan.untranslated]
+        library += plan.library
         texts.append(capture.text)
-    return Report(target or "no target", kernels, fallbacks, "".join(texts))
+    return Report(target or "no target", kernels, fallbacks, library, "".join(texts))
 
 
 @torch.no_grad()

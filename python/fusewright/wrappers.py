@@ -116,7 +116,8 @@ def fuse(model_or_function: Model, *, rng: str = "torch", strict: bool = False) 
         model_or_function: Any callable that takes and returns tensors, in containers or not.
         rng: "torch" draws the numbers that eager PyTorch would. "fast" uses a Philox stream of our
             own, seeded from PyTorch's generator.
-        strict: Raise FusionError rather than leave anything to PyTorch but such draws.
+        strict: Raise FusionError rather than leave anything to PyTorch but such draws, and
+            products that a vendor's library does.
     """
     check_options(model_or_function, rng)
     fuser = fuser_of(model_or_function)

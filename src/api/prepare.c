@@ -3,15 +3,12 @@
 #include <stdlib.h>
 
 #include "api/model.h"
-#include "runtime/blas.h"
-#include "runtime/cuda.h"
 #include "runtime/loader.h"
 
 typedef struct preparation {
     fw_model *model;
     int64_t batch;
     fw_plan *plan;
-    bool entered;
 } preparation;
 
 static const fw_prepared *find(const fw_model *model, int64_t batch) {
@@ -57,18 +54,6 @@ static bool take_from_file(preparation *in) {
     return false;
 }
 
-static void open_libraries(preparation *in) {
-    const fw_plan *plan = in->plan;
-    for (int i = 0; i < plan->steps.count; i++) {
-        if (plan->steps.items[i].callee != FW_LIBRARY)
-            continue;
-        if (plan->context)
-            fw_must(fw_cuda_enter(plan->context, &in->entered));
-        fw_must(fw_open_blas(plan->context ? plan->device : -1));
-        return;
-    }
-}
-
 static void prepare(void *state) {
     preparation *in = state;
     fw_model *model = in->model;
@@ -79,7 +64,7 @@ static void prepare(void *state) {
         fw_must(fw_compile_variant(variant, options, &in->plan));
     if (in->plan->draws.count > FW_MOST_DRAWS)
         fw_throw(FW_INVALID, "the graph exceeds the limit of %d draws", FW_MOST_DRAWS);
-    open_libraries(in);
+    fw_must(fw_open_libraries(in->plan));
     fw_prepared *entry = FW_NEW(&in->plan->arena, fw_prepared, 1);
     *entry = (fw_prepared){model->newest, in->plan, fw_bind_plan(in->plan, &model->saved, variant)};
     model->newest = entry;
@@ -92,8 +77,6 @@ fw_status fw_prepared_for(fw_model *model, int64_t batch, const fw_prepared **pr
     pthread_mutex_lock(&model->preparing);
     fw_status status = find(model, batch) ? FW_OK : fw_try(prepare, &in);
     pthread_mutex_unlock(&model->preparing);
-    if (in.entered)
-        fw_cuda_leave();
     if (status != FW_OK)
         fw_plan_destroy(in.plan);
     *prepared = find(model, batch);

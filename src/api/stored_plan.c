@@ -10,7 +10,7 @@ static void code_matrices(fw_codec *codec, fw_matrices *laid, fw_batches batches
     FW_CODE(codec, laid->is_transposed, 0, 1);
 }
 
-static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) {
+static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, int layout) {
     if (codec->arena)
         step->library = FW_NEW(codec->arena, fw_library_call, 1);
     fw_gemm_call *product = &step->library->gemm;
@@ -21,8 +21,15 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
     code_matrices(codec, &product->left, plan->batches);
     code_matrices(codec, &product->right, plan->batches);
     fw_code_ints(codec, &step->results, plan->memory.buffers.count);
-    if (step->buffers.count != 2 || step->results.count != 1)
-        fw_throw(FW_INVALID, "a product has two operands and a result");
+    if (layout > 1) {
+        FW_CODE(codec, product->addend_kind, FW_NO_ADDEND, FW_ADDED_MATRICES);
+        code_matrices(codec, &product->addend, plan->batches);
+        FW_CODE(codec, product->allows_tf32, 0, 1);
+        FW_CODE(codec, product->scratch_bytes, 0, FW_MAX_ELEMENTS);
+    }
+    if (step->buffers.count != 2 + (product->addend_kind != FW_NO_ADDEND) ||
+        step->results.count != 1)
+        fw_throw(FW_INVALID, "a product's buffers are not its operands and its result");
     step->callee = FW_LIBRARY;
 }
 
@@ -47,6 +54,7 @@ static void code_launches(fw_codec *codec, fw_kernel *kernel, fw_batches batches
         FW_CODE(codec, launch->cluster[1], 0, INT32_MAX);
         FW_CODE(codec, launch->threads, 0, INT32_MAX);
         FW_CODE(codec, launch->shared_bytes, 0, INT32_MAX);
+        FW_CODE(codec, launch->awaits, 0, 1);
     }
     FW_CODE(codec, kernel->leading_launches, 0, kernel->launches.count - 1);
     code_count(codec, &kernel->rounds, batches);
@@ -97,8 +105,10 @@ static void code_step(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, 
     FW_CODE(codec, step->kind, FW_STEP_KERNEL, FW_STEP_SEED);
     fw_code_ints(codec, &step->buffers, plan->memory.buffers.count);
     fw_code_ints(codec, &step->draws, plan->draws.count);
+    if (layout > 1)
+        FW_CODE(codec, step->scratch, FW_NO_SCRATCH, plan->memory.buffers.count - 1);
     if (step->kind == FW_STEP_EXTERNAL)
-        code_product(codec, plan, step);
+        code_product(codec, plan, step, layout);
     else if (step->kind == FW_STEP_KERNEL)
         code_kernel(codec, plan, step, layout);
 }
@@ -109,7 +119,10 @@ void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {
     FW_CODE(codec, plan->alignment.aligned, 0, 1);
     FW_CODE(codec, plan->alignment.matters, 0, 1);
     fw_code_size(codec, &memory->workspace_bytes, plan->batches);
-    fw_code_size(codec, &plan->scratch_offset, plan->batches);
+    /* In layout 1, all the steps share one place for scratch memory. */
+    fw_buffer shared = {.kind = FW_BUFFER_WORKSPACE};
+    if (layout == 1)
+        fw_code_size(codec, &shared.offset, plan->batches);
     FW_CODE_LIST(codec, memory->buffers);
     for (int i = 0; i < memory->buffers.count; i++) {
         fw_buffer *buffer = &memory->buffers.items[i];
@@ -125,9 +138,16 @@ void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {
         fw_code_size(codec, &plan->draws.items[i].elements, plan->batches);
         FW_CODE(codec, plan->draws.items[i].per_block, 1, INT32_MAX);
     }
+    if (layout == 1) {
+        memory->buffers.capacity = memory->buffers.count;
+        FW_PUSH(codec->arena, memory->buffers, shared);
+    }
     FW_CODE_LIST(codec, plan->steps);
-    for (int i = 0; i < plan->steps.count; i++)
+    for (int i = 0; i < plan->steps.count; i++) {
+        if (layout == 1)
+            plan->steps.items[i].scratch = memory->buffers.count - 1;
         code_step(codec, plan, &plan->steps.items[i], layout);
+    }
 }
 
 static bool fits(const fw_saved *saved, const fw_buffer *buffer, fw_source source, int64_t batch) {

@@ -11,7 +11,8 @@ typedef struct fw_plan_options {
     const fw_target *inspected;
     bool skips_compiler; /* an inspected plan then has sources alone */
     fw_preference preference;
-    bool has_host; /* as in fw_planning */
+    bool has_host;        /* as in fw_planning */
+    bool hosts_libraries; /* even where C could call them */
 } fw_plan_options;
 
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan);

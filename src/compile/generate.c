@@ -55,6 +55,9 @@ static void add_kernel(const generator *in, const fw_step *scheduled, fw_plan_st
     step->buffers = buffers_of(plan, &kernel.parameters.buffers);
     for (int i = 0; i < kernel.parameters.draws.count; i++)
         FW_PUSH(&plan->arena, step->draws, in->draw_number[kernel.parameters.draws.items[i]]);
+    step->results = buffers_of(plan, &scheduled->writes);
+    for (int i = 0; i < step->kernel.launches.count; i++)
+        step->kernel.launches.items[i].awaits = fw_has_dependent_launch(&plan->target);
     check_arguments(plan, step);
     for (int i = 0; i < kernel.computed.count; i++) {
         const fw_node *node = fw_node_at(graph, kernel.computed.items[i]);
@@ -120,7 +123,6 @@ void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedu
                 ((fw_plan_step){.kind = schedule->steps.items[number].kind}));
     add_draws(&in);
     const int host_ops = count_host_ops(graph);
-    fw_size scratch = {0};
     for (int number = 0; number < schedule->steps.count; number++) {
         const fw_step *scheduled = &schedule->steps.items[number];
         fw_plan_step *step = &plan->steps.items[number];
@@ -128,10 +130,12 @@ void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedu
             add_external(&in, scheduled, calls, host_ops, step);
         else if (scheduled->group.skeleton)
             add_kernel(&in, scheduled, step);
-        scratch = (fw_size){fw_max(scratch.fixed, step->kernel.scratch_bytes.fixed),
-                            fw_max(scratch.per_batch, step->kernel.scratch_bytes.per_batch)};
+        const fw_size bytes = step->library ? fw_fixed(step->library->gemm.scratch_bytes)
+                                            : step->kernel.scratch_bytes;
+        step->scratch = fw_size_is(bytes, 0)
+                            ? FW_NO_SCRATCH
+                            : fw_add_scratch(&plan->arena, &plan->memory, bytes, number);
     }
-    plan->scratch_offset = fw_reserve_workspace(&plan->memory, scratch);
     for (int i = 0; i < plan->memory.buffers.count; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[i];
         if (buffer->kind != FW_BUFFER_WORKSPACE && buffer->last_step != FW_NO_STEP)

@@ -55,7 +55,11 @@ static fw_planning start_plan(const compilation *in) {
     plan->batches = batches_around(in->graph, options->batch);
     plan->alignment.aligned =
         alignment_pays(in->graph, plan->batches) && options->batch % FW_BATCH_MULTIPLE == 0;
-    return (fw_planning){&plan->target, plan->batches, options->preference, options->has_host};
+    /* On a CPU, PyTorch's own libraries are better than any that C could count on. */
+    const bool calls_blas =
+        !options->has_host || (plan->target.is_gpu && !options->hosts_libraries);
+    return (fw_planning){&plan->target, plan->batches, options->preference, options->has_host,
+                         calls_blas};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */
@@ -94,11 +98,14 @@ static void compile(void *state) {
     fw_schedule schedule = fw_partition(&in->arena, in->scratch, &grouping, &planning);
     schedule =
         fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);
-    plan->memory = fw_plan_memory(&plan->arena, &schedule);
+    plan->memory = fw_number_buffers(&plan->arena, &schedule);
     fw_generate_steps(&context, &schedule, &grouping.calls, plan);
+    fw_place_buffers(&in->arena, &plan->memory, plan->batches);
     plan->alignment.matters &= alignment_pays(in->graph, plan->batches);
     if (!in->options->skips_compiler)
         fw_build_kernels(&in->arena, plan, in->options->inspected, &in->builds);
+    if (!in->options->inspected)
+        fw_must(fw_open_libraries(plan));
 }
 
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan) {

@@ -48,6 +48,11 @@ static int nearest_known(int architecture) {
     return nearest;
 }
 
+/* NVRTC's name for the kind of code: PTX, or machine code. */
+static const char *code_kind(int architecture) {
+    return architecture && architecture == fw_imposed_architecture() ? "compute" : "sm";
+}
+
 fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {
     fw_status status = open_nvrtc();
     if (status != FW_OK)
@@ -57,8 +62,8 @@ fw_status fw_nvrtc_identify(int architecture, fw_identity *identity) {
     if (architecture && !nearest_known(architecture))
         return fw_fail(FW_INVALID, "NVRTC %d.%d does not know sm_%d", major, minor, architecture);
     (void)snprintf(identity->text, sizeof identity->text,
-                   "NVRTC %d.%d\nsm_%d " FLAG_NO_CONTRACTION " " FLAG_STANDARD, major, minor,
-                   architecture);
+                   "NVRTC %d.%d\n%s_%d " FLAG_NO_CONTRACTION " " FLAG_STANDARD, major, minor,
+                   code_kind(architecture), architecture);
     return FW_OK;
 }
 
@@ -81,15 +86,18 @@ fw_status fw_nvrtc_compile(int architecture, const char *source, fw_binary *bina
     if (result)
         return fw_fail(FW_COMPILE_FAILED, "NVRTC failed: %s", nvrtc.nvrtcGetErrorString(result));
     char target[48];
-    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d%s", nearest_known(architecture),
+    (void)snprintf(target, sizeof target, "--gpu-architecture=%s_%d%s", code_kind(architecture),
+                   nearest_known(architecture),
                    strstr(source, FW_FOR_ONE_ARCHITECTURE) == source ? "a" : "");
     /* The notes are to hold registers and spills, not every helper that goes unused. */
     const char *const flags[] = {target, FLAG_NO_CONTRACTION, FLAG_STANDARD, "--ptxas-options=-v",
                                  "--disable-warnings"};
     result = nvrtc.nvrtcCompileProgram(program, FW_COUNT(flags), flags);
+    const bool is_ptx = strcmp(code_kind(architecture), "compute") == 0;
     bool fetched =
         fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, &binary->notes) &&
-        (result || fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, &binary->code));
+        (result || fetch(program, is_ptx ? nvrtc.nvrtcGetPTXSize : nvrtc.nvrtcGetCUBINSize,
+                         is_ptx ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN, &binary->code));
     nvrtc.nvrtcDestroyProgram(&program);
     if (!fetched)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory while compiling a kernel");

@@ -122,7 +122,8 @@ bool fw_assign_products(const fw_pass_context *context, const fw_grouping *group
     const fw_graph *graph = grouping->graph;
     const fw_found_group **found_at =
         FW_NEW(context->arena, const fw_found_group *, graph->nodes.count);
-    fw_offer offer = {.planning = context->planning, .graph = graph};
+    fw_offer offer = {
+        .planning = context->planning, .graph = graph, .product_count = grouping->groups.count};
     int small_matmuls = 0;
     for (int i = 0; i < grouping->groups.count; i++) {
         const fw_found_group *found = &grouping->groups.items[i];

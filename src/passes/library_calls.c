@@ -1,5 +1,7 @@
 #include "passes/library_calls.h"
 
+#include <math.h>
+
 #include "graph/build.h"
 
 static bool spans(fw_size pitch, fw_size line) {
@@ -9,6 +11,10 @@ static bool spans(fw_size pitch, fw_size line) {
 static bool fit_lines(fw_size along, fw_size across, fw_size line, fw_size lines, fw_size *pitch) {
     *pitch = fw_size_is(lines, 1) ? line : across;
     return (fw_size_is(line, 1) || fw_size_is(along, 1)) && spans(*pitch, line);
+}
+
+static fw_matrices dense_matrices(const fw_size *extents) {
+    return (fw_matrices){.stride = fw_size_multiply(extents[1], extents[2]), .pitch = extents[2]};
 }
 
 /* Returns the node to read: what a view shows, if BLAS can step through it, or else the operand. */
@@ -23,21 +29,58 @@ static int lay_out(const fw_graph *graph, int number, fw_matrices *laid) {
         if (fit_lines(strides[1], strides[2], extents[1], extents[2], &laid->pitch))
             return operand.node;
     }
-    *laid = (fw_matrices){.stride = fw_size_multiply(extents[1], extents[2]), .pitch = extents[2]};
+    *laid = dense_matrices(extents);
     return number;
 }
 
+static int lay_out_addend(const fw_graph *graph, int number, fw_gemm_call *call) {
+    const fw_operand addend = fw_viewed_operand(graph, number);
+    const bool is_one_row = fw_size_is(addend.strides[1], 0) || fw_size_is(call->m, 1);
+    if (fw_size_is(call->count, 1) && is_one_row && call->n.fixed > 1 &&
+        fw_size_is(addend.strides[2], 1)) {
+        call->addend_kind = FW_BIAS;
+        call->addend.offset = addend.offset;
+        return addend.node;
+    }
+    call->addend_kind = FW_ADDED_MATRICES;
+    const int read = lay_out(graph, number, &call->addend);
+    if (!call->addend.is_transposed)
+        return read;
+    call->addend = dense_matrices(addend.shape.extents);
+    return number;
+}
+
+/* cuBLASLt gives a result with too few tiles to fill the GPU to several blocks each, which share K
+ * and leave partial sums in scratch memory. That is both faster and more accurate. */
+static int64_t scratch_bytes(const fw_gemm_call *call, const fw_planning *planning) {
+    enum { TILE = 128 * 128, K_OF_A_SPLIT = 128, MOST_SPLITS = 64, FEWEST_BYTES = 4096 };
+    const int64_t batch = planning->batches.high;
+    const double outputs = (double)fw_size_at(call->count, batch) *
+                           (double)fw_size_at(call->m, batch) * (double)fw_size_at(call->n, batch);
+    const double splits =
+        fmin(floor((double)fw_size_at(call->k, batch) / K_OF_A_SPLIT), MOST_SPLITS);
+    const double sums = fmin(outputs * splits, 2.0 * planning->target->multiprocessors * TILE);
+    return FEWEST_BYTES +
+           (splits > 1 ? (int64_t)sums * fw_dtypes[fw_dtypes[call->dtype].held_as].bytes : 0);
+}
+
 /* A CPU's BLAS has no half precision. */
-static fw_gemm_call gemm_call(fw_graph *graph, const fw_node *matmul, bool on_gpu, int *reads) {
+static fw_gemm_call gemm_call(fw_graph *graph, const fw_node *matmul, const fw_planning *planning,
+                              int *reads) {
+    const bool on_gpu = planning->target->is_gpu;
     const fw_node left = *fw_node_at(graph, matmul->operands[0]);
     const fw_size *extents = matmul->shape.extents;
     fw_gemm_call call = {.dtype = on_gpu ? left.dtype : matmul->dtype,
                          .count = extents[0],
                          .m = extents[1],
                          .k = left.shape.extents[2],
-                         .n = extents[2]};
+                         .n = extents[2],
+                         .allows_tf32 = matmul->attributes.library_allows_tf32};
     reads[0] = lay_out(graph, fw_add_cast(graph, matmul->operands[0], call.dtype), &call.left);
     reads[1] = lay_out(graph, fw_add_cast(graph, matmul->operands[1], call.dtype), &call.right);
+    if (matmul->operand_count > 2)
+        reads[2] = lay_out_addend(graph, matmul->operands[2], &call);
+    call.scratch_bytes = on_gpu ? scratch_bytes(&call, planning) : 0;
     return call;
 }
 
@@ -76,24 +119,24 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     call.product.operands = NULL;
     fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;
     int reads[3] = {0};
-    if (planning->has_host) {
+    const bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas;
+    if (is_hosted) {
         for (int i = 0; i < product->operand_count; i++) {
             call.operands[i] = operand_for_host(graph, product->operands[i]);
             reads[i] = call.operands[i].node;
         }
     } else {
-        call.gemm = gemm_call(graph, product, planning->target->is_gpu, reads);
+        call.gemm = gemm_call(graph, product, planning, reads);
         dtype = call.gemm.dtype;
     }
     const int external = fw_graph_add(
-        graph,
-        (fw_node){.op = FW_EXTERNAL,
-                  .dtype = FW_OPAQUE,
-                  .attributes = {.value.integer = calls->count,
-                                 .callee = planning->has_host ? FW_HOSTED_LIBRARY : FW_LIBRARY},
-                  .operand_count = product->operand_count,
-                  .origin = product->origin,
-                  .operands = reads});
+        graph, (fw_node){.op = FW_EXTERNAL,
+                         .dtype = FW_OPAQUE,
+                         .attributes = {.value.integer = calls->count,
+                                        .callee = is_hosted ? FW_HOSTED_LIBRARY : FW_LIBRARY},
+                         .operand_count = product->operand_count,
+                         .origin = product->origin,
+                         .operands = reads});
     FW_PUSH(arena, *calls, call);
     const fw_node stored = {
         .dtype = dtype, .shape = shape_in_memory(product), .origin = product->origin};

@@ -10,11 +10,21 @@ typedef struct fw_matrices {
     bool is_transposed;            /* the lines are columns */
 } fw_matrices;
 
-/* A matmul for BLAS. Its result is row-major. */
+typedef enum fw_addend_kind {
+    FW_NO_ADDEND,
+    FW_BIAS, /* one row, for all the result's */
+    FW_ADDED_MATRICES
+} fw_addend_kind;
+
+/* A matmul for BLAS. Its result is row-major, and so are the matrices that it adds. */
 typedef struct fw_gemm_call {
     fw_dtype dtype;
     fw_size count, m, k, n;
-    fw_matrices left, right;
+    fw_matrices left, right, addend;
+    /* These three are for a GPU. */
+    fw_addend_kind addend_kind;
+    bool allows_tf32;
+    int64_t scratch_bytes;
 } fw_gemm_call;
 
 typedef struct fw_library_call {

@@ -1,7 +1,15 @@
+/* Decides where each stored node lives. */
+#include <stdlib.h>
+
 #include "base/integer.h"
 #include "passes/passes.h"
 
-enum { NO_BUFFER = -1 };
+enum {
+    NO_BUFFER = -1,
+    LINE_BYTES = 256,
+    FEWEST_LINED_BYTES = 4096,
+    MOST_LINGERING_BYTES = 4 << 20
+};
 
 static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph *graph,
                              int number) {
@@ -12,7 +20,8 @@ static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph 
         fw_buffer buffer = {.kind = from_host ? FW_BUFFER_RESULT : FW_BUFFER_WORKSPACE,
                             .dtype = node->dtype,
                             .elements = fw_shape_elements(&node->shape),
-                            .alignment = FW_VECTOR_BYTES};
+                            .alignment = FW_VECTOR_BYTES,
+                            .first_step = FW_NO_STEP};
         if (node->op == FW_INPUT) {
             buffer.kind = FW_BUFFER_INPUT;
             buffer.alignment = (int)node->attributes.alignment;
@@ -25,47 +34,13 @@ static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph 
 }
 
 static void record_use(fw_buffer *buffer, int step, bool by_host) {
+    buffer->first_step = (int)fw_min(buffer->first_step, step);
     buffer->last_step = (int)fw_max(buffer->last_step, step);
     if (by_host && buffer->kind == FW_BUFFER_WORKSPACE)
         buffer->kind = FW_BUFFER_HOSTED;
 }
 
-static int64_t round_up(int64_t bytes) {
-    return fw_ceil_divide(bytes, FW_VECTOR_BYTES) * FW_VECTOR_BYTES;
-}
-
-fw_size fw_reserve_workspace(fw_memory *memory, fw_size bytes) {
-    fw_size offset = memory->workspace_bytes;
-    memory->workspace_bytes =
-        fw_size_add(offset, (fw_size){round_up(bytes.fixed), round_up(bytes.per_batch)});
-    return offset;
-}
-
-typedef struct slot {
-    fw_size offset, bytes;
-    int busy_until;
-} slot;
-
-typedef FW_LIST(slot) slot_list;
-
-/* The smallest free slot that is large enough at every batch size, or a new one. */
-static slot *take_slot(fw_arena *arena, fw_memory *memory, slot_list *slots, fw_size bytes,
-                       int step) {
-    slot *best = NULL;
-    for (int i = 0; i < slots->count; i++) {
-        slot *next = &slots->items[i];
-        if (next->busy_until < step && next->bytes.fixed >= bytes.fixed &&
-            next->bytes.per_batch >= bytes.per_batch &&
-            (!best || fw_size_at(next->bytes, 1) < fw_size_at(best->bytes, 1)))
-            best = next;
-    }
-    if (best)
-        return best;
-    FW_PUSH(arena, *slots, ((slot){fw_reserve_workspace(memory, bytes), bytes, step}));
-    return &slots->items[slots->count - 1];
-}
-
-fw_memory fw_plan_memory(fw_arena *arena, const fw_schedule *schedule) {
+fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     fw_memory memory = {.buffer_of = FW_NEW(arena, int, graph->nodes.count)};
     for (int node = 0; node < graph->nodes.count; node++)
@@ -83,19 +58,96 @@ fw_memory fw_plan_memory(fw_arena *arena, const fw_schedule *schedule) {
         for (int i = 0; i < step->writes.count; i++)
             record_use(buffer_for(arena, &memory, graph, step->writes.items[i]), number, by_host);
     }
-    slot_list slots = {0};
-    for (int number = 0; number < schedule->steps.count; number++) {
-        const fw_ints *writes = &schedule->steps.items[number].writes;
-        for (int i = 0; i < writes->count; i++) {
-            fw_buffer *buffer = buffer_for(arena, &memory, graph, writes->items[i]);
-            if (buffer->kind != FW_BUFFER_WORKSPACE)
+    return memory;
+}
+
+/* Small scratch memory is kept for some steps more, so that those may run beside this one. */
+int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step) {
+    const bool is_small = !bytes.per_batch && bytes.fixed <= MOST_LINGERING_BYTES;
+    FW_PUSH(arena, memory->buffers,
+            ((fw_buffer){.kind = FW_BUFFER_WORKSPACE,
+                         .dtype = FW_U8,
+                         .elements = bytes,
+                         .first_step = step,
+                         .last_step = step + (is_small ? FW_MOST_BRANCHES - 1 : 0)}));
+    return memory->buffers.count - 1;
+}
+
+/* Large buffers start at whole cache lines, where the libraries' kernels are fastest. */
+static int64_t round_up(int64_t bytes) {
+    const int64_t multiple = bytes >= FEWEST_LINED_BYTES ? LINE_BYTES : FW_VECTOR_BYTES;
+    return fw_ceil_divide(bytes, multiple) * multiple;
+}
+
+typedef struct placed {
+    fw_buffer *buffer;
+    fw_size bytes, end;
+    int64_t rank; /* what it is sorted by */
+} placed;
+
+static int by_rank(const void *a, const void *b) {
+    const placed *one = a, *other = b;
+    return one->rank != other->rank ? (one->rank > other->rank) - (one->rank < other->rank)
+                                    : (one->buffer > other->buffer) - (one->buffer < other->buffer);
+}
+
+/* Sizes are linear, so what holds at both ends of the range holds between them. */
+static bool is_at_most(fw_size a, fw_size b, fw_batches batches) {
+    return fw_size_at(a, batches.low) <= fw_size_at(b, batches.low) &&
+           fw_size_at(a, batches.high) <= fw_size_at(b, batches.high);
+}
+
+static fw_size at_least_both(fw_size a, fw_size b, fw_batches batches) {
+    return is_at_most(a, b, batches) ? b
+           : is_at_most(b, a, batches)
+               ? a
+               : (fw_size){fw_max(a.fixed, b.fixed), fw_max(a.per_batch, b.per_batch)};
+}
+
+/* The lowest gap among the buffers that are alive at the same time, which `rivals` has in order. */
+static fw_size first_gap(const placed *rivals, int count, fw_size bytes, fw_batches batches) {
+    fw_size offset = {0};
+    /* The order is that at one batch size, so after a move an earlier rival may be in the way. */
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (int i = 0; i < count; i++) {
+            const bool is_clear =
+                is_at_most(rivals[i].end, offset, batches) ||
+                is_at_most(fw_size_add(offset, bytes), rivals[i].buffer->offset, batches);
+            if (is_clear)
                 continue;
-            fw_size bytes =
-                fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes));
-            slot *taken = take_slot(arena, &memory, &slots, bytes, number);
-            taken->busy_until = buffer->last_step;
-            buffer->offset = taken->offset;
+            offset = at_least_both(offset, rivals[i].end, batches);
+            moved = true;
         }
     }
-    return memory;
+    return offset;
+}
+
+/* The largest buffers go first, each into the lowest gap that takes it. */
+void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_batches batches) {
+    placed *all = FW_NEW(arena, placed, memory->buffers.count),
+           *rivals = FW_NEW(arena, placed, memory->buffers.count);
+    int count = 0;
+    for (fw_buffer *buffer = memory->buffers.items;
+         buffer < memory->buffers.items + memory->buffers.count; buffer++) {
+        if (buffer->kind != FW_BUFFER_WORKSPACE)
+            continue;
+        const fw_size exact =
+            fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes));
+        const fw_size bytes = {round_up(exact.fixed), round_up(exact.per_batch)};
+        all[count++] = (placed){buffer, bytes, .rank = -fw_size_at(bytes, fw_usual_batch(batches))};
+    }
+    qsort(all, (size_t)count, sizeof *all, by_rank);
+    for (placed *next = all; next < all + count; next++) {
+        int rival_count = 0;
+        for (const placed *other = all; other < next; other++)
+            if (other->buffer->first_step <= next->buffer->last_step &&
+                next->buffer->first_step <= other->buffer->last_step)
+                rivals[rival_count++] = *other;
+        qsort(rivals, (size_t)rival_count, sizeof *rivals, by_rank);
+        next->buffer->offset = first_gap(rivals, rival_count, next->bytes, batches);
+        next->end = fw_size_add(next->buffer->offset, next->bytes);
+        next->rank = fw_size_at(next->buffer->offset, fw_usual_batch(batches));
+        memory->workspace_bytes = at_least_both(memory->workspace_bytes, next->end, batches);
+    }
 }

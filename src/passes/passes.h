@@ -62,8 +62,16 @@ typedef struct fw_buffer {
     fw_size elements;
     int alignment, bytes_by_value;
     fw_size offset; /* in the workspace */
-    int last_step;  /* FW_NO_STEP for inputs and outputs */
+    int first_step;
+    int last_step; /* FW_NO_STEP for inputs and outputs */
 } fw_buffer;
+
+static inline int64_t fw_buffer_bytes(const fw_buffer *buffer, int64_t batch) {
+    return fw_size_at(buffer->elements, batch) * fw_dtypes[buffer->dtype].bytes;
+}
+
+/* So many steps may run side by side in a CUDA graph. */
+enum { FW_MOST_BRANCHES = 3 };
 
 typedef struct fw_memory {
     FW_LIST(fw_buffer) buffers; /* the inputs come first */
@@ -71,9 +79,11 @@ typedef struct fw_memory {
     int *buffer_of; /* for each node */
 } fw_memory;
 
-/* Numbers the buffers. Those whose lives do not overlap share a slot of the workspace. */
-fw_memory fw_plan_memory(fw_arena *arena, const fw_schedule *schedule);
-/* Lengthens the workspace, and returns the new part's offset, which is aligned for vectors. */
-fw_size fw_reserve_workspace(fw_memory *memory, fw_size bytes);
+fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule);
+/* Adds a buffer for a step's own use, and returns its number. */
+int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step);
+/* Gives the workspace's buffers their offsets. Those whose lives do not overlap may share memory.
+ */
+void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_batches batches);
 
 #endif

@@ -3,11 +3,12 @@
 #include <pthread.h>
 
 #include "jit/library.h"
+#include "runtime/cuda_graph.h"
 #include "vendor/nvidia.h"
 
 static struct { FW_DRIVER_FUNCTIONS(FW_AS_FIELD) } driver;
 
-static fw_status check(int result, const char *action) {
+fw_status fw_cuda_check(int result, const char *action) {
     if (!result)
         return FW_OK;
     const char *text = NULL;
@@ -38,7 +39,7 @@ fw_status fw_cuda_open(int ordinal, fw_target *target, void **context) {
         result = driver.cuDeviceGet(&device, ordinal);
     if (!result)
         result = driver.cuDevicePrimaryCtxRetain(context, device);
-    if (check(result, "open the GPU") != FW_OK)
+    if (fw_cuda_check(result, "open the GPU") != FW_OK)
         return FW_UNAVAILABLE;
     driver.cuDeviceGetAttribute(&major, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
     driver.cuDeviceGetAttribute(&minor, FW_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
@@ -46,15 +47,17 @@ fw_status fw_cuda_open(int ordinal, fw_target *target, void **context) {
                                 FW_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
     driver.cuDeviceGetAttribute(&target->threads_per_multiprocessor,
                                 FW_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, device);
-    target->architecture = 10 * major + minor;
+    const int imposed = fw_imposed_architecture();
+    target->architecture = (int)fw_min(10 * major + minor, imposed > 0 ? imposed : INT32_MAX);
     return FW_OK;
 }
 
 fw_status fw_cuda_enter(void *context, bool *entered) {
     void *current = NULL;
     driver.cuCtxGetCurrent(&current);
-    fw_status status =
-        current == context ? FW_OK : check(driver.cuCtxPushCurrent_v2(context), "select the GPU");
+    fw_status status = current == context
+                           ? FW_OK
+                           : fw_cuda_check(driver.cuCtxPushCurrent_v2(context), "select the GPU");
     *entered = current != context && status == FW_OK;
     return status;
 }
@@ -65,7 +68,7 @@ void fw_cuda_leave(void) {
 }
 
 fw_status fw_cuda_load(const void *cubin, void **module) {
-    return check(driver.cuModuleLoadData(module, cubin), "load a kernel");
+    return fw_cuda_check(driver.cuModuleLoadData(module, cubin), "load a kernel");
 }
 
 fw_status fw_cuda_find(void *module, fw_launch *launch) {
@@ -74,23 +77,31 @@ fw_status fw_cuda_find(void *module, fw_launch *launch) {
         result = driver.cuFuncSetAttribute(launch->function,
                                            FW_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                            launch->shared_bytes);
-    return check(result, "load a kernel");
+    return fw_cuda_check(result, "load a kernel");
 }
 
 fw_status fw_cuda_launch(const fw_launch *launch, int64_t batch, void *stream, void *arguments) {
     const int64_t blocks = fw_count_at(&launch->blocks, batch);
     if (blocks > INT32_MAX)
         return fw_fail(FW_INVALID, "a kernel would need more than 2^31 blocks");
-    fw_launch_attribute cluster = {FW_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                   {(unsigned)launch->cluster[0], (unsigned)launch->cluster[1], 1}};
+    fw_launch_attribute attributes[2];
+    unsigned count = 0;
+    if (launch->cluster[0])
+        attributes[count++] =
+            (fw_launch_attribute){FW_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                  {(unsigned)launch->cluster[0], (unsigned)launch->cluster[1], 1}};
+    /* An older driver cannot put such a launch in a graph, which the caller may be capturing. */
+    if (launch->awaits && fw_cuda_has_graphs())
+        attributes[count++] =
+            (fw_launch_attribute){FW_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     const fw_launch_config config = {.grid = {(unsigned)blocks, (unsigned)launch->splits, 1},
                                      .block = {(unsigned)launch->threads, 1, 1},
                                      .shared_bytes = (unsigned)launch->shared_bytes,
                                      .stream = stream,
-                                     .attributes = &cluster,
-                                     .attribute_count = launch->cluster[0] > 0};
-    return check(driver.cuLaunchKernelEx(&config, launch->function, &arguments, NULL),
-                 "launch a kernel");
+                                     .attributes = attributes,
+                                     .attribute_count = count};
+    return fw_cuda_check(driver.cuLaunchKernelEx(&config, launch->function, &arguments, NULL),
+                         "launch a kernel");
 }
 
 bool fw_cuda_is_capturing(void *stream) {
@@ -99,8 +110,9 @@ bool fw_cuda_is_capturing(void *stream) {
 }
 
 fw_status fw_cuda_allocate(size_t bytes, void **memory) {
-    return check(driver.cuMemAlloc_v2(memory, bytes), "allocate") == FW_OK ? FW_OK
-                                                                           : FW_OUT_OF_MEMORY;
+    return fw_cuda_check(driver.cuMemAlloc_v2(memory, bytes), "allocate") == FW_OK
+               ? FW_OK
+               : FW_OUT_OF_MEMORY;
 }
 
 void fw_cuda_free(void *memory) {
@@ -108,10 +120,11 @@ void fw_cuda_free(void *memory) {
 }
 
 fw_status fw_cuda_upload(void *device, const void *host, size_t bytes, void *stream) {
-    return check(driver.cuMemcpyHtoDAsync_v2(device, host, bytes, stream), "copy to the GPU");
+    return fw_cuda_check(driver.cuMemcpyHtoDAsync_v2(device, host, bytes, stream),
+                         "copy to the GPU");
 }
 
 fw_status fw_cuda_download(void *host, const void *device, size_t bytes, void *stream) {
     int result = bytes ? driver.cuMemcpyDtoHAsync_v2(host, device, bytes, stream) : 0;
-    return check(result ? result : driver.cuStreamSynchronize(stream), "run a kernel");
+    return fw_cuda_check(result ? result : driver.cuStreamSynchronize(stream), "run a kernel");
 }

@@ -8,6 +8,9 @@
 /* Describes a GPU, and gives its primary context, which is the one that PyTorch uses. */
 fw_status fw_cuda_open(int ordinal, fw_target *target, void **context);
 
+/* Turns the driver's result into a status. The action follows "CUDA failed to". */
+fw_status fw_cuda_check(int result, const char *action);
+
 /* Makes the context current if it is not. `entered` says whether fw_cuda_leave is due. */
 fw_status fw_cuda_enter(void *context, bool *entered);
 void fw_cuda_leave(void);

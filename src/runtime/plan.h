@@ -6,12 +6,13 @@
 #include "passes/passes.h"
 
 /* The most 8-byte words that a kernel's arguments may take. */
-enum { FW_MAX_ARGUMENTS = 500 };
+enum { FW_MAX_ARGUMENTS = 500, FW_NO_SCRATCH = -1 };
 
 typedef struct fw_plan_step {
     fw_step_kind kind;
     fw_ints buffers;  /* a kernel's arguments, or an external step's operands */
-    fw_ints results;  /* an external step's */
+    fw_ints results;  /* the buffers that it writes */
+    int scratch;      /* a buffer in the workspace, or FW_NO_SCRATCH */
     fw_ints draws;    /* that a kernel uses, or that a seed step seeds */
     fw_ints expired;  /* the host's buffers that no later step uses */
     fw_callee callee; /* an external step's */
@@ -45,13 +46,14 @@ typedef struct fw_plan {
     FW_LIST(fw_plan_step) steps;
     FW_LIST(fw_plan_draw) draws;
     fw_memory memory;
-    fw_size scratch_offset; /* in the workspace */
     int input_count;
     fw_ints outputs;    /* buffers */
     int compiled_count; /* kernels that were in no cache */
 } fw_plan;
 
 void fw_plan_destroy(fw_plan *plan);
+/* Opens the libraries that the plan calls from C. This comes before a run. */
+fw_status fw_open_libraries(const fw_plan *plan);
 bool fw_plan_serves(const fw_plan *plan, int64_t batch);
 
 /* What a run asks of its caller. A callback that returns false ends the run with FW_RUN_FAILED. */
@@ -66,6 +68,11 @@ typedef struct fw_host {
     /* Optional. Between these two, the run may block, and calls nothing else of the host's. */
     void (*before_launch)(struct fw_host *host, const char *kernel_name);
     void (*after_launch)(struct fw_host *host);
+    /* For a replay. Between these two, the host gives its own steps to `stream`, and takes their
+     * memory from where nothing but replays on this run's stream will use it. The first may
+     * decline. The second returns false if the capture met an error that must end the run. */
+    bool (*begin_capture)(struct fw_host *host, void **stream);
+    bool (*end_capture)(struct fw_host *host);
 
     int64_t batch;
     void *workspace, *stream;

@@ -1,19 +1,15 @@
 /* Runs a plan's steps. */
+#include "runtime/run.h"
+
 #include <pthread.h>
 #include <string.h>
 
 #include "base/integer.h"
 #include "runtime/blas.h"
 #include "runtime/cuda.h"
-#include "runtime/plan.h"
 
 /* Waking another CPU thread pays once it gets this many simple ops. */
 enum { WORK_FOR_A_THREAD = 150000 };
-
-typedef struct arguments {
-    FW_LAUNCH_ARGUMENTS
-    void *words[FW_MAX_ARGUMENTS];
-} arguments;
 
 /* OpenMP's threads do not survive a fork, and a child that waits for them hangs. */
 static bool in_forked_child;
@@ -35,11 +31,11 @@ static char *in_workspace(const fw_host *host, fw_size offset) {
     return host->workspace ? (char *)host->workspace + fw_size_at(offset, host->batch) : NULL;
 }
 
-static fw_status host_failed(void) {
+fw_status fw_host_failed(void) {
     return fw_fail(FW_RUN_FAILED, "a step of the host failed");
 }
 
-static bool find_buffer(const fw_plan *plan, fw_host *host, int number, void **data) {
+bool fw_find_buffer(const fw_plan *plan, fw_host *host, int number, void **data) {
     const fw_buffer *buffer = &plan->memory.buffers.items[number];
     if (buffer->kind != FW_BUFFER_WORKSPACE)
         return host->address(host, number, data);
@@ -47,22 +43,60 @@ static bool find_buffer(const fw_plan *plan, fw_host *host, int number, void **d
     return true;
 }
 
-static fw_status run_product(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
-    const int numbers[] = {step->buffers.items[0], step->buffers.items[1], step->results.items[0]};
-    void *buffers[FW_COUNT(numbers)];
-    for (int i = 0; i < FW_COUNT(numbers); i++)
-        if (!find_buffer(plan, host, numbers[i], &buffers[i]))
-            return host_failed();
-    return fw_multiply(&step->library->gemm, host->batch, buffers,
-                       plan->context ? plan->device : -1, host->stream);
+bool fw_find_buffers(const fw_plan *plan, fw_host *host, const fw_ints *buffers, void **addresses) {
+    for (int i = 0; i < buffers->count; i++)
+        if (!fw_find_buffer(plan, host, buffers->items[i], &addresses[i]))
+            return false;
+    return true;
+}
+
+static char *scratch_of(const fw_plan *plan, const fw_plan_step *step, const fw_host *host) {
+    return step->scratch == FW_NO_SCRATCH
+               ? NULL
+               : in_workspace(host, plan->memory.buffers.items[step->scratch].offset);
+}
+
+static fw_stack stack_of(void *buffer, const fw_matrices *laid, fw_dtype dtype, int64_t batch) {
+    return (fw_stack){(char *)buffer + fw_size_at(laid->offset, batch) * fw_dtypes[dtype].bytes,
+                      fw_size_at(laid->stride, batch), fw_size_at(laid->pitch, batch)};
+}
+
+static fw_status run_gemm(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    void *operands[3] = {0}, *result = NULL;
+    if (!fw_find_buffers(plan, host, &step->buffers, operands) ||
+        !fw_find_buffers(plan, host, &step->results, &result))
+        return fw_host_failed();
+    const fw_gemm_call *call = &step->library->gemm;
+    const int64_t batch = host->batch, m = fw_size_at(call->m, batch),
+                  n = fw_size_at(call->n, batch);
+    const fw_gemm_run run = {
+        call,
+        fw_size_at(call->count, batch),
+        m,
+        fw_size_at(call->k, batch),
+        n,
+        .left = stack_of(operands[0], &call->left, call->dtype, batch),
+        .right = stack_of(operands[1], &call->right, call->dtype, batch),
+        .addend = call->addend_kind ? stack_of(operands[2], &call->addend, call->dtype, batch)
+                                    : (fw_stack){0},
+        .result = {result, m * n, n}};
+    if (host->before_launch)
+        host->before_launch(host, "cublasLtMatmul");
+    const fw_status status =
+        plan->context
+            ? fw_multiply_on_gpu(&run, plan->device, scratch_of(plan, step, host), host->stream)
+            : fw_multiply_on_cpu(&run);
+    if (host->after_launch)
+        host->after_launch(host);
+    return status;
 }
 
 static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
-                               const fw_host *host, arguments *packed) {
+                               const fw_host *host, fw_packed *packed) {
     long long fault = 0;
     packed->threads = fw_cpu_threads(fw_kernel_ops(kernel, host->batch), host->threads);
     packed->fault = &fault;
-    void (*function)(const arguments *);
+    void (*function)(const fw_packed *);
     memcpy(&function, &launch->function, sizeof function);
     function(packed);
     packed->fault = NULL;
@@ -75,33 +109,47 @@ static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
                : FW_OK;
 }
 
-static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
-    const fw_kernel *kernel = &step->kernel;
-    arguments packed;
-    packed.batch = host->batch;
-    packed.threads = 0;
-    packed.fault = NULL;
-    packed.partials = in_workspace(host, plan->scratch_offset);
-    void **word = packed.words;
+void fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
+             void *const *addresses, fw_packed *packed) {
+    packed->batch = host->batch;
+    packed->threads = 0;
+    packed->fault = NULL;
+    packed->partials = scratch_of(plan, step, host);
+    void **word = packed->words;
     for (int i = 0; i < step->buffers.count; i++) {
-        const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
-        if (!find_buffer(plan, host, step->buffers.items[i], word))
-            return host_failed();
-        if (buffer->bytes_by_value && *word)
-            memcpy(word, *word, (size_t)buffer->bytes_by_value);
-        word += fw_argument_words(buffer->bytes_by_value);
+        const int bytes_by_value =
+            plan->memory.buffers.items[step->buffers.items[i]].bytes_by_value;
+        *word = addresses[i];
+        if (bytes_by_value && addresses[i])
+            memcpy(word, addresses[i], (size_t)bytes_by_value);
+        word += fw_argument_words(bytes_by_value);
     }
     char *streams = (char *)word;
     for (int i = 0; i < step->draws.count; i++)
         memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]],
                sizeof(fw_stream));
+}
+
+const fw_launch *fw_pack_launch(const fw_kernel *kernel, int64_t place, fw_packed *packed) {
+    const fw_launch *launch = fw_launch_at(kernel, place);
+    packed->launch = place;
+    packed->splits = launch->splits;
+    return launch;
+}
+
+static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    const fw_kernel *kernel = &step->kernel;
+    void *addresses[FW_MAX_ARGUMENTS];
+    if (!fw_find_buffers(plan, host, &step->buffers, addresses))
+        return fw_host_failed();
+    fw_packed packed;
+    fw_pack(plan, step, host, addresses, &packed);
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host, kernel->name);
     const int64_t count = fw_launch_count(kernel, host->batch);
-    for (packed.launch = 0; packed.launch < count && status == FW_OK; packed.launch++) {
-        const fw_launch *launch = fw_launch_at(kernel, packed.launch);
-        packed.splits = launch->splits;
+    for (int64_t place = 0; place < count && status == FW_OK; place++) {
+        const fw_launch *launch = fw_pack_launch(kernel, place, &packed);
         status = plan->context ? fw_cuda_launch(launch, host->batch, host->stream, &packed)
                                : launch_on_cpu(kernel, launch, host, &packed);
     }
@@ -121,7 +169,7 @@ static fw_status run_seed(const fw_plan *plan, const fw_plan_step *step, fw_host
     }
     fw_stream first;
     if (!host->reserve(host, blocks, plan->context && fw_cuda_is_capturing(host->stream), &first))
-        return host_failed();
+        return fw_host_failed();
     for (int i = 0; i < step->draws.count; i++) {
         fw_stream *stream = &host->streams[step->draws.items[i]];
         *stream = (fw_stream){first.key, first.counter + stream->counter, first.jump};
@@ -129,21 +177,27 @@ static fw_status run_seed(const fw_plan *plan, const fw_plan_step *step, fw_host
     return FW_OK;
 }
 
+fw_status fw_run_step(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    if (step->kind == FW_STEP_SEED)
+        return run_seed(plan, step, host);
+    if (fw_is_hosted(step))
+        return host->run_external(host, step) ? FW_OK : fw_host_failed();
+    if (step->kind == FW_STEP_EXTERNAL)
+        return run_gemm(plan, step, host);
+    return step->kernel.launches.count ? run_kernel(plan, step, host) : FW_OK;
+}
+
+void fw_release_expired(const fw_plan_step *step, fw_host *host) {
+    for (int i = 0; i < step->expired.count; i++)
+        host->release(host, step->expired.items[i]);
+}
+
 fw_status fw_plan_execute(const fw_plan *plan, fw_host *host) {
     bool entered = false;
     fw_status status = plan->context ? fw_cuda_enter(plan->context, &entered) : FW_OK;
     for (int i = 0; i < plan->steps.count && status == FW_OK; i++) {
-        const fw_plan_step *step = &plan->steps.items[i];
-        if (step->kind == FW_STEP_SEED)
-            status = run_seed(plan, step, host);
-        else if (step->callee == FW_LIBRARY)
-            status = run_product(plan, step, host);
-        else if (step->kind == FW_STEP_EXTERNAL)
-            status = host->run_external(host, step) ? FW_OK : host_failed();
-        else if (step->kernel.launches.count)
-            status = run_kernel(plan, step, host);
-        for (int e = 0; e < step->expired.count; e++)
-            host->release(host, step->expired.items[e]);
+        status = fw_run_step(plan, &plan->steps.items[i], host);
+        fw_release_expired(&plan->steps.items[i], host);
     }
     if (entered)
         fw_cuda_leave();

@@ -25,7 +25,8 @@ typedef struct fw_planning {
     const fw_target *target;
     fw_batches batches;
     fw_preference preference;
-    bool has_host; /* that can run external nodes, as PyTorch does */
+    bool has_host;   /* that can run external nodes, as PyTorch does */
+    bool calls_blas; /* from C, and not through the host */
 } fw_planning;
 
 /* A group, as it is put to a skeleton. */
@@ -37,6 +38,7 @@ typedef struct fw_offer {
      * further kernel for whatever the skeleton leaves of that. */
     const fw_group *whole;
     bool is_lone;              /* no other matmul of the graph could be in a row network */
+    int product_count;         /* in the graph */
     const fw_program *program; /* for any other group, how it lowers */
 } fw_offer;
 

@@ -1,6 +1,7 @@
 #include "target/target.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 /* Measured on an H100 SXM. Other GPUs are taken to differ in their multiprocessors alone. */
 static const fw_gpu_rates h100 = {
@@ -27,6 +28,11 @@ const fw_gpu *fw_gpu_of(const fw_target *target) {
         if (fw_gpus[i].typical.architecture == target->architecture)
             return &fw_gpus[i];
     return &fw_gpus[target->architecture < 80 ? 0 : fw_gpu_count - 1];
+}
+
+int fw_imposed_architecture(void) {
+    const char *chosen = getenv("FUSEWRIGHT_ARCHITECTURE");
+    return chosen ? (int)strtol(chosen, NULL, 10) : 0;
 }
 
 double fw_bandwidth(const fw_target *target) {

@@ -36,6 +36,12 @@ extern const int fw_gpu_count;
 
 /* A CPU gets a row with none of the features. */
 const fw_gpu *fw_gpu_of(const fw_target *target);
+/* Whether a kernel can start before the one ahead of it has ended, and wait for that itself. */
+static inline bool fw_has_dependent_launch(const fw_target *target) {
+    return target->architecture >= 90;
+}
+/* FUSEWRIGHT_ARCHITECTURE, or 0. A newer GPU is taken to have this one, and runs its PTX. */
+int fw_imposed_architecture(void);
 /* Of a GPU's memory, in bytes a second. */
 double fw_bandwidth(const fw_target *target);
 /* Of a kernel that moves so many bytes and does so many simple ops, in seconds. */

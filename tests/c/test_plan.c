@@ -32,6 +32,11 @@ static fw_text random_graph(fw_arena *arena) {
     return text;
 }
 
+static bool overlap(const fw_buffer *a, const fw_buffer *b) {
+    return a->offset.fixed < b->offset.fixed + b->elements.fixed * (int)sizeof(float) &&
+           b->offset.fixed < a->offset.fixed + a->elements.fixed * (int)sizeof(float);
+}
+
 static void check_buffers(const fw_schedule *schedule, const fw_memory *memory) {
     for (int node = 0; node < schedule->graph->nodes.count; node++)
         for (int later = 0; later < schedule->graph->nodes.count; later++) {
@@ -41,7 +46,7 @@ static void check_buffers(const fw_schedule *schedule, const fw_memory *memory) 
             const fw_buffer *first = &memory->buffers.items[memory->buffer_of[node]];
             const fw_buffer *second = &memory->buffers.items[memory->buffer_of[later]];
             if (first->kind == FW_BUFFER_WORKSPACE && second->kind == FW_BUFFER_WORKSPACE &&
-                fw_size_equal(first->offset, second->offset))
+                overlap(first, second))
                 CHECK(first->last_step < schedule->step_of[later]);
         }
 }
@@ -70,7 +75,8 @@ static void steps_read_what_is_written_and_still_there(void *state) {
                                         lowering, &(fw_batch_alignment){0});
         CHECK(kernel.parameters.buffers.count == step->reads.count + step->writes.count);
     }
-    fw_memory memory = fw_plan_memory(arena, &schedule);
+    fw_memory memory = fw_number_buffers(arena, &schedule);
+    fw_place_buffers(arena, &memory, graph->batches);
     check_buffers(&schedule, &memory);
 }
 

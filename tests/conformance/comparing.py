@@ -253,7 +253,7 @@ def compare(case):
             fault = ILL_CONDITIONED
     left = [
         each
-        for each in fusewright.stats(fused).fallbacks
+        for each in fusewright.stats(fused).fallbacks + fusewright.stats(fused).library
         if "generator is serial" not in each.reason
     ]
     return fault, None if eager.error else not left

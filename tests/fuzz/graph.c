@@ -30,7 +30,8 @@ static void call_libraries(void *state) {
     extern const fw_skeleton fw_gemm_library;
     input *in = state;
     const fw_target target = {.is_gpu = in->length % 2};
-    const fw_planning planning = {.target = &target, .batches = in->graph->batches};
+    const fw_planning planning = {
+        .target = &target, .batches = in->graph->batches, .calls_blas = true};
     const fw_graph *graph = fw_detach_from_host(&in->arena, in->graph, target.is_gpu);
     fw_assignments assignments = fw_list_products(&in->arena, graph);
     for (int i = 0; i < assignments.count; i++)

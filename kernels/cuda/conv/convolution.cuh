@@ -157,6 +157,7 @@ FW_INLINE void convolve(const worker *self, corner origin, scalar *sums) {
 
 extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
     FW_KERNEL(fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     /* The passes over one part of the input run together, so that they share it in the L2 cache. */
     const fw_index block = (fw_index)blockIdx.y * gridDim.x + blockIdx.x,

@@ -151,6 +151,7 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at) {
 }
 
 extern "C" __global__ void __launch_bounds__(FW_BLOCK, 1) FW_KERNEL(fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     if (a->launch == 0) {
         pack_weights(a);

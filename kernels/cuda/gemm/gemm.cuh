@@ -398,6 +398,7 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, chunk own, ring at) {
 
 extern "C" __global__ void __cluster_dims__(FW_CLUSTER, 1, 1) __launch_bounds__(FW_BLOCK, 1)
     FW_KERNEL(fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     if (FW_STREAMED < 2 && (FW_OVERLAPS ? a->launch == 0 : a->launch % 2 == 0)) {
         split_operands(a, chunk_of(a, a->launch / 2));

@@ -33,6 +33,7 @@ FW_INLINE bool closes(const fw_arguments *a) {
 
 extern "C" __global__ void IN_CLUSTERS __launch_bounds__(FW_BLOCK, FW_BLOCKS_AT_ONCE)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     extern __shared__ four_floats shared[];
     char *chip = (char *)shared;

@@ -205,6 +205,7 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
 
 /* A row as long as the batch has copies of the code with fewer steps, for the small batches. */
 extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     const worker self = start_worker(arguments);
 #if FW_SHORTENS

@@ -39,6 +39,7 @@ FW_INLINE total total_of_earlier_splits(const fw_arguments *a, const worker *sel
 }
 
 extern "C" __global__ void __launch_bounds__(FW_BLOCK) FW_KERNEL(fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     const worker self = start_worker(arguments);
     const bool is_final = FW_SPLITS == 1 || a->launch > 0;

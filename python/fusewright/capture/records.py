@@ -74,6 +74,8 @@ class External(NamedTuple):
     results: list[Result]
     fallback: Fallback
     is_supplied_draw: bool
+    # Whether all its tensors are on the plan's device, or are constants.
+    is_on_device: bool
 
 
 class Input(NamedTuple):

@@ -383,4 +383,11 @@ class Tracer(TorchDispatchMode):
             memory.assign(tensor, Array(add_result(position, tensor, layout), layout))
         fallback = Fallback(str(func), str(error), self.origins[-1].line)
         supplied = isinstance(error, SuppliedDrawError)
-        self.externals.append(External(func, *templates, results, fallback, supplied))
+        # Attention keeps the seed of its dropout in scalars on the host.
+        has_seeds = "attention" in _name(func)
+        is_on_device = all(
+            x.device == memory.device
+            or (not x.dim() and (has_seeds or memory.storage(x).known is not None))
+            for x in tensors_in((args, kwargs, outputs))
+        )
+        self.externals.append(External(func, *templates, results, fallback, supplied, is_on_device))

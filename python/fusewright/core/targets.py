@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ class Gpu(NamedTuple):
     @staticmethod
     def of(device: torch.device) -> Gpu:
         card = torch.cuda.get_device_properties(device)
+        own = 10 * card.major + card.minor
         return Gpu(
-            10 * card.major + card.minor,
+            min(own, int(os.environ.get("FUSEWRIGHT_ARCHITECTURE") or own)),
             card.multi_processor_count,
             card.max_threads_per_multi_processor,
         )

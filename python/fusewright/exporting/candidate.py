@@ -105,7 +105,9 @@ def export(
         task_files.load(path, device, settings, dtype),
         task_files.source_with(path, settings),
     )
-    request, outcome = inspected(task.model, tuple(task.inputs), {}, "torch", target)
+    request, outcome = inspected(
+        task.model, tuple(task.inputs), {}, "torch", target, hosts_libraries=True
+    )
     if isinstance(outcome, Refusal):
         gpu, fallbacks, count = None, [outcome.fallback], 0
     else:

@@ -16,6 +16,7 @@ from fusewright.core.guards import Checklist
 from fusewright.core.layouts import Batched, Layout, at
 from fusewright.core.trees import leaves
 from fusewright.runtime.generators import Reserve, reserver
+from fusewright.runtime.graphs import GraphMemory, replay_of
 from fusewright.runtime.plans import Plan
 
 Buffers = list[Any]
@@ -40,6 +41,9 @@ class Call(NamedTuple):
     written: tuple[int, ...] = ()
     versioned: tuple[int, ...] = ()
     note_writes: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+    # If the plan is to replay as CUDA graphs.
+    replay: object = None
+    graph_memory: GraphMemory | None = None
     # If set, this runs the plan. It takes the tensors, and the objects that the guards bind.
     through: Callable[[list[Any]], Any] | None = None
     # Takes the call's own arguments if there is no plan, or if the plan raises.
@@ -113,7 +117,7 @@ class BufferLayouts:
         self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
         self.input_layouts = {item.tensor_number: item.layout for item in capture.inputs}
         # The results that something reads through other strides than their own.
-        self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.read_by_kernel}
+        self.reinterpreted = {n for n, buffer in enumerate(plan.buffers) if buffer.is_read_from_c}
         uses: list[tuple[list[int], Any]] = [(plan.outputs, capture.outputs)]
         for external, operands, results in plan.externals.values():
             self.layouts.update(zip(results, (r.layout for r in external.results), strict=True))
@@ -224,6 +228,7 @@ def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
     used = [item.tensor_number for item in capture.inputs]
     outputs = tuple(preparation.output(template, context) for template in capture.outputs)
     workspace = at(plan.workspace_bytes, batch)
+    replay, graph_memory = replay_of(plan, capture.device, batch)
     return Call(
         capture.checklist.native,
         plan.handle,
@@ -240,5 +245,7 @@ def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
         outputs=outputs[0] if capture.returns_one and not capture.recorded else outputs,
         written=tuple(n for n, item in enumerate(capture.inputs) if item.written),
         versioned=tuple(n for n, item in enumerate(capture.inputs) if item.versioned),
+        replay=replay,
+        graph_memory=graph_memory,
         guards=capture.checklist,
     )

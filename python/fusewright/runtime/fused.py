@@ -69,7 +69,7 @@ class Compiled:
         batch = batch if self.capture.holds_at else 1
         if not any(plan.serves(batch) for plan in self.plans):
             plan = Plan(self.capture, batch)
-            for external, _, _ in plan.externals.values():
+            for external in plan.untranslated:
                 if self.strict and not external.is_supplied_draw:
                     # A kernel may yet take it with a constant batch size.
                     error = ValueError if self.capture.holds_at else FusionError
@@ -83,7 +83,7 @@ class Compiled:
 
     def call_at(self, batch: int, target: Callable[..., Any]) -> Call:
         plan, found = self.plan_for(batch), self.capture
-        if plan.externals and not plan.kernels:
+        if plan.externals and not (plan.kernels or plan.calls_from_c):
             # PyTorch does it all, and is quicker about it when called as the model calls it.
             return Call.in_pytorch(found.checklist, target)
         call = prepare(found, plan, batch)

@@ -22,10 +22,13 @@ class Stats:
     cached: int
     # Each distinct op, part or whole call that was left to PyTorch, with the reason.
     fallbacks: list[Fallback]
+    # Each distinct product that a vendor's library does.
+    library: list[Fallback]
 
     def __str__(self) -> str:
         head = f"captures: {self.captures}, kernels: {self.compiled} ({self.cached} from the cache)"
-        return "\n".join([head, *(f"  PyTorch  {fallback}" for fallback in self.fallbacks)])
+        lines = [f"  library  {call}" for call in self.library]
+        return "\n".join([head, *lines, *(f"  PyTorch  {each}" for each in self.fallbacks)])
 
 
 class Ledger:
@@ -37,6 +40,7 @@ class Ledger:
         self._kernels: set[bytes] = set()
         self._built = 0
         self._fallbacks: dict[Fallback, None] = {}
+        self._library: dict[Fallback, None] = {}
 
     def note_fallback(self, fallback: Fallback) -> None:
         if len(self._fallbacks) < _MOST_FALLBACKS:
@@ -48,9 +52,11 @@ class Ledger:
     def note_plan(self, plan: Plan) -> None:
         self._kernels |= {hashlib.sha256(k.source.encode()).digest() for k in plan.kernels}
         self.note_built(plan.compiled_count)
-        for step in plan.externals.values():
-            self.note_fallback(step.external.fallback)
+        self._library |= dict.fromkeys(plan.library)
+        for external in plan.untranslated:
+            self.note_fallback(external.fallback)
 
     def stats(self) -> Stats:
         count = len(self._kernels)
-        return Stats(self.captures, count, max(count - self._built, 0), list(self._fallbacks))
+        cached = max(count - self._built, 0)
+        return Stats(self.captures, count, cached, list(self._fallbacks), list(self._library))

@@ -25,6 +25,9 @@ class LibraryCall(NamedTuple):
     groups: int
     transposed: bool
 
+    def described(self, origin: Origin) -> Fallback:
+        return Fallback(f"{origin.op}.{origin.overload}", self.reason, origin.line)
+
 
 def _layout(described: Any) -> Layout:
     shape, strides = (tuple(linear(*size) for size in sizes) for sizes in described[:2])
@@ -72,5 +75,6 @@ def as_external(call: LibraryCall, origin: Origin) -> External:
         op, arguments, result = _matmul(operands, result)
     else:
         op, arguments = aten.convolution.default, _convolution_arguments(call, operands, result)
-    fallback = Fallback(f"{origin.op}.{origin.overload}", call.reason, origin.line)
-    return External(op, tuple(arguments), {}, [Result(0, result)], fallback, False)
+    return External(
+        op, tuple(arguments), {}, [Result(0, result)], call.described(origin), False, True
+    )

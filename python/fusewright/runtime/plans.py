@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright import _native
-from fusewright.capture.records import Capture, External, Origin
+from fusewright.capture.records import Capture, External, Fallback, Origin
 from fusewright.core.graph import DTYPE_NAMES
 from fusewright.core.layouts import Size, at, linear
 from fusewright.core.targets import preload_nvrtc
@@ -37,7 +37,7 @@ class Buffer(NamedTuple):
     kind: str
     dtype: torch.dtype | None
     elements: Size
-    read_by_kernel: bool
+    is_read_from_c: bool
 
 
 class Step(NamedTuple):
@@ -52,13 +52,6 @@ class Preference(enum.IntEnum):
     """Who does a convolution or a matmul, as in src/skeletons/skeleton.h."""
 
     FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, IMPLICIT_GEMM, STREAMING = range(7)
-
-
-def _external(capture: Capture, number: int, library: Any) -> External:
-    if library is None:
-        return capture.externals[number]
-    call = LibraryCall(*library)
-    return as_external(call, capture.origins[call.origin])
 
 
 def _kernel(name: str, origins: list[Origin], details: list[Any], batch: int) -> Kernel:
@@ -79,29 +72,57 @@ class Plan:
         inspected: tuple[int, int, int] | None = None,
         *,
         compiles: bool = True,
+        hosts_libraries: bool = False,
     ) -> None:
-        """With `inspected`, a Gpu or zeros for the CPU, the plan is compiled but cannot run."""
+        """With `inspected`, a Gpu or zeros for the CPU, the plan is compiled but cannot run.
+
+        With `hosts_libraries`, PyTorch makes every call of a library, as in an exported candidate.
+        """
         gpu = capture.device.index if capture.device.type == "cuda" else -1
         if gpu >= 0 or (inspected and inspected[0]):
             preload_nvrtc()
         self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
-            capture.text, gpu, batch, inspected, self.preference, compiles
+            capture.text, gpu, batch, inspected, self.preference, compiles, hosts_libraries
         )
         self.kernels = [
             _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, batch)
             for name, origins, *rest in kernels
         ]
-        self.externals = {
-            number: Step(_external(capture, number, library), operands, results)
-            for number, operands, results, library in externals
-        }
+        # What PyTorch runs, by its number; what has no translation; and the calls of libraries.
+        self.externals: dict[int, Step] = {}
+        self.untranslated: list[External] = []
+        self.library: list[Fallback] = []
+        self.calls_from_c = False
+        for described in externals:
+            self._add_external(capture, *described)
         self.buffers = [
-            Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), read_by_kernel)
-            for kind, dtype, (fixed, per_batch), read_by_kernel in buffers
+            Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), is_read_from_c)
+            for kind, dtype, (fixed, per_batch), is_read_from_c in buffers
         ]
         self.outputs: list[int] = outputs
         self.workspace_bytes = linear(workspace[1], workspace[0])
         self.compiled_count: int = compiled
+
+    def _add_external(
+        self,
+        capture: Capture,
+        number: int,
+        is_hosted: bool,
+        operands: list[int],
+        results: list[int],
+        library: Any,
+    ) -> None:
+        if library is None:
+            self.untranslated.append(capture.externals[number])
+            self.externals[number] = Step(capture.externals[number], operands, results)
+            return
+        call = LibraryCall(*library)
+        self.library.append(call.described(capture.origins[call.origin]))
+        self.calls_from_c |= not is_hosted
+        if is_hosted:
+            self.externals[number] = Step(
+                as_external(call, capture.origins[call.origin]), operands, results
+            )
 
     def serves(self, batch: int) -> bool:
         return _native.serves(self.handle, batch)

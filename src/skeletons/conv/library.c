@@ -3,6 +3,9 @@
 
 #include "skeletons/conv/workload.h"
 
+/* The first and the last of a plan's library calls often stay outside its graph. */
+enum { FEWEST_REPLAYED_PRODUCTS = 4 };
+
 static double time_of_onednn(const fw_workload *work) {
     const fw_convolution *conv = work->conv;
     double outputs =
@@ -53,8 +56,7 @@ static double time_of_cudnn(const fw_workload *work, bool allows_tf32) {
         time *= conv->transposed ? 3 : 1.6;
     if (conv->groups > 1 && conv->group_inputs == 1)
         time = fmin(time, is_last ? 1.5 * copy : (work->products + 9 * outputs) / 1.8e12);
-    /* The host takes this long to call it. */
-    return fmax(fmax(time, copy) / scale + rates->launch_time, 45e-6);
+    return fmax(time, copy) / scale + rates->launch_time;
 }
 
 static fw_match match(const fw_offer *offer) {
@@ -70,10 +72,12 @@ static bool takes_addend(const fw_planning *planning) {
 static double cost(const fw_offer *offer) {
     const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
     const fw_workload work = fw_survey_convolution(offer, &whole);
-    const double time =
-        work.target->is_gpu
-            ? time_of_cudnn(&work, fw_anchor_of(offer)->attributes.library_allows_tf32)
-            : time_of_onednn(&work);
+    double time = work.target->is_gpu
+                      ? time_of_cudnn(&work, fw_anchor_of(offer)->attributes.library_allows_tf32)
+                      : time_of_onednn(&work);
+    /* PyTorch takes this long to call cuDNN. A longer plan replays as a graph, and is spared it. */
+    if (work.target->is_gpu && offer->product_count < FEWEST_REPLAYED_PRODUCTS)
+        time = fmax(time, 45e-6);
     /* The library stores its result, rounds it to half precision, and may add the bias. */
     const int free_ops = 1 + (work.operand_bytes < work.sum_bytes) + takes_addend(offer->planning);
     if (whole.level_count == 1 && work.channel_ops[0] + work.position_ops[0] <= free_ops)

@@ -27,7 +27,7 @@ static double cost(const fw_offer *offer) {
 }
 
 static bool takes_addend(const fw_planning *planning) {
-    return planning->has_host;
+    return planning->target->is_gpu || !planning->calls_blas;
 }
 
 const fw_skeleton fw_gemm_library = {FW_CALLS_LIBRARY, match, cost, .takes_addend = takes_addend};

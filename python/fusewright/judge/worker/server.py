@@ -223,7 +223,7 @@ class Worker:
     def explain(self) -> tuple[list[str], str]:
         report = explain(self._run, *self._sets[0])
         sources = [f"/* {kernel.name} */\n{kernel.source}" for kernel in report.kernels]
-        return [fallback.op for fallback in report.fallbacks], "\n".join(sources)
+        return [fallback.op for fallback in report.library + report.fallbacks], "\n".join(sources)
 
 
 @torch.no_grad()

@@ -1,0 +1,96 @@
+"""Products that a vendor's library does: from C on a GPU, and through PyTorch on a CPU."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusewright
+from fusewright.runtime.plans import Plan, Preference
+from support import FLOATS, ROOT, agree, plans
+
+SIDES = [1, 2, 3, 8, 17, 64, 200]
+
+
+@pytest.fixture(autouse=True)
+def _in_the_library(monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.LIBRARY)
+
+
+def matrices(source, shape, device, dtype):
+    """Row-major, transposed, cut from wider ones at any alignment, stepped or broadcast."""
+    *count, rows, columns = shape
+    wide = torch.randn(*count, 2 * rows + 3, 2 * columns + 3, device=device).to(dtype)
+    return source.choice(
+        [
+            wide[..., :rows, :columns].contiguous(),
+            wide[..., :rows, :columns].mT.contiguous().mT,
+            wide[..., 1 : rows + 1, 1 : columns + 1],
+            wide[..., : 2 * rows : 2, : 2 * columns : 2],
+            wide[..., :1, :columns].expand(shape),
+            wide[..., :rows, :1].expand(shape),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_layout_dtype_and_addend(seed, device):
+    source, dtype, cases = random.Random(seed), FLOATS[seed % 4], []
+    for _ in range(12 if device.type == "cuda" else 2):
+        count, (m, n) = source.choice([(), (), (1,), (3,)]), source.choices(SIDES, k=2)
+        k = source.choice([*SIDES[1:], 3000])
+        left, right, base = (
+            matrices(source, (*count, *sides), device, dtype) for sides in ((m, k), (k, n), (m, n))
+        )
+        cases.append((left, right, source.choice([base, base.flatten(0, -2)[0], None])))
+
+    def product(left, right, base):
+        add = torch.addmm if left.dim() == 2 else torch.baddbmm
+        return left @ right if base is None else add(base, left, right)
+
+    fused = agree(lambda *cases: [product(*case) for case in cases], *cases, library=True)
+    assert len(plans(fused)[0].library) == len(cases)
+    assert plans(fused)[0].calls_from_c == (device.type == "cuda")
+    assert not fusewright.stats(fused).fallbacks
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_the_precision_is_pytorchs(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    x, weight = torch.full((256, 256), 1 + 2.0**-13, device="cuda"), torch.ones(256, 256).cuda()
+    assert torch.equal(agree(F.linear, x, weight, library=True)(x, weight), F.linear(x, weight))
+    agree(F.linear, torch.randn_like(x), torch.randn_like(weight), weight[0], library=True)
+
+
+@pytest.mark.gpu
+def test_more_matrices_than_a_grid_has_layers():
+    agree(torch.bmm, *torch.randn(2, 70_001, 4, 4, device="cuda").half(), library=True)
+
+
+def test_explain_lists_them_apart_from_fallbacks():
+    def model(x, weight, image, filters):
+        return F.linear(x, weight, weight[0]).sort().values, F.conv2d(image, filters).relu()
+
+    inputs = torch.randn(4, 8), torch.randn(8, 8), torch.randn(1, 2, 5, 5), torch.randn(3, 2, 1, 1)
+    for target in (None, "sm_90"):
+        report = fusewright.explain(model, *inputs, target=target)
+        assert [x.op for x in report.library] == ["aten.addmm.default", "aten.convolution.default"]
+        assert [x.op for x in report.fallbacks] == ["aten.sort.default"]
+        assert all(__file__ in x.line and "library" in x.reason for x in report.library)
+        assert "2 library calls, 1 op left to PyTorch" in str(report)
+
+
+def test_our_declarations_agree_with_nvidias_headers():
+    folders = [Path("/usr/local/cuda/include")]
+    folders += [each for path in sys.path for each in Path(path).glob("nvidia/*/include")]
+    needed = "cuda.h", "nvrtc.h", "cublasLt.h", "crt/host_defines.h"
+    if not all(any((folder / name).exists() for folder in folders) for name in needed):
+        pytest.skip("needs NVIDIA's headers")
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{ROOT}/src"]
+    command += [f"-isystem{folder}" for folder in folders]
+    subprocess.run([*command, ROOT / "tests/nvidia_headers.cpp"], check=True)
