@@ -16,7 +16,8 @@ template <typename Type> constexpr size_t size_of() {
 }
 
 template <typename Type, typename = void> constexpr bool is_complete = false;
-template <typename Type> constexpr bool is_complete<Type, std::void_t<decltype(sizeof(Type))>> = true;
+template <typename Type>
+constexpr bool is_complete<Type, std::void_t<decltype(sizeof(Type))>> = true;
 
 // Two types are passed alike, and so is what they point to, if both say what that is.
 template <typename Ours, typename Theirs> constexpr bool are_alike() {
@@ -45,8 +46,10 @@ FW_NVRTC_FUNCTIONS(CHECK_FUNCTION)
 FW_GRAPH_FUNCTIONS(CHECK_FUNCTION)
 FW_CUBLAS_LT_FUNCTIONS(CHECK_FUNCTION)
 
-#define CHECK_FIELD(ours, field, theirs, their_field) \
-    static_assert(sizeof(ours) == sizeof(theirs) && offsetof(ours, field) == offsetof(theirs, their_field), #field);
+#define CHECK_FIELD(ours, field, theirs, their_field)                         \
+    static_assert(sizeof(ours) == sizeof(theirs) &&                           \
+                      offsetof(ours, field) == offsetof(theirs, their_field), \
+                  #field);
 CHECK_FIELD(fw_launch_attribute, value, CUlaunchAttribute, value)
 CHECK_FIELD(fw_launch_config, block, CUlaunchConfig, blockDimX)
 CHECK_FIELD(fw_launch_config, shared_bytes, CUlaunchConfig, sharedMemBytes)

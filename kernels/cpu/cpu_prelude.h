@@ -36,6 +36,9 @@ typedef fw_u64 fw_unsigned_index;
 #define FW_DIVISOR(divisor) ((divisor) ? (divisor) : (FW_FAULT(FW_DIVIDED_BY_ZERO), 1))
 #define FW_CHECKED(index, extent) \
     ((fw_u64)(index) < (fw_u64)(extent) ? (index) : (FW_FAULT(FW_INDEXED_OUTSIDE), 0))
+/* An index that failed its check has become 0, where it must not overwrite the caller's data. */
+#define FW_MAY_SCATTER(position, length) \
+    ((fw_u64)(position) < (fw_u64)(length) && !__atomic_load_n(a->fault, __ATOMIC_RELAXED))
 
 FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) {
     return fw_float_of((fw_u32)stored << 16);

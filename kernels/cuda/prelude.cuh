@@ -76,6 +76,7 @@ FW_INLINE fw_i64 fw_checked(fw_i64 index, fw_i64 extent) {
     return index;
 }
 #define FW_CHECKED fw_checked
+#define FW_MAY_SCATTER(position, length) ((fw_u64)(position) < (fw_u64)(length))
 
 FW_INLINE float fw_widen_f16(fw_stored_f16 stored) {
     float held;

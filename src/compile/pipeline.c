@@ -73,6 +73,7 @@ static fw_grouping group_products(const fw_pass_context *context, const fw_graph
     if (made.network)
         made.graph = fw_split_batch_sums(context->scratch, made.graph, &made.products);
     made.graph = fw_simplify(context->arena, made.graph, &made.products);
+    made.graph = fw_order_scatters(context->arena, made.graph, &made.products);
     fw_find_epilogues(context, &made);
     fw_pool_reductions(context, &made);
     fw_expand_pools(context, &made);

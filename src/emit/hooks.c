@@ -29,7 +29,7 @@ static const char *index_text(const emitter *in, int index) {
 }
 
 bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index) {
-    const fw_node *buffer = fw_node_at(program->graph, node);
+    const fw_node *buffer = fw_node_at(program->graph, fw_buffer_owner(program->graph, node));
     int64_t bytes = fw_min(lanes->period * fw_dtypes[buffer->dtype].bytes, FW_VECTOR_BYTES);
     fw_stride stride;
     return lanes->period > 1 && fw_lane_stride(program, lanes, index, &stride) &&
@@ -281,6 +281,18 @@ static const char *value_text(const emitter *in, int number, int phase) {
     }
 }
 
+/* The hook stores it itself. A place past the edge repeats the first place's store. */
+static void emit_scatter(const emitter *in, const fw_value *scatter, fw_text *body) {
+    const fw_size length = fw_node_elements(in->program->graph, scatter->node);
+    const char *position = name_of(in, scatter->operands[0], 0, false);
+    fw_append(
+        body,
+        "        if (FW_MAY_SCATTER(%s, %s))\n            a->buffer%d[%s] = fw_narrow_%s(%s);\n",
+        position, fw_emit_size(in->arena, length, "fw_i64"),
+        fw_ints_find(&in->parameters->buffers, scatter->node), position, dtype_name(scatter->dtype),
+        name_of(in, scatter->operands[1], 0, false));
+}
+
 static void emit_phase(const emitter *in, int phase, bool per_element) {
     const fw_program *program = in->program;
     const char *slot = slot_names[per_element];
@@ -291,6 +303,10 @@ static void emit_phase(const emitter *in, int phase, bool per_element) {
         if (value->per_element != per_element || !(use->computed >> phase & 1) ||
             is_staged(in, value))
             continue;
+        if (value->kind == FW_VALUE_SCATTER) {
+            emit_scatter(in, value, &body);
+            continue;
+        }
         fw_append(&body, "        const fw_%s v%d = %s;\n", dtype_name(value->dtype), i,
                   value_text(in, i, phase));
         if (use->kept)

@@ -69,6 +69,9 @@ static void add_parameters(fw_arena *arena, fw_parameters *parameters, const fw_
     for (int i = 0; i < program->values.count; i++)
         if (fw_value_at(program, i)->kind == FW_VALUE_DRAW)
             fw_ints_include(arena, &parameters->draws, fw_value_at(program, i)->node);
+    for (int i = 0; i < program->values.count; i++)
+        if (fw_value_at(program, i)->kind == FW_VALUE_SCATTER)
+            fw_ints_include(arena, &parameters->buffers, fw_value_at(program, i)->node);
     for (int i = 0; i < program->stores.count; i++)
         if (program->stores.items[i].node != FW_STAYS_ON_CHIP)
             fw_ints_include(arena, &parameters->buffers, program->stores.items[i].node);
@@ -84,7 +87,11 @@ static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_paramet
                       fw_argument_words(fw_bytes_by_value(node)) * FW_WORD_BYTES / dtype->bytes);
         else
             fw_append(out, "    fw_%s_%s *buffer%d;\n",
-                      fw_is_misaligned(node) ? "misaligned" : "stored", dtype->name, i);
+                      fw_is_misaligned(
+                          fw_node_at(graph, fw_buffer_owner(graph, parameters->buffers.items[i])))
+                          ? "misaligned"
+                          : "stored",
+                      dtype->name, i);
     }
     for (int i = 0; i < parameters->draws.count; i++)
         fw_append(out, "    fw_stream stream%d;\n", i);

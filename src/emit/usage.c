@@ -48,6 +48,9 @@ fw_usage fw_find_usage(fw_arena *arena, const fw_program *program, bool keeps_ro
         add_need(&needed[fw_stored_value(program, store)], store->per_element,
                  UINT64_C(1) << fw_store_phase(program, store));
     }
+    for (int i = 0; i < program->values.count; i++)
+        if (fw_value_at(program, i)->kind == FW_VALUE_SCATTER)
+            add_need(&needed[i], false, 1);
     uint64_t sweeps = 0;
     int *live_before = FW_NEW(arena, int, program->phase_count);
     for (int number = program->values.count - 1; number >= 0; number--) {

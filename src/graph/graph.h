@@ -101,10 +101,20 @@ static inline const fw_node *fw_node_at(const fw_graph *graph, int node) {
     return &graph->nodes.items[node];
 }
 
+/* A scatter's operands. Any after these must be stored before it runs: see passes/in_place.c. */
+enum { FW_SCATTER_BASE, FW_SCATTER_VALUES, FW_SCATTER_POSITIONS, FW_SCATTER_OPERANDS };
+
 /* What a run of views shows, or the node itself if it is no view. */
 static inline int fw_under_views(const fw_graph *graph, int node) {
     while (fw_node_at(graph, node)->op == FW_VIEW)
         node = fw_node_at(graph, node)->operands[0];
+    return node;
+}
+
+/* The node whose buffer a scatter changes. Any other node is its own. */
+static inline int fw_buffer_owner(const fw_graph *graph, int node) {
+    while (fw_node_at(graph, node)->op == FW_SCATTER)
+        node = fw_node_at(graph, node)->operands[FW_SCATTER_BASE];
     return node;
 }
 

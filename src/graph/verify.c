@@ -231,6 +231,23 @@ static void verify_gather(const fw_graph *graph, const fw_node *node) {
             "the positions are i64, of the result's shape");
 }
 
+static void verify_scatter(const fw_graph *graph, const fw_node *node) {
+    require(node->operand_count >= FW_SCATTER_OPERANDS, node,
+            "it has a base, values and positions");
+    const fw_node *base = operand(graph, node, FW_SCATTER_BASE),
+                  *values = operand(graph, node, FW_SCATTER_VALUES);
+    const fw_node *positions = operand(graph, node, FW_SCATTER_POSITIONS);
+    const fw_size elements = fw_shape_elements(&node->shape);
+    require(base->dtype == node->dtype && values->dtype == node->dtype &&
+                fw_size_equal(fw_shape_elements(&base->shape), elements),
+            node,
+            "the base and the values have the result's dtype, and the base its number of elements");
+    require(positions->dtype == FW_I64 && fw_shape_equal(&positions->shape, &values->shape), node,
+            "the positions are i64, of the values' shape");
+    require(!fw_size_is(elements, 0) && !fw_size_is(fw_shape_elements(&values->shape), 0), node,
+            "it is empty");
+}
+
 static void verify_scatter_sum(const fw_graph *graph, const fw_node *node) {
     const fw_node *terms = operand(graph, node, 0), *positions = operand(graph, node, 1);
     require(terms->dtype == node->dtype && (node->dtype == FW_F32 || node->dtype == FW_F64), node,
@@ -273,6 +290,9 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         return;
     case FW_GATHER:
         verify_gather(graph, node);
+        return;
+    case FW_SCATTER:
+        verify_scatter(graph, node);
         return;
     case FW_SCATTER_SUM:
         verify_scatter_sum(graph, node);

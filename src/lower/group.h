@@ -70,6 +70,11 @@ static inline const fw_level *fw_last_level(const fw_group *group) {
     return &group->levels[group->level_count - 1];
 }
 
+/* Whether the group's members are scatters. Then all are. */
+static inline bool fw_scatters(const fw_graph *graph, const fw_group *group) {
+    return group->members.count && fw_node_at(graph, group->members.items[0])->op == FW_SCATTER;
+}
+
 /* The entry of a node, or NULL. */
 const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node);
 

@@ -137,3 +137,9 @@ bool fw_reduce_alike(const fw_graph *graph, const fw_node *a, const fw_node *b) 
         alike = fw_size_equal(strides_a[axis], strides_b[axis]);
     return alike;
 }
+
+int fw_under_reshapes(const fw_graph *graph, int node) {
+    while (fw_is_reshape(graph, fw_node_at(graph, node)))
+        node = fw_node_at(graph, node)->operands[0];
+    return node;
+}

@@ -30,6 +30,8 @@ fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const 
 
 /* Whether a node is a view that only changes the shape. */
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node);
+/* What a run of such views shows, or the node itself. */
+int fw_under_reshapes(const fw_graph *graph, int node);
 /* Whether a node is a view that only reorders axes; if so, stores the view that undoes it. */
 bool fw_invert_view(const fw_graph *graph, const fw_node *node, fw_node *inverse);
 /* Whether two reductions combine the same elements of operands of one size. */

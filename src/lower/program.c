@@ -325,8 +325,35 @@ static int lower_node(lowerer *in, int node, int flat) {
     return value;
 }
 
+/* The base and the readers of its old values count as loaded, so that they are stored first. */
+static void lower_scatter(lowerer *in, int member) {
+    const fw_node *node = fw_node_at(in->graph, member);
+    const int row = fw_index_variable(in->indexes, FW_ROW);
+    note_load(in, node->operands[FW_SCATTER_BASE]);
+    for (int i = FW_SCATTER_OPERANDS; i < node->operand_count; i++)
+        note_load(in, node->operands[i]);
+    const int position = lower_node(in, node->operands[FW_SCATTER_POSITIONS], row);
+    const int value = lower_node(in, node->operands[FW_SCATTER_VALUES], row);
+    add_value(in, (fw_value){.kind = FW_VALUE_SCATTER,
+                             .dtype = node->dtype,
+                             .operand_count = 2,
+                             .operands = {position, value},
+                             .node = member});
+    FW_PUSH(in->arena, in->program->computed, member);
+}
+
+fw_size fw_member_elements(const fw_graph *graph, int node) {
+    const fw_node *member = fw_node_at(graph, node);
+    return fw_node_elements(graph,
+                            member->op == FW_SCATTER ? member->operands[FW_SCATTER_VALUES] : node);
+}
+
 static void lower_member(lowerer *in, int member) {
     const fw_node *node = fw_node_at(in->graph, member);
+    if (node->op == FW_SCATTER) {
+        lower_scatter(in, member);
+        return;
+    }
     fw_store store = {.node = member, .index = fw_index_variable(in->indexes, FW_ROW)};
     store.per_element = !fw_size_equal(fw_shape_elements(&node->shape), in->indexes->rows);
     if (store.per_element && in->anchor)
@@ -377,7 +404,7 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
     fw_indexes indexes = {
         .arena = arena,
         .batches = lowering->batches,
-        .rows = fw_node_elements(graph, anchor ? group->anchor : group->members.items[0]),
+        .rows = fw_member_elements(graph, anchor ? group->anchor : group->members.items[0]),
         .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
         .interned.arena = arena,
     };

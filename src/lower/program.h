@@ -14,12 +14,13 @@ enum { FW_STAYS_ON_CHIP = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
 
 typedef enum fw_value_kind {
     FW_VALUE_CONSTANT,
-    FW_VALUE_INDEX,  /* `index` as a number */
-    FW_VALUE_INSIDE, /* whether `index` lies in [0, extent) */
-    FW_VALUE_LOAD,   /* of `node` at `index` */
-    FW_VALUE_GATHER, /* of `node` at its operand */
-    FW_VALUE_PIPE,   /* the product or the pool that an epilogue's level starts at */
-    FW_VALUE_DRAW,   /* of `node` at `index` */
+    FW_VALUE_INDEX,   /* `index` as a number */
+    FW_VALUE_INSIDE,  /* whether `index` lies in [0, extent) */
+    FW_VALUE_LOAD,    /* of `node` at `index` */
+    FW_VALUE_GATHER,  /* of `node` at its operand */
+    FW_VALUE_SCATTER, /* stores its second operand into `node`, at its first */
+    FW_VALUE_PIPE,    /* the product or the pool that an epilogue's level starts at */
+    FW_VALUE_DRAW,    /* of `node` at `index` */
     FW_VALUE_APPLY,
     FW_VALUE_REDUCE
 } fw_value_kind;
@@ -89,6 +90,9 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
 /* One level of a product's epilogue. */
 fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
                            int number);
+
+/* How many elements a kernel computes to store a node: for a scatter, only its values. */
+fw_size fw_member_elements(const fw_graph *graph, int node);
 
 /* Whether `node` has one element for each row, or for each element, of the anchor's domain. */
 bool fw_fits_anchor(const fw_graph *graph, int anchor, int node);

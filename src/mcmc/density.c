@@ -55,7 +55,8 @@ static const char *complaint_about(const fw_node *node, dependence depends) {
         return NULL;
     if (node->op == FW_CHECKED)
         return "its indices depend on the point";
-    if (node->op == FW_EXTERNAL || fw_is_product_or_pool(node->op) || fw_is_scan(node->op))
+    if (node->op == FW_EXTERNAL || fw_is_product_or_pool(node->op) || node->op == FW_SCATTER ||
+        fw_is_scan(node->op))
         return "it depends on the point, and has no form inside a chain";
     return NULL;
 }

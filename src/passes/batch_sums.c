@@ -9,7 +9,7 @@ fw_size *fw_find_samples(fw_arena *arena, const fw_graph *graph) {
         const fw_node *node = fw_node_at(graph, number);
         if (fw_is_layer(node))
             samples[number] = node->shape.extents[1];
-        else if (fw_ops[node->op].class != FW_CLASS_HOST && !fw_is_product_or_pool(node->op))
+        else if (fw_ops[node->op].class != FW_CLASS_HOST && !fw_is_always_loaded(node->op))
             for (int i = 0; i < node->operand_count && fw_size_is(samples[number], 0); i++)
                 samples[number] = samples[node->operands[i]];
     }

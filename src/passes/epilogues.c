@@ -61,8 +61,8 @@ static bool are_alike(fw_indexes *indexes, const fw_level *level, fw_order a, fw
 /* Adds a node to the level if it belongs there. Returns whether it uses the level, but does not. */
 static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) {
     const fw_node *node = fw_node_at(in->graph, number);
-    bool late = in->taken[number] || fw_takes_epilogue(node) || fw_is_draw(node->op) ||
-                fw_ops[node->op].class == FW_CLASS_HOST;
+    bool late = in->taken[number] || fw_takes_epilogue(node) || node->op == FW_SCATTER ||
+                fw_is_draw(node->op) || fw_ops[node->op].class == FW_CLASS_HOST;
     const fw_ordered *given = NULL;
     for (int i = 0; i < node->operand_count; i++) {
         int operand = node->operands[i];

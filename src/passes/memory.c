@@ -13,6 +13,11 @@ enum {
 
 static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph *graph,
                              int number) {
+    const int owner = fw_buffer_owner(graph, number);
+    if (owner != number) {
+        buffer_for(arena, memory, graph, owner);
+        memory->buffer_of[number] = memory->buffer_of[owner];
+    }
     if (memory->buffer_of[number] == NO_BUFFER) {
         const fw_node *node = fw_node_at(graph, number);
         bool from_host = node->op == FW_RESULT &&

@@ -71,12 +71,16 @@ static bool prefers_memory(void *state, int node, int step) {
     return fw_sweeps(op) || (fw_is_pointwise(op) && tensor_reads(in, node) >= READS_WORTH_STORING);
 }
 
+static bool changes_memory(const fw_graph *graph, int node) {
+    return fw_node_at(graph, node)->op == FW_WRITE || fw_node_at(graph, node)->op == FW_SCATTER;
+}
+
 /* The largest reduction or scan that `node` needs, no kernel computes yet, and shares its domain.
  */
 static int choose_anchor(const fw_partitioner *in, int node, const fw_program *alone) {
     int anchor = FW_NO_ANCHOR;
     int64_t most_work = 0;
-    for (int i = 0; i < alone->wanted.count && fw_node_at(in->graph, node)->op != FW_WRITE; i++) {
+    for (int i = 0; i < alone->wanted.count && !changes_memory(in->graph, node); i++) {
         int wanted = alone->wanted.items[i];
         const fw_node *candidate = fw_node_at(in->graph, wanted);
         if (!fw_sweeps(candidate->op) || !fw_fits_anchor(in->graph, wanted, node) ||
@@ -109,13 +113,14 @@ static bool may_join(const fw_partitioner *in, const fw_step *step, int node, in
         return false;
     const fw_graph *graph = in->graph;
     int first = step->group.members.items[0];
-    if ((fw_node_at(graph, first)->op == FW_WRITE) != (fw_node_at(graph, node)->op == FW_WRITE))
+    if ((changes_memory(graph, first) || changes_memory(graph, node)) &&
+        fw_node_at(graph, first)->op != fw_node_at(graph, node)->op)
         return false;
     if (step->group.anchor != FW_NO_ANCHOR)
         return fw_fits_anchor(graph, step->group.anchor, node);
     if (anchor != FW_NO_ANCHOR)
         return fw_fits_anchor(graph, anchor, first);
-    return fw_size_equal(fw_node_elements(graph, first), fw_node_elements(graph, node));
+    return fw_size_equal(fw_member_elements(graph, first), fw_member_elements(graph, node));
 }
 
 /* Sublayers gain nothing by joining, and one might hold the other back to a later launch. */
@@ -203,6 +208,11 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
     int home = in->facts[node].computed_in, trials = 0;
     if (home != UNKNOWN && may_join(in, &steps[home], node, anchor) && join(in, home, node, anchor))
         return;
+    /* A scatter stays behind every external op, which may raise an error before its turn. */
+    for (int step = earliest;
+         fw_node_at(in->graph, node)->op == FW_SCATTER && step < in->schedule.steps.count; step++)
+        if (steps[step].kind == FW_STEP_EXTERNAL)
+            earliest = step;
     for (int step = in->schedule.steps.count - 1; step >= earliest && trials < MAX_JOIN_TRIALS;
          step--)
         if (may_join(in, &steps[step], node, anchor) && !are_better_apart(in, &steps[step], node)) {
@@ -311,6 +321,8 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
         }
         for (int i = 0; i < program->stores.count; i++)
             fw_ints_include(in->arena, &step->writes, program->stores.items[i].node);
+        if (fw_scatters(in->graph, &step->group))
+            step->writes = *members;
     }
 }
 
@@ -371,6 +383,20 @@ static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints
     }
 }
 
+/* A wrong order here would give wrong numbers with no other sign. */
+static void check_scatters(const fw_partitioner *in) {
+    bool *is_overwritten = FW_NEW(in->arena, bool, in->graph->nodes.count);
+    for (int number = 0; number < in->schedule.steps.count; number++) {
+        const fw_step *step = &in->schedule.steps.items[number];
+        for (int i = 0; i < step->reads.count; i++)
+            if (is_overwritten[step->reads.items[i]])
+                fw_throw(FW_INVALID, "a kernel would read what a scatter has overwritten");
+        for (int i = 0; fw_scatters(in->graph, &step->group) && i < step->writes.count; i++)
+            is_overwritten[fw_node_at(in->graph, step->writes.items[i])
+                               ->operands[FW_SCATTER_BASE]] = true;
+    }
+}
+
 fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping *grouping,
                          const fw_planning *planning) {
     const fw_graph *graph = grouping->graph;
@@ -391,7 +417,10 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
         in.facts[number] = (fw_node_facts){.computed_in = UNKNOWN, .reads = UNKNOWN};
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             needed[node->operands[i]] = true;
-        if (node->op == FW_WRITE && !fw_is_empty(&in, number)) {
+        const int scatter = node->op == FW_WRITE ? fw_scatter_of_write(graph, node) : -1;
+        if (scatter >= 0) {
+            needed[scatter] = true;
+        } else if (node->op == FW_WRITE && !fw_is_empty(&in, number)) {
             needed[number] = true;
             FW_PUSH(arena, writes, number);
         }
@@ -404,5 +433,6 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
     place_all_but_writes(&in, needed, &sample_sums);
     fw_place_writes(&in, &writes);
     finish_kernels(&in, needed);
+    check_scatters(&in);
     return in.schedule;
 }

@@ -16,6 +16,11 @@ const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool
 const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_batches batches,
                                     fw_ints *followed);
 
+/* Lets each scatter change its base's buffer. No later pass may give that base a new reader. */
+const fw_graph *fw_order_scatters(fw_arena *arena, const fw_graph *graph, fw_ints *followed);
+/* The scatter that a write stores whole into the very input that it changes, or -1. */
+int fw_scatter_of_write(const fw_graph *graph, const fw_node *write);
+
 /* A row network's sublayer has at most this many elements for each sample. */
 enum { FW_MOST_SAMPLE_ELEMENTS = 1 << 12 };
 

@@ -4,12 +4,6 @@
 #include "lower/layout.h"
 #include "passes/passes.h"
 
-static int skip_reshapes(const fw_graph *graph, int node) {
-    while (fw_is_reshape(graph, fw_node_at(graph, node)))
-        node = fw_node_at(graph, node)->operands[0];
-    return node;
-}
-
 /* A small constant power is cheaper, and rounds less, as products and roots. Returns -1 if not. */
 static int expand_power(fw_graph *graph, const fw_node *node) {
     int base = node->operands[0];
@@ -85,7 +79,7 @@ static bool is_filled_with(const fw_graph *graph, int number, int value) {
  */
 static int insert_before_scan(fw_graph *graph, const fw_node *insert) {
     const fw_shape piece = fw_node_at(graph, insert->operands[1])->shape;
-    fw_node scan = *fw_node_at(graph, skip_reshapes(graph, insert->operands[1]));
+    fw_node scan = *fw_node_at(graph, fw_under_reshapes(graph, insert->operands[1]));
     if (!fw_is_scan(scan.op) || !fw_shape_equal(&scan.shape, &piece))
         return -1;
     const int base = insert->operands[0], axis = __builtin_ctzll((uint64_t)scan.attributes.axes),
@@ -142,7 +136,7 @@ static int undo_transpose(fw_graph *graph, const fw_node *view) {
 
 /* The half-precision node whose widening a cast undoes, or -1. */
 static int undo_widening(fw_graph *graph, const fw_node *cast) {
-    const fw_node *inner = fw_node_at(graph, skip_reshapes(graph, cast->operands[0]));
+    const fw_node *inner = fw_node_at(graph, fw_under_reshapes(graph, cast->operands[0]));
     if (inner->op != FW_CAST || inner->dtype != fw_dtypes[cast->dtype].held_as)
         return -1;
     const int source = inner->operands[0];
@@ -158,9 +152,11 @@ static int undo_widening(fw_graph *graph, const fw_node *cast) {
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)state;
     (void)number;
+    if (node->op == FW_SCATTER)
+        operands[FW_SCATTER_BASE] = fw_under_reshapes(graph, operands[FW_SCATTER_BASE]);
     if (node->op == FW_VIEW || node->op == FW_EXTERNAL)
         for (int i = 0; i < node->operand_count; i++)
-            operands[i] = skip_reshapes(graph, operands[i]);
+            operands[i] = fw_under_reshapes(graph, operands[i]);
     /* Views that differ only along axes of one element then merge. */
     for (int axis = 0; node->op == FW_VIEW && axis < node->shape.rank; axis++)
         if (fw_size_is(node->shape.extents[axis], 1))
@@ -192,7 +188,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
 static void separate_outputs(fw_graph *simpler, const fw_graph *graph) {
     fw_ints taken = {0};
     for (int i = 0; i < simpler->outputs.count; i++) {
-        int output = skip_reshapes(simpler, simpler->outputs.items[i]);
+        int output = fw_under_reshapes(simpler, simpler->outputs.items[i]);
         fw_node node = *fw_node_at(simpler, output);
         node.origin = fw_node_at(graph, graph->outputs.items[i])->origin;
         if (node.op == FW_INPUT || fw_ints_find(&taken, output) >= 0)

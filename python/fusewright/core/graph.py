@@ -93,6 +93,12 @@ class Node:
         self.graph.read_whole[node.number] = (self, piece) if is_join else (piece,)
         return node
 
+    def scatter(self, values: Node, positions: Node) -> Node:
+        """With each value stored at its flat position."""
+        node = self.graph.add("scatter", self.dtype, self.shape, [self, values, positions])
+        self.graph.scatter_bases[node.number] = self
+        return node
+
     def reduce(self, op: str, axes: Sequence[int]) -> Node:
         shape = tuple(size for axis, size in enumerate(self.shape) if axis not in axes)
         dtype = torch.int64 if op in ("argmax", "argmin") else self.dtype
@@ -164,6 +170,7 @@ class Graph:
         # For each node, the operands of which it needs every element; but a view needs its window.
         self.read_whole: list[Sequence[Node]] = []
         self.windows: dict[int, Layout] = {}
+        self.scatter_bases: dict[int, Node] = {}
         self._steps: list[int] = []
         # The nodes that fail a run on a bad value.
         self.checks: list[Node] = []

@@ -104,7 +104,12 @@ class Storage:
         target = layout.permuted(axes)
         if 0 in target.strides:
             raise UncapturableError("the model writes through a view whose elements overlap")
-        if target.is_row_major and parts(target.elements) >= parts(self.length):
+        if (
+            value.layout == layout
+            and value.node.graph.scatter_bases.get(value.node.number) is self.contents
+        ):
+            self.contents, self.written = value.node, [Layout.dense((self.length,))]
+        elif target.is_row_major and parts(target.elements) >= parts(self.length):
             self.contents = value.dense(axes) if self.native else value.node
             self.length, self.written = target.elements, [target]
         elif self.native:

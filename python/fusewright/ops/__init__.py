@@ -13,6 +13,7 @@ from fusewright.ops import (
     products,
     rearranging,
     reductions,
+    updates,
     upsampling,
     windows,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "products",
     "rearranging",
     "reductions",
+    "updates",
     "upsampling",
     "windows",
 ]

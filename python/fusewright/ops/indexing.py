@@ -16,9 +16,6 @@ from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
 
-# An embedding's gradient compares every index with every row, which pays only up to here.
-_MOST_COMPARISONS = 1 << 22
-
 
 def checked(index: Node, extent: Size) -> Node:
     node = index.to(torch.int64).apply("checked", index.graph.size(extent, torch.int64))
@@ -109,36 +106,3 @@ def index(call: Call, x: torch.Tensor, indices: list[Any]) -> Array:
     table = call.memory.array(x)
     frame, axes = indexed(call, table.shape, indices, call.frame.order)
     return frame.array(picked(frame, table, axes))
-
-
-def _scatter(call: Call, x: Any, axis: int, index: Any, source: Any, *, adds: bool) -> Array:
-    """With one index for each line, as in the gradients of `max` and of cross-entropy."""
-    frame, positions = call.frame, call.memory.array(index)
-    lines = tuple(1 if n == axis % max(x.dim(), 1) else size for n, size in enumerate(frame.shape))
-    sources = layout_of(source).shape if isinstance(source, torch.Tensor) else lines
-    if not lines or positions.shape != lines or sources != lines:
-        raise UnsupportedError("it has more than one index for each line, or fewer")
-    hit = checked(frame.read(positions), frame.shape[axis]).apply(
-        "eq", coordinate(call.graph, frame, axis)
-    )
-    base, value = (call.read(frame, operand, call.dtype) for operand in (x, source))
-    return frame.array(hit.select(base + value if adds else value, base))
-
-
-translates("scatter")(lambda call, x, axis, i, s: _scatter(call, x, axis, i, s, adds=False))
-translates("scatter_add")(lambda call, x, axis, i, s: _scatter(call, x, axis, i, s, adds=True))
-
-
-@translates("embedding_dense_backward")
-def embedding_gradient(
-    call: Call, gradient: Any, indices: Any, rows: int, padding: int, by_frequency: bool
-) -> Array:
-    if by_frequency or not 0 < rows * gradient.numel() <= _MOST_COMPARISONS:
-        raise UnsupportedError("its table is large, or it scales by frequency")
-    count = indices.dim()
-    frame = Frame((rows, *layout_of(gradient).shape), (0, count + 1, *range(1, count + 1)))
-    row = coordinate(call.graph, frame, 0)
-    index = frame.read(with_axes(call.memory.array(indices), 0, 1)).to(torch.int64)
-    hit = index.apply("eq", row) & row.apply("ne", padding)
-    terms = hit.select(call.read(frame, gradient, call.dtype), 0).expand(frame.node_shape)
-    return Array.of(terms.reduce("sum", range(2, count + 2)) if count else terms)

@@ -177,7 +177,7 @@ static double cost(const fw_offer *offer) {
 /* Whether four elements along K can be loaded at once. */
 static bool is_in_vectors(const fw_graph *graph, const fw_operand *operand, fw_size line_stride,
                           int64_t k_stride, fw_size k) {
-    const fw_node *node = fw_node_at(graph, operand->node);
+    const fw_node *node = fw_node_at(graph, fw_buffer_owner(graph, operand->node));
     const fw_size lengths[] = {line_stride, k, operand->offset, operand->strides[0]};
     bool aligned = node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES;
     for (int i = 0; i < FW_COUNT(lengths); i++)

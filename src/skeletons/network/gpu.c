@@ -246,7 +246,7 @@ static void define_group(fw_text *source, const fw_laid_sublayer *sublayer, int6
 /* How many floats one load may take along a stride of 1, with `other` between lines. */
 static int64_t run_length(const fw_graph *graph, const fw_operand *weights, int64_t stride,
                           int64_t other, int64_t length) {
-    const fw_node *node = fw_node_at(graph, weights->node);
+    const fw_node *node = fw_node_at(graph, fw_buffer_owner(graph, weights->node));
     int64_t aligned = node->op == FW_INPUT ? node->attributes.alignment : FW_VECTOR_BYTES;
     int64_t offset = fw_gcd(weights->offset.fixed, weights->offset.per_batch);
     return stride == 1 ? fw_gcd(fw_gcd(aligned / 4, offset), fw_gcd(other, length)) : 1;

@@ -77,6 +77,9 @@ static int64_t vectors_at_once(const plan *in, int64_t bytes) {
 /* Large draws cost a quarter if a thread takes the four rows that share each Philox block. */
 static void share_draws(plan *in) {
     const fw_survey *survey = in->survey;
+    /* A scatter's places past the edge store too, and so must draw what the first place does. */
+    if (!survey->program->stores.count)
+        return;
     for (int i = 0; i < survey->program->values.count && !in->tiling.shares_draws; i++) {
         const fw_value *value = fw_value_at(survey->program, i);
         int64_t gap = value->kind == FW_VALUE_DRAW ? fw_sibling_gap(survey->program, value) : 0;
