@@ -24,7 +24,9 @@ def _in_the_library(monkeypatch):
 def matrices(source, shape, device, dtype):
     """Row-major, transposed, cut from wider ones at any alignment, stepped or broadcast."""
     *count, rows, columns = shape
-    wide = torch.randn(*count, 2 * rows + 3, 2 * columns + 3, device=device).to(dtype)
+    wide = torch.randn(*count, 2 * rows + 3, 2 * columns + 3, device=device)
+    # float64 has no wider reference, so it gets values whose sums are exact in any order.
+    wide = (wide.half() if dtype == torch.float64 else wide).to(dtype)
     return source.choice(
         [
             wide[..., :rows, :columns].contiguous(),
@@ -54,7 +56,7 @@ def test_any_layout_dtype_and_addend(seed, device):
 
     fused = agree(lambda *cases: [product(*case) for case in cases], *cases, library=True)
     assert len(plans(fused)[0].library) == len(cases)
-    assert plans(fused)[0].calls_from_c == (device.type == "cuda")
+    assert plans(fused)[0].calls_from_c == (device.type == "cuda") or dtype.itemsize == 2
     assert not fusewright.stats(fused).fallbacks
 
 

@@ -113,13 +113,28 @@ static fw_operand result_of(const fw_node *product) {
     return result;
 }
 
+/* For half-precision lines that are not whole vectors, cuBLASLt may choose a kernel that does not
+ * split K, and is many times slower than the one that PyTorch gets from cuBLAS. */
+static bool has_ragged_lines(const fw_graph *graph, const fw_node *matmul) {
+    const int64_t vector = FW_VECTOR_BYTES / 2;
+    bool is_ragged = false;
+    for (int i = 0; i < 2 && fw_node_at(graph, matmul->operands[0])->dtype != matmul->dtype; i++) {
+        fw_matrices laid;
+        fw_size vectors;
+        lay_out(graph, matmul->operands[i], &laid);
+        is_ragged |= !fw_size_divide(laid.pitch, fw_fixed(vector), &vectors);
+    }
+    return is_ragged;
+}
+
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
     fw_library_call call = {.reason = reason, .product = *product, .result = result_of(product)};
     call.product.operands = NULL;
     fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;
     int reads[3] = {0};
-    const bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas;
+    const bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas ||
+                           (planning->has_host && has_ragged_lines(graph, product));
     if (is_hosted) {
         for (int i = 0; i < product->operand_count; i++) {
             call.operands[i] = operand_for_host(graph, product->operands[i]);

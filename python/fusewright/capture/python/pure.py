@@ -39,6 +39,9 @@ QUERIES = (
     _thread.get_ident,
     sys.getrecursionlimit,
     sys.getfilesystemencoding,
+    torch.cuda.get_device_capability,
+    torch.cuda.get_device_name,
+    torch.cuda.is_bf16_supported,
 )
 # These keep their arguments, and do not look into them.
 HOLDERS = (
