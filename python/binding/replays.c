@@ -62,7 +62,7 @@ PyObject *fwpy_count_replays(PyObject *module, PyObject *capsule) {
  */
 PyObject *fwpy_new_stream(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
-    void *stream;
+    void *stream = NULL;
     const fw_status status = fw_cuda_has_graphs()
                                  ? fw_cuda_new_stream(&stream)
                                  : fw_fail(FW_UNAVAILABLE, "the driver is too old");

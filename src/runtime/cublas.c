@@ -163,13 +163,14 @@ static int try_to_multiply(const fw_gemm_run *run, bool uses_epilogue, void *han
 
 fw_status fw_multiply_on_gpu(const fw_gemm_run *run, int gpu, void *scratch, void *stream) {
     fw_gemm_run part = *run;
-    fw_stack *const stacks[] = {&part.left, &part.right, &part.result, &part.addend};
+    fw_stack *const stacks[] = {&part.left, &part.right, &part.result,
+                                run->call->addend_kind ? &part.addend : NULL, NULL};
     const int bytes = fw_dtypes[run->call->dtype].bytes;
     const bool has_bias = run->call->addend_kind == FW_BIAS;
     int result = 0;
     for (int64_t done = 0; done < run->count && !result; done += part.count) {
-        for (int i = 0; done && i < FW_COUNT(stacks) - !run->call->addend_kind; i++)
-            stacks[i]->first += part.count * stacks[i]->stride * bytes;
+        for (fw_stack *const *stack = stacks; done && *stack; stack++)
+            (*stack)->first += part.count * (*stack)->stride * bytes;
         part.count = fw_min(run->count - done, MOST_MATRICES);
         result = try_to_multiply(&part, has_bias, lt.handles[gpu], scratch, stream);
         if (result && has_bias)
