@@ -47,7 +47,7 @@ static void time_calls(fw_model *model, int64_t batch, const fw_tensor *tensors,
         words[HEAD_WORDS + i] = (intptr_t)tensors[step->buffers.items[i]].data;
     void *arguments = words;
     const fw_launch *only = step->kernel.launches.items;
-    const unsigned blocks = (unsigned)fw_count_at(&only->blocks, batch);
+    const unsigned blocks = (unsigned)fw_count_at(&only->blocks, fw_batch_alone(batch));
     double ours[ROUNDS], bare[ROUNDS];
     for (int round = 0; round < 2 * ROUNDS; round++) {
         const double start = now();

@@ -2,7 +2,8 @@
 #ifndef FW_ABI_H
 #define FW_ABI_H
 
-/* A plan's kernel takes one struct: these fields, then its buffers, then its random streams.
+/* A plan's kernel takes one struct: these fields, its buffers, its random streams, and the value
+ * of each symbol after the first, which is `batch`.
  * `launch` counts the kernel's launches in a run, and `splits` is the height of the launch's grid.
  * `partials` is scratch memory in the workspace. The other two serve a CPU. */
 #define FW_LAUNCH_ARGUMENTS                   \

@@ -75,13 +75,13 @@ def described(request):
         if isinstance(found, Refusal):
             return [f"refused: {found.fallback.reason}"]
         try:
-            plan = Plan(found, request.batch, request.pretend or (0, 0, 0), compiles=False)
+            plan = Plan(found, found.sizes, request.pretend or (0, 0, 0), compiles=False)
             break
         except ValueError:
             if not symbolic:
                 raise
     lines, kernels = [f"workspace {plan.workspace_bytes}"], iter(plan.kernels)
-    for kind, details, _ in _native.launches(plan.handle, request.batch):
+    for kind, details, _ in _native.launches(plan.handle, found.sizes):
         if kind == "external" and details not in plan.externals:
             lines.append("cuBLASLt")
         elif kind == "external":

@@ -30,7 +30,7 @@ def reshaped(x, pick):
 
 
 def sliced(x, axis, pick):
-    start = pick(range(min(int(x.shape[axis]), 3)))
+    start = pick(range(3 if x.shape[axis] >= 3 else int(x.shape[axis])))
     return x[(slice(None),) * axis + (slice(start, None, pick([1, 1, 2, 3])),)]
 
 

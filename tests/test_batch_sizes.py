@@ -86,19 +86,19 @@ def test_a_contraction_whose_depth_is_the_batch(device):
         assert len(plans(fused)) == 1
 
 
-def test_200_batch_sizes_train_with_at_most_five_sets_of_kernels(device):
+def test_200_batch_sizes_train_with_four_sets_of_kernels(device):
     Plan.preference = Preference.FASTER
     fused = fusewright.fuse(nn.Sequential(nn.Linear(6, 9), nn.Linear(9, 2)).to(device))
     for batch in range(1, 201):
         fused(torch.ones(batch, 6, device=device)).sum().backward()
-    assert len(plans(fused)) == len(backward_plans(fused)) == 5
+    assert len(plans(fused)) == len(backward_plans(fused)) == 4
 
 
 @pytest.mark.parametrize("width", [9, 65_535])
 def test_rows_of_odd_length_need_at_most_five_plans(width):
     made = []
     for batch in range(2, 201):
-        if not any(plan.serves(batch) for plan in made):
+        if not any(plan.serves((batch,)) for plan in made):
             made.append(
                 inspected(torch.relu, (torch.empty(batch, width),), {}, "fast", "sm_90")[1][1][1]
             )

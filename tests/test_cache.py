@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
 def compiled_count(target=(0, 0, 0)):
     """A plan for inspection always goes to the disk."""
     captured = capture(Request(torch.neg, (torch.ones(1),), {}, "torch"))
-    return Plan(captured, 1, target).compiled_count
+    return Plan(captured, (), target).compiled_count
 
 
 def runs_a_new_kernel(seed):
@@ -69,7 +69,7 @@ def test_a_damaged_entry_is_a_miss(folder, target):
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     def compiled(name):
         captured = capture(Request(getattr(torch, name), (torch.ones(1),), {}, "torch"))
-        return Plan(captured, 1, (0, 0, 0)).compiled_count
+        return Plan(captured, (), (0, 0, 0)).compiled_count
 
     assert [compiled("neg"), compiled("abs")] == [1, 1]
     room = 1.25 * sum(entry.stat().st_size for entry in folder.iterdir())

@@ -8,7 +8,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.core import task_files
-from fusewright.core.layouts import at
+from fusewright.core.sizes import at
 from fusewright.runtime.plans import Plan, Preference
 from networks import NETWORKS, random_network
 from support import INF, NAN, ROOT, agree, exactly, kernels, plans

@@ -83,10 +83,10 @@ static const char *shape_of(job *in, int number) {
     for (int axis = 0; axis < shape->rank; axis++) {
         const fw_size size = shape->extents[axis];
         fw_append(&text, "%s", axis ? ", " : "");
-        if (size.per_batch != 1)
-            fw_append(&text, "%" PRId64 "%s", size.per_batch ? size.per_batch : size.fixed,
-                      size.per_batch ? " * " : "");
-        fw_append(&text, "%s", size.per_batch ? "batch" : "");
+        if (size.varying != 1)
+            fw_append(&text, "%" PRId64 "%s", size.varying ? size.varying : size.fixed,
+                      size.varying ? " * " : "");
+        fw_append(&text, "%s", size.varying ? "batch" : "");
     }
     return fw_format(&in->arena, "(%s%s)", text.bytes, shape->rank == 1 ? "," : "");
 }
@@ -127,11 +127,11 @@ static void read_inputs(job *in) {
         bool fits = array->rank == shape->rank;
         for (int axis = 0; fits && axis < array->rank; axis++) {
             const fw_size extent = shape->extents[axis];
-            if (extent.per_batch > 0 && in->batch < 0)
-                in->batch = fw_min(array->shape[axis] / extent.per_batch,
-                                   in->model->saved.batches.high + 1);
-            fits = array->shape[axis] == fw_size_at(extent, in->batch) ||
-                   (extent.per_batch && in->batch > in->model->saved.batches.high);
+            if (extent.varying > 0 && in->batch < 0)
+                in->batch =
+                    fw_min(array->shape[axis] / extent.varying, in->model->saved.batches.high + 1);
+            fits = array->shape[axis] == fw_size_at_batch(extent, in->batch) ||
+                   (extent.varying && in->batch > in->model->saved.batches.high);
         }
         if (!fits)
             fw_throw(FW_INVALID, "input %s has shape %s, and the plan takes %s%s",

@@ -1,5 +1,5 @@
 /* Finds the tensors among a call's arguments. Their layouts are the call's key, and only they can
- * have a run-time batch size. A tensor that the search does not reach is guarded as a weight is. */
+ * have run-time sizes. A tensor that the search does not reach is guarded as a weight is. */
 #include "binding.h"
 
 enum { MOST_DEPTH = 32, MOST_OBJECTS = 4096 };

@@ -88,6 +88,13 @@ PyObject *fwpy_serves(PyObject *module, PyObject *arguments);
 PyObject *fwpy_locate(PyObject *module, PyObject *name);
 PyObject *fwpy_gpus(PyObject *module, PyObject *unused);
 
+/* sizes.c */
+
+/* A converter for "O&", from a tuple to an fw_sizes. */
+int fwpy_read_sizes(PyObject *given, void *address);
+/* For each term: a byte for each of its factors' symbols, and its coefficient. */
+PyObject *fwpy_describe_size(fw_size size);
+
 /* library_calls.c */
 
 /* None for NULL. */
@@ -116,7 +123,7 @@ PyObject *fwpy_save(PyObject *module, PyObject *arguments);
 enum {
     CALL_CHECKLIST,
     CALL_PLAN,
-    CALL_BATCH,
+    CALL_SIZES,
     CALL_INPUTS,
     CALL_ALLOCATE,
     CALL_ALLOCATIONS,

@@ -194,7 +194,7 @@ static bool keep_workspace(const python_host *self) {
 static bool find_workspace(python_host *self, const fw_plan *plan) {
     if (field(self, CALL_WORKSPACE) == Py_None)
         return true;
-    const int64_t bytes = fw_size_at(plan->memory.workspace_bytes, self->host.batch);
+    const int64_t bytes = fw_size_at(plan->memory.workspace_bytes, self->host.sizes);
     if (self->replay && bytes <= MOST_KEPT_WORKSPACE_BYTES && !take_kept_workspace(self, bytes))
         return false;
     if (!self->workspace)
@@ -204,7 +204,8 @@ static bool find_workspace(python_host *self, const fw_plan *plan) {
 }
 
 static bool prepare(python_host *self, const fw_plan *plan) {
-    self->host.batch = PyLong_AsLongLong(field(self, CALL_BATCH));
+    if (!fwpy_read_sizes(field(self, CALL_SIZES), &self->host.sizes))
+        return false;
     if (plan->context) {
         if (!fwpy_current_stream(plan->device, &self->host.stream))
             return false;

@@ -5,52 +5,53 @@
 #include "jit/embedded.h"
 
 /* Each buffer's number, its offset if it is in the workspace, and its bytes if it goes by value. */
-static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
+static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *step, fw_sizes sizes) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < step->buffers.count && list; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[step->buffers.items[i]];
         fwpy_append(&list, Py_BuildValue("iLi", step->buffers.items[i],
-                                         (long long)fw_size_at(buffer->offset, batch),
+                                         (long long)fw_size_at(buffer->offset, sizes),
                                          buffer->bytes_by_value));
     }
     return list;
 }
 
-static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
+static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, fw_sizes sizes) {
     const fw_kernel *kernel = &step->kernel;
     const int64_t scratch =
         step->scratch == FW_NO_SCRATCH
             ? 0
-            : fw_size_at(plan->memory.buffers.items[step->scratch].offset, batch);
+            : fw_size_at(plan->memory.buffers.items[step->scratch].offset, sizes);
     PyObject *launches = PyList_New(0);
-    for (int64_t place = 0; place < fw_launch_count(kernel, batch) && launches; place++) {
+    for (int64_t place = 0; place < fw_launch_count(kernel, sizes) && launches; place++) {
         const fw_launch *launch = fw_launch_at(kernel, place);
         fwpy_append(&launches,
                     Py_BuildValue("sLiii", launch->entry,
-                                  (long long)fw_count_at(&launch->blocks, batch), launch->splits,
+                                  (long long)fw_count_at(&launch->blocks, sizes), launch->splits,
                                   launch->threads, launch->shared_bytes));
     }
-    return Py_BuildValue("NNLNN", describe_arguments(plan, step, batch), fwpy_list_of(&step->draws),
+    return Py_BuildValue("NNLNN", describe_arguments(plan, step, sizes), fwpy_list_of(&step->draws),
                          (long long)scratch, launches,
-                         PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, batch), 2) > 1));
+                         PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, sizes), 2) > 1));
 }
 
-static PyObject *describe_draws(const fw_plan *plan, const fw_plan_step *step, int64_t batch) {
+static PyObject *describe_draws(const fw_plan *plan, const fw_plan_step *step, fw_sizes sizes) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < step->draws.count && list; i++) {
-        unsigned long long blocks = fw_draw_blocks(&plan->draws.items[step->draws.items[i]], batch);
+        unsigned long long blocks = fw_draw_blocks(&plan->draws.items[step->draws.items[i]], sizes);
         fwpy_append(&list, Py_BuildValue("iK", step->draws.items[i], blocks));
     }
     return list;
 }
 
-/* launches(plan, batch) gives each step's kind, what it does, and the buffers that it ends. */
+/* launches(plan, sizes) gives each step's kind, what it does, and the buffers that it ends. */
 PyObject *fwpy_launches(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *capsule;
-    long long batch;
-    const fw_plan *plan =
-        PyArg_ParseTuple(arguments, "OL", &capsule, &batch) ? fwpy_plan_of(capsule) : NULL;
+    fw_sizes sizes;
+    const fw_plan *plan = PyArg_ParseTuple(arguments, "OO&", &capsule, fwpy_read_sizes, &sizes)
+                              ? fwpy_plan_of(capsule)
+                              : NULL;
     PyObject *list = plan ? PyList_New(0) : NULL;
     for (int i = 0; list && i < plan->steps.count; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
@@ -59,10 +60,10 @@ PyObject *fwpy_launches(PyObject *module, PyObject *arguments) {
             fwpy_append(&list, Py_BuildValue("siN", "external", step->external, ended));
         else if (step->kernel.source)
             fwpy_append(&list,
-                        Py_BuildValue("sNN", "kernel", describe_kernel(plan, step, batch), ended));
+                        Py_BuildValue("sNN", "kernel", describe_kernel(plan, step, sizes), ended));
         else
             fwpy_append(&list,
-                        Py_BuildValue("sNN", "seed", describe_draws(plan, step, batch), ended));
+                        Py_BuildValue("sNN", "seed", describe_draws(plan, step, sizes), ended));
     }
     return list;
 }

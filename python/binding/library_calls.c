@@ -1,21 +1,18 @@
 /* Describes a library call to fusewright/runtime/libraries.py, which has PyTorch make it. */
 #include "binding.h"
 
-static PyObject *describe_size(fw_size size) {
-    return Py_BuildValue("LL", (long long)size.per_batch, (long long)size.fixed);
-}
-
 static PyObject *describe_sizes(const fw_size *sizes, int64_t count) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < count && list; i++)
-        fwpy_append(&list, describe_size(sizes[i]));
+        fwpy_append(&list, fwpy_describe_size(sizes[i]));
     return list;
 }
 
 static PyObject *describe_operand(const fw_operand *operand) {
     const int64_t rank = operand->shape.rank;
     return Py_BuildValue("NNN", describe_sizes(operand->shape.extents, rank),
-                         describe_sizes(operand->strides, rank), describe_size(operand->offset));
+                         describe_sizes(operand->strides, rank),
+                         fwpy_describe_size(operand->offset));
 }
 
 PyObject *fwpy_describe_library_call(const fw_library_call *call) {

@@ -38,14 +38,14 @@ PyObject *fwpy_list_of(const fw_ints *numbers) {
     return list;
 }
 
-static PyObject *describe_kernels(const fw_plan *plan, int64_t batch) {
+static PyObject *describe_kernels(const fw_plan *plan, fw_sizes sizes) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < plan->steps.count && list; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->kernel.source)
             fwpy_append(&list, Py_BuildValue("sNsis", step->kernel.name,
                                              fwpy_list_of(&step->origins), step->kernel.source,
-                                             (int)fw_launch_count(&step->kernel, batch),
+                                             (int)fw_launch_count(&step->kernel, sizes),
                                              step->notes ? step->notes : ""));
     }
     return list;
@@ -78,11 +78,9 @@ static PyObject *describe_buffers(const fw_plan *plan) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < plan->memory.buffers.count && list; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[i];
-        fwpy_append(&list,
-                    Py_BuildValue("ss(LL)N", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
-                                  (long long)buffer->elements.fixed,
-                                  (long long)buffer->elements.per_batch,
-                                  PyBool_FromLong(is_read_from_c(plan, i))));
+        fwpy_append(&list, Py_BuildValue("ssNN", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
+                                         fwpy_describe_size(buffer->elements),
+                                         PyBool_FromLong(is_read_from_c(plan, i))));
     }
     return list;
 }
@@ -97,23 +95,21 @@ bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **insp
     return true;
 }
 
-/* compile(text, gpu, batch, inspected, preference, compiles, hosts_libraries):
+/* compile(text, gpu, sizes, inspected, preference, compiles, hosts_libraries):
  * `gpu` is a device number or -1. */
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
-    long long batch;
     PyObject *inspected;
     int preference, compiles = 1, hosts_libraries = 0;
     fw_target target = {0};
     fw_plan_options options = {.has_host = true};
-    if (!PyArg_ParseTuple(arguments, "s#iLOi|pp", &text, &length, &options.device, &batch,
-                          &inspected, &preference, &compiles, &hosts_libraries) ||
+    if (!PyArg_ParseTuple(arguments, "s#iO&Oi|pp", &text, &length, &options.device, fwpy_read_sizes,
+                          &options.sizes, &inspected, &preference, &compiles, &hosts_libraries) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
-    options.batch = batch;
     options.hosts_libraries = hosts_libraries;
     options.skips_compiler = options.inspected && !compiles;
     options.preference = (fw_preference)preference;
@@ -133,21 +129,20 @@ PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
         fw_plan_destroy(plan);
         return NULL;
     }
-    fw_size workspace = plan->memory.workspace_bytes;
-    return Py_BuildValue("NNNNN(LL)i", capsule, describe_kernels(plan, batch),
+    return Py_BuildValue("NNNNNNi", capsule, describe_kernels(plan, options.sizes),
                          describe_externals(plan), describe_buffers(plan),
-                         fwpy_list_of(&plan->outputs), (long long)workspace.fixed,
-                         (long long)workspace.per_batch, plan->compiled_count);
+                         fwpy_list_of(&plan->outputs),
+                         fwpy_describe_size(plan->memory.workspace_bytes), plan->compiled_count);
 }
 
 PyObject *fwpy_serves(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *capsule;
-    long long batch;
-    if (!PyArg_ParseTuple(arguments, "OL", &capsule, &batch))
+    fw_sizes sizes;
+    if (!PyArg_ParseTuple(arguments, "OO&", &capsule, fwpy_read_sizes, &sizes))
         return NULL;
     const fw_plan *plan = fwpy_plan_of(capsule);
-    return plan ? PyBool_FromLong(fw_plan_serves(plan, batch)) : NULL;
+    return plan ? PyBool_FromLong(fw_plan_serves(plan, sizes)) : NULL;
 }
 
 /* locate(name) says where "cc", "nvrtc" or "cache" is, or raises what is wrong. */

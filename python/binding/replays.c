@@ -14,13 +14,14 @@ static void destroy_replay(PyObject *capsule) {
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
 
-/* make_replay(plan, batch, capturable, most_inner_bytes), as fw_replay_create. It may give None. */
+/* make_replay(plan, sizes, capturable, most_inner_bytes), as fw_replay_create. It may give None. */
 PyObject *fwpy_make_replay(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *handle, *numbers;
-    long long batch, most_inner_bytes;
-    if (!PyArg_ParseTuple(arguments, "OLO!L", &handle, &batch, &PyList_Type, &numbers,
-                          &most_inner_bytes))
+    fw_sizes sizes;
+    long long most_inner_bytes;
+    if (!PyArg_ParseTuple(arguments, "OO&O!L", &handle, fwpy_read_sizes, &sizes, &PyList_Type,
+                          &numbers, &most_inner_bytes))
         return NULL;
     const fw_plan *plan = fwpy_plan_of(handle);
     fw_ints capturable = {PyMem_New(int, (size_t)PyList_GET_SIZE(numbers)), 0, 0};
@@ -33,7 +34,7 @@ PyObject *fwpy_make_replay(PyObject *module, PyObject *arguments) {
     fw_replay *replay = NULL;
     const fw_status status =
         PyErr_Occurred() ? FW_OK
-                         : fw_replay_create(plan, batch, &capturable, most_inner_bytes, &replay);
+                         : fw_replay_create(plan, sizes, &capturable, most_inner_bytes, &replay);
     PyMem_Free(capturable.items);
     if (status != FW_OK)
         return fwpy_raise(status);

@@ -28,7 +28,7 @@ static void read_port(saving *in, PyObject *given) {
     must_parse((port.shape.rank = PyList_Size(extents)) <= FW_MAX_RANK);
     for (int axis = 0; axis < port.shape.rank; axis++)
         must_parse(PyArg_ParseTuple(PyList_GetItem(extents, axis), "LL",
-                                    &port.shape.extents[axis].per_batch,
+                                    &port.shape.extents[axis].varying,
                                     &port.shape.extents[axis].fixed));
     FW_PUSH(&in->arena, in->saved.ports, port);
 }
@@ -41,7 +41,7 @@ static void read_variant(saving *in, PyObject *given) {
     must_parse(PyArg_ParseTuple(given, "LLs#O!", &own->low, &own->high, &variant.text.data,
                                 &variant.text.length, &PyList_Type, &sources));
     const fw_batches valid =
-        fw_graph_read(&in->arena, variant.text.data, variant.text.length)->batches;
+        fw_batches_of_graph(fw_graph_read(&in->arena, variant.text.data, variant.text.length));
     *own = (fw_batches){fw_max(own->low, valid.low), fw_min(own->high, valid.high)};
     if (in->saved.variants.count && own->high + 1 != all->low)
         return;

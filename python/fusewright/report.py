@@ -99,7 +99,7 @@ def _inspect(request: Request, *, hosts_libraries: bool = False) -> Inspected:
 
     def plan(capture: Capture) -> tuple[Gpu | None, Plan]:
         gpu = request.pretend or (Gpu.of(capture.device) if capture.device.type == "cuda" else None)
-        return gpu, Plan(capture, request.batch, gpu or (0, 0, 0), hosts_libraries=hosts_libraries)
+        return gpu, Plan(capture, capture.sizes, gpu or (0, 0, 0), hosts_libraries=hosts_libraries)
 
     return obstacle() or capture_and_plan(request, plan)
 
@@ -141,7 +141,7 @@ def _report(outcomes: list[Inspected], target: str | None) -> Report:
 def _inspect_backward(forward: Request, segment: Segment) -> Inspected:
     """With a gradient for every output. The tensors are allocated, and never filled."""
     backward = functools.partial(segment.backward, (tuple(range(len(segment.outputs))),))
-    given = tuple(blank.at(forward.batch) for blank in segment.saved_blanks + segment.output_blanks)
+    given = tuple(blank.at(()) for blank in segment.saved_blanks + segment.output_blanks)
     return _inspect(Request(backward, given, {}, forward.rng, "backward", forward.pretend))
 
 

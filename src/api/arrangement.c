@@ -101,8 +101,8 @@ static fw_size slid_extent(fw_size extent, fw_window window, const fw_sliding *s
     const int32_t numbers[] = {window.size, window.stride, window.padding, window.dilation,
                                sliding->output_padding[axis]};
     for (int i = 0; i < FW_COUNT(numbers); i++)
-        if (numbers[i] < 0 || numbers[i] > FW_MAX_WINDOW_NUMBER || !window.size ||
-            extent.per_batch || extent.fixed > FW_MAX_WINDOW_NUMBER)
+        if (numbers[i] < 0 || numbers[i] > FW_MAX_WINDOW_NUMBER || !window.size || extent.varying ||
+            extent.fixed > FW_MAX_WINDOW_NUMBER)
             fw_throw(FW_INVALID, "along axis %d of space, a count is out of range", axis);
     const int64_t reach = fw_window_span(window) - 2 * (int64_t)window.padding;
     const int64_t length = sliding->transposed

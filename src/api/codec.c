@@ -58,8 +58,9 @@ void fw_code_batches(fw_codec *codec, fw_batches *batches) {
 void fw_code_size(fw_codec *codec, fw_size *size, fw_batches batches) {
     const int64_t most = FW_MAX_ELEMENTS * WIDEST_ELEMENT;
     FW_CODE(codec, size->fixed, -most, most);
-    FW_CODE(codec, size->per_batch, -most / batches.high, most / batches.high);
-    if (fw_min(fw_size_at(*size, batches.low), fw_size_at(*size, batches.high)) < 0)
+    FW_CODE(codec, size->varying, -most / batches.high, most / batches.high);
+    if (size->form ||
+        fw_min(fw_size_at_batch(*size, batches.low), fw_size_at_batch(*size, batches.high)) < 0)
         refuse(codec);
 }
 

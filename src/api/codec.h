@@ -3,6 +3,7 @@
 #ifndef FW_API_CODEC_H
 #define FW_API_CODEC_H
 
+#include "api/batches.h"
 #include "graph/graph.h"
 
 typedef struct fw_codec {

@@ -48,7 +48,7 @@ static fw_status check(const fw_model *model, size_t number, int64_t batch,
     bool has_shape = tensor->rank == port->shape.rank && (tensor->shape || !tensor->rank);
     bool is_row_major = true;
     for (int64_t axis = port->shape.rank - 1; axis >= 0; axis--) {
-        shape[axis] = fw_size_at(port->shape.extents[axis], batch);
+        shape[axis] = fw_size_at_batch(port->shape.extents[axis], batch);
         has_shape = has_shape && tensor->shape[axis] == shape[axis];
         is_row_major &=
             !has_shape || !tensor->strides || shape[axis] == 1 || tensor->strides[axis] == elements;
@@ -84,13 +84,13 @@ fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
         status = check(model, i, batch, &tensors[i]);
     if (status != FW_OK)
         return status;
-    if (fw_size_at(prepared->plan->memory.workspace_bytes, batch) &&
+    if (fw_size_at_batch(prepared->plan->memory.workspace_bytes, batch) &&
         (!workspace || (uintptr_t)workspace % FW_VECTOR_BYTES))
         return fw_fail(FW_INVALID, "the workspace is null, or not aligned to 16 bytes");
     fw_stream streams[FW_MOST_DRAWS];
     tensor_host host = {{.address = address,
                          .reserve = reserve,
-                         .batch = batch,
+                         .sizes = fw_batch_alone(batch),
                          .workspace = workspace,
                          .stream = stream,
                          .threads = model->threads,

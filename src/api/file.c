@@ -59,7 +59,7 @@ static void code_port(fw_codec *codec, fw_saved_port *port, fw_batches batches) 
     for (int axis = 0; axis < port->shape.rank; axis++)
         fw_code_size(codec, &port->shape.extents[axis], batches);
     fw_size elements = fw_shape_elements(&port->shape);
-    if (elements.per_batch < 0 || elements.per_batch > FW_MAX_ELEMENTS / batches.high)
+    if (elements.form || elements.varying < 0 || elements.varying > FW_MAX_ELEMENTS / batches.high)
         fw_throw(FW_INVALID, "a port has too many elements");
 }
 

@@ -98,7 +98,7 @@ fw_shape fw_shape_given(const fw_request *request) {
         int64_t extent = request->shape[axis];
         if (extent < -FW_MAX_ELEMENTS || extent > FW_MAX_ELEMENTS)
             fw_throw(FW_INVALID, "an extent is over 2^48");
-        shape.extents[axis] = extent < 0 ? (fw_size){0, extent / FW_BATCH} : fw_fixed(extent);
+        shape.extents[axis] = extent < 0 ? fw_linear(0, extent / FW_BATCH) : fw_fixed(extent);
     }
     return shape;
 }

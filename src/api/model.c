@@ -40,13 +40,13 @@ static void take_graph(void *state) {
     add_ports(model, graph, &graph->outputs, &graph->output_names, "output");
     fw_text text = fw_text_new(&model->arena);
     fw_graph_write(graph, &text);
-    fw_variant variant = {graph->batches, {text.bytes, text.length}, {0}};
+    fw_variant variant = {fw_batches_of_graph(graph), {text.bytes, text.length}, {0}};
     for (int i = 0; i < graph->inputs.count; i++)
         FW_PUSH(&model->arena, variant.sources, ((fw_source){i, 0}));
     FW_PUSH(&model->arena, model->saved.variants, variant);
-    model->saved.batches = graph->batches;
+    model->saved.batches = fw_batches_of(&graph->ranges);
     model->saved.input_count = graph->inputs.count;
-    model->is_batched = fw_uses_batch(graph);
+    model->is_batched = graph->symbols;
 }
 
 static void read_exactly(const making *in, char *bytes, size_t length) {
@@ -79,7 +79,7 @@ static void take_file(void *state) {
     *saved = fw_read_saved(&model->arena, model->file, length);
     for (int i = 0; i < saved->ports.count; i++)
         for (int axis = 0; axis < saved->ports.items[i].shape.rank; axis++)
-            model->is_batched |= saved->ports.items[i].shape.extents[axis].per_batch != 0;
+            model->is_batched |= saved->ports.items[i].shape.extents[axis].varying != 0;
     memory = (void *)saved->weights.data;
     if (model->device.context)
         fw_must(fw_device_allocate(&model->device, saved->weights.length, memory, &memory));
@@ -165,7 +165,7 @@ fw_status fw_model_port(const fw_model *model, size_t number, int64_t batch, fw_
                                  .dtype_lanes = 1,
                                  .shape = port->shape}};
     for (int axis = 0; axis < own->shape.rank; axis++) {
-        port->shape[axis] = fw_size_at(own->shape.extents[axis], batch);
+        port->shape[axis] = fw_size_at_batch(own->shape.extents[axis], batch);
         port->bytes *= (size_t)port->shape[axis];
     }
     return FW_OK;

@@ -13,7 +13,7 @@ typedef struct preparation {
 
 static const fw_prepared *find(const fw_model *model, int64_t batch) {
     const fw_prepared *next = model->newest;
-    while (next && !fw_plan_serves(next->plan, batch))
+    while (next && !fw_plan_serves(next->plan, fw_batch_alone(batch)))
         next = next->older;
     return next;
 }
@@ -58,8 +58,9 @@ static void prepare(void *state) {
     preparation *in = state;
     fw_model *model = in->model;
     const fw_variant *variant = fw_variant_for(&model->saved, in->batch);
-    fw_plan_options options = {
-        .device_type = model->device.type, .device = model->device.id, .batch = in->batch};
+    fw_plan_options options = {.device_type = model->device.type,
+                               .device = model->device.id,
+                               .sizes = fw_batch_alone(in->batch)};
     if (!take_from_file(in))
         fw_must(fw_compile_variant(variant, options, &in->plan));
     if (in->plan->draws.count > FW_MOST_DRAWS)
@@ -87,7 +88,8 @@ fw_status fw_model_prepare(fw_model *model, int64_t batch, size_t *workspace_byt
     const fw_prepared *prepared;
     batch = fw_batch_of(model, batch);
     fw_status status = fw_prepared_for(model, batch, &prepared);
-    *workspace_bytes =
-        status == FW_OK ? (size_t)fw_size_at(prepared->plan->memory.workspace_bytes, batch) : 0;
+    *workspace_bytes = status == FW_OK
+                           ? (size_t)fw_size_at_batch(prepared->plan->memory.workspace_bytes, batch)
+                           : 0;
     return status;
 }

@@ -64,7 +64,7 @@ static int for_chains(void *state, fw_graph *graph, int number, fw_node *node, i
 static fw_graph *as_density(job *in) {
     const fw_graph *given = in->density;
     if (!given->inputs.count || given->outputs.count < 1 || given->outputs.count > 2 ||
-        fw_uses_batch(given))
+        given->symbols)
         fw_throw(FW_INVALID, "a log density has an input, one or two outputs, and no batch axis");
     fw_graph *graph = fw_rebuild(&in->arena, given, for_chains, NULL, NULL);
     const fw_ints outputs = graph->outputs;

@@ -17,13 +17,13 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
     FW_CODE(codec, product->dtype, FW_F16, FW_F64);
     fw_size *sizes[] = {&product->count, &product->m, &product->k, &product->n};
     for (int i = 0; i < 4; i++)
-        fw_code_size(codec, sizes[i], plan->batches);
-    code_matrices(codec, &product->left, plan->batches);
-    code_matrices(codec, &product->right, plan->batches);
+        fw_code_size(codec, sizes[i], fw_batches_of(&plan->ranges));
+    code_matrices(codec, &product->left, fw_batches_of(&plan->ranges));
+    code_matrices(codec, &product->right, fw_batches_of(&plan->ranges));
     fw_code_ints(codec, &step->results, plan->memory.buffers.count);
     if (layout > 1) {
         FW_CODE(codec, product->addend_kind, FW_NO_ADDEND, FW_ADDED_MATRICES);
-        code_matrices(codec, &product->addend, plan->batches);
+        code_matrices(codec, &product->addend, fw_batches_of(&plan->ranges));
         FW_CODE(codec, product->allows_tf32, 0, 1);
         FW_CODE(codec, product->scratch_bytes, 0, FW_MAX_ELEMENTS);
     }
@@ -95,7 +95,8 @@ static void code_kernel(fw_codec *codec, const fw_plan *plan, fw_plan_step *step
         return;
     fw_kernel *kernel = &step->kernel;
     fw_code_text(codec, &kernel->name);
-    (layout == 1 ? read_launches_of_layout_1 : code_launches)(codec, kernel, plan->batches);
+    (layout == 1 ? read_launches_of_layout_1 : code_launches)(codec, kernel,
+                                                              fw_batches_of(&plan->ranges));
     if (step->buffers.count + step->draws.count * (int)(sizeof(fw_stream) / FW_WORD_BYTES) >
         FW_MAX_ARGUMENTS)
         fw_throw(FW_INVALID, "a kernel has too many arguments");
@@ -113,29 +114,36 @@ static void code_step(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, 
         code_kernel(codec, plan, step, layout);
 }
 
+static void code_ranges(fw_codec *codec, fw_plan *plan) {
+    fw_batches batches = fw_batches_of(&plan->ranges);
+    fw_code_batches(codec, &batches);
+    plan->ranges.low.of[0] = batches.low;
+    plan->ranges.high.of[0] = batches.high;
+}
+
 void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {
     fw_memory *memory = &plan->memory;
-    fw_code_batches(codec, &plan->batches);
+    code_ranges(codec, plan);
     FW_CODE(codec, plan->alignment.aligned, 0, 1);
     FW_CODE(codec, plan->alignment.matters, 0, 1);
-    fw_code_size(codec, &memory->workspace_bytes, plan->batches);
+    fw_code_size(codec, &memory->workspace_bytes, fw_batches_of(&plan->ranges));
     /* In layout 1, all the steps share one place for scratch memory. */
     fw_buffer shared = {.kind = FW_BUFFER_WORKSPACE};
     if (layout == 1)
-        fw_code_size(codec, &shared.offset, plan->batches);
+        fw_code_size(codec, &shared.offset, fw_batches_of(&plan->ranges));
     FW_CODE_LIST(codec, memory->buffers);
     for (int i = 0; i < memory->buffers.count; i++) {
         fw_buffer *buffer = &memory->buffers.items[i];
         FW_CODE(codec, buffer->kind, FW_BUFFER_INPUT, FW_BUFFER_WORKSPACE);
         FW_CODE(codec, buffer->dtype, FW_BOOL, FW_F64);
-        fw_code_size(codec, &buffer->elements, plan->batches);
-        fw_code_size(codec, &buffer->offset, plan->batches);
+        fw_code_size(codec, &buffer->elements, fw_batches_of(&plan->ranges));
+        fw_code_size(codec, &buffer->offset, fw_batches_of(&plan->ranges));
     }
     FW_CODE(codec, plan->input_count, 0, memory->buffers.count);
     fw_code_ints(codec, &plan->outputs, memory->buffers.count);
     FW_CODE_LIST(codec, plan->draws);
     for (int i = 0; i < plan->draws.count; i++) {
-        fw_code_size(codec, &plan->draws.items[i].elements, plan->batches);
+        fw_code_size(codec, &plan->draws.items[i].elements, fw_batches_of(&plan->ranges));
         FW_CODE(codec, plan->draws.items[i].per_block, 1, INT32_MAX);
     }
     if (layout == 1) {
@@ -151,14 +159,14 @@ void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {
 }
 
 static bool fits(const fw_saved *saved, const fw_buffer *buffer, fw_source source, int64_t batch) {
-    int64_t elements = fw_size_at(buffer->elements, batch);
+    int64_t elements = fw_size_at_batch(buffer->elements, batch);
     if (source.port == FW_WEIGHT)
         return source.offset % FW_VECTOR_BYTES == 0 &&
                source.offset + elements * fw_dtypes[buffer->dtype].bytes <=
                    (int64_t)saved->weights.length;
     const fw_saved_port *port = &saved->ports.items[source.port];
     return port->dtype == buffer->dtype &&
-           fw_size_at(fw_shape_elements(&port->shape), batch) == elements;
+           fw_size_at_batch(fw_shape_elements(&port->shape), batch) == elements;
 }
 
 fw_source *fw_bind_plan(fw_plan *plan, const fw_saved *saved, const fw_variant *variant) {
@@ -166,8 +174,8 @@ fw_source *fw_bind_plan(fw_plan *plan, const fw_saved *saved, const fw_variant *
     fw_source *sources = FW_NEW(&plan->arena, fw_source, count);
     bool agrees = plan->input_count == variant->sources.count &&
                   plan->outputs.count == saved->ports.count - saved->input_count &&
-                  plan->batches.low >= variant->batches.low &&
-                  plan->batches.high <= variant->batches.high;
+                  plan->ranges.low.of[0] >= variant->batches.low &&
+                  plan->ranges.high.of[0] <= variant->batches.high;
     for (int number = 0; number < count && agrees; number++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[number];
         bool is_input = number < plan->input_count;
@@ -180,8 +188,8 @@ fw_source *fw_bind_plan(fw_plan *plan, const fw_saved *saved, const fw_variant *
             continue;
         sources[number] =
             is_input ? variant->sources.items[number] : (fw_source){saved->input_count + output, 0};
-        agrees = agrees && fits(saved, buffer, sources[number], plan->batches.low) &&
-                 fits(saved, buffer, sources[number], plan->batches.high);
+        agrees = agrees && fits(saved, buffer, sources[number], plan->ranges.low.of[0]) &&
+                 fits(saved, buffer, sources[number], plan->ranges.high.of[0]);
     }
     if (!agrees || count < plan->input_count + plan->outputs.count)
         fw_throw(FW_INVALID, "the graph does not agree with the ports and the weights");

@@ -31,8 +31,9 @@ static void compile(void *state) {
     compilation *in = state;
     const fw_variant *variant = in->variant;
     fw_graph *graph = fw_graph_read(&in->arena, variant->text.data, variant->text.length);
-    graph->batches = (fw_batches){fw_max(graph->batches.low, variant->batches.low),
-                                  fw_min(graph->batches.high, variant->batches.high)};
+    const fw_batches valid = fw_batches_of_graph(graph);
+    graph->ranges.low.of[0] = fw_max(valid.low, variant->batches.low);
+    graph->ranges.high.of[0] = fw_min(valid.high, variant->batches.high);
     fw_must(fw_plan_create(graph, &in->options, in->plan));
 }
 
@@ -63,7 +64,7 @@ bool fw_find_compiled(const fw_saved *saved, const fw_target *target, int64_t ba
             continue;
         fw_code_plan(&(fw_codec){&plan->arena, (char *)next->plan.data, next->plan.length, 0}, plan,
                      next->layout);
-        if (fw_plan_serves(plan, batch))
+        if (fw_plan_serves(plan, fw_batch_alone(batch)))
             return true;
         fw_arena_clear(&plan->arena);
         *plan = (fw_plan){0};
@@ -85,7 +86,8 @@ static void add_compiled(void *state) {
         return;
     const fw_variant *variant = fw_variant_for(in->saved, in->batch);
     fw_must(fw_compile_variant(
-        variant, (fw_plan_options){.batch = in->batch, .inspected = in->target}, &in->made));
+        variant, (fw_plan_options){.sizes = fw_batch_alone(in->batch), .inspected = in->target},
+        &in->made));
     fw_bind_plan(in->made, in->saved, variant);
     fw_codec counter = {0};
     fw_code_plan(&counter, in->made, FW_PLAN_LAYOUT);

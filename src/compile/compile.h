@@ -6,7 +6,7 @@
 
 typedef struct fw_plan_options {
     int device_type, device;
-    int64_t batch;
+    fw_sizes sizes;
     /* If set, the plan is for inspection: compiled for this target, and not loaded. */
     const fw_target *inspected;
     bool skips_compiler; /* an inspected plan then has sources alone */

@@ -17,7 +17,7 @@ static fw_ints buffers_of(fw_plan *plan, const fw_ints *nodes) {
 }
 
 static void check_arguments(const fw_plan *plan, const fw_plan_step *step) {
-    int words = step->draws.count * (int)sizeof(fw_stream) / FW_WORD_BYTES;
+    int words = plan->symbol_count + step->draws.count * (int)sizeof(fw_stream) / FW_WORD_BYTES;
     for (int i = 0; i < step->buffers.count; i++)
         words +=
             fw_argument_words(plan->memory.buffers.items[step->buffers.items[i]].bytes_by_value);
@@ -45,7 +45,7 @@ static void add_kernel(const generator *in, const fw_step *scheduled, fw_plan_st
     const fw_graph *graph = in->schedule->graph;
     const fw_offer offer = {in->context->planning, graph, .group = &scheduled->group};
     const fw_lowering lowering = {.graph = graph,
-                                  .batches = in->schedule->batches,
+                                  .ranges = in->schedule->ranges,
                                   .step_of = in->schedule->step_of,
                                   .step = scheduled->number};
     fw_arena_clear(in->context->scratch);

@@ -4,12 +4,6 @@
 #include "compile/steps.h"
 #include "runtime/device.h"
 
-/* A plan serves the batch sizes from a power of this up to the next. */
-enum { BATCH_RANGE = 8 };
-/* Only from this batch size and so many elements on are aligned batches worth plans of their own.
- */
-enum { SMALLEST_ALIGNED_BATCH = 64, FEWEST_ALIGNED_ELEMENTS = 1 << 20 };
-
 typedef struct compilation {
     const fw_graph *graph;
     const fw_plan_options *options;
@@ -18,28 +12,7 @@ typedef struct compilation {
     fw_builds builds;
 } compilation;
 
-static fw_batches batches_around(const fw_graph *graph, int64_t batch) {
-    if (!fw_uses_batch(graph))
-        return graph->batches;
-    if (batch < graph->batches.low || batch > graph->batches.high)
-        fw_throw(FW_INVALID, "the graph is valid for batch sizes from %lld to %lld, not %lld",
-                 (long long)graph->batches.low, (long long)graph->batches.high, (long long)batch);
-    int64_t low = 1;
-    while (low * BATCH_RANGE <= batch)
-        low *= BATCH_RANGE;
-    return (fw_batches){fw_max(low, graph->batches.low),
-                        fw_min(low * BATCH_RANGE - 1, graph->batches.high)};
-}
-
-static bool alignment_pays(const fw_graph *graph, fw_batches batches) {
-    for (int number = 0; number < graph->nodes.count && batches.low >= SMALLEST_ALIGNED_BATCH;
-         number++)
-        if (fw_node_elements(graph, number).per_batch >= FEWEST_ALIGNED_ELEMENTS / batches.high)
-            return true;
-    return false;
-}
-
-/* Settles the plan's target and the batch sizes that it serves. */
+/* Settles the plan's target and the sizes that it serves. */
 static fw_planning start_plan(const compilation *in) {
     fw_plan *plan = in->plan;
     const fw_plan_options *options = in->options;
@@ -52,13 +25,11 @@ static fw_planning start_plan(const compilation *in) {
             fw_throw(FW_INVALID, "on a GPU, an input is aligned to its element's size at least");
     plan->device = options->device;
     plan->context = device.context;
-    plan->batches = batches_around(in->graph, options->batch);
-    plan->alignment.aligned =
-        alignment_pays(in->graph, plan->batches) && options->batch % FW_BATCH_MULTIPLE == 0;
+    fw_choose_ranges(in->graph, options->sizes, plan);
     /* On a CPU, PyTorch's own libraries are better than any that C could count on. */
     const bool calls_blas =
         !options->has_host || (plan->target.is_gpu && !options->hosts_libraries);
-    return (fw_planning){&plan->target, plan->batches, options->preference, options->has_host,
+    return (fw_planning){&plan->target, plan->ranges, options->preference, options->has_host,
                          calls_blas};
 }
 
@@ -69,7 +40,7 @@ static fw_grouping group_products(const fw_pass_context *context, const fw_graph
     fw_grouping made = fw_apply_assignments(context, graph, assignments);
     if (planning->preference == FW_PREFER_FASTER)
         made.graph =
-            fw_move_matmul_sums(context->scratch, made.graph, planning->batches, &made.products);
+            fw_move_matmul_sums(context->scratch, made.graph, planning->ranges, &made.products);
     if (made.network)
         made.graph = fw_split_batch_sums(context->scratch, made.graph, &made.products);
     made.graph = fw_simplify(context->arena, made.graph, &made.products);
@@ -101,8 +72,8 @@ static void compile(void *state) {
         fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);
     plan->memory = fw_number_buffers(&plan->arena, &schedule);
     fw_generate_steps(&context, &schedule, &grouping.calls, plan);
-    fw_place_buffers(&in->arena, &plan->memory, plan->batches);
-    plan->alignment.matters &= alignment_pays(in->graph, plan->batches);
+    fw_place_buffers(&in->arena, &plan->memory, plan->ranges);
+    plan->alignment.matters &= fw_worth_aligning(in->graph, &plan->ranges);
     if (!in->options->skips_compiler)
         fw_build_kernels(&in->arena, plan, in->options->inspected, &in->builds);
     if (!in->options->inspected)

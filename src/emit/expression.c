@@ -4,10 +4,21 @@
 #include <math.h>
 
 const char *fw_emit_size(fw_arena *arena, fw_size size, const char *type) {
-    if (!size.per_batch)
+    if (!size.varying)
         return fw_format(arena, "(%s)%" PRId64, type, size.fixed);
-    return fw_format(arena, "(%s)(a->batch * %" PRId64 " + %" PRId64 ")", type, size.per_batch,
-                     size.fixed);
+    fw_polynomial expanded;
+    fw_expand((fw_size){0, size.varying, size.form}, &expanded);
+    fw_text text = fw_text_new(arena);
+    fw_append(&text, "(%s)(", type);
+    for (const fw_monomial *next = expanded.items; next < expanded.items + expanded.count; next++) {
+        for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++)
+            for (int n = fw_power_of(next->powers, symbol); n > 0; n--)
+                fw_append(&text, "%s * ",
+                          symbol ? fw_format(arena, "a->size%d", symbol) : "a->batch");
+        fw_append(&text, "%" PRId64 " + ", next->coefficient);
+    }
+    fw_append(&text, "%" PRId64 ")", size.fixed);
+    return text.bytes;
 }
 
 typedef struct index_printer {
@@ -17,7 +28,7 @@ typedef struct index_printer {
 } index_printer;
 
 static const char *size_text(const index_printer *out, fw_size size) {
-    bool plain = !size.per_batch && size.fixed >= 0;
+    bool plain = !size.varying && size.fixed >= 0;
     return plain ? fw_format(out->arena, "%" PRId64, size.fixed)
                  : fw_emit_size(out->arena, size, "fw_index");
 }
@@ -72,21 +83,22 @@ static const char *laned_text(fw_arena *arena, const fw_program *program, const 
     return fw_format(arena, "%s + at.lane * %s", text, size_text(&out, stride.step));
 }
 
-static const char *mark_descent(fw_arena *arena, const fw_index *sum, const char *text) {
+static const char *mark_descent(fw_arena *arena, const fw_indexes *indexes, int index,
+                                const char *text) {
+    const fw_index *sum = fw_index_at(indexes, index);
     for (int i = 0; i < sum->term_count; i++)
-        if (sum->terms[i].scale.fixed < 0 || sum->terms[i].scale.per_batch < 0)
+        if (!fw_is_at_most(fw_fixed(0), sum->terms[i].scale, &indexes->ranges))
             return fw_format(arena, "FW_DESCENDING(%s)", text);
     return text;
 }
 
 const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_lanes *lanes,
                           int index) {
-    return mark_descent(arena, fw_index_at(&program->indexes, index),
-                        laned_text(arena, program, lanes, index));
+    return mark_descent(arena, &program->indexes, index, laned_text(arena, program, lanes, index));
 }
 
 const char *fw_emit_plain_index(fw_arena *arena, const fw_indexes *indexes, int index) {
-    return mark_descent(arena, fw_index_at(indexes, index),
+    return mark_descent(arena, indexes, index,
                         sum_text(&(index_printer){arena, indexes, 0}, index));
 }
 

@@ -11,7 +11,7 @@
 typedef struct fw_lanes {
     int variable;
     int64_t period; /* 0: they may cross anything */
-    fw_batch_alignment *alignment;
+    fw_alignment *alignment;
 } fw_lanes;
 
 /* The index's stride over the lanes. Returns false if it has no single one. */

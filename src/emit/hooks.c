@@ -41,7 +41,7 @@ int64_t fw_sibling_gap(const fw_program *program, const fw_value *draw) {
     const fw_attributes *stream = &fw_node_at(program->graph, draw->node)->attributes;
     const fw_index *index = fw_index_at(&program->indexes, draw->index);
     fw_size columns = program->indexes.columns;
-    if (draw->dtype != FW_F32 || stream->width != 1 || columns.per_batch ||
+    if (draw->dtype != FW_F32 || stream->width != 1 || columns.varying ||
         stream->threads % columns.fixed || !fw_size_is(index->offset, 0) ||
         index->term_count != 1 + (columns.fixed > 1))
         return 0;

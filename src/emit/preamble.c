@@ -95,6 +95,8 @@ static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_paramet
     }
     for (int i = 0; i < parameters->draws.count; i++)
         fw_append(out, "    fw_stream stream%d;\n", i);
+    for (int symbol = 1; symbol < fw_count_symbols(graph->symbols); symbol++)
+        fw_append(out, "    long long size%d;\n", symbol);
     fw_append(out, "} fw_arguments;\n#define FW_STREAMS(X)");
     for (int i = 0; i < parameters->draws.count; i++)
         fw_append(out, " X(stream%d)", i);

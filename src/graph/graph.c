@@ -6,7 +6,10 @@ fw_graph *fw_graph_new(fw_arena *arena) {
     fw_graph *graph = FW_NEW(arena, fw_graph, 1);
     graph->arena = arena;
     graph->interned.arena = arena;
-    graph->batches = (fw_batches){1, FW_MAX_ELEMENTS};
+    for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++) {
+        graph->ranges.low.of[symbol] = 1;
+        graph->ranges.high.of[symbol] = FW_MAX_ELEMENTS;
+    }
     return graph;
 }
 
@@ -75,20 +78,6 @@ void fw_graph_add_output(fw_graph *graph, int node) {
     if (op == FW_SEED || op == FW_EXTERNAL || op == FW_WRITE)
         fw_throw(FW_INVALID, "%s has no value to output", fw_ops[op].name);
     FW_PUSH(graph->arena, graph->outputs, node);
-}
-
-bool fw_uses_batch(const fw_graph *graph) {
-    for (int number = 0; number < graph->nodes.count; number++) {
-        const fw_node *node = fw_node_at(graph, number);
-        bool uses = node->attributes.offset.per_batch;
-        for (int axis = 0; axis < node->shape.rank; axis++)
-            uses = uses || node->shape.extents[axis].per_batch ||
-                   node->attributes.strides[axis].per_batch ||
-                   node->attributes.starts[axis].per_batch;
-        if (uses)
-            return true;
-    }
-    return false;
 }
 
 fw_size fw_shape_elements(const fw_shape *shape) {

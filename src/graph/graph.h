@@ -73,12 +73,19 @@ typedef struct fw_node {
 } fw_node;
 
 typedef FW_LIST(const char *) fw_names;
+typedef FW_LIST(fw_size) fw_conditions;
 
 struct fw_graph {
     fw_arena *arena;
     FW_LIST(fw_node) nodes;
     fw_ints inputs, outputs;
-    fw_batches batches; /* those at which every view is in bounds and no tensor is too large */
+    /* The graph is valid within these ranges, wherever no condition is negative. */
+    fw_ranges ranges;
+    fw_conditions conditions;
+    unsigned symbols; /* one bit for each that it uses */
+    /* Unless this is set, each size is linear in symbol 0, and each extent and stride is a constant
+     * or a multiple of it. */
+    bool is_polynomial;
     fw_table interned;
 
     /* For one that a C program builds: its ports' names, and its first step that failed. */
@@ -127,7 +134,10 @@ static inline bool fw_takes_epilogue(const fw_node *node) {
     return fw_is_product(node->op) && !fw_is_layer(node);
 }
 
-bool fw_uses_batch(const fw_graph *graph);
+/* The symbols up to the last that is used. */
+static inline int fw_count_symbols(unsigned symbols) {
+    return symbols ? 32 - __builtin_clz(symbols) : 0;
+}
 
 fw_size fw_shape_elements(const fw_shape *shape);
 bool fw_shape_equal(const fw_shape *a, const fw_shape *b);
@@ -153,7 +163,8 @@ static inline int64_t fw_window_span(fw_window window) {
     return (int64_t)(window.size - 1) * window.dilation + 1;
 }
 
-/* Throws unless the node is well formed. Narrows graph->batches to where it is. */
+/* Throws unless the node is well formed. Narrows the graph's ranges, or adds conditions, to where
+ * it is. */
 void fw_verify_node(fw_graph *graph, const fw_node *node);
 
 /* The text form. The reader takes every version. Both throw. */

@@ -67,12 +67,18 @@ static double read_real(reader *in) {
 }
 
 static fw_size read_size(reader *in) {
-    int64_t first = read_integer(in, -FW_MAX_ELEMENTS, FW_MAX_ELEMENTS);
-    if (*in->next != 'b')
-        return fw_fixed(first);
-    in->next++;
-    bool continues = *in->next == '+' || *in->next == '-';
-    return (fw_size){continues ? read_integer(in, -FW_MAX_ELEMENTS, FW_MAX_ELEMENTS) : 0, first};
+    fw_polynomial sum;
+    fw_make_zero(&sum);
+    do {
+        fw_monomial next = {0, read_integer(in, -FW_MAX_ELEMENTS, FW_MAX_ELEMENTS)};
+        for (; *in->next >= 'b' && *in->next < 'b' + FW_MOST_SYMBOLS; in->next++) {
+            if (fw_power_of(next.powers, *in->next - 'b') == FW_MOST_POWER)
+                fw_throw(FW_INVALID, "a symbol's power exceeds %d", FW_MOST_POWER);
+            next.powers += fw_powers_of_symbol(*in->next - 'b');
+        }
+        fw_add_monomial(&sum, next);
+    } while (*in->next == '+' || *in->next == '-');
+    return fw_size_of(&sum);
 }
 
 static int read_sizes(reader *in, fw_size sizes[FW_MAX_RANK]) {
@@ -104,7 +110,7 @@ static int64_t read_axes(reader *in) {
     int64_t mask = 0;
     expect(in, "axes=");
     for (int i = read_sizes(in, axes) - 1; i >= 0; i--) {
-        if (axes[i].per_batch || axes[i].fixed < 0 || axes[i].fixed >= FW_MAX_RANK)
+        if (axes[i].varying || axes[i].fixed < 0 || axes[i].fixed >= FW_MAX_RANK)
             fw_throw(FW_INVALID, "an axis is out of range");
         mask |= INT64_C(1) << axes[i].fixed;
     }
@@ -117,7 +123,7 @@ static void read_windows(reader *in, fw_node *node) {
     for (int i = 0; i < FW_COUNT(keys); i++) {
         read_one_an_axis(in, keys[i], node, lists[i]);
         for (int axis = 0; axis < node->shape.rank; axis++)
-            if (lists[i][axis].per_batch || llabs(lists[i][axis].fixed) > FW_MAX_WINDOW_NUMBER)
+            if (lists[i][axis].varying || llabs(lists[i][axis].fixed) > FW_MAX_WINDOW_NUMBER)
                 fw_throw(FW_INVALID, "'%s' takes counts below 2^30", keys[i]);
     }
     for (int axis = 0; axis < node->shape.rank && axis < FW_MAX_WINDOW_RANK; axis++)

@@ -7,19 +7,49 @@ static void require(bool holds, const fw_node *node, const char *complaint) {
         fw_throw(FW_INVALID, "%s: %s", fw_ops[node->op].name, complaint);
 }
 
-static void require_at_most(fw_graph *graph, const fw_node *node, fw_size value, fw_size bound,
-                            const char *complaint) {
-    int64_t fixed = bound.fixed - value.fixed, slope = bound.per_batch - value.per_batch;
-    fw_batches *batches = &graph->batches;
-    if (slope > 0)
-        batches->low = fw_max(batches->low, fw_ceil_divide(-fixed, slope));
-    else if (slope < 0)
-        batches->high = fw_min(batches->high, fw_floor_divide(fixed, -slope));
-    require(batches->low <= batches->high && (slope || fixed >= 0), node, complaint);
+enum { MOST_CONDITIONS = 1024 };
+
+static void add_condition(fw_graph *graph, const fw_node *node, fw_size slack) {
+    for (int i = 0; i < graph->conditions.count; i++)
+        if (fw_size_equal(graph->conditions.items[i], slack))
+            return;
+    require(graph->conditions.count < MOST_CONDITIONS, node, "its sizes need too many conditions");
+    FW_PUSH(graph->arena, graph->conditions, slack);
 }
 
-static bool is_monomial(fw_size size) {
-    return !size.fixed || !size.per_batch;
+/* The symbol that a size is linear in, or -1. */
+static int sole_symbol(fw_size size) {
+    fw_polynomial expanded;
+    if (!size.form)
+        return 0;
+    fw_expand((fw_size){0, 1, size.form}, &expanded);
+    const int symbol = __builtin_ctz(fw_symbols_in(size));
+    return expanded.count == 1 && expanded.items[0].powers == fw_powers_of_symbol(symbol) ? symbol
+                                                                                          : -1;
+}
+
+static void require_at_most(fw_graph *graph, const fw_node *node, fw_size value, fw_size bound,
+                            const char *complaint) {
+    if (fw_is_at_most(value, bound, &graph->ranges))
+        return;
+    const fw_size slack = fw_size_subtract(bound, value);
+    require(slack.varying, node, complaint);
+    const int symbol = sole_symbol(slack);
+    if (symbol < 0) {
+        add_condition(graph, node, slack);
+        return;
+    }
+    int64_t *low = &graph->ranges.low.of[symbol], *high = &graph->ranges.high.of[symbol];
+    if (slack.varying > 0)
+        *low = fw_max(*low, fw_ceil_divide(-slack.fixed, slack.varying));
+    else
+        *high = fw_min(*high, fw_floor_divide(slack.fixed, -slack.varying));
+    require(*low <= *high, node, complaint);
+}
+
+static void note_size(fw_graph *graph, fw_size size, bool is_factor) {
+    graph->symbols |= fw_symbols_in(size);
+    graph->is_polynomial |= size.form || (is_factor && size.fixed && size.varying);
 }
 
 static const fw_node *operand(const fw_graph *graph, const fw_node *node, int position) {
@@ -29,12 +59,20 @@ static const fw_node *operand(const fw_graph *graph, const fw_node *node, int po
 static void verify_shape(fw_graph *graph, const fw_node *node) {
     require(node->shape.rank <= FW_MAX_RANK, node, "the rank exceeds 8");
     for (int axis = 0; axis < node->shape.rank; axis++) {
-        fw_size extent = node->shape.extents[axis];
-        require(extent.fixed >= 0 && extent.per_batch >= 0 && is_monomial(extent), node,
-                "an extent must be a count or a multiple of the batch size");
+        const fw_size extent = node->shape.extents[axis];
+        note_size(graph, extent, true);
+        note_size(graph, node->attributes.strides[axis], true);
+        note_size(graph, node->attributes.starts[axis], false);
+        /* An axis that varies is never empty. */
+        require_at_most(graph, node, fw_fixed(extent.varying != 0), extent,
+                        "an extent is negative");
     }
-    require_at_most(graph, node, fw_shape_elements(&node->shape), fw_fixed(FW_MAX_ELEMENTS),
-                    "too many elements");
+    const fw_size elements = fw_shape_elements(&node->shape);
+    note_size(graph, elements, true);
+    note_size(graph, node->attributes.offset, false);
+    /* A plan checks the others, within its own ranges. */
+    if (!elements.form)
+        require_at_most(graph, node, elements, fw_fixed(FW_MAX_ELEMENTS), "too many elements");
 }
 
 static void verify_operands(const fw_graph *graph, const fw_node *node) {
@@ -82,8 +120,10 @@ static void verify_window(fw_graph *graph, const fw_node *node, const fw_node *v
     fw_size lowest = node->attributes.offset, highest = lowest;
     for (int axis = 0; axis < node->shape.rank; axis++) {
         fw_size stride = node->attributes.strides[axis];
-        require(is_monomial(stride), node, "a stride must be a count or a multiple of the batch");
-        fw_size *end = stride.fixed + stride.per_batch < 0 ? &lowest : &highest;
+        const bool descends = (stride.varying ? stride.varying : stride.fixed) < 0;
+        require_at_most(graph, node, descends ? stride : fw_fixed(0),
+                        descends ? fw_fixed(0) : stride, "a stride changes its sign");
+        fw_size *end = descends ? &lowest : &highest;
         fw_size last = fw_size_add(node->shape.extents[axis], fw_fixed(-1));
         *end = fw_size_add(*end, fw_size_multiply(stride, last));
     }
@@ -153,7 +193,8 @@ static void verify_sliding(const fw_graph *graph, const fw_node *node) {
             continue;
         require(++sliding <= FW_SPACE && (node->op != FW_CONVOLUTION || axis > 1), node,
                 "windows slide along at most three axes, all of space");
-        require(!from.per_batch && !to.per_batch, node, "a window cannot slide along the batch");
+        require(node->op == FW_CONVOLUTION || (!from.varying && !to.varying), node,
+                "a pool cannot slide along an axis that varies");
         int64_t longest = FW_MAX_ELEMENTS / window.stride;
         require(fw_window_span(window) <= FW_MAX_WINDOW_NUMBER && from.fixed <= longest &&
                     to.fixed <= longest,
@@ -166,6 +207,7 @@ static void verify_convolution(const fw_graph *graph, const fw_node *node) {
     require(node->shape.rank > 2 && weights->shape.rank == node->shape.rank, node,
             "the operands have a batch, channels and one to three axes of space");
     const fw_attributes *attributes = &node->attributes;
+    require(!fw_shape_elements(&weights->shape).varying, node, "the weights' shape varies");
     int64_t all = weights->shape.extents[0].fixed, share = weights->shape.extents[1].fixed;
     const fw_node *of_all = attributes->transposed ? input : node;
     const fw_node *of_shares = attributes->transposed ? node : input;
@@ -174,9 +216,8 @@ static void verify_convolution(const fw_graph *graph, const fw_node *node) {
                 fw_size_is(of_shares->shape.extents[1], share * attributes->groups),
             node, "the channels do not match the weights and the groups");
     for (int axis = 2; axis < node->shape.rank; axis++)
-        require(fw_size_is(weights->shape.extents[axis], attributes->windows[axis].size) &&
-                    !input->shape.extents[axis].per_batch,
-                node, "the window is not the weights', or space depends on the batch size");
+        require(fw_size_is(weights->shape.extents[axis], attributes->windows[axis].size), node,
+                "the window is not the weights'");
 }
 
 static void verify_matmul(const fw_graph *graph, const fw_node *node) {
@@ -218,7 +259,7 @@ static void verify_by_value(const fw_node *node) {
     fw_size bytes =
         fw_size_multiply(fw_shape_elements(&node->shape), fw_fixed(fw_dtypes[node->dtype].bytes));
     require(!node->attributes.by_value ||
-                (bytes.fixed && bytes.fixed <= FW_MOST_BYTES_BY_VALUE &&
+                (fw_if_fixed(bytes) && bytes.fixed <= FW_MOST_BYTES_BY_VALUE &&
                  node->attributes.alignment == fw_dtypes[node->dtype].bytes),
             node, "one that goes by value has from 1 to 64 bytes, aligned as one element");
 }

@@ -4,10 +4,16 @@
 #include "graph/graph.h"
 
 static void write_size(fw_text *text, fw_size size) {
-    if (size.per_batch)
-        fw_append(text, "%" PRId64 "b", size.per_batch);
-    if (size.fixed || !size.per_batch)
-        fw_append(text, size.per_batch ? "%+" PRId64 : "%" PRId64, size.fixed);
+    fw_polynomial expanded;
+    fw_expand(size, &expanded);
+    if (!expanded.count)
+        fw_append(text, "0");
+    for (int i = 0; i < expanded.count; i++) {
+        fw_append(text, i ? "%+" PRId64 : "%" PRId64, expanded.items[i].coefficient);
+        for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++)
+            for (int n = fw_power_of(expanded.items[i].powers, symbol); n > 0; n--)
+                fw_append(text, "%c", 'b' + symbol);
+    }
 }
 
 static void write_sizes(fw_text *text, const char *prefix, const fw_size *sizes, int64_t count) {

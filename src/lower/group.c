@@ -28,7 +28,7 @@ fw_operand fw_viewed_operand(const fw_graph *graph, int number) {
 fw_operand fw_kernel_operand(const fw_graph *graph, int number) {
     const fw_operand operand = fw_viewed_operand(graph, number);
     for (int axis = 1; axis < operand.shape.rank; axis++)
-        if (operand.strides[axis].per_batch)
+        if (operand.strides[axis].varying)
             return fw_dense_operand(graph, number);
     return operand;
 }
@@ -36,16 +36,18 @@ fw_operand fw_kernel_operand(const fw_graph *graph, int number) {
 static fw_level level_of_matmul(const fw_node *matmul) {
     const fw_size *extents = matmul->shape.extents;
     return (fw_level){.samples = fw_size_multiply(extents[0], extents[1]),
-                      .channels = extents[2].fixed,
+                      .channels = fw_if_fixed(extents[2]),
                       .extents = {1, 1, 1}};
 }
 
-static fw_level level_of_convolution(const fw_node *node) {
+static fw_level level_of_convolution(const fw_node *node, const fw_node *input) {
     fw_level level = {.samples = node->shape.extents[0], .channels = node->shape.extents[1].fixed};
     for (int axis = 0; axis < FW_SPACE; axis++) {
         int64_t own = axis + node->shape.rank - FW_SPACE;
         level.extents[axis] = own < 2 ? 1 : node->shape.extents[own].fixed;
         level.windows[axis] = own < 2 ? FW_STILL_WINDOW : node->attributes.windows[own];
+        if (own >= 2 && (node->shape.extents[own].varying || input->shape.extents[own].varying))
+            level.channels = 0;
     }
     return level;
 }
@@ -57,7 +59,9 @@ fw_group fw_start_group(fw_arena *arena, const fw_graph *graph, int product) {
     for (int i = 0; i < node->operand_count; i++)
         FW_PUSH(arena, group.operands, fw_kernel_operand(graph, node->operands[i]));
     fw_level *first = group.levels;
-    *first = node->op == FW_MATMUL ? level_of_matmul(node) : level_of_convolution(node);
+    *first = node->op == FW_MATMUL
+                 ? level_of_matmul(node)
+                 : level_of_convolution(node, fw_node_at(graph, node->operands[0]));
     const fw_order order = first->channels == 1    ? FW_POSITIONS_ONLY
                            : node->op == FW_MATMUL ? FW_CHANNELS_LAST
                                                    : FW_CHANNELS_FIRST;
@@ -65,9 +69,9 @@ fw_group fw_start_group(fw_arena *arena, const fw_graph *graph, int product) {
     return group;
 }
 
-fw_indexes fw_level_indexes(fw_arena *arena, const fw_level *level, fw_batches batches) {
+fw_indexes fw_level_indexes(fw_arena *arena, const fw_level *level, fw_ranges ranges) {
     return (fw_indexes){.arena = arena,
-                        .batches = batches,
+                        .ranges = ranges,
                         .rows =
                             fw_size_multiply(level->samples, fw_fixed(fw_level_positions(level))),
                         .columns = fw_fixed(level->channels),

@@ -31,7 +31,8 @@ typedef FW_LIST(fw_ordered) fw_ordered_list;
 /* Space always has three axes here: those that a node lacks come first, with extent 1. */
 typedef struct fw_level {
     fw_size samples;
-    int64_t channels, extents[FW_SPACE];
+    int64_t channels; /* 0 if they or the extents vary, which no kernel takes */
+    int64_t extents[FW_SPACE];
     fw_window windows[FW_SPACE];
     fw_ordered_list nodes;   /* the product or the pool, then what depends on it */
     fw_ordered_list results; /* what the next level pools, or what the last stores */
@@ -80,7 +81,7 @@ const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node);
 
 /* A view as strides over what it shows, and any other node as itself. */
 fw_operand fw_viewed_operand(const fw_graph *graph, int number);
-/* The same for a kernel, which takes no stride but the first that depends on the batch size. */
+/* The same for a kernel, which takes no stride but the first that varies. */
 fw_operand fw_kernel_operand(const fw_graph *graph, int number);
 /* A node as itself, even if it is a view. */
 fw_operand fw_dense_operand(const fw_graph *graph, int number);
@@ -88,7 +89,7 @@ fw_operand fw_dense_operand(const fw_graph *graph, int number);
 /* A product with an empty epilogue, and room for every level. */
 fw_group fw_start_group(fw_arena *arena, const fw_graph *graph, int product);
 
-fw_indexes fw_level_indexes(fw_arena *arena, const fw_level *level, fw_batches batches);
+fw_indexes fw_level_indexes(fw_arena *arena, const fw_level *level, fw_ranges ranges);
 /* Where a node in `order` holds the current row and column. */
 int fw_level_index(fw_indexes *indexes, const fw_level *level, fw_order order);
 /* The shape of rank 5 that a node in `order` has, but for reshapes. Returns its first axis of

@@ -11,41 +11,49 @@ typedef struct sum {
 } sum;
 
 typedef struct range {
-    int64_t low, high;
+    fw_size low, high;
 } range;
 
-static const fw_size one = {1, 0};
+static const fw_size zero = {0, 0, NULL}, one = {1, 0, NULL};
 
-static range range_at(const fw_index *index, int64_t batch) {
-    range bounds = {fw_size_at(index->offset, batch), fw_size_at(index->offset, batch)};
+static range range_of(const fw_indexes *indexes, const fw_index *index) {
+    range bounds = {index->offset, index->offset};
     for (int i = 0; i < index->term_count; i++) {
         const fw_term *term = &index->terms[i];
-        int64_t most = fw_size_at(term->scale, batch) * (fw_size_at(term->extent, batch) - 1);
-        *(most < 0 ? &bounds.low : &bounds.high) += most;
+        const bool rises = fw_is_at_most(zero, term->scale, &indexes->ranges);
+        const bool falls = !rises && fw_is_at_most(term->scale, zero, &indexes->ranges);
+        const fw_size scale = rises || falls
+                                  ? term->scale
+                                  : fw_fixed(fw_size_magnitude(term->scale, &indexes->ranges));
+        const fw_size most = fw_size_multiply(scale, fw_size_subtract(term->extent, one));
+        if (!falls)
+            bounds.high = fw_size_add(bounds.high, most);
+        if (!rises)
+            bounds.low = (falls ? fw_size_add : fw_size_subtract)(bounds.low, most);
     }
     return bounds;
 }
 
-static bool grows_with_batch(const fw_index *index) {
-    bool grows = index->offset.per_batch;
+static bool varies(const fw_index *index) {
+    bool found = index->offset.varying;
     for (int i = 0; i < index->term_count; i++)
-        grows = grows || index->terms[i].scale.per_batch || index->terms[i].extent.per_batch;
-    return grows;
+        found = found || index->terms[i].scale.varying || index->terms[i].extent.varying;
+    return found;
 }
 
-/* Ranges are linear in the batch size, so what holds at both ends holds between them. They stay so
- * because a coordinate along a fixed extent, whose stride may be the batch size, never grows too.
- */
+static bool is_less(const fw_indexes *indexes, fw_size a, fw_size b) {
+    a.fixed++;
+    return fw_is_at_most(a, b, &indexes->ranges);
+}
+
+/* A coordinate along a fixed extent is never taken to vary, though it may fit for the plan's sizes.
+ * So equal groups lower alike in every range, and share a kernel. */
 static bool within(const fw_indexes *indexes, const fw_index *index, fw_size extent) {
-    if (!extent.per_batch && grows_with_batch(index))
+    if (!extent.varying && varies(index))
         return false;
-    const int64_t ends[] = {indexes->batches.low, indexes->batches.high};
-    for (int i = 0; i < FW_COUNT(ends); i++) {
-        range bounds = range_at(index, ends[i]);
-        if (bounds.low < 0 || bounds.high >= fw_size_at(extent, ends[i]))
-            return false;
-    }
-    return true;
+    const range bounds = range_of(indexes, index);
+    return fw_is_at_most(zero, bounds.low, &indexes->ranges) &&
+           is_less(indexes, bounds.high, extent);
 }
 
 bool fw_index_within(const fw_indexes *indexes, int index, fw_size extent) {
@@ -53,11 +61,9 @@ bool fw_index_within(const fw_indexes *indexes, int index, fw_size extent) {
 }
 
 bool fw_index_outside(const fw_indexes *indexes, int index, fw_size extent) {
-    int64_t low = indexes->batches.low, high = indexes->batches.high;
-    range first = range_at(fw_index_at(indexes, index), low);
-    range last = range_at(fw_index_at(indexes, index), high);
-    return (first.high < 0 && last.high < 0) ||
-           (first.low >= fw_size_at(extent, low) && last.low >= fw_size_at(extent, high));
+    const range bounds = range_of(indexes, fw_index_at(indexes, index));
+    return is_less(indexes, bounds.high, zero) ||
+           fw_is_at_most(extent, bounds.low, &indexes->ranges);
 }
 
 static fw_size variable_extent(const fw_indexes *indexes, int variable) {
@@ -72,22 +78,29 @@ bool fw_term_wraps(const fw_indexes *indexes, const fw_term *term) {
     return !within(indexes, &last, period);
 }
 
+static int64_t larger_magnitude(const fw_indexes *indexes, fw_size a, fw_size b) {
+    return fw_max(fw_size_magnitude(a, &indexes->ranges), fw_size_magnitude(b, &indexes->ranges));
+}
+
 int64_t fw_indexes_reach(const fw_indexes *indexes) {
-    int64_t batch = indexes->batches.high;
-    int64_t reach = fw_max(fw_size_at(indexes->rows, batch), fw_size_at(indexes->columns, batch));
+    int64_t reach = larger_magnitude(indexes, indexes->rows, indexes->columns);
     for (int i = 0; i < indexes->all.count; i++) {
         const fw_index *index = fw_index_at(indexes, i);
-        range bounds = range_at(index, batch);
-        reach = fw_max(reach, fw_max(bounds.high, -bounds.low));
+        const range bounds = range_of(indexes, index);
+        reach = fw_max(reach, larger_magnitude(indexes, bounds.low, bounds.high));
         for (int t = 0; t < index->term_count; t++)
-            reach = fw_max(reach, fw_max(fw_size_at(index->terms[t].divisor, batch),
-                                         fw_size_at(index->terms[t].extent, batch)));
+            reach = fw_max(
+                reach, larger_magnitude(indexes, index->terms[t].divisor, index->terms[t].extent));
     }
     return reach;
 }
 
-static int compare_terms(const void *a, const void *b) {
-    return memcmp(a, b, sizeof(fw_term));
+static int compare_terms(const void *first, const void *second) {
+    const fw_term *a = first, *b = second;
+    int order = memcmp(a, b, offsetof(fw_term, divisor));
+    order = order ? order : fw_size_compare(a->divisor, b->divisor);
+    order = order ? order : fw_size_compare(a->extent, b->extent);
+    return order ? order : fw_size_compare(a->scale, b->scale);
 }
 
 static bool is_product(fw_size product, fw_size a, fw_size b) {
@@ -189,8 +202,7 @@ static void split_term(fw_indexes *indexes, fw_term term, fw_size divisor, sum *
         FW_PUSH(indexes->arena, high->terms, term);
         return;
     }
-    if (term.scale.fixed + term.scale.per_batch > 0 &&
-        fw_size_divide(divisor, term.scale, &radix) &&
+    if (is_less(indexes, zero, term.scale) && fw_size_divide(divisor, term.scale, &radix) &&
         fw_size_divide(term.extent, radix, &upper_extent) && !fw_size_is(upper_extent, 1)) {
         if (term.kind == FW_GUARD) {
             term.source = single(indexes, (fw_term){FW_GUARD, term.source, one, term.extent, one});
@@ -210,11 +222,7 @@ static bool split(fw_indexes *indexes, int index, fw_size divisor, int *quotient
     sum high = {0}, low = {0};
     for (int i = 0; i < whole.term_count; i++)
         split_term(indexes, whole.terms[i], divisor, &high, &low);
-    if (divisor.per_batch)
-        high.offset.fixed = fw_floor_divide(whole.offset.per_batch, divisor.per_batch);
-    else
-        high.offset = (fw_size){fw_floor_divide(whole.offset.fixed, divisor.fixed),
-                                whole.offset.per_batch / divisor.fixed};
+    high.offset = fw_size_quotient(whole.offset, divisor);
     low.offset = fw_size_subtract(whole.offset, fw_size_multiply(high.offset, divisor));
     fw_index rest = {low.offset, low.terms.items, low.terms.count, false, false};
     if (!within(indexes, &rest, divisor))

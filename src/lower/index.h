@@ -31,7 +31,7 @@ typedef struct fw_index {
 
 typedef struct fw_indexes {
     fw_arena *arena;
-    fw_batches batches;
+    fw_ranges ranges;
     fw_size rows, columns;
     FW_LIST(fw_index) all;
     fw_table interned;

@@ -136,9 +136,9 @@ static void add_layer(layout *in, int layer, fw_program *fetch) {
 }
 
 /* Each is padded so that a GPU's accesses to several rows fall in different banks. */
-static int64_t pitch_of(const fw_graph *graph, const fw_slot *slot, int64_t batch) {
+static int64_t pitch_of(const fw_graph *graph, const fw_slot *slot, fw_sizes sizes) {
     int64_t bytes =
-        fw_size_at(slot->width, batch) * fw_dtypes[fw_node_at(graph, slot->node)->dtype].bytes;
+        fw_size_at(slot->width, sizes) * fw_dtypes[fw_node_at(graph, slot->node)->dtype].bytes;
     int64_t run = FW_LAYER_COLUMNS * (int64_t)sizeof(float);
     if (slot->is_left)
         return (fw_ceil_divide(bytes, run) | 1) * run;
@@ -209,7 +209,7 @@ fw_laid_part fw_lay_out_part(fw_arena *arena, fw_lowering lowering, const fw_par
     }
     for (int i = 0; i < in.laid.slots.count; i++)
         in.laid.slots.items[i].pitch =
-            pitch_of(in.graph, &in.laid.slots.items[i], lowering.batches.high);
+            pitch_of(in.graph, &in.laid.slots.items[i], lowering.ranges.high);
     fw_place_slots(arena, &in.laid, false);
     for (int i = 0; in_memory && i < in.laid.sublayers.count; i++)
         if (in.laid.sublayers.items[i].program)

@@ -403,7 +403,7 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
     const fw_node *anchor = group->anchor == FW_NO_ANCHOR ? NULL : fw_node_at(graph, group->anchor);
     fw_indexes indexes = {
         .arena = arena,
-        .batches = lowering->batches,
+        .ranges = lowering->ranges,
         .rows = fw_member_elements(graph, anchor ? group->anchor : group->members.items[0]),
         .columns = anchor ? fw_reduced_length(graph, anchor) : fw_fixed(1),
         .interned.arena = arena,
@@ -432,7 +432,7 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
     const fw_level *level = &group->levels[number];
     fw_lowering on_chip = *lowering;
     on_chip.two_pass = true;
-    lowerer in = start(arena, &on_chip, fw_level_indexes(arena, level, lowering->batches));
+    lowerer in = start(arena, &on_chip, fw_level_indexes(arena, level, lowering->ranges));
     in.level = level;
     for (int i = 0; number == 0 && i < group->operands.count; i++)
         note_load(&in, group->operands.items[i].node);

@@ -74,7 +74,7 @@ typedef struct fw_program {
 
 typedef struct fw_lowering {
     const fw_graph *graph;
-    fw_batches batches;
+    fw_ranges ranges;
     const int *step_of; /* for each node, the step that stores it */
     int step;
     /* While partitioning: whether to load a node, though it could be computed. With this set, a

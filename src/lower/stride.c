@@ -2,15 +2,16 @@
 
 #include "base/integer.h"
 
-int64_t fw_known_factor(fw_size size, fw_batch_alignment *alignment) {
-    if (size.per_batch % FW_BATCH_MULTIPLE == 0)
-        return fw_gcd(size.fixed, size.per_batch);
-    alignment->matters = true;
-    return fw_gcd(size.fixed, size.per_batch * (alignment->aligned ? FW_BATCH_MULTIPLE : 1));
+int64_t fw_known_factor(fw_size size, fw_alignment *alignment) {
+    if (size.varying % FW_ALIGNED_SIZE == 0)
+        return fw_gcd(size.fixed, size.varying);
+    const unsigned symbols = fw_symbols_dividing(size);
+    alignment->matters |= symbols;
+    return fw_gcd(size.fixed, size.varying * (alignment->aligned & symbols ? FW_ALIGNED_SIZE : 1));
 }
 
 static fw_stride term_stride(const fw_indexes *indexes, const fw_term *term, int variable,
-                             fw_batch_alignment *alignment) {
+                             fw_alignment *alignment) {
     fw_stride source = {.step = fw_fixed(term->source == variable)};
     if (term->source >= 0)
         source = fw_index_stride(indexes, term->source, variable, alignment);
@@ -34,7 +35,7 @@ static fw_stride term_stride(const fw_indexes *indexes, const fw_term *term, int
 }
 
 fw_stride fw_index_stride(const fw_indexes *indexes, int index, int variable,
-                          fw_batch_alignment *alignment) {
+                          fw_alignment *alignment) {
     const fw_index *whole = fw_index_at(indexes, index);
     fw_stride total = {0};
     if (!(variable == FW_ROW ? whole->uses_row : whole->uses_column))

@@ -4,16 +4,17 @@
 
 #include "lower/index.h"
 
-/* A plan may count on the batch size being a multiple of this; it then says so. */
-enum { FW_BATCH_MULTIPLE = 16 };
+/* A plan may count on a symbol being a multiple of this; it then says so. */
+enum { FW_ALIGNED_SIZE = 16 };
 
-typedef struct fw_batch_alignment {
-    bool aligned; /* the batch size is a multiple of FW_BATCH_MULTIPLE */
-    bool matters; /* some decision looked at `aligned` */
-} fw_batch_alignment;
+/* Each has one bit for each symbol. */
+typedef struct fw_alignment {
+    unsigned aligned; /* it is a multiple of FW_ALIGNED_SIZE */
+    unsigned matters; /* some decision looked at that */
+} fw_alignment;
 
 /* The largest number known to divide `size`; 0 for zero. */
-int64_t fw_known_factor(fw_size size, fw_batch_alignment *alignment);
+int64_t fw_known_factor(fw_size size, fw_alignment *alignment);
 
 /* A period or alignment of 0 is a multiple of everything. */
 typedef struct fw_stride {
@@ -23,6 +24,6 @@ typedef struct fw_stride {
 } fw_stride;
 
 fw_stride fw_index_stride(const fw_indexes *indexes, int index, int variable,
-                          fw_batch_alignment *alignment);
+                          fw_alignment *alignment);
 
 #endif

@@ -408,7 +408,7 @@ fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int output,
     enum { FEWER = 4 };
     for (int64_t unrolled = FW_MOST_UNROLLED;; unrolled /= FEWER) {
         fw_routine *routine = FW_NEW(arena, fw_routine, 1);
-        routine->indexes = (fw_indexes){.arena = arena, .batches = {1, 1}, .interned.arena = arena};
+        routine->indexes = (fw_indexes){.arena = arena, .interned.arena = arena};
         bool is_last = unrolled < FEWER;
         lowerer in = {.arena = arena,
                       .graph = graph,

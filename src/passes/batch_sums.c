@@ -24,7 +24,7 @@ static int split(void *state, fw_graph *graph, int number, fw_node *node, int *o
     fw_size samples = ((const fw_size *)state)[number], width;
     if (!can_be_repeated(node->op) || fw_size_is(samples, 0) || fw_size_is(samples, 1) ||
         !fw_size_is(fw_shape_elements(&node->shape), 1) ||
-        !fw_size_divide(fw_node_elements(graph, operands[0]), samples, &width) || width.per_batch ||
+        !fw_size_divide(fw_node_elements(graph, operands[0]), samples, &width) || width.varying ||
         width.fixed < 2 || width.fixed > FW_MOST_SAMPLE_ELEMENTS)
         return fw_graph_add(graph, *node);
     int rows = fw_add_reshape(graph, operands[0], &(fw_shape){2, {samples, width}});

@@ -15,11 +15,11 @@ enum {
 
 static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) {
     int operand = view->operands[0];
-    int64_t batch = in->schedule.batches.low;
-    int64_t elements = fw_size_at(fw_shape_elements(&view->shape), batch);
+    fw_sizes sizes = in->schedule.ranges.low;
+    int64_t elements = fw_size_at(fw_shape_elements(&view->shape), sizes);
     if (elements < ELEMENTS_WORTH_STORING || in->facts[operand].in_epilogue ||
         !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
-        fw_size_at(fw_node_elements(in->graph, operand), batch) >
+        fw_size_at(fw_node_elements(in->graph, operand), sizes) >
             elements / BROADCAST_WORTH_STORING)
         return;
     const fw_program *program = fw_probe(in, operand);

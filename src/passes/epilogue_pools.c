@@ -20,11 +20,11 @@ static int split_reduction(const rewriting *in, fw_graph *graph, int number, con
     const fw_target *target = in->planning->target;
     const fw_level *level = fw_last_level(group);
     if (fw_node_at(in->graph, group->anchor)->op == FW_MATMUL)
-        return fw_split_row_reduction(graph, node, group->levels, in->planning->batches);
+        return fw_split_row_reduction(graph, node, group->levels, in->planning->ranges);
     const int64_t threads = (int64_t)target->multiprocessors * target->threads_per_multiprocessor;
     const int operand = fw_node_at(in->graph, number)->operands[0];
     return fw_split_reduction(
-        graph, node, level, fw_find_ordered(&level->nodes, operand)->order, in->planning->batches,
+        graph, node, level, fw_find_ordered(&level->nodes, operand)->order, in->planning->ranges,
         target->is_gpu ? threads * ELEMENTS_FOR_A_THREAD : ELEMENTS_FOR_A_CPU);
 }
 

@@ -16,7 +16,7 @@ enum { REACH = 1024, MAX_NODES_IN_A_LEVEL = 160 };
 typedef struct walker {
     fw_arena *arena;
     const fw_graph *graph;
-    fw_batches batches;
+    fw_ranges ranges;
     const int *uses;
     const bool *in_memory; /* outputs, and the operands of external nodes */
     const bool *taken;     /* by later groups */
@@ -110,7 +110,7 @@ static int find_results(const walker *in, fw_level *level) {
 
 /* Fills a level from its source on. Returns the one node outside that uses it, or -1. */
 static int grow_level(walker *in, fw_level *level) {
-    fw_indexes indexes = fw_level_indexes(in->arena, level, in->batches);
+    fw_indexes indexes = fw_level_indexes(in->arena, level, in->ranges);
     int user = -1;
     for (int number = fw_level_source(level) + 1; number < in->end; number++)
         if (in->uses[number] && visit(in, &indexes, level, number) && user < 0)
@@ -178,7 +178,6 @@ static fw_found_group walk(walker in, bool may_reduce) {
     fw_dtype dtype = fw_node_at(in.graph, in.start)->dtype;
     const bool is_matmul = fw_node_at(in.graph, in.start)->op == FW_MATMUL;
     in.may_reduce = may_reduce && !is_matmul;
-    /* A matmul whose N depends on the batch size has no count of channels, and so no epilogue. */
     found.sole_user = -1;
     if (!found.group.levels->channels)
         return found;
@@ -261,7 +260,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
     }
     walker in = {.arena = scratch,
                  .graph = graph,
-                 .batches = context->planning->batches,
+                 .ranges = context->planning->ranges,
                  .uses = fw_count_uses(arena, graph),
                  .in_memory = in_memory,
                  .taken = taken};

@@ -4,13 +4,10 @@
 
 #include "graph/build.h"
 
-static bool spans(fw_size pitch, fw_size line) {
-    return pitch.fixed >= line.fixed && pitch.per_batch >= line.per_batch;
-}
-
-static bool fit_lines(fw_size along, fw_size across, fw_size line, fw_size lines, fw_size *pitch) {
+static bool fit_lines(const fw_ranges *ranges, fw_size along, fw_size across, fw_size line,
+                      fw_size lines, fw_size *pitch) {
     *pitch = fw_size_is(lines, 1) ? line : across;
-    return (fw_size_is(line, 1) || fw_size_is(along, 1)) && spans(*pitch, line);
+    return (fw_size_is(line, 1) || fw_size_is(along, 1)) && fw_is_at_most(line, *pitch, ranges);
 }
 
 static fw_matrices dense_matrices(const fw_size *extents) {
@@ -18,32 +15,33 @@ static fw_matrices dense_matrices(const fw_size *extents) {
 }
 
 /* Returns the node to read: what a view shows, if BLAS can step through it, or else the operand. */
-static int lay_out(const fw_graph *graph, int number, fw_matrices *laid) {
+static int lay_out(const fw_graph *graph, const fw_ranges *ranges, int number, fw_matrices *laid) {
     const fw_operand operand = fw_viewed_operand(graph, number);
     const fw_size *extents = operand.shape.extents, *strides = operand.strides;
-    if (spans(strides[0], fw_fixed(0))) {
+    if (fw_is_at_most(fw_fixed(0), strides[0], ranges)) {
         *laid = (fw_matrices){.offset = operand.offset, .stride = strides[0]};
-        if (fit_lines(strides[2], strides[1], extents[2], extents[1], &laid->pitch))
+        if (fit_lines(ranges, strides[2], strides[1], extents[2], extents[1], &laid->pitch))
             return operand.node;
         laid->is_transposed = true;
-        if (fit_lines(strides[1], strides[2], extents[1], extents[2], &laid->pitch))
+        if (fit_lines(ranges, strides[1], strides[2], extents[1], extents[2], &laid->pitch))
             return operand.node;
     }
     *laid = dense_matrices(extents);
     return number;
 }
 
-static int lay_out_addend(const fw_graph *graph, int number, fw_gemm_call *call) {
+static int lay_out_addend(const fw_graph *graph, const fw_ranges *ranges, int number,
+                          fw_gemm_call *call) {
     const fw_operand addend = fw_viewed_operand(graph, number);
     const bool is_one_row = fw_size_is(addend.strides[1], 0) || fw_size_is(call->m, 1);
-    if (fw_size_is(call->count, 1) && is_one_row && call->n.fixed > 1 &&
+    if (fw_size_is(call->count, 1) && is_one_row && !fw_size_is(call->n, 1) &&
         fw_size_is(addend.strides[2], 1)) {
         call->addend_kind = FW_BIAS;
         call->addend.offset = addend.offset;
         return addend.node;
     }
     call->addend_kind = FW_ADDED_MATRICES;
-    const int read = lay_out(graph, number, &call->addend);
+    const int read = lay_out(graph, ranges, number, &call->addend);
     if (!call->addend.is_transposed)
         return read;
     call->addend = dense_matrices(addend.shape.extents);
@@ -54,11 +52,11 @@ static int lay_out_addend(const fw_graph *graph, int number, fw_gemm_call *call)
  * and leave partial sums in scratch memory. That is both faster and more accurate. */
 static int64_t scratch_bytes(const fw_gemm_call *call, const fw_planning *planning) {
     enum { TILE = 128 * 128, K_OF_A_SPLIT = 128, MOST_SPLITS = 64, FEWEST_BYTES = 4096 };
-    const int64_t batch = planning->batches.high;
-    const double outputs = (double)fw_size_at(call->count, batch) *
-                           (double)fw_size_at(call->m, batch) * (double)fw_size_at(call->n, batch);
+    const fw_sizes sizes = planning->ranges.high;
+    const double outputs = (double)fw_size_at(call->count, sizes) *
+                           (double)fw_size_at(call->m, sizes) * (double)fw_size_at(call->n, sizes);
     const double splits =
-        fmin(floor((double)fw_size_at(call->k, batch) / K_OF_A_SPLIT), MOST_SPLITS);
+        fmin(floor((double)fw_size_at(call->k, sizes) / K_OF_A_SPLIT), MOST_SPLITS);
     const double sums = fmin(outputs * splits, 2.0 * planning->target->multiprocessors * TILE);
     return FEWEST_BYTES +
            (splits > 1 ? (int64_t)sums * fw_dtypes[fw_dtypes[call->dtype].held_as].bytes : 0);
@@ -67,6 +65,7 @@ static int64_t scratch_bytes(const fw_gemm_call *call, const fw_planning *planni
 /* A CPU's BLAS has no half precision. */
 static fw_gemm_call gemm_call(fw_graph *graph, const fw_node *matmul, const fw_planning *planning,
                               int *reads) {
+    const fw_ranges *ranges = &planning->ranges;
     const bool on_gpu = planning->target->is_gpu;
     const fw_node left = *fw_node_at(graph, matmul->operands[0]);
     const fw_size *extents = matmul->shape.extents;
@@ -76,19 +75,21 @@ static fw_gemm_call gemm_call(fw_graph *graph, const fw_node *matmul, const fw_p
                          .k = left.shape.extents[2],
                          .n = extents[2],
                          .allows_tf32 = matmul->attributes.library_allows_tf32};
-    reads[0] = lay_out(graph, fw_add_cast(graph, matmul->operands[0], call.dtype), &call.left);
-    reads[1] = lay_out(graph, fw_add_cast(graph, matmul->operands[1], call.dtype), &call.right);
+    reads[0] =
+        lay_out(graph, ranges, fw_add_cast(graph, matmul->operands[0], call.dtype), &call.left);
+    reads[1] =
+        lay_out(graph, ranges, fw_add_cast(graph, matmul->operands[1], call.dtype), &call.right);
     if (matmul->operand_count > 2)
-        reads[2] = lay_out_addend(graph, matmul->operands[2], &call);
+        reads[2] = lay_out_addend(graph, ranges, matmul->operands[2], &call);
     call.scratch_bytes = on_gpu ? scratch_bytes(&call, planning) : 0;
     return call;
 }
 
 /* PyTorch takes any strides but negative ones. */
-static fw_operand operand_for_host(const fw_graph *graph, int number) {
+static fw_operand operand_for_host(const fw_graph *graph, const fw_ranges *ranges, int number) {
     const fw_operand operand = fw_viewed_operand(graph, number);
     for (int axis = 0; axis < operand.shape.rank; axis++)
-        if (!spans(operand.strides[axis], fw_fixed(0)))
+        if (!fw_is_at_most(fw_fixed(0), operand.strides[axis], ranges))
             return fw_dense_operand(graph, number);
     return operand;
 }
@@ -115,13 +116,14 @@ static fw_operand result_of(const fw_node *product) {
 
 /* For half-precision lines that are not whole vectors, cuBLASLt may choose a kernel that does not
  * split K, and is many times slower than the one that PyTorch gets from cuBLAS. */
-static bool has_ragged_lines(const fw_graph *graph, const fw_node *matmul) {
+static bool has_ragged_lines(const fw_graph *graph, const fw_ranges *ranges,
+                             const fw_node *matmul) {
     const int64_t vector = FW_VECTOR_BYTES / 2;
     bool is_ragged = false;
     for (int i = 0; i < 2 && fw_node_at(graph, matmul->operands[0])->dtype != matmul->dtype; i++) {
         fw_matrices laid;
         fw_size vectors;
-        lay_out(graph, matmul->operands[i], &laid);
+        lay_out(graph, ranges, matmul->operands[i], &laid);
         is_ragged |= !fw_size_divide(laid.pitch, fw_fixed(vector), &vectors);
     }
     return is_ragged;
@@ -132,12 +134,13 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     fw_library_call call = {.reason = reason, .product = *product, .result = result_of(product)};
     call.product.operands = NULL;
     fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;
+    const fw_ranges *ranges = &planning->ranges;
     int reads[3] = {0};
     const bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas ||
-                           (planning->has_host && has_ragged_lines(graph, product));
+                           (planning->has_host && has_ragged_lines(graph, ranges, product));
     if (is_hosted) {
         for (int i = 0; i < product->operand_count; i++) {
-            call.operands[i] = operand_for_host(graph, product->operands[i]);
+            call.operands[i] = operand_for_host(graph, ranges, product->operands[i]);
             reads[i] = call.operands[i].node;
         }
     } else {

@@ -21,11 +21,12 @@ typedef struct mover {
     step *steps;
 } mover;
 
-static bool is_worth_moving(const fw_graph *graph, const fw_node *product, int64_t batch) {
+static bool is_worth_moving(const fw_graph *graph, const fw_node *product, fw_sizes sizes) {
     const fw_size *extents = product->shape.extents;
-    double terms = (double)fw_size_at(fw_node_elements(graph, product->operands[0]), batch);
+    double terms = (double)fw_size_at(fw_node_elements(graph, product->operands[0]), sizes);
     return !fw_is_layer(product) && fw_node_at(graph, product->operands[0])->dtype == FW_F32 &&
-           fw_size_at(extents[1], batch) >= FEWEST_LINES && extents[2].fixed >= FEWEST_LINES &&
+           fw_size_at(extents[1], sizes) >= FEWEST_LINES &&
+           fw_if_fixed(extents[2]) >= FEWEST_LINES &&
            terms * (double)extents[2].fixed >= FEWEST_PRODUCTS;
 }
 
@@ -61,13 +62,13 @@ static bool sums_columns(const mover *in, const fw_node *node) {
            fw_size_equal(shape->extents[shape->rank - 1], product->shape.extents[2]);
 }
 
-static bool find_steps(fw_arena *arena, const mover *in, int64_t batch) {
+static bool find_steps(fw_arena *arena, const mover *in, fw_sizes sizes) {
     const int *uses = fw_count_uses(arena, in->graph);
     bool any = false;
     for (int number = 0; number < in->graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(in->graph, number);
         step *own = &in->steps[number];
-        if (uses[number] == 1 && node->op == FW_MATMUL && is_worth_moving(in->graph, node, batch))
+        if (uses[number] == 1 && node->op == FW_MATMUL && is_worth_moving(in->graph, node, sizes))
             own->product = node;
         for (int i = 0; i < node->operand_count && uses[number] == 1 && !own->product; i++)
             if (in->steps[node->operands[i]].product && is_linear_in(in->graph, node, i))
@@ -93,8 +94,8 @@ static int apply(fw_graph *graph, fw_op op, int a, int b) {
 
 /* A value for each of the right operand's rows, beside each of the left's elements. */
 static int across_rows(fw_graph *graph, int values, const fw_shape *left) {
-    const fw_size strides[] = {
-        fw_size_is(left->extents[0], 1) ? fw_fixed(0) : left->extents[2], {0, 0}, {1, 0}};
+    const fw_size strides[] = {fw_size_is(left->extents[0], 1) ? fw_fixed(0) : left->extents[2],
+                               fw_fixed(0), fw_fixed(1)};
     return fw_add_view(graph, values, left, strides, fw_fixed(0));
 }
 
@@ -155,9 +156,9 @@ static int move(void *state, fw_graph *graph, int number, fw_node *node, int *op
     return fw_graph_add(graph, *node);
 }
 
-const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_batches batches,
+const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                     fw_ints *followed) {
     mover in = {graph, FW_NEW(arena, step, graph->nodes.count)};
-    return find_steps(arena, &in, batches.low) ? fw_rebuild(arena, graph, move, &in, followed)
-                                               : graph;
+    return find_steps(arena, &in, ranges.low) ? fw_rebuild(arena, graph, move, &in, followed)
+                                              : graph;
 }

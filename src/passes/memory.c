@@ -68,7 +68,7 @@ fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule) {
 
 /* Small scratch memory is kept for some steps more, so that those may run beside this one. */
 int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step) {
-    const bool is_small = !bytes.per_batch && bytes.fixed <= MOST_LINGERING_BYTES;
+    const bool is_small = !bytes.varying && bytes.fixed <= MOST_LINGERING_BYTES;
     FW_PUSH(arena, memory->buffers,
             ((fw_buffer){.kind = FW_BUFFER_WORKSPACE,
                          .dtype = FW_U8,
@@ -79,9 +79,18 @@ int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step) 
 }
 
 /* Large buffers start at whole cache lines, where the libraries' kernels are fastest. */
-static int64_t round_up(int64_t bytes) {
-    const int64_t multiple = bytes >= FEWEST_LINED_BYTES ? LINE_BYTES : FW_VECTOR_BYTES;
-    return fw_ceil_divide(bytes, multiple) * multiple;
+static fw_size round_up(fw_size bytes) {
+    fw_polynomial exact, rounded;
+    fw_expand(bytes, &exact);
+    fw_make_zero(&rounded);
+    for (const fw_monomial *next = exact.items; next < exact.items + exact.count; next++) {
+        const int64_t multiple =
+            next->coefficient >= FEWEST_LINED_BYTES ? LINE_BYTES : FW_VECTOR_BYTES;
+        fw_add_monomial(
+            &rounded,
+            (fw_monomial){next->powers, fw_ceil_divide(next->coefficient, multiple) * multiple});
+    }
+    return fw_size_of(&rounded);
 }
 
 typedef struct placed {
@@ -96,32 +105,38 @@ static int by_rank(const void *a, const void *b) {
                                     : (one->buffer > other->buffer) - (one->buffer < other->buffer);
 }
 
-/* Sizes are linear, so what holds at both ends of the range holds between them. */
-static bool is_at_most(fw_size a, fw_size b, fw_batches batches) {
-    return fw_size_at(a, batches.low) <= fw_size_at(b, batches.low) &&
-           fw_size_at(a, batches.high) <= fw_size_at(b, batches.high);
-}
-
-static fw_size at_least_both(fw_size a, fw_size b, fw_batches batches) {
-    return is_at_most(a, b, batches) ? b
-           : is_at_most(b, a, batches)
-               ? a
-               : (fw_size){fw_max(a.fixed, b.fixed), fw_max(a.per_batch, b.per_batch)};
+/* The larger of the two, or failing that, the size with the larger of each coefficient. */
+static fw_size at_least_both(fw_size a, fw_size b, const fw_ranges *ranges) {
+    if (fw_is_at_most(a, b, ranges))
+        return b;
+    if (fw_is_at_most(b, a, ranges))
+        return a;
+    fw_polynomial bound, excess;
+    fw_expand(a, &bound);
+    fw_expand(fw_size_subtract(b, a), &excess);
+    for (int i = 0; i < excess.count; i++)
+        if (excess.items[i].coefficient > 0)
+            fw_add_monomial(&bound, excess.items[i]);
+    const fw_size both = fw_size_of(&bound);
+    /* Without this proof, the search for a gap would not end. */
+    if (!fw_is_at_most(a, both, ranges) || !fw_is_at_most(b, both, ranges))
+        fw_throw(FW_INVALID, "the workspace's size has too many terms");
+    return both;
 }
 
 /* The lowest gap among the buffers that are alive at the same time, which `rivals` has in order. */
-static fw_size first_gap(const placed *rivals, int count, fw_size bytes, fw_batches batches) {
+static fw_size first_gap(const placed *rivals, int count, fw_size bytes, const fw_ranges *ranges) {
     fw_size offset = {0};
-    /* The order is that at one batch size, so after a move an earlier rival may be in the way. */
+    /* The order is that at the usual sizes, so after a move an earlier rival may be in the way. */
     for (bool moved = true; moved;) {
         moved = false;
         for (int i = 0; i < count; i++) {
             const bool is_clear =
-                is_at_most(rivals[i].end, offset, batches) ||
-                is_at_most(fw_size_add(offset, bytes), rivals[i].buffer->offset, batches);
+                fw_is_at_most(rivals[i].end, offset, ranges) ||
+                fw_is_at_most(fw_size_add(offset, bytes), rivals[i].buffer->offset, ranges);
             if (is_clear)
                 continue;
-            offset = at_least_both(offset, rivals[i].end, batches);
+            offset = at_least_both(offset, rivals[i].end, ranges);
             moved = true;
         }
     }
@@ -129,7 +144,7 @@ static fw_size first_gap(const placed *rivals, int count, fw_size bytes, fw_batc
 }
 
 /* The largest buffers go first, each into the lowest gap that takes it. */
-void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_batches batches) {
+void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_ranges ranges) {
     placed *all = FW_NEW(arena, placed, memory->buffers.count),
            *rivals = FW_NEW(arena, placed, memory->buffers.count);
     int count = 0;
@@ -139,8 +154,8 @@ void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_batches batches) {
             continue;
         const fw_size exact =
             fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes));
-        const fw_size bytes = {round_up(exact.fixed), round_up(exact.per_batch)};
-        all[count++] = (placed){buffer, bytes, .rank = -fw_size_at(bytes, fw_usual_batch(batches))};
+        const fw_size bytes = round_up(exact);
+        all[count++] = (placed){buffer, bytes, .rank = -fw_size_at(bytes, fw_usual_sizes(ranges))};
     }
     qsort(all, (size_t)count, sizeof *all, by_rank);
     for (placed *next = all; next < all + count; next++) {
@@ -150,9 +165,9 @@ void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_batches batches) {
                 next->buffer->first_step <= other->buffer->last_step)
                 rivals[rival_count++] = *other;
         qsort(rivals, (size_t)rival_count, sizeof *rivals, by_rank);
-        next->buffer->offset = first_gap(rivals, rival_count, next->bytes, batches);
+        next->buffer->offset = first_gap(rivals, rival_count, next->bytes, &ranges);
         next->end = fw_size_add(next->buffer->offset, next->bytes);
-        next->rank = fw_size_at(next->buffer->offset, fw_usual_batch(batches));
-        memory->workspace_bytes = at_least_both(memory->workspace_bytes, next->end, batches);
+        next->rank = fw_size_at(next->buffer->offset, fw_usual_sizes(ranges));
+        memory->workspace_bytes = at_least_both(memory->workspace_bytes, next->end, &ranges);
     }
 }

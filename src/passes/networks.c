@@ -150,13 +150,13 @@ fw_schedule fw_gather_networks(fw_arena *arena, fw_arena *scratch, const fw_sche
                       .scratch = scratch,
                       .schedule = schedule,
                       .lowering = {.graph = schedule->graph,
-                                   .batches = schedule->batches,
+                                   .ranges = schedule->ranges,
                                    .step_of = schedule->step_of},
                       .most_sample_bytes = fw_most_sample_bytes(target),
                       .skeleton = skeleton,
                       .members = FW_NEW(arena, fw_member, count),
                       .in_memory = FW_NEW(arena, bool, schedule->graph->nodes.count),
-                      .gathered = {schedule->graph, schedule->batches, {0}, schedule->step_of}};
+                      .gathered = {schedule->graph, schedule->ranges, {0}, schedule->step_of}};
     for (int number = 0; number < count; number++) {
         const fw_step *step = &schedule->steps.items[number];
         in.members[number] = (fw_member){.sublayer = {step->group, number}, .step = step};

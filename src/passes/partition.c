@@ -23,7 +23,7 @@ static bool is_cut(void *state, int node, int step) {
 static bool prefers_memory(void *state, int node, int step);
 
 static fw_lowering lowering_at(fw_partitioner *in, int step, bool (*policy)(void *, int, int)) {
-    return (fw_lowering){in->graph, in->schedule.batches, in->schedule.step_of, step, policy, in,
+    return (fw_lowering){in->graph, in->schedule.ranges, in->schedule.step_of, step, policy, in,
                          false};
 }
 
@@ -48,13 +48,13 @@ fw_program *fw_probe(fw_partitioner *in, int node) {
 static int tensor_reads(fw_partitioner *in, int node) {
     if (in->facts[node].reads == UNKNOWN) {
         const fw_program *program = fw_probe(in, node);
-        int64_t batch = in->schedule.batches.high;
+        fw_sizes sizes = in->schedule.ranges.high;
         in->facts[node].reads = 0;
         for (int i = 0; i < program->loaded.count; i++)
             in->facts[node].reads +=
                 !fw_node_at(in->graph, program->loaded.items[i])->attributes.by_value &&
-                fw_size_at(fw_node_elements(in->graph, program->loaded.items[i]), batch) >=
-                    fw_size_at(program->indexes.rows, batch);
+                fw_size_at(fw_node_elements(in->graph, program->loaded.items[i]), sizes) >=
+                    fw_size_at(program->indexes.rows, sizes);
     }
     return in->facts[node].reads;
 }
@@ -87,7 +87,7 @@ static int choose_anchor(const fw_partitioner *in, int node, const fw_program *a
             (wanted != node && in->facts[wanted].computed_in != UNKNOWN))
             continue;
         int64_t work = fw_size_at(fw_node_elements(in->graph, candidate->operands[0]),
-                                  in->schedule.batches.low);
+                                  in->schedule.ranges.low);
         if (work > most_work) {
             most_work = work;
             anchor = wanted;
@@ -406,7 +406,7 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
                          &scratch[1],
                          graph,
                          planning,
-                         {.graph = graph, .batches = planning->batches},
+                         {.graph = graph, .ranges = planning->ranges},
                          FW_NEW(arena, fw_node_facts, count)};
     in.schedule.step_of = FW_NEW(arena, int, count);
     bool *needed = FW_NEW(arena, bool, count);

@@ -13,7 +13,7 @@ fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed)
 /* Throws if a node needs a host, and lays the draws out for the device. */
 const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool is_gpu);
 
-const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_batches batches,
+const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                     fw_ints *followed);
 
 /* Lets each scatter change its base's buffer. No later pass may give that base a new reader. */
@@ -40,7 +40,7 @@ typedef struct fw_step {
 
 typedef struct fw_schedule {
     const fw_graph *graph;
-    fw_batches batches;
+    fw_ranges ranges;
     FW_LIST(fw_step) steps;
     int *step_of; /* for each node, the step that stores it */
 } fw_schedule;
@@ -71,8 +71,8 @@ typedef struct fw_buffer {
     int last_step; /* FW_NO_STEP for inputs and outputs */
 } fw_buffer;
 
-static inline int64_t fw_buffer_bytes(const fw_buffer *buffer, int64_t batch) {
-    return fw_size_at(buffer->elements, batch) * fw_dtypes[buffer->dtype].bytes;
+static inline int64_t fw_buffer_bytes(const fw_buffer *buffer, fw_sizes sizes) {
+    return fw_size_at(buffer->elements, sizes) * fw_dtypes[buffer->dtype].bytes;
 }
 
 /* So many steps may run side by side in a CUDA graph. */
@@ -89,6 +89,6 @@ fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule);
 int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step);
 /* Gives the workspace's buffers their offsets. Those whose lives do not overlap may share memory.
  */
-void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_batches batches);
+void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_ranges ranges);
 
 #endif

@@ -35,20 +35,20 @@ static const pool_kind *kind_of(fw_op op) {
 
 /* Which axes of `own`, another shape of its operand, a reduction reduces; -1 if it cuts one. */
 static int64_t reduced_axes(const fw_graph *graph, const fw_node *reduction, const fw_shape *own,
-                            int64_t batch) {
+                            fw_sizes sizes) {
     const fw_shape *given = &fw_node_at(graph, reduction->operands[0])->shape;
     fw_size own_strides[FW_MAX_RANK], given_strides[FW_MAX_RANK], length = fw_fixed(1);
     fw_shape_strides(own, own_strides);
     fw_shape_strides(given, given_strides);
     int64_t axes = 0;
     for (int axis = 0; axis < own->rank; axis++) {
-        int64_t low = fw_size_at(own_strides[axis], batch);
-        int64_t high = low * fw_size_at(own->extents[axis], batch);
+        int64_t low = fw_size_at(own_strides[axis], sizes);
+        int64_t high = low * fw_size_at(own->extents[axis], sizes);
         bool overlaps[2] = {false, false}; /* a kept axis, a reduced one */
         for (int i = 0; i < given->rank; i++) {
-            int64_t stride = fw_size_at(given_strides[i], batch);
+            int64_t stride = fw_size_at(given_strides[i], sizes);
             overlaps[reduction->attributes.axes >> i & 1] |=
-                fw_max(low, stride) < fw_min(high, stride * fw_size_at(given->extents[i], batch));
+                fw_max(low, stride) < fw_min(high, stride * fw_size_at(given->extents[i], sizes));
         }
         if (overlaps[0] && overlaps[1])
             return -1;
@@ -89,14 +89,14 @@ static int pool_then_reduce(fw_graph *graph, const fw_node *reduction, const fw_
 }
 
 int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
-                       fw_order order, fw_batches batches, int64_t fewest_elements) {
+                       fw_order order, fw_ranges ranges, int64_t fewest_elements) {
     const pool_kind *kind = kind_of(reduction->op);
     fw_shape own;
     int space = fw_level_shape(level, order, &own);
     int64_t axes = kind && kind->combine != FW_OP_COUNT
-                       ? reduced_axes(graph, reduction, &own, batches.high)
+                       ? reduced_axes(graph, reduction, &own, ranges.high)
                        : -1;
-    int64_t wanted = fw_clamp(fw_size_at(fw_shape_elements(&own), batches.low) / fewest_elements,
+    int64_t wanted = fw_clamp(fw_size_at(fw_shape_elements(&own), ranges.low) / fewest_elements,
                               FEWEST_IN_A_WINDOW, MOST_IN_A_WINDOW);
     fw_node pool = {.shape = own};
     for (int axis = 0; axis < own.rank; axis++)
@@ -119,9 +119,9 @@ int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level
 }
 
 int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
-                           fw_batches batches) {
+                           fw_ranges ranges) {
     const fw_shape own = {2, {level->samples, fw_fixed(level->channels)}};
-    int64_t axes = kind_of(reduction->op) ? reduced_axes(graph, reduction, &own, batches.high) : -1;
+    int64_t axes = kind_of(reduction->op) ? reduced_axes(graph, reduction, &own, ranges.high) : -1;
     if (axes < 2)
         return -1;
     fw_node pool = {
@@ -141,7 +141,7 @@ static int padded(fw_graph *graph, const fw_node *pool, int operand, double fill
                       .origin = pool->origin};
     for (int axis = 0; axis < given.rank; axis++) {
         fw_window window = pool->attributes.windows[axis];
-        if (given.extents[axis].per_batch)
+        if (given.extents[axis].varying)
             continue;
         int64_t reach =
             (pool->shape.extents[axis].fixed - 1) * window.stride + fw_window_span(window);

@@ -7,11 +7,11 @@
 /* The pool that does as much of a reduction over the space of a level's result as pays, then what
  * is left of the reduction, which keeps `fewest_elements` at least. Returns -1 if no pool pays. */
 int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
-                       fw_order order, fw_batches batches, int64_t fewest_elements);
+                       fw_order order, fw_ranges ranges, int64_t fewest_elements);
 
 /* The same for a reduction over the columns of a matmul's result. */
 int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
-                           fw_batches batches);
+                           fw_ranges ranges);
 
 /* A pool as views and pointwise ops, or as a view and a reduction. */
 int fw_expand_pool(fw_graph *graph, const fw_node *pool);

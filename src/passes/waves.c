@@ -39,7 +39,7 @@ static int leader_of(const fw_gatherer *in, int number) {
 
 static int64_t elements_of(const fw_program *program) {
     const fw_indexes *domain = &program->indexes;
-    return fw_size_at(fw_size_multiply(domain->rows, domain->columns), domain->batches.low);
+    return fw_size_at(fw_size_multiply(domain->rows, domain->columns), domain->ranges.low);
 }
 
 /* Waves are assigned again after each round of cuts, and ask for the same programs. */
@@ -63,7 +63,7 @@ static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
     own->samples = samples;
     int64_t most = fw_size_is(samples, 1) ? MOST_CLOSING_TERMS : FW_MOST_SAMPLE_ELEMENTS;
     if (own->program &&
-        elements_of(own->program) > most * fw_size_at(samples, in->schedule->batches.low))
+        elements_of(own->program) > most * fw_size_at(samples, in->schedule->ranges.low))
         own->program = NULL;
     return own->program;
 }
@@ -80,8 +80,8 @@ static fw_size own_samples(const fw_gatherer *in, const fw_group *group) {
     if (group->anchor != FW_NO_ANCHOR)
         return fw_node_elements(in->schedule->graph, group->anchor);
     fw_size elements = fw_node_elements(in->schedule->graph, *group->members.items);
-    int64_t width = fw_gcd(fw_gcd(elements.fixed, elements.per_batch), LOOSE_WIDTH);
-    return (fw_size){elements.fixed / width, elements.per_batch / width};
+    int64_t width = fw_gcd(fw_gcd(elements.fixed, elements.varying), LOOSE_WIDTH);
+    return fw_linear(elements.fixed / width, elements.varying / width);
 }
 
 /* Those of a step in the latest wave that it reads, if it keeps to them. */

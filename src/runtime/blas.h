@@ -5,13 +5,13 @@
 
 #include "passes/library_calls.h"
 
-/* fw_matrices at one batch size. Sizes are in elements. */
+/* fw_matrices at one set of sizes. Sizes are in elements. */
 typedef struct fw_stack {
     char *first;
     int64_t stride, pitch;
 } fw_stack;
 
-/* An fw_gemm_call at one batch size. */
+/* An fw_gemm_call at one set of sizes. */
 typedef struct fw_gemm_run {
     const fw_gemm_call *call;
     int64_t count, m, k, n;

@@ -80,8 +80,8 @@ fw_status fw_cuda_find(void *module, fw_launch *launch) {
     return fw_cuda_check(result, "load a kernel");
 }
 
-fw_status fw_cuda_launch(const fw_launch *launch, int64_t batch, void *stream, void *arguments) {
-    const int64_t blocks = fw_count_at(&launch->blocks, batch);
+fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, void *arguments) {
+    const int64_t blocks = fw_count_at(&launch->blocks, sizes);
     if (blocks > INT32_MAX)
         return fw_fail(FW_INVALID, "a kernel would need more than 2^31 blocks");
     fw_launch_attribute attributes[2];

@@ -18,7 +18,7 @@ void fw_cuda_leave(void);
 fw_status fw_cuda_load(const void *cubin, void **module);
 /* Gives a launch its function. */
 fw_status fw_cuda_find(void *module, fw_launch *launch);
-fw_status fw_cuda_launch(const fw_launch *launch, int64_t batch, void *stream, void *arguments);
+fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, void *arguments);
 bool fw_cuda_is_capturing(void *stream);
 
 fw_status fw_cuda_allocate(size_t bytes, void **memory);

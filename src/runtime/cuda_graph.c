@@ -70,10 +70,10 @@ fw_status fw_cuda_end_capture(void *stream, fw_cuda_graph *graph) {
 }
 
 fw_status fw_cuda_set_arguments(const fw_cuda_graph *graph, void *node, const fw_launch *launch,
-                                int64_t batch, void *arguments) {
+                                fw_sizes sizes, void *arguments) {
     const fw_kernel_node parameters = {
         .function = launch->function,
-        .grid = {(unsigned)fw_count_at(&launch->blocks, batch), (unsigned)launch->splits, 1},
+        .grid = {(unsigned)fw_count_at(&launch->blocks, sizes), (unsigned)launch->splits, 1},
         .block = {(unsigned)launch->threads, 1, 1},
         .shared_bytes = (unsigned)launch->shared_bytes,
         .parameters = &arguments};

@@ -60,8 +60,8 @@ static int64_t peak_inner_bytes(fw_arena *arena, const cutter *in) {
         const fw_buffer *buffer = &in->plan->memory.buffers.items[number];
         if (!is_inner(in, number))
             continue;
-        change[buffer->first_step] += fw_buffer_bytes(buffer, in->cutting->batch);
-        change[buffer->last_step + 1] -= fw_buffer_bytes(buffer, in->cutting->batch);
+        change[buffer->first_step] += fw_buffer_bytes(buffer, in->cutting->sizes);
+        change[buffer->last_step + 1] -= fw_buffer_bytes(buffer, in->cutting->sizes);
     }
     for (int step = 0; step < in->plan->steps.count; step++)
         peak = fw_max(peak, live += change[step]);

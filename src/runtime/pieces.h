@@ -24,7 +24,7 @@ typedef struct fw_pieces {
 } fw_pieces;
 
 typedef struct fw_cutting {
-    int64_t batch;
+    fw_sizes sizes;
     const bool *can_capture; /* for each step of the host's */
     const bool *moves;       /* for each input: its address changes from run to run */
     /* The host keeps a graph's inner buffers for as long as the graph. Past so many bytes at once,

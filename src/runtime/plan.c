@@ -11,10 +11,24 @@ void fw_plan_destroy(fw_plan *plan) {
     free(plan);
 }
 
-bool fw_plan_serves(const fw_plan *plan, int64_t batch) {
-    bool aligned = batch % FW_BATCH_MULTIPLE == 0;
-    return batch >= plan->batches.low && batch <= plan->batches.high &&
-           (!plan->alignment.matters || aligned == plan->alignment.aligned);
+unsigned fw_aligned_among(fw_sizes sizes) {
+    unsigned aligned = 0;
+    for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++)
+        aligned |= (unsigned)(sizes.of[symbol] % FW_ALIGNED_SIZE == 0) << symbol;
+    return aligned;
+}
+
+bool fw_plan_serves(const fw_plan *plan, fw_sizes sizes) {
+    /* A saved plan with no symbols still has a range of batch sizes. */
+    for (int symbol = 0; symbol < fw_max(plan->symbol_count, 1); symbol++)
+        if (sizes.of[symbol] < plan->ranges.low.of[symbol] ||
+            sizes.of[symbol] > plan->ranges.high.of[symbol])
+            return false;
+    for (int i = 0; i < plan->conditions.count; i++)
+        if (fw_size_at(plan->conditions.items[i], sizes) < 0)
+            return false;
+    return !plan->alignment.matters ||
+           !((fw_aligned_among(sizes) ^ plan->alignment.aligned) & plan->alignment.matters);
 }
 
 fw_status fw_open_libraries(const fw_plan *plan) {

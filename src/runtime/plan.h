@@ -1,4 +1,4 @@
-/* A plan: a graph's steps, compiled for one device and a range of batch sizes. */
+/* A plan: a graph's steps, compiled for one device and a range of each run-time size. */
 #ifndef FW_RUNTIME_PLAN_H
 #define FW_RUNTIME_PLAN_H
 
@@ -32,8 +32,8 @@ typedef struct fw_plan_draw {
     int64_t per_block; /* elements that one count of the stream's counter serves */
 } fw_plan_draw;
 
-static inline uint64_t fw_draw_blocks(const fw_plan_draw *draw, int64_t batch) {
-    return (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, batch), draw->per_block);
+static inline uint64_t fw_draw_blocks(const fw_plan_draw *draw, fw_sizes sizes) {
+    return (uint64_t)fw_ceil_divide(fw_size_at(draw->elements, sizes), draw->per_block);
 }
 
 typedef struct fw_plan {
@@ -41,8 +41,10 @@ typedef struct fw_plan {
     fw_target target;
     int device;
     void *context; /* CUDA's */
-    fw_batches batches;
-    fw_batch_alignment alignment;
+    int symbol_count;
+    fw_ranges ranges;
+    fw_conditions conditions; /* it serves only the sizes at which none is negative */
+    fw_alignment alignment;
     FW_LIST(fw_plan_step) steps;
     FW_LIST(fw_plan_draw) draws;
     fw_memory memory;
@@ -54,7 +56,9 @@ typedef struct fw_plan {
 void fw_plan_destroy(fw_plan *plan);
 /* Opens the libraries that the plan calls from C. This comes before a run. */
 fw_status fw_open_libraries(const fw_plan *plan);
-bool fw_plan_serves(const fw_plan *plan, int64_t batch);
+/* One bit for each that is a multiple of FW_ALIGNED_SIZE. */
+unsigned fw_aligned_among(fw_sizes sizes);
+bool fw_plan_serves(const fw_plan *plan, fw_sizes sizes);
 
 /* What a run asks of its caller. A callback that returns false ends the run with FW_RUN_FAILED. */
 typedef struct fw_host {
@@ -74,7 +78,7 @@ typedef struct fw_host {
     bool (*begin_capture)(struct fw_host *host, void **stream);
     bool (*end_capture)(struct fw_host *host);
 
-    int64_t batch;
+    fw_sizes sizes;
     void *workspace, *stream;
     int threads;        /* for CPU kernels */
     fw_stream *streams; /* room for one for each of the plan's draws */

@@ -32,7 +32,7 @@ static void add_extents(recorder *in, const fw_ints *buffers, bool is_written) {
         if (!fw_find_buffer(in->plan, in->host, buffers->items[i], &data))
             fw_must(fw_host_failed());
         const int64_t bytes =
-            fw_buffer_bytes(&in->plan->memory.buffers.items[buffers->items[i]], in->host->batch);
+            fw_buffer_bytes(&in->plan->memory.buffers.items[buffers->items[i]], in->host->sizes);
         FW_PUSH(in->arena, in->next,
                 ((extent){(uintptr_t)data, (uintptr_t)data + (uintptr_t)bytes, is_written}));
     }
@@ -85,7 +85,7 @@ static void leave_wave(recorder *in) {
 
 static void record_kernel(recorder *in, const fw_plan_step *step) {
     fw_host *host = in->host;
-    const int64_t launches = fw_launch_count(&step->kernel, host->batch);
+    const int64_t launches = fw_launch_count(&step->kernel, host->sizes);
     fw_recorded_kernel kernel = {step, FW_NEW(in->arena, void *, step->buffers.count),
                                  FW_NEW(in->arena, void *, launches), step->draws.count > 0};
     if (!fw_find_buffers(in->plan, host, &step->buffers, kernel.addresses))
@@ -98,7 +98,7 @@ static void record_kernel(recorder *in, const fw_plan_step *step) {
     for (int64_t place = 0; place < launches; place++) {
         void *const *nodes;
         size_t count;
-        fw_must(fw_cuda_launch(fw_pack_launch(&step->kernel, place, &packed), host->batch,
+        fw_must(fw_cuda_launch(fw_pack_launch(&step->kernel, place, &packed), host->sizes,
                                host->stream, &packed));
         fw_must(fw_cuda_last_nodes(host->stream, &nodes, &count));
         if (count != 1)
@@ -170,12 +170,12 @@ static fw_status update_kernel(const fw_plan *plan, const fw_recording *recordin
                                const fw_recorded_kernel *kernel, const fw_host *host) {
     fw_packed packed;
     fw_pack(plan, kernel->step, host, kernel->addresses, &packed);
-    const int64_t launches = fw_launch_count(&kernel->step->kernel, host->batch);
+    const int64_t launches = fw_launch_count(&kernel->step->kernel, host->sizes);
     fw_status status = FW_OK;
     for (int64_t place = 0; place < launches && status == FW_OK; place++)
         status = fw_cuda_set_arguments(&recording->graph, kernel->nodes[place],
                                        fw_pack_launch(&kernel->step->kernel, place, &packed),
-                                       host->batch, &packed);
+                                       host->sizes, &packed);
     return status;
 }
 

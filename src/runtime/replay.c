@@ -28,7 +28,8 @@ typedef struct instance {
 
 struct fw_replay {
     const fw_plan *plan;
-    int64_t batch, most_inner_bytes;
+    fw_sizes sizes;
+    int64_t most_inner_bytes;
     pthread_mutex_t lock; /* held through a run; it guards all but the last two fields */
     fw_arena arena, piece_arena;
     bool *can_capture, *moves; /* as in fw_cutting */
@@ -102,7 +103,7 @@ static void create(void *state) {
                                  fw_ints_find(in->capturable, plan->steps.items[i].external) >= 0;
 }
 
-fw_status fw_replay_create(const fw_plan *plan, int64_t batch, const fw_ints *capturable,
+fw_status fw_replay_create(const fw_plan *plan, fw_sizes sizes, const fw_ints *capturable,
                            int64_t most_inner_bytes, fw_replay **replay) {
     int working = 0;
     for (int i = 0; i < plan->steps.count; i++)
@@ -113,7 +114,7 @@ fw_status fw_replay_create(const fw_plan *plan, int64_t batch, const fw_ints *ca
     fw_replay *made = malloc(sizeof *made);
     if (!made)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory");
-    *made = (fw_replay){plan, batch, most_inner_bytes, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *made = (fw_replay){plan, sizes, most_inner_bytes, .lock = PTHREAD_MUTEX_INITIALIZER};
     const fw_status status = fw_try(create, &(creation){made, capturable});
     if (status != FW_OK) {
         fw_replay_destroy(made);
@@ -179,7 +180,7 @@ static void find_instance(void *state) {
         if (!may_capture)
             return;
         fw_arena_clear(&replay->piece_arena);
-        const fw_cutting cutting = {replay->batch, replay->can_capture, replay->moves,
+        const fw_cutting cutting = {replay->sizes, replay->can_capture, replay->moves,
                                     replay->most_inner_bytes};
         replay->pieces = fw_cut_into_pieces(&replay->piece_arena, replay->plan, &cutting);
         replay->is_cut = true;

@@ -1,5 +1,5 @@
-/* Runs a plan at one batch size as CUDA graphs, once it has run often enough for that to pay. A run
- * that cannot be a replay is plain launches, with the same results. */
+/* Runs a plan at one set of sizes as CUDA graphs, once it has run often enough for that to pay. A
+ * run that cannot be a replay is plain launches, with the same results. */
 #ifndef FW_RUNTIME_REPLAY_H
 #define FW_RUNTIME_REPLAY_H
 
@@ -13,7 +13,7 @@ enum { FW_MOST_KEPT_STEPS = 1 << 15 };
 /* `capturable` lists the host's steps that may be captured, by the host's numbers for them, and
  * `most_inner_bytes` is as in fw_cutting. The plan must outlive the replay. `replay` is NULL if the
  * plan is too short or not for a GPU, or the driver is too old. */
-fw_status fw_replay_create(const fw_plan *plan, int64_t batch, const fw_ints *capturable,
+fw_status fw_replay_create(const fw_plan *plan, fw_sizes sizes, const fw_ints *capturable,
                            int64_t most_inner_bytes, fw_replay **replay);
 void fw_replay_destroy(fw_replay *replay);
 

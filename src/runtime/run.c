@@ -28,7 +28,7 @@ int fw_cpu_threads(double ops, int offered) {
 }
 
 static char *in_workspace(const fw_host *host, fw_size offset) {
-    return host->workspace ? (char *)host->workspace + fw_size_at(offset, host->batch) : NULL;
+    return host->workspace ? (char *)host->workspace + fw_size_at(offset, host->sizes) : NULL;
 }
 
 fw_status fw_host_failed(void) {
@@ -56,9 +56,9 @@ static char *scratch_of(const fw_plan *plan, const fw_plan_step *step, const fw_
                : in_workspace(host, plan->memory.buffers.items[step->scratch].offset);
 }
 
-static fw_stack stack_of(void *buffer, const fw_matrices *laid, fw_dtype dtype, int64_t batch) {
-    return (fw_stack){(char *)buffer + fw_size_at(laid->offset, batch) * fw_dtypes[dtype].bytes,
-                      fw_size_at(laid->stride, batch), fw_size_at(laid->pitch, batch)};
+static fw_stack stack_of(void *buffer, const fw_matrices *laid, fw_dtype dtype, fw_sizes sizes) {
+    return (fw_stack){(char *)buffer + fw_size_at(laid->offset, sizes) * fw_dtypes[dtype].bytes,
+                      fw_size_at(laid->stride, sizes), fw_size_at(laid->pitch, sizes)};
 }
 
 static fw_status run_gemm(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
@@ -67,17 +67,17 @@ static fw_status run_gemm(const fw_plan *plan, const fw_plan_step *step, fw_host
         !fw_find_buffers(plan, host, &step->results, &result))
         return fw_host_failed();
     const fw_gemm_call *call = &step->library->gemm;
-    const int64_t batch = host->batch, m = fw_size_at(call->m, batch),
-                  n = fw_size_at(call->n, batch);
+    const fw_sizes sizes = host->sizes;
+    const int64_t m = fw_size_at(call->m, sizes), n = fw_size_at(call->n, sizes);
     const fw_gemm_run run = {
         call,
-        fw_size_at(call->count, batch),
+        fw_size_at(call->count, sizes),
         m,
-        fw_size_at(call->k, batch),
+        fw_size_at(call->k, sizes),
         n,
-        .left = stack_of(operands[0], &call->left, call->dtype, batch),
-        .right = stack_of(operands[1], &call->right, call->dtype, batch),
-        .addend = call->addend_kind ? stack_of(operands[2], &call->addend, call->dtype, batch)
+        .left = stack_of(operands[0], &call->left, call->dtype, sizes),
+        .right = stack_of(operands[1], &call->right, call->dtype, sizes),
+        .addend = call->addend_kind ? stack_of(operands[2], &call->addend, call->dtype, sizes)
                                     : (fw_stack){0},
         .result = {result, m * n, n}};
     if (host->before_launch)
@@ -94,7 +94,7 @@ static fw_status run_gemm(const fw_plan *plan, const fw_plan_step *step, fw_host
 static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
                                const fw_host *host, fw_packed *packed) {
     long long fault = 0;
-    packed->threads = fw_cpu_threads(fw_kernel_ops(kernel, host->batch), host->threads);
+    packed->threads = fw_cpu_threads(fw_kernel_ops(kernel, host->sizes), host->threads);
     packed->fault = &fault;
     void (*function)(const fw_packed *);
     memcpy(&function, &launch->function, sizeof function);
@@ -111,7 +111,7 @@ static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
 
 void fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
              void *const *addresses, fw_packed *packed) {
-    packed->batch = host->batch;
+    packed->batch = host->sizes.of[0];
     packed->threads = 0;
     packed->fault = NULL;
     packed->partials = scratch_of(plan, step, host);
@@ -128,6 +128,9 @@ void fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
     for (int i = 0; i < step->draws.count; i++)
         memcpy(streams + i * sizeof(fw_stream), &host->streams[step->draws.items[i]],
                sizeof(fw_stream));
+    if (plan->symbol_count > 1)
+        memcpy(streams + step->draws.count * sizeof(fw_stream), &host->sizes.of[1],
+               (size_t)(plan->symbol_count - 1) * sizeof(int64_t));
 }
 
 const fw_launch *fw_pack_launch(const fw_kernel *kernel, int64_t place, fw_packed *packed) {
@@ -147,10 +150,10 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     fw_status status = FW_OK;
     if (host->before_launch)
         host->before_launch(host, kernel->name);
-    const int64_t count = fw_launch_count(kernel, host->batch);
+    const int64_t count = fw_launch_count(kernel, host->sizes);
     for (int64_t place = 0; place < count && status == FW_OK; place++) {
         const fw_launch *launch = fw_pack_launch(kernel, place, &packed);
-        status = plan->context ? fw_cuda_launch(launch, host->batch, host->stream, &packed)
+        status = plan->context ? fw_cuda_launch(launch, host->sizes, host->stream, &packed)
                                : launch_on_cpu(kernel, launch, host, &packed);
     }
     if (host->after_launch)
@@ -165,7 +168,7 @@ static fw_status run_seed(const fw_plan *plan, const fw_plan_step *step, fw_host
     uint64_t blocks = 0;
     for (int i = 0; i < step->draws.count; i++) {
         host->streams[step->draws.items[i]].counter = blocks;
-        blocks += fw_draw_blocks(&plan->draws.items[step->draws.items[i]], host->batch);
+        blocks += fw_draw_blocks(&plan->draws.items[step->draws.items[i]], host->sizes);
     }
     fw_stream first;
     if (!host->reserve(host, blocks, plan->context && fw_cuda_is_capturing(host->stream), &first))

@@ -4,7 +4,8 @@
 
 #include "runtime/plan.h"
 
-/* What a kernel is launched with. The words are its buffers, and then its random streams. */
+/* What a kernel is launched with. The words are its buffers, its random streams and further sizes.
+ */
 typedef struct fw_packed {
     FW_LAUNCH_ARGUMENTS
     void *words[FW_MAX_ARGUMENTS];

@@ -5,7 +5,7 @@
 #include "base/integer.h"
 #include "emit/preamble.h"
 
-/* A count that depends on the batch size. The items are cut into tiles, each tile gives so many
+/* A count that depends on run-time sizes. The items are cut into tiles, each tile gives so many
  * units of work, and a block takes so many units. Both divisions round up. */
 typedef struct fw_count {
     fw_size items;
@@ -21,8 +21,8 @@ static inline fw_count fw_count_of(int64_t count) {
     return fw_count_tiles(fw_fixed(count), 1);
 }
 
-static inline int64_t fw_count_at(const fw_count *count, int64_t batch) {
-    const int64_t tiles = fw_ceil_divide(fw_size_at(count->items, batch), count->tile_items);
+static inline int64_t fw_count_at(const fw_count *count, fw_sizes sizes) {
+    const int64_t tiles = fw_ceil_divide(fw_size_at(count->items, sizes), count->tile_items);
     const int64_t all = fw_ceil_divide(tiles * count->tile_units, count->block_units);
     return count->most ? fw_min(all, count->most) : all;
 }
@@ -59,9 +59,9 @@ static inline fw_kernel fw_new_kernel(const char *name) {
     return (fw_kernel){.name = name, .rounds = fw_count_of(1)};
 }
 
-static inline int64_t fw_launch_count(const fw_kernel *kernel, int64_t batch) {
+static inline int64_t fw_launch_count(const fw_kernel *kernel, fw_sizes sizes) {
     return kernel->leading_launches + (kernel->launches.count - kernel->leading_launches) *
-                                          fw_count_at(&kernel->rounds, batch);
+                                          fw_count_at(&kernel->rounds, sizes);
 }
 
 /* The launch that comes at this place in a run. */
@@ -73,8 +73,8 @@ static inline const fw_launch *fw_launch_at(const fw_kernel *kernel, int64_t pla
                            : leading + (place - leading) % (kernel->launches.count - leading)];
 }
 
-static inline double fw_kernel_ops(const fw_kernel *kernel, int64_t batch) {
-    return (double)fw_size_at(kernel->elements, batch) * (double)kernel->cost;
+static inline double fw_kernel_ops(const fw_kernel *kernel, fw_sizes sizes) {
+    return (double)fw_size_at(kernel->elements, sizes) * (double)kernel->cost;
 }
 
 #endif

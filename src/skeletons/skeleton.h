@@ -23,7 +23,7 @@ typedef enum fw_preference {
 /* What holds for a whole plan. */
 typedef struct fw_planning {
     const fw_target *target;
-    fw_batches batches;
+    fw_ranges ranges;
     fw_preference preference;
     bool has_host;   /* that can run external nodes, as PyTorch does */
     bool calls_blas; /* from C, and not through the host */
@@ -63,7 +63,7 @@ typedef struct fw_skeleton {
     double (*cost)(const fw_offer *offer);
     /* Chooses the tiling, and generates the source. NULL for a library. Throws. */
     fw_kernel (*build)(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment);
+                       fw_alignment *alignment);
     /* For a library: whether it adds a product's third operand itself. */
     bool (*takes_addend)(const fw_planning *planning);
 } fw_skeleton;
@@ -82,8 +82,10 @@ static inline const fw_node *fw_anchor_of(const fw_offer *offer) {
 }
 
 /* The middle one of the three powers of two that a plan serves. */
-static inline int64_t fw_usual_batch(fw_batches batches) {
-    return fw_min(2 * batches.low, batches.high);
+static inline fw_sizes fw_usual_sizes(fw_ranges ranges) {
+    for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++)
+        ranges.low.of[symbol] = fw_min(2 * ranges.low.of[symbol], ranges.high.of[symbol]);
+    return ranges.low;
 }
 
 /* The passes that grow groups need these limits. */

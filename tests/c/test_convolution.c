@@ -53,7 +53,7 @@ static void runs_on_a_cpu(const fw_graph *graph) {
 
 static void plans_for_a_gpu(const fw_graph *graph, fw_preference preference) {
     const fw_target h100 = {true, 90, 132, 2048};
-    fw_plan_options options = {.batch = 100000, .inspected = &h100, .preference = preference};
+    fw_plan_options options = {.sizes = {{100000}}, .inspected = &h100, .preference = preference};
     fw_plan *plan;
     fw_status status = fw_plan_create(graph, &options, &plan);
     /* The source is made before NVRTC is looked for. */

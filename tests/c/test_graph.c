@@ -28,6 +28,7 @@ static const char every_kind[] =
            "%20 = view f16[1b,9,4] %15 strides=[36,1,9] offset=0\n"
            "%21 = view f16[1b,4,4] %16 strides=[0,0,1] offset=0\n"
            "%22 = matmul f32[1b,4,4] %15 %20 %21\n"
+           "%23 = iota i64[1b,2cc-2c,1d+1c+1]\n"
            "output %10\n";
 
 static void prints_as(const char *text, const char *expected) {
@@ -68,7 +69,7 @@ static void faults_are_named(void) {
     refuses(VECTOR "%1 = choice f32[4] %0 %0", "unknown op");
     refuses(VECTOR "%1 = matmul f32[4] %0", "two factors");
     refuses(HEADER "%0 = iota i64[1,1,1,1,1,1,1,1,1]", "rank exceeds 8");
-    refuses(HEADER "%0 = iota i64[1b,1b]", "not linear");
+    refuses(HEADER "%0 = iota i64[1bbbbbbbb]", "power exceeds 7");
     refuses(HEADER "%0 = iota i64[4294967296,4294967296]", "2^48");
 }
 
@@ -76,7 +77,7 @@ static void views_bound_the_batch_size(void) {
     fw_graph *graph =
         parsed(HEADER "%0 = iota i64[2b]\n%1 = view i64[] %0 strides=[] offset=6\n"
                       "%2 = iota i64[9]\n%3 = view i64[1b] %2 strides=[1] offset=0\n");
-    CHECK(graph->batches.low == 4 && graph->batches.high == 9);
+    CHECK(graph->ranges.low.of[0] == 4 && graph->ranges.high.of[0] == 9);
     fw_graph_destroy(graph);
 }
 

@@ -66,13 +66,14 @@ static void old_kernels_keep_their_launches(void *state) {
     fw_text listed = fw_text_new(&plan->arena);
     for (const fw_plan_step *step = plan->steps.items; step < plan->steps.items + plan->steps.count;
          step++)
-        for (int place = 0; step->code.length && place < fw_launch_count(&step->kernel, 3);
+        for (int place = 0;
+             step->code.length && place < fw_launch_count(&step->kernel, fw_batch_alone(3));
              place++) {
             const fw_launch *launch = fw_launch_at(&step->kernel, place);
             CHECK(!launch->awaits);
             fw_append(&listed, "%s %d %d %d %d\n", launch->entry,
-                      (int)fw_count_at(&launch->blocks, 3), launch->splits, launch->threads,
-                      launch->shared_bytes);
+                      (int)fw_count_at(&launch->blocks, fw_batch_alone(3)), launch->splits,
+                      launch->threads, launch->shared_bytes);
         }
     CHECK(strcmp(listed.bytes, "fw_convolution 1 1 128 768\n"
                                "fw_reduce_peak_sum_exp_amax 3 24 256 0\n"

@@ -56,7 +56,7 @@ static void steps_read_what_is_written_and_still_there(void *state) {
     fw_text text = random_graph(arena);
     const fw_graph *graph = fw_simplify(arena, fw_graph_read(arena, text.bytes, text.length), NULL);
     const fw_target gpu = {true, 90, 132, 2048};
-    const fw_planning planning = {.target = &gpu, .batches = graph->batches, .has_host = true};
+    const fw_planning planning = {.target = &gpu, .ranges = graph->ranges, .has_host = true};
     fw_schedule schedule =
         fw_partition(arena, arena + 1, &(fw_grouping){.graph = graph}, &planning);
     for (int number = 0; number < schedule.steps.count; number++) {
@@ -69,14 +69,14 @@ static void steps_read_what_is_written_and_still_there(void *state) {
         if (!step->group.members.count)
             continue;
         fw_lowering lowering = {
-            .graph = graph, .batches = graph->batches, .step_of = schedule.step_of, .step = number};
+            .graph = graph, .ranges = graph->ranges, .step_of = schedule.step_of, .step = number};
         fw_kernel kernel =
             step->group.skeleton->build(arena, &(fw_offer){&planning, graph, .group = &step->group},
-                                        lowering, &(fw_batch_alignment){0});
+                                        lowering, &(fw_alignment){0});
         CHECK(kernel.parameters.buffers.count == step->reads.count + step->writes.count);
     }
     fw_memory memory = fw_number_buffers(arena, &schedule);
-    fw_place_buffers(arena, &memory, graph->batches);
+    fw_place_buffers(arena, &memory, graph->ranges);
     check_buffers(&schedule, &memory);
 }
 

@@ -70,7 +70,7 @@ static bool run_external(fw_host *host, const fw_plan_step *step) {
     return fw_find_buffers(self->plan, host, &step->buffers, packed.words) &&
            fw_find_buffers(self->plan, host, &step->results, packed.words + 2) &&
            !(self->is_capturing && step->external == self->refused_step) &&
-           fw_cuda_launch(&launch, 1, host->stream, &packed) == FW_OK;
+           fw_cuda_launch(&launch, (fw_sizes){{1}}, host->stream, &packed) == FW_OK;
 }
 
 static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream) {
@@ -104,7 +104,7 @@ static void run_once(const fw_plan *plan, fw_replay *replay, const scenario *giv
     static _Alignas(16) char workspaces[RUNS][WORKSPACE_BYTES];
     fw_stream stream;
     test_host self = {{address, release, run_external, reserve, .begin_capture = begin_capture,
-                       .end_capture = end_capture, .batch = 1, .streams = &stream},
+                       .end_capture = end_capture, .sizes = {{1}}, .streams = &stream},
                       plan,
                       {&inputs[run], &weights[given->weights_move ? run / given->weights_move : 0]},
                       run,
@@ -134,7 +134,7 @@ typedef struct outcome {
 
 static outcome replayed(const fw_plan *plan, scenario given) {
     fw_replay *replay;
-    CHECK(fw_replay_create(plan, 1, &(fw_ints){(int[]){0, 1}, given.capturable, 2},
+    CHECK(fw_replay_create(plan, (fw_sizes){{1}}, &(fw_ints){(int[]){0, 1}, given.capturable, 2},
                            given.most_inner_bytes, &replay) == FW_OK &&
           replay);
     for (int run = 0; run < RUNS; run++) {
@@ -157,8 +157,8 @@ static void graphs_are_bounded(const fw_plan *plan) {
     CHECK(replays);
     for (int i = 0; i < count; i++) {
         float result[FLOATS];
-        CHECK(fw_replay_create(plan, 1, &(fw_ints){(int[]){0, 1}, 2, 2}, INT64_MAX, &replays[i]) ==
-              FW_OK);
+        CHECK(fw_replay_create(plan, (fw_sizes){{1}}, &(fw_ints){(int[]){0, 1}, 2, 2}, INT64_MAX,
+                               &replays[i]) == FW_OK);
         for (int run = 0; run < 3; run++)
             run_once(plan, replays[i], &(scenario){.refused_step = -1}, run, result);
     }
@@ -171,7 +171,7 @@ static void graphs_are_bounded(const fw_plan *plan) {
 int main(void) {
     fw_graph *graph = parsed(text);
     fw_plan *plan;
-    CHECK(fw_plan_create(graph, &(fw_plan_options){FW_DEVICE_CPU, .batch = 1, .has_host = true},
+    CHECK(fw_plan_create(graph, &(fw_plan_options){FW_DEVICE_CPU, .sizes = {{1}}, .has_host = true},
                          &plan) == FW_OK);
     CHECK(plan->memory.buffers.count <= MOST_BUFFERS &&
           plan->memory.workspace_bytes.fixed <= WORKSPACE_BYTES);

@@ -31,7 +31,7 @@ static void call_libraries(void *state) {
     input *in = state;
     const fw_target target = {.is_gpu = in->length % 2};
     const fw_planning planning = {
-        .target = &target, .batches = in->graph->batches, .calls_blas = true};
+        .target = &target, .ranges = in->graph->ranges, .calls_blas = true};
     const fw_graph *graph = fw_detach_from_host(&in->arena, in->graph, target.is_gpu);
     fw_assignments assignments = fw_list_products(&in->arena, graph);
     for (int i = 0; i < assignments.count; i++)
@@ -46,7 +46,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     if (fw_try(read_graph, &in) == FW_OK) {
         if (fw_try(round_trip, &in) != FW_OK)
             abort();
-        fw_try(call_libraries, &in);
+        if (!in.graph->is_polynomial)
+            fw_try(call_libraries, &in);
     }
     fw_arena_clear(&in.arena);
     fw_arena_clear(&in.scratch);

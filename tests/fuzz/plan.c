@@ -24,7 +24,7 @@ static void read_plans(void *state) {
         for (int step = 0; step < plan->steps.count; step++) {
             const fw_kernel *kernel = &plan->steps.items[step].kernel;
             for (int n = 0; n < kernel->launches.count; n++)
-                if (fw_count_at(&fw_launch_at(kernel, n)->blocks, plan->batches.high) < 0)
+                if (fw_count_at(&fw_launch_at(kernel, n)->blocks, plan->ranges.high) < 0)
                     abort();
         }
         fw_arena_clear(&plan->arena);

@@ -26,9 +26,9 @@ from fusewright.capture.python.kinds import is_constant
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Recorded, Segment, Viewed
 from fusewright.capture.tapes import Tape
-from fusewright.core.errors import NotLinearError, UncapturableError
+from fusewright.core.errors import NeedsConstantError, UncapturableError
 from fusewright.core.layouts import Layout
-from fusewright.core.symbols import BatchSymbol, layout_of
+from fusewright.core.symbols import Symbols, layout_of
 from fusewright.core.trees import leaves
 from fusewright.ops import Frame
 
@@ -44,14 +44,14 @@ def _gradient_of(tensor: torch.Tensor) -> Blank:
 
 
 def rehearse(recorded: Recorded) -> None:
-    """Finds what the backward pass assumes of the batch size, while that can be made a constant."""
-    assert recorded.symbol
+    """Finds what the backward pass assumes of the sizes, while they can be made constants."""
+    assert recorded.symbols
     for segment in recorded.segments:
         backward = functools.partial(segment.backward, (tuple(range(len(segment.outputs))),))
         try:
-            Tape(backward, recorded.symbol, segment.saved_blanks + segment.output_blanks)
+            Tape(backward, recorded.symbols, segment.saved_blanks + segment.output_blanks)
         except Exception as error:
-            raise NotLinearError from error
+            raise NeedsConstantError from error
 
 
 @functools.cache
@@ -66,8 +66,8 @@ def _saved_by(node: Any) -> list[Saved]:
 
 
 class Recorder:
-    def __init__(self, memory: Memory, observer: Observer, symbol: BatchSymbol | None) -> None:
-        self._memory, self._state, self._symbol = memory, observer.state, symbol
+    def __init__(self, memory: Memory, observer: Observer, symbols: Symbols | None) -> None:
+        self._memory, self._state, self._symbols = memory, observer.state, symbols
         self._observer = observer
         self._saved: list[weakref.ref[Saved]] = []
         self.checkpoints = Checkpoints(observer, self._keep)
@@ -111,7 +111,7 @@ class Recorder:
                 )
             # A tape would freeze whatever the Python code of such a node reads.
             if taped and is_python:
-                raise NotLinearError
+                raise NeedsConstantError
         if not all(self._memory.is_input(leaf.variable) for leaf in part.leaves):
             raise UncapturableError(
                 "a gradient is due to a tensor that the model makes", "make it a parameter"
@@ -158,7 +158,7 @@ class Recorder:
         edges = [get_gradient_edge(returned[place]) for place in places]
         parts = segments.partition(edges)
         for part in parts:
-            self._check(part, taped=bool(self._symbol))
+            self._check(part, taped=bool(self._symbols))
         saved, blanks = self._number_saved()
         viewed: list[Viewed] = [templates[place] for place in places]
         owners = Counter((each.source, each.number) for each in viewed)
@@ -183,7 +183,7 @@ class Recorder:
             )
 
         shares = [list(range(len(saved)))] if len(parts) == 1 else self._shares(parts)
-        return saved, Recorded(list(map(segment, parts, shares)), len(returned), self._symbol)
+        return saved, Recorded(list(map(segment, parts, shares)), len(returned), self._symbols)
 
     def _living(self) -> list[Saved]:
         return [saved for reference in self._saved if (saved := reference())]

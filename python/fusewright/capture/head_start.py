@@ -13,31 +13,34 @@ from collections.abc import Callable
 
 from fusewright import _native
 from fusewright.capture.records import Origin
+from fusewright.core.sizes import Sizes
 from fusewright.core.targets import Gpu, preload_nvrtc
 
 
 class HeadStart:
-    def __init__(self, batch: int, preference: int) -> None:
+    def __init__(self, preference: int) -> None:
         self.compiled_count = 0
-        self._batch, self._preference = batch, preference
+        self._preference = preference
         # The first module to do each op, by the op, its shape and the path without its numbers.
         self._firsts: dict[Origin, str] = {}
         self._thread: threading.Thread | None = None
 
-    def notice(self, origin: Origin, gpu: Gpu, graph_so_far: Callable[[], str]) -> None:
+    def notice(
+        self, origin: Origin, gpu: Gpu, graph_so_far: Callable[[], tuple[str, Sizes]]
+    ) -> None:
         """Starts at the first op that repeats one of a sibling module."""
         if self._thread:
             return
         alike = origin._replace(module=re.sub(r"\d+", "*", origin.module), line="")
         if self._firsts.setdefault(alike, origin.module) != origin.module:
             preload_nvrtc()
-            self._thread = threading.Thread(target=self._compile, args=(graph_so_far(), gpu))
+            self._thread = threading.Thread(target=self._compile, args=(*graph_so_far(), gpu))
             self._thread.start()
 
-    def _compile(self, graph: str, gpu: Gpu) -> None:
+    def _compile(self, graph: str, sizes: Sizes, gpu: Gpu) -> None:
         # The whole plan meets any error again, and reports it.
         with contextlib.suppress(RuntimeError, ValueError, MemoryError):
-            *_, self.compiled_count = _native.compile(graph, -1, self._batch, gpu, self._preference)
+            *_, self.compiled_count = _native.compile(graph, -1, sizes, gpu, self._preference)
 
     def finish(self) -> None:
         if self._thread:

@@ -54,6 +54,7 @@ def _address(tensor: torch.Tensor) -> int:
 class Memory:
     def __init__(
         self,
+        graph: Graph,
         device: torch.device,
         state: State,
         settings: Settings,
@@ -62,7 +63,7 @@ class Memory:
         is_moved: bool,
     ) -> None:
         """With `is_moved`, the plan is for copies of the tensors: on a GPU, or in a file."""
-        self.graph = Graph()
+        self.graph = graph
         self._is_moved = is_moved
         self.device = device
         self.state, self._fake_mode = state, fake_mode

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from fusewright.capture.replay import Replay
+from fusewright.capture.shapings import Shaping
 from fusewright.core.guards import Checklist
-from fusewright.core.layouts import Layout, Shape
-from fusewright.core.symbols import BatchSymbol, Conditions
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Shape, Sizes
+from fusewright.core.symbols import Conditions, Symbols
 from fusewright.core.trees import Leaf
 
 
@@ -46,8 +48,8 @@ class Blank(Leaf):
     dtype: torch.dtype
     device: torch.device
 
-    def at(self, batch: int) -> torch.Tensor:
-        shape, strides, _ = self.layout.at(batch)
+    def at(self, sizes: Sequence[Any]) -> torch.Tensor:
+        shape, strides, _ = self.layout.at(sizes)
         return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
 
 
@@ -123,8 +125,8 @@ class Recorded(NamedTuple):
     segments: list[Segment]
     # The plan's results that come before the saved tensors.
     result_count: int
-    # If the batch size is a run-time value.
-    symbol: BatchSymbol | None
+    # If there are run-time sizes.
+    symbols: Symbols | None
 
 
 @dataclass
@@ -132,8 +134,11 @@ class Capture:
     text: str
     device: torch.device
     checklist: Checklist
-    # Whether it holds at a batch size; None if the batch size is a constant.
-    holds_at: Conditions | None
+    shaping: Shaping
+    # None if every size is a constant.
+    conditions: Conditions | None
+    # The symbols' values in the call that was captured.
+    sizes: Sizes
     inputs: list[Input]
     externals: list[External]
     # The plan's results, with a Viewed for each tensor.

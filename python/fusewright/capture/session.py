@@ -25,11 +25,13 @@ from fusewright.capture.python.state import State
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.replay import Describer
 from fusewright.capture.settings import Settings
+from fusewright.capture.shapings import Forms, Shaping, with_batch, with_changes
 from fusewright.capture.tracer import Tracer
-from fusewright.core.errors import NeedsGradientError, NotLinearError, UncapturableError
+from fusewright.core.errors import NeedsConstantError, NeedsGradientError, UncapturableError
+from fusewright.core.graph import Graph
 from fusewright.core.guards import Checklist
 from fusewright.core.layouts import Layout
-from fusewright.core.symbols import BatchSymbol, plain_template
+from fusewright.core.symbols import Symbols, plain_template
 from fusewright.core.targets import Gpu
 
 _CHATTY_MODULES = (
@@ -49,6 +51,7 @@ os.register_at_fork(
 
 # A "step" and a "density" differentiate by themselves.
 Role = Literal["call", "export", "backward", "step", "density"]
+_NO_FORM = Layout((), ())
 _RULES = {"density": ops.FOR_DENSITIES, "export": ops.FOR_EXPORT}
 
 
@@ -61,10 +64,11 @@ class Request:
     role: Role = "call"
     # Plan for this GPU, though the tensors are on the CPU.
     pretend: Gpu | None = None
-    # How each tensor depends on the batch size, if more is known than its sizes tell.
-    layouts: tuple[Layout, ...] = ()
-    # Whether the batch size has been seen to change. Until then, gradients take it as a constant.
-    varies: bool = False
+    # How each tensor depends on run-time sizes, if more is known than its own sizes tell.
+    given: Shaping | None = None
+    # The forms of earlier calls. Until there are some, gradients take every size as a constant.
+    history: tuple[Forms, ...] = ()
+    may_be_polynomial: bool = True
     # The tensors among the arguments, if they are wanted in another order than a call finds them.
     listed: list[torch.Tensor] | None = field(default=None, repr=False)
     head_start: HeadStart | None = None
@@ -87,28 +91,37 @@ class Request:
         """The leading extent of the first argument that is no parameter."""
         return next((tensor.shape[0] for tensor in self._data.values()), 1)
 
-    def is_batched(self, tensor: torch.Tensor) -> bool:
+    def _is_batched(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor's leading axis is the batch, and outermost, so that it can vary."""
         if id(tensor) not in self._data or tensor.shape[0] != self.batch or self.batch < 2:
             return False
         inner = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
         return tensor.stride(0) > sum((size - 1) * stride for size, stride in inner)
 
-    @property
-    def may_be_symbolic(self) -> bool:
-        takes_it = self.role in ("call", "export") or (self.role == "step" and self.varies)
-        return bool(self.layouts) or (takes_it and any(map(self.is_batched, self.tensors)))
+    @functools.cached_property
+    def forms(self) -> Forms:
+        return tuple(
+            Layout(tuple(x.shape), x.stride()) if is_plain(x) else _NO_FORM for x in self.tensors
+        )
+
+    def _symbolic_shapings(self) -> list[Shaping]:
+        if self.given:
+            layouts = dict(zip(map(id, self.args), self.given.layouts, strict=True))
+            own = Shaping(tuple(layouts[id(x)] for x in self.tensors), self.given.is_polynomial)
+            return [own.tied(self.forms)]
+        if self.role not in ("call", "export") and not (self.role == "step" and self.history):
+            return []
+        batched = list(map(self._is_batched, self.tensors))
+        linear = with_batch(self.forms, batched)
+        if not (self.history and self.may_be_polynomial):
+            return [linear]
+        general = with_changes((self.forms, *self.history), batched)
+        return [linear, general] if all(map(linear.fits, self.history)) else [general, linear]
 
     @functools.cached_property
-    def _layouts(self) -> dict[int, Layout]:
-        return dict(zip(map(id, self.args), self.layouts, strict=False))
-
-    def sizes(self, tensor: torch.Tensor, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """An argument's shape and strides at another batch size."""
-        if self.layouts:
-            return self._layouts[id(tensor)].at(batch)[:2]
-        shape = (batch, *tensor.shape[1:]) if self.is_batched(tensor) else tuple(tensor.shape)
-        return shape, tensor.stride()
+    def shapings(self) -> list[Shaping]:
+        """To be tried in turn. In the last, every size is a constant."""
+        return [*(x for x in self._symbolic_shapings() if not x.is_constant), Shaping(self.forms)]
 
 
 @contextlib.contextmanager
@@ -137,13 +150,15 @@ def _quiet_stage() -> Iterator[None]:
 
 
 class _Trace:
-    def __init__(self, request: Request, device: torch.device, symbolic: bool, records: bool):
-        self.request = request
-        self.symbol = symbol = BatchSymbol(request.batch) if symbolic else None
+    def __init__(self, request: Request, device: torch.device, shaping: Shaping, records: bool):
+        self.request, self.shaping, symbolic = request, shaping, not shaping.is_constant
+        given, is_polynomial = shaping.sizes_in(request.forms), shaping.is_polynomial
+        self.symbols = symbols = Symbols(given, is_polynomial=is_polynomial) if symbolic else None
         self.state = State(request.args, request.kwargs, request.tensors)
         self.settings = Settings(self.state, device)
-        self.fake_mode = FakeTensorMode(shape_env=symbol.environment if symbol else None)
+        self.fake_mode = FakeTensorMode(shape_env=symbols.environment if symbols else None)
         self.memory = memory = Memory(
+            Graph(symbols.examples if symbols else (), is_polynomial=is_polynomial),
             device,
             self.state,
             self.settings,
@@ -152,7 +167,7 @@ class _Trace:
         )
         self.functions = Functions(memory, self.settings, symbolic=symbolic)
         self.observer = observer = self.functions.observer
-        self.recorder = Recorder(memory, observer, symbol) if records else None
+        self.recorder = Recorder(memory, observer, symbols) if records else None
         self.functions.checkpoint = (
             self.recorder.checkpoints if self.recorder else Checkpoints(observer, None)
         )
@@ -166,10 +181,10 @@ class _Trace:
         self.tracer.head_start = None if records else request.head_start
 
     def _call_model(self) -> Any:
-        request, symbol = self.request, self.symbol
-        for tensor in request.tensors:
+        request, values = self.request, self.symbols.values if self.symbols else []
+        for tensor, layout in zip(request.tensors, self.shaping.layouts, strict=True):
             if request.role != "call" or is_plain(tensor):
-                self.memory.add_input(tensor, symbol and request.sizes(tensor, symbol.value))
+                self.memory.add_input(tensor, layout.at(values)[:2])
         # The caller's hooks for saved tensors must see no fake.
         saving = self.recorder.recording() if self.recorder else real_saving()
         with self.fake_mode, saving, self.tracer, self.functions.running():
@@ -200,13 +215,13 @@ class _Trace:
             if self.recorder and self.request.role == "call":
                 saved, recorded = self.recorder.finish(describer.leaves, outputs)
                 outputs += saved
-            if recorded and self.symbol:
+            if recorded and self.symbols:
                 rehearse(recorded)
         inputs = memory.write_back()
         if self.request.role not in ("export", "density"):
             memory.graph.keep_checks()
-        if self.symbol and self.symbol.is_pinned:
-            raise NotLinearError
+        if self.symbols and self.symbols.equations():
+            raise NeedsConstantError
         if tracer.tried_line is not None and (tracer.draws_any or any(x.written for x in inputs)):
             self.observer.line = tracer.tried_line
             raise UncapturableError(
@@ -217,7 +232,9 @@ class _Trace:
             memory.graph.text(),
             memory.device,
             self.state.checklist(),
-            self.symbol.conditions() if self.symbol else None,
+            self.shaping,
+            self.symbols.conditions() if self.symbols else None,
+            tuple(memory.graph.examples),
             inputs,
             tracer.externals,
             outputs,
@@ -237,37 +254,53 @@ class _Trace:
 
 
 def _attempt(
-    request: Request, device: torch.device, *, symbolic: bool, records: bool
+    request: Request, device: torch.device, shaping: Shaping, *, records: bool
 ) -> Capture | Refusal:
-    trace = _Trace(request, device, symbolic, records)
+    trace = _Trace(request, device, shaping, records)
     try:
         return trace.run()
     except OtherDeviceError as error:
         device = error.device
     except NeedsGradientError:
-        symbolic, records = symbolic and request.varies, True
+        shaping, records = shaping if request.history else request.shapings[-1], True
     except Exception as error:
-        return Refusal(error, trace.observer.line, trace.state.checklist())
+        equations = trace.symbols.equations() if trace.symbols and shaping.is_polynomial else []
+        if not equations:
+            return Refusal(error, trace.observer.line, trace.state.checklist())
+        # The sizes that the model has left free may still vary.
+        shaping = shaping.tied(request.forms, equations)
     finally:
         trace.close()
-    return _attempt(request, device, symbolic=symbolic, records=records)
+    return _attempt(request, device, shaping, records=records)
 
 
-def _capture(request: Request, *, symbolic: bool) -> Capture | Refusal:
+def _capture(request: Request, shaping: Shaping) -> Capture | Refusal:
     devices = [tensor.device for tensor in request.tensors if tensor.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
-    records = request.role in ("step", "density")
-    if symbolic and request.may_be_symbolic:
-        outcome = _attempt(request, device, symbolic=True, records=records)
-        if isinstance(outcome, Capture) or isinstance(outcome.error, UncapturableError):
-            return outcome
-    return _attempt(request, device, symbolic=False, records=records)
-
-
-def capture(request: Request, *, symbolic: bool = True) -> Capture | Refusal:
-    """The batch size is a run-time value if the model allows that."""
-    outcome = _capture(request, symbolic=symbolic)
+    attempt = functools.partial(
+        _attempt, request, device, shaping, records=request.role in ("step", "density")
+    )
+    outcome = attempt()
     if outcome.checklist and request.check(outcome.checklist) is None:
         # A first import, or a first look at an op, can change what the model had read.
-        outcome = _capture(request, symbolic=symbolic)
+        outcome = attempt()
     return outcome
+
+
+def captures(request: Request) -> Iterator[Capture | Refusal]:
+    """Each has fewer run-time sizes than the one before. The last is a refusal, or has none."""
+    for shaping in request.shapings:
+        outcome = _capture(request, shaping)
+        if isinstance(outcome, Capture):
+            yield outcome
+            if not outcome.conditions:
+                return
+        elif shaping.is_constant or (
+            isinstance(outcome.error, UncapturableError) and not shaping.is_polynomial
+        ):
+            yield outcome
+            return
+
+
+def capture(request: Request) -> Capture | Refusal:
+    return next(captures(request))

@@ -1,4 +1,4 @@
-"""A backward pass for any batch size.
+"""A backward pass for any run-time sizes.
 
 Autograd's graph of a symbolic trace runs only on that trace's sizes. So its ATen calls are written
 down once, and their replay is a function that serves real tensors and new traces.
@@ -16,12 +16,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusewright.capture.records import Blank
-from fusewright.core.errors import NotLinearError
-from fusewright.core.layouts import Batched, at
-from fusewright.core.symbols import BatchSymbol, layout_of, plain_template
+from fusewright.capture.shapings import Shaping
+from fusewright.core.errors import NeedsConstantError
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Sizes, Varying, at, symbol
+from fusewright.core.symbols import Symbols, layout_of, plain_template
 from fusewright.core.trees import Leaf, map_leaves, tensors_in
 
-_BATCH_SIZES_REMEMBERED = 512
+_SIZES_REMEMBERED = 512
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class _Writer(TorchDispatchMode):
         if not isinstance(leaf, torch.Tensor):
             return plain_template(leaf)
         if identity_of(leaf) not in self._slots:
-            raise NotLinearError
+            raise NeedsConstantError
         return self._slots[identity_of(leaf)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,40 +66,47 @@ class _Writer(TorchDispatchMode):
 
 
 class Tape:
-    """Takes an empty tensor as long as the batch, and then tensors laid out as `given`."""
+    """Takes an empty tensor as long as each symbol, and then tensors laid out as `given`."""
 
     def __init__(
-        self, backward: Callable[..., Any], symbol: BatchSymbol, given: Sequence[Blank]
+        self, backward: Callable[..., Any], symbols: Symbols, given: Sequence[Blank]
     ) -> None:
-        """Raises NotLinearError if the pass needs the batch size as a number."""
-        self.given = given
+        """Raises NeedsConstantError if the pass needs a run-time size as a number."""
         with (
             _disable_current_modes(),
             torch._C.DisableTorchFunction(),
             torch._C._DisableAutocast(),
-            FakeTensorMode(shape_env=symbol.environment),
+            FakeTensorMode(shape_env=symbols.environment),
         ):
-            fakes = [blank.at(symbol.value) for blank in given]
+            values = symbols.values
+            fakes = [blank.at(values) for blank in given]
             with _Writer(fakes) as writer:
                 results = backward(*fakes)
             self._calls, self._results = writer.calls, map_leaves(writer.template, results)
-        if symbol.is_pinned:
-            raise NotLinearError
-        self._holds_at = symbol.conditions()
-        self.sizes = functools.lru_cache(_BATCH_SIZES_REMEMBERED)(self._sizes)
+        if symbols.equations():
+            raise NeedsConstantError
+        self._conditions, self._count = symbols.conditions(), len(symbols.examples)
+        markers = [Layout((symbol(n, 0), 0), (1, 1)) for n in range(self._count)]
+        self.shaping = Shaping((*markers, *(x.layout for x in given)), symbols.is_polynomial)
+        self.forms = functools.lru_cache(_SIZES_REMEMBERED)(self._forms)
 
-    def _sizes(self, batch: int) -> tuple[Any, ...] | None:
-        """The shapes and the strides of what is given, or None if the pass differs at `batch`."""
-        shapes, strides, _ = zip(*(blank.layout.at(batch) for blank in self.given), strict=True)
-        return (shapes, strides) if self._holds_at(batch) else None
+    def _forms(self, forward: Sizes) -> tuple[Any, ...] | None:
+        """The markers' shapes, and the shapes and the strides of what is given. None if the pass
+        differs at the forward pass's sizes."""
+        if (sizes := self._conditions.sizes_at(forward)) is None:
+            return None
+        shapes, strides, _ = zip(
+            *(layout.at(sizes) for layout in self.shaping.layouts), strict=True
+        )
+        return shapes[: self._count], shapes[self._count :], strides[self._count :]
 
-    def __call__(self, marker: torch.Tensor, *given: torch.Tensor) -> Any:
-        tensors, batch = list(given), marker.shape[0]
+    def __call__(self, *given: torch.Tensor) -> Any:
+        tensors, sizes = list(given[self._count :]), [x.shape[0] for x in given[: self._count]]
 
         def value(leaf: Any) -> Any:
             if isinstance(leaf, Slot):
                 return tensors[leaf.number]
-            return at(leaf, batch) if isinstance(leaf, Batched) else leaf
+            return at(leaf, sizes) if isinstance(leaf, Varying) else leaf
 
         with torch._C._DisableAutocast():
             for op, args, kwargs in self._calls:

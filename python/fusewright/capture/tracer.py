@@ -26,6 +26,7 @@ from fusewright.capture.records import Blank, Changed, External, Fallback, Origi
 from fusewright.capture.scalars import round_scalars
 from fusewright.capture.trials import Form, Trials, as_in_eager, blank
 from fusewright.core.errors import (
+    NeedsConstantError,
     NeedsGradientError,
     SuppliedDrawError,
     UncapturableError,
@@ -33,6 +34,7 @@ from fusewright.core.errors import (
 )
 from fusewright.core.graph import Node
 from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Sizes
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of, plain_template
 from fusewright.core.trees import leaves, map_leaves, tensors_in
@@ -114,6 +116,16 @@ def _widens_floats(args: Any, out: Any) -> bool:
         and out.is_floating_point()
         and out.element_size() > max(sizes, default=4)
     )
+
+
+def _translated(translate: Callable[..., Any], call: ops.Call, given: Any) -> Any:
+    """Once sizes have been seen to change, an op that needs them constant is left to PyTorch."""
+    try:
+        return translate(call, *given)
+    except NeedsConstantError:
+        if not call.graph.is_polynomial:
+            raise
+        raise UnsupportedError("its kernel needs a constant size, and this one varies") from None
 
 
 class Tracer(TorchDispatchMode):
@@ -272,9 +284,10 @@ class Tracer(TorchDispatchMode):
             out.copy_(func.overloadpacket(*args, **{k: v for k, v in kwargs.items() if k != "out"}))
         return True
 
-    def _graph_up_to(self, operands: Any) -> str:
+    def _graph_up_to(self, operands: Any) -> tuple[str, Sizes]:
         storages = dict.fromkeys(map(self._memory.storage, tensors_in(operands)))
-        return self._memory.graph.text([x.contents for x in storages if x.native and not x.input])
+        graph, made = self._memory.graph, [x.contents for x in storages if x.native and not x.input]
+        return graph.text(made), tuple(graph.examples)
 
     def _note_origin(self, func: OpOverload, outputs: list[torch.Tensor]) -> None:
         observer, name = self._observer, _name(func)
@@ -325,7 +338,7 @@ class Tracer(TorchDispatchMode):
                 else (args, kwargs, set())
             )
             call = ops.Call(func, memory, self._draws, outputs, self._rules.has_pytorch, rounded)
-            values = translate(call, *given)
+            values = _translated(translate, call, given)
         except UnsupportedError as error:
             self._leave_to_pytorch(func, args, kwargs, leaves(returned), changed, error)
             if is_random:

@@ -40,7 +40,7 @@ _UNTRIED_TAGS = {
 
 
 class Form(NamedTuple):
-    """A tensor but for its values, at the batch size of this call."""
+    """A tensor but for its values, at the sizes of this call."""
 
     layout: Any
     dtype: torch.dtype

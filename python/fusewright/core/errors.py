@@ -33,5 +33,5 @@ class NeedsGradientError(Exception):
     """The call must be captured again, with autograd recording."""
 
 
-class NotLinearError(Exception):
-    """A size is no plain multiple of the batch size, so the batch size must be a constant."""
+class NeedsConstantError(Exception):
+    """The model or an op needs a run-time size to be a constant."""

@@ -8,8 +8,9 @@ from typing import TypeAlias
 
 import torch
 
-from fusewright.core.errors import NotLinearError, UnsupportedError
-from fusewright.core.layouts import Batched, Layout, Shape, Size
+from fusewright.core.errors import NeedsConstantError, UnsupportedError
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Shape, Size, Varying, linear_parts
 
 MAX_RANK = 8
 DTYPE_NAMES = {
@@ -71,12 +72,14 @@ class Node:
     def view(self, layout: Layout) -> Node:
         if layout.shape == self.shape and layout.is_row_major:
             return self
+        self.graph.check_sizes(layout.strides)
         node = self.graph.add("view", self.dtype, layout.shape, [self], window(layout))
         self.graph.windows[node.number] = layout
         return node
 
     def strided(self, layout: Layout) -> Node:
         """A view that keeps every stride as it is, since a library chooses its kernel by them."""
+        self.graph.check_sizes(layout.strides)
         attributes = f"strides={listed(layout.strides)} offset={layout.offset}"
         node = self.graph.add("view", self.dtype, layout.shape, [self], attributes)
         self.graph.windows[node.number] = layout
@@ -162,7 +165,10 @@ def window(layout: Layout) -> str:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, examples: Sequence[int] = (), *, is_polynomial: bool = False) -> None:
+        """`examples` are the symbols' values in this call. Unless the graph `is_polynomial`, each
+        extent and stride is a constant or a multiple of the batch size, as some skeletons need."""
+        self.examples, self.is_polynomial = examples, is_polynomial
         self.origin: int | None = None
         self._lines: list[str] = []
         self._outputs: list[int] = []
@@ -174,6 +180,11 @@ class Graph:
         self._steps: list[int] = []
         # The nodes that fail a run on a bad value.
         self.checks: list[Node] = []
+
+    def check_sizes(self, sizes: Iterable[Size]) -> None:
+        for size in () if self.is_polynomial else sizes:
+            if isinstance(size, Varying) and [symbols for symbols, _ in size.terms] != [(0,)]:
+                raise NeedsConstantError
 
     def add(
         self,
@@ -187,8 +198,9 @@ class Graph:
     ) -> Node:
         if len(shape) > MAX_RANK:
             raise UnsupportedError(f"its rank exceeds {MAX_RANK}")
-        if any(isinstance(size, Batched) and (size.fixed or size.per_batch < 0) for size in shape):
-            raise NotLinearError
+        self.check_sizes(shape)
+        if not self.is_polynomial and sum(isinstance(size, Varying) for size in shape) > 1:
+            raise NeedsConstantError
         number = len(self._lines)
         words = [f"%{number} =", op, ("opaque" if opaque else DTYPE_NAMES[dtype]) + listed(shape)]
         words += [f"%{operand.number}" for operand in operands]
@@ -218,6 +230,8 @@ class Graph:
     def size(self, size: Size, dtype: torch.dtype) -> Node:
         if isinstance(size, int):
             return self.constant(size, dtype)
+        if not (self.is_polynomial or linear_parts(size)):
+            raise NeedsConstantError
         return self.add("size", torch.int64, (), attributes=f"value={size}").to(dtype)
 
     def output(self, node: Node) -> int:

@@ -1,78 +1,11 @@
-"""Sizes that may depend on the batch size, and strided layouts made of them."""
+"""Strided layouts, whose sizes may vary."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from fusewright.core.errors import NotLinearError
-from fusewright.core.trees import Leaf
-
-
-@dataclass(frozen=True)
-class Batched(Leaf):
-    """`per_batch * batch + fixed`, where `per_batch` is not 0."""
-
-    per_batch: int
-    fixed: int = 0
-
-    def __add__(self, other: Size) -> Size:
-        per_batch, fixed = parts(other)
-        return linear(self.per_batch + per_batch, self.fixed + fixed)
-
-    def __mul__(self, other: Size) -> Size:
-        if isinstance(other, Batched):
-            raise NotLinearError
-        return linear(self.per_batch * other, self.fixed * other)
-
-    def __neg__(self) -> Size:
-        return self * -1
-
-    def __sub__(self, other: Size) -> Size:
-        return self + -other
-
-    def __rsub__(self, other: Size) -> Size:
-        return -self + other
-
-    def __str__(self) -> str:
-        return f"{self.per_batch}b{self.fixed:+}" if self.fixed else f"{self.per_batch}b"
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-
-Size: TypeAlias = int | Batched
-Shape: TypeAlias = tuple[Size, ...]
-
-
-def linear(per_batch: int, fixed: int) -> Size:
-    return Batched(per_batch, fixed) if per_batch else fixed
-
-
-def parts(size: Size) -> tuple[int, int]:
-    """The coefficients, which also order sizes as a large batch would."""
-    return (size.per_batch, size.fixed) if isinstance(size, Batched) else (0, size)
-
-
-def at(size: Size, batch: int) -> int:
-    return size.per_batch * batch + size.fixed if isinstance(size, Batched) else size
-
-
-def product(sizes: Iterable[Size]) -> Size:
-    factors: list[Any] = list(sizes)
-    return 0 if 0 in factors else math.prod(factors)
-
-
-def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """A quotient and a remainder that hold for every batch size."""
-    per_batch, fixed = parts(size)
-    if isinstance(divisor, Batched):
-        quotient: Size = per_batch // divisor.per_batch
-    else:
-        quotient = linear(per_batch // divisor, fixed // divisor)
-    return quotient, size - quotient * divisor
+from fusewright.core.sizes import Shape, Size, at, example, linear_parts, product, symbol
 
 
 def row_major(shape: Sequence[Size]) -> Shape:
@@ -99,7 +32,7 @@ class Layout(NamedTuple):
         """The axes from outermost in memory to innermost. Broadcast axes keep their places."""
         axes = range(len(self.shape))
         moving = [axis for axis in axes if self.shape[axis] != 1 and self.strides[axis] != 0]
-        ordered = iter(sorted(moving, key=lambda axis: parts(self.strides[axis]), reverse=True))
+        ordered = iter(sorted(moving, key=lambda axis: example(self.strides[axis]), reverse=True))
         return tuple(next(ordered) if axis in moving else axis for axis in axes)
 
     @property
@@ -116,21 +49,25 @@ class Layout(NamedTuple):
 
     @property
     def extent(self) -> Size:
-        """The length of a flat array that holds it: whole outermost steps, so as to stay linear."""
+        """The length of a flat array that holds it."""
         if self.elements == 0 or self.is_dense:
             return self.elements
         steps = list(zip(self.shape, self.strides, strict=True))
         span: Size = self.offset + 1
         for size, stride in steps:
             span += (size - 1) * stride
-        per_batch, fixed = parts(span)
-        return linear(per_batch + max(fixed, 0), 0) if per_batch else span
+        per_batch, fixed = linear_parts(span) or (0, 0)
+        if per_batch <= 0 or fixed > per_batch:
+            return span
+        # A multiple of the batch size keeps the graph linear.
+        batch = symbol(0, (example(span) - fixed) // per_batch)
+        return batch * (per_batch + max(fixed, 0))
 
     def covers(self, shape: Shape) -> bool:
         """Whether it holds every element of an array, perhaps flipped or broadcast."""
         axes = [axis for axis, stride in enumerate(self.strides) if stride != 0]
         moving, strides, _ = self.permuted(axes)
-        forwards = Layout(moving, tuple(max(step, -step, key=parts) for step in strides))
+        forwards = Layout(moving, tuple(max(step, -step, key=example) for step in strides))
         return self.elements != 0 and forwards.is_dense and forwards.elements == product(shape)
 
     def permuted(self, order: Sequence[int]) -> Layout:
@@ -148,6 +85,6 @@ class Layout(NamedTuple):
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return Layout(shape, self.strides, self.offset + start * self.strides[axis])
 
-    def at(self, batch: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-        shape = tuple(at(size, batch) for size in self.shape)
-        return shape, tuple(at(stride, batch) for stride in self.strides), at(self.offset, batch)
+    def at(self, sizes: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
+        shape = tuple([at(size, sizes) for size in self.shape])
+        return shape, tuple([at(stride, sizes) for stride in self.strides]), at(self.offset, sizes)

@@ -14,7 +14,8 @@ import torch
 
 from fusewright.core.errors import UncapturableError
 from fusewright.core.graph import Node
-from fusewright.core.layouts import Layout, Shape, Size, divide, parts, product, row_major
+from fusewright.core.layouts import Layout, row_major
+from fusewright.core.sizes import Shape, Size, divide, example, is_never_negative, product
 
 
 class Array(NamedTuple):
@@ -46,16 +47,18 @@ class Array(NamedTuple):
         return self if shape == self.shape else Array(self.dense(), Layout.dense(shape))
 
 
-def _box(layout: Layout, length: Size) -> tuple[Shape, Shape, Shape] | None:
+def _box(
+    layout: Layout, length: Size, examples: Sequence[int]
+) -> tuple[Shape, Shape, Shape] | None:
     """An array of `length` as a shape in which the layout is a box: (shape, sizes, starts)."""
     sizes, strides = list(layout.shape), list(layout.strides)
     if not strides or strides[-1] != 1:
         sizes, strides = [*sizes, 1], [*strides, 1]
     shape, starts, rest = [], [], layout.offset
     for size, stride, outer in zip(sizes, strides, [length, *strides], strict=False):
-        period, ragged = divide(outer, stride)
-        start, rest = divide(rest, stride)
-        if ragged != 0 or parts(start + size) > parts(period):
+        period, ragged = divide(outer, stride, examples)
+        start, rest = divide(rest, stride, examples)
+        if ragged != 0 or not 0 <= example(start) <= example(period - size):
             return None
         shape.append(period)
         starts.append(start)
@@ -68,7 +71,7 @@ def _spaced(values: Node, layout: Layout, length: Size) -> Node:
     inner: Size = 1
     for axis in reversed(range(len(layout.shape))):
         outer, stride = layout.shape[: axis + 1], layout.strides[axis]
-        if parts(inner) > parts(stride):
+        if example(inner) > example(stride):
             raise UncapturableError("the model writes through a view whose elements overlap")
         rows = values.view(Layout.dense((product(outer), inner)))
         padded = zero.expand((product(outer), stride)).insert(rows, (0, 0))
@@ -109,7 +112,7 @@ class Storage:
             and value.node.graph.scatter_bases.get(value.node.number) is self.contents
         ):
             self.contents, self.written = value.node, [Layout.dense((self.length,))]
-        elif target.is_row_major and parts(target.elements) >= parts(self.length):
+        elif target.is_row_major and is_never_negative(target.elements - self.length):
             self.contents = value.dense(axes) if self.native else value.node
             self.length, self.written = target.elements, [target]
         elif self.native:
@@ -120,7 +123,7 @@ class Storage:
             raise UncapturableError("the model changes part of a tensor that kernels cannot read")
 
     def _with(self, target: Layout, values: Node) -> Node:
-        box = _box(target, self.length)
+        box = _box(target, self.length, values.graph.examples)
         if box:
             shape, sizes, starts = box
             base = self.contents.view(Layout(shape, row_major(shape)))

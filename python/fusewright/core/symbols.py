@@ -1,22 +1,25 @@
-"""The symbolic batch size: from PyTorch's SymInts to linear sizes and graph nodes."""
+"""Run-time sizes: from PyTorch's SymInts to polynomials and graph nodes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
 
-from fusewright.core.errors import NotLinearError
+from fusewright.core.errors import NeedsConstantError
 from fusewright.core.graph import Graph, Node
-from fusewright.core.layouts import Layout, Size, linear
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import MAX_SYMBOLS, Size, Sizes, product, symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
@@ -36,62 +39,139 @@ def products_of_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
     return enable_python_dispatcher() if name in _MULTIPLY else contextlib.nullcontext()
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """What a model assumed of the sizes that its arguments give, and what it derived from them."""
+
+    given: tuple[Any, ...]
+    derived: tuple[Any, ...]
+    facts: tuple[Any, ...]
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        """sympy takes milliseconds to substitute numbers, and a growing cache asks at each call."""
+        spelt = PythonPrinter().doprint
+        given, derived = ("".join(f"{spelt(x)}, " for x in xs) for xs in (self.given, self.derived))
+        holds = " and ".join(f"({spelt(fact)})" for fact in self.facts)
+        return eval(f"lambda {given}: ({given}{derived}) if {holds} else None", dict(SYMPY_INTERP))
+
+    def sizes_at(self, given: Sequence[int]) -> Sizes | None:
+        """The values of all the symbols, or None if the model takes another path."""
+        sizes: Sizes | None = self._function(*given[: len(self.given)])
+        return sizes
+
+    def landmarks(self) -> set[int]:
+        """The sizes at which the answer may change: near the facts' numbers and quotients."""
+        numbers = {abs(int(n)) for fact in self.facts for n in fact.atoms(sympy.Integer)}
+        return {a // b + near for a in numbers for b in numbers - {0} | {1} for near in (-1, 0, 1)}
+
+
 class _Environment(ShapeEnv):
+    symbols: Symbols
+
     def _get_user_frame(self) -> None:
         """ShapeEnv would import most of Inductor, for a second or more, to say where a guard is."""
 
 
-class Conditions(NamedTuple):
-    """What a model assumed of its batch size. A call says whether it takes the same path at one."""
+class Symbols:
+    """The sizes that a model sees as symbols, and what it came to assume of them.
 
-    symbol: Any
-    bounds: Any
-    facts: list[Any]
+    The arguments give the first ones. Any part of a size that is no polynomial in those, such as a
+    strided convolution's quotient, becomes a further symbol.
+    """
 
-    def __call__(self, batch: int) -> bool:
-        value = {self.symbol: sympy.Integer(batch)}
-        return bool(self.bounds.lower <= batch <= self.bounds.upper) and all(
-            fact.xreplace(value) == sympy.true for fact in self.facts
-        )
-
-    def landmarks(self) -> set[int]:
-        """The batch sizes at which the answer may change: near the facts' numbers and quotients."""
-        ends = [end for end in (self.bounds.lower, self.bounds.upper) if end.is_Integer]
-        numbers = {abs(int(n)) for fact in (*self.facts, *ends) for n in fact.atoms(sympy.Integer)}
-        return {a // b + near for a in numbers for b in numbers - {0} | {1} for near in (-1, 0, 1)}
-
-
-class BatchSymbol:
-    """A leading extent that the model sees as a symbol, and what it came to assume of it."""
-
-    def __init__(self, hint: int) -> None:
-        self.environment = _Environment(
+    def __init__(self, given: Sequence[int], *, is_polynomial: bool) -> None:
+        self.is_polynomial, self.examples = is_polynomial, list(given)
+        self.environment = environment = _Environment(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
-        self._symbol = self.environment.create_symbol(
-            hint, ConstantSource("batch"), DimDynamic.DYNAMIC
-        )
-        self.value: Any = self.environment.create_symintnode(self._symbol, hint=hint)
+        environment.symbols = self
+        self._given = {
+            environment.create_symbol(value, ConstantSource(f"size{n}"), DimDynamic.DYNAMIC): value
+            for n, value in enumerate(given)
+        }
+        self._derived: list[Any] = []
+        self._facts: list[Any] = []
+        self._sizes: dict[Any, Size] = {x: symbol(n, given[n]) for n, x in enumerate(self._given)}
+
+    def _example(self, expression: Any) -> int:
+        return int(expression.xreplace({x: sympy.Integer(n) for x, n in self._given.items()}))
 
     @property
-    def is_pinned(self) -> bool:
-        return bool(self.environment.replace(self._symbol) != self._symbol)
+    def values(self) -> list[Any]:
+        """A SymInt for each symbol."""
+        pairs = zip((*self._given, *self._derived), self.examples, strict=True)
+        return [self.environment.create_symintnode(x, hint=value) for x, value in pairs]
+
+    def _derive(self, atom: Any, offset: int) -> Size:
+        """The symbol is the atom plus the offset, which is how the model first used it."""
+        value = self._example(atom) + offset
+        if not self.is_polynomial or len(self.examples) == MAX_SYMBOLS:
+            raise NeedsConstantError
+        if value < 2:
+            self._facts.append(sympy.Eq(atom, value - offset))
+            return value - offset
+        self._derived.append(atom + offset)
+        self.examples.append(value)
+        self._facts.append(atom + offset >= 1)
+        return symbol(len(self.examples) - 1, value) - offset
+
+    def _converted(self, expression: Any, offset: int) -> Size:
+        parts = expression.args
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Add and all(part.is_integer for part in parts):
+            constant, rest = expression.as_coeff_Add()
+            return sum(self.size_of(part, int(constant) * (part == rest)) for part in parts)
+        if expression.is_Mul and all(part.is_integer for part in parts):
+            return product(map(self.size_of, parts))
+        if expression.is_Pow and parts[1].is_Integer and parts[1] > 0:
+            return product([self.size_of(parts[0])] * int(parts[1]))
+        if type(expression).__name__ in ("Max", "Min") and self.is_polynomial:
+            chosen = next(x for x in parts if self._example(x) == self._example(expression))
+            self._facts.append(sympy.Eq(expression, chosen))
+            return self.size_of(chosen)
+        return self._derive(expression, offset)
+
+    def size_of(self, expression: Any, offset: int = 0) -> Size:
+        if expression not in self._sizes:
+            self._sizes[expression] = self._converted(expression, offset)
+        return self._sizes[expression]
+
+    def equations(self) -> list[Size]:
+        """Polynomials that must be zero, since the model has tied or fixed some given symbols."""
+        found = []
+        for name, value in self._given.items():
+            if (other := self.environment.replace(name)) != name:
+                is_plain = other.is_polynomial() and not other.atoms(sympy.Rational) - other.atoms(
+                    sympy.Integer
+                )
+                found.append(self._sizes[name] - (self.size_of(other) if is_plain else value))
+        return found
 
     def conditions(self) -> Conditions:
-        facts = [guard.expr for guard in self.environment.guards]
-        for checks in self.environment.deferred_runtime_asserts.values():
+        environment, facts = self.environment, []
+        for name in self._given:
+            bounds = environment.var_to_range[name]
+            facts += [name >= bounds.lower] + [name <= bounds.upper] * bool(bounds.upper.is_Integer)
+        facts += [guard.expr for guard in environment.guards]
+        for checks in environment.deferred_runtime_asserts.values():
             facts += [check.expr for check in checks]
-        return Conditions(self._symbol, self.environment.var_to_range[self._symbol], facts)
+        return Conditions(tuple(self._given), tuple(self._derived), (*facts, *self._facts))
+
+
+def _symbols_of(number: Any) -> Symbols:
+    environment: _Environment = number.node.shape_env
+    return environment.symbols
 
 
 def size_of(size: int | torch.SymInt) -> Size:
     if isinstance(size, int):
         return size
-    fixed, rest = size.node.expr.as_coeff_Add()
-    per_batch, symbol = rest.as_coeff_Mul()
-    if not (rest == 0 or (symbol.is_Symbol and per_batch.is_Integer)):
-        raise NotLinearError
-    return linear(int(per_batch), int(fixed))
+    # PyTorch broadcasts a size that is 1 in this call, and ours must then be a constant too.
+    if size.node.hint in (0, 1):
+        return int(size)
+    return _symbols_of(size).size_of(size.node.expr)
 
 
 def hint_of(number: Any) -> Any:
@@ -102,7 +182,7 @@ def hint_of(number: Any) -> Any:
 def plain_template(leaf: Any) -> Any:
     """What stands for a value other than a tensor, once the trace is over."""
     if isinstance(leaf, torch.SymFloat | torch.SymBool):
-        raise NotLinearError
+        raise NeedsConstantError
     return size_of(leaf) if isinstance(leaf, torch.SymInt) else leaf
 
 
@@ -114,19 +194,18 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     )
 
 
-def _real(graph: Graph, expression: Any) -> Node:
+def _real(graph: Graph, symbols: Symbols, expression: Any) -> Node:
     if expression.is_Number:
         return graph.constant(float(expression), torch.float64)
-    if expression.is_Symbol:
-        return graph.size(linear(1, 0), torch.float64)
-    fold = _FOLDS.get(type(expression).__name__)
-    if fold is None:
-        raise NotLinearError
-    return functools.reduce(fold, [_real(graph, argument) for argument in expression.args])
+    if fold := _FOLDS.get(type(expression).__name__):
+        return functools.reduce(fold, [_real(graph, symbols, part) for part in expression.args])
+    if not expression.is_integer:
+        raise NeedsConstantError
+    return graph.size(symbols.size_of(expression), torch.float64)
 
 
 def node_of(graph: Graph, number: Any) -> Node:
     """A symbolic number as a value that arrives at run time."""
     if isinstance(number, torch.SymInt):
         return graph.size(size_of(number), torch.int64)
-    return _real(graph, number.node.expr)
+    return _real(graph, _symbols_of(number), number.node.expr)

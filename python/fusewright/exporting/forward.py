@@ -12,7 +12,8 @@ import torch
 from fusewright import _native
 from fusewright.capture.records import Blank, Capture, Changed, Viewed
 from fusewright.capture.session import Request
-from fusewright.core.layouts import Batched, Layout, at
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Varying, at
 from fusewright.core.task_files import TaskError
 from fusewright.exporting.launchers import KernelStep, draw_names, launcher, own_buffers
 from fusewright.runtime.calls import BufferLayouts
@@ -49,14 +50,14 @@ def _places(node: Any, path: str, depth: int = 0) -> Iterator[tuple[Any, str]]:
 
 class Forward(BufferLayouts):
     def __init__(self, request: Request, capture: Capture, plan: Plan, *, on_gpu: bool) -> None:
-        super().__init__(capture, plan, request.batch)
+        super().__init__(capture, plan, capture.sizes)
         self._on_gpu, self._made = on_gpu, set(range(len(capture.inputs)))
         self.lines: list[str] = []
         # Each kernel's source with its launcher, and how many arguments that takes.
         self.kernels: list[tuple[str, int]] = []
         self._counters: dict[int, str] = {}
         self._write_inputs(request)
-        workspace = at(plan.workspace_bytes, self.batch)
+        workspace = at(plan.workspace_bytes, self.sizes)
         self._workspace = "workspace.data_ptr()" if workspace else "0"
         if workspace:
             self.lines.append(
@@ -67,7 +68,7 @@ class Forward(BufferLayouts):
             "external": self._external,
             "seed": self._seed,
         }
-        for kind, details, ended in _native.launches(plan.handle, self.batch):
+        for kind, details, ended in _native.launches(plan.handle, self.sizes):
             writers[kind](details)
             if names := [f"b{number}" for number in ended if number in self._made]:
                 self.lines.append(f"del {', '.join(names)}")
@@ -123,7 +124,7 @@ class Forward(BufferLayouts):
         )
 
     def _view(self, tensor: str, layout: Layout, natural: Layout | None) -> str:
-        shape, strides, offset = layout.at(self.batch)
+        shape, strides, offset = layout.at(self.sizes)
         viewed = f"view_of({tensor}, {tuple(shape)}, {tuple(strides)}, {offset})"
         return tensor if layout == natural else viewed
 
@@ -138,7 +139,7 @@ class Forward(BufferLayouts):
         if isinstance(leaf, Viewed):
             number = buffers[leaf.number]
             return self._view(self._buffer(number), leaf.layout, self.layouts[number])
-        shape, strides, _ = leaf.layout.at(self.batch)
+        shape, strides, _ = leaf.layout.at(self.sizes)
         if isinstance(leaf, Blank):
             return self._empty(shape, strides, leaf.dtype)
         source = self._value(leaf.operand, buffers)
@@ -164,8 +165,8 @@ class Forward(BufferLayouts):
         if isinstance(leaf, float) and not math.isfinite(leaf):
             return f"float({str(leaf)!r})"
         plain = bool, int, float, complex, str, type(None), torch.dtype, torch.layout
-        if isinstance(leaf, Batched) or type(leaf) in (*plain, torch.memory_format):
-            return repr(at(leaf, self.batch) if isinstance(leaf, Batched) else leaf)
+        if isinstance(leaf, Varying) or type(leaf) in (*plain, torch.memory_format):
+            return repr(at(leaf, self.sizes) if isinstance(leaf, Varying) else leaf)
         raise TaskError(f"cannot export a value of type {type(leaf).__name__}")
 
     def _seed(self, draws: list[tuple[int, int]]) -> None:
@@ -189,7 +190,7 @@ class Forward(BufferLayouts):
         ]
         arguments.append("stream_of(device)" if self._on_gpu else "torch.get_num_threads()")
         self.lines.append(f"check_launch(launch{number}({', '.join(arguments)}))")
-        function = launcher(step, self.plan, self.batch, on_gpu=self._on_gpu)
+        function = launcher(step, self.plan, self.sizes, on_gpu=self._on_gpu)
         self.kernels.append((f"{kernel.source.strip()}\n\n{function}", len(arguments)))
 
     def _external(self, number: int) -> None:
@@ -207,7 +208,7 @@ class Forward(BufferLayouts):
         made = f"[{call}]" if is_single else f"tree_leaves({call})"
         self.lines.append(f"made = {made}{''.join(f' + [{name}]' for name in self._changed)}")
         for (position, layout), buffer in zip(step.results, results, strict=True):
-            shape, strides, _ = layout.at(self.batch)
+            shape, strides, _ = layout.at(self.sizes)
             form = f"made[{position}].dtype, {tuple(shape)}, {tuple(strides)}"
             conforms = buffer in self.reinterpreted
             value = f"laid_out(made[{position}], {form})" if conforms else f"made[{position}]"

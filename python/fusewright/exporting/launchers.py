@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from fusewright.core.sizes import Sizes
 from fusewright.runtime.plans import Plan
 
 
@@ -33,8 +34,8 @@ def own_buffers(step: KernelStep, plan: Plan) -> list[int]:
     return [n for n in dict.fromkeys(numbers) if plan.buffers[n].kind != "workspace"]
 
 
-def _filled(step: KernelStep, plan: Plan, batch: int) -> list[str]:
-    lines = ["fw_arguments a = {0};", f"a.batch = {batch};"]
+def _filled(step: KernelStep, plan: Plan, sizes: Sizes) -> list[str]:
+    lines = ["fw_arguments a = {0};", *(f"a.batch = {batch};" for batch in sizes)]
     lines.append(f"a.partials = workspace + {step.scratch_offset};")
     for place, (number, offset, by_value) in enumerate(step.buffers):
         field, in_workspace = f"a.buffer{place}", plan.buffers[number].kind == "workspace"
@@ -60,10 +61,10 @@ def _launched(place: int, launch: Launch, *, on_gpu: bool) -> list[str]:
     return [*lines, f"{launch.entry}<<<{grid}>>>(a);"]
 
 
-def launcher(step: KernelStep, plan: Plan, batch: int, *, on_gpu: bool) -> str:
+def launcher(step: KernelStep, plan: Plan, sizes: Sizes, *, on_gpu: bool) -> str:
     parameters = [*(f"void *b{number}" for number in own_buffers(step, plan)), "char *workspace"]
     parameters += [f"fw_u64 {name}" for name in draw_names(step)]
-    lines = _filled(step, plan, batch)
+    lines = _filled(step, plan, sizes)
     if on_gpu:
         head, last, status = 'extern "C"', "cudaStream_t stream", "cudaGetLastError()"
     else:

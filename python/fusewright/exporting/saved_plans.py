@@ -17,7 +17,7 @@ from fusewright.capture.session import Request, capture, compiling
 from fusewright.core.errors import FusionError
 from fusewright.core.files import write_whole
 from fusewright.core.graph import DTYPE_NAMES
-from fusewright.core.layouts import Shape, parts
+from fusewright.core.sizes import Shape, example, linear_parts
 from fusewright.core.symbols import Conditions
 from fusewright.core.targets import TARGETS, Gpu, preload_nvrtc
 from fusewright.core.trees import leaves, map_leaves, tensors_in
@@ -65,7 +65,7 @@ def _input_names(model: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str
 
 
 def _port(name: str, dtype: torch.dtype, shape: Shape) -> Port:
-    return ascii(name)[1:-1], DTYPE_NAMES[dtype], list(map(parts, shape))
+    return ascii(name)[1:-1], DTYPE_NAMES[dtype], [linear_parts(size) or (0, -1) for size in shape]
 
 
 def _captured(model: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Request, Capture]:
@@ -100,13 +100,17 @@ def _resized(request: Request, batch: int) -> tuple[Any, ...]:
     return tuple(map_leaves(resize, request.args))
 
 
-def _range_of(holds_at: Conditions, batch: int) -> tuple[int, int]:
+def _range_of(conditions: Conditions, batch: int) -> tuple[int, int]:
     """The run of batch sizes round one in which the model takes the same path."""
-    sizes = {*range(_EVERY_BATCH_UP_TO), *holds_at.landmarks(), batch, batch + 1, _MOST_BATCH}
+    sizes = {*range(_EVERY_BATCH_UP_TO), *conditions.landmarks(), batch, batch + 1, _MOST_BATCH}
     tried = sorted(size for size in sizes if 1 < size <= max(batch, _MOST_BATCH))
     place = tried.index(batch)
-    *_, low = itertools.takewhile(holds_at.__call__, tried[place::-1])
-    *_, high = itertools.takewhile(holds_at.__call__, tried[place:])
+
+    def holds_at(size: int) -> bool:
+        return conditions.sizes_at((size,)) is not None
+
+    *_, low = itertools.takewhile(holds_at, tried[place::-1])
+    *_, high = itertools.takewhile(holds_at, tried[place:])
     return low, high
 
 
@@ -132,7 +136,7 @@ class _Contents:
         sources = [
             (number, 0)
             if number < len(request.tensors)
-            else (_WEIGHT, self._weight(tensors[number], parts(layout.extent)[1]))
+            else (_WEIGHT, self._weight(tensors[number], example(layout.extent)))
             for number, layout, *_ in found.inputs
         ]
         self.variants.append((low, high, found.text, sources))
@@ -167,12 +171,12 @@ def _gather(
     except FusionError:
         tries.append(given)
     many, one = reversed(tries) if batch == 1 else tries
-    ports, holds_at = _ports(model, *many), many[1].holds_at
+    ports, conditions = _ports(model, *many), many[1].conditions
     agrees = _at_one(ports) == _at_one(_ports(model, *one)) and one[0].batch == 1
-    if holds_at is None or (batch == 1 and not agrees):
+    if conditions is None or (batch == 1 and not agrees):
         contents.add(*given, batch or 1, batch or 1)
         return _ports(model, *given), contents, batch or 1
-    contents.add(*many, *_range_of(holds_at, many[0].batch))
+    contents.add(*many, *_range_of(conditions, many[0].batch))
     if agrees:
         contents.add(*one, 1, 1)
     return ports, contents, batch

@@ -94,10 +94,10 @@ def _prologue(found: Capture, sampler: Sampler) -> Call | None:
     if not sampler.data_count or not sampler.prologue:
         return None
     found = dataclasses.replace(found, text=sampler.prologue)
-    plan = Plan(found, 1)
+    plan = Plan(found, ())
     layouts = [Layout.dense((plan.buffers[buffer].elements,)) for buffer in plan.outputs]
     outputs = [Viewed("output", number, layout) for number, layout in enumerate(layouts)]
-    return prepare(dataclasses.replace(found, outputs=outputs, returns_one=False), plan, 1)
+    return prepare(dataclasses.replace(found, outputs=outputs, returns_one=False), plan, ())
 
 
 def _compile(log_prob: LogProb, request: Request, shape: Shape) -> Compiled | Fallback:

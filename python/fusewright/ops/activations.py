@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusewright.core.graph import Node, Term
-from fusewright.core.layouts import Size
+from fusewright.core.sizes import Size
 from fusewright.core.storage import Array
 from fusewright.ops.arithmetic import clamp
 from fusewright.ops.registry import Call, pointwise, translates

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from fusewright.core.graph import Node
-from fusewright.core.layouts import Layout, product
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import product
 from fusewright.core.storage import Array
 from fusewright.ops.registry import Call
 

@@ -8,7 +8,8 @@ import torch
 
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Graph, Node, working_dtype
-from fusewright.core.layouts import Layout, Size, parts
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Size, example
 from fusewright.core.storage import Array
 from fusewright.core.symbols import SYMBOLIC, node_of, size_of
 from fusewright.ops.frame import Frame
@@ -115,10 +116,13 @@ def pad(call: Call, x: torch.Tensor, widths: list[Any], value: Any) -> Array:
     node, layout = call.memory.array(x)
     starts: dict[int, Size] = {}
     for pair in range(len(widths) // 2):
-        axis, before, after = x.dim() - 1 - pair, *map(size_of, widths[2 * pair : 2 * pair + 2])
-        cut_before, cut_after = (max(-width, 0, key=parts) for width in (before, after))
+        axis, before = x.dim() - 1 - pair, size_of(widths[2 * pair])
+        # On a symbolic width, the comparison records a condition.
+        cut_before, cut_after = (
+            size_of(-n) if n < 0 else 0 for n in widths[2 * pair : 2 * pair + 2]
+        )
         length = layout.shape[axis] - cut_before - cut_after
-        if parts(length) < (0, 0):
+        if example(length) < 0:
             raise UnsupportedError("it crops more than the tensor has")
         layout, starts[axis] = layout.sliced(axis, cut_before, length), before + cut_before
     return _assembled(call, value, [(Array(node, layout), starts)])

@@ -76,7 +76,7 @@ def _dropout_width(call: Call, x: torch.Tensor) -> int | None:
     if not layout._replace(offset=0).is_dense:
         return None
     width = min(call.memory.storage(x).alignment, BLOCK_BYTES) // x.element_size()
-    # On a symbolic size this records a condition on the batch size.
+    # On a symbolic size this records a condition.
     while x.numel() % width or x.storage_offset() % width:
         width //= 2
     return width if width > 1 or layout._replace(offset=0).is_row_major else None

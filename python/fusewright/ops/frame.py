@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Node
-from fusewright.core.layouts import Layout, Shape, Size, product, row_major
+from fusewright.core.layouts import Layout, row_major
+from fusewright.core.sizes import Shape, Size, product
 from fusewright.core.storage import Array
 
 

@@ -9,9 +9,10 @@ import torch
 
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Graph, Node
-from fusewright.core.layouts import Layout, Shape, Size
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Shape, Size
 from fusewright.core.storage import Array
-from fusewright.core.symbols import layout_of, size_of
+from fusewright.core.symbols import size_of
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.errors import NeedsConstantError, UnsupportedError
 from fusewright.core.graph import Node, working_dtype
-from fusewright.core.layouts import Batched, Layout, Shape, Size
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Shape, Size, Varying
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
 from fusewright.ops.registry import Call, precision_of, translates
@@ -33,17 +34,18 @@ def _stacked(call: Call, operand: torch.Tensor, *, is_right: bool = False) -> Ar
 def _check_batch(
     call: Call, left: torch.Tensor, right: torch.Tensor, shape: Shape, k: Size
 ) -> None:
-    """A large product that a kernel takes only at a fixed batch size is captured with that."""
+    """At first, a large product that a kernel takes only at a fixed batch size gets that."""
     count, m, n = shape
-    varying = sum(isinstance(size, Batched) for size in (m, k))
+    varying = sum(isinstance(size, Varying) for size in (m, k))
     if (
-        (isinstance(n, Batched) or varying > (count == 1))
+        (isinstance(n, Varying) or varying > (count == 1))
+        and not call.graph.is_polynomial
         and call.draws.gpu
         and call.has_pytorch
         and left.dtype == torch.float32
         and left.numel() * right.shape[-1] >= _FEWEST_PRODUCTS
     ):
-        raise NotLinearError
+        raise NeedsConstantError
 
 
 def _matmul(call: Call, left: torch.Tensor, right: torch.Tensor, addend: Any = None) -> Node:

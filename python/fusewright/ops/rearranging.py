@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from fusewright.core.errors import NotLinearError, UnsupportedError
-from fusewright.core.layouts import Layout, Size
+from fusewright.core.errors import NeedsConstantError, UnsupportedError
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Size
 from fusewright.core.storage import Array
 from fusewright.core.symbols import size_of
 from fusewright.ops.frame import Frame
@@ -20,7 +21,7 @@ aten = torch.ops.aten
 
 def _constant(size: Size) -> int:
     if not isinstance(size, int):
-        raise NotLinearError
+        raise NeedsConstantError
     return size
 
 

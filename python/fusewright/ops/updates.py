@@ -41,7 +41,7 @@ def _totals(call: Call, frame: Frame, positions: Node, terms: Node, axes: list[i
     count, rank = Layout.dense(tuple(frame.shape[axis] for axis in axes)).elements, len(frame.shape)
     size = frame.layout.elements
     if not (isinstance(count, int) and isinstance(size, int)):
-        raise UnsupportedError("its count of terms varies with the batch size")
+        raise UnsupportedError("its count of terms varies")
     if count * size > _MOST_COMPARISONS[call.draws.gpu is not None] or rank + len(axes) > 8:
         raise UnsupportedError("it adds too many terms for a fixed order to pay")
     if count == 1:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.errors import NeedsConstantError, UnsupportedError
 from fusewright.core.graph import Node, working_dtype
 from fusewright.core.storage import Array
 from fusewright.core.symbols import size_of
@@ -61,7 +61,7 @@ def _axes(
     for sizes in zip(map(size_of, given), map(size_of, wanted), factors, strict=True):
         old, new, factor = sizes
         if not (isinstance(old, int) and isinstance(new, int)):
-            raise NotLinearError
+            raise NeedsConstantError
         ratio = (old - 1) / max(new - 1, 1) * (new > 1) if aligns else old / new
         if factor and factor > 0 and not aligns:
             if new in (old, 2 * old) and factor != new / old:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.core.errors import NotLinearError, UnsupportedError
+from fusewright.core.errors import NeedsConstantError, UnsupportedError
 from fusewright.core.graph import Node, listed, working_dtype
-from fusewright.core.layouts import Layout, Size
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Size, example
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of, size_of
 from fusewright.ops.adaptive import UnequalWindows
@@ -37,7 +38,7 @@ class Window(NamedTuple):
 
 def _counts(sizes: Sequence[Size]) -> list[int]:
     if not all(isinstance(size, int) for size in sizes):
-        raise NotLinearError
+        raise NeedsConstantError
     return [size for size in sizes if isinstance(size, int)]
 
 
@@ -76,7 +77,7 @@ def _check_convolution(
     x: Layout, weight: Layout, windows: list[Window], excess: list[int] | None, groups: int
 ) -> None:
     """`excess` is the output padding of a transposed convolution."""
-    given, *extents = _counts(x.shape[1:])
+    [given], extents = _counts(x.shape[1:2]), map(example, x.shape[2:])
     first, second = _counts(weight.shape)[:2]
     _require(groups > 0 and first % groups == 0 and x.elements != 0 and weight.elements != 0)
     _require(given == (second * groups if excess is None else first))
@@ -115,11 +116,15 @@ def convolution(
     )
     _require(bias is None or layout_of(bias).shape == frame.shape[1:2])
 
+    # Only the library takes space that varies.
+    is_fixed = all(isinstance(size, int) for size in layout_of(x).shape[2:])
+    if not (is_fixed or call.graph.is_polynomial):
+        raise NeedsConstantError
     settings = stride, padding, dilation, transposed, excess, groups
     flags = {
         "transposed": transposed,
         "channels_last": not call.layout.is_row_major,
-        "tf32": eager_rounds(call, x, weight, settings),
+        "tf32": is_fixed and eager_rounds(call, x, weight, settings),
         "library_tf32": call.draws.gpu is not None and precision_of("conv")() == "tf32",
     }
     attributes = " ".join([_attributes(windows), f"groups={groups}", *filter(flags.get, flags)])

@@ -13,18 +13,19 @@ from fusewright import _native
 from fusewright.capture.backward import Orders
 from fusewright.capture.records import Blank, Recorded, Segment
 from fusewright.capture.session import compiling
+from fusewright.capture.shapings import Shaping
 from fusewright.capture.tapes import Tape
-from fusewright.core.errors import FusionError, NotLinearError
-from fusewright.core.layouts import Batched, Layout
-from fusewright.core.symbols import BatchSymbol
+from fusewright.core.errors import FusionError, NeedsConstantError
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Sizes
+from fusewright.core.symbols import Symbols
 from fusewright.runtime.calls import Call
 
-_MARKER = Layout((Batched(1), 0), (1, 1))
 _CONSTANT_NEEDED = (
-    "the backward pass needs a constant batch size: call len() of the input in forward"
+    "the backward pass needs a constant size: call int() on each of the input's sizes in forward"
 )
-# Takes a function, and how its tensors depend on the batch size.
-Fuse = Callable[[Callable[..., Any], tuple[Layout, ...]], Callable[..., Any]]
+# Takes a function, and how its tensors depend on run-time sizes.
+Fuse = Callable[[Callable[..., Any], Shaping | None], Callable[..., Any]]
 
 
 def _laid_out(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
@@ -53,17 +54,17 @@ class Passes:
     First derivatives are fused. PyTorch runs the higher ones.
     """
 
-    def __init__(self, segment: Segment, symbol: BatchSymbol | None, fuse: Fuse) -> None:
-        self.segment, self._symbol, self._fuse = segment, symbol, fuse
+    def __init__(self, segment: Segment, symbols: Symbols | None, fuse: Fuse) -> None:
+        self.segment, self._symbols, self._fuse = segment, symbols, fuse
         self.fused: dict[Any, Callable[..., Any]] = {}
         self._tapes: dict[Any, Tape] = {}
 
-    def run(self, orders: Orders, saved: Sequence[Any], given: Sequence[Any], batch: int) -> Any:
-        if self._symbol:
-            return self._run_taped(orders, saved, given, batch)
+    def run(self, orders: Orders, saved: Sequence[Any], given: Sequence[Any], sizes: Sizes) -> Any:
+        if self._symbols:
+            return self._run_taped(orders, saved, given, sizes)
         if orders not in self.fused:
             backward = functools.partial(self.segment.backward, orders)
-            self.fused[orders] = self._fuse(backward, ()) if len(orders) == 1 else backward
+            self.fused[orders] = self._fuse(backward, None) if len(orders) == 1 else backward
         return self.fused[orders](*saved, *given)
 
     def _blanks(self, orders: Orders) -> list[Blank]:
@@ -73,32 +74,31 @@ class Passes:
         return given
 
     def _add_tape(self, orders: Orders, broadcast: tuple[bool, ...]) -> None:
-        assert self._symbol
+        assert self._symbols
         pairs = zip(self._blanks(orders), broadcast, strict=True)
         given = [_broadcast(blank) if is_broadcast else blank for blank, is_broadcast in pairs]
         backward = functools.partial(self.segment.backward, orders)
         try:
             with compiling:
-                tape = Tape(backward, self._symbol, self.segment.saved_blanks + given)
-        except NotLinearError:
+                tape = Tape(backward, self._symbols, self.segment.saved_blanks + given)
+        except NeedsConstantError:
             raise FusionError(_CONSTANT_NEEDED) from None
-        layouts = _MARKER, *(blank.layout for blank in tape.given)
-        self.fused[orders, broadcast] = self._fuse(tape, layouts) if len(orders) == 1 else tape
+        self.fused[orders, broadcast] = self._fuse(tape, tape.shaping) if len(orders) == 1 else tape
         self._tapes[orders, broadcast] = tape
 
     def _run_taped(
-        self, orders: Orders, saved: Sequence[Any], given: Sequence[Any], batch: int
+        self, orders: Orders, saved: Sequence[Any], given: Sequence[Any], sizes: Sizes
     ) -> Any:
         # Distinct objects, since one given twice may stand for two symbolic shapes.
         given = [gradient.to_dense().detach() for gradient in given]
         key = orders, tuple(not any(gradient.stride()) for gradient in given)
         if key not in self._tapes:
             self._add_tape(*key)
-        sizes = self._tapes[key].sizes(batch)
-        if sizes is None:
+        forms = self._tapes[key].forms(sizes)
+        if forms is None:
             raise FusionError(_CONSTANT_NEEDED)
-        marker = given[-1].new_empty((batch, 0))
-        return self.fused[key](marker, *map(_laid_out, [*saved, *given], *sizes))
+        markers = map(given[-1].new_empty, forms[0])
+        return self.fused[key](*markers, *map(_laid_out, [*saved, *given], *forms[1:]))
 
 
 def _handle(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +119,7 @@ class Backwards:
     """Runs a plan, and puts its results in autograd's graph."""
 
     def __init__(self, recorded: Recorded, fuse: Fuse) -> None:
-        self.passes = [Passes(segment, recorded.symbol, fuse) for segment in recorded.segments]
+        self.passes = [Passes(segment, recorded.symbols, fuse) for segment in recorded.segments]
         self._count = recorded.result_count
 
     def run(self, call: Call, bound: list[Any]) -> list[Any]:
@@ -129,7 +129,7 @@ class Backwards:
             segment = passes.segment
             inputs = [results[n] for n in segment.upstream] + [bound[n] for n in segment.inputs]
             handles = list(map(_handle, inputs))
-            outputs = FusedCall.apply((passes, call.batch, handles, made), *inputs)
+            outputs = FusedCall.apply((passes, call.sizes, handles, made), *inputs)
             for place, output in zip(segment.outputs, outputs, strict=True):
                 results[place] = output
         return results
@@ -143,15 +143,15 @@ def _derivative(ctx: Any, saved: Sequence[Any], earlier: Sequence[Any], gradient
     orders = (*ctx.orders, used)
     given = [*earlier, *(_with_memory(gradients[n]) for n in used)]
     if not torch.is_grad_enabled():
-        return ctx.passes.run(orders, saved, given, ctx.batch)
-    parts = ctx.passes, ctx.batch, ctx.handles, orders, [x.detach() for x in saved]
+        return ctx.passes.run(orders, saved, given, ctx.sizes)
+    parts = ctx.passes, ctx.sizes, ctx.handles, orders, [x.detach() for x in saved]
     return FusedDerivative.apply(parts, *ctx.handles, *given)
 
 
 class FusedCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: tuple[Any, ...], *_inputs: torch.Tensor) -> tuple[Any, ...]:
-        ctx.passes, ctx.batch, ctx.handles, made = parts
+        ctx.passes, ctx.sizes, ctx.handles, made = parts
         ctx.orders, segment = (), ctx.passes.segment
         saved = (made[place] for place in segment.saved)
         ctx.save_for_backward(*(x.detach() if x._is_view() else x for x in saved))
@@ -173,11 +173,11 @@ class FusedDerivative(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parts: tuple[Any, ...], *operands: torch.Tensor) -> tuple[Any, ...]:
-        ctx.passes, ctx.batch, ctx.handles, ctx.orders, saved = parts
+        ctx.passes, ctx.sizes, ctx.handles, ctx.orders, saved = parts
         given = operands[len(ctx.handles) :]
         ctx.save_for_backward(*saved, *given)
         ctx.set_materialize_grads(False)
-        results = ctx.passes.run(ctx.orders, saved, given, ctx.batch)
+        results = ctx.passes.run(ctx.orders, saved, given, ctx.sizes)
         return tuple(x if x is None else x.detach() for x in results)
 
     @staticmethod

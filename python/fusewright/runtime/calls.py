@@ -1,4 +1,4 @@
-"""Prepares all that a plan needs at one batch size, so that binding/calls.c can run it."""
+"""Prepares all that a plan needs at one set of sizes, so that binding/calls.c can run it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch._C._dynamo import guards as fast_allocators
 from fusewright.capture.memory import VECTOR_BYTES
 from fusewright.capture.records import Blank, Capture, Changed, External, Viewed
 from fusewright.core.guards import Checklist
-from fusewright.core.layouts import Batched, Layout, at
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Sizes, Varying, at
 from fusewright.core.trees import leaves
 from fusewright.runtime.generators import Reserve, reserver
 from fusewright.runtime.graphs import GraphMemory, replay_of
@@ -28,7 +29,7 @@ class Call(NamedTuple):
 
     checklist: tuple[Any, ...]
     plan: object = None
-    batch: int = 0
+    sizes: Sizes = ()
     inputs: tuple[int, ...] = ()
     allocate: Callable[..., torch.Tensor] | None = None
     allocations: tuple[Any, ...] = ()
@@ -112,8 +113,8 @@ def _within(context: Callable[[], Any] | None, function: Callable[..., Any]) -> 
 class BufferLayouts:
     """The tensors that stand for a plan's buffers."""
 
-    def __init__(self, capture: Capture, plan: Plan, batch: int) -> None:
-        self.capture, self.plan, self.batch = capture, plan, batch
+    def __init__(self, capture: Capture, plan: Plan, sizes: Sizes) -> None:
+        self.capture, self.plan, self.sizes = capture, plan, sizes
         self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
         self.input_layouts = {item.tensor_number: item.layout for item in capture.inputs}
         # The results that something reads through other strides than their own.
@@ -142,14 +143,14 @@ class BufferLayouts:
         if buffer.kind != "hosted":
             return None
         layout = self.layouts.get(number, Layout.dense((buffer.elements,)))
-        return (*layout.at(self.batch)[:2], buffer.dtype)
+        return (*layout.at(self.sizes)[:2], buffer.dtype)
 
 
 class _Preparation(BufferLayouts):
     def _fetch_view(self, number: int, layout: Layout, natural: Layout | None) -> Fetch:
         if layout == natural:
             return operator.itemgetter(number)
-        strided = layout.at(self.batch)
+        strided = layout.at(self.sizes)
         return lambda tensors: _viewed(tensors[number], *strided)
 
     def _fetch(self, buffers: list[int], leaf: Any) -> Fetch:
@@ -157,20 +158,20 @@ class _Preparation(BufferLayouts):
             buffer = buffers[leaf.number]
             return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
         if isinstance(leaf, Blank):
-            return lambda _: leaf.at(self.batch)
+            return lambda _: leaf.at(self.sizes)
         if isinstance(leaf, Changed):
             return self._fetch_copy(buffers, leaf)
         if isinstance(leaf, list | tuple):
             items = [self._fetch(buffers, item) for item in leaf]
             return lambda tensors: [item(tensors) for item in items]
-        value = at(leaf, self.batch) if isinstance(leaf, Batched) else leaf
+        value = at(leaf, self.sizes) if isinstance(leaf, Varying) else leaf
         return lambda _: value
 
     def _fetch_copy(self, buffers: list[int], changed: Changed) -> Fetch:
         original = self._fetch(buffers, changed.operand)
         if isinstance(changed.operand, Blank):
             return original
-        shape, strides, _ = changed.layout.at(self.batch)
+        shape, strides, _ = changed.layout.at(self.sizes)
 
         def copy(tensors: Buffers) -> torch.Tensor:
             source: torch.Tensor = original(tensors)
@@ -185,7 +186,7 @@ class _Preparation(BufferLayouts):
         changed = [isinstance(leaf, Changed) for leaf in leaves((step.args, step.kwargs))]
         changes = any(changed)
         stores = [
-            (position, buffer, buffer in self.reinterpreted and layout.at(self.batch)[:2])
+            (position, buffer, buffer in self.reinterpreted and layout.at(self.sizes)[:2])
             for (position, layout), buffer in zip(step.results, results, strict=True)
         ]
 
@@ -223,16 +224,16 @@ class _Preparation(BufferLayouts):
         return _within(context, self._output(template))
 
 
-def prepare(capture: Capture, plan: Plan, batch: int) -> Call:
-    preparation, context = _Preparation(capture, plan, batch), _plain_context()
+def prepare(capture: Capture, plan: Plan, sizes: Sizes) -> Call:
+    preparation, context = _Preparation(capture, plan, sizes), _plain_context()
     used = [item.tensor_number for item in capture.inputs]
     outputs = tuple(preparation.output(template, context) for template in capture.outputs)
-    workspace = at(plan.workspace_bytes, batch)
-    replay, graph_memory = replay_of(plan, capture.device, batch)
+    workspace = at(plan.workspace_bytes, sizes)
+    replay, graph_memory = replay_of(plan, capture.device, sizes)
     return Call(
         capture.checklist.native,
         plan.handle,
-        batch,
+        sizes,
         tuple(used),
         _allocator(capture.device),
         tuple(map(preparation.allocation, range(len(plan.buffers)))),

@@ -21,12 +21,13 @@ from fusewright.capture.functions import is_capturing
 from fusewright.capture.head_start import HeadStart
 from fusewright.capture.memory import alignment_of, is_plain
 from fusewright.capture.records import Capture, Refusal
-from fusewright.capture.session import Request, Role, capture, compiling
+from fusewright.capture.session import Request, Role, captures, compiling
 from fusewright.capture.settings import MODES
+from fusewright.capture.shapings import Forms, Shaping
 from fusewright.core import guards
 from fusewright.core.errors import FallbackWarning, FusionError, UncapturableError
 from fusewright.core.guards import Checklist, Guard
-from fusewright.core.layouts import Batched, Layout
+from fusewright.core.sizes import Sizes
 from fusewright.runtime.autograd import Backwards
 from fusewright.runtime.budget import ALLOWANCE, Budget
 from fusewright.runtime.calls import Call, prepare
@@ -38,6 +39,8 @@ from fusewright.runtime.plans import Plan
 MAX_CAPTURES = 32
 # Signatures remembered; the oldest is forgotten first.
 MAX_SIGNATURES = 512
+# After so many captures in which changing sizes had to be constants, no more time goes on trying.
+_MOST_SETBACKS = 2
 
 _native.configure(
     torch.Tensor.__dlpack_c_exchange_api__,
@@ -56,37 +59,45 @@ Item = TypeVar("Item")
 @dataclass
 class Compiled:
     capture: Capture
-    batch: int
+    # Of the call that was captured.
+    forms: Forms
     strict: bool
     ledger: Ledger
     backwards: Backwards | None
+    # Whether the sizes that had changed could not be made run-time values.
+    is_setback: bool
     plans: list[Plan] = field(default_factory=list)
 
-    def holds_at(self, batch: int) -> bool:
-        return batch == self.batch or bool(self.capture.holds_at and self.capture.holds_at(batch))
+    def sizes_in(self, forms: Forms) -> Sizes | None:
+        """None if the capture does not hold for tensors of these forms."""
+        found = self.capture
+        if forms == self.forms:
+            return found.sizes
+        if not (found.conditions and found.shaping.fits(forms)):
+            return None
+        return found.conditions.sizes_at(found.shaping.sizes_in(forms))
 
-    def plan_for(self, batch: int) -> Plan:
-        batch = batch if self.capture.holds_at else 1
-        if not any(plan.serves(batch) for plan in self.plans):
-            plan = Plan(self.capture, batch)
+    def plan_for(self, sizes: Sizes) -> Plan:
+        if not any(plan.serves(sizes) for plan in self.plans):
+            plan = Plan(self.capture, sizes)
             for external in plan.untranslated:
                 if self.strict and not external.is_supplied_draw:
-                    # A kernel may yet take it with a constant batch size.
-                    error = ValueError if self.capture.holds_at else FusionError
+                    # A kernel may yet take it with constant sizes.
+                    error = ValueError if self.capture.conditions else FusionError
                     raise error(
                         f"cannot fuse {external.fallback}. Without strict=True, PyTorch runs it "
                         "between kernels."
                     )
             self.ledger.note_plan(plan)
             self.plans.append(plan)
-        return next(plan for plan in self.plans if plan.serves(batch))
+        return next(plan for plan in self.plans if plan.serves(sizes))
 
-    def call_at(self, batch: int, target: Callable[..., Any]) -> Call:
-        plan, found = self.plan_for(batch), self.capture
+    def call_at(self, sizes: Sizes, target: Callable[..., Any]) -> Call:
+        plan, found = self.plan_for(sizes), self.capture
         if plan.externals and not (plan.kernels or plan.calls_from_c):
             # PyTorch does it all, and is quicker about it when called as the model calls it.
             return Call.in_pytorch(found.checklist, target)
-        call = prepare(found, plan, batch)
+        call = prepare(found, plan, sizes)
         through = (
             functools.partial(_run, call, self.backwards, found)
             if self.backwards or found.replay
@@ -122,39 +133,38 @@ def capture_and_plan(
     request: Request, plan: Callable[[Capture], Item], ledger: Ledger | None = None
 ) -> tuple[Capture, Item] | Refusal:
     with compiling:
-        head_start = HeadStart(request.batch, Plan.preference)
+        head_start = HeadStart(Plan.preference)
         try:
-            outcome = capture(dataclasses.replace(request, head_start=head_start))
-            return _planned(request, outcome, plan)
+            return _planned(dataclasses.replace(request, head_start=head_start), plan)
         finally:
             head_start.finish()
             if ledger:
                 ledger.note_built(head_start.compiled_count)
 
 
-def _planned(
-    request: Request, outcome: Capture | Refusal, plan: Callable[[Capture], Item]
-) -> tuple[Capture, Item] | Refusal:
-    """A graph that the library refuses is captured again, with a constant batch size."""
-    while isinstance(outcome, Capture):
+def _planned(request: Request, plan: Callable[[Capture], Item]) -> tuple[Capture, Item] | Refusal:
+    """A graph that the library refuses is captured again, with fewer run-time sizes."""
+    for outcome in captures(request):
+        if isinstance(outcome, Refusal):
+            return outcome
         try:
             return outcome, plan(outcome)
         except ValueError as error:
-            if outcome.holds_at is None:
-                refused = UncapturableError(str(error), "fuse smaller parts of it")
-                return Refusal(refused, checklist=outcome.checklist)
-        outcome = capture(request, symbolic=False)
-    return outcome
+            refusal = Refusal(
+                UncapturableError(str(error), "fuse smaller parts of it"),
+                checklist=outcome.checklist,
+            )
+    return refusal
 
 
 def _signature(request: Request) -> Hashable:
-    """The key of a call, but for its batch size."""
+    """The key of a call, but for its sizes and strides."""
     grad_enabled = torch.is_grad_enabled()
     tensors = tuple(
         (
             x.dtype,
             x.device,
-            request.sizes(x, Batched(1)),
+            x.dim(),
             alignment_of(x),
             grad_enabled and x.requires_grad,
         )
@@ -177,7 +187,7 @@ class Options:
     strict: bool
     ledger: Ledger = field(default_factory=Ledger)
     role: Role = "call"
-    layouts: tuple[Layout, ...] = ()
+    shaping: Shaping | None = None
     allowance: int = ALLOWANCE
     # Whether it serves one submodule of a model that could not be fused whole.
     is_part: bool = False
@@ -204,7 +214,7 @@ class Fuser:
             raise UncapturableError("C code calls a fused model", "have it call the original")
         options = self.options
         request = Request(
-            self.target, args, kwargs, options.rng, options.role, layouts=options.layouts
+            self.target, args, kwargs, options.rng, options.role, given=options.shaping
         )
         with compiling:
             if refusal := obstacle():
@@ -214,9 +224,9 @@ class Fuser:
             )
 
     def _prepared(
-        self, request: Request, key: Hashable, compiled: Compiled, bound: list[Any]
+        self, request: Request, key: Hashable, compiled: Compiled, sizes: Sizes, bound: list[Any]
     ) -> Any:
-        call = compiled.call_at(request.batch, self.target)
+        call = compiled.call_at(sizes, self.target)
         if not _native.admits(call, bound):
             error = UncapturableError(
                 "a tensor that the model changes in place shares memory with another", "clone it"
@@ -232,17 +242,16 @@ class Fuser:
         _remember(self._calls, key, call)
 
     def _find(self, request: Request, key: Hashable) -> Any:
-        """An earlier capture may hold at this batch size too."""
+        """An earlier capture may hold at these sizes too."""
         for compiled in self.compiled.get(_signature(request), ()):
-            bound = (
-                request.check(compiled.capture.checklist)
-                if compiled.holds_at(request.batch)
-                else None
-            )
-            if bound is not None:
-                # The library may refuse this batch size, and take the graph with a constant one.
+            sizes = compiled.sizes_in(request.forms)
+            if (
+                sizes is not None
+                and (bound := request.check(compiled.capture.checklist)) is not None
+            ):
+                # The library may refuse these sizes, and take the graph with constant ones.
                 with contextlib.suppress(ValueError):
-                    return self._prepared(request, key, compiled, bound)
+                    return self._prepared(request, key, compiled, sizes, bound)
         return None
 
     def _change(self, request: Request, key: Hashable) -> str | None:
@@ -280,12 +289,20 @@ class Fuser:
         return key in self._calls and self._calls[key][-1].guards is self._while_spent
 
     def _capture(self, request: Request, key: Hashable) -> Any:
-        signature, batch = _signature(request), request.batch
-        earlier = self.compiled.get(signature, ())
-        varies = any(compiled.batch != batch for compiled in earlier)
-        request, is_new_state = dataclasses.replace(request, varies=varies), key in self._calls
+        signature, is_new_state = _signature(request), key in self._calls
+        # Only a call with the same Python state says anything of which sizes can vary.
+        earlier = [
+            x
+            for x in self.compiled.get(signature, ())
+            if request.check(x.capture.checklist) is not None
+        ]
+        request = dataclasses.replace(
+            request,
+            history=tuple(x.forms for x in earlier if x.forms != request.forms),
+            may_be_polynomial=sum(x.is_setback for x in earlier) < _MOST_SETBACKS,
+        )
         outcome = capture_and_plan(
-            request, lambda found: self._compile(found, batch), self.options.ledger
+            request, functools.partial(self._compile, request), self.options.ledger
         )
         if isinstance(outcome, Refusal):
             charge = functools.partial(self._budget.charge, may_recur=is_new_state)
@@ -302,15 +319,19 @@ class Fuser:
                 f"{change} changed while it was being compiled", "call it again"
             )
             return self._fall_back(request, key, Refusal(error), self.target)
-        return self._prepared(request, key, compiled, bound)
+        return self._prepared(request, key, compiled, found.sizes, bound)
 
-    def _compile(self, found: Capture, batch: int) -> Compiled:
+    def _compile(self, request: Request, found: Capture) -> Compiled:
         options = self.options
         backwards = found.recorded and Backwards(
             found.recorded, functools.partial(_backward, options)
         )
-        compiled = Compiled(found, batch, options.strict, options.ledger, backwards)
-        compiled.plan_for(batch)
+        is_setback = bool(request.history) and not found.conditions
+        is_setback |= request.shapings[0].is_polynomial and not found.shaping.is_polynomial
+        compiled = Compiled(
+            found, request.forms, options.strict, options.ledger, backwards, is_setback
+        )
+        compiled.plan_for(found.sizes)
         return compiled
 
     def _by_parts(self, allowance: int) -> Callable[..., Any]:
@@ -362,7 +383,7 @@ class Fused(_native.Dispatcher):
         self._fuser = fuser
 
 
-def _backward(options: Options, target: Callable[..., Any], layouts: tuple[Layout, ...]) -> Fused:
+def _backward(options: Options, target: Callable[..., Any], shaping: Shaping | None) -> Fused:
     return Fused(
-        Fuser(target, dataclasses.replace(options, role="backward", layouts=layouts, is_part=False))
+        Fuser(target, dataclasses.replace(options, role="backward", shaping=shaping, is_part=False))
     )

@@ -17,6 +17,7 @@ import torch
 
 from fusewright import _native
 from fusewright.capture.records import External
+from fusewright.core.sizes import Sizes
 from fusewright.runtime.plans import Plan
 
 # The share of a GPU's memory that one stream's graphs may hold for the results of PyTorch's ops.
@@ -139,13 +140,13 @@ def _are_graphs_usable() -> bool:
     )
 
 
-def replay_of(plan: Plan, device: torch.device, batch: int) -> tuple[object, GraphMemory | None]:
+def replay_of(plan: Plan, device: torch.device, sizes: Sizes) -> tuple[object, GraphMemory | None]:
     """Nones if the plan is to run as plain launches."""
     if device.type != "cuda" or not _are_graphs_usable():
         return None, None
     capturable = [n for n, step in plan.externals.items() if can_capture(step.external)]
     most_bytes = int(torch.cuda.get_device_properties(device).total_memory * _POOL_SHARE)
-    if (replay := _native.make_replay(plan.handle, batch, capturable, most_bytes)) is None:
+    if (replay := _native.make_replay(plan.handle, sizes, capturable, most_bytes)) is None:
         return None, None
     shared = _devices.setdefault(device.index, _Device(device.index))
     return replay, GraphMemory(shared.workspaces, shared.begin_capture)

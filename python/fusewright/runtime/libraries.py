@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.capture.records import External, Fallback, Origin, Result, Viewed
-from fusewright.core.layouts import Layout, linear
+from fusewright.core.layouts import Layout
+from fusewright.core.sizes import polynomial
 
 aten = torch.ops.aten
 
@@ -30,8 +31,8 @@ class LibraryCall(NamedTuple):
 
 
 def _layout(described: Any) -> Layout:
-    shape, strides = (tuple(linear(*size) for size in sizes) for sizes in described[:2])
-    return Layout(shape, strides, linear(*described[2]))
+    shape, strides = (tuple(map(polynomial, sizes)) for sizes in described[:2])
+    return Layout(shape, strides, polynomial(described[2]))
 
 
 def _without_first_axis(layout: Layout) -> Layout:

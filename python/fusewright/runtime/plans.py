@@ -10,7 +10,7 @@ import torch
 from fusewright import _native
 from fusewright.capture.records import Capture, External, Fallback, Origin
 from fusewright.core.graph import DTYPE_NAMES
-from fusewright.core.layouts import Size, at, linear
+from fusewright.core.sizes import Size, Sizes, at, polynomial
 from fusewright.core.targets import preload_nvrtc
 from fusewright.runtime.libraries import LibraryCall, as_external
 
@@ -54,9 +54,9 @@ class Preference(enum.IntEnum):
     FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, IMPLICIT_GEMM, STREAMING = range(7)
 
 
-def _kernel(name: str, origins: list[Origin], details: list[Any], batch: int) -> Kernel:
+def _kernel(name: str, origins: list[Origin], details: list[Any], sizes: Sizes) -> Kernel:
     source, launches, notes = details
-    shape = tuple(at(size, batch) for size in origins[-1].shape) if origins else ()
+    shape = tuple(at(size, sizes) for size in origins[-1].shape) if origins else ()
     modules = list(dict.fromkeys(origin.module for origin in origins if origin.module))
     return Kernel(name, [origin.op for origin in origins], source, launches, notes, shape, modules)
 
@@ -68,7 +68,7 @@ class Plan:
     def __init__(
         self,
         capture: Capture,
-        batch: int,
+        sizes: Sizes,
         inspected: tuple[int, int, int] | None = None,
         *,
         compiles: bool = True,
@@ -82,10 +82,10 @@ class Plan:
         if gpu >= 0 or (inspected and inspected[0]):
             preload_nvrtc()
         self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
-            capture.text, gpu, batch, inspected, self.preference, compiles, hosts_libraries
+            capture.text, gpu, sizes, inspected, self.preference, compiles, hosts_libraries
         )
         self.kernels = [
-            _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, batch)
+            _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, sizes)
             for name, origins, *rest in kernels
         ]
         # What PyTorch runs, by its number; what has no translation; and the calls of libraries.
@@ -96,11 +96,11 @@ class Plan:
         for described in externals:
             self._add_external(capture, *described)
         self.buffers = [
-            Buffer(kind, _DTYPES.get(dtype), linear(per_batch, fixed), is_read_from_c)
-            for kind, dtype, (fixed, per_batch), is_read_from_c in buffers
+            Buffer(kind, _DTYPES.get(dtype), polynomial(elements), is_read_from_c)
+            for kind, dtype, elements, is_read_from_c in buffers
         ]
         self.outputs: list[int] = outputs
-        self.workspace_bytes = linear(workspace[1], workspace[0])
+        self.workspace_bytes = polynomial(workspace)
         self.compiled_count: int = compiled
 
     def _add_external(
@@ -124,5 +124,5 @@ class Plan:
                 as_external(call, capture.origins[call.origin]), operands, results
             )
 
-    def serves(self, batch: int) -> bool:
-        return _native.serves(self.handle, batch)
+    def serves(self, sizes: Sizes) -> bool:
+        return _native.serves(self.handle, sizes)

@@ -14,6 +14,7 @@ static const fw_direct_rules *rules_of(const fw_target *target) {
 
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_CONVOLUTION &&
+                              offer->group->levels->channels &&
                               offer->planning->preference != FW_PREFER_IMPLICIT_GEMM};
 }
 
@@ -37,15 +38,15 @@ typedef struct builder {
 } builder;
 
 /* The furthest that an index goes, but for those of the input's samples and groups. */
-static int64_t reach_of(const builder *in, fw_batches batches, fw_size tasks) {
+static int64_t reach_of(const builder *in, fw_ranges ranges, fw_size tasks) {
     const fw_conv_operand *input = &in->conv->input;
-    double reach = 2.0 * (double)fw_size_at(tasks, batches.high) * (double)in->tiling.passes;
+    double reach = 2.0 * (double)fw_size_at(tasks, ranges.high) * (double)in->tiling.passes;
     double within_sample = 0;
     for (int axis = 0; axis < FW_SPACE; axis++)
         within_sample += 2.0 * (double)in->axes[axis].reach * fabs((double)input->strides[axis]);
-    reach = fmax(fmax(reach, within_sample),
-                 (double)fw_size_at(fw_node_elements(in->work->graph, in->conv->weights.node),
-                                    batches.high));
+    reach = fmax(
+        fmax(reach, within_sample),
+        (double)fw_size_at(fw_node_elements(in->work->graph, in->conv->weights.node), ranges.high));
     for (int level = 0; level < in->conv->level_count; level++)
         reach = fmax(reach, (double)fw_indexes_reach(&in->programs[level]->indexes));
     return (int64_t)fmin(reach, (double)FW_MAX_ELEMENTS);
@@ -149,7 +150,7 @@ static void emit_offsets(const builder *in, int level) {
     fw_append(in->out, ";\n}\n");
 }
 
-static void emit_level(const builder *in, int number, fw_batch_alignment *alignment) {
+static void emit_level(const builder *in, int number, fw_alignment *alignment) {
     const fw_level *level = &in->conv->levels[number];
     const fw_node *source = fw_node_at(in->work->graph, fw_level_source(level));
     fw_append(in->out, "\n");
@@ -182,7 +183,7 @@ static const char *name_kernel(const builder *in) {
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment) {
+                       fw_alignment *alignment) {
     const fw_convolution convolution = fw_convolution_of(offer->graph, offer->group),
                          *conv = &convolution;
     const fw_workload work = fw_survey_convolution(offer, conv);
@@ -207,7 +208,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     fw_append(&source, "#define FW_KERNEL %s\n#define FW_CHUNK 1\n", kernel.name);
     fw_define(&source, "STORE_VECTOR", STORE_VECTOR);
     in.parameters = fw_emit_preamble(&source, in.programs, conv->level_count, target->is_gpu,
-                                     reach_of(&in, lowering.batches, tasks));
+                                     reach_of(&in, lowering.ranges, tasks));
     define_convolution(&in, tasks);
     emit_axes(&in);
     for (int level = 0; level < conv->level_count; level++)

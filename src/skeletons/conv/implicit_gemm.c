@@ -84,6 +84,7 @@ static void define_tiling(fw_text *source, const fw_workload *work, const fw_pat
 
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_CONVOLUTION &&
+                              offer->group->levels->channels &&
                               fw_gpu_of(offer->planning->target)->is_hopper &&
                               offer->planning->preference != FW_PREFER_TENSOR_CORES};
 }
@@ -95,7 +96,7 @@ static double cost(const fw_offer *offer) {
 }
 
 static fw_kernel generate(fw_arena *arena, const fw_workload *work, const fw_patch_tiling *tiling,
-                          const fw_program *program, fw_batch_alignment *alignment) {
+                          const fw_program *program, fw_alignment *alignment) {
     const fw_convolution *conv = work->conv;
     fw_size items = fw_size_multiply(conv->levels[0].samples, fw_fixed(tiling->channel_tiles));
     int64_t within_plane = 0;
@@ -103,8 +104,8 @@ static fw_kernel generate(fw_arena *arena, const fw_workload *work, const fw_pat
         items = fw_size_multiply(items, fw_fixed(tiling->axes[axis].tiles));
         within_plane += conv->input.extents[axis] * llabs(conv->input.strides[axis]);
     }
-    int64_t weights = fw_size_at(fw_node_elements(work->graph, conv->weights.node),
-                                 program->indexes.batches.high);
+    int64_t weights =
+        fw_size_at(fw_node_elements(work->graph, conv->weights.node), program->indexes.ranges.high);
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n#define FW_KERNEL fw_implicit_gemm\n#define FW_CHUNK 1\n",
               FW_FOR_ONE_ARCHITECTURE);
@@ -130,7 +131,7 @@ static fw_kernel generate(fw_arena *arena, const fw_workload *work, const fw_pat
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment) {
+                       fw_alignment *alignment) {
     const fw_convolution conv = fw_convolution_of(offer->graph, offer->group);
     const fw_workload work = fw_survey_convolution(offer, &conv);
     const fw_patch_tiling tiling = fw_tile_patches(&work);

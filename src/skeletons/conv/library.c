@@ -70,6 +70,9 @@ static bool takes_addend(const fw_planning *planning) {
 }
 
 static double cost(const fw_offer *offer) {
+    /* Where space varies, it has no rival. */
+    if (!offer->whole->levels->channels)
+        return 0;
     const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
     const fw_workload work = fw_survey_convolution(offer, &whole);
     double time = work.target->is_gpu

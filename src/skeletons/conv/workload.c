@@ -28,8 +28,8 @@ fw_convolution fw_convolution_of(const fw_graph *graph, const fw_group *group) {
                             .levels = group->levels};
 }
 
-static double bytes_of(const fw_graph *graph, int node, int64_t batch) {
-    return (double)fw_size_at(fw_node_elements(graph, node), batch) *
+static double bytes_of(const fw_graph *graph, int node, fw_sizes sizes) {
+    return (double)fw_size_at(fw_node_elements(graph, node), sizes) *
            fw_dtypes[fw_node_at(graph, node)->dtype].bytes;
 }
 
@@ -48,20 +48,23 @@ static void count_ops(fw_workload *work, int number) {
 
 fw_workload fw_survey_convolution(const fw_offer *offer, const fw_convolution *conv) {
     const fw_graph *graph = offer->graph;
-    const fw_batches batches = offer->planning->batches;
-    int64_t batch = (int64_t)sqrt((double)batches.low * (double)batches.high);
+    const fw_ranges ranges = offer->planning->ranges;
+    fw_sizes sizes;
+    for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++)
+        sizes.of[symbol] =
+            (int64_t)sqrt((double)ranges.low.of[symbol] * (double)ranges.high.of[symbol]);
     const fw_level *first = conv->levels, *last = fw_output_level(conv);
     const fw_node *convolution = fw_node_at(graph, fw_level_source(first));
     fw_workload work = {.target = offer->planning->target,
                         .preference = offer->planning->preference,
                         .graph = graph,
                         .conv = conv,
-                        .samples = (double)fw_size_at(first->samples, batch),
+                        .samples = (double)fw_size_at(first->samples, sizes),
                         .operand_bytes =
                             fw_dtypes[fw_node_at(graph, conv->input.node)->dtype].bytes,
                         .sum_bytes = fw_dtypes[convolution->dtype].bytes,
                         .terms = conv->group_inputs,
-                        .input_bytes = bytes_of(graph, convolution->operands[0], batch)};
+                        .input_bytes = bytes_of(graph, convolution->operands[0], sizes)};
     work.products = work.samples * (double)(fw_level_positions(first) * first->channels);
     for (int axis = 0; axis < FW_SPACE; axis++) {
         work.terms *= first->windows[axis].size;
@@ -69,7 +72,7 @@ fw_workload fw_survey_convolution(const fw_offer *offer, const fw_convolution *c
     }
     work.products *= (double)work.terms;
     for (int i = 0; i < last->results.count; i++)
-        work.stored_bytes += bytes_of(graph, last->results.items[i].node, batch);
+        work.stored_bytes += bytes_of(graph, last->results.items[i].node, sizes);
     for (int level = 0; level < conv->level_count; level++)
         count_ops(&work, level);
     return work;

@@ -56,12 +56,12 @@ static gemm gemm_of(const fw_offer *offer) {
         .m = shape.m,
         .k = shape.k,
         .n = shape.n.fixed,
-        .k_tiles = fw_ceil_divide(fw_size_at(shape.k, offer->planning->batches.low), TILE_K)};
+        .k_tiles = fw_ceil_divide(fw_size_at(shape.k, offer->planning->ranges.low), TILE_K)};
 }
 
-static int64_t panels_at(const gemm *work, int64_t batch) {
-    return fw_size_at(work->matrices, batch) *
-           fw_ceil_divide(fw_size_at(work->m, batch), cluster_of(work) * TILE);
+static int64_t panels_at(const gemm *work, fw_sizes sizes) {
+    return fw_size_at(work->matrices, sizes) *
+           fw_ceil_divide(fw_size_at(work->m, sizes), cluster_of(work) * TILE);
 }
 
 static int64_t panels_that_fit(const gemm *work) {
@@ -71,25 +71,26 @@ static int64_t panels_that_fit(const gemm *work) {
 }
 
 /* Whether one chunk is split while another is multiplied. Each then has half the room. */
-static bool overlaps(const gemm *work, fw_batches batches) {
+static bool overlaps(const gemm *work, fw_ranges ranges) {
     return !work->streamed && work->n >= (int64_t)FEWEST_TILES_TO_OVERLAP * TILE &&
            panels_that_fit(work) > 1 &&
-           panels_at(work, fw_usual_batch(batches)) > panels_that_fit(work);
+           panels_at(work, fw_usual_sizes(ranges)) > panels_that_fit(work);
 }
 
 /* A multiple of the clusters, if it can be, so that all end together. */
-static int64_t chunk_panels(const fw_target *target, const gemm *work, fw_batches batches) {
+static int64_t chunk_panels(const fw_target *target, const gemm *work, fw_ranges ranges) {
     if (work->streamed == BOTH)
-        return panels_at(work, batches.high);
-    int64_t most = panels_that_fit(work) / (1 + overlaps(work, batches));
+        return panels_at(work, ranges.high);
+    int64_t most = panels_that_fit(work) / (1 + overlaps(work, ranges));
     int64_t clusters = target->multiprocessors / cluster_of(work);
     return fw_min(most < clusters ? most : most / clusters * clusters,
-                  panels_at(work, batches.high));
+                  panels_at(work, ranges.high));
 }
 
-/* Room for so many lines of tiles. It stays linear in the batch size by having a step to spare. */
+/* Room for so many lines of tiles. If K varies, it has a step to spare, since a size cannot round.
+ */
 static fw_size bytes_of_lines(const gemm *work, int64_t lines) {
-    if (!work->k.per_batch)
+    if (!work->k.varying)
         return fw_fixed(lines * work->k_tiles * tile_bytes(work));
     return fw_size_add(fw_fixed(lines * tile_bytes(work)),
                        fw_size_multiply(work->k, fw_fixed(lines * (tile_bytes(work) / TILE_K))));
@@ -107,16 +108,15 @@ static fw_size right_bytes(const gemm *work) {
 static const double step_times[] = {1.28e-6, 1.8e-6, 2.6e-6}, epilogue_time = 1.7e-6,
                     start_time = 1e-6;
 
-static double time_of(const fw_target *target, const gemm *work, fw_batches batches,
-                      int64_t batch) {
+static double time_of(const fw_target *target, const gemm *work, fw_ranges ranges, fw_sizes sizes) {
     const double launch_time = fw_gpu_of(target)->rates->launch_time + start_time;
     double tiles = ceil((double)work->n / TILE), steps = (double)work->k_tiles;
-    double panels = (double)panels_at(work, batch), lines = panels * (double)cluster_of(work);
-    if (fw_size_at(right_bytes(work), batches.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20 ||
-        (double)chunk_panels(target, work, batches) * tiles > INT32_MAX)
+    double panels = (double)panels_at(work, sizes), lines = panels * (double)cluster_of(work);
+    if (fw_size_at(right_bytes(work), ranges.high) > (int64_t)MOST_RIGHT_MEBIBYTES << 20 ||
+        (double)chunk_panels(target, work, ranges) * tiles > INT32_MAX)
         return INFINITY;
     /* Chunks run one after another, and a deep product's may be too small to fill the GPU. */
-    double chunk = (double)chunk_panels(target, work, batches);
+    double chunk = (double)chunk_panels(target, work, ranges);
     double blocks = (double)cluster_of(work) * tiles;
     double waves = floor(panels / chunk) * ceil(chunk * blocks / target->multiprocessors) +
                    ceil(fmod(panels, chunk) * blocks / target->multiprocessors);
@@ -124,13 +124,13 @@ static double time_of(const fw_target *target, const gemm *work, fw_batches batc
     if (work->streamed == BOTH)
         return launch_time + multiplying;
     double split =
-        lines * steps * (double)tile_bytes(work) + (double)fw_size_at(right_bytes(work), batch);
+        lines * steps * (double)tile_bytes(work) + (double)fw_size_at(right_bytes(work), sizes);
     return 2 * launch_time * ceil(panels / chunk) + 2 * split / fw_bandwidth(target) + multiplying;
 }
 
 static gemm cheapest_way(const fw_offer *offer) {
     const fw_target *target = offer->planning->target;
-    const fw_batches batches = offer->planning->batches;
+    const fw_ranges ranges = offer->planning->ranges;
     const fw_preference preference = offer->planning->preference;
     gemm best = gemm_of(offer), next = best;
     if (preference == FW_PREFER_STREAMING || preference == FW_PREFER_TENSOR_CORES) {
@@ -138,8 +138,8 @@ static gemm cheapest_way(const fw_offer *offer) {
         return best;
     }
     while (next.streamed++ < BOTH)
-        if (time_of(target, &next, batches, fw_usual_batch(batches)) <
-            time_of(target, &best, batches, fw_usual_batch(batches)))
+        if (time_of(target, &next, ranges, fw_usual_sizes(ranges)) <
+            time_of(target, &best, ranges, fw_usual_sizes(ranges)))
             best = next;
     return best;
 }
@@ -157,21 +157,21 @@ static fw_match match(const fw_offer *offer) {
         : matmul->attributes.library_allows_tf32 ? STAYS " where TF32 is allowed"
         : !target->is_gpu ? "on a CPU, " STAYS " unless it is one of several small ones"
         : !fw_gpu_of(target)->is_hopper  ? "on any GPU but Hopper, " STAYS " unless it is small"
-        : !fw_gemm_varies_simply(&shape) ? STAYS " when it is this small"
+        : !fw_gemm_varies_simply(&shape) ? STAYS " when several of its sizes vary, or N does"
                                          : NULL;
     return (fw_match){!reason, reason};
 }
 
 static double cost(const fw_offer *offer) {
-    const fw_batches batches = offer->planning->batches;
+    const fw_ranges ranges = offer->planning->ranges;
     gemm work = gemm_of(offer);
-    bool is_small = (double)fw_size_at(work.m, batches.low) * (double)work.n < SMALL_RESULT;
-    if (fw_size_at(work.k, batches.high) > (is_small ? MOST_K_IF_SMALL : MOST_K) ||
+    bool is_small = (double)fw_size_at(work.m, ranges.low) * (double)work.n < SMALL_RESULT;
+    if (fw_size_at(work.k, ranges.high) > (is_small ? MOST_K_IF_SMALL : MOST_K) ||
         work.n > MOST_N || work.n < 2)
         return INFINITY;
     work = cheapest_way(offer);
     /* The smallest batch, since a kernel gains as the batch grows. */
-    return time_of(offer->planning->target, &work, batches, batches.low);
+    return time_of(offer->planning->target, &work, ranges, ranges.low);
 }
 
 /* Whether four elements along K can be loaded at once. */
@@ -181,7 +181,7 @@ static bool is_in_vectors(const fw_graph *graph, const fw_operand *operand, fw_s
     const fw_size lengths[] = {line_stride, k, operand->offset, operand->strides[0]};
     bool aligned = node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES;
     for (int i = 0; i < FW_COUNT(lengths); i++)
-        aligned &= lengths[i].fixed % 4 == 0 && lengths[i].per_batch % 4 == 0;
+        aligned &= lengths[i].fixed % 4 == 0 && lengths[i].varying % 4 == 0;
     return aligned && k_stride == 1;
 }
 
@@ -227,8 +227,8 @@ static void define_gemm(fw_text *source, const gemm *work, int64_t chunk) {
 static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_planning *planning,
                          const gemm *work) {
     const int64_t cluster = cluster_of(work), panel_rows = cluster * TILE;
-    const int64_t chunk = chunk_panels(planning->target, work, planning->batches);
-    const bool overlapping = overlaps(work, planning->batches);
+    const int64_t chunk = chunk_panels(planning->target, work, planning->ranges);
+    const bool overlapping = overlaps(work, planning->ranges);
     const fw_launch launch = {
         .entry = kernel->name,
         .blocks = fw_count_of(planning->target->multiprocessors / cluster * cluster),
@@ -251,7 +251,7 @@ static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_planning *
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment) {
+                       fw_alignment *alignment) {
     const fw_target *target = offer->planning->target;
     const fw_group *group = offer->group;
     const gemm work = cheapest_way(offer);
@@ -259,7 +259,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     bool pools = group->level_count > 1;
     const fw_program *programs[] = {program,
                                     pools ? fw_lower_level(arena, &lowering, group, 1) : NULL};
-    int64_t chunk = chunk_panels(target, &work, lowering.batches);
+    int64_t chunk = chunk_panels(target, &work, lowering.ranges);
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n#define FW_KERNEL fw_gemm\n", FW_FOR_ONE_ARCHITECTURE);
     fw_define(&source, "CHUNK", TILE / 4);
@@ -272,7 +272,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         fw_define_pointer(&source, "POOLS", &parameters, pool, fw_fixed(0));
         FW_PUSH(arena, computed, pool);
     }
-    fw_define(&source, "OVERLAPS", overlaps(&work, lowering.batches));
+    fw_define(&source, "OVERLAPS", overlaps(&work, lowering.ranges));
     define_gemm(&source, &work, chunk);
     define_operand(&source, lowering.graph, &parameters, &work, true);
     define_operand(&source, lowering.graph, &parameters, &work, false);

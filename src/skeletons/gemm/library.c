@@ -9,11 +9,11 @@ static fw_match match(const fw_offer *offer) {
  * pass, unless it is a bias alone. */
 static double cost(const fw_offer *offer) {
     const fw_target *target = offer->planning->target;
-    const int64_t batch = offer->planning->batches.low;
+    const fw_sizes sizes = offer->planning->ranges.low;
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
     const double outputs =
-        (double)fw_size_at(fw_node_elements(offer->graph, offer->group->anchor), batch);
-    const double n = (double)fw_size_at(shape.n, batch), k = (double)fw_size_at(shape.k, batch);
+        (double)fw_size_at(fw_node_elements(offer->graph, offer->group->anchor), sizes);
+    const double n = (double)fw_size_at(shape.n, sizes), k = (double)fw_size_at(shape.k, sizes);
     const fw_ordered_list *epilogue = &offer->whole->levels[0].nodes;
     int ops = 0;
     for (int i = 0; i < epilogue->count; i++)

@@ -16,9 +16,10 @@ static inline fw_gemm_shape fw_gemm_shape_of(const fw_graph *graph, const fw_nod
     return (fw_gemm_shape){extents[0], extents[1], extents[2], left->shape.extents[2], left->dtype};
 }
 
-/* Whether the batch size is in the count alone, or in M or K of a single product. */
+/* Whether only the count varies, or only M or K of a single product. */
 static inline bool fw_gemm_varies_simply(const fw_gemm_shape *shape) {
-    return shape->n.fixed && !shape->m.fixed + !shape->k.fixed <= fw_size_is(shape->count, 1);
+    return !shape->n.varying &&
+           !!shape->m.varying + !!shape->k.varying <= fw_size_is(shape->count, 1);
 }
 
 #endif

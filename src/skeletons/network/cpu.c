@@ -20,7 +20,7 @@ static double layer_time(const fw_target *target, fw_layer_shape layer, int64_t 
     return is_lone ? INFINITY : (double)(padded * layer.k * layer.n) / 42e9;
 }
 
-static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw_batches batches,
+static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw_ranges ranges,
                               fw_laid_part *parts, int count, fw_text *source, fw_kernel *kernel) {
     (void)target;
     fw_network_tiling tiling = {FW_NEW(source->arena, int64_t, count), .cluster = 1};
@@ -35,7 +35,7 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
                     ? fw_sublayer_ops(sublayer)
                     : (double)fw_size_at(
                           fw_node_elements(graph, fw_node_at(graph, sublayer->layer)->operands[1]),
-                          batches.low) /
+                          ranges.low) /
                           PRODUCTS_IN_AN_OP;
         }
         kernel->elements = fw_size_add(

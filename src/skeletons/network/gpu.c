@@ -97,7 +97,7 @@ static bool keeps_on_chip(const fw_laid_sublayer *sublayer) {
     return false;
 }
 
-static effort part_effort(const fw_target *target, const fw_graph *graph, fw_batches batches,
+static effort part_effort(const fw_target *target, const fw_graph *graph, fw_ranges ranges,
                           const fw_laid_part *part, int64_t samples, int64_t cluster) {
     effort all = {0};
     for (int i = 0; i < part->sublayers.count; i++) {
@@ -106,43 +106,43 @@ static effort part_effort(const fw_target *target, const fw_graph *graph, fw_bat
             sublayer->program
                 ? (effort){sublayer_latency, (double)samples * fw_sublayer_ops(sublayer) / op_rate /
                                                  (double)(keeps_on_chip(sublayer) ? 1 : cluster)}
-                : layer_effort(target, fw_shape_of_layer(graph, sublayer->layer, batches), samples,
+                : layer_effort(target, fw_shape_of_layer(graph, sublayer->layer, ranges), samples,
                                cluster);
         all = (effort){all.waiting + next.waiting, all.busy + next.busy};
     }
     return all;
 }
 
-static int64_t usual_samples(const fw_laid_part *part, fw_batches batches) {
-    return fw_size_at(part->part->samples, fw_usual_batch(batches));
+static int64_t usual_samples(const fw_laid_part *part, fw_ranges ranges) {
+    return fw_size_at(part->part->samples, fw_usual_sizes(ranges));
 }
 
-static int64_t loose_samples(const fw_laid_part *part, fw_batches batches) {
+static int64_t loose_samples(const fw_laid_part *part, fw_ranges ranges) {
     int64_t widest = 1;
     for (int i = 0; i < part->sublayers.count; i++)
         widest = fw_max(widest, part->sublayers.items[i].sample_rows *
                                     fw_size_at(part->sublayers.items[i].program->indexes.columns,
-                                               fw_usual_batch(batches)));
+                                               fw_usual_sizes(ranges)));
     int64_t samples = fw_power_of_two_at_least(
         fw_clamp(LOOSE_ELEMENTS / widest, 1,
-                 fw_min(FW_MOST_TILE_SAMPLES, fw_size_at(part->part->samples, batches.high))));
+                 fw_min(FW_MOST_TILE_SAMPLES, fw_size_at(part->part->samples, ranges.high))));
     while (samples > PRODUCT_ROWS && samples * part->sample_bytes > (48 << 10))
         samples /= 2;
     return samples;
 }
 
-static int64_t samples_for(const fw_target *target, const fw_graph *graph, fw_batches batches,
+static int64_t samples_for(const fw_target *target, const fw_graph *graph, fw_ranges ranges,
                            const fw_laid_part *part, int64_t cluster) {
     if (!fw_part_has_layer(part))
-        return loose_samples(part, batches);
-    int64_t rows = usual_samples(part, batches), best = PRODUCT_ROWS;
+        return loose_samples(part, ranges);
+    int64_t rows = usual_samples(part, ranges), best = PRODUCT_ROWS;
     double least = INFINITY;
     /* Two blocks share a multiprocessor, so that one's maths hides the other's waits. */
     for (int64_t samples = PRODUCT_ROWS;
          samples <= MOST_LAYER_SAMPLES &&
          samples * part->sample_bytes + RESERVED_BYTES <= fw_gpu_of(target)->shared_bytes / 2;
          samples *= 2) {
-        double time = time_of(target, part_effort(target, graph, batches, part, samples, cluster),
+        double time = time_of(target, part_effort(target, graph, ranges, part, samples, cluster),
                               fw_ceil_divide(rows, samples) * cluster);
         best = time < least ? samples : best;
         least = fmin(least, time);
@@ -160,7 +160,7 @@ static bool reads_products(const fw_laid_part *parts, int count) {
     return false;
 }
 
-static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw_batches batches,
+static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw_ranges ranges,
                               fw_laid_part *parts, int count, fw_text *source, fw_kernel *kernel) {
     (void)kernel;
     fw_network_tiling best = {0};
@@ -175,12 +175,12 @@ static fw_network_tiling tile(const fw_target *target, const fw_graph *graph, fw
             fw_place_slots(source->arena, &parts[i], cluster > 1);
             if (parts[i].sample_bytes > most_sample_bytes(target))
                 longest = INFINITY;
-            next.samples[i] = samples_for(target, graph, batches, &parts[i], cluster);
+            next.samples[i] = samples_for(target, graph, ranges, &parts[i], cluster);
             if (parts[i].part->closes)
                 continue;
-            effort each = part_effort(target, graph, batches, &parts[i], next.samples[i], cluster);
+            effort each = part_effort(target, graph, ranges, &parts[i], next.samples[i], cluster);
             int64_t blocks =
-                cluster * fw_ceil_divide(usual_samples(&parts[i], batches), next.samples[i]);
+                cluster * fw_ceil_divide(usual_samples(&parts[i], ranges), next.samples[i]);
             longest = fmax(longest, time_of(target, each, blocks));
             busy += (each.busy + each.waiting / 2) * (double)blocks / target->multiprocessors;
             all_blocks += blocks;
@@ -222,7 +222,7 @@ static void define_group(fw_text *source, const fw_laid_sublayer *sublayer, int6
     /* A sum over the batch in one row is all that its block does, so it takes the longest at once.
      */
     const bool is_one_row = fw_size_is(domain->rows, 1);
-    const int64_t columns = fw_size_at(domain->columns, fw_usual_batch(domain->batches));
+    const int64_t columns = fw_size_at(domain->columns, fw_usual_sizes(domain->ranges));
     int64_t sharing = keeps_on_chip(sublayer) ? 1 : blocks;
     int64_t rows = fw_ceil_divide(samples * sublayer->sample_rows, sharing);
     bool is_light =
@@ -236,7 +236,7 @@ static void define_group(fw_text *source, const fw_laid_sublayer *sublayer, int6
         lanes = fw_min(lanes, FW_WARP);
     lanes = fw_min(lanes, fw_power_of_two_at_least(columns));
     int64_t each = fw_ceil_divide(
-        is_one_row ? fw_size_at(domain->columns, domain->batches.high) : columns, lanes);
+        is_one_row ? fw_size_at(domain->columns, domain->ranges.high) : columns, lanes);
     fw_define(source, "LANES", lanes);
     fw_define(source, "STEPS", fw_ceil_divide(each, fw_ceil_divide(each, steps)));
     fw_define(source, "SHARING", sharing);
@@ -248,7 +248,7 @@ static int64_t run_length(const fw_graph *graph, const fw_operand *weights, int6
                           int64_t other, int64_t length) {
     const fw_node *node = fw_node_at(graph, fw_buffer_owner(graph, weights->node));
     int64_t aligned = node->op == FW_INPUT ? node->attributes.alignment : FW_VECTOR_BYTES;
-    int64_t offset = fw_gcd(weights->offset.fixed, weights->offset.per_batch);
+    int64_t offset = fw_gcd(weights->offset.fixed, weights->offset.varying);
     return stride == 1 ? fw_gcd(fw_gcd(aligned / 4, offset), fw_gcd(other, length)) : 1;
 }
 

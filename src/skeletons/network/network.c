@@ -18,20 +18,19 @@ int64_t fw_most_sample_bytes(const fw_target *target) {
     return rules_for(target)->most_sample_bytes(target);
 }
 
-fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_batches batches) {
+fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_ranges ranges) {
     int right = fw_node_at(graph, layer)->operands[1];
     const fw_size *extents = fw_node_at(graph, right)->shape.extents;
-    return (fw_layer_shape){fw_size_at(extents[1], fw_usual_batch(batches)), extents[2].fixed,
-                            fw_size_at(extents[1], batches.high),
-                            extents[1].fixed + extents[1].per_batch,
-                            fw_kernel_operand(graph, right)};
+    return (fw_layer_shape){fw_size_at(extents[1], fw_usual_sizes(ranges)), extents[2].fixed,
+                            fw_size_at(extents[1], ranges.high),
+                            extents[1].fixed + extents[1].varying, fw_kernel_operand(graph, right)};
 }
 
 /* Alone and with TF32 allowed, a matmul is quicker in the library. */
 static fw_match match(const fw_offer *offer) {
     const fw_node *matmul = fw_anchor_of(offer);
     const fw_preference preference = offer->planning->preference;
-    if (matmul->op != FW_MATMUL ||
+    if (matmul->op != FW_MATMUL || offer->graph->is_polynomial ||
         (preference != FW_PREFER_FASTER && preference != FW_PREFER_NETWORKS))
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, matmul);
@@ -42,12 +41,12 @@ static fw_match match(const fw_offer *offer) {
 
 static double cost(const fw_offer *offer) {
     const fw_planning *planning = offer->planning;
-    const int64_t smallest = planning->batches.low;
-    fw_layer_shape layer = fw_shape_of_layer(offer->graph, offer->group->anchor, planning->batches);
+    const fw_sizes smallest = planning->ranges.low;
+    fw_layer_shape layer = fw_shape_of_layer(offer->graph, offer->group->anchor, planning->ranges);
     if (layer.most_k > MOST_WIDTH || layer.n > MOST_WIDTH || layer.k * layer.n > MOST_WEIGHTS)
         return INFINITY;
     /* The other skeletons are timed at the smallest batch. */
-    layer = fw_shape_of_layer(offer->graph, offer->group->anchor, (fw_batches){smallest, smallest});
+    layer = fw_shape_of_layer(offer->graph, offer->group->anchor, (fw_ranges){smallest, smallest});
     const bool is_preferred = planning->preference == FW_PREFER_NETWORKS;
     const double time =
         rules_for(planning->target)
@@ -63,7 +62,7 @@ double fw_sublayer_ops(const fw_laid_sublayer *sublayer) {
     for (int i = 0; i < program->values.count; i++)
         ops += fw_op_cost(fw_value_at(program, i)->op);
     return (double)(ops * sublayer->sample_rows *
-                    fw_size_at(program->indexes.columns, fw_usual_batch(program->indexes.batches)));
+                    fw_size_at(program->indexes.columns, fw_usual_sizes(program->indexes.ranges)));
 }
 
 bool fw_part_has_layer(const fw_laid_part *part) {
@@ -77,9 +76,9 @@ typedef struct builder {
     fw_arena *arena;
     const fw_target *target;
     const fw_graph *graph;
-    fw_batches batches;
+    fw_ranges ranges;
     const bool *in_memory;
-    fw_batch_alignment *alignment;
+    fw_alignment *alignment;
     fw_text source;
     fw_kernel kernel;
     int sublayer_count, store_count;
@@ -100,7 +99,7 @@ static const char *slot_text(const builder *in, const fw_slot *slot, int64_t sam
 
 /* Returns the weights that a thread can load early. */
 static int64_t emit_layer(builder *in, const setting *part, const fw_laid_sublayer *sublayer) {
-    fw_layer_shape layer = fw_shape_of_layer(in->graph, sublayer->layer, in->batches);
+    fw_layer_shape layer = fw_shape_of_layer(in->graph, sublayer->layer, in->ranges);
     const fw_slot *slots = part->laid->slots.items, *product = &slots[sublayer->product];
     fw_layer_tiling tiling =
         rules_for(in->target)->tile_layer(in->arena, in->graph, layer, part->samples, part->blocks);
@@ -198,7 +197,7 @@ static void emit_preamble(builder *in, const fw_laid_part *parts, int count) {
             }
             FW_PUSH(in->arena, in->kernel.computed, sublayer->layer);
             FW_PUSH(in->arena, layers->loaded,
-                    fw_shape_of_layer(in->graph, sublayer->layer, in->batches).weights.node);
+                    fw_shape_of_layer(in->graph, sublayer->layer, in->ranges).weights.node);
             if (in->in_memory[sublayer->layer])
                 FW_PUSH(in->arena, layers->loaded, sublayer->layer);
         }
@@ -212,9 +211,9 @@ static fw_size rows_for_tiles(const fw_laid_part *parts, int count, const int64_
     fw_size rows = {0};
     for (int i = 0; i < count && !parts[i].part->closes; i++) {
         fw_size all = parts[i].part->samples;
-        int64_t tiles = fw_ceil_divide(all.fixed, samples[i]) + (all.per_batch && rows.per_batch);
-        rows = fw_size_add(rows, (fw_size){tiles * FW_MOST_TILE_SAMPLES,
-                                           all.per_batch * FW_MOST_TILE_SAMPLES / samples[i]});
+        int64_t tiles = fw_ceil_divide(all.fixed, samples[i]) + (all.varying && rows.varying);
+        rows = fw_size_add(rows, fw_linear(tiles * FW_MOST_TILE_SAMPLES,
+                                           all.varying * FW_MOST_TILE_SAMPLES / samples[i]));
     }
     return rows;
 }
@@ -245,7 +244,7 @@ static bool sums_samples(const fw_laid_part *parts) {
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment) {
+                       fw_alignment *alignment) {
     const fw_target *target = offer->planning->target;
     const fw_network *network = offer->group->network;
     int count = network->parts.count;
@@ -255,12 +254,12 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     builder in = {.arena = arena,
                   .target = target,
                   .graph = lowering.graph,
-                  .batches = lowering.batches,
+                  .ranges = lowering.ranges,
                   .in_memory = network->in_memory,
                   .alignment = alignment,
                   .source = fw_text_new(arena),
                   .kernel = fw_new_kernel("fw_network")};
-    fw_network_tiling tiling = rules_for(target)->tile(target, in.graph, lowering.batches, parts,
+    fw_network_tiling tiling = rules_for(target)->tile(target, in.graph, lowering.ranges, parts,
                                                        count, &in.source, &in.kernel);
     fw_append(&in.source, "#define FW_KERNEL %s\n", in.kernel.name);
     int64_t record_bytes = FW_WORD_BYTES;
@@ -308,8 +307,8 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const int64_t block_rows = FW_MOST_TILE_SAMPLES / tiling.cluster;
     if (target->is_gpu && lists[1].length)
         in.kernel.scratch_bytes =
-            (fw_size){record_bytes * (rows.fixed / block_rows + tiling.cluster),
-                      fw_ceil_divide(record_bytes * rows.per_batch, block_rows)};
+            fw_linear(record_bytes * (rows.fixed / block_rows + tiling.cluster),
+                      fw_ceil_divide(record_bytes * rows.varying, block_rows));
     return in.kernel;
 }
 

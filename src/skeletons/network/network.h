@@ -25,7 +25,7 @@ typedef struct fw_layer_tiling {
     int64_t early_weights; /* that a thread can load before the layer's turn */
 } fw_layer_tiling;
 
-fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_batches batches);
+fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_ranges ranges);
 /* Simple instructions for each sample of a sublayer that is no layer. */
 double fw_sublayer_ops(const fw_laid_sublayer *sublayer);
 bool fw_part_has_layer(const fw_laid_part *part);
@@ -36,7 +36,7 @@ typedef struct fw_network_rules {
     /* Of a matmul that is small enough, as a layer; perhaps the only one. */
     double (*layer_time)(const fw_target *target, fw_layer_shape layer, int64_t rows, bool is_lone);
     /* Also defines the kernel's constants, and on a CPU its cost. */
-    fw_network_tiling (*tile)(const fw_target *target, const fw_graph *graph, fw_batches batches,
+    fw_network_tiling (*tile)(const fw_target *target, const fw_graph *graph, fw_ranges ranges,
                               fw_laid_part *parts, int count, fw_text *source, fw_kernel *kernel);
     void (*define_group)(fw_text *source, const fw_laid_sublayer *sublayer, int64_t samples,
                          int64_t blocks);

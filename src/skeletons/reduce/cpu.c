@@ -49,7 +49,7 @@ static void tile_along_rows(const fw_survey *survey, fw_tiling *tiling) {
         strip /= 2;
     const fw_indexes *indexes = &survey->program->indexes;
     tiling->vector = tiling->tile_rows =
-        fw_min(strip, fw_size_at(indexes->rows, indexes->batches.high));
+        fw_min(strip, fw_size_at(indexes->rows, indexes->ranges.high));
     tiling->keeps_row = survey->most_columns <= tiling->chunk;
 }
 

@@ -176,7 +176,7 @@ static bool is_small(const plan *in) {
     const int64_t columns = survey->most_columns;
     return !in->tiling.shares_draws && columns > 0 &&
            columns <= (int64_t)FW_WARP * MOST_ADDITIONS &&
-           fw_size_at(indexes->rows, indexes->batches.high) <= in->machine_threads / columns &&
+           fw_size_at(indexes->rows, indexes->ranges.high) <= in->machine_threads / columns &&
            columns * survey->live_bytes <= (int64_t)FW_WARP * KEPT_BYTES &&
            survey->accesses.count <= FEW_ACCESSES;
 }

@@ -26,7 +26,7 @@ static void add_access(fw_arena *arena, fw_survey *survey, int node, int index, 
     const fw_index *address = fw_index_at(indexes, index);
     double distinct = 1, domain = (double)survey->rows * (double)survey->columns;
     for (int i = 0; i < address->term_count; i++)
-        distinct *= (double)fw_size_at(address->terms[i].extent, indexes->batches.low);
+        distinct *= (double)fw_size_at(address->terms[i].extent, indexes->ranges.low);
     int bytes = fw_dtypes[fw_node_at(survey->program->graph, node)->dtype].bytes;
     fw_access access = {node, index, bytes, bytes * (distinct < domain ? distinct / domain : 1),
                         is_load};
@@ -35,9 +35,8 @@ static void add_access(fw_arena *arena, fw_survey *survey, int node, int index, 
 
 static uint64_t step_length(const fw_program *program, int index, int variable) {
     /* Only the step is used, which no alignment changes. */
-    fw_stride stride =
-        fw_index_stride(&program->indexes, index, variable, &(fw_batch_alignment){0});
-    int64_t step = fw_size_at(stride.step, program->indexes.batches.high);
+    fw_stride stride = fw_index_stride(&program->indexes, index, variable, &(fw_alignment){0});
+    int64_t step = fw_size_at(stride.step, program->indexes.ranges.high);
     return step ? (uint64_t)fw_max(step, -step) : UINT64_MAX;
 }
 
@@ -53,15 +52,15 @@ static bool are_rows_adjacent(const fw_survey *survey) {
 }
 
 static fw_survey survey_group(fw_arena *arena, const fw_program *streamed, const fw_program *kept,
-                              fw_batch_alignment *alignment) {
+                              fw_alignment *alignment) {
     const fw_indexes *indexes = &streamed->indexes;
     fw_usage usage = fw_find_usage(arena, streamed, false),
              on_chip = fw_find_usage(arena, kept, true);
     fw_survey survey = {.program = streamed,
                         .alignment = alignment,
-                        .rows = fw_size_at(indexes->rows, indexes->batches.low),
-                        .columns = fw_size_at(indexes->columns, indexes->batches.low),
-                        .most_columns = fw_size_at(indexes->columns, indexes->batches.high),
+                        .rows = fw_size_at(indexes->rows, indexes->ranges.low),
+                        .columns = fw_size_at(indexes->columns, indexes->ranges.low),
+                        .most_columns = fw_size_at(indexes->columns, indexes->ranges.high),
                         .reduces = usage.sweep_count > 0,
                         .reducer_count = usage.reducers.count,
                         .sweep_count = usage.sweep_count,
@@ -142,7 +141,7 @@ static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_program *p
 }
 
 fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                        fw_batch_alignment *alignment, fw_tiler *tile, const char *file) {
+                        fw_alignment *alignment, fw_tiler *tile, const char *file) {
     const fw_target *target = offer->planning->target;
     const fw_group *group = offer->group;
     const fw_program *streamed = fw_lower(arena, &lowering, group);
@@ -183,9 +182,9 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
 
 double fw_cost_of_rows(const fw_offer *offer) {
     const fw_program *program = offer->program;
-    const int64_t batch = fw_usual_batch(offer->planning->batches);
-    const double elements = (double)fw_size_at(program->indexes.rows, batch) *
-                            (double)fw_size_at(program->indexes.columns, batch);
+    const fw_sizes sizes = fw_usual_sizes(offer->planning->ranges);
+    const double elements = (double)fw_size_at(program->indexes.rows, sizes) *
+                            (double)fw_size_at(program->indexes.columns, sizes);
     const int buffers = program->loaded.count + program->stores.count;
     return fw_pass_time(offer->planning->target, elements * buffers * sizeof(float),
                         elements * (double)element_cost(program));
@@ -196,7 +195,7 @@ static fw_match match(const fw_offer *offer) {
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment) {
+                       fw_alignment *alignment) {
     fw_tiler *tile = offer->planning->target->is_gpu ? fw_tile_for_gpu : fw_tile_for_cpu;
     return fw_build_rows(arena, offer, lowering, alignment, tile, "map_reduce");
 }

@@ -17,7 +17,7 @@ typedef struct fw_access {
  * size in the plan's range gets the same configuration. */
 typedef struct fw_survey {
     const fw_program *program;
-    fw_batch_alignment *alignment;
+    fw_alignment *alignment;
     FW_LIST(fw_access) accesses;
     int64_t rows, columns, most_columns;
     bool reduces;
@@ -49,7 +49,7 @@ fw_tiler fw_tile_for_gpu, fw_tile_for_cpu;
 
 /* A skeleton's `build` and `cost`. `file` is as for fw_include. */
 fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                        fw_batch_alignment *alignment, fw_tiler *tile, const char *file);
+                        fw_alignment *alignment, fw_tiler *tile, const char *file);
 double fw_cost_of_rows(const fw_offer *offer);
 
 /* The widest vector that divides the extent and that half of the contiguous traffic can use. */

@@ -79,7 +79,7 @@ static fw_match match(const fw_offer *offer) {
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
-                       fw_batch_alignment *alignment) {
+                       fw_alignment *alignment) {
     return fw_build_rows(arena, offer, lowering, alignment, tile, "scan");
 }
 

@@ -77,7 +77,7 @@ class Callees:
             locals: self._vars,
             isinstance: self._isinstance,
             issubclass: lambda call: self._subclass(*call.args),
-            len: lambda call: observer.instructions.measure(call.args[0], exact=True),
+            len: self._len,
             bool: lambda call: observer.instructions.test(call.frame, None, *call.args[:1] or [0]),
             id: self._id,
             type: self._type,
@@ -294,6 +294,12 @@ class Callees:
                 for name, member in vars(base).items():
                     if type(member) is types.MemberDescriptorType:
                         self._attributes.load_as(object, value, name)
+
+    def _len(self, call: PendingCall) -> None:
+        """`len` would turn a tensor's symbolic length into a number."""
+        self._observer.instructions.measure(call.args[0], exact=True)
+        if isinstance(call.args[0], torch.Tensor):
+            call.redirect(substitutes.length)
 
     def _getattr(self, call: PendingCall) -> None:
         owner, name = call.args[:2]

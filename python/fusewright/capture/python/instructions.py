@@ -23,7 +23,7 @@ from fusewright.capture.python.bytecode import CALLEE_IS_LOWEST, Site, analyse
 from fusewright.capture.python.calls import PendingCall
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import Source
-from fusewright.core.errors import NotLinearError, UncapturableError
+from fusewright.core.errors import NeedsConstantError, UncapturableError
 
 if TYPE_CHECKING:
     from fusewright.capture.python.observer import Observer
@@ -177,7 +177,7 @@ class Instructions:
         self, frame: FrameType, site: Site, subject: Any, kind: Any, names: Any
     ) -> None:
         if isinstance(subject, _SYMBOLS):
-            raise NotLinearError
+            raise NeedsConstantError
         if isinstance(kind, type) and issubclass(type(subject), kind):
             places = self._state.member(kind, "__match_args__")
             for name in (*(() if places is MISSING else places[: site.detail]), *names):

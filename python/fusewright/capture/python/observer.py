@@ -25,7 +25,7 @@ from fusewright.capture.python.instructions import Instructions
 from fusewright.capture.python.kinds import MISSING
 from fusewright.capture.python.state import State
 from fusewright.core import guards
-from fusewright.core.errors import NotLinearError, UncapturableError
+from fusewright.core.errors import NeedsConstantError, UncapturableError
 
 _SYMBOLS_AS_TEXT = {"SymInt.__repr__", "SymFloat.__repr__", "SymFloat.__format__"}
 _BAD_VALUES = (torch.linalg.LinAlgError, torch.AcceleratorError, IndexError, ValueError)  # type: ignore[attr-defined]
@@ -163,7 +163,7 @@ class Observer:
     def _start(self, frame: FrameType, treatment: Treatment) -> bool:
         code, state = frame.f_code, self.state
         if code.co_qualname in _SYMBOLS_AS_TEXT:
-            raise NotLinearError
+            raise NeedsConstantError
         if treatment is Treatment.OPERATOR:
             state.read(*frame.f_locals.values())
         if treatment in (Treatment.OPERATOR, Treatment.UNOBSERVED):

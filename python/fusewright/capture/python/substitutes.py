@@ -49,6 +49,10 @@ def call_fused_module(fused: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fused._fused_call(*args, **kwargs)
 
 
+def length(value: Any, /) -> Any:
+    return type(value).__len__(value)
+
+
 def get_attributes(paths: tuple[str, ...], owner: Any) -> Any:
     values = []
     for path in paths:

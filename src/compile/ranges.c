@@ -1,0 +1,84 @@
+/* Decides which values of a graph's symbols one plan serves. */
+#include "compile/steps.h"
+
+enum {
+    /* A plan serves a symbol's values from a power of this up to the next. */
+    RANGE = 8,
+    /* Only from this value and so many elements on do aligned sizes get plans of their own. */
+    SMALLEST_ALIGNED = 64,
+    FEWEST_ALIGNED_ELEMENTS = 1 << 20
+};
+
+static void narrow(fw_ranges *ranges, int symbol, int64_t value) {
+    int64_t *low = &ranges->low.of[symbol], *high = &ranges->high.of[symbol], power = 1;
+    if (value < *low || value > *high)
+        fw_throw(FW_INVALID, "the graph is valid for %s from %lld to %lld, not %lld",
+                 symbol ? "sizes" : "batch sizes", (long long)*low, (long long)*high,
+                 (long long)value);
+    while (power * RANGE <= value)
+        power *= RANGE;
+    *low = fw_max(power, *low);
+    *high = fw_min(power * RANGE - 1, *high);
+}
+
+/* Tilings take an extent's least value to be at the low ends, and its greatest at the high ends. */
+static void check_extent(fw_size extent, const fw_ranges *ranges) {
+    fw_polynomial expanded, shifted;
+    fw_expand(extent, &expanded);
+    fw_shift(&expanded, &ranges->low, &shifted);
+    bool grows = !shifted.overflowed && shifted.count && !shifted.items[shifted.count - 1].powers;
+    for (int i = 0; i < shifted.count; i++)
+        grows &= shifted.items[i].coefficient > 0;
+    if (!grows)
+        fw_throw(FW_INVALID, "an extent may be empty, or shrinks as a run-time size grows");
+}
+
+static void check_size(fw_size size, const fw_ranges *ranges) {
+    if (fw_size_magnitude(size, ranges) > FW_MAX_ELEMENTS)
+        fw_throw(FW_INVALID, "a size may exceed the limit of 2^48 elements");
+}
+
+static void check_nodes(const fw_graph *graph, const fw_ranges *ranges) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        check_size(fw_shape_elements(&node->shape), ranges);
+        check_size(node->attributes.offset, ranges);
+        for (int axis = 0; axis < node->shape.rank; axis++) {
+            check_size(node->shape.extents[axis], ranges);
+            check_size(node->attributes.strides[axis], ranges);
+            check_size(node->attributes.starts[axis], ranges);
+            if (node->shape.extents[axis].varying)
+                check_extent(node->shape.extents[axis], ranges);
+        }
+    }
+}
+
+unsigned fw_worth_aligning(const fw_graph *graph, const fw_ranges *ranges) {
+    unsigned large = 0, worth = 0;
+    for (int symbol = 0; symbol < FW_MOST_SYMBOLS; symbol++)
+        large |= (unsigned)(ranges->low.of[symbol] >= SMALLEST_ALIGNED) << symbol;
+    for (int number = 0; number < graph->nodes.count && worth != large; number++) {
+        const fw_size elements = fw_node_elements(graph, number);
+        if (elements.varying && fw_size_at(elements, ranges->high) >= FEWEST_ALIGNED_ELEMENTS)
+            worth |= fw_symbols_in(elements) & large;
+    }
+    return worth;
+}
+
+void fw_choose_ranges(const fw_graph *graph, fw_sizes sizes, fw_plan *plan) {
+    plan->symbol_count = fw_count_symbols(graph->symbols);
+    plan->ranges = graph->ranges;
+    for (int symbol = 0; symbol < plan->symbol_count; symbol++)
+        if (graph->symbols >> symbol & 1)
+            narrow(&plan->ranges, symbol, sizes.of[symbol]);
+    if (graph->is_polynomial)
+        check_nodes(graph, &plan->ranges);
+    for (int i = 0; i < graph->conditions.count; i++) {
+        const fw_size condition = graph->conditions.items[i];
+        if (fw_size_at(condition, sizes) < 0)
+            fw_throw(FW_INVALID, "at these sizes, a view reaches outside its operand");
+        if (!fw_is_at_most(fw_fixed(0), condition, &plan->ranges))
+            FW_PUSH(&plan->arena, plan->conditions, condition);
+    }
+    plan->alignment.aligned = fw_worth_aligning(graph, &plan->ranges) & fw_aligned_among(sizes);
+}
