@@ -5,7 +5,7 @@ Usage: run.py [--no-compile] [SECTION | CASE]...
 Sections: suite calls bandwidth chains voxel choice kernelbench contraction kernelbench-matmul plot
 wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
-kernelbench-faults evaluate
+kernelbench-faults evaluate lengths memory
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.
@@ -17,6 +17,7 @@ import functools
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -44,6 +45,8 @@ from common import (
 )
 from fusewright.checking import timing
 from fusewright.core.tables import table
+from lengths import lengths
+from memory import memory
 from suite import suite
 from suite_cases import CASES, matching
 
@@ -54,6 +57,7 @@ BANDWIDTH_CASES = [
     ((16, 2**24), 1),
     ((2**24, 16), 1),
 ]
+FIRST_CALL_CASES = ["bert-bf16-b1", "bert-f32-b64", "decoder-bf16-b1", "resnet50-bf16-b64"]
 CPU_CASES = [
     ("logsumexp", {}),
     ("logsumexp", {"R": 8, "B": 1024, "D": 2048}),
@@ -72,7 +76,7 @@ def calls():
         times = timing.call_times(runners(task.inputs, **models), GPU, rounds=21)
         best = min(times[mode] for mode in COMPILE_MODES)
         kernels = launches(task.model, task.inputs)
-        rows.append([*row(name, times, *models), kernels, *against(best / times["fused"], 6)])
+        rows.append([*row(name, times, *models), kernels, *against(best / times["fused"], 7)])
     return rows
 
 
@@ -125,16 +129,22 @@ def first_call():
 
 
 def model_first_call():
-    rows = [["first call", "fused", "it compiled", "second process", "target", ""]]
-    for name in ("bert-bf16-b1", "bert-bf16-b64", "bert-f32-b64"):
-        with tempfile.TemporaryDirectory() as folder:
-            cold, warm = (first_call_in_new_process(name, "fusewright", folder) for _ in range(2))
-        times = (
-            f"{cold['seconds']:.2f} s",
-            f"{cold['compiled']} kernels",
-            f"{warm['seconds']:.2f} s",
-        )
-        rows.append([name, *times, "3 s", "met" if cold["seconds"] < 3 else "MISSED"])
+    """The cases run side by side."""
+    heading = ["first call", "compile", "fused", "it compiled", "second process", "vs compile"]
+    rows = [[*heading, "target", ""]]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+
+        def first_calls(compiler):
+            def measure(name):
+                return first_call_in_new_process(name, compiler, f"{folder}/{name}")
+
+            return list(threads.map(measure, FIRST_CALL_CASES))
+
+        runs = map(first_calls, ("inductor", "fusewright", "fusewright"))
+        for name, peer, cold, warm in zip(FIRST_CALL_CASES, *runs, strict=True):
+            cells = [f"{run['seconds']:.2f} s" for run in (peer, cold, warm)]
+            cells.insert(2, f"{cold['compiled']} kernels")
+            rows.append([name, *cells, *against(peer["seconds"] / cold["seconds"], 4)])
     return rows
 
 
@@ -168,6 +178,7 @@ GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
 GPU_SECTIONS |= convolution.GPU_SECTIONS | gemm.GPU_SECTIONS | networks.GPU_SECTIONS
 GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | saved_plans.GPU_SECTIONS
 GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call}
+GPU_SECTIONS |= {"lengths": lengths, "memory": memory}
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
 SECTIONS |= convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS

@@ -56,22 +56,23 @@ def saved_plans():
     return rows
 
 
-def loss_row(label, task, general, special):
+def loss_row(label, task, general, make_special):
     first, losses = task.inputs[0], []
     for batch in BATCHES:
         inputs = [
             torch.randn(batch, *x.shape[1:], device=GPU) if len(x) == len(first) else x
             for x in task.inputs
         ]
-        times = timing.device_times(runners(inputs, general=general, special=special), GPU)
+        peers = runners(inputs, general=general, special=make_special(constant_batch(task.model)))
+        times = timing.device_times(peers, GPU)
         losses.append(times["general"] / times["special"] - 1)
     verdict = "met" if max(losses) <= 0.15 else "MISSED"
     return [label, *(f"{loss:+.0%}" for loss in losses), "15%", verdict]
 
 
 def constant_batch(model):
-    """len() makes the size a constant of the capture."""
-    return lambda *inputs: len(inputs[0]) and model(*inputs)
+    """A range makes the size a constant of the capture."""
+    return lambda *inputs: range(inputs[0].shape[0]) and model(*inputs)
 
 
 def batches():
@@ -79,16 +80,16 @@ def batches():
     rows = [["run-time batch size", *map(str, BATCHES), "target", ""]]
     for name in TASKS:
         task = load(name, GPU, **({"rows": 4} if name == "contraction" else {}))
-        models = task.model, constant_batch(task.model)
-        rows.append(loss_row(name, task, *map(fusewright.fuse, models)))
+        rows.append(loss_row(name, task, fusewright.fuse(task.model), fusewright.fuse))
     task = load("cvae", GPU, batch_size=BATCHES[-1] + 1)
-    general, special = (
-        fusewright.train_step(model, torch.optim.Adam(task.model.parameters(), capturable=True))
-        for model in (task.model, constant_batch(task.model))
-    )
+
+    def step_of(model):
+        optimizer = torch.optim.Adam(task.model.parameters(), capturable=True)
+        return fusewright.train_step(model, optimizer)
+
     # A step's first batch size gets kernels of its own.
-    general(*task.inputs)
-    return [*rows, loss_row("cvae, training step", task, general, special)]
+    (general := step_of(task.model))(*task.inputs)
+    return [*rows, loss_row("cvae, training step", task, general, step_of)]
 
 
 GPU_SECTIONS = {"saved-plans": saved_plans, "batches": batches}

@@ -139,6 +139,20 @@ def test_images(layout, device):
     assert ["pool" in each.op for each in fusewright.stats(fused).fallbacks] == [True]
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_upsampling(mode, device):
+    def model(x):
+        small = F.interpolate(x, scale_factor=2, mode=mode)[..., ::4, ::4]
+        return x + F.interpolate(small, x.shape[2:], mode=mode)
+
+    def inputs(batch, *space):
+        return [torch.randn(batch, 3, *space, device=device)]
+
+    assert len(captures(agree_at([(2, 9, 12), (5, 9, 12)], model, inputs))) == 1
+    fused = agree_at([(2, 9, 12), (3, 14, 10), (4, 21, 11)], model, inputs, strict=False)
+    assert len(captures(fused)) == 2
+
+
 def test_sizes_that_the_model_ties_or_fixes():
     def model(x, y, whole):
         return (torch.cat([x, y], 1) + whole) * sum(range(x.shape[2]))

@@ -20,7 +20,7 @@ from fusewright.capture.shapings import Shaping
 from fusewright.core.errors import NeedsConstantError
 from fusewright.core.layouts import Layout
 from fusewright.core.sizes import Sizes, Varying, at, symbol
-from fusewright.core.symbols import Symbols, layout_of, plain_template
+from fusewright.core.symbols import Symbols, layout_of, plain_template, taking_symbols
 from fusewright.core.trees import Leaf, map_leaves, tensors_in
 
 _SIZES_REMEMBERED = 512
@@ -60,7 +60,8 @@ class _Writer(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         self.calls.append((func, *map_leaves(self.template, (args, kwargs or {}))))
-        returned = func(*args, **(kwargs or {}))
+        with taking_symbols(func.name()):
+            returned = func(*args, **(kwargs or {}))
         self._add(tensors_in(returned))
         return returned
 

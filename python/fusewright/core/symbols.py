@@ -30,13 +30,14 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
     "FloatPow": lambda base, exponent: base.apply("pow", exponent),
     "ToFloat": operator.add,  # of one argument, so nothing is added
 }
-_MULTIPLY = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell"}
+# PyTorch's C++ code for these needs sizes as numbers, and their twins in Python do not: functions
+# that the model calls, and ops whose fakes are computed.
+_HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell", "aten::constant_pad_nd"}
 
 
-def products_of_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
-    """PyTorch's matmul needs sizes as numbers, and its twin in Python does not. Other ops keep to
-    what eager runs, since some twins differ from it, as that of dropout does."""
-    return enable_python_dispatcher() if name in _MULTIPLY else contextlib.nullcontext()
+def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Other ops keep to what eager runs, since some twins differ from it, as dropout's does."""
+    return enable_python_dispatcher() if name in _HAVE_TWINS else contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,8 @@ class Symbols:
         facts += [guard.expr for guard in environment.guards]
         for checks in environment.deferred_runtime_asserts.values():
             facts += [check.expr for check in checks]
-        return Conditions(tuple(self._given), tuple(self._derived), (*facts, *self._facts))
+        kept = tuple(dict.fromkeys([*facts, *self._facts]))
+        return Conditions(tuple(self._given), tuple(self._derived), kept)
 
 
 def _symbols_of(number: Any) -> Symbols:

@@ -50,7 +50,8 @@ def _places(node: Any, path: str, depth: int = 0) -> Iterator[tuple[Any, str]]:
 
 class Forward(BufferLayouts):
     def __init__(self, request: Request, capture: Capture, plan: Plan, *, on_gpu: bool) -> None:
-        super().__init__(capture, plan, capture.sizes)
+        super().__init__(capture, plan)
+        self.sizes = capture.sizes
         self._on_gpu, self._made = on_gpu, set(range(len(capture.inputs)))
         self.lines: list[str] = []
         # Each kernel's source with its launcher, and how many arguments that takes.
@@ -112,7 +113,7 @@ class Forward(BufferLayouts):
         return f"torch.tensor({self._value(tensor.tolist())}, dtype={tensor.dtype}{where})"
 
     def _buffer(self, number: int) -> str:
-        if number not in self._made and (allocation := self.allocation(number)):
+        if number not in self._made and (allocation := self.allocation(number, self.sizes)):
             self.lines.append(f"b{number} = {self._empty(*allocation)}")
         self._made.add(number)
         return f"b{number}"

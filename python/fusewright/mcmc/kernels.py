@@ -19,7 +19,7 @@ from fusewright.core.layouts import Layout
 from fusewright.core.targets import Gpu, preload_nvrtc
 from fusewright.mcmc.density import LogProb, Validating, outputs_of
 from fusewright.mcmc.space import Space
-from fusewright.runtime.calls import Call, prepare
+from fusewright.runtime.calls import Call, Preparation
 from fusewright.runtime.fused import obstacle
 from fusewright.runtime.plans import Plan
 
@@ -97,7 +97,9 @@ def _prologue(found: Capture, sampler: Sampler) -> Call | None:
     plan = Plan(found, ())
     layouts = [Layout.dense((plan.buffers[buffer].elements,)) for buffer in plan.outputs]
     outputs = [Viewed("output", number, layout) for number, layout in enumerate(layouts)]
-    return prepare(dataclasses.replace(found, outputs=outputs, returns_one=False), plan, ())
+    return Preparation(
+        dataclasses.replace(found, outputs=outputs, returns_one=False), plan
+    ).call_at(())
 
 
 def _compile(log_prob: LogProb, request: Request, shape: Shape) -> Compiled | Fallback:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import operator
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from fusewright.runtime.graphs import GraphMemory, replay_of
 from fusewright.runtime.plans import Plan
 
 Buffers = list[Any]
-Fetch = Callable[[Buffers], Any]
+Fetch = Callable[[Buffers, "_Sized"], Any]
 
 
 class Call(NamedTuple):
@@ -111,10 +111,10 @@ def _within(context: Callable[[], Any] | None, function: Callable[..., Any]) -> 
 
 
 class BufferLayouts:
-    """The tensors that stand for a plan's buffers."""
+    """The tensors that stand for a plan's buffers, at any sizes."""
 
-    def __init__(self, capture: Capture, plan: Plan, sizes: Sizes) -> None:
-        self.capture, self.plan, self.sizes = capture, plan, sizes
+    def __init__(self, capture: Capture, plan: Plan) -> None:
+        self.capture, self.plan = capture, plan
         self.layouts = {number: item.layout for number, item in enumerate(capture.inputs)}
         self.input_layouts = {item.tensor_number: item.layout for item in capture.inputs}
         # The results that something reads through other strides than their own.
@@ -138,115 +138,140 @@ class BufferLayouts:
         ):
             self.reinterpreted.add(buffer)
 
-    def allocation(self, number: int) -> tuple[Any, ...] | None:
+    def allocation(self, number: int, sizes: Sizes) -> tuple[Any, ...] | None:
         buffer = self.plan.buffers[number]
         if buffer.kind != "hosted":
             return None
-        layout = self.layouts.get(number, Layout.dense((buffer.elements,)))
-        return (*layout.at(self.sizes)[:2], buffer.dtype)
+        layout = self.layouts.get(number) or Layout.dense((buffer.elements,))
+        return (*layout.at(sizes)[:2], buffer.dtype)
 
 
-class _Preparation(BufferLayouts):
+class _Sized(dict[int, Any]):
+    """Layouts at one call's sizes, by their ids. Each is worked out when it is first needed."""
+
+    def __init__(self, layouts: dict[int, Layout], sizes: Sizes) -> None:
+        self._layouts, self.sizes = layouts, sizes
+
+    def __missing__(self, key: int) -> Any:
+        self[key] = self._layouts[key].at(self.sizes)
+        return self[key]
+
+
+class Preparation(BufferLayouts):
+    """All that does not depend on the sizes is done once, since each call may bring new ones."""
+
+    def __init__(self, capture: Capture, plan: Plan) -> None:
+        super().__init__(capture, plan)
+        self._used: dict[int, Layout] = {}
+        context, numbers = _plain_context(), range(max(plan.externals, default=-1) + 1)
+        steps = map(plan.externals.get, numbers)
+        self._externals = [step and _within(context, self._external(*step)) for step in steps]
+        self._outputs = [self._output(template, context) for template in capture.outputs]
+
+    def _key(self, layout: Layout) -> int:
+        self._used[id(layout)] = layout
+        return id(layout)
+
     def _fetch_view(self, number: int, layout: Layout, natural: Layout | None) -> Fetch:
         if layout == natural:
-            return operator.itemgetter(number)
-        strided = layout.at(self.sizes)
-        return lambda tensors: _viewed(tensors[number], *strided)
+            return lambda tensors, _: tensors[number]
+        key = self._key(layout)
+        return lambda tensors, sized: _viewed(tensors[number], *sized[key])
 
     def _fetch(self, buffers: list[int], leaf: Any) -> Fetch:
         if isinstance(leaf, Viewed):
             buffer = buffers[leaf.number]
             return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
         if isinstance(leaf, Blank):
-            return lambda _: leaf.at(self.sizes)
+            return lambda _, sized: leaf.at(sized.sizes)
         if isinstance(leaf, Changed):
             return self._fetch_copy(buffers, leaf)
         if isinstance(leaf, list | tuple):
             items = [self._fetch(buffers, item) for item in leaf]
-            return lambda tensors: [item(tensors) for item in items]
-        value = at(leaf, self.sizes) if isinstance(leaf, Varying) else leaf
-        return lambda _: value
+            return lambda tensors, sized: [item(tensors, sized) for item in items]
+        if isinstance(leaf, Varying):
+            return lambda _, sized: at(leaf, sized.sizes)
+        return lambda _tensors, _sized: leaf
 
     def _fetch_copy(self, buffers: list[int], changed: Changed) -> Fetch:
-        original = self._fetch(buffers, changed.operand)
+        original, key = self._fetch(buffers, changed.operand), self._key(changed.layout)
         if isinstance(changed.operand, Blank):
             return original
-        shape, strides, _ = changed.layout.at(self.sizes)
 
-        def copy(tensors: Buffers) -> torch.Tensor:
-            source: torch.Tensor = original(tensors)
-            return source.new_empty_strided(shape, strides).copy_(source)
+        def copy(tensors: Buffers, sized: _Sized) -> torch.Tensor:
+            source: torch.Tensor = original(tensors, sized)
+            return source.new_empty_strided(*sized[key][:2]).copy_(source)
 
         return copy
 
-    def external(self, step: External, operands: list[int], results: list[int]) -> Any:
+    def _external(self, step: External, operands: list[int], results: list[int]) -> Any:
         op = getattr(step.op, "_op", step.op)
         args = [self._fetch(operands, leaf) for leaf in step.args]
         kwargs = {key: self._fetch(operands, leaf) for key, leaf in step.kwargs.items()}
         changed = [isinstance(leaf, Changed) for leaf in leaves((step.args, step.kwargs))]
         changes = any(changed)
         stores = [
-            (position, buffer, buffer in self.reinterpreted and layout.at(self.sizes)[:2])
+            (position, buffer, buffer in self.reinterpreted and self._key(layout))
             for (position, layout), buffer in zip(step.results, results, strict=True)
         ]
 
-        def run(buffers: Buffers) -> None:
-            given = [fetch(buffers) for fetch in args]
-            named = {key: fetch(buffers) for key, fetch in kwargs.items()} if kwargs else kwargs
+        def run(sized: _Sized, buffers: Buffers) -> None:
+            given = [fetch(buffers, sized) for fetch in args]
+            named = (
+                {key: fetch(buffers, sized) for key, fetch in kwargs.items()} if kwargs else kwargs
+            )
             returned = op(*given, **named)
             made = [returned] if type(returned) is torch.Tensor else leaves(returned)
             if changes:
                 made += [
                     x for x, copied in zip(leaves((given, named)), changed, strict=True) if copied
                 ]
-            for position, buffer, expected in stores:
+            for position, buffer, key in stores:
                 buffers[buffer] = (
-                    _conformed(made[position], *expected) if expected else made[position]
+                    _conformed(made[position], *sized[key][:2]) if key else made[position]
                 )
 
         return run
 
-    def _output(self, leaf: Any) -> Callable[[Buffers, Buffers], Any]:
+    def _made_output(self, leaf: Any) -> Callable[[_Sized, Buffers, Buffers], Any]:
         if isinstance(leaf, Viewed) and leaf.source == "tensor":
             view = self._fetch_view(leaf.number, leaf.layout, self.input_layouts[leaf.number])
-            return lambda _, tensors: view(tensors)
+            return lambda sized, _, tensors: view(tensors, sized)
         if isinstance(leaf, torch.Tensor):
             return lambda *_: leaf.clone()
         value = self._fetch(self.plan.outputs, leaf)
-        return lambda buffers, _: value(buffers)
+        return lambda sized, buffers, _: value(buffers, sized)
 
-    def output(self, template: Any, context: Callable[[], Any] | None) -> Any:
-        """As binding/calls.c collects it."""
+    def _output(self, template: Any, context: Callable[[], Any] | None) -> Any:
+        """As binding/calls.c collects it: a buffer's number, or a function."""
         if isinstance(template, Viewed) and template.source == "output":
             buffer = self.plan.outputs[template.number]
             if self.layouts[buffer] == template.layout:
                 return buffer
-        return _within(context, self._output(template))
+        return _within(context, self._made_output(template))
 
+    def call_at(self, sizes: Sizes) -> Call:
+        capture, plan, sized = self.capture, self.plan, _Sized(self._used, sizes)
 
-def prepare(capture: Capture, plan: Plan, sizes: Sizes) -> Call:
-    preparation, context = _Preparation(capture, plan, sizes), _plain_context()
-    used = [item.tensor_number for item in capture.inputs]
-    outputs = tuple(preparation.output(template, context) for template in capture.outputs)
-    workspace = at(plan.workspace_bytes, sizes)
-    replay, graph_memory = replay_of(plan, capture.device, sizes)
-    return Call(
-        capture.checklist.native,
-        plan.handle,
-        sizes,
-        tuple(used),
-        _allocator(capture.device),
-        tuple(map(preparation.allocation, range(len(plan.buffers)))),
-        ((workspace,), (1,), torch.uint8) if workspace else None,
-        tuple(
-            _within(context, preparation.external(*step)) if step else None
-            for step in map(plan.externals.get, range(max(plan.externals, default=-1) + 1))
-        ),
-        reserver(capture.device),
-        outputs=outputs[0] if capture.returns_one and not capture.recorded else outputs,
-        written=tuple(n for n, item in enumerate(capture.inputs) if item.written),
-        versioned=tuple(n for n, item in enumerate(capture.inputs) if item.versioned),
-        replay=replay,
-        graph_memory=graph_memory,
-        guards=capture.checklist,
-    )
+        def bound(items: list[Any]) -> tuple[Any, ...]:
+            return tuple(functools.partial(x, sized) if callable(x) else x for x in items)
+
+        outputs, workspace = bound(self._outputs), at(plan.workspace_bytes, sizes)
+        replay, graph_memory = replay_of(plan, capture.device, sizes)
+        return Call(
+            capture.checklist.native,
+            plan.handle,
+            sizes,
+            tuple(item.tensor_number for item in capture.inputs),
+            _allocator(capture.device),
+            tuple(self.allocation(number, sizes) for number in range(len(plan.buffers))),
+            ((workspace,), (1,), torch.uint8) if workspace else None,
+            bound(self._externals),
+            reserver(capture.device),
+            outputs=outputs[0] if capture.returns_one and not capture.recorded else outputs,
+            written=tuple(n for n, item in enumerate(capture.inputs) if item.written),
+            versioned=tuple(n for n, item in enumerate(capture.inputs) if item.versioned),
+            replay=replay,
+            graph_memory=graph_memory,
+            guards=capture.checklist,
+        )

@@ -30,7 +30,7 @@ from fusewright.core.guards import Checklist, Guard
 from fusewright.core.sizes import Sizes
 from fusewright.runtime.autograd import Backwards
 from fusewright.runtime.budget import ALLOWANCE, Budget
-from fusewright.runtime.calls import Call, prepare
+from fusewright.runtime.calls import Call, Preparation
 from fusewright.runtime.ledger import Ledger
 from fusewright.runtime.parts import Parts
 from fusewright.runtime.plans import Plan
@@ -67,6 +67,7 @@ class Compiled:
     # Whether the sizes that had changed could not be made run-time values.
     is_setback: bool
     plans: list[Plan] = field(default_factory=list)
+    preparations: dict[Plan, Preparation] = field(default_factory=dict)
 
     def sizes_in(self, forms: Forms) -> Sizes | None:
         """None if the capture does not hold for tensors of these forms."""
@@ -97,7 +98,9 @@ class Compiled:
         if plan.externals and not (plan.kernels or plan.calls_from_c):
             # PyTorch does it all, and is quicker about it when called as the model calls it.
             return Call.in_pytorch(found.checklist, target)
-        call = prepare(found, plan, sizes)
+        if plan not in self.preparations:
+            self.preparations[plan] = Preparation(found, plan)
+        call = self.preparations[plan].call_at(sizes)
         through = (
             functools.partial(_run, call, self.backwards, found)
             if self.backwards or found.replay
