@@ -36,7 +36,7 @@ def seconds_for(model, batches):
 
 
 def changing_shapes(model, fused, compiled):
-    """The first pass of each includes its compiling. Eager's follows one that warms the libraries."""
+    """The first pass of each includes its compiling. Eager's follows a warm-up."""
     batches = random_batches()
     seconds_for(model, batches)
     rows = [[f"{CALLS} random shapes", "first pass", "second pass", "captures", "", ""]]
