@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright import _native
 from fusewright.capture.records import Refusal
-from fusewright.capture.session import Request, capture
+from fusewright.capture.session import Request
 from fusewright.core import task_files
 from fusewright.core.targets import TARGETS
+from fusewright.runtime.fused import capture_and_plan
 from fusewright.runtime.plans import Plan
 
 ROOT = Path(__file__).parents[1]
@@ -70,16 +71,13 @@ def corpus():
 
 
 def described(request):
-    for symbolic in (True, False):
-        found = capture(request, symbolic=symbolic)
-        if isinstance(found, Refusal):
-            return [f"refused: {found.fallback.reason}"]
-        try:
-            plan = Plan(found, found.sizes, request.pretend or (0, 0, 0), compiles=False)
-            break
-        except ValueError:
-            if not symbolic:
-                raise
+    def plan_of(found):
+        return Plan(found, found.sizes, request.pretend or (0, 0, 0), compiles=False)
+
+    outcome = capture_and_plan(request, plan_of)
+    if isinstance(outcome, Refusal):
+        return [f"refused: {outcome.fallback.reason}"]
+    found, plan = outcome
     lines, kernels = [f"workspace {plan.workspace_bytes}"], iter(plan.kernels)
     for kind, details, _ in _native.launches(plan.handle, found.sizes):
         if kind == "external" and details not in plan.externals:

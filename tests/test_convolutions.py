@@ -10,6 +10,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.core import task_files
+from fusewright.core.sizes import linear_parts
 from fusewright.runtime.plans import Plan, Preference
 from geometries import random_model
 from support import INF, NAN, ROOT, agree, agree_each, exactly, kernels, plans
@@ -100,7 +101,7 @@ def test_a_mean_over_space_stores_only_partial_sums(device):
     x, weight = randn(device, (2, 2, 66, 40), (8, 2, 3, 3))
     fused = agree(lambda x, w: F.adaptive_avg_pool2d(F.gelu(F.conv2d(x, w)), 1), x, weight)
     [plan] = plans(fused)
-    assert plan.workspace_bytes.per_batch <= 8 * 64 * 38 * 4 / 8
+    assert linear_parts(plan.workspace_bytes)[0] <= 8 * 64 * 38 * 4 / 8
 
 
 def test_chains_that_feed_and_meet_each_other(device):

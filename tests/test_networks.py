@@ -31,7 +31,7 @@ def test_the_conditional_vae_is_one_kernel(batch, device):
     assert check(task.model, fused, task.inputs).problem is None
     assert [kernel.launches for kernel in kernels(fused)] == [1]
     # Two sums for each sample, and the blocks' flags: no activation reaches memory.
-    assert at(plans(fused)[0].workspace_bytes, batch) <= 48 * batch + 256
+    assert at(plans(fused)[0].workspace_bytes, (batch,)) <= 48 * batch + 256
     torch.manual_seed(1)
     first = fused(*task.inputs)
     torch.manual_seed(1)

@@ -98,7 +98,7 @@ def test_state_that_keeps_changing_is_named_once():
 
 
 def test_shapes_that_keep_changing_are_captured_as_calls_pay_for_them():
-    fused = fuse(lambda x: x[:, :1] + 1)
+    fused = fuse(lambda x: x[:, :1] + sum(0 for _ in range(x.shape[1])) + 1)
     with pytest.warns(FallbackWarning, match="shapes of its arguments"):  # noqa: PT031
         for width in range(2, 40):
             exactly(fused(torch.ones(1, width)), [[2]])

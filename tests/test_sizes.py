@@ -139,18 +139,21 @@ def test_images(layout, device):
     assert ["pool" in each.op for each in fusewright.stats(fused).fallbacks] == [True]
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_upsampling(mode, device):
+@pytest.mark.parametrize(
+    ("mode", "aligns"),
+    [("nearest", None), ("nearest-exact", None), ("bilinear", False), ("bilinear", True)],
+)
+def test_upsampling(mode, aligns, device):
     def model(x):
-        small = F.interpolate(x, scale_factor=2, mode=mode)[..., ::4, ::4]
-        return x + F.interpolate(small, x.shape[2:], mode=mode)
+        large = F.interpolate(x, scale_factor=2, mode=mode, align_corners=aligns)
+        return x + F.interpolate(large[..., ::4, ::4], x.shape[2:], mode=mode, align_corners=aligns)
 
     def inputs(batch, *space):
         return [torch.randn(batch, 3, *space, device=device)]
 
     assert len(captures(agree_at([(2, 9, 12), (5, 9, 12)], model, inputs))) == 1
-    fused = agree_at([(2, 9, 12), (3, 14, 10), (4, 21, 11)], model, inputs, strict=False)
-    assert len(captures(fused)) == 2
+    shapes = [(2, 9, 12), (3, 14, 10), (4, 21, 11), (2, 37, 50), (3, 16, 8)]
+    assert len(captures(agree_at(shapes, model, inputs))) == 2
 
 
 def test_sizes_that_the_model_ties_or_fixes():

@@ -16,6 +16,7 @@ enum { GRAPH_WORKSPACES, GRAPH_BEGIN_CAPTURE };
 
 typedef struct python_host {
     fw_host host;
+    const fw_plan *plan;
     PyObject *call;
     PyObject *buffers; /* a list of tensors, None where there is none yet or any more */
     PyThreadState *thread;
@@ -88,10 +89,13 @@ static void release(fw_host *host, int buffer) {
     PyList_SetItem(self->buffers, buffer, Py_NewRef(Py_None));
 }
 
-/* No kernel fills an empty tensor, so nothing has asked for it yet. */
+/* No kernel fills an empty tensor, so nothing has asked for it yet. The whole workspace stands for
+ * a buffer that lies in it. */
 static bool allocate_all(python_host *self, const fw_ints *buffers) {
-    for (int i = 0; i < buffers->count; i++)
-        if (!tensor_for(self, buffers->items[i]))
+    for (const int *buffer = buffers->items; buffer < buffers->items + buffers->count; buffer++)
+        if (self->plan->memory.buffers.items[*buffer].kind == FW_BUFFER_WORKSPACE)
+            PyList_SetItem(self->buffers, *buffer, Py_NewRef(self->workspace));
+        else if (!tensor_for(self, *buffer))
             return false;
     return true;
 }
@@ -266,7 +270,7 @@ PyObject *fwpy_run_call(PyObject *call, PyObject *tensors) {
                                  .end_capture = end_capture},
                         .call = call,
                         .is_profiled = PyDict_GetItem(profiler_globals, profiler_flag) == Py_True};
-    const fw_plan *plan = fwpy_plan_of(field(&self, CALL_PLAN));
+    const fw_plan *plan = self.plan = fwpy_plan_of(field(&self, CALL_PLAN));
     self.buffers = plan ? list_buffers(&self, plan, tensors) : NULL;
     if (!self.buffers)
         return NULL;

@@ -78,9 +78,11 @@ static PyObject *describe_buffers(const fw_plan *plan) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < plan->memory.buffers.count && list; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[i];
-        fwpy_append(&list, Py_BuildValue("ssNN", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
-                                         fwpy_describe_size(buffer->elements),
-                                         PyBool_FromLong(is_read_from_c(plan, i))));
+        fwpy_append(&list,
+                    Py_BuildValue("ssNNN", kinds[buffer->kind], fw_dtypes[buffer->dtype].name,
+                                  fwpy_describe_size(buffer->elements),
+                                  fwpy_describe_size(buffer->offset),
+                                  PyBool_FromLong(is_read_from_c(plan, i))));
     }
     return list;
 }
@@ -95,22 +97,24 @@ bool fwpy_read_target(PyObject *given, fw_target *target, const fw_target **insp
     return true;
 }
 
-/* compile(text, gpu, sizes, inspected, preference, compiles, hosts_libraries):
+/* compile(text, gpu, sizes, inspected, preference, compiles, hosts_libraries, lends_workspace):
  * `gpu` is a device number or -1. */
 PyObject *fwpy_compile(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
     PyObject *inspected;
-    int preference, compiles = 1, hosts_libraries = 0;
+    int preference, compiles = 1, hosts_libraries = 0, lends_workspace = 0;
     fw_target target = {0};
     fw_plan_options options = {.has_host = true};
-    if (!PyArg_ParseTuple(arguments, "s#iO&Oi|pp", &text, &length, &options.device, fwpy_read_sizes,
-                          &options.sizes, &inspected, &preference, &compiles, &hosts_libraries) ||
+    if (!PyArg_ParseTuple(arguments, "s#iO&Oi|ppp", &text, &length, &options.device,
+                          fwpy_read_sizes, &options.sizes, &inspected, &preference, &compiles,
+                          &hosts_libraries, &lends_workspace) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
     options.device_type = options.device < 0 ? FW_DEVICE_CPU : FW_DEVICE_CUDA;
     options.hosts_libraries = hosts_libraries;
+    options.lends_workspace = lends_workspace;
     options.skips_compiler = options.inspected && !compiles;
     options.preference = (fw_preference)preference;
 

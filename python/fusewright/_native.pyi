@@ -53,6 +53,7 @@ def compile(
     preference: int,
     compiles: bool = True,
     hosts_libraries: bool = False,
+    lends_workspace: bool = False,
     /,
 ) -> tuple[Any, ...]: ...
 def serves(plan: object, sizes: tuple[int, ...], /) -> bool: ...

@@ -13,6 +13,7 @@ typedef struct fw_plan_options {
     fw_preference preference;
     bool has_host;        /* as in fw_planning */
     bool hosts_libraries; /* even where C could call them */
+    bool lends_workspace; /* the host's steps keep no operand, and return no view of one */
 } fw_plan_options;
 
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan);

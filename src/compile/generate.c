@@ -136,6 +136,9 @@ void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedu
                             ? FW_NO_SCRATCH
                             : fw_add_scratch(&plan->arena, &plan->memory, bytes, number);
     }
+}
+
+void fw_note_expiries(fw_plan *plan) {
     for (int i = 0; i < plan->memory.buffers.count; i++) {
         const fw_buffer *buffer = &plan->memory.buffers.items[i];
         if (buffer->kind != FW_BUFFER_WORKSPACE && buffer->last_step != FW_NO_STEP)

@@ -72,7 +72,8 @@ static void compile(void *state) {
         fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);
     plan->memory = fw_number_buffers(&plan->arena, &schedule);
     fw_generate_steps(&context, &schedule, &grouping.calls, plan);
-    fw_place_buffers(&in->arena, &plan->memory, plan->ranges);
+    fw_place_buffers(&in->arena, &plan->memory, plan->ranges, in->options->lends_workspace);
+    fw_note_expiries(plan);
     plan->alignment.matters &= fw_worth_aligning(in->graph, &plan->ranges);
     if (!in->options->skips_compiler)
         fw_build_kernels(&in->arena, plan, in->options->inspected, &in->builds);

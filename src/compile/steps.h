@@ -1,4 +1,4 @@
-/* The last passes, which fill in a plan's steps. Both throw. */
+/* The last passes, which fill in a plan's steps. They throw. */
 #ifndef FW_COMPILE_STEPS_H
 #define FW_COMPILE_STEPS_H
 
@@ -8,6 +8,8 @@
 /* Has each group's skeleton generate its kernel. */
 void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedule,
                        const fw_library_calls *calls, fw_plan *plan);
+/* Lists with each step the host's buffers that it is the last to use. */
+void fw_note_expiries(fw_plan *plan);
 
 typedef FW_LIST(fw_build) fw_builds;
 

@@ -143,31 +143,57 @@ static fw_size first_gap(const placed *rivals, int count, fw_size bytes, const f
     return offset;
 }
 
-/* The largest buffers go first, each into the lowest gap that takes it. */
-void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_ranges ranges) {
-    placed *all = FW_NEW(arena, placed, memory->buffers.count),
-           *rivals = FW_NEW(arena, placed, memory->buffers.count);
+typedef struct placer {
+    fw_memory *memory;
+    fw_ranges ranges;
+    placed *done, *rivals;
+    int done_count;
+} placer;
+
+/* Puts a buffer into the lowest gap that takes it. One of the host's may not enlarge the workspace.
+ */
+static void place(placer *in, placed next) {
+    int rival_count = 0;
+    for (const placed *other = in->done; other < in->done + in->done_count; other++)
+        if (other->buffer->first_step <= next.buffer->last_step &&
+            next.buffer->first_step <= other->buffer->last_step)
+            in->rivals[rival_count++] = *other;
+    qsort(in->rivals, (size_t)rival_count, sizeof *in->rivals, by_rank);
+    const fw_size offset = first_gap(in->rivals, rival_count, next.bytes, &in->ranges);
+    fw_size *total = &in->memory->workspace_bytes;
+    next.end = fw_size_add(offset, next.bytes);
+    if (next.buffer->kind == FW_BUFFER_HOSTED && !fw_is_at_most(next.end, *total, &in->ranges))
+        return;
+    next.buffer->kind = FW_BUFFER_WORKSPACE;
+    next.buffer->offset = offset;
+    next.rank = fw_size_at(offset, fw_usual_sizes(in->ranges));
+    *total = at_least_both(*total, next.end, &in->ranges);
+    in->done[in->done_count++] = next;
+}
+
+static void place_largest_first(fw_arena *arena, placer *in, fw_buffer_kind kind) {
+    placed *all = FW_NEW(arena, placed, in->memory->buffers.count);
     int count = 0;
-    for (fw_buffer *buffer = memory->buffers.items;
-         buffer < memory->buffers.items + memory->buffers.count; buffer++) {
-        if (buffer->kind != FW_BUFFER_WORKSPACE)
+    for (fw_buffer *buffer = in->memory->buffers.items;
+         buffer < in->memory->buffers.items + in->memory->buffers.count; buffer++) {
+        const bool stays_hosted = kind == FW_BUFFER_HOSTED && (buffer->last_step == FW_NO_STEP ||
+                                                               fw_size_is(buffer->elements, 0));
+        if (buffer->kind != kind || stays_hosted)
             continue;
-        const fw_size exact =
-            fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes));
-        const fw_size bytes = round_up(exact);
-        all[count++] = (placed){buffer, bytes, .rank = -fw_size_at(bytes, fw_usual_sizes(ranges))};
+        const fw_size bytes =
+            round_up(fw_size_multiply(buffer->elements, fw_fixed(fw_dtypes[buffer->dtype].bytes)));
+        all[count++] =
+            (placed){buffer, bytes, .rank = -fw_size_at(bytes, fw_usual_sizes(in->ranges))};
     }
     qsort(all, (size_t)count, sizeof *all, by_rank);
-    for (placed *next = all; next < all + count; next++) {
-        int rival_count = 0;
-        for (const placed *other = all; other < next; other++)
-            if (other->buffer->first_step <= next->buffer->last_step &&
-                next->buffer->first_step <= other->buffer->last_step)
-                rivals[rival_count++] = *other;
-        qsort(rivals, (size_t)rival_count, sizeof *rivals, by_rank);
-        next->buffer->offset = first_gap(rivals, rival_count, next->bytes, &ranges);
-        next->end = fw_size_add(next->buffer->offset, next->bytes);
-        next->rank = fw_size_at(next->buffer->offset, fw_usual_sizes(ranges));
-        memory->workspace_bytes = at_least_both(memory->workspace_bytes, next->end, &ranges);
-    }
+    for (int i = 0; i < count; i++)
+        place(in, all[i]);
+}
+
+void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_ranges ranges, bool lends) {
+    placer in = {memory, ranges, FW_NEW(arena, placed, memory->buffers.count),
+                 FW_NEW(arena, placed, memory->buffers.count), 0};
+    place_largest_first(arena, &in, FW_BUFFER_WORKSPACE);
+    if (lends)
+        place_largest_first(arena, &in, FW_BUFFER_HOSTED);
 }

@@ -8,7 +8,8 @@
 #include "passes/partitioner.h"
 
 enum {
-    /* A value that several kernels use is stored once recomputing it reads this many tensors. */
+    /* A value that several kernels use is stored once recomputing it reads so many times its
+     * size. */
     READS_WORTH_STORING = 3,
     MAX_JOIN_TRIALS = 12,
     UNKNOWN = -1
@@ -45,16 +46,25 @@ fw_program *fw_probe(fw_partitioner *in, int node) {
     return lower_at(in, in->probes, &alone, in->schedule.steps.count, is_cut);
 }
 
+/* How many times its own size a program reads of a node. A pool reads several times its size. */
+static int64_t reads_of(const fw_partitioner *in, const fw_program *program, int node) {
+    const fw_sizes sizes = in->schedule.ranges.high;
+    const int64_t rows = fw_size_at(program->indexes.rows, sizes);
+    int64_t loads = 0;
+    for (int i = 0; i < program->values.count; i++)
+        loads +=
+            program->values.items[i].kind == FW_VALUE_LOAD && program->values.items[i].node == node;
+    return fw_min(fw_max(loads, 1),
+                  fw_size_at(fw_node_elements(in->graph, node), sizes) / fw_max(rows, 1));
+}
+
 static int tensor_reads(fw_partitioner *in, int node) {
     if (in->facts[node].reads == UNKNOWN) {
         const fw_program *program = fw_probe(in, node);
-        fw_sizes sizes = in->schedule.ranges.high;
         in->facts[node].reads = 0;
         for (int i = 0; i < program->loaded.count; i++)
-            in->facts[node].reads +=
-                !fw_node_at(in->graph, program->loaded.items[i])->attributes.by_value &&
-                fw_size_at(fw_node_elements(in->graph, program->loaded.items[i]), sizes) >=
-                    fw_size_at(program->indexes.rows, sizes);
+            if (!fw_node_at(in->graph, program->loaded.items[i])->attributes.by_value)
+                in->facts[node].reads += (int)reads_of(in, program, program->loaded.items[i]);
     }
     return in->facts[node].reads;
 }

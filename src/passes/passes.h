@@ -88,7 +88,7 @@ fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule);
 /* Adds a buffer for a step's own use, and returns its number. */
 int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step);
 /* Gives the workspace's buffers their offsets. Those whose lives do not overlap may share memory.
- */
-void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_ranges ranges);
+ * With `lends`, the operands of the host's steps move into the workspace where it has room. */
+void fw_place_buffers(fw_arena *arena, fw_memory *memory, fw_ranges ranges, bool lends);
 
 #endif

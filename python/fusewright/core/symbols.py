@@ -33,6 +33,9 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
 # PyTorch's C++ code for these needs sizes as numbers, and their twins in Python do not: functions
 # that the model calls, and ops whose fakes are computed.
 _HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell", "aten::constant_pad_nd"}
+_HAVE_TWINS |= {
+    f"aten::upsample_{x}" for x in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
+}
 
 
 def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:

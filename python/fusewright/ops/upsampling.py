@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewright.core.errors import NeedsConstantError, UnsupportedError
-from fusewright.core.graph import Node, working_dtype
+from fusewright.core.graph import Graph, Node, working_dtype
+from fusewright.core.sizes import Size
 from fusewright.core.storage import Array
 from fusewright.core.symbols import size_of
 from fusewright.ops.arrangement import coordinate
@@ -26,23 +27,30 @@ class Axis(NamedTuple):
     """How the outputs along one axis read the inputs."""
 
     mode: str
-    given: int
-    wanted: int
-    # Inputs for each output.
-    ratio: float
+    given: Size
+    wanted: Size
+    # Inputs for each output, unless that depends on run-time sizes.
+    ratio: float | None
     aligns_corners: bool
+
+    def _ratio_in(self, graph: Graph, dtype: torch.dtype) -> Node | float:
+        if self.ratio is not None:
+            return self.ratio
+        old, new = (graph.size(n - self.aligns_corners, dtype) for n in (self.given, self.wanted))
+        return old / new.apply("maximum", 1)
 
     def taps(self, place: Node, dtype: torch.dtype) -> list[tuple[Node, Node | None]]:
         """The inputs that the output at `place` reads, each with its weight."""
-        last = self.given - 1
+        last = place.graph.size(self.given - 1, torch.int64)
+        ratio = self._ratio_in(place.graph, dtype if self.mode == "linear" else torch.float32)
         if self.mode != "linear":
             real = place.to(torch.float32) + 0.5 * (self.mode == "exact")
-            return [((real * self.ratio).to(torch.int64).apply("minimum", last), None)]
+            return [((real * ratio).to(torch.int64).apply("minimum", last), None)]
         real = place.to(dtype)
         if self.aligns_corners:
-            source = real * self.ratio
+            source = real * ratio
         else:
-            source = (real + 0.5).apply("fma", self.ratio, -0.5).apply("maximum", 0)
+            source = (real + 0.5).apply("fma", ratio, -0.5).apply("maximum", 0)
         low = source.to(torch.int64).apply("minimum", last)
         share = (source - low.to(dtype)).apply("minimum", 1)
         return [(low, 1 - share), ((low + 1).apply("minimum", last), share)]
@@ -60,11 +68,14 @@ def _axes(
     axes = []
     for sizes in zip(map(size_of, given), map(size_of, wanted), factors, strict=True):
         old, new, factor = sizes
-        if not (isinstance(old, int) and isinstance(new, int)):
-            raise NeedsConstantError
-        ratio = (old - 1) / max(new - 1, 1) * (new > 1) if aligns else old / new
+        ratio = None
+        if isinstance(old, int) and isinstance(new, int):
+            ratio = (old - 1) / max(new - 1, 1) * (new > 1) if aligns else old / new
         if factor and factor > 0 and not aligns:
-            if new in (old, 2 * old) and factor != new / old:
+            is_exact = factor == int(factor) and new == old * int(factor)
+            if ratio is None and not is_exact:
+                raise NeedsConstantError
+            if new in (old, 2 * old) and not is_exact:
                 raise UnsupportedError(
                     "PyTorch's kernels disagree on a factor that the sizes belie"
                 )
@@ -93,6 +104,8 @@ def _upsample(mode: str, call: Call, x: torch.Tensor, sizes: Any, *rest: Any) ->
 
 def _summed_along(call: Call, gradient: Array, position: int, axis: Axis) -> Array:
     """Each input adds up the shares of the outputs that may have read it."""
+    if axis.ratio is None or not (isinstance(axis.given, int) and isinstance(axis.wanted, int)):
+        raise NeedsConstantError
     reach = 1 + (axis.mode == "linear")
     count = min(math.ceil(reach / axis.ratio) + 4, axis.wanted) if axis.ratio else axis.wanted
     # The first and last inputs also take the outputs that lie beyond them.

@@ -178,9 +178,22 @@ class Preparation(BufferLayouts):
         key = self._key(layout)
         return lambda tensors, sized: _viewed(tensors[number], *sized[key])
 
+    def _fetch_from_workspace(self, number: int, layout: Layout) -> Fetch:
+        dtype, start = self.plan.buffers[number].dtype, self.plan.buffers[number].offset
+        assert dtype
+        key = self._key(layout._replace(offset=start + layout.offset * dtype.itemsize))
+
+        def fetch(tensors: Buffers, sized: _Sized) -> Any:
+            shape, strides, offset = sized[key]
+            return tensors[number].view(dtype).as_strided(shape, strides, offset // dtype.itemsize)
+
+        return fetch
+
     def _fetch(self, buffers: list[int], leaf: Any) -> Fetch:
         if isinstance(leaf, Viewed):
             buffer = buffers[leaf.number]
+            if self.plan.buffers[buffer].kind == "workspace":
+                return self._fetch_from_workspace(buffer, leaf.layout)
             return self._fetch_view(buffer, leaf.layout, self.layouts[buffer])
         if isinstance(leaf, Blank):
             return lambda _, sized: leaf.at(sized.sizes)

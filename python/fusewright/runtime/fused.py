@@ -284,7 +284,7 @@ class Fuser:
             )
         error = UncapturableError(
             "it is captured again and again, since the shapes of its arguments keep changing",
-            "pad them to a few sizes, and give a cache a fixed size",
+            "pad them to a few sizes, or keep them out of Python's loops and branches",
         )
         return self._fall_back(request, key, Refusal(error, "", spent), self.target)
 

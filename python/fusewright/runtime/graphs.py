@@ -6,7 +6,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import sys
 import threading
 import weakref
@@ -18,17 +17,11 @@ import torch
 from fusewright import _native
 from fusewright.capture.records import External
 from fusewright.core.sizes import Sizes
+from fusewright.runtime.known_ops import is_well_known
 from fusewright.runtime.plans import Plan
 
 # The share of a GPU's memory that one stream's graphs may hold for the results of PyTorch's ops.
 _POOL_SHARE = 1 / 16
-# Beside the pointwise ones, these ops launch the same kernels at each call, whatever the values.
-_CAPTURABLE = re.compile(
-    r"_*(scaled_dot_product_\w+|(cudnn_)?convolution\w*|(add|badd)?b?m[mv]|dot|sort|topk"
-    r"|cum(sum|prod|max|min)|logcumsumexp|(index|scatter)(_add|_copy|_fill|_reduce|_put|_put_impl)?"
-    r"|index_select|gather|embedding(_dense_backward)?|\w+_(pool|pad)\dd\w*|upsample_\w+"
-    r"|grid_sampler_\w+|(cudnn|native)_batch_norm\w*|im2col|col2im|unfold_backward)_?"
-)
 _DEVICE_SYNCS = "_cuda_synchronize", "_accelerator_synchronizeDevice"
 
 _capturing = threading.Lock()
@@ -45,11 +38,7 @@ def _draws(step: External) -> bool:
 
 
 def can_capture(step: External) -> bool:
-    op: Any = step.op
-    if getattr(op, "namespace", None) != "aten" or _draws(step):
-        return False
-    is_known = torch.Tag.pointwise in op.tags or _CAPTURABLE.fullmatch(op.overloadpacket.__name__)
-    return step.is_on_device and bool(is_known)
+    return step.is_on_device and is_well_known(step.op) and not _draws(step)
 
 
 def _after_the_capture(synchronize: Callable[..., None], *args: Any) -> None:

@@ -12,6 +12,7 @@ from fusewright.capture.records import Capture, External, Fallback, Origin
 from fusewright.core.graph import DTYPE_NAMES
 from fusewright.core.sizes import Size, Sizes, at, polynomial
 from fusewright.core.targets import preload_nvrtc
+from fusewright.runtime.known_ops import is_well_known
 from fusewright.runtime.libraries import LibraryCall, as_external
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -37,6 +38,8 @@ class Buffer(NamedTuple):
     kind: str
     dtype: torch.dtype | None
     elements: Size
+    # In bytes, if it lies in the workspace.
+    offset: Size
     is_read_from_c: bool
 
 
@@ -81,8 +84,9 @@ class Plan:
         gpu = capture.device.index if capture.device.type == "cuda" else -1
         if gpu >= 0 or (inspected and inspected[0]):
             preload_nvrtc()
+        lends = not hosts_libraries and all(is_well_known(x.op) for x in capture.externals)
         self.handle, kernels, externals, buffers, outputs, workspace, compiled = _native.compile(
-            capture.text, gpu, sizes, inspected, self.preference, compiles, hosts_libraries
+            capture.text, gpu, sizes, inspected, self.preference, compiles, hosts_libraries, lends
         )
         self.kernels = [
             _kernel(name, [capture.origins[origin] for origin in sorted(origins)], rest, sizes)
@@ -96,8 +100,10 @@ class Plan:
         for described in externals:
             self._add_external(capture, *described)
         self.buffers = [
-            Buffer(kind, _DTYPES.get(dtype), polynomial(elements), is_read_from_c)
-            for kind, dtype, elements, is_read_from_c in buffers
+            Buffer(
+                kind, _DTYPES.get(dtype), polynomial(elements), polynomial(offset), is_read_from_c
+            )
+            for kind, dtype, elements, offset, is_read_from_c in buffers
         ]
         self.outputs: list[int] = outputs
         self.workspace_bytes = polynomial(workspace)
