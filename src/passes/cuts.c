@@ -47,7 +47,7 @@ void fw_cut_large_expressions(fw_partitioner *in) {
             sizes[number] += sizes[node->operands[i]];
         if (node->op == FW_VIEW)
             cut_if_costly_to_broadcast(in, node);
-        if (sizes[number] <= 2 * MAX_EXPRESSION_BUFFERS)
+        if (sizes[number] <= 2 * MAX_EXPRESSION_BUFFERS || fw_widens(in->graph, node))
             continue;
         const fw_program *program = fw_probe(in, number);
         in->facts[number].cut =

@@ -75,7 +75,8 @@ static bool prefers_memory(void *state, int node, int step) {
     fw_op op = fw_node_at(in->graph, node)->op;
     if (facts->cut)
         return true;
-    if (facts->computed_in == UNKNOWN || facts->computed_in == step)
+    if (facts->computed_in == UNKNOWN || facts->computed_in == step ||
+        fw_widens(in->graph, fw_node_at(in->graph, node)))
         return false;
     /* A reduction runs once, so that all its users see the same bits. */
     return fw_sweeps(op) || (fw_is_pointwise(op) && tensor_reads(in, node) >= READS_WORTH_STORING);

@@ -25,6 +25,12 @@ static inline bool fw_is_empty(const fw_partitioner *in, int node) {
     return fw_size_is(fw_node_elements(in->graph, node), 0);
 }
 
+/* Such a node is never worth storing: its operand holds the same values in fewer bytes. */
+static inline bool fw_widens(const fw_graph *graph, const fw_node *node) {
+    return node->op == FW_CAST && fw_dtypes[node->dtype].bytes >
+                                      fw_dtypes[fw_node_at(graph, node->operands[0])->dtype].bytes;
+}
+
 /* Lowers one node alone, with its reductions as loads. The result lasts until the next probe. */
 fw_program *fw_probe(fw_partitioner *in, int node);
 /* Has some step store the node, and earlier ones all that it loads. */
