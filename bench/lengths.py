@@ -12,6 +12,7 @@ import fusewright
 from common import GPU, row, runners
 from fusewright.checking import promise, timing
 from fusewright.core.tables import duration
+from saved_plans import constant_batch
 from suite_cases import CASES
 
 CALLS, MOST_BATCH, LENGTHS = 200, 32, (8, 512)
@@ -60,7 +61,8 @@ def lengths():
         inputs = padded_batch(*shape)
         if problem := promise.check(model, fused, inputs).problem:
             raise SystemExit(problem)
-        peers = runners(inputs, compile=compiled, fused=fused, own=fusewright.fuse(model))
+        own = fusewright.fuse(constant_batch(model))
+        peers = runners(inputs, compile=compiled, fused=fused, own=own)
         times = timing.call_times(peers, GPU)
         ratios = times["compile"] / times["fused"], times["fused"] / times["own"] - 1
         rows.append([*row(str(shape), times, *peers), f"{ratios[0]:.2f}x", f"{ratios[1]:+.0%}"])

@@ -13,7 +13,7 @@ from fusewright.core import task_files
 from fusewright.core.sizes import linear_parts
 from fusewright.runtime.plans import Plan, Preference
 from geometries import random_model
-from support import INF, NAN, ROOT, agree, agree_each, exactly, kernels, plans
+from support import INF, NAN, ROOT, agree, agree_each, exactly, hopper, kernels, plans
 
 LAST = torch.channels_last
 
@@ -243,6 +243,25 @@ def test_tensor_cores_pass_on_nan_and_infinity():
     result = fusewright.fuse(pooled, strict=True)(x.cuda(), weight.cuda()).cpu()
     expected = pooled(x.double(), weight.double()).float()
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("preference", "mark"),
+    [
+        (Preference.TENSOR_CORES, "FW_ON_TENSOR_CORES 1"),
+        pytest.param(Preference.IMPLICIT_GEMM, "implicit_gemm", marks=hopper),
+    ],
+)
+@pytest.mark.gpu
+def test_infinite_inputs_meet_infinite_weights(preference, mark):
+    Plan.preference = preference
+    x, weight = torch.randn(5, 16, 42, 42), torch.randn(32, 16, 3, 3)
+    x[0, 5, 9, 9], x[1, 5, 9, 9], weight[30, 5, 1, 1], weight[31, 5, 0, 0] = INF, -INF, INF, -INF
+    fused = fusewright.fuse(pooled, strict=True)
+    expected = pooled(x.double(), weight.double()).float()
+    result = fused(x.cuda(), weight.cuda()).cpu()
+    torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-4, equal_nan=True)
+    assert any(mark in kernel.source for kernel in kernels(fused))
 
 
 @pytest.mark.gpu

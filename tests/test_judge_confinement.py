@@ -167,6 +167,7 @@ def test_a_user_who_is_not_root_is_confined_too():
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("counters")
 @pytest.mark.parametrize("name", ["triton", "cuda"])
 def test_compilers_and_profilers_work_on_a_gpu(name):
     task = (ROOT / "tasks/logsumexp.py").read_text()

@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -176,12 +177,14 @@ def test_inside_a_users_own_graph():
 
 
 @gpu
-def test_shapes_share_their_memory_and_give_it_back():
+def test_shapes_share_their_memory_and_give_it_back(monkeypatch):
     def reserved():
         gc.collect()
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved()
 
+    # The memory lasts as long as any replay, and other tests may have left one alive.
+    monkeypatch.setattr(graphs, "_devices", weakref.WeakValueDictionary())
     model, x = transformer(), tokens(63)
     model(x)
     before, fused, sizes = reserved(), fusewright.fuse(model), []

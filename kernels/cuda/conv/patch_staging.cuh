@@ -11,12 +11,12 @@ FW_INLINE float rounded(float value) {
 }
 
 /* An infinity is left to the low part, and so meets the other operand's high part alone: its low
- * one may be 0, or have the other sign. */
+ * one may be 0, or have the other sign. Its own high part is its sign, for an infinity to meet. */
 FW_INLINE void store_parts(quad values, char *high_place, int distance) {
     quad high, low;
     FW_UNROLL for (int i = 0; i < QUAD; i++) {
         const float near = rounded(values.lanes[i]);
-        high.lanes[i] = FW_PARTS == 1 || fabsf(near) < FW_INFINITY ? near : 0;
+        high.lanes[i] = FW_PARTS == 1 || fabsf(near) < FW_INFINITY ? near : copysignf(1, near);
         low.lanes[i] = values.lanes[i] - high.lanes[i];
     }
     *(quad *)high_place = high;

@@ -27,7 +27,7 @@ FW_INLINE float high_of(float input) {
     asm("min.xorsign.abs.f32 %0, %1, %2;" : "=f"(bounded) : "f"(input), "f"(FW_FINITE_f32));
     return bounded;
 #else
-    return IS_SPLIT && fabsf(input) == FW_INFINITY ? 0 : input;
+    return IS_SPLIT && fabsf(input) == FW_INFINITY ? copysignf(1, input) : input;
 #endif
 }
 
@@ -80,11 +80,12 @@ FW_INLINE void add_runs(const turn_operands *held, int taps, int r, float *sums)
     held.inputs[place][1] = second;
 #define ADD(r, taps) add_runs(&held, taps, r, sums);
 
-/* A weight that is not finite is all low part, as an input is. */
+/* An infinite weight is left to the low part too. Its high part is its sign, for an infinite input
+ * to meet. */
 FW_INLINE weight_vector split(float weight) {
     const fw_u32 bits = __float_as_uint(weight);
     float high = __uint_as_float((bits + (fabsf(weight) < 0x1p127F ? 0x1000 : 0)) & TF32_BITS);
-    high = fabsf(weight) < FW_INFINITY ? high : 0;
+    high = fabsf(weight) < FW_INFINITY ? high : copysignf(1, weight);
     weight_vector parts;
     parts.lanes[FW_WEIGHT_VECTOR - 1] = weight - high;
     parts.lanes[0] = IS_SPLIT ? high : weight;

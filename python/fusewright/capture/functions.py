@@ -7,8 +7,6 @@ attributes.
 from __future__ import annotations
 
 import contextlib
-import functools
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -30,6 +28,7 @@ from fusewright.capture.python.frames import transparent
 from fusewright.capture.python.kinds import is_c_enum
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.settings import Settings
+from fusewright.capture.symbolic_calls import with_symbols
 from fusewright.core import guards
 from fusewright.core.errors import UncapturableError
 from fusewright.core.symbols import taking_symbols
@@ -56,7 +55,6 @@ _ESCAPES = {
 # Functions that are no ATen ops, and that the mode sees.
 _BESIDE_ATEN = {"as_tensor", "asarray", "from_numpy", "numel", "tensor", "_parse_to", "_is_view"}
 _OP_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")}
-_UPSAMPLING = re.compile(r"_?upsample_\w+\dd(_aa)?")
 _MODE_TESTS = (
     _C._has_torch_function,
     _C._has_torch_function_unary,
@@ -107,25 +105,6 @@ def _max_pool1d(input: Any, kernel_size: Any, stride: Any = None, *rest: Any, **
     return pooled.contiguous() if pooled.is_cpu and not pooled.requires_grad else pooled
 
 
-def _upsample(name: str, x: Any, size: Any, *rest: Any) -> Any:
-    """As `interpolate` calls it. PyTorch's own code for the output's size needs numbers."""
-    *aligns, factors = rest
-    if size is None:
-        pairs = zip(x.shape[2:], factors, strict=True)
-        size = [n * int(by) if by == int(by) else int(int(n) * by) for n, by in pairs]
-    return getattr(torch.ops.aten, name).default(x, size, *aligns, *(factors or ()))
-
-
-def _is_interpolating(name: str, args: Any, kwargs: Any) -> bool:
-    if kwargs or len(args) < 3 or not _UPSAMPLING.fullmatch(name):
-        return False
-    given = [each for each in (args[1], args[-1]) if each is not None]
-    is_list = len(given) == 1 and isinstance(given[0], list | tuple)
-    return (
-        is_list and len(given[0]) == args[0].dim() - 2 and len(args) == 3 + ("nearest" not in name)
-    )
-
-
 # PyTorch takes another path for fakes in these.
 _AS_IN_EAGER: dict[str, Any] = {"one_hot": _one_hot, "max_pool1d": _max_pool1d}
 
@@ -167,8 +146,8 @@ class Functions(TorchFunctionMode):
         except Exception as error:
             self.observer.fail(error, sys._getframe())
         func = _AS_IN_EAGER.get(name.removesuffix(".default"), func)
-        if self._symbolic and _is_interpolating(name, args, kwargs):
-            func = functools.partial(_upsample, name)
+        if self._symbolic:
+            func = with_symbols(name, args, kwargs) or func
         # The twins in Python take an `out=` of a dtype that eager refuses.
         takes_twins = self._symbolic and kwargs.get("out") is None
         with taking_symbols(name) if takes_twins else contextlib.nullcontext():

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -40,6 +41,11 @@ _HAVE_TWINS |= {
 
 def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
     """Other ops keep to what eager runs, since some twins differ from it, as dropout's does."""
+    if "_pool" in name:
+        # PyTorch 2.11's own asks for the remainder, which would cost a capture for each answer.
+        return mock.patch.object(
+            torch._meta_registrations, "div_rtn", operator.floordiv, create=True
+        )
     return enable_python_dispatcher() if name in _HAVE_TWINS else contextlib.nullcontext()
 
 

@@ -276,7 +276,9 @@ class Judge:
             with self._alone():
                 self._set_beside_baselines(case)
         if keep and self.device.type == "cuda" and nsight.is_installed():
-            self._profile_kernels(case)
+            # A GPU has one set of counters.
+            with self._alone():
+                self._profile_kernels(case)
         result.status, result.correctness = "correct", True
 
     def _starting_peers(self, case: _Case, last: Stage) -> contextlib.AbstractContextManager[None]:
