@@ -55,6 +55,7 @@ MODELS = {
     "strided": lambda x: x[:, ::2].sum(1) + x[:, 1::3].amax(1),
     "normed": lambda x: F.layer_norm(x.mT, x.shape[1:2]).flatten(0, 1).var(0),
     "overwritten": overwritten,
+    "biased": lambda x: torch.baddbmm(x[:, None, :, 0], x, x.mT).tanh(),
     "selected": lambda x: x[None, len(x) - 2, ..., 3].sum() * x[..., None, 1 - x.shape[1], 1:],
     "gathered": lambda x: x.gather(1, x.argmax(1, keepdim=True).expand(-1, x.shape[1], -1)),
 }

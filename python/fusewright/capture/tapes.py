@@ -20,7 +20,7 @@ from fusewright.capture.shapings import Shaping
 from fusewright.core.errors import NeedsConstantError
 from fusewright.core.layouts import Layout
 from fusewright.core.sizes import Sizes, Varying, at, symbol
-from fusewright.core.symbols import Symbols, layout_of, plain_template, taking_symbols
+from fusewright.core.symbols import Symbols, layout_of, on_symbolic_fakes, plain_template
 from fusewright.core.trees import Leaf, map_leaves, tensors_in
 
 _SIZES_REMEMBERED = 512
@@ -37,8 +37,9 @@ def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class _Writer(TorchDispatchMode):
-    def __init__(self, given: Sequence[torch.Tensor]) -> None:
+    def __init__(self, given: Sequence[torch.Tensor], *, is_polynomial: bool) -> None:
         super().__init__()
+        self._is_polynomial = is_polynomial
         self.calls: list[tuple[Any, Any, Any]] = []
         self._tensors: list[torch.Tensor] = []
         self._slots: dict[tuple[Any, ...], Slot] = {}
@@ -60,8 +61,7 @@ class _Writer(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         self.calls.append((func, *map_leaves(self.template, (args, kwargs or {}))))
-        with taking_symbols(func.name()):
-            returned = func(*args, **(kwargs or {}))
+        returned = on_symbolic_fakes(func, args, kwargs or {}, is_polynomial=self._is_polynomial)
         self._add(tensors_in(returned))
         return returned
 
@@ -81,7 +81,7 @@ class Tape:
         ):
             values = symbols.values
             fakes = [blank.at(values) for blank in given]
-            with _Writer(fakes) as writer:
+            with _Writer(fakes, is_polynomial=symbols.is_polynomial) as writer:
                 results = backward(*fakes)
             self._calls, self._results = writer.calls, map_leaves(writer.template, results)
         if symbols.equations():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 import sys
@@ -37,7 +36,7 @@ from fusewright.core.graph import Node
 from fusewright.core.layouts import Layout
 from fusewright.core.sizes import Sizes
 from fusewright.core.storage import Array
-from fusewright.core.symbols import layout_of, plain_template, taking_symbols
+from fusewright.core.symbols import layout_of, on_symbolic_fakes, plain_template
 from fusewright.core.trees import leaves, map_leaves, tensors_in
 
 aten = torch.ops.aten
@@ -226,8 +225,11 @@ class Tracer(TorchDispatchMode):
         memory, is_fused = self._memory, self._rules.translates(func)
         before = list(map(Form.of, changed))
         try:
-            with taking_symbols(func.name()) if memory.graph.examples else contextlib.nullcontext():
-                returned = func(*args, **kwargs)
+            returned = (
+                on_symbolic_fakes(func, args, kwargs, is_polynomial=memory.graph.is_polynomial)
+                if memory.graph.examples
+                else func(*args, **kwargs)
+            )
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise UncapturableError(
                 f"{_VALUE_OPS.get(_name(func), func)} makes the model depend on a tensor's values",

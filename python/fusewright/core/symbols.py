@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,22 +32,25 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
     "FloatPow": lambda base, exponent: base.apply("pow", exponent),
     "ToFloat": operator.add,  # of one argument, so nothing is added
 }
-# PyTorch's C++ code for these needs sizes as numbers, and their twins in Python do not: functions
-# that the model calls, and ops whose fakes are computed.
-_HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell", "aten::constant_pad_nd"}
-_HAVE_TWINS |= {
-    f"aten::upsample_{x}" for x in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
-}
+# PyTorch's C++ code for these functions needs sizes as numbers, and their twins in Python do not.
+_HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell"}
 
 
 def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
-    """Other ops keep to what eager runs, since some twins differ from it, as dropout's does."""
-    if "_pool" in name:
-        # PyTorch 2.11's own asks for the remainder, which would cost a capture for each answer.
-        return mock.patch.object(
-            torch._meta_registrations, "div_rtn", operator.floordiv, create=True
-        )
+    """Other functions keep to what eager runs, since some twins differ, as dropout's does."""
     return enable_python_dispatcher() if name in _HAVE_TWINS else contextlib.nullcontext()
+
+
+def on_symbolic_fakes(op: Any, args: Any, kwargs: Any, *, is_polynomial: bool) -> Any:
+    """An op's fake results. Twins in Python are slower, so a first capture has few of them."""
+    with contextlib.ExitStack() as stack:
+        if is_polynomial or re.search("constant_pad|upsample|baddbmm", op.name()):
+            stack.enter_context(enable_python_dispatcher())
+        if "_pool" in op.name():
+            # PyTorch 2.11's own asks for the remainder, which would cost a capture for each answer.
+            metas = torch._meta_registrations
+            stack.enter_context(mock.patch.object(metas, "div_rtn", operator.floordiv, create=True))
+        return op(*args, **kwargs)
 
 
 @dataclass(frozen=True)
