@@ -76,7 +76,7 @@ static void steps_read_what_is_written_and_still_there(void *state) {
         CHECK(kernel.parameters.buffers.count == step->reads.count + step->writes.count);
     }
     fw_memory memory = fw_number_buffers(arena, &schedule);
-    fw_place_buffers(arena, &memory, graph->ranges);
+    fw_place_buffers(arena, &memory, graph->ranges, true);
     check_buffers(&schedule, &memory);
 }
 
