@@ -3,13 +3,12 @@
 import copy
 import gc
 import re
-import warnings
 import weakref
 
 import pytest
 import torch
 
-from fusewright import FallbackWarning, explain, fuse, stats
+from fusewright import explain, fuse, stats
 from fusewright.checking.promise import check
 from support import gradients_agree
 
@@ -197,15 +196,11 @@ def test_caches(is_static, device):
 
 
 @pytest.mark.slow
-def test_generate_stops_capturing():
+def test_generate_takes_a_growing_cache_in_three_captures():
     model = build("gpt2", "AutoModelForCausalLM")
     fused, options = fuse(model), text(1) | {"max_new_tokens": 20, "do_sample": False}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FallbackWarning)
-        assert torch.equal(fused.generate(**options), model.generate(**options))
-    [warning] = [each for each in caught if each.category is FallbackWarning]
-    assert "again and again" in str(warning.message)
-    assert stats(fused).captures <= 9
+    assert torch.equal(fused.generate(**options), model.generate(**options))
+    assert stats(fused).captures == 3
 
 
 def test_a_report_groups_equal_layers():

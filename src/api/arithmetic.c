@@ -20,8 +20,10 @@ fw_array fw_graph_constant(fw_graph *graph, fw_dtype dtype, double value) {
 }
 
 static int add_batch_size(const fw_request *request) {
-    fw_node size = {
-        .op = FW_SIZE, .dtype = FW_I64, .attributes.offset = {0, 1}, .origin = FW_NO_ORIGIN};
+    fw_node size = {.op = FW_SIZE,
+                    .dtype = FW_I64,
+                    .attributes.offset = fw_linear(0, 1),
+                    .origin = FW_NO_ORIGIN};
     return fw_add_cast(request->graph, fw_graph_add(request->graph, size), request->dtype);
 }
 
