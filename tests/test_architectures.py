@@ -116,7 +116,13 @@ def dtypes_on(device):
     return (torch.float32, torch.bfloat16) if device.type == "cuda" else (torch.float32,)
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in ("bert", "llama") else pytest.param(x, marks=pytest.mark.slow)
+        for x in TRANSFORMERS
+    ],
+)
 def test_transformers(name, device):
     inputs = TRANSFORMERS[name][1]
     for dtype in dtypes_on(device):
@@ -146,6 +152,7 @@ def test_training_a_language_model(checkpoints, device):
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
 
 
+@pytest.mark.slow
 def test_hidden_states_and_their_gradients():
     class Hidden(torch.nn.Module):
         def __init__(self, model):

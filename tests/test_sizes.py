@@ -220,6 +220,7 @@ def test_draws_are_eagers():
     assert len(captures(fused)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs(seed, device):
     """Every axis changes. A model that loops over one, or branches on it, is captured again."""
