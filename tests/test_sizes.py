@@ -55,6 +55,7 @@ MODELS = {
     "strided": lambda x: x[:, ::2].sum(1) + x[:, 1::3].amax(1),
     "normed": lambda x: F.layer_norm(x.mT, x.shape[1:2]).flatten(0, 1).var(0),
     "overwritten": overwritten,
+    "rolled": lambda x: x.roll(3, 1) * x.roll((-2, 1), (1, 0)),
     "biased": lambda x: torch.baddbmm(x[:, None, :, 0], x, x.mT).tanh(),
     "selected": lambda x: x[None, len(x) - 2, ..., 3].sum() * x[..., None, 1 - x.shape[1], 1:],
     "gathered": lambda x: x.gather(1, x.argmax(1, keepdim=True).expand(-1, x.shape[1], -1)),
@@ -156,6 +157,26 @@ def test_upsampling(mode, aligns, device):
     assert len(captures(agree_at([(2, 9, 12), (5, 9, 12)], model, inputs))) == 1
     shapes = [(2, 9, 12), (3, 14, 10), (4, 21, 11), (2, 37, 50), (3, 16, 8)]
     assert len(captures(agree_at(shapes, model, inputs))) == 2
+
+
+def test_a_roll_by_more_than_a_length_that_has_changed(device):
+    shapes = [(2, 20), (3, 31), (2, 12), (2, 9), (3, 5), (2, 13)]
+    agree_at(shapes, lambda x: x.roll(12, 1), lambda *shape: [torch.randn(shape, device=device)])
+
+
+def test_padding_by_reflection_and_replication(device):
+    def model(x):
+        return F.pad(x, (1, 2, 3, 2), "reflect") * F.pad(x, (3, 0, -1, 6), "replicate")
+
+    def inputs(*shape):
+        return [torch.randn(shape, device=device)]
+
+    shapes = [(2, 9, 12), (3, 14, 10), (4, 21, 11), (2, 4, 3), (3, 70, 8)]
+    fused = agree_at(shapes, model, inputs)
+    assert len(captures(fused)) == 2
+    agree_at(shapes[:3], model, inputs, wrap=Differentiated)
+    with pytest.raises(RuntimeError, match="Padding size should be less"):
+        fused(*inputs(2, 3, 9))
 
 
 def test_sizes_that_the_model_ties_or_fixes():

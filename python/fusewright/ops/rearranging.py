@@ -27,20 +27,29 @@ def _constant(size: Size) -> int:
 
 def _end_to_end(call: Call, source: Array, axis: int, pieces: list[Layout]) -> Array:
     """Views of one node, joined along an axis in the output's order of memory."""
-    length = sum(_constant(piece.shape[axis]) for piece in pieces)
+    length = sum(piece.shape[axis] for piece in pieces)
     frame = Frame((*source.shape[:axis], length, *source.shape[axis + 1 :]), call.frame.order)
-    whole, start = source.node.like(0).expand(frame.node_shape), 0
+    whole = source.node.like(0).expand(frame.node_shape)
+    start: Size = 0
     for piece in filter(lambda piece: piece.elements != 0, pieces):
-        starts = [start * (other == axis) for other in frame.order]
+        starts = [start if other == axis else 0 for other in frame.order]
         whole = whole.insert(Array(source.node, piece).dense(frame.order), starts, is_join=True)
-        start += _constant(piece.shape[axis])
+        start += piece.shape[axis]
     return frame.array(whole)
 
 
-def _run(layout: Layout, axis: int, first: int, count: int, step: int) -> Layout:
+def _run(layout: Layout, axis: int, first: Size, count: int, step: int) -> Layout:
     """`count` elements along an axis, from the `first` on."""
     strides = (*layout.strides[:axis], layout.strides[axis] * step, *layout.strides[axis + 1 :])
     return layout.sliced(axis, first, count)._replace(strides=strides)
+
+
+def _cut(extent: int | torch.SymInt, shift: int) -> Size:
+    """The element that a roll brings to the front. Comparing a run-time extent guards it."""
+    length = size_of(extent)
+    if isinstance(length, int) or extent <= abs(shift):
+        return -shift % int(extent)
+    return length - shift if shift > 0 else -shift
 
 
 @translates("roll")
@@ -50,14 +59,13 @@ def roll(call: Call, x: torch.Tensor, shifts: list[Any], axes: list[int]) -> Arr
         return array
     if not axes:
         flat = array.dense().view(Layout.dense((_constant(array.layout.elements),)))
-        length = _constant(flat.shape[0])
-        twice = flat.view(Layout((2, length), (0, 1)))
-        rolled = twice.view(Layout((length,), (1,), -_constant(size_of(shifts[0])) % length))
+        count = _constant(flat.shape[0])
+        twice = flat.view(Layout((2, count), (0, 1)))
+        rolled = twice.view(Layout((count,), (1,), -_constant(size_of(shifts[0])) % count))
         return Array(rolled, Layout.dense(array.shape))
     for shift, given in zip(shifts, axes, strict=True):
         axis, layout = given % x.dim(), array.layout
-        length = _constant(layout.shape[axis])
-        cut = -_constant(size_of(shift)) % length
+        length, cut = layout.shape[axis], _cut(x.shape[axis], _constant(size_of(shift)))
         pieces = [layout.sliced(axis, cut, length - cut), layout.sliced(axis, 0, cut)]
         array = _end_to_end(call, array, axis, pieces)
     return array
@@ -75,7 +83,7 @@ def _pad(mirrors: int, call: Call, x: torch.Tensor, widths: list[Any]) -> Array:
     if 0 in (call.layout.elements, array.layout.elements):
         raise UnsupportedError("it is empty")
     for axis, before, after in _margins(x, widths):
-        layout, length = array.layout, _constant(array.shape[axis])
+        layout, length = array.layout, array.shape[axis]
         front, back = max(before, 0), max(after, 0)
         pieces = [
             _run(layout, axis, mirrors * front, front, -mirrors),
