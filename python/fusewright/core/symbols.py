@@ -42,7 +42,7 @@ def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def on_symbolic_fakes(op: Any, args: Any, kwargs: Any, *, is_polynomial: bool) -> Any:
-    """An op's fake results. Twins in Python are slower, so a first capture has few of them."""
+    """An op's fake results. Where only the batch size varies, few ops need their twins."""
     with contextlib.ExitStack() as stack:
         if is_polynomial or re.search("constant_pad|upsample|baddbmm", op.name()):
             stack.enter_context(enable_python_dispatcher())
