@@ -113,6 +113,14 @@ def test_chains_that_feed_and_meet_each_other(device):
     assert len(kernels(agree(block, *inputs))) == 3
 
 
+def test_a_result_that_is_a_view_feeds_another_convolution(device):
+    def model(x, first, second):
+        rows = F.conv1d(x, first).relu().permute(2, 0, 1).contiguous()
+        return rows, F.conv1d(rows, second)
+
+    agree(model, *randn(device, (1, 1, 70), (4, 1, 3), (5, 1, 1)))
+
+
 def test_what_a_chain_cannot_take_follows_it(device):
     def model(x, weight, matrix):
         y = F.conv2d(x * 2, weight)

@@ -18,8 +18,9 @@ typedef struct walker {
     const fw_graph *graph;
     fw_ranges ranges;
     const int *uses;
-    const bool *in_memory; /* outputs, and the operands of external nodes */
-    const bool *taken;     /* by later groups */
+    const bool *in_memory;  /* outputs, and the operands of external nodes */
+    const bool *is_skipped; /* views that a product looks through, to read what they show */
+    const bool *taken;      /* by later groups */
     int start, end;
     bool may_reduce;
     bool *too_late; /* for the group to read, counted from `start` */
@@ -83,7 +84,8 @@ static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) 
 }
 
 /* Lists the nodes that something outside uses. A view gives way to what it views, unless memory
- * must hold the view itself. Returns how many such uses there are. */
+ * must hold the view itself; if a product then reads it too, both are stored. Returns how many such
+ * uses there are. */
 static int find_results(const walker *in, fw_level *level) {
     int outside[MAX_NODES_IN_A_LEVEL] = {0}, total = 0;
     bool needed[MAX_NODES_IN_A_LEVEL] = {false};
@@ -92,7 +94,8 @@ static int find_results(const walker *in, fw_level *level) {
         outside[i] = in->uses[nodes[i].node];
     for (int i = level->nodes.count - 1; i >= 0; i--) {
         const fw_node *node = fw_node_at(in->graph, nodes[i].node);
-        bool passes_on = node->op == FW_VIEW && !in->in_memory[nodes[i].node];
+        const bool gives_way = node->op == FW_VIEW && !in->in_memory[nodes[i].node];
+        const bool passes_on = gives_way || in->is_skipped[nodes[i].node];
         total += outside[i];
         needed[i] |= outside[i] > 0;
         for (int o = 0; o < node->operand_count && i > 0; o++) {
@@ -102,7 +105,7 @@ static int find_results(const walker *in, fw_level *level) {
                 needed[operand - nodes] |= passes_on && needed[i];
             }
         }
-        if (needed[i] && !passes_on)
+        if (needed[i] && !gives_way)
             FW_PUSH(in->arena, level->results, nodes[i]);
     }
     return total;
@@ -251,18 +254,24 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
     const fw_graph *graph = grouping->graph;
     int count = graph->nodes.count;
     bool *in_memory = FW_NEW(arena, bool, count), *taken = FW_NEW(arena, bool, count);
+    bool *is_skipped = FW_NEW(arena, bool, count);
     for (int i = 0; i < graph->outputs.count; i++)
         in_memory[graph->outputs.items[i]] = true;
     for (int number = 0; number < count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             in_memory[node->operands[i]] = true;
+        for (int i = 0; fw_is_product(node->op) && i < node->operand_count; i++)
+            for (int view = node->operands[i]; fw_node_at(graph, view)->op == FW_VIEW;
+                 view = fw_node_at(graph, view)->operands[0])
+                is_skipped[view] = true;
     }
     walker in = {.arena = scratch,
                  .graph = graph,
                  .ranges = context->planning->ranges,
                  .uses = fw_count_uses(arena, graph),
                  .in_memory = in_memory,
+                 .is_skipped = is_skipped,
                  .taken = taken};
     grouping->groups = (fw_found_groups){0};
     for (in.start = count - 1; in.start >= 0; in.start--) {

@@ -239,6 +239,8 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
         commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
         return;
     }
+    if (fw_ints_find(&program->wanted, node) >= 0)
+        fw_throw(FW_INVALID, "no kernel stores a value that another must load");
     qsort(program->wanted.items, (size_t)program->wanted.count, sizeof(int), descending);
     for (int i = 0; i < program->wanted.count; i++)
         FW_PUSH(in->arena, *pending, program->wanted.items[i]);
