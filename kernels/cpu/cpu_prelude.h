@@ -85,6 +85,8 @@ FW_EXTREMES(f64)
 #define fw_exp_f64 FW_MATH(exp)
 #define fw_decay_f64 fw_exp_f64
 #define fw_quick_ratio fw_divide_f32
+#define fw_quick_erf_plus_one(x) (FW_MATH(erff)(x) + 1)
+#define fw_quick_tanh_plus_one(x) (FW_MATH(tanhf)(x) + 1)
 #define fw_quick_share fw_divide_f32
 #define fw_quick_sigmoid(a, x) ((a) / (fw_power_of_two((x)*1.442695041F) + 1))
 

@@ -101,6 +101,22 @@ FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
     return stored;
 }
 
+/* The first value goes in the low half. This has four times the rate of a single conversion. */
+FW_INLINE fw_u32 fw_pack_bf16(float first, float second) {
+    fw_u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+}
+
+FW_INLINE fw_u32 fw_pack_f16(float first, float second) {
+    fw_u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+}
+
+#undef fw_round_bf16
+#define fw_round_bf16(x) __uint_as_float(fw_pack_bf16(0, x))
+
 FW_INLINE float fw_max_f32(float a, float b) {
     float larger;
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
@@ -185,6 +201,24 @@ FW_INLINE float fw_quick_sigmoid(float a, float x) {
 /* The same for any divisor that is not tiny. */
 FW_INLINE float fw_quick_ratio(float a, float b) {
     return a * fw_quick_share(0.25F, 0.25F * b);
+}
+
+/* 1 + erf(x), within 2^-22. The polynomial is a fit of log2(erfc(|x|)), and falls without bound. */
+FW_INLINE float fw_quick_erf_plus_one(float x) {
+    const float terms[] = {1.61487028e-4F, -5.32232157e-4F, -2.36859555e-3F, 2.96409041e-2F,
+                           -0.149094258F,  -0.918294978F,   -1.62791627F};
+    float sum = -1.27031935e-5F, tail;
+    FW_UNROLL for (const float term : terms) {
+        sum = fmaf(sum, fabsf(x), term);
+    }
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(sum * fabsf(x)));
+    return x < 0 ? tail : 2 - tail;
+}
+
+FW_INLINE float fw_quick_tanh_plus_one(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -2.885390082F));
+    return fw_quick_share(2, 1 + power);
 }
 
 /* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */

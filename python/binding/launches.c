@@ -16,6 +16,21 @@ static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *ste
     return list;
 }
 
+/* Each map's buffer, its elements' bytes, and in elements its offset, extents, strides and box. */
+static PyObject *describe_maps(const fw_kernel *kernel, fw_sizes sizes) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; i < kernel->maps.count && list; i++) {
+        const fw_tensor_map *map = &kernel->maps.items[i];
+#define AT(size) ((long long)fw_size_at(size, sizes))
+        const int bytes = fw_dtypes[map->dtype].bytes;
+        fwpy_append(&list, Py_BuildValue("iiL(LLL)(LL)(iii)", map->buffer, bytes, AT(map->offset),
+                                         AT(map->extents[0]), AT(map->extents[1]),
+                                         AT(map->extents[2]), AT(map->strides[0]),
+                                         AT(map->strides[1]), FW_BOX_LINE_BYTES / bytes, map->box_lines, 1));
+    }
+    return list;
+}
+
 static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, fw_sizes sizes) {
     const fw_kernel *kernel = &step->kernel;
     const int64_t scratch =
@@ -30,8 +45,8 @@ static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, 
                                   (long long)fw_count_at(&launch->blocks, sizes), launch->splits,
                                   launch->threads, launch->shared_bytes));
     }
-    return Py_BuildValue("NNLNN", describe_arguments(plan, step, sizes), fwpy_list_of(&step->draws),
-                         (long long)scratch, launches,
+    return Py_BuildValue("NNLNNN", describe_arguments(plan, step, sizes), fwpy_list_of(&step->draws),
+                         (long long)scratch, launches, describe_maps(kernel, sizes),
                          PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, sizes), 2) > 1));
 }
 

@@ -36,7 +36,8 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
 static void code_count(fw_codec *codec, fw_count *count, fw_batches batches) {
     fw_code_size(codec, &count->items, batches);
     FW_CODE(codec, count->tile_items, 1, INT64_MAX / 4);
-    FW_CODE(codec, count->tile_units, 1, fw_min(count->tile_items, INT32_MAX));
+    const int64_t tiles = fw_max(fw_size_at_batch(count->items, batches.low), fw_size_at_batch(count->items, batches.high)) / count->tile_items + 1;
+    FW_CODE(codec, count->tile_units, 1, fw_min(INT64_MAX / 4 / tiles, INT32_MAX));
     FW_CODE(codec, count->block_units, 1, FW_MAX_ELEMENTS);
     FW_CODE(codec, count->most, 0, INT32_MAX);
 }
@@ -58,6 +59,24 @@ static void code_launches(fw_codec *codec, fw_kernel *kernel, fw_batches batches
     }
     FW_CODE(codec, kernel->leading_launches, 0, kernel->launches.count - 1);
     code_count(codec, &kernel->rounds, batches);
+}
+
+static void code_maps(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) {
+    const fw_batches batches = fw_batches_of(&plan->ranges);
+    FW_CODE_LIST(codec, step->kernel.maps);
+    if (step->kernel.maps.count > FW_MOST_TENSOR_MAPS)
+        fw_throw(FW_INVALID, "a kernel has too many tensor maps");
+    for (int i = 0; i < step->kernel.maps.count; i++) {
+        fw_tensor_map *map = &step->kernel.maps.items[i];
+        FW_CODE(codec, map->buffer, 0, step->buffers.count - 1);
+        FW_CODE(codec, map->dtype, FW_F16, FW_F32);
+        fw_code_size(codec, &map->offset, batches);
+        for (int axis = 0; axis < FW_COUNT(map->extents); axis++)
+            fw_code_size(codec, &map->extents[axis], batches);
+        for (int axis = 0; axis < FW_COUNT(map->strides); axis++)
+            fw_code_size(codec, &map->strides[axis], batches);
+        FW_CODE(codec, map->box_lines, 1, INT32_MAX);
+    }
 }
 
 /* Layout 1 has one description for all of a kernel's launches, which differ in their splits alone.
@@ -97,6 +116,8 @@ static void code_kernel(fw_codec *codec, const fw_plan *plan, fw_plan_step *step
     fw_code_text(codec, &kernel->name);
     (layout == 1 ? read_launches_of_layout_1 : code_launches)(codec, kernel,
                                                               fw_batches_of(&plan->ranges));
+    if (layout > 1)
+        code_maps(codec, plan, step);
     if (step->buffers.count + step->draws.count * (int)(sizeof(fw_stream) / FW_WORD_BYTES) >
         FW_MAX_ARGUMENTS)
         fw_throw(FW_INVALID, "a kernel has too many arguments");

@@ -35,6 +35,9 @@ static fw_kernel kept_kernel(fw_arena *arena, const fw_kernel *kernel) {
     kept.launches.items = fw_duplicate(arena, kernel->launches.items,
                                        (size_t)kernel->launches.count * sizeof(fw_launch));
     kept.launches.capacity = kernel->launches.count;
+    kept.maps.items =
+        fw_duplicate(arena, kernel->maps.items, (size_t)kernel->maps.count * sizeof(fw_tensor_map));
+    kept.maps.capacity = kernel->maps.count;
     for (int i = 0; i < kept.launches.count; i++)
         kept.launches.items[i].entry = fw_duplicate_text(arena, kept.launches.items[i].entry);
     return kept;

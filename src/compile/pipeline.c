@@ -25,12 +25,12 @@ static fw_planning start_plan(const compilation *in) {
             fw_throw(FW_INVALID, "on a GPU, an input is aligned to its element's size at least");
     plan->device = options->device;
     plan->context = device.context;
-    fw_choose_ranges(in->graph, options->sizes, plan);
+    fw_choose_ranges(in->graph, options, plan);
     /* On a CPU, PyTorch's own libraries are better than any that C could count on. */
     const bool calls_blas =
         !options->has_host || (plan->target.is_gpu && !options->hosts_libraries);
     return (fw_planning){&plan->target, plan->ranges, options->preference, options->has_host,
-                         calls_blas};
+                         calls_blas, options->sizes};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */

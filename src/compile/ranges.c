@@ -9,16 +9,54 @@ enum {
     FEWEST_ALIGNED_ELEMENTS = 1 << 20
 };
 
-static void narrow(fw_ranges *ranges, int symbol, int64_t value) {
-    int64_t *low = &ranges->low.of[symbol], *high = &ranges->high.of[symbol], power = 1;
+static fw_cell wide_cell(int64_t value) {
+    int64_t power = 1;
+    while (power * RANGE <= value)
+        power *= RANGE;
+    return (fw_cell){power, power * RANGE - 1};
+}
+
+/* These end at a power of two, or at three times one. */
+static fw_cell close_cell(int64_t value) {
+    const int64_t power = fw_power_of_two_at_least(value), middle = power / 2 + power / 4;
+    return value > middle ? (fw_cell){middle + 1, power} : (fw_cell){power / 2 + 1, middle};
+}
+
+static void narrow(fw_ranges *ranges, int symbol, int64_t value, fw_cell (*cell_of)(int64_t)) {
+    int64_t *low = &ranges->low.of[symbol], *high = &ranges->high.of[symbol];
     if (value < *low || value > *high)
         fw_throw(FW_INVALID, "the graph is valid for %s from %lld to %lld, not %lld",
                  symbol ? "sizes" : "batch sizes", (long long)*low, (long long)*high,
                  (long long)value);
-    while (power * RANGE <= value)
-        power *= RANGE;
-    *low = fw_max(power, *low);
-    *high = fw_min(power * RANGE - 1, *high);
+    *low = fw_max(cell_of(value).low, *low);
+    *high = fw_min(cell_of(value).high, *high);
+}
+
+static void require(fw_plan *plan, fw_size condition) {
+    bool is_known = fw_is_at_most(fw_fixed(0), condition, &plan->ranges);
+    for (int i = 0; i < plan->conditions.count; i++)
+        is_known |= fw_size_equal(plan->conditions.items[i], condition);
+    if (!is_known)
+        FW_PUSH(&plan->arena, plan->conditions, condition);
+}
+
+static bool has_tma_gemm(const fw_graph *graph, const fw_target *target) {
+    for (int number = 0; number < graph->nodes.count; number++)
+        if (fw_suits_tma_gemm(target, graph, fw_node_at(graph, number)))
+            return true;
+    return false;
+}
+
+static void keep_rows_in_cells(const fw_graph *graph, fw_sizes sizes, fw_plan *plan) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        const fw_size m = node->shape.extents[1];
+        if (!m.varying || !fw_suits_tma_gemm(&plan->target, graph, node))
+            continue;
+        const fw_cell cell = fw_row_cell(m, sizes);
+        require(plan, fw_size_subtract(m, fw_fixed(cell.low)));
+        require(plan, fw_size_subtract(fw_fixed(cell.high), m));
+    }
 }
 
 /* Tilings take an extent's least value to be at the low ends, and its greatest at the high ends. */
@@ -65,20 +103,25 @@ unsigned fw_worth_aligning(const fw_graph *graph, const fw_ranges *ranges) {
     return worth;
 }
 
-void fw_choose_ranges(const fw_graph *graph, fw_sizes sizes, fw_plan *plan) {
+/* A saved plan keeps to wide ranges, since it may have to serve them with no compiler at hand. */
+void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_plan *plan) {
+    const fw_sizes sizes = options->sizes;
+    const bool is_close =
+        options->has_host && !graph->is_polynomial && has_tma_gemm(graph, &plan->target);
     plan->symbol_count = fw_count_symbols(graph->symbols);
     plan->ranges = graph->ranges;
     for (int symbol = 0; symbol < plan->symbol_count; symbol++)
         if (graph->symbols >> symbol & 1)
-            narrow(&plan->ranges, symbol, sizes.of[symbol]);
-    if (graph->is_polynomial)
+            narrow(&plan->ranges, symbol, sizes.of[symbol], is_close ? close_cell : wide_cell);
+    if (graph->is_polynomial) {
         check_nodes(graph, &plan->ranges);
+        keep_rows_in_cells(graph, sizes, plan);
+    }
     for (int i = 0; i < graph->conditions.count; i++) {
         const fw_size condition = graph->conditions.items[i];
         if (fw_size_at(condition, sizes) < 0)
             fw_throw(FW_INVALID, "at these sizes, a view reaches outside its operand");
-        if (!fw_is_at_most(fw_fixed(0), condition, &plan->ranges))
-            FW_PUSH(&plan->arena, plan->conditions, condition);
+        require(plan, condition);
     }
     plan->alignment.aligned = fw_worth_aligning(graph, &plan->ranges) & fw_aligned_among(sizes);
 }

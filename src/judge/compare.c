@@ -25,7 +25,7 @@ static void compare_on_gpu(void *state) {
     fw_must(fw_cuda_open(in->gpu, &target, &context));
     fw_must(fw_load_one(&in->arena, &target, context, &in->build, &launch));
     fw_must(fw_cuda_enter(context, &in->entered));
-    fw_must(fw_cuda_launch(&launch, (fw_sizes){{0}}, in->stream, &in->slice));
+    fw_must(fw_cuda_launch(&launch, (fw_sizes){{0}}, in->stream, (void *[]){&in->slice}));
     fw_must(fw_cuda_download(in->partials, in->slice.partials, sizeof in->partials, in->stream));
 }
 

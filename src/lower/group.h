@@ -57,6 +57,7 @@ typedef struct fw_group {
     FW_LIST(fw_operand) operands;
     int level_count;
     fw_level *levels;
+    struct fw_group *sibling; /* the next product that the same kernel computes */
 
     const struct fw_network *network; /* if set, the group is made of other groups */
 } fw_group;

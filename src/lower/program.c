@@ -93,6 +93,12 @@ static bool is_exponential_plus_constant(const fw_program *program, int divisor)
            constant->kind == FW_VALUE_CONSTANT && fabs(constant->constant.real) >= 1;
 }
 
+static bool is_squashed_plus_one(const fw_program *program, int a, int b) {
+    const fw_value *squashed = fw_value_at(program, a), *one = fw_value_at(program, b);
+    return (is_applied(squashed, FW_ERF) || is_applied(squashed, FW_TANH)) && !squashed->shortcut &&
+           one->kind == FW_VALUE_CONSTANT && one->constant.real == 1;
+}
+
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
     fw_value value = {.kind = fw_sweeps(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY,
                       .op = op,
@@ -103,6 +109,9 @@ static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
         return add_value(in, value);
     if (op == FW_EXP && is_rounded(in->program, a)) {
         value.shortcut = FW_QUICK_EXP;
+    } else if (op == FW_ADD && is_squashed_plus_one(in->program, a, b)) {
+        value = *fw_value_at(in->program, a);
+        value.shortcut = FW_QUICK_PLUS_ONE;
     } else if (op == FW_DIV && exponent_in(in->program, b) >= 0) {
         value.operands[1] = exponent_in(in->program, b);
         value.shortcut = FW_QUICK_SIGMOID;

@@ -31,7 +31,8 @@ typedef enum fw_shortcut {
     FW_QUICK_EXP,     /* of an exponent that is rounded already, which is rounded once more */
     FW_QUICK_SIGMOID, /* a / (1 + exp(b)), with such an exponent */
     FW_QUICK_RATIO, /* a / (b * c + k), where b is such an exponential and k an ordinary constant */
-    FW_QUICK_SHARE  /* a / b, where b is a softmax's sum and so from 1 to a few thousand */
+    FW_QUICK_SHARE, /* a / b, where b is a softmax's sum and so from 1 to a few thousand */
+    FW_QUICK_PLUS_ONE /* erf(a) + 1 or tanh(a) + 1, as in a GELU */
 } fw_shortcut;
 
 typedef struct fw_value {

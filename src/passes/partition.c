@@ -167,14 +167,36 @@ static fw_ints reads_of_product(fw_partitioner *in, const fw_group *group, int s
                                 bool (*policy)(void *, int, int)) {
     fw_lowering lowering = lowering_at(in, step, policy);
     fw_ints reads = {0};
-    for (int level = 0; level < group->level_count; level++) {
-        fw_arena_clear(in->trials);
-        const fw_program *program = fw_lower_level(in->trials, &lowering, group, level);
-        const fw_ints *nodes = policy ? &program->wanted : &program->loaded;
-        for (int i = 0; i < nodes->count; i++)
-            fw_ints_include(in->arena, &reads, nodes->items[i]);
-    }
+    for (; group; group = group->sibling)
+        for (int level = 0; level < group->level_count; level++) {
+            fw_arena_clear(in->trials);
+            const fw_program *program = fw_lower_level(in->trials, &lowering, group, level);
+            const fw_ints *nodes = policy ? &program->wanted : &program->loaded;
+            for (int i = 0; i < nodes->count; i++)
+                fw_ints_include(in->arena, &reads, nodes->items[i]);
+        }
     return reads;
+}
+
+/* Makes the group the last sibling in a recent step, if one takes it. Returns that step, or -1. */
+static int join_products(fw_partitioner *in, const fw_group *group) {
+    const int count = in->schedule.steps.count;
+    for (int step = count - 1; group->skeleton->joins && step >= fw_max(count - MAX_JOIN_TRIALS, 0);
+         step--) {
+        fw_group *last = &in->schedule.steps.items[step].group;
+        const fw_offer offer = {in->planning, in->graph, .group = last};
+        if (last->skeleton != group->skeleton || !group->skeleton->joins(&offer, group))
+            continue;
+        const fw_ints reads = reads_of_product(in, group, count, NULL);
+        for (int i = 0; i < reads.count; i++)
+            if (in->schedule.step_of[reads.items[i]] >= step)
+                return -1;
+        while (last->sibling)
+            last = last->sibling;
+        last->sibling = fw_duplicate(in->arena, group, sizeof *group);
+        return step;
+    }
+    return -1;
 }
 
 static void try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending) {
@@ -183,13 +205,14 @@ static void try_to_place_product(fw_partitioner *in, const fw_group *group, fw_i
         FW_PUSH(in->arena, *pending, wanted.items[i]);
     if (wanted.count)
         return;
-    fw_step step = {.kind = FW_STEP_KERNEL, .group = *group};
+    int step = join_products(in, group);
+    if (step < 0)
+        step = add_step(in, (fw_step){.kind = FW_STEP_KERNEL, .group = *group});
     const fw_ordered_list *results = &fw_last_level(group)->results;
     for (int i = 0; i < results->count; i++) {
-        FW_PUSH(in->arena, step.group.members, results->items[i].node);
-        in->schedule.step_of[results->items[i].node] = in->schedule.steps.count;
+        FW_PUSH(in->arena, in->schedule.steps.items[step].group.members, results->items[i].node);
+        in->schedule.step_of[results->items[i].node] = step;
     }
-    add_step(in, step);
 }
 
 /* What must be stored for a layer: all that its operands view. */

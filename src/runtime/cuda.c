@@ -80,7 +80,7 @@ fw_status fw_cuda_find(void *module, fw_launch *launch) {
     return fw_cuda_check(result, "load a kernel");
 }
 
-fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, void *arguments) {
+fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, void **parameters) {
     const int64_t blocks = fw_count_at(&launch->blocks, sizes);
     if (blocks > INT32_MAX)
         return fw_fail(FW_INVALID, "a kernel would need more than 2^31 blocks");
@@ -100,8 +100,29 @@ fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, 
                                      .stream = stream,
                                      .attributes = attributes,
                                      .attribute_count = count};
-    return fw_cuda_check(driver.cuLaunchKernelEx(&config, launch->function, &arguments, NULL),
+    return fw_cuda_check(driver.cuLaunchKernelEx(&config, launch->function, parameters, NULL),
                          "launch a kernel");
+}
+
+/* TMA rounds floats to TF32 as it copies them. The tensor cores would cut them. */
+fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes sizes,
+                             fw_encoded_map *encoded) {
+    const int bytes = fw_dtypes[map->dtype].bytes;
+    unsigned long long extents[3], strides[2];
+    for (int i = 0; i < FW_COUNT(extents); i++)
+        extents[i] = (unsigned long long)fw_size_at(map->extents[i], sizes);
+    for (int i = 0; i < FW_COUNT(strides); i++)
+        strides[i] = (unsigned long long)fw_size_at(map->strides[i], sizes) * (unsigned)bytes;
+    const unsigned box[] = {(unsigned)(FW_BOX_LINE_BYTES / bytes), (unsigned)map->box_lines, 1};
+    const int type = map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                          : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    return fw_cuda_check(
+        driver.cuTensorMapEncodeTiled(encoded, type, FW_COUNT(extents),
+                                      (char *)buffer + fw_size_at(map->offset, sizes) * bytes,
+                                      extents, strides, box, (const unsigned[]){1, 1, 1}, 0,
+                                      FW_CU_TENSOR_MAP_SWIZZLE_128B,
+                                      FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 0),
+        "describe a matrix");
 }
 
 bool fw_cuda_is_capturing(void *stream) {

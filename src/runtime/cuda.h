@@ -2,6 +2,7 @@
 #ifndef FW_RUNTIME_CUDA_H
 #define FW_RUNTIME_CUDA_H
 
+#include "abi.h"
 #include "skeletons/kernel.h"
 #include "target/target.h"
 
@@ -18,7 +19,9 @@ void fw_cuda_leave(void);
 fw_status fw_cuda_load(const void *cubin, void **module);
 /* Gives a launch its function. */
 fw_status fw_cuda_find(void *module, fw_launch *launch);
-fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, void *arguments);
+fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, void **parameters);
+fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes sizes,
+                             fw_encoded_map *encoded);
 bool fw_cuda_is_capturing(void *stream);
 
 fw_status fw_cuda_allocate(size_t bytes, void **memory);

@@ -70,15 +70,15 @@ fw_status fw_cuda_end_capture(void *stream, fw_cuda_graph *graph) {
 }
 
 fw_status fw_cuda_set_arguments(const fw_cuda_graph *graph, void *node, const fw_launch *launch,
-                                fw_sizes sizes, void *arguments) {
-    const fw_kernel_node parameters = {
+                                fw_sizes sizes, void **parameters) {
+    const fw_kernel_node changed = {
         .function = launch->function,
         .grid = {(unsigned)fw_count_at(&launch->blocks, sizes), (unsigned)launch->splits, 1},
         .block = {(unsigned)launch->threads, 1, 1},
         .shared_bytes = (unsigned)launch->shared_bytes,
-        .parameters = &arguments};
+        .parameters = parameters};
     return fw_cuda_check(
-        driver.cuGraphExecKernelNodeSetParams_v2(graph->executable, node, &parameters),
+        driver.cuGraphExecKernelNodeSetParams_v2(graph->executable, node, &changed),
         "update a graph");
 }
 

@@ -24,7 +24,7 @@ fw_status fw_cuda_end_capture(void *stream, fw_cuda_graph *graph);
 
 /* Gives a captured launch new arguments, from the graph's next launch on. */
 fw_status fw_cuda_set_arguments(const fw_cuda_graph *graph, void *node, const fw_launch *launch,
-                                fw_sizes sizes, void *arguments);
+                                fw_sizes sizes, void **parameters);
 fw_status fw_cuda_launch_graph(const fw_cuda_graph *graph, void *stream);
 /* Launches that are under way still finish. */
 void fw_cuda_destroy_graph(fw_cuda_graph *graph);

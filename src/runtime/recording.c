@@ -94,12 +94,12 @@ static void record_kernel(recorder *in, const fw_plan_step *step) {
         kernel.takes_values |=
             in->plan->memory.buffers.items[step->buffers.items[i]].bytes_by_value > 0;
     fw_packed packed;
-    fw_pack(in->plan, step, host, kernel.addresses, &packed);
+    fw_must(fw_pack(in->plan, step, host, kernel.addresses, &packed));
     for (int64_t place = 0; place < launches; place++) {
         void *const *nodes;
         size_t count;
         fw_must(fw_cuda_launch(fw_pack_launch(&step->kernel, place, &packed), host->sizes,
-                               host->stream, &packed));
+                               host->stream, FW_PARAMETERS(&packed)));
         fw_must(fw_cuda_last_nodes(host->stream, &nodes, &count));
         if (count != 1)
             fw_throw(FW_RUN_FAILED, "a launch was not captured as one node");
@@ -169,13 +169,12 @@ static bool follow_buffers(const fw_plan *plan, const fw_pieces *pieces, fw_reco
 static fw_status update_kernel(const fw_plan *plan, const fw_recording *recording,
                                const fw_recorded_kernel *kernel, const fw_host *host) {
     fw_packed packed;
-    fw_pack(plan, kernel->step, host, kernel->addresses, &packed);
+    fw_status status = fw_pack(plan, kernel->step, host, kernel->addresses, &packed);
     const int64_t launches = fw_launch_count(&kernel->step->kernel, host->sizes);
-    fw_status status = FW_OK;
     for (int64_t place = 0; place < launches && status == FW_OK; place++)
         status = fw_cuda_set_arguments(&recording->graph, kernel->nodes[place],
                                        fw_pack_launch(&kernel->step->kernel, place, &packed),
-                                       host->sizes, &packed);
+                                       host->sizes, FW_PARAMETERS(&packed));
     return status;
 }
 

@@ -109,7 +109,7 @@ static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
                : FW_OK;
 }
 
-void fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
+fw_status fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
              void *const *addresses, fw_packed *packed) {
     packed->batch = host->sizes.of[0];
     packed->threads = 0;
@@ -131,6 +131,12 @@ void fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
     if (plan->symbol_count > 1)
         memcpy(streams + step->draws.count * sizeof(fw_stream), &host->sizes.of[1],
                (size_t)(plan->symbol_count - 1) * sizeof(int64_t));
+    fw_status status = FW_OK;
+    for (int i = 0; i < step->kernel.maps.count && status == FW_OK; i++) {
+        const fw_tensor_map *map = &step->kernel.maps.items[i];
+        status = fw_cuda_encode_map(map, addresses[map->buffer], host->sizes, &packed->maps[i]);
+    }
+    return status;
 }
 
 const fw_launch *fw_pack_launch(const fw_kernel *kernel, int64_t place, fw_packed *packed) {
@@ -146,14 +152,13 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     if (!fw_find_buffers(plan, host, &step->buffers, addresses))
         return fw_host_failed();
     fw_packed packed;
-    fw_pack(plan, step, host, addresses, &packed);
-    fw_status status = FW_OK;
+    fw_status status = fw_pack(plan, step, host, addresses, &packed);
     if (host->before_launch)
         host->before_launch(host, kernel->name);
     const int64_t count = fw_launch_count(kernel, host->sizes);
     for (int64_t place = 0; place < count && status == FW_OK; place++) {
         const fw_launch *launch = fw_pack_launch(kernel, place, &packed);
-        status = plan->context ? fw_cuda_launch(launch, host->sizes, host->stream, &packed)
+        status = plan->context ? fw_cuda_launch(launch, host->sizes, host->stream, FW_PARAMETERS(&packed))
                                : launch_on_cpu(kernel, launch, host, &packed);
     }
     if (host->after_launch)

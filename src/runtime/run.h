@@ -9,14 +9,18 @@
 typedef struct fw_packed {
     FW_LAUNCH_ARGUMENTS
     void *words[FW_MAX_ARGUMENTS];
+    fw_encoded_map maps[FW_MOST_TENSOR_MAPS];
 } fw_packed;
+
+/* As the driver takes them. It reads only as many as the kernel has. */
+#define FW_PARAMETERS(packed) ((void *[]){(packed), (packed)->maps})
 
 fw_status fw_host_failed(void);
 bool fw_find_buffer(const fw_plan *plan, fw_host *host, int buffer, void **data);
 bool fw_find_buffers(const fw_plan *plan, fw_host *host, const fw_ints *buffers, void **addresses);
 
 /* `addresses` are those of the step's buffers. */
-void fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
+fw_status fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
              void *const *addresses, fw_packed *packed);
 /* Readies the arguments for the launch at this place in the kernel's run, and returns that launch.
  */

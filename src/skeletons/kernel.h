@@ -38,11 +38,21 @@ typedef struct fw_launch {
     void *function; /* once it is loaded */
 } fw_launch;
 
+/* A stack of matrices in one of a kernel's buffers, which the kernel reads with TMA. */
+typedef struct fw_tensor_map {
+    int buffer; /* its place among the kernel's */
+    fw_dtype dtype;
+    fw_size offset;
+    fw_size extents[3], strides[2]; /* along a line, whose stride is 1; of lines; of matrices */
+    int box_lines;
+} fw_tensor_map;
+
 typedef struct fw_kernel {
     const char *name, *source;
     fw_parameters parameters;
     fw_ints computed; /* nodes */
     fw_size scratch_bytes;
+    FW_LIST(fw_tensor_map) maps;
 
     /* The leading launches run once. The others then run in order, once for each round. */
     FW_LIST(fw_launch) launches;

@@ -7,6 +7,7 @@
     X(fw_map_reduce)         \
     X(fw_scan)               \
     X(fw_gemm)               \
+    X(fw_tma_gemm)           \
     X(fw_direct_convolution) \
     X(fw_implicit_gemm)      \
     X(fw_row_network)        \

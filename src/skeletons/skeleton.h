@@ -27,6 +27,7 @@ typedef struct fw_planning {
     fw_preference preference;
     bool has_host;   /* that can run external nodes, as PyTorch does */
     bool calls_blas; /* from C, and not through the host */
+    fw_sizes sizes;  /* of the call. Only fw_row_cell may look, lest a plan depend on its call */
 } fw_planning;
 
 /* A group, as it is put to a skeleton. */
@@ -66,6 +67,8 @@ typedef struct fw_skeleton {
                        fw_alignment *alignment);
     /* For a library: whether it adds a product's third operand itself. */
     bool (*takes_addend)(const fw_planning *planning);
+    /* Optional: whether another group can become a sibling of the offered one. */
+    bool (*joins)(const fw_offer *offer, const fw_group *other);
 } fw_skeleton;
 
 typedef struct fw_bid {
@@ -94,5 +97,13 @@ static inline fw_sizes fw_usual_sizes(fw_ranges ranges) {
 bool fw_map_reduce_accepts(const fw_program *program);
 /* What a row network may keep on chip for each sample. */
 int64_t fw_most_sample_bytes(const fw_target *target);
+
+/* The best tiling of such a matmul changes quickly with its sizes, so its plans serve few. */
+bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node);
+/* Where several sizes vary, one plan serves the values of M from `low` to `high`. */
+typedef struct fw_cell {
+    int64_t low, high;
+} fw_cell;
+fw_cell fw_row_cell(fw_size m, fw_sizes sizes);
 
 #endif

@@ -150,6 +150,6 @@ IDLE(cuDevicePrimaryCtxRetain) IDLE(cuCtxGetCurrent) IDLE(cuCtxPushCurrent_v2)
 IDLE(cuCtxPopCurrent_v2)
 IDLE(cuModuleLoadData) IDLE(cuModuleGetFunction) IDLE(cuFuncSetAttribute) IDLE(cuStreamIsCapturing)
 IDLE(cuStreamSynchronize) IDLE(cuMemAlloc_v2) IDLE(cuMemFree_v2) IDLE(cuMemcpyHtoDAsync_v2)
-IDLE(cuMemcpyDtoHAsync_v2) IDLE(cuStreamCreate)
+IDLE(cuMemcpyDtoHAsync_v2) IDLE(cuStreamCreate) IDLE(cuTensorMapEncodeTiled)
 IDLE(cuThreadExchangeStreamCaptureMode) IDLE(cuGraphExecDestroy)
     /* clang-format on */

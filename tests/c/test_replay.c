@@ -70,7 +70,7 @@ static bool run_external(fw_host *host, const fw_plan_step *step) {
     return fw_find_buffers(self->plan, host, &step->buffers, packed.words) &&
            fw_find_buffers(self->plan, host, &step->results, packed.words + 2) &&
            !(self->is_capturing && step->external == self->refused_step) &&
-           fw_cuda_launch(&launch, (fw_sizes){{1}}, host->stream, &packed) == FW_OK;
+           fw_cuda_launch(&launch, (fw_sizes){{1}}, host->stream, FW_PARAMETERS(&packed)) == FW_OK;
 }
 
 static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *stream) {

@@ -34,3 +34,12 @@ FW_INLINE void cluster_sync(void) {
         "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
             : "memory");
 }
+
+/* Makes newly initialised barriers known to the block, or to a cluster of so many. Unlike
+ * cluster_sync, it orders no other memory between blocks. */
+FW_INLINE void publish_barriers(int blocks) {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncthreads();
+    if (blocks > 1)
+        asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}

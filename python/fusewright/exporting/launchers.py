@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import torch
 
 from fusewright.core.sizes import Sizes
 from fusewright.runtime.plans import Plan
@@ -16,6 +19,16 @@ class Launch(NamedTuple):
     shared_bytes: int
 
 
+class TensorMap(NamedTuple):
+    # The buffer's place among the kernel's.
+    buffer: int
+    element_bytes: int
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
 class KernelStep(NamedTuple):
     """As binding/launches.c describes it."""
 
@@ -25,6 +38,8 @@ class KernelStep(NamedTuple):
     scratch_offset: int
     # The fields of a Launch, for each.
     launches: list[tuple[Any, ...]]
+    # The fields of a TensorMap, for each.
+    maps: list[tuple[Any, ...]]
     is_threaded: bool
 
 
@@ -50,7 +65,37 @@ def _filled(step: KernelStep, plan: Plan, sizes: Sizes) -> list[str]:
     return lines
 
 
-def _launched(place: int, launch: Launch, *, on_gpu: bool) -> list[str]:
+def _braced(numbers: Iterable[int]) -> str:
+    return f"{{{', '.join(map(str, numbers))}}}"
+
+
+def _encoded(place: int, matrices: TensorMap) -> str:
+    """As src/runtime/cuda.c does."""
+    kind = "TFLOAT32" if matrices.element_bytes == torch.float32.itemsize else "UINT16"
+    strides = (stride * matrices.element_bytes for stride in matrices.strides)
+    return (
+        f"{{ const cuuint64_t extents[] = {_braced(matrices.extents)}, "
+        f"strides[] = {_braced(strides)}; "
+        f"const cuuint32_t box[] = {_braced(matrices.box)}, steps[] = {{1, 1, 1}}; "
+        f"if (encode((CUtensorMap *)&maps.items[{place}], CU_TENSOR_MAP_DATA_TYPE_{kind}, 3, "
+        f"a.buffer{matrices.buffer} + {matrices.offset}, extents, strides, box, steps, "
+        "CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, "
+        "CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) "
+        "return cudaErrorInvalidValue; }"
+    )
+
+
+def _tensor_maps(step: KernelStep) -> list[str]:
+    return [
+        "static decltype(&cuTensorMapEncodeTiled) encode;",
+        'if (!encode && cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", '
+        "(void **)&encode, 12000, cudaEnableDefault)) return cudaGetLastError();",
+        "alignas(CUtensorMap) tensor_maps maps;",
+        *(_encoded(place, TensorMap(*fields)) for place, fields in enumerate(step.maps)),
+    ]
+
+
+def _launched(place: int, launch: Launch, arguments: str, *, on_gpu: bool) -> list[str]:
     lines = [f"a.launch = {place}, a.splits = {launch.splits};"]
     if not on_gpu:
         return [*lines, f"{launch.entry}(&a);"]
@@ -58,7 +103,7 @@ def _launched(place: int, launch: Launch, *, on_gpu: bool) -> list[str]:
         limit = "cudaFuncAttributeMaxDynamicSharedMemorySize"
         lines.append(f"cudaFuncSetAttribute({launch.entry}, {limit}, {shared});")
     grid = f"dim3({launch.blocks}, {launch.splits}), {launch.threads}, {shared}, stream"
-    return [*lines, f"{launch.entry}<<<{grid}>>>(a);"]
+    return [*lines, f"{launch.entry}<<<{grid}>>>({arguments});"]
 
 
 def launcher(step: KernelStep, plan: Plan, sizes: Sizes, *, on_gpu: bool) -> str:
@@ -75,8 +120,11 @@ def launcher(step: KernelStep, plan: Plan, sizes: Sizes, *, on_gpu: bool) -> str
         )
         lines += ["fw_i64 fault = 0;", "a.fault = &fault;"]
         lines.append(f"a.threads = {'threads' if step.is_threaded else 1};")
+    if step.maps:
+        head = f"#include <cuda.h>\n{head}"
+        lines += _tensor_maps(step)
     for place, fields in enumerate(step.launches):
-        lines += _launched(place, Launch(*fields), on_gpu=on_gpu)
+        lines += _launched(place, Launch(*fields), "a, maps" if step.maps else "a", on_gpu=on_gpu)
     lines.append(f"return {status};")
     body = "".join(f"    {line}\n" for line in lines)
     return f"{head} int fw_launch({', '.join([*parameters, last])}) {{\n{body}}}\n"

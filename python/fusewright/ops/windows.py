@@ -17,6 +17,7 @@ from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of, size_of
 from fusewright.ops.adaptive import UnequalWindows
 from fusewright.ops.frame import Frame
+from fusewright.ops.patches import multiply_patches, suits_a_gemm
 from fusewright.ops.registry import Call, precision_of, translates
 from fusewright.ops.rounding import eager_rounds
 
@@ -129,6 +130,11 @@ def convolution(
     }
     attributes = " ".join([_attributes(windows), f"groups={groups}", *filter(flags.get, flags)])
     arrays = [call.memory.array(operand) for operand in (x, weight, bias) if operand is not None]
+    is_plain = is_fixed and groups == 1 and not transposed
+    are_apart = all(w.span == w.size <= w.stride and not w.padding for w in windows)
+    if is_plain and are_apart and suits_a_gemm(call, x, weight, rounds=flags["tf32"]):
+        addend = None if bias is None else arrays[2]
+        return multiply_patches(call, arrays[0], arrays[1], addend, [w.stride for w in windows[2:]])
     operands = [node.strided(layout) for node, layout in arrays]
     sums = call.graph.add("convolution", working_dtype(x.dtype), frame.shape, operands, attributes)
     return frame.array(Array.of(sums).dense(frame.order).to(call.dtype))

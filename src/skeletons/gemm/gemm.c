@@ -144,20 +144,17 @@ static gemm cheapest_way(const fw_offer *offer) {
     return best;
 }
 
-#define STAYS "a matrix product stays with the vendor's library"
-
 static fw_match match(const fw_offer *offer) {
     const fw_node *matmul = fw_anchor_of(offer);
-    if (matmul->op != FW_MATMUL)
-        return (fw_match){0};
     const fw_target *target = offer->planning->target;
+    if (matmul->op != FW_MATMUL || fw_suits_tma_gemm(target, offer->graph, matmul))
+        return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, matmul);
     const char *reason =
-        shape.dtype != FW_F32                    ? STAYS " for any dtype but float32"
-        : matmul->attributes.library_allows_tf32 ? STAYS " where TF32 is allowed"
-        : !target->is_gpu ? "on a CPU, " STAYS " unless it is one of several small ones"
-        : !fw_gpu_of(target)->is_hopper  ? "on any GPU but Hopper, " STAYS " unless it is small"
-        : !fw_gemm_varies_simply(&shape) ? STAYS " when several of its sizes vary, or N does"
+        shape.dtype == FW_F64 ? FW_STAYS " in float64"
+        : !target->is_gpu ? "on a CPU, " FW_STAYS " unless it is one of several small ones"
+        : !fw_gpu_of(target)->is_hopper  ? "on any GPU but Hopper, " FW_STAYS " unless it is small"
+        : !fw_gemm_varies_simply(&shape) ? FW_STAYS " when several of its sizes vary, or N does"
                                          : NULL;
     return (fw_match){!reason, reason};
 }

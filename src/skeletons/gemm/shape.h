@@ -22,4 +22,13 @@ static inline bool fw_gemm_varies_simply(const fw_gemm_shape *shape) {
            !!shape->m.varying + !!shape->k.varying <= fw_size_is(shape->count, 1);
 }
 
+#define FW_STAYS "a matrix product stays with the vendor's library"
+
+/* The sizes that a plan is tuned for, and the largest M that it serves. */
+typedef struct fw_gemm_extents {
+    int64_t count, m, n, k, most_m;
+} fw_gemm_extents;
+
+fw_gemm_extents fw_tuned_extents(const fw_offer *offer);
+
 #endif

@@ -1,0 +1,126 @@
+/* One product's epilogue in the TMA GEMM. It is included after that product's hooks, inside a
+ * namespace of its own. A thread takes FW_TILE_ROWS vectors at a time, and their loads issue
+ * together. Places past an edge are moved to 0, and their results dropped. */
+
+#define EACH_VECTOR FW_UNROLL for (int r = 0; r < at_once; r++)
+#define EACH_LANE FW_UNROLL for (int lane = 0; lane < FW_VECTOR; lane++)
+
+FW_INLINE fw_place in_lane(fw_place at, int lane) {
+    at.lane = lane;
+    at.e += lane;
+    return at;
+}
+
+FW_INLINE void load_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
+#define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
+    tile->field[at.r] = fw_widen_##type(a->buffer[offset_of_##field(a, at)]);
+    FW_ROW_LOADS(LOAD_OF_ROW)
+#define LOAD(phase, field, type, buffer, is_vector)                                             \
+    if (is_vector) {                                                                            \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                           \
+        const vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));          \
+        EACH_LANE {                                                                             \
+            tile->field[at.e + lane] = fw_widen_##type(loaded.lanes[lane]);                     \
+        }                                                                                       \
+    } else {                                                                                    \
+        EACH_LANE {                                                                             \
+            tile->field[at.e + lane] =                                                          \
+                fw_widen_##type(a->buffer[offset_of_##field(a, in_lane(at, lane))]);            \
+        }                                                                                       \
+    }
+    FW_ELEMENT_LOADS(LOAD)
+}
+
+FW_INLINE void store_results(const fw_arguments *a, const fw_tile *tile, fw_place at) {
+#define STORE(phase, field, type, buffer, is_vector)                                            \
+    {                                                                                           \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                           \
+        vector stored;                                                                          \
+        EACH_LANE {                                                                             \
+            stored.lanes[lane] = fw_narrow_##type(tile->field[at.e + lane]);                    \
+        }                                                                                       \
+        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;                             \
+    }
+    FW_ELEMENT_STORES(STORE)
+}
+
+#ifdef FW_POOL
+/* Neighbouring threads hold the columns of one pool. */
+FW_INLINE void store_pool(const fw_arguments *a, const fw_tile *tile, fw_place at, bool is_live) {
+    const fw_chunk terms = {is_live ? FW_VECTOR : 0, 1, 0, 1, 1};
+    FW_POOL state = FW_EXPAND(, FW_POOL, _of)(tile->out0 + at.e, terms);
+#define MERGE(type) FW_BUTTERFLY(type, state, FW_POOLED_COLUMNS / FW_VECTOR, 1)
+    MERGE(FW_POOL)
+    const int pools = (FW_N + FW_POOLED_COLUMNS - 1) / FW_POOLED_COLUMNS;
+    if (is_live && at.column % FW_POOLED_COLUMNS == 0)
+        FW_POOLS[(fw_i64)at.row * pools + at.column / FW_POOLED_COLUMNS] = FW_POOLED(state);
+}
+#endif
+
+/* `row_in_tile` tells where a row of the part lies. `await_part` returns once the part is written,
+ * and is called after the first loads, so that those overlap the wait. */
+template <typename Part, typename Rows, typename Wait>
+FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Rows row_in_tile,
+                      Wait await_part) {
+    constexpr int in_a_row = Part::COLUMNS / FW_VECTOR, vectors = Part::ROWS * in_a_row;
+    constexpr int each = (vectors + Part::THREADS - 1) / Part::THREADS;
+    constexpr int rounds = (each + FW_TILE_ROWS - 1) / FW_TILE_ROWS;
+    constexpr int at_once = (each + rounds - 1) / rounds;
+    constexpr bool is_even = rounds * at_once * Part::THREADS == vectors;
+    FW_ROLLED for (int round = 0; round < rounds; round++) {
+        fw_tile tile;
+        fw_place places[at_once];
+        fw_u32 numbers[at_once];
+        bool live[at_once];
+        EACH_VECTOR {
+            const fw_u32 number = (round * at_once + r) * Part::THREADS + thread;
+            const bool is_inside = is_even || number < vectors;
+            numbers[r] = is_inside ? number : 0;
+            const int within = row_in_tile(numbers[r] / in_a_row), row = own.row + within;
+            const int column = own.column + from.first_column + numbers[r] % in_a_row * FW_VECTOR;
+            live[r] = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) && row < FW_M &&
+                      column < FW_N;
+            places[r] = {live[r] ? (fw_index)own.matrix * FW_M + row : 0,
+                         (fw_index)(live[r] ? column : 0), 0, (fw_index)r,
+                         (fw_index)(r * FW_VECTOR)};
+            load_operands(a, &tile, places[r]);
+        }
+        if (round == 0)
+            await_part();
+        EACH_VECTOR {
+            read_handed<FW_VECTOR>(from, numbers[r] / in_a_row, numbers[r] % in_a_row * FW_VECTOR,
+                                   tile.piped + places[r].e);
+        }
+        EACH_VECTOR {
+            fw_map_row(0, a, &tile, places[r]);
+            EACH_LANE {
+                fw_map_element(0, a, &tile, in_lane(places[r], lane));
+            }
+#ifdef FW_POOL
+            store_pool(a, &tile, places[r], live[r]);
+#else
+            if (live[r])
+                store_results(a, &tile, places[r]);
+#endif
+        }
+    }
+}
+
+/* Adding -0 changes no value. */
+FW_INLINE float bias_at(const fw_arguments *a, int column) {
+#if FW_HAS_BIAS
+    bias::fw_tile0 tile;
+    const fw_place at = {0, (fw_index)min(column, FW_N - 1)};
+    tile.piped[0] = -0.F;
+    bias::fw_map_row0(0, a, &tile, at);
+    bias::fw_map_element0(0, a, &tile, at);
+    return tile.out0[0];
+#else
+    return -0.F;
+#endif
+}
+
+#undef FW_N
+#undef FW_HAS_BIAS
+#undef FW_TILE_ROWS
+#include "forget_hooks.h"

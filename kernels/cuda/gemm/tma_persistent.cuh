@@ -1,0 +1,144 @@
+/* The TMA GEMM's persistent form. Two warpgroups multiply, FW_FINISHERS threads run epilogues, and
+ * one more warp loads.
+ *
+ * Each multiplying warpgroup has room in shared memory for one part of its rows. If a whole part
+ * would leave too few stages, it is handed over in several passes. A block's last tile has nothing
+ * to overlap, so the multiplying warpgroups lay it in the stages, and finish it themselves. */
+
+#define PART_ROWS (GROUP_ROWS / FW_ROW_PASSES)
+#define PART_COLUMNS (FW_TILE_N / FW_COLUMN_PASSES)
+#define PART_BYTES (PART_ROWS * PART_COLUMNS * (int)sizeof(handed))
+#define PASSES (FW_ROW_PASSES * FW_COLUMN_PASSES)
+#define PARTS_OFFSET (FW_STAGES * STAGE_BYTES)
+#define BIAS_OFFSET (PARTS_OFFSET + MULTIPLYING_GROUPS * PART_BYTES)
+
+#define ITEMS (FW_MATRICES * PANELS_M * PANELS_N)
+#define FIRST_ITEM (blockIdx.x / MULTICAST_BLOCKS)
+#define CLUSTERS (gridDim.x / MULTICAST_BLOCKS)
+
+/* A part is free when the last one has been finished and the tile's bias is in place. */
+FW_INLINE fw_u32 written_barrier(ring at, int group) {
+    return at.address + FW_BARRIERS_OFFSET + 16 * (FW_STAGES + group);
+}
+
+FW_INLINE fw_u32 free_barrier(ring at, int group) {
+    return written_barrier(at, group) + 8;
+}
+
+FW_INLINE float *bias_of(ring at, int group) {
+    return (float *)(at.start + BIAS_OFFSET) + group * FW_TILE_N;
+}
+
+FW_INLINE void sync_multiplying_groups(void) {
+    asm volatile("bar.sync 1, %0;" ::"n"(MULTIPLYING_THREADS) : "memory");
+}
+
+FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
+    const int group = warp / 4, halves = 2 / FW_ROW_PASSES;
+    float sums[ACCUMULATORS];
+    fw_u32 item = FIRST_ITEM, parity = 0;
+    FW_ROLLED for (;; item += CLUSTERS) {
+        multiply_steps(&at, group, K_STEPS, sums);
+        if (item + CLUSTERS >= ITEMS)
+            break;
+        FW_UNROLL for (int pass = 0; pass < PASSES; pass++, parity ^= 1) {
+            barrier_wait(free_barrier(at, group), parity);
+            write_handed({at.address + PARTS_OFFSET + group * PART_BYTES, PART_COLUMNS,
+                          pass / FW_ROW_PASSES * PART_COLUMNS, pass % FW_ROW_PASSES, halves,
+                          warp % 4 * 8 * halves},
+                         sums, bias_of(at, group));
+            barrier_arrive(written_barrier(at, group));
+        }
+    }
+    if (FW_ADDS_BIAS)
+        barrier_wait(free_barrier(at, group), parity);
+    sync_multiplying_groups();
+    write_handed({at.address, FW_TILE_N, 0, 0, 2, warp * 16}, sums, bias_of(at, group));
+    finish(a, job_of(a, item), part<FW_TILE_M, FW_TILE_N, MULTIPLYING_THREADS>{at.start, 0},
+           threadIdx.x, [](int row) { return row; }, [] { sync_multiplying_groups(); });
+}
+
+typedef struct bias_share {
+    float values[TILES_IN(FW_TILE_N, FW_FINISHERS)];
+} bias_share;
+
+FW_INLINE bias_share load_bias(const fw_arguments *a, job own, int thread) {
+    bias_share share = {};
+    FW_UNROLL for (int i = 0; FW_ADDS_BIAS && i * FW_FINISHERS < FW_TILE_N; i++) {
+#define LOAD_BIAS(number, columns) \
+    if (own.product == (number))   \
+        share.values[i] = product##number::bias_at(a, own.column + i * FW_FINISHERS + thread);
+        FW_PRODUCTS(LOAD_BIAS)
+    }
+    return share;
+}
+
+FW_INLINE void store_bias(float *bias, bias_share share, int thread) {
+    FW_UNROLL for (int i = 0; FW_ADDS_BIAS && i * FW_FINISHERS < FW_TILE_N; i++) {
+        if (i * FW_FINISHERS + thread < FW_TILE_N)
+            bias[i * FW_FINISHERS + thread] = share.values[i];
+    }
+}
+
+FW_INLINE void finish_tiles(const fw_arguments *a, ring at) {
+    const int thread = threadIdx.x - MULTIPLYING_THREADS;
+    job own = job_of(a, FIRST_ITEM);
+    bias_share bias = load_bias(a, own, thread);
+    FW_UNROLL for (int group = 0; group < MULTIPLYING_GROUPS; group++) {
+        store_bias(bias_of(at, group), bias, thread);
+        barrier_arrive(free_barrier(at, group));
+    }
+    fw_u32 turn = 0;
+    FW_ROLLED for (fw_u32 item = FIRST_ITEM + CLUSTERS; item < ITEMS; item += CLUSTERS) {
+        const job next = job_of(a, item);
+        bias = load_bias(a, next, thread);
+        FW_ROLLED for (int i = 0; i < PASSES * MULTIPLYING_GROUPS; i++, turn++) {
+            const int group = i % MULTIPLYING_GROUPS, pass = i / MULTIPLYING_GROUPS;
+            const int first_row = group * GROUP_ROWS + pass % FW_ROW_PASSES * 8;
+            const part<PART_ROWS, PART_COLUMNS, FW_FINISHERS> from = {
+                at.start + PARTS_OFFSET + group * PART_BYTES, pass / FW_ROW_PASSES * PART_COLUMNS};
+            finish(
+                a, own, from, thread,
+                [&](int row) { return first_row + (FW_ROW_PASSES > 1 ? row + (row & ~7) : row); },
+                [&] { barrier_wait(written_barrier(at, group), turn / MULTIPLYING_GROUPS % 2); });
+            if (pass == PASSES - 1)
+                store_bias(bias_of(at, group), bias, thread);
+            barrier_arrive(free_barrier(at, group));
+        }
+        own = next;
+    }
+}
+
+FW_INLINE void load_tiles(const fw_arguments *a, const fw_encoded_map *maps, ring at) {
+    prepare_loads(maps, job_of(a, FIRST_ITEM), 0, K_STEPS);
+    await_previous_kernel();
+    FW_ROLLED for (fw_u32 item = FIRST_ITEM; item < ITEMS; item += CLUSTERS) {
+        load_steps(maps, job_of(a, item), 0, K_STEPS, &at);
+    }
+    await_last_readers(at);
+}
+
+extern "C" __global__ void __cluster_dims__(MULTICAST_BLOCKS, 1, 1)
+    __launch_bounds__(MULTIPLYING_THREADS + FW_FINISHERS + WARP, 1)
+        FW_KERNEL(const __grid_constant__ fw_arguments arguments,
+                  const __grid_constant__ tensor_maps maps) {
+    extern __shared__ __align__(SWIZZLE_ATOM) char shared[];
+    const ring first = {shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
+    if (threadIdx.x < FW_STAGES)
+        init_stage({first.start, first.address, threadIdx.x, 0});
+    if (threadIdx.x < MULTIPLYING_GROUPS) {
+        barrier_init(written_barrier(first, threadIdx.x), WARPGROUP);
+        barrier_init(free_barrier(first, threadIdx.x), FW_FINISHERS);
+    }
+    publish_barriers(MULTICAST_BLOCKS);
+    const int warp = __shfl_sync(~0U, threadIdx.x / WARP, 0, WARP);
+    if (warp < MULTIPLYING_THREADS / WARP) {
+        await_previous_kernel();
+        multiply_tiles(&arguments, first, warp);
+    } else if (warp < (MULTIPLYING_THREADS + FW_FINISHERS) / WARP) {
+        await_previous_kernel();
+        finish_tiles(&arguments, first);
+    } else if (is_elected()) {
+        load_tiles(&arguments, maps.items, first);
+    }
+}

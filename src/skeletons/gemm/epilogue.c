@@ -1,0 +1,101 @@
+#include "skeletons/gemm/epilogue.h"
+
+static const fw_node *under_casts(const fw_graph *graph, int number) {
+    while (fw_node_at(graph, number)->op == FW_CAST)
+        number = fw_node_at(graph, number)->operands[0];
+    return fw_node_at(graph, number);
+}
+
+/* Whether the level's second node adds a value of each column to the product. */
+static bool adds_bias(const fw_graph *graph, const fw_level *level) {
+    const fw_node *sum = fw_node_at(graph, level->nodes.items[level->nodes.count > 1].node);
+    if (sum->op != FW_ADD || sum->operands[0] != fw_level_source(level))
+        return false;
+    const fw_node *bias = under_casts(graph, sum->operands[1]);
+    return bias->op == FW_VIEW && bias->shape.rank == 3 &&
+           fw_size_is(bias->attributes.strides[0], 0) && fw_size_is(bias->attributes.strides[1], 0);
+}
+
+int fw_find_rounding(const fw_graph *graph, const fw_group *group) {
+    const fw_level *level = group->levels;
+    const fw_ordered *nodes = level->nodes.items;
+    const int place = 1 + adds_bias(graph, level);
+    const fw_dtype dtype = fw_node_at(graph, group->operands.items[0].node)->dtype;
+    const fw_node *cast = place < level->nodes.count ? fw_node_at(graph, nodes[place].node) : NULL;
+    if (!cast || cast->op != FW_CAST || cast->dtype != dtype || dtype == FW_F32 ||
+        cast->operands[0] != nodes[place - 1].node)
+        return 0;
+    for (int before = 0; before < place; before++) {
+        bool is_used = fw_find_ordered(&level->results, nodes[before].node);
+        for (int i = place + 1; i < level->nodes.count; i++) {
+            const fw_node *user = fw_node_at(graph, nodes[i].node);
+            for (int o = 0; o < user->operand_count; o++)
+                is_used |= user->operands[o] == nodes[before].node;
+        }
+        if (is_used)
+            return 0;
+    }
+    return place;
+}
+
+/* The bytes of an element of what an operand is read from, or 0 if it is broadcast. */
+static int loaded_bytes(const fw_graph *graph, int operand, fw_size elements) {
+    const fw_node *node = under_casts(graph, operand);
+    bool is_whole = fw_size_equal(fw_shape_elements(&node->shape), elements);
+    for (int axis = 0; node->op == FW_VIEW && axis < node->shape.rank; axis++)
+        is_whole &= !fw_size_is(node->attributes.strides[axis], 0) ||
+                    fw_size_is(node->shape.extents[axis], 1);
+    /* Arithmetic outside the epilogue is mostly on values of a column, as in a batch norm. */
+    return is_whole ? fw_dtypes[node->dtype].bytes : 0;
+}
+
+fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group) {
+    const fw_level *level = group->levels;
+    const fw_size elements = fw_node_elements(graph, group->anchor);
+    const int rounding = fw_find_rounding(graph, group);
+    fw_epilogue_work work = {0};
+    for (int i = 1 + (rounding ? rounding : adds_bias(graph, level)); i < level->nodes.count; i++) {
+        const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
+        work.ops += fw_op_cost(node->op);
+        for (int o = 0; o < node->operand_count; o++)
+            if (!fw_find_ordered(&level->nodes, node->operands[o]))
+                work.loaded_bytes += loaded_bytes(graph, node->operands[o], elements);
+    }
+    for (int i = 0; i < level->results.count && group->level_count == 1; i++)
+        work.stored_bytes += fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
+    work.is_bare = work.ops == 0 && group->level_count == 1;
+    return work;
+}
+
+double fw_time_left_to_do(const fw_offer *offer, int64_t elements) {
+    return offer->group->level_count < offer->whole->level_count
+               ? fw_pass_time(offer->planning->target, 4.0 * (double)elements, 0)
+               : 0;
+}
+
+static fw_group with_own_levels(fw_arena *arena, const fw_group *group) {
+    fw_group copy = *group;
+    copy.levels = fw_duplicate(arena, group->levels, (size_t)group->level_count * sizeof(fw_level));
+    return copy;
+}
+
+fw_program *fw_lower_after_rounding(fw_arena *arena, const fw_lowering *lowering,
+                                    const fw_group *group) {
+    const int place = fw_find_rounding(lowering->graph, group);
+    const fw_group rest = with_own_levels(arena, group);
+    rest.levels->nodes.items += place;
+    rest.levels->nodes.count -= place;
+    return fw_lower_level(arena, lowering, &rest, 0);
+}
+
+fw_program *fw_lower_bias(fw_arena *arena, const fw_lowering *lowering, const fw_group *group) {
+    if (!adds_bias(lowering->graph, group->levels))
+        return NULL;
+    fw_group start = with_own_levels(arena, group);
+    start.level_count = 1;
+    start.levels->nodes.count = 2;
+    start.levels->results = (fw_ordered_list){&start.levels->nodes.items[1], 1, 1};
+    fw_program *program = fw_lower_level(arena, lowering, &start, 0);
+    program->stores.items[0].node = FW_STAYS_ON_CHIP;
+    return program;
+}

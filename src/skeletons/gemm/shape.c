@@ -1,0 +1,33 @@
+#include "skeletons/gemm/shape.h"
+
+/* Below the first, all rows fit one tile. Past the second, the best tiling no longer changes. */
+enum { FEW_ROWS = 64, MANY_ROWS = 1 << 13 };
+
+bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node) {
+    if (node->op != FW_MATMUL || !fw_gpu_of(target)->is_hopper)
+        return false;
+    const fw_dtype dtype = fw_gemm_shape_of(graph, node).dtype;
+    return fw_dtypes[dtype].bytes == 2 || (dtype == FW_F32 && node->attributes.library_allows_tf32);
+}
+
+fw_cell fw_row_cell(fw_size m, fw_sizes sizes) {
+    const int64_t power = fw_power_of_two_at_least(fw_size_at(m, sizes));
+    return power <= FEW_ROWS   ? (fw_cell){1, FEW_ROWS}
+           : power > MANY_ROWS ? (fw_cell){MANY_ROWS + 1, FW_MAX_ELEMENTS}
+                               : (fw_cell){power / 2 + 1, power};
+}
+
+fw_gemm_extents fw_tuned_extents(const fw_offer *offer) {
+    const fw_planning *planning = offer->planning;
+    const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
+    const fw_sizes usual = fw_usual_sizes(planning->ranges);
+    fw_gemm_extents extents = {fw_size_at(shape.count, usual), fw_size_at(shape.m, usual),
+                               fw_size_at(shape.n, usual), fw_size_at(shape.k, usual),
+                               fw_size_at(shape.m, planning->ranges.high)};
+    if (shape.m.varying && offer->graph->is_polynomial) {
+        const fw_cell cell = fw_row_cell(shape.m, planning->sizes);
+        extents.most_m = fw_min(extents.most_m, cell.high);
+        extents.m = fw_min(extents.most_m, fw_max(extents.m, fw_min(cell.high, (int64_t)2 * MANY_ROWS)));
+    }
+    return extents;
+}

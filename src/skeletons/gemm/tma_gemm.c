@@ -1,0 +1,323 @@
+/* The TMA GEMM skeleton: a product in half precision or TF32 on Hopper, which reads its operands
+ * where they lie. Products that share their left operand may share a launch. */
+#include "skeletons/gemm/tma_gemm.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "skeletons/gemm/epilogue.h"
+
+enum {
+    /* TMA's coordinates have 32 bits, and a tile may overhang. */
+    MOST_LINES = 1 << 30,
+    /* Each product of a launch brings its own. */
+    MOST_BUFFERS = 64,
+    /* What a thread of the epilogue takes at once. */
+    MOST_VECTORS = 8,
+    FEWEST_VECTORS = 2
+};
+
+/* An operand as TMA sees it: lines of adjacent elements. */
+typedef struct factor {
+    bool fits, is_transposed, is_batched;
+    fw_tensor_map map; /* but for its buffer and its box */
+} factor;
+
+static bool is_whole_vectors(fw_size elements, fw_dtype dtype) {
+    fw_size vectors;
+    return fw_size_divide(elements, fw_fixed(FW_VECTOR_BYTES / fw_dtypes[dtype].bytes), &vectors);
+}
+
+/* `inner` is the axis along which the lines would run. */
+static factor factor_along(const fw_offer *offer, const fw_operand *operand, int inner) {
+    const fw_ranges *ranges = &offer->planning->ranges;
+    const fw_size *extents = operand->shape.extents, *strides = operand->strides, none = {0};
+    const fw_node *node = fw_node_at(offer->graph, fw_buffer_owner(offer->graph, operand->node));
+    const int outer = 3 - inner;
+    const bool has_lines = !fw_size_is(extents[outer], 1);
+    const bool is_batched = !fw_size_is(strides[0], 0) && !fw_size_is(extents[0], 1);
+    const fw_tensor_map map = {
+        .dtype = node->dtype,
+        .offset = operand->offset,
+        .extents = {extents[inner], extents[outer], is_batched ? extents[0] : fw_fixed(1)},
+        .strides = {has_lines ? strides[outer] : none, is_batched ? strides[0] : none}};
+    bool fits = fw_size_is(strides[inner], 1) && is_whole_vectors(map.offset, map.dtype) &&
+                (!has_lines || fw_is_at_most(extents[inner], strides[outer], ranges)) &&
+                (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES);
+    for (int i = 0; i < FW_COUNT(map.strides); i++)
+        fits &= is_whole_vectors(map.strides[i], map.dtype) &&
+                fw_is_at_most(none, map.strides[i], ranges) &&
+                fw_size_magnitude(map.strides[i], ranges) < INT64_C(1) << 36;
+    return (factor){fits, .is_batched = is_batched, .map = map};
+}
+
+/* The tensor cores transpose half precision alone. */
+static factor factor_of(const fw_offer *offer, const fw_group *group, int side) {
+    const fw_operand *operand = &group->operands.items[side];
+    factor found = factor_along(offer, operand, 2 - side);
+    if (found.fits || found.map.dtype == FW_F32)
+        return found;
+    found = factor_along(offer, operand, 1 + side);
+    found.is_transposed = true;
+    return found;
+}
+
+static fw_match match(const fw_offer *offer) {
+    if (!fw_suits_tma_gemm(offer->planning->target, offer->graph, fw_anchor_of(offer)))
+        return (fw_match){0};
+    const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
+    const char *reason =
+        shape.n.varying || (shape.m.varying && shape.count.varying)
+            ? FW_STAYS " when N varies, or both M and the number of matrices"
+        : !factor_of(offer, offer->group, 0).fits || !factor_of(offer, offer->group, 1).fits
+            ? FW_STAYS " unless its operands' lines start at multiples of 16 bytes, and in TF32 "
+                       "run along K"
+            : NULL;
+    return (fw_match){!reason, reason};
+}
+
+static fw_tma_work work_of(const fw_offer *offer) {
+    const fw_planning *planning = offer->planning;
+    const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
+    const fw_gemm_extents tuned = fw_tuned_extents(offer);
+    fw_tma_work work = {.matrices = tuned.count,
+                        .m = tuned.m,
+                        .k = tuned.k,
+                        .most_m = tuned.most_m,
+                        .least_k = fw_size_at(shape.k, planning->ranges.low),
+                        .factor_bytes = fw_dtypes[shape.dtype].bytes,
+                        .is_left_transposed = factor_of(offer, offer->group, 0).is_transposed,
+                        .is_right_transposed = factor_of(offer, offer->group, 1).is_transposed,
+                        .may_round = true,
+                        .pools = offer->group->level_count > 1};
+    for (const fw_group *group = offer->group; group; group = group->sibling) {
+        const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, group);
+        work.n[work.product_count++] = group->levels->channels;
+        work.may_round &= fw_find_rounding(offer->graph, group) > 0;
+        work.ops = fmax(work.ops, epilogue.ops);
+        work.loaded_bytes = fmax(work.loaded_bytes, epilogue.loaded_bytes);
+        work.stored_bytes = fmax(work.stored_bytes, epilogue.stored_bytes);
+    }
+    return work;
+}
+
+static double cost(const fw_offer *offer) {
+    const fw_sizes most = offer->planning->ranges.high;
+    const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
+    const int64_t rows = fw_size_at(shape.count, most) * fw_size_at(shape.m, most);
+    const int64_t n = shape.n.fixed;
+    /* A pool's columns must lie within a warp, in vectors of four. */
+    if (rows > MOST_LINES || n > MOST_LINES || fw_size_at(shape.k, most) > MOST_LINES || n < 2 ||
+        (double)rows * (double)n > 0x1p36 || (offer->group->level_count > 1 && n % 4))
+        return INFINITY;
+    const fw_tma_work work = work_of(offer);
+    return fw_tile_tma_gemm(offer->planning->target, &work).time +
+           fw_time_left_to_do(offer, work.matrices * work.m * n);
+}
+
+static bool are_same(const fw_operand *a, const fw_operand *b) {
+    bool same = a->node == b->node && fw_size_equal(a->offset, b->offset) &&
+                fw_shape_equal(&a->shape, &b->shape);
+    for (int axis = 0; axis < a->shape.rank; axis++)
+        same &= fw_size_equal(a->strides[axis], b->strides[axis]);
+    return same;
+}
+
+static bool joins(const fw_offer *offer, const fw_group *other) {
+    const factor own = factor_of(offer, offer->group, 1), theirs = factor_of(offer, other, 1);
+    int products = 1, nodes = other->levels->nodes.count;
+    for (const fw_group *group = offer->group; group; group = group->sibling, products++)
+        nodes += group->levels->nodes.count;
+    return products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
+           offer->group->level_count + other->level_count == 2 &&
+           are_same(offer->group->operands.items, other->operands.items) &&
+           own.is_transposed == theirs.is_transposed && own.is_batched == theirs.is_batched &&
+           !fw_find_rounding(offer->graph, offer->group) == !fw_find_rounding(offer->graph, other);
+}
+
+/* One product's programs. With `bias`, the epilogue starts after the rounding that follows it. */
+typedef struct lowered_product {
+    const fw_group *group;
+    fw_program *whole, *bias, *epilogue, *pool;
+} lowered_product;
+
+static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowering,
+                                     const fw_group *group, bool rounds) {
+    lowered_product made = {group, .whole = fw_lower_level(arena, lowering, group, 0)};
+    made.epilogue = rounds ? fw_lower_after_rounding(arena, lowering, group) : made.whole;
+    made.bias = rounds ? fw_lower_bias(arena, lowering, group) : NULL;
+    made.pool = group->level_count > 1 ? fw_lower_level(arena, lowering, group, 1) : NULL;
+    return made;
+}
+
+/* A vector of the widest result fills 16 bytes, so that a warp's store covers whole sectors. */
+static int64_t choose_vector(const lowered_product *product) {
+    int64_t bytes = 2;
+    for (int i = 0; i < product->epilogue->stores.count && !product->pool; i++) {
+        const int value = product->epilogue->stores.items[i].value;
+        bytes = fw_max(bytes, fw_dtypes[fw_value_at(product->epilogue, value)->dtype].bytes);
+    }
+    return fw_gcd(product->group->levels->channels, FW_VECTOR_BYTES / bytes);
+}
+
+static int64_t vectors_at_once(const fw_program *program, int64_t vector,
+                               const fw_tma_tiling *tiling) {
+    int64_t bytes = 0;
+    for (int i = 0; i < program->values.count; i++)
+        if (fw_value_at(program, i)->kind == FW_VALUE_LOAD && fw_value_at(program, i)->per_element)
+            bytes += vector * fw_dtypes[fw_value_at(program, i)->dtype].bytes;
+    return bytes ? fw_clamp(tiling->loaded_bytes / bytes, 1, MOST_VECTORS)
+                 : fw_clamp(FEWEST_VECTORS * 8 / vector, 1, MOST_VECTORS);
+}
+
+static void emit_product(fw_text *source, const lowered_product *product, int number, const fw_tma_tiling *tiling,
+                         const fw_parameters *parameters, fw_alignment *alignment) {
+    const int64_t vector = choose_vector(product);
+    fw_append(source, "namespace product%d {\n#undef FW_VECTOR\n", number);
+    fw_define(source, "N", product->group->levels->channels);
+    fw_define(source, "VECTOR", vector);
+    fw_define(source, "TILE_ROWS", vectors_at_once(product->epilogue, vector, tiling));
+    fw_define(source, "HAS_BIAS", product->bias != NULL);
+    if (product->bias) {
+        const fw_usage usage = fw_find_usage(source->arena, product->bias, true);
+        const fw_hook_options options = {.lanes = {FW_COLUMN, 1, alignment}, .level = "0"};
+        fw_append(source, "namespace bias {\n");
+        fw_emit_hooks(source, product->bias, &usage, parameters, &options);
+        fw_append(source, "}\n#include \"forget_hooks.h\"\n");
+    }
+    if (product->pool) {
+        const int pool = fw_level_source(fw_last_level(product->group));
+        fw_define(source, "POOLED_COLUMNS", FW_POOLED_COLUMNS);
+        fw_define_pool(source, fw_node_at(product->pool->graph, pool));
+        fw_define_pointer(source, "POOLS", parameters, pool, fw_fixed(0));
+    }
+    const fw_usage usage = fw_find_usage(source->arena, product->epilogue, true);
+    const fw_lanes lanes = {FW_COLUMN, vector, alignment};
+    const fw_hook_options options = {.lanes = lanes, .vector = lanes, .on_gpu = true, .level = ""};
+    fw_emit_hooks(source, product->epilogue, &usage, parameters, &options);
+    fw_append(source, "#include \"tma_epilogue.cuh\"\n}\n\n");
+}
+
+static void define_tiling(fw_text *source, const fw_tma_tiling *tiling) {
+    fw_define(source, "TILE_M", tiling->m);
+    fw_define(source, "TILE_N", tiling->n);
+    fw_define(source, "IS_PERSISTENT", tiling->is_persistent);
+    fw_define(source, "CLUSTER_M", tiling->cluster_m);
+    fw_define(source, "CLUSTER_N", tiling->cluster_n);
+    fw_define(source, "SPLITS", tiling->splits);
+    fw_define(source, "ROW_PASSES", tiling->row_passes);
+    fw_define(source, "COLUMN_PASSES", tiling->column_passes);
+    fw_define(source, "FINISHERS", tiling->finishers);
+    fw_define(source, "ROUNDS", tiling->rounds);
+    fw_define(source, "LEFT_LINES", tiling->left_lines);
+    fw_define(source, "STAGES", tiling->stages);
+    fw_define(source, "BARRIERS_OFFSET", tiling->barriers_offset);
+    fw_define(source, "RESIDENT_BLOCKS", tiling->resident_blocks);
+}
+
+static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma_work *work) {
+    const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
+    const char *type = fw_dtypes[shape.dtype].name;
+    fw_append(source, "#define FW_FACTOR %s\n", type);
+    if (shape.dtype == FW_F32)
+        fw_append(source, "#define FW_PRODUCT_SHAPE \"k8.f32.tf32.tf32\"\n"
+                          "#define FW_PRODUCT_OPTIONS \"1, 1\"\n");
+    else
+        fw_append(source,
+                  "#define FW_PRODUCT_SHAPE \"k16.f32.%s.%s\"\n"
+                  "#define FW_PRODUCT_OPTIONS \"1, 1, %d, %d\"\n",
+                  type, type, work->is_left_transposed, work->is_right_transposed);
+    fw_define(source, "LEFT_IS_TRANSPOSED", work->is_left_transposed);
+    fw_define(source, "RIGHT_IS_TRANSPOSED", work->is_right_transposed);
+    fw_define(source, "LEFT_IS_BATCHED", factor_of(offer, offer->group, 0).is_batched);
+    fw_define(source, "RIGHT_IS_BATCHED", factor_of(offer, offer->group, 1).is_batched);
+    fw_define(source, "IS_BATCHED", !fw_size_is(shape.count, 1));
+    fw_append(source, "#define FW_MATRICES (%s)\n#define FW_M (%s)\n#define FW_K (%s)\n",
+              fw_emit_size(source->arena, shape.count, "fw_u32"),
+              fw_emit_size(source->arena, shape.m, "int"),
+              fw_emit_size(source->arena, shape.k, "int"));
+    fw_define(source, "MAPS", 1 + work->product_count);
+    fw_append(source, "#define FW_PRODUCTS(X)");
+    for (int i = 0; i < work->product_count; i++)
+        fw_append(source, " X(%d, %" PRId64 ")", i, work->n[i]);
+    fw_append(source, "\n");
+}
+
+/* Blocks that share an operand each load a share of a box's lines. */
+static void add_map(fw_arena *arena, fw_kernel *kernel, const fw_offer *offer,
+                    const fw_group *group, int side, const fw_tma_tiling *tiling) {
+    factor found = factor_of(offer, group, side);
+    const int64_t lines = found.is_transposed ? FW_BOX_LINE_BYTES / fw_dtypes[found.map.dtype].bytes
+                          : side              ? tiling->n
+                                              : tiling->left_lines;
+    found.map.buffer = fw_ints_find(&kernel->parameters.buffers, group->operands.items[side].node);
+    found.map.box_lines = (int)(lines / (side ? tiling->cluster_m : tiling->cluster_n));
+    FW_PUSH(arena, kernel->maps, found.map);
+}
+
+static fw_launch launch_of(const fw_offer *offer, const fw_tma_work *work,
+                           const fw_tma_tiling *tiling, const char *entry) {
+    const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
+    const int64_t cluster = tiling->cluster_m * tiling->cluster_n * tiling->splits;
+    const int64_t across = fw_ceil_divide(fw_tma_column_tiles(work, tiling), tiling->cluster_n);
+    const int64_t panel = tiling->m * tiling->cluster_m;
+    fw_count blocks = fw_count_tiles(shape.m, panel);
+    if (shape.count.varying)
+        blocks = (fw_count){shape.count, 1, fw_ceil_divide(shape.m.fixed, panel), 1, 0};
+    blocks.tile_units *= fw_max(fw_if_fixed(shape.count), 1) * across * cluster;
+    if (tiling->is_persistent)
+        blocks.most = offer->planning->target->multiprocessors / cluster * cluster;
+    return (fw_launch){
+        .entry = entry,
+        .blocks = blocks,
+        .splits = 1,
+        .cluster = {cluster > 1 ? (int)cluster : 0, cluster > 1},
+        .threads = (int)(2 * tiling->m + tiling->finishers + FW_WARP),
+        .shared_bytes = (int)tiling->shared_bytes};
+}
+
+static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
+                       fw_alignment *alignment) {
+    const fw_tma_work work = work_of(offer);
+    const fw_tma_tiling tiling = fw_tile_tma_gemm(offer->planning->target, &work);
+    fw_kernel kernel = fw_new_kernel("fw_tma_gemm");
+    FW_LIST(lowered_product) products = {0};
+    FW_LIST(const fw_program *) programs = {0};
+    int64_t reach = 0;
+    bool adds_bias = false;
+    for (const fw_group *group = offer->group; group; group = group->sibling) {
+        const lowered_product product = lower_product(arena, &lowering, group, tiling.rounds);
+        FW_PUSH(arena, products, product);
+        FW_PUSH(arena, programs, product.whole); /* NOLINT(*-sizeof-expression): of pointers */
+        if (product.pool) {
+            FW_PUSH(arena, programs, product.pool); /* NOLINT(*-sizeof-expression): of pointers */
+            FW_PUSH(arena, kernel.computed, fw_level_source(fw_last_level(group)));
+        }
+        for (int i = 0; i < product.whole->computed.count; i++)
+            FW_PUSH(arena, kernel.computed, product.whole->computed.items[i]);
+        reach = fw_max(reach, fw_indexes_reach(&product.whole->indexes));
+        adds_bias |= product.bias != NULL;
+    }
+
+    fw_text source = fw_text_new(arena);
+    fw_append(&source, "%s\n#define FW_KERNEL %s\n", FW_FOR_ONE_ARCHITECTURE, kernel.name);
+    const int64_t vector = choose_vector(products.items);
+    fw_define(&source, "CHUNK", vector);
+    fw_append(&source, "#define FW_TILE_COLUMNS FW_VECTOR\n");
+    kernel.parameters = fw_emit_preamble(&source, programs.items, programs.count, true, reach);
+    define_tiling(&source, &tiling);
+    define_operands(&source, offer, &work);
+    fw_define(&source, "ADDS_BIAS", adds_bias);
+    fw_include(&source, "handoff", true);
+    add_map(arena, &kernel, offer, offer->group, 0, &tiling);
+    for (int i = 0; i < products.count; i++) {
+        emit_product(&source, &products.items[i], i, &tiling, &kernel.parameters, alignment);
+        add_map(arena, &kernel, offer, products.items[i].group, 1, &tiling);
+    }
+    fw_include(&source, "tma_gemm", true);
+    kernel.source = source.bytes;
+    FW_PUSH(arena, kernel.launches, launch_of(offer, &work, &tiling, kernel.name));
+    return kernel;
+}
+
+const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE, match, cost, .build = build, .joins = joins};

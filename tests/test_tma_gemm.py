@@ -1,0 +1,238 @@
+"""Products in half precision and TF32 on Hopper. `make sanitize-gpu` runs these."""
+
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusewright
+from fusewright.checking.promise import check
+from fusewright.runtime.plans import Plan, Preference
+from support import INF, NAN, Differentiated, agree, exactly, hopper, kernels, plans
+
+BF16, F16, TF32 = torch.bfloat16, torch.float16, torch.float32
+LAST = torch.channels_last
+
+
+@pytest.fixture(autouse=True)
+def _in_kernels_with_tf32(monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.KERNELS)
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=[pytest.mark.gpu, hopper]),
+    ]
+)
+def device(request):
+    return torch.device(request.param)
+
+
+def in_tma_gemms(model, *inputs):
+    """Checks the model on a GPU, and with none compiles it. Returns the GEMMs' sources."""
+    if inputs[0].is_cuda:
+        found = kernels(agree(model, *inputs))
+    else:
+        report = fusewright.explain(model, *inputs, target="sm_90")
+        assert not report.library
+        assert not report.fallbacks
+        found = report.kernels
+    sources = [kernel.source for kernel in found if kernel.name == "fw_tma_gemm"]
+    assert sources
+    return sources
+
+
+def setting(source, name):
+    return int(re.search(rf"#define FW_{name} (\d+)", source)[1])
+
+
+def randn(device, dtype, *shapes):
+    return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+
+
+# Of a product, a value for each column, one for each row, and one for each element.
+EPILOGUES = {
+    "none": lambda y, column, row, whole: y,
+    "gelu": lambda y, column, row, whole: F.gelu(y),
+    "gelu by tanh": lambda y, column, row, whole: F.gelu(y, approximate="tanh"),
+    "residual": lambda y, column, row, whole: whole + y * column,
+    "float32 residual": lambda y, column, row, whole: whole.float() + y,
+    "gate": lambda y, column, row, whole: F.silu(whole) * y,
+    "two results": lambda y, column, row, whole: (y, (y * row).tanh()),
+    "mask": lambda y, column, row, whole: y.masked_fill(whole > 0, -1).relu(),
+    "flipped operand": lambda y, column, row, whole: y - whole.flip(-1),
+    "row sum": lambda y, column, row, whole: (y.float() * whole).sum(-1),
+    "logsumexp": lambda y, column, row, whole: y.float().logsumexp(-1),
+}
+
+
+def random_factor(pick, device, dtype, count, lines, k):
+    """`lines` by K, with gaps or without, and in half precision perhaps transposed."""
+    is_transposed = dtype != TF32 and pick([False, True])
+    outer, inner = (k, lines) if is_transposed else (lines, k)
+    margin = pick([0, 8])
+    room = torch.randn(*count, outer, -(-inner // 8) * 8 + margin, device=device, dtype=dtype)
+    factor = room.mul_(k**-0.25)[..., margin : margin + inner]
+    return factor.mT if is_transposed else factor
+
+
+@pytest.mark.parametrize("seed", range(66))
+def test_random_shapes_and_epilogues(seed, device):
+    if device.type == "cpu" and seed >= len(EPILOGUES):
+        pytest.skip("the first seeds compile every epilogue")
+    pick = random.Random(seed).choice
+    dtype, count = pick([BF16, BF16, F16, TF32]), pick([(), (), (), (3,), (40,)])
+    m = pick([2, 7, 64, 130, 300] if count else [1, 9, 50, 128, 197, 1000, 4100, 20_000])
+    n, k = pick([8, 36, 100, 201, 256, 520, 1030, 1536]), pick([8, 50, 64, 200, 768, 2056])
+    left = random_factor(pick, device, dtype, count, m, k)
+    right = random_factor(pick, device, dtype, pick([count, count[:0]]), n, k).mT
+    epilogue, has_bias = list(EPILOGUES.values())[seed % len(EPILOGUES)], pick([False, True])
+
+    def model(left, right, bias, *operands):
+        multiply, add = (torch.bmm, torch.baddbmm) if count else (torch.mm, torch.addmm)
+        factors = left, right.expand(*count, k, n)
+        return epilogue(add(bias, *factors) if has_bias else multiply(*factors), *operands)
+
+    operands = randn(device, dtype, n, n, (*count, m, 1), (*count, m, n))
+    in_tma_gemms(model, left, right, *operands)
+
+
+@pytest.mark.parametrize("dtype", [BF16, TF32])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "is_persistent", "is_split"),
+    [
+        (8200, 3072, 264, True, False),
+        (12608, 768, 520, True, False),
+        (4096, 4096, 2048, True, False),
+        (128, 768, 3072, False, True),
+        (1, 512, 8192, False, True),
+        (16, 8192, 128, False, False),
+    ],
+)
+def test_each_form_gives_the_same_bits_each_time(m, n, k, is_persistent, is_split, dtype, device):
+    def model(x, weight, bias, residual):
+        return F.gelu(F.linear(x, weight, bias)) + residual
+
+    inputs = randn(device, dtype, (m, k), (n, k), n, (m, n))
+    [source] = in_tma_gemms(model, *inputs)
+    assert setting(source, "IS_PERSISTENT") == is_persistent
+    assert (setting(source, "SPLITS") > 1) == is_split
+    if device.type == "cuda":
+        fused = fusewright.fuse(model, strict=True)
+        first = fused(*inputs)
+        assert all(torch.equal(fused(*inputs), first) for _ in range(20))
+
+
+@pytest.mark.parametrize("rows", [3, 200, 9000])
+def test_products_that_share_an_input_are_one_launch(rows, device):
+    layers = [nn.Linear(256, 520), nn.Linear(256, 72, bias=False), nn.Linear(256, 130)]
+    q, k, v = (layer.to(device, BF16) for layer in layers)
+
+    def model(x):
+        return q(x) * 0.5, k(x), v(x).relu()
+
+    [source] = in_tma_gemms(model, *randn(device, BF16, (rows, 256)))
+    assert setting(source, "MAPS") == 4
+
+
+def test_a_product_waits_for_one_whose_result_it_reads(device):
+    gate, up = (nn.Linear(128, 384).to(device, F16) for _ in range(2))
+    in_tma_gemms(lambda x: F.silu(gate(x)) * up(x), *randn(device, F16, (300, 128)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "layout"),
+    [
+        (nn.Conv2d(3, 96, 16, 16), (5, 3, 64, 50), torch.contiguous_format),
+        (nn.Conv2d(24, 40, 2, 2), (3, 24, 9, 14), LAST),
+        (nn.Conv2d(64, 100, 1), (3, 64, 7, 9), LAST),
+        (nn.Conv2d(64, 32, 1, 2, bias=False), (1, 64, 7, 9), LAST),
+        (nn.Conv1d(4, 16, 2, 3), (2, 4, 31), torch.contiguous_format),
+        (nn.Conv3d(2, 16, (1, 2, 4), (1, 2, 4)), (2, 2, 3, 4, 9), torch.contiguous_format),
+    ],
+)
+def test_a_convolution_whose_windows_do_not_overlap(layer, shape, layout, device):
+    model = nn.Sequential(layer, nn.ReLU()).to(device, BF16, memory_format=layout)
+    in_tma_gemms(model, randn(device, BF16, shape)[0].contiguous(memory_format=layout))
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [5, 9000])
+@pytest.mark.parametrize("dtype", [BF16, F16, TF32])
+def test_nan_and_infinity_reach_just_their_rows_and_columns(rows, dtype):
+    x, weight, bias = randn("cuda", dtype, (rows, 200), (520, 200), 520)
+    x[1, 199], x[3, 0], weight[7, 64], bias[519] = NAN, INF, -INF, INF
+    in_tma_gemms(lambda *operands: F.gelu(F.linear(*operands)), x, weight, bias)
+
+
+@hopper
+@pytest.mark.gpu
+def test_the_bias_is_added_before_the_sum_is_rounded():
+    x = torch.full((9000, 64), 40.0, device="cuda", dtype=F16)
+    bias = torch.full((520,), -60_000.0, device="cuda", dtype=F16)
+    fused = fusewright.fuse(F.linear, strict=True)
+    exactly(fused(x, x[:520], bias), x.new_full((9000, 520), 64 * 40 * 40 - 60_000))
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_in_an_epilogue_has_float32s_accuracy(approximate):
+    """The product adds nothing, so the result is the GELU of the bias."""
+    bias = torch.linspace(-12, 12, 1 << 16, device="cuda")
+    zeros = torch.zeros(1 << 16, 8, device="cuda")
+    fused = fusewright.fuse(lambda *xs: F.gelu(F.linear(*xs), approximate=approximate), strict=True)
+    exact = F.gelu(bias.double(), approximate=approximate)
+    error = (fused(zeros[:2], zeros, bias)[0] - exact).abs()
+    assert (error <= 2 * torch.finfo(TF32).eps * bias.abs()).all()
+
+
+@hopper
+@pytest.mark.gpu
+def test_changing_sizes_and_weights():
+    model = nn.Sequential(nn.Linear(64, 264), nn.GELU(), nn.Linear(264, 64)).to("cuda", BF16)
+    fused, pick = fusewright.fuse(model, strict=True), random.Random(0).randint
+    for _ in range(24):
+        model[0].weight.data.neg_()
+        inputs = randn("cuda", BF16, (pick(1, 20), pick(1, 700), 64))
+        assert check(model, fused, inputs).problem is None
+    assert not fusewright.stats(fused).library
+    assert len(plans(fused)) < 20
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [24, 5000])
+def test_float32_weights_under_autocast_with_gradients(rows):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cuda", BF16):
+                return x + super().forward(x)
+
+    model = Block(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)).cuda()
+    fused = fusewright.fuse(model, strict=True)
+    for more in (0, 3):
+        inputs = randn("cuda", TF32, (rows + more, 128))
+        assert check(Differentiated(model), Differentiated(fused), inputs).problem is None
+    assert not fusewright.stats(fused).library
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make", "reason"),
+    [
+        (BF16, lambda x: (x[:, 1:], x[1:]), "16 bytes"),
+        (TF32, lambda x: (x, x), "along K"),
+    ],
+)
+def test_what_tma_cannot_read_stays_with_the_library(dtype, make, reason):
+    inputs = make(torch.empty(1024, 1024, dtype=dtype))
+    [call] = fusewright.explain(torch.mm, *inputs, target="sm_90").library
+    assert reason in call.reason
