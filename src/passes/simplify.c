@@ -149,11 +149,26 @@ static int undo_widening(fw_graph *graph, const fw_node *cast) {
                : fw_add_reshape(graph, source, &cast->shape);
 }
 
+/* A gather reads its table from memory, so it is better to widen only what it picks. */
+static int gather_before_cast(fw_graph *graph, const fw_node *gather) {
+    const fw_node *table = fw_node_at(graph, gather->operands[0]);
+    if (table->op != FW_CAST)
+        return -1;
+    const int source = fw_under_reshapes(graph, table->operands[0]);
+    fw_node bare = *gather;
+    bare.dtype = fw_node_at(graph, source)->dtype;
+    if (fw_dtypes[bare.dtype].bytes >= fw_dtypes[gather->dtype].bytes ||
+        !fw_size_equal(fw_node_elements(graph, source), fw_shape_elements(&table->shape)))
+        return -1;
+    return fw_add_like(graph, gather, FW_CAST,
+                       fw_add_like(graph, &bare, FW_GATHER, source, gather->operands[1]), 0);
+}
+
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)state;
     (void)number;
-    if (node->op == FW_SCATTER)
-        operands[FW_SCATTER_BASE] = fw_under_reshapes(graph, operands[FW_SCATTER_BASE]);
+    if (node->op == FW_SCATTER || node->op == FW_GATHER)
+        operands[0] = fw_under_reshapes(graph, operands[0]);
     if (node->op == FW_VIEW || node->op == FW_EXTERNAL)
         for (int i = 0; i < node->operand_count; i++)
             operands[i] = fw_under_reshapes(graph, operands[i]);
@@ -180,6 +195,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
                  : node->op == FW_MAX_POOL ? pool_before_bias(graph, node)
                  : node->op == FW_INSERT   ? insert_before_scan(graph, node)
                  : node->op == FW_VIEW     ? undo_transpose(graph, node)
+                 : node->op == FW_GATHER   ? gather_before_cast(graph, node)
                  : node->op == FW_CAST     ? undo_widening(graph, node)
                                            : -1;
     return better >= 0 ? better : fw_graph_add(graph, *node);

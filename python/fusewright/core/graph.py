@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -177,6 +177,8 @@ class Graph:
         self.read_whole: list[Sequence[Node]] = []
         self.windows: dict[int, Layout] = {}
         self.scatter_bases: dict[int, Node] = {}
+        # For the log-softmax of a matrix's rows: what computes it at one column of each row alone.
+        self.pickers: dict[int, Callable[[Node], Node]] = {}
         self._steps: list[int] = []
         # The nodes that fail a run on a bad value.
         self.checks: list[Node] = []

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from fusewright.core.errors import UnsupportedError
-from fusewright.core.graph import Node
+from fusewright.core.graph import Node, working_dtype
 from fusewright.core.layouts import Layout
+from fusewright.core.sizes import example
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
 from fusewright.ops.activations import log_sigmoid
@@ -20,6 +21,7 @@ from fusewright.ops.reductions import mean_of
 from fusewright.ops.registry import Call, translates
 
 _NONE, _MEAN, _SUM = range(3)
+_MANY_CLASSES = 2048
 
 
 def _loss(call: Call, formula: Callable[..., Node], kind: int, *operands: Any) -> Array:
@@ -78,9 +80,20 @@ def binary_cross_entropy_with_logits(
     return _loss(call, formula, kind, x, target, weight, positive_weight)
 
 
+def _of_classes(call: Call, x: torch.Tensor, classes: Reduction, wanted: Node) -> Node:
+    """A sum over the classes picks the wanted one, so that each sample's can stay on chip. With
+    many classes that would be a second sweep, so a log-softmax is computed at the one alone."""
+    node, layout = call.memory.array(x)
+    pick = call.graph.pickers.get(node.number)
+    is_whole = layout.shape == node.shape and layout.is_row_major
+    if pick and is_whole and example(classes.count) >= _MANY_CLASSES:
+        return pick(wanted).to(working_dtype(call.dtype))
+    hit = classes.spread(wanted).apply("eq", coordinate(call.graph, classes.frame, classes.axes[0]))
+    return classes.reduce("sum", hit.select(call.read(classes.frame, x, call.dtype), 0))
+
+
 @translates("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(call: Call, x: Any, target: Any, weight: Any, kind: int, ignored: int) -> list[Array]:
-    """A sum over the classes picks the one, so that each sample's can stay on chip."""
     if not x.numel() or target.dim() != x.dim() - 1:
         raise UnsupportedError("it is empty, or its one target has an axis")
     axis = min(1, x.dim() - 1)
@@ -92,8 +105,7 @@ def nll_loss(call: Call, x: Any, target: Any, weight: Any, kind: int, ignored: i
     labels = Array(node, spread).dense(classes.kept.order).to(torch.int64)
     counts = labels.apply("ne", ignored)
     wanted = checked(counts.select(labels, 0), classes.count)
-    hit = classes.spread(wanted).apply("eq", coordinate(call.graph, classes.frame, axis))
-    chosen = classes.reduce("sum", hit.select(call.read(classes.frame, x, call.dtype), 0))
+    chosen = _of_classes(call, x, classes, wanted)
     scale = chosen.like(1)
     if weight is not None:
         samples = Frame(labels.shape, tuple(range(target.dim())))

@@ -12,7 +12,9 @@ from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Node, working_dtype
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
+from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame, Reduction
+from fusewright.ops.indexing import picked
 from fusewright.ops.registry import Call, translates
 
 
@@ -185,5 +187,15 @@ def safe_softmax(call: Call, x: torch.Tensor, axis: int, _dtype: Any) -> Array:
 
 @translates("_log_softmax")
 def log_softmax(call: Call, x: torch.Tensor, axis: int, _widens: bool) -> Array:
-    reduction, _, shifted, total = _softmax_parts(call, x, axis)
-    return reduction.frame.array(shifted - reduction.spread(total.apply("log")))
+    reduction, peak, shifted, total = _softmax_parts(call, x, axis)
+    graph, logits, logarithm = call.graph, call.memory.array(x), total.apply("log")
+    result = (shifted - reduction.spread(logarithm)).to(call.dtype)
+
+    def pick(columns: Node) -> Node:
+        rows = Frame(columns.shape, (0,))
+        logit = picked(rows, logits, [coordinate(graph, rows, 0), columns])
+        return (logit.to(result.dtype).to(peak.dtype) - peak - logarithm).to(result.dtype)
+
+    if reduction.frame.order == (0, 1) and reduction.axes == (1,):
+        call.graph.pickers[result.number] = pick
+    return reduction.frame.array(result)
