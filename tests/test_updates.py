@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
-from support import FLOATS, agree, exactly, gradients_agree, kernels, plans
+from fusewright.ops import meeting_sums
+from support import FLOATS, INF, NAN, agree, exactly, gradients_agree, kernels, plans
 
 
 def same_effects(model, *inputs):
@@ -142,16 +143,62 @@ def test_a_bad_index_raises_and_overwrites_nothing_else():
     assert not x.any()
 
 
-def test_sums_have_the_same_bits_every_time(device):
-    x, terms = torch.zeros(3, 4, device=device), torch.randn(200, 4, device=device) * 1e3
-    inputs = x, 0, torch.randint(3, (200,), device=device), terms
-    fused = agree(torch.index_add, *inputs)
+@pytest.fixture(params=["own way", "fixed point"])
+def summing_device(request, device, monkeypatch):
+    """A CPU sums in fixed point only for a saved plan."""
+    if request.param == "fixed point":
+        if device.type == "cuda":
+            pytest.skip("that is a GPU's own way")
+        monkeypatch.setattr(meeting_sums, "_adds_floats", lambda call: False)
+    return device
+
+
+# Of a base [rows, 6], 3,000 rows' numbers and as many rows of terms.
+SUMS = {
+    "index_add": lambda x, i, v: x.index_add(0, i, v),
+    "along the last axis": lambda x, i, v: x.T.clone().index_add_(1, i, v.T, alpha=3),
+    "two indices": lambda x, i, v: x.index_put((i.view(30, -1), i.view(30, -1) % 6), v[:100, 0], True),
+    "scatter_add": lambda x, i, v: x.scatter_add(0, i[:, None] * torch.arange(6).to(i) % 7, v),
+}
+
+
+@pytest.mark.parametrize("rows", [7, 9000])
+@pytest.mark.parametrize("name", SUMS)
+def test_many_terms_give_the_same_bits_every_time(name, rows, summing_device):
+    with summing_device:
+        index = (torch.rand(3000) ** 4 * rows).long()
+        inputs = torch.randn(rows, 6), index, torch.randn(3000, 6) * 10 ** torch.randn(3000, 1)
+    fused = agree(SUMS[name], *inputs)
     assert all(torch.equal(fused(*inputs), fused(*inputs)) for _ in range(10))
+
+
+@pytest.mark.parametrize("rows", [3, 9000])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32])
+def test_many_terms_are_added_in_place_at_any_count(dtype, rows, summing_device):
+    fused = fusewright.fuse(lambda i, v, x: x[:, 1:].index_add_(0, i, v), strict=True)
+    for count in (2000, 2777):
+        with summing_device:
+            x, terms = torch.randint(-2, 3, (rows, 4)), torch.randint(-1, 2, (count, 3))
+            index, ours = torch.randint(3, (count,)), x.to(dtype)
+        fused(index, terms.to(dtype), ours)
+        x[:, 1:].index_add_(0, index, terms)
+        exactly(ours, x.to(dtype))
+
+
+def test_many_terms_keep_their_range(summing_device):
+    meeting = [[INF, 1], [-INF, -INF], [INF, -INF], [NAN, INF], [3e38, 3e38], [3e38, -3e38]]
+    meeting += [[1e-44, 3e-44], [1e-30, 1e-36], [1e20, 1e-20], [0, 0]]
+    with summing_device:
+        terms, base = F.pad(torch.tensor(meeting), (0, 300)), torch.zeros(len(meeting) + 1)
+        index = torch.arange(len(meeting)).repeat_interleave(terms.shape[1])
+    sums = fusewright.fuse(torch.index_add, strict=True)(base, 0, index, terms.flatten())
+    exactly(sums, F.pad(terms.sum(1), (0, 1)))
 
 
 def test_the_gradient_of_a_large_table(device):
     model = nn.Embedding(30_000, 16, padding_idx=1).to(device)
     gradients_agree(model, torch.randint(4, (1, 20), device=device))
+    gradients_agree(model, torch.randint(900, (9, 200), device=device))
     gradients_agree(
         lambda x: x[torch.arange(6, device=x.device) % 4], torch.randn(1, 5, device=device).T
     )

@@ -37,6 +37,8 @@ typedef fw_u64 fw_unsigned_index;
 #define FW_CHECKED(index, extent) \
     ((fw_u64)(index) < (fw_u64)(extent) ? (index) : (FW_FAULT(FW_INDEXED_OUTSIDE), 0))
 /* An index that failed its check has become 0, where it must not overwrite the caller's data. */
+#define FW_ADD_TO(place, value) ((place) += (value))
+#define FW_KEEP_LARGEST(place, value) ((place) = fw_max_f32(place, value))
 #define FW_MAY_SCATTER(position, length) \
     ((fw_u64)(position) < (fw_u64)(length) && !__atomic_load_n(a->fault, __ATOMIC_RELAXED))
 
@@ -85,8 +87,10 @@ FW_EXTREMES(f64)
 #define fw_exp_f64 FW_MATH(exp)
 #define fw_decay_f64 fw_exp_f64
 #define fw_quick_ratio fw_divide_f32
-#define fw_quick_erf_plus_one(x) (FW_MATH(erff)(x) + 1)
-#define fw_quick_tanh_plus_one(x) (FW_MATH(tanhf)(x) + 1)
+#define fw_quick_gelu(x) ((x)*0.5F * (FW_MATH(erff)((x)*0.707106781F) + 1))
+#define fw_rough_gelu fw_quick_gelu
+#define fw_quick_tanh_gelu(x) \
+    ((x)*0.5F * (FW_MATH(tanhf)(((x) + (x) * (x) * (x)*0.044715F) * 0.797884561F) + 1))
 #define fw_quick_share fw_divide_f32
 #define fw_quick_sigmoid(a, x) ((a) / (fw_power_of_two((x)*1.442695041F) + 1))
 

@@ -1,6 +1,10 @@
 /* How the map-and-reduce and scan skeletons map rows and elements on a CPU. */
 
+#ifdef FW_IN_ORDER
+#define EACH_LANE(count) for (fw_index lane = 0; lane < (count); lane++)
+#else
 #define EACH_LANE(count) _Pragma("omp simd") for (fw_index lane = 0; lane < (count); lane++)
+#endif
 
 typedef struct task {
     fw_index row, rows, split;

@@ -77,6 +77,13 @@ FW_INLINE fw_i64 fw_checked(fw_i64 index, fw_i64 extent) {
 }
 #define FW_CHECKED fw_checked
 #define FW_MAY_SCATTER(position, length) ((fw_u64)(position) < (fw_u64)(length))
+#define FW_ADD_TO(place, value)                                \
+    if (at.first_row + (fw_index)at.group * FW_GAP < FW_ROWS) \
+    atomicAdd((fw_u64 *)&(place), (fw_u64)(value))
+/* Floats that are not negative have the order of their bits, and NaN comes last. */
+#define FW_KEEP_LARGEST(place, value)                    \
+    if (__float_as_uint(value) > __float_as_uint(place)) \
+    atomicMax((fw_u32 *)&(place), __float_as_uint(value))
 
 FW_INLINE float fw_widen_f16(fw_stored_f16 stored) {
     float held;
@@ -203,22 +210,35 @@ FW_INLINE float fw_quick_ratio(float a, float b) {
     return a * fw_quick_share(0.25F, 0.25F * b);
 }
 
-/* 1 + erf(x), within 2^-22. The polynomial is a fit of log2(erfc(|x|)), and falls without bound. */
-FW_INLINE float fw_quick_erf_plus_one(float x) {
-    const float terms[] = {1.61487028e-4F, -5.32232157e-4F, -2.36859555e-3F, 2.96409041e-2F,
-                           -0.149094258F,  -0.918294978F,   -1.62791627F};
-    float sum = -1.27031935e-5F, tail;
-    FW_UNROLL for (const float term : terms) {
-        sum = fmaf(sum, fabsf(x), term);
+/* x times the normal distribution at x. The terms are those of a polynomial in |x| that is fitted to
+ * the tail's logarithm, and falls without bound. */
+FW_INLINE float fw_gelu_by(float x, const float *terms, int count) {
+    float sum = terms[0], tail;
+    FW_UNROLL for (int i = 1; i < count; i++) {
+        sum = fmaf(sum, fabsf(x), terms[i]);
     }
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(sum * fabsf(x)));
-    return x < 0 ? tail : 2 - tail;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(sum));
+    return x * (x < 0 ? tail : 1 - tail);
 }
 
-FW_INLINE float fw_quick_tanh_plus_one(float x) {
+/* The distribution is within 2^-23. */
+FW_INLINE float fw_quick_gelu(float x) {
+    const float terms[] = {-9.96915725e-7F, 1.74144173e-5F, -8.47486621e-5F, -3.68324598e-4F,
+                           7.33952794e-3F,  -0.0526635947F, -0.459162575F,   -1.15110918F, -1};
+    return fw_gelu_by(x, terms, sizeof terms / sizeof *terms);
+}
+
+/* It is within 2^-17, and down to -4.5 within 2^-9 of itself. */
+FW_INLINE float fw_rough_gelu(float x) {
+    const float terms[] = {-3.72650854e-4F, 6.47019457e-3F, -0.0507749757F, -0.460477042F,
+                           -1.1508565F, -1};
+    return fw_gelu_by(x, terms, sizeof terms / sizeof *terms);
+}
+
+FW_INLINE float fw_quick_tanh_gelu(float x) {
     float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -2.885390082F));
-    return fw_quick_share(2, 1 + power);
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * fmaf(x * x, -0.102943240F, -2.30220820F)));
+    return fw_quick_share(x, 1 + power);
 }
 
 /* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */

@@ -281,16 +281,23 @@ static const char *value_text(const emitter *in, int number, int phase) {
     }
 }
 
-/* The hook stores it itself. A place past the edge repeats the first place's store. */
+/* The hook stores it itself. A place past the edge repeats the first place's store, which does no
+ * harm unless it adds. */
 static void emit_scatter(const emitter *in, const fw_value *scatter, fw_text *body) {
     const fw_size length = fw_node_elements(in->program->graph, scatter->node);
     const char *position = name_of(in, scatter->operands[0], 0, false);
-    fw_append(
-        body,
-        "        if (FW_MAY_SCATTER(%s, %s))\n            a->buffer%d[%s] = fw_narrow_%s(%s);\n",
-        position, fw_emit_size(in->arena, length, "fw_i64"),
-        fw_ints_find(&in->parameters->buffers, scatter->node), position, dtype_name(scatter->dtype),
-        name_of(in, scatter->operands[1], 0, false));
+    const char *place = fw_format(in->arena, "a->buffer%d[%s]",
+                                  fw_ints_find(&in->parameters->buffers, scatter->node), position);
+    const char *value = name_of(in, scatter->operands[1], 0, false);
+    const bool adds = scatter->constant.integer == FW_ADDS;
+    if (adds && in->options->on_gpu && scatter->dtype != FW_I64)
+        fw_throw(FW_INVALID, "scatter: a GPU adds integers alone");
+    fw_append(body, "        if (FW_MAY_SCATTER(%s, %s))\n            ", position,
+              fw_emit_size(in->arena, length, "fw_i64"));
+    if (scatter->constant.integer == FW_REPLACES)
+        fw_append(body, "%s = fw_narrow_%s(%s);\n", place, dtype_name(scatter->dtype), value);
+    else
+        fw_append(body, "%s(%s, %s);\n", adds ? "FW_ADD_TO" : "FW_KEEP_LARGEST", place, value);
 }
 
 static void emit_phase(const emitter *in, int phase, bool per_element) {

@@ -45,7 +45,7 @@ typedef struct fw_attributes {
     union {
         int64_t integer;
         double real;
-    } value;           /* constant; an external node's number among its kind */
+    } value;           /* constant; an external's number among its kind; an fw_combination */
     int64_t axes;      /* reduction, scan: one bit an axis of the operand */
     int64_t alignment; /* input: bytes */
     int64_t by_value;  /* input: it is on the host, and goes among a GPU kernel's arguments */
@@ -110,6 +110,10 @@ static inline const fw_node *fw_node_at(const fw_graph *graph, int node) {
 
 /* A scatter's operands. Any after these must be stored before it runs: see passes/in_place.c. */
 enum { FW_SCATTER_BASE, FW_SCATTER_VALUES, FW_SCATTER_POSITIONS, FW_SCATTER_OPERANDS };
+
+/* What a scatter leaves at a position. The last two let values meet there, and come out the same in
+ * any order; but for a sum of floats, which a CPU alone takes, and in order. */
+typedef enum fw_combination { FW_REPLACES, FW_ADDS, FW_KEEPS_LARGEST } fw_combination;
 
 /* What a run of views shows, or the node itself if it is no view. */
 static inline int fw_under_views(const fw_graph *graph, int node) {

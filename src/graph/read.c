@@ -164,6 +164,10 @@ static void read_attributes(reader *in, fw_node *node) {
         attributes->axes = read_axes(in);
     } else if (fw_ops[node->op].class == FW_CLASS_WINDOW) {
         read_windows(in, node);
+    } else if (node->op == FW_SCATTER) {
+        attributes->value.integer = accept_word(in, "adds")            ? FW_ADDS
+                                    : accept_word(in, "keeps_largest") ? FW_KEEPS_LARGEST
+                                                                       : FW_REPLACES;
     } else if (node->op == FW_EXTERNAL) {
         attributes->value.integer = in->externals++;
     }

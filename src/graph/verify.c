@@ -278,6 +278,10 @@ static void verify_scatter(const fw_graph *graph, const fw_node *node) {
     const fw_node *base = operand(graph, node, FW_SCATTER_BASE),
                   *values = operand(graph, node, FW_SCATTER_VALUES);
     const fw_node *positions = operand(graph, node, FW_SCATTER_POSITIONS);
+    const int64_t combination = node->attributes.value.integer;
+    require(combination == FW_REPLACES || node->dtype == FW_F32 ||
+                (combination == FW_ADDS && (node->dtype == FW_I64 || node->dtype == FW_F64)),
+            node, "it cannot combine values of this dtype");
     const fw_size elements = fw_shape_elements(&node->shape);
     require(base->dtype == node->dtype && values->dtype == node->dtype &&
                 fw_size_equal(fw_shape_elements(&base->shape), elements),

@@ -60,6 +60,8 @@ static void write_attributes(fw_text *text, const fw_node *node) {
         write_size(text, attributes->offset);
     } else if (node->op == FW_INSERT) {
         write_sizes(text, " starts=", attributes->starts, node->shape.rank);
+    } else if (node->op == FW_SCATTER && attributes->value.integer != FW_REPLACES) {
+        fw_append(text, attributes->value.integer == FW_ADDS ? " adds" : " keeps_largest");
     } else if (fw_is_draw(node->op)) {
         fw_append(text, " width=%" PRId64 " threads=%" PRId64, attributes->width,
                   attributes->threads);

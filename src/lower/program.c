@@ -4,6 +4,7 @@
 
 #include "base/integer.h"
 #include "lower/layout.h"
+#include "lower/shortcuts.h"
 
 /* Past these a group takes in no further reduction. */
 enum { MAX_NESTED_REDUCTIONS = 4, MAX_SIZE_FOR_REDUCTIONS = 1024, MAX_LOADS_FOR_REDUCTIONS = 48 };
@@ -49,77 +50,14 @@ static int add_indexed(lowerer *in, fw_value value, int index) {
     return add_value(in, value);
 }
 
-static bool is_applied(const fw_value *value, fw_op op) {
-    return value->kind == FW_VALUE_APPLY && value->op == op;
-}
-
-static bool is_arithmetic(const fw_value *value) {
-    return value->kind == FW_VALUE_PIPE || is_applied(value, FW_ADD) || is_applied(value, FW_SUB) ||
-           is_applied(value, FW_MUL);
-}
-
-static bool is_rounded(const fw_program *program, int number) {
-    const fw_value *value = fw_value_at(program, number);
-    if (is_applied(value, FW_NEG))
-        return is_rounded(program, value->operands[0]);
-    if (is_applied(value, FW_WHERE))
-        return is_arithmetic(fw_value_at(program, value->operands[1])) &&
-               is_arithmetic(fw_value_at(program, value->operands[2]));
-    return is_arithmetic(value);
-}
-
-/* For a divisor of 1 + exp(x), where that exponential is quick, x; or else -1. */
-static int exponent_in(const fw_program *program, int divisor) {
-    const fw_value *sum = fw_value_at(program, divisor);
-    if (!is_applied(sum, FW_ADD))
-        return -1;
-    const fw_value *power = fw_value_at(program, sum->operands[0]);
-    const fw_value *one = fw_value_at(program, sum->operands[1]);
-    return power->shortcut == FW_QUICK_EXP && one->kind == FW_VALUE_CONSTANT &&
-                   one->constant.real == 1
-               ? power->operands[0]
-               : -1;
-}
-
-/* Such a sum is inexact already, and is never so small that its reciprocal overflows. */
-static bool is_exponential_plus_constant(const fw_program *program, int divisor) {
-    const fw_value *sum = fw_value_at(program, divisor);
-    if (!is_applied(sum, FW_ADD))
-        return false;
-    const fw_value *product = fw_value_at(program, sum->operands[0]);
-    const fw_value *constant = fw_value_at(program, sum->operands[1]);
-    return is_applied(product, FW_MUL) &&
-           fw_value_at(program, product->operands[0])->shortcut == FW_QUICK_EXP &&
-           constant->kind == FW_VALUE_CONSTANT && fabs(constant->constant.real) >= 1;
-}
-
-static bool is_squashed_plus_one(const fw_program *program, int a, int b) {
-    const fw_value *squashed = fw_value_at(program, a), *one = fw_value_at(program, b);
-    return (is_applied(squashed, FW_ERF) || is_applied(squashed, FW_TANH)) && !squashed->shortcut &&
-           one->kind == FW_VALUE_CONSTANT && one->constant.real == 1;
-}
-
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
     fw_value value = {.kind = fw_sweeps(op) ? FW_VALUE_REDUCE : FW_VALUE_APPLY,
                       .op = op,
                       .dtype = dtype,
                       .operand_count = fw_ops[op].arity,
                       .operands = {a, b, c}};
-    if (!in->level || dtype != FW_F32)
-        return add_value(in, value);
-    if (op == FW_EXP && is_rounded(in->program, a)) {
-        value.shortcut = FW_QUICK_EXP;
-    } else if (op == FW_ADD && is_squashed_plus_one(in->program, a, b)) {
-        value = *fw_value_at(in->program, a);
-        value.shortcut = FW_QUICK_PLUS_ONE;
-    } else if (op == FW_DIV && exponent_in(in->program, b) >= 0) {
-        value.operands[1] = exponent_in(in->program, b);
-        value.shortcut = FW_QUICK_SIGMOID;
-    } else if (op == FW_DIV && is_exponential_plus_constant(in->program, b)) {
-        value.shortcut = FW_QUICK_RATIO;
-    } else if (op == FW_DIV && fw_ints_find(&in->softmax_sums, b) >= 0) {
-        value.shortcut = FW_QUICK_SHARE;
-    }
+    if (in->level && dtype == FW_F32)
+        fw_take_shortcut(in->program, &in->softmax_sums, &value);
     return add_value(in, value);
 }
 
@@ -347,7 +285,8 @@ static void lower_scatter(lowerer *in, int member) {
                              .dtype = node->dtype,
                              .operand_count = 2,
                              .operands = {position, value},
-                             .node = member});
+                             .node = member,
+                             .constant.integer = node->attributes.value.integer});
     FW_PUSH(in->arena, in->program->computed, member);
 }
 

@@ -18,7 +18,7 @@ typedef enum fw_value_kind {
     FW_VALUE_INSIDE,  /* whether `index` lies in [0, extent) */
     FW_VALUE_LOAD,    /* of `node` at `index` */
     FW_VALUE_GATHER,  /* of `node` at its operand */
-    FW_VALUE_SCATTER, /* stores its second operand into `node`, at its first */
+    FW_VALUE_SCATTER, /* stores its second operand into `node`, at its first, by `constant` */
     FW_VALUE_PIPE,    /* the product or the pool that an epilogue's level starts at */
     FW_VALUE_DRAW,    /* of `node` at `index` */
     FW_VALUE_APPLY,
@@ -32,7 +32,9 @@ typedef enum fw_shortcut {
     FW_QUICK_SIGMOID, /* a / (1 + exp(b)), with such an exponent */
     FW_QUICK_RATIO, /* a / (b * c + k), where b is such an exponential and k an ordinary constant */
     FW_QUICK_SHARE, /* a / b, where b is a softmax's sum and so from 1 to a few thousand */
-    FW_QUICK_PLUS_ONE /* erf(a) + 1 or tanh(a) + 1, as in a GELU */
+    FW_QUICK_GELU, /* these three are of a, and their op is the erf or the tanh */
+    FW_ROUGH_GELU, /* of a value that has just been rounded to half precision */
+    FW_QUICK_TANH_GELU
 } fw_shortcut;
 
 typedef struct fw_value {

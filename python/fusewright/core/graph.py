@@ -96,9 +96,10 @@ class Node:
         self.graph.read_whole[node.number] = (self, piece) if is_join else (piece,)
         return node
 
-    def scatter(self, values: Node, positions: Node) -> Node:
-        """With each value stored at its flat position."""
-        node = self.graph.add("scatter", self.dtype, self.shape, [self, values, positions])
+    def scatter(self, values: Node, positions: Node, combination: str = "") -> Node:
+        """With each value stored at its flat position, or combined with what is there."""
+        operands = [self, values, positions]
+        node = self.graph.add("scatter", self.dtype, self.shape, operands, combination)
         self.graph.scatter_bases[node.number] = self
         return node
 

@@ -1,11 +1,12 @@
-"""Finds out whether eager rounds a convolution's operands to TF32. Only then may a kernel.
+"""Finds out whether eager rounds a product's operands to TF32. Only then may a kernel.
 
-cuDNN does not always use TF32 where it is allowed to, and eager's error bounds ours.
+cuDNN and cuBLAS do not always use TF32 where they are allowed to, and eager's error bounds ours.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,34 +23,55 @@ _FEWEST_PRODUCTS = 1 << 27
 _NEARLY_ONE = 1 + 2.0**-13
 
 _precision = precision_of("conv")
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def _now(sizes: Sequence[Any]) -> list[int]:
     return list(map(hint_of, sizes))
 
 
-def _rounds_in_a_trial(call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any) -> bool:
-    layouts = [(_now(t.shape), _now(t.stride())) for t in (x, weight)]
-    device = call.memory.device
+def _layout(tensor: torch.Tensor) -> _Layout:
+    return tuple(_now(tensor.shape)), tuple(_now(tensor.stride()))
+
+
+def _filled(layout: _Layout, value: float, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty_strided(*layout, dtype=torch.float32, device=device)
+    tensor.new_empty(0).set_(tensor.untyped_storage()).fill_(value)
+    return tensor
+
+
+def _try(device: torch.device, trial: Callable[[], Any]) -> bool:
+    if device.type != "cuda":
+        return True
     with _disable_current_modes(), torch.no_grad(), torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():
-            return False
         try:
-            inputs, weights = (
-                torch.empty_strided(*layout, dtype=torch.float32, device=device)
-                for layout in layouts
-            )
-            for tensor, value in ((inputs, _NEARLY_ONE), (weights, 1.0)):
-                tensor.new_empty(0).set_(tensor.untyped_storage()).fill_(value)
-            sums = call.func(inputs, weights, None, *settings)[0, 0]
-            return bool(sums.any() & ~sums.frac().any())
+            return not torch.cuda.is_current_stream_capturing() and bool(trial())
         except torch.OutOfMemoryError:
             return False
 
 
-def eager_rounds(call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any) -> bool:
+@functools.lru_cache(maxsize=256)
+def _cublas_rounds(op: Any, device: torch.device, *layouts: _Layout) -> bool:
+    """The layouts are an addend's, if there is one, and the factors'."""
+    values = (0.0, _NEARLY_ONE, 1.0)[-len(layouts) :]
+    operands = [_filled(*each, device) for each in zip(layouts, values, strict=True)]
+    return bool(op(*operands).flatten()[0] == operands[-2].shape[-1])
+
+
+def eager_rounds_matmul(call: Call, addend: Any, left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Where TF32 is allowed. With no GPU to try on, it is assumed."""
+    gpu, device = call.draws.gpu, call.memory.device
+    if not (gpu and gpu.architecture == _HOPPER and call.has_pytorch):
+        return False
+    ops = (torch.mm, torch.bmm) if addend is None else (torch.addmm, torch.baddbmm)
+    layouts = [_layout(each) for each in (addend, left, right) if each is not None]
+    return _try(device, lambda: _cublas_rounds(ops[left.dim() - 2], device, *layouts))
+
+
+def eager_rounds_convolution(call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any) -> bool:
     """`settings` are the op's arguments after the bias. With no GPU to try on, it is assumed."""
     gpu, memory, groups = call.draws.gpu, call.memory, settings[-1]
+    device = memory.device
     [inputs, outputs] = _now([x.shape[1], call.outputs[0].shape[1]])
     [positions, weights] = _now([x.numel() // inputs, weight.numel()])
     if (
@@ -62,4 +84,11 @@ def eager_rounds(call: Call, x: torch.Tensor, weight: torch.Tensor, settings: An
         or not memory.depend_on(torch._C._get_cudnn_enabled)
     ):
         return False
-    return memory.device.type != "cuda" or _rounds_in_a_trial(call, x, weight, settings)
+    layouts = _layout(x), _layout(weight)
+
+    def trial() -> torch.Tensor:
+        operands = _filled(layouts[0], _NEARLY_ONE, device), _filled(layouts[1], 1, device)
+        sums: torch.Tensor = call.func(*operands, None, *settings)[0, 0]
+        return sums.any() & ~sums.frac().any()
+
+    return _try(device, trial)

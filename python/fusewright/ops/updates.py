@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Node
 from fusewright.core.layouts import Layout
+from fusewright.core.sizes import example, product
 from fusewright.core.storage import Array
-from fusewright.core.symbols import layout_of
+from fusewright.core.symbols import hint_of, layout_of
 from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
 from fusewright.ops.indexing import checked, indexed, position_in, with_axes
+from fusewright.ops.meeting_sums import Terms, can_compare_all, sums_in_slots, totals
 from fusewright.ops.registry import Call, translates
 
-# A sum compares each term's position with that of every term that could share it. That pays up to
-# so many comparisons, on a CPU and on a GPU.
-_MOST_COMPARISONS = {False: 1 << 18, True: 1 << 24}
-# An embedding's gradient may instead compare every index with every row of the table.
+# An embedding's gradient may compare every index with every row of the table.
 _MOST_TABLE_COMPARISONS = 1 << 22
 
 
@@ -36,43 +35,44 @@ def _base(call: Call, x: torch.Tensor) -> Array:
     return array if _is_in_place(call) else call.frame.array(call.frame.read(array))
 
 
-def _totals(call: Call, frame: Frame, positions: Node, terms: Node, axes: list[int]) -> Node:
-    """For each term, the sum of all that have its position. Those differ from it along `axes`."""
-    count, rank = Layout.dense(tuple(frame.shape[axis] for axis in axes)).elements, len(frame.shape)
-    size = frame.layout.elements
-    if not (isinstance(count, int) and isinstance(size, int)):
-        raise UnsupportedError("its count of terms varies")
-    if count * size > _MOST_COMPARISONS[call.draws.gpu is not None] or rank + len(axes) > 8:
-        raise UnsupportedError("it adds too many terms for a fixed order to pay")
-    if count == 1:
-        return terms
-    own, shape = frame.layout.strides, (*frame.shape, *(frame.shape[axis] for axis in axes))
-    others = tuple(0 if axis in axes else stride for axis, stride in enumerate(own))
-    pairs = (
-        Layout(shape, (*own, *[0] * len(axes))),
-        Layout(shape, (*others, *(own[axis] for axis in axes))),
-    )
-    meets = positions.view(pairs[0]).apply("eq", positions.view(pairs[1]))
-    return meets.select(terms.view(pairs[1]), 0).reduce("sum", range(rank, len(shape)))
+class _Sums(NamedTuple):
+    """Values that differ only along `axes` of the frame may meet. The base's axes `indexed` are those
+    whose coordinates come from tensors, which `are_shared` by the frame's other axes or not."""
+
+    axes: list[int]
+    indexed: list[int]
+    are_shared: bool = True
+
+
+def _added(call: Call, base: Array, terms: Terms) -> Node:
+    """A base that is no larger than the terms is rewritten whole."""
+    node, frame = base.node, terms.frame
+    is_small = example(product(node.shape)) <= example(frame.layout.elements)
+    if is_small and not can_compare_all(call, terms):
+        sums = sums_in_slots(call, terms, terms.positions, node.shape)
+        return sums.apply("eq", 0).select(node, (call.widen(node) + sums).to(node.dtype))
+    old = call.graph.add("gather", node.dtype, frame.shape, [node, terms.positions])
+    return node.scatter((call.widen(old) + totals(call, terms)).to(node.dtype), terms.positions)
 
 
 def _updated(
-    call: Call, base: Array, frame: Frame, axes: list[Node], values: Node, sums: list[int] | None
+    call: Call, base: Array, frame: Frame, axes: list[Node], values: Node, sums: _Sums | None
 ) -> Array:
-    """`axes` are the coordinates in the base, and `frame` is row-major. With `sums`, the values are
-    added, and those that differ only along these axes of the frame may meet."""
+    """`axes` are the coordinates in the base, and `frame` is row-major. With `sums`, it adds."""
     if 0 in frame.shape:
         raise UnsupportedError("it has no values")
     positions = position_in(call.graph, base.layout, axes).expand(frame.shape)
     values = values.expand(frame.shape)
-    if sums is not None:
-        if base.dtype == torch.bool:
-            raise UnsupportedError("it adds booleans")
-        old = call.graph.add("gather", base.dtype, frame.shape, [base.node, positions])
-        values = call.widen(old) + _totals(call, frame, positions, values, sums)
-    elif call.memory.depend_on(torch._C._get_deterministic_algorithms):
-        raise UnsupportedError("deterministic algorithms ask that the last of equal indices wins")
-    return Array(base.node.scatter(values.to(base.dtype), positions), base.layout)
+    if sums is None:
+        if call.memory.depend_on(torch._C._get_deterministic_algorithms):
+            raise UnsupportedError("deterministic algorithms ask that the last of equal indices wins")
+        return Array(base.node.scatter(values.to(base.dtype), positions), base.layout)
+    if base.dtype == torch.bool:
+        raise UnsupportedError("it adds booleans")
+    space = Layout.dense([base.shape[axis] for axis in sums.indexed])
+    keys = position_in(call.graph, space, [axes[axis] for axis in sums.indexed])
+    terms = Terms(frame, values, positions, sums.axes, keys, space.elements, sums.are_shared)
+    return Array(_added(call, base, terms), base.layout)
 
 
 def _row_major(shape: Any) -> Frame:
@@ -95,7 +95,8 @@ def index_put(
     frame, axes = indexed(call, base.shape, indices)
     given = [axis for axis, index in enumerate(indices) if index is not None]
     start = given[0] if given[-1] - given[0] < len(given) else 0
-    sums = list(range(start, start + len(frame.shape) - x.dim() + len(given))) if adds else None
+    end = start + len(frame.shape) - x.dim() + len(given)
+    sums = _Sums(list(range(start, end)), given) if adds else None
     return _updated(call, base, frame, axes, _values(call, frame, x, values), sums)
 
 
@@ -118,7 +119,7 @@ def _along(
     axes[axis] = checked(chosen, base.shape[axis])
     values = _values(call, frame, x, source)
     values = values if alpha == 1 else values * call.read(frame, alpha, x.dtype)
-    return _updated(call, base, frame, axes, values, [axis] if adds else None)
+    return _updated(call, base, frame, axes, values, _Sums([axis], [axis]) if adds else None)
 
 
 translates("index_copy", "index_fill")(functools.partial(_along, adds=False))
@@ -159,7 +160,8 @@ def _scatter(call: Call, x: Any, axis: int, index: Any, source: Any, *, adds: bo
         values = call.widen(frame.read(Array(node, layout._replace(shape=frame.shape))))
     else:
         values = call.read(frame, source, x.dtype)
-    return _updated(call, base, frame, axes, values, [axis] if adds else None)
+    sums = _Sums([axis], list(range(x.dim())), are_shared=False) if adds else None
+    return _updated(call, base, frame, axes, values, sums)
 
 
 translates("scatter")(lambda call, x, axis, i, s: _scatter(call, x, axis, i, s, adds=False))
@@ -184,11 +186,11 @@ def embedding_gradient(
 ) -> Array:
     if by_frequency or rows * gradient.numel() == 0:
         raise UnsupportedError("it is empty, or scales by frequency")
-    if rows * gradient.numel() <= _MOST_TABLE_COMPARISONS:
+    if hint_of(rows * gradient.numel()) <= _MOST_TABLE_COMPARISONS:
         return _by_rows_of_the_table(call, gradient, indices, rows, padding)
     frame = _row_major(layout_of(gradient).shape)
     index = frame.read(with_axes(call.memory.array(indices), 0, 1)).to(torch.int64)
     terms = index.apply("ne", padding).select(call.read(frame, gradient, call.dtype), 0)
     zeros = call.frame.array(call.graph.constant(0, call.dtype))
     axes = [checked(index, rows), coordinate(call.graph, frame, -1)]
-    return _updated(call, zeros, frame, axes, terms, list(range(indices.dim())))
+    return _updated(call, zeros, frame, axes, terms, _Sums(list(range(indices.dim())), [0]))

@@ -19,7 +19,7 @@ from fusewright.ops.adaptive import UnequalWindows
 from fusewright.ops.frame import Frame
 from fusewright.ops.patches import multiply_patches, suits_a_gemm
 from fusewright.ops.registry import Call, precision_of, translates
-from fusewright.ops.rounding import eager_rounds
+from fusewright.ops.rounding import eager_rounds_convolution
 
 _LARGEST_NUMBER = 2**30 - 1
 
@@ -125,7 +125,7 @@ def convolution(
     flags = {
         "transposed": transposed,
         "channels_last": not call.layout.is_row_major,
-        "tf32": is_fixed and eager_rounds(call, x, weight, settings),
+        "tf32": is_fixed and eager_rounds_convolution(call, x, weight, settings),
         "library_tf32": call.draws.gpu is not None and precision_of("conv")() == "tf32",
     }
     attributes = " ".join([_attributes(windows), f"groups={groups}", *filter(flags.get, flags)])

@@ -7,7 +7,7 @@ bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_
     if (node->op != FW_MATMUL || !fw_gpu_of(target)->is_hopper)
         return false;
     const fw_dtype dtype = fw_gemm_shape_of(graph, node).dtype;
-    return fw_dtypes[dtype].bytes == 2 || (dtype == FW_F32 && node->attributes.library_allows_tf32);
+    return fw_dtypes[dtype].bytes == 2 || (dtype == FW_F32 && node->attributes.allows_tf32);
 }
 
 fw_cell fw_row_cell(fw_size m, fw_sizes sizes) {

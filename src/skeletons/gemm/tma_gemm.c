@@ -10,6 +10,7 @@
 enum {
     /* TMA's coordinates have 32 bits, and a tile may overhang. */
     MOST_LINES = 1 << 30,
+    FEWEST_TF32_ROWS = 32,
     /* Each product of a launch brings its own. */
     MOST_BUFFERS = 64,
     /* What a thread of the epilogue takes at once. */
@@ -41,7 +42,7 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
         .offset = operand->offset,
         .extents = {extents[inner], extents[outer], is_batched ? extents[0] : fw_fixed(1)},
         .strides = {has_lines ? strides[outer] : none, is_batched ? strides[0] : none}};
-    bool fits = fw_size_is(strides[inner], 1) && is_whole_vectors(map.offset, map.dtype) &&
+    bool fits = (fw_size_is(strides[inner], 1) || fw_size_is(extents[inner], 1)) && is_whole_vectors(map.offset, map.dtype) &&
                 (!has_lines || fw_is_at_most(extents[inner], strides[outer], ranges)) &&
                 (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES);
     for (int i = 0; i < FW_COUNT(map.strides); i++)
@@ -62,6 +63,14 @@ static factor factor_of(const fw_offer *offer, const fw_group *group, int side) 
     return found;
 }
 
+/* The capture saw cuBLAS round to TF32 at one size. It does not with few rows, or with a K that is
+ * not whole vectors, and eager's error bounds ours. */
+static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
+    const int64_t fewest = fw_max(fw_size_at(shape->m, offer->planning->ranges.low),
+                                  offer->graph->is_polynomial ? fw_row_cell(shape->m, offer->planning->sizes).low : 0);
+    return (!shape->m.varying || fewest >= FEWEST_TF32_ROWS) && is_whole_vectors(shape->k, FW_F32);
+}
+
 static fw_match match(const fw_offer *offer) {
     if (!fw_suits_tma_gemm(offer->planning->target, offer->graph, fw_anchor_of(offer)))
         return (fw_match){0};
@@ -69,6 +78,8 @@ static fw_match match(const fw_offer *offer) {
     const char *reason =
         shape.n.varying || (shape.m.varying && shape.count.varying)
             ? FW_STAYS " when N varies, or both M and the number of matrices"
+        : shape.dtype == FW_F32 && !always_rounds(offer, &shape)
+            ? FW_STAYS " where that may use TF32 at some sizes alone"
         : !factor_of(offer, offer->group, 0).fits || !factor_of(offer, offer->group, 1).fits
             ? FW_STAYS " unless its operands' lines start at multiples of 16 bytes, and in TF32 "
                        "run along K"

@@ -88,6 +88,15 @@ static int64_t element_cost(const fw_program *program) {
     return cost;
 }
 
+/* Values that may meet at a position take one of a CPU's threads, and one lane. */
+static bool combines_values(const fw_program *program) {
+    for (int i = 0; i < program->values.count; i++)
+        if (fw_value_at(program, i)->kind == FW_VALUE_SCATTER &&
+            fw_value_at(program, i)->constant.integer != FW_REPLACES)
+            return true;
+    return false;
+}
+
 /* Named for profilers after its reductions and draws, or failing those its last few ops. */
 static const char *name_kernel(fw_arena *arena, const fw_program *program) {
     fw_ints ops = {0};
@@ -155,6 +164,8 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     fw_tiling tiling = tile(&survey, target, &source);
     const fw_program *program = tiling.keeps_row ? kept : streamed;
     define_tiling(&source, &tiling);
+    if (combines_values(program))
+        fw_define(&source, "IN_ORDER", 1);
     fw_parameters parameters =
         fw_emit_preamble(&source, &program, 1, target->is_gpu, fw_indexes_reach(&program->indexes));
 
@@ -174,7 +185,7 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     kernel.source = source.bytes;
     kernel.parameters = parameters;
     kernel.computed = program->computed;
-    kernel.cost = element_cost(program);
+    kernel.cost = combines_values(program) ? 0 : element_cost(program);
     kernel.elements = fw_size_multiply(program->indexes.rows, program->indexes.columns);
     add_launches(arena, &kernel, program, &usage, &tiling);
     return kernel;
