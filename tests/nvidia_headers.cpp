@@ -1,12 +1,13 @@
-// Compiles only if src/vendor/nvidia.h agrees with NVIDIA's own headers.
+// Compiles only if src/vendor/ agrees with NVIDIA's own headers.
 #include <cublasLt.h>
 #include <cuda.h>
+#include <cudnn.h>
 #include <nvrtc.h>
 
 #include <cstddef>
 #include <type_traits>
 
-#include "vendor/nvidia.h"
+#include "vendor/nvidia_cudnn.h"
 
 template <typename Type> constexpr size_t size_of() {
     if constexpr (std::is_void_v<Type> || std::is_function_v<Type>)
@@ -38,6 +39,7 @@ constexpr bool are_called_alike(Result (*)(Ours...), TheirResult (*)(Theirs...))
 
 #define CHECK_CONSTANT(name, value) static_assert(name == (value), #name);
 FW_NVIDIA_CONSTANTS(CHECK_CONSTANT)
+FW_CUDNN_CONSTANTS(CHECK_CONSTANT)
 
 #define CHECK_FUNCTION(result, name, parameters) \
     static_assert(are_called_alike((result(*) parameters) nullptr, &name), #name);
@@ -45,6 +47,7 @@ FW_DRIVER_FUNCTIONS(CHECK_FUNCTION)
 FW_NVRTC_FUNCTIONS(CHECK_FUNCTION)
 FW_GRAPH_FUNCTIONS(CHECK_FUNCTION)
 FW_CUBLAS_LT_FUNCTIONS(CHECK_FUNCTION)
+FW_CUDNN_FUNCTIONS(CHECK_FUNCTION)
 
 #define CHECK_FIELD(ours, field, theirs, their_field)                         \
     static_assert(sizeof(ours) == sizeof(theirs) &&                           \

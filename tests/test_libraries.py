@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import fusewright
+from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
 from support import FLOATS, ROOT, agree, plans
 
@@ -74,6 +76,35 @@ def test_more_matrices_than_a_grid_has_layers():
     agree(torch.bmm, *torch.randn(2, 70_001, 4, 4, device="cuda").half(), library=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_by_cudnn(seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", pick(["ieee", "tf32"]))
+    space, groups = pick([1, 2, 2, 3]), pick([1, 1, 2])
+    inputs, outputs = groups * pick([3, 16, 64]), groups * pick([5, 32])
+    kind = getattr(nn, f"Conv{pick(['', '', 'Transpose'])}{space}d")
+    settings = {"stride": pick([1, 2]), "dilation": pick([1, 1, 2]), "padding": pick([0, 1])}
+    layouts = [torch.contiguous_format, torch.channels_last, torch.channels_last_3d]
+    placing = {"dtype": pick(FLOATS[:1] + FLOATS[2:]), "memory_format": layouts[pick([0, space - 1])]}
+    model = nn.Sequential(kind(inputs, outputs, 3, groups=groups, **settings), nn.ReLU())
+    fused = fusewright.fuse(model.to("cuda", **placing), strict=True)
+    for batch in (9, 21):
+        x = torch.randn(batch, inputs, *(12, 9, 7)[:space]).to("cuda", **placing)
+        assert check(model, fused, [x]).problem is None
+    assert all(plan.calls_from_c and not plan.externals for plan in plans(fused))
+
+
+@pytest.mark.gpu
+def test_pytorch_calls_cudnn_if_it_is_to_time_its_kernels(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU()).cuda()
+    x = torch.randn(2, 8, 9, 9, device="cuda")
+    fused = agree(model, x, library=True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    torch.testing.assert_close(fused(x), model(x))
+    assert sorted(plan.calls_from_c for plan in plans(fused)) == [False, True]
+
+
 def test_explain_lists_them_apart_from_fallbacks():
     def model(x, weight, image, filters):
         return F.linear(x, weight, weight[0]).sort().values, F.conv2d(image, filters).relu()
@@ -90,7 +121,7 @@ def test_explain_lists_them_apart_from_fallbacks():
 def test_our_declarations_agree_with_nvidias_headers():
     folders = [Path("/usr/local/cuda/include")]
     folders += [each for path in sys.path for each in Path(path).glob("nvidia/*/include")]
-    needed = "cuda.h", "nvrtc.h", "cublasLt.h", "crt/host_defines.h"
+    needed = "cuda.h", "nvrtc.h", "cublasLt.h", "cudnn.h", "crt/host_defines.h"
     if not all(any((folder / name).exists() for folder in folders) for name in needed):
         pytest.skip("needs NVIDIA's headers")
     command = ["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{ROOT}/src"]

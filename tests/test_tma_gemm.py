@@ -91,6 +91,9 @@ def test_random_shapes_and_epilogues(seed, device):
     dtype, count = pick([BF16, BF16, F16, TF32]), pick([(), (), (), (3,), (40,)])
     m = pick([2, 7, 64, 130, 300] if count else [1, 9, 50, 128, 197, 1000, 4100, 20_000])
     n, k = pick([8, 36, 100, 201, 256, 520, 1030, 1536]), pick([8, 50, 64, 200, 768, 2056])
+    if dtype == TF32:
+        # Otherwise cuBLAS does not round, and so nor may a kernel.
+        m, n, k = max(m, 197), max(n, 100), max(k, 200)
     left = random_factor(pick, device, dtype, count, m, k)
     right = random_factor(pick, device, dtype, pick([count, count[:0]]), n, k).mT
     epilogue, has_bias = list(EPILOGUES.values())[seed % len(EPILOGUES)], pick([False, True])
@@ -112,8 +115,8 @@ def test_random_shapes_and_epilogues(seed, device):
         (12608, 768, 520, True, False),
         (4096, 4096, 2048, True, False),
         (128, 768, 3072, False, True),
-        (1, 512, 8192, False, True),
-        (16, 8192, 128, False, False),
+        (32, 512, 8192, False, True),
+        (64, 4096, 256, False, False),
     ],
 )
 def test_each_form_gives_the_same_bits_each_time(m, n, k, is_persistent, is_split, dtype, device):
@@ -132,19 +135,19 @@ def test_each_form_gives_the_same_bits_each_time(m, n, k, is_persistent, is_spli
 
 @pytest.mark.parametrize("rows", [3, 200, 9000])
 def test_products_that_share_an_input_are_one_launch(rows, device):
-    layers = [nn.Linear(256, 520), nn.Linear(256, 72, bias=False), nn.Linear(256, 130)]
-    q, k, v = (layer.to(device, BF16) for layer in layers)
+    def model(x, q, k, v, bias):
+        return F.linear(x, q, bias) * 0.5, F.linear(x, k), F.linear(x, v, bias[:130]).relu()
 
-    def model(x):
-        return q(x) * 0.5, k(x), v(x).relu()
-
-    [source] = in_tma_gemms(model, *randn(device, BF16, (rows, 256)))
+    shapes = (rows, 256), (520, 256), (72, 256), (130, 256), 520
+    [source] = in_tma_gemms(model, *randn(device, BF16, *shapes))
     assert setting(source, "MAPS") == 4
 
 
 def test_a_product_waits_for_one_whose_result_it_reads(device):
-    gate, up = (nn.Linear(128, 384).to(device, F16) for _ in range(2))
-    in_tma_gemms(lambda x: F.silu(gate(x)) * up(x), *randn(device, F16, (300, 128)))
+    def model(x, first, second):
+        return F.linear(x, first).flip(1) * F.linear(x, second)
+
+    assert len(in_tma_gemms(model, *randn(device, F16, (300, 128), (384, 128), (384, 128)))) == 2
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,7 @@ def test_a_convolution_whose_windows_do_not_overlap(layer, shape, layout, device
 
 @hopper
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [5, 9000])
+@pytest.mark.parametrize("rows", [200, 9000])
 @pytest.mark.parametrize("dtype", [BF16, F16, TF32])
 def test_nan_and_infinity_reach_just_their_rows_and_columns(rows, dtype):
     x, weight, bias = randn("cuda", dtype, (rows, 200), (520, 200), 520)
@@ -188,11 +191,39 @@ def test_the_bias_is_added_before_the_sum_is_rounded():
 def test_gelu_in_an_epilogue_has_float32s_accuracy(approximate):
     """The product adds nothing, so the result is the GELU of the bias."""
     bias = torch.linspace(-12, 12, 1 << 16, device="cuda")
-    zeros = torch.zeros(1 << 16, 8, device="cuda")
+    zeros = torch.zeros(1 << 16, 64, device="cuda")
     fused = fusewright.fuse(lambda *xs: F.gelu(F.linear(*xs), approximate=approximate), strict=True)
     exact = F.gelu(bias.double(), approximate=approximate)
-    error = (fused(zeros[:2], zeros, bias)[0] - exact).abs()
+    error = (fused(zeros[:128], zeros, bias)[0] - exact).abs()
+    assert "gelu(" in kernels(fused)[0].source
     assert (error <= 2 * torch.finfo(TF32).eps * bias.abs()).all()
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_gelu_of_every_half_is_within_a_rounding(dtype):
+    bias = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
+    zeros = torch.zeros(len(bias), 8, device="cuda", dtype=dtype)
+    ours = fusewright.fuse(lambda *xs: F.gelu(F.linear(*xs)), strict=True)(zeros[:2], zeros, bias)
+    exact = F.gelu(bias.double()).to(dtype)
+    torch.testing.assert_close(ours[0], exact, rtol=torch.finfo(dtype).eps, atol=2e-6, equal_nan=True)
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_tf32_is_used_only_where_eager_uses_it(seed):
+    pick = random.Random(seed).choice
+    n, k = pick([8, 36, 256, 520]), pick([8, 50, 64, 768])
+    weight, bias = randn("cuda", TF32, (n, k + 2 * (k == 50)), n)
+
+    def model(x, weight, bias):
+        return F.linear(x, weight[:, :k], bias if seed % 2 else None).relu()
+
+    fused = fusewright.fuse(model, strict=True)
+    for m in (3000, 128, 40, 2, 1):
+        assert check(model, fused, [*randn("cuda", TF32, (m, k)), weight, bias]).problem is None
 
 
 @hopper

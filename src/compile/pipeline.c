@@ -2,6 +2,8 @@
 #include <stdlib.h>
 
 #include "compile/steps.h"
+#include "runtime/cuda.h"
+#include "runtime/cudnn.h"
 #include "runtime/device.h"
 
 typedef struct compilation {
@@ -10,10 +12,11 @@ typedef struct compilation {
     fw_plan *plan;
     fw_arena arena, scratch[2]; /* what the plan does not keep */
     fw_builds builds;
+    bool has_entered; /* the GPU's context */
 } compilation;
 
 /* Settles the plan's target and the sizes that it serves. */
-static fw_planning start_plan(const compilation *in) {
+static fw_planning start_plan(compilation *in) {
     fw_plan *plan = in->plan;
     const fw_plan_options *options = in->options;
     fw_device device = {0};
@@ -25,12 +28,15 @@ static fw_planning start_plan(const compilation *in) {
             fw_throw(FW_INVALID, "on a GPU, an input is aligned to its element's size at least");
     plan->device = options->device;
     plan->context = device.context;
+    if (plan->context)
+        fw_must(fw_cuda_enter(plan->context, &in->has_entered));
     fw_choose_ranges(in->graph, options, plan);
     /* On a CPU, PyTorch's own libraries are better than any that C could count on. */
     const bool calls_blas =
         !options->has_host || (plan->target.is_gpu && !options->hosts_libraries);
     return (fw_planning){&plan->target, plan->ranges, options->preference, options->has_host,
-                         calls_blas, options->sizes};
+                         calls_blas, options->sizes,
+ calls_blas && plan->context ? fw_cudnn_scratch : NULL, plan->device};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */
@@ -84,6 +90,8 @@ static void compile(void *state) {
 fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, fw_plan **plan) {
     compilation in = {.graph = graph, .options = options, .plan = calloc(1, sizeof(fw_plan))};
     fw_status status = in.plan ? fw_try(compile, &in) : fw_fail(FW_OUT_OF_MEMORY, "out of memory");
+    if (in.has_entered)
+        fw_cuda_leave();
     for (int i = 0; i < in.builds.count; i++)
         fw_binary_free(&in.builds.items[i].binary);
     fw_arena_clear(&in.arena);

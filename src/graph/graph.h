@@ -56,7 +56,8 @@ typedef struct fw_attributes {
     int32_t groups, transposed;            /* convolution */
     /* Products: whether our kernels, and the library, may round float32 factors to TF32. */
     int32_t allows_tf32, library_allows_tf32;
-    int32_t channels_last; /* convolution: the order in which the library gives its result */
+    int16_t channels_last; /* convolution: the order in which the library gives its result */
+    int16_t allows_cudnn;  /* convolution: eager would take cuDNN's first choice of kernel */
     /* These are the planner's notes, and have no text form. */
     int16_t is_layer; /* matmul: a row network computes it */
     int16_t callee;   /* external: an fw_callee */

@@ -135,6 +135,7 @@ static void read_windows(reader *in, fw_node *node) {
         node->attributes.groups = (int32_t)read_integer(in, 1, FW_MAX_WINDOW_NUMBER);
         node->attributes.transposed = accept_word(in, "transposed");
         node->attributes.channels_last = accept_word(in, "channels_last");
+        node->attributes.allows_cudnn = accept_word(in, "cudnn");
     }
 }
 

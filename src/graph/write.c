@@ -37,9 +37,10 @@ static void write_windows(fw_text *text, const fw_node *node) {
         write_sizes(text, keys[i], list, node->shape.rank);
     }
     if (node->op == FW_CONVOLUTION)
-        fw_append(text, " groups=%d%s%s", node->attributes.groups,
+        fw_append(text, " groups=%d%s%s%s", node->attributes.groups,
                   node->attributes.transposed ? " transposed" : "",
-                  node->attributes.channels_last ? " channels_last" : "");
+                  node->attributes.channels_last ? " channels_last" : "",
+                  node->attributes.allows_cudnn ? " cudnn" : "");
 }
 
 static void write_attributes(fw_text *text, const fw_node *node) {

@@ -97,8 +97,8 @@ static fw_operand operand_for_host(const fw_graph *graph, const fw_ranges *range
 /* The result's axes from the outermost to the innermost, as the library stores it. */
 static fw_shape shape_in_memory(const fw_node *product) {
     fw_shape shape = product->shape;
-    for (int axis = 1; product->attributes.channels_last && axis < shape.rank; axis++)
-        shape.extents[axis] = product->shape.extents[axis + 1 < shape.rank ? axis + 1 : 1];
+    for (int place = 0; place < shape.rank; place++)
+        shape.extents[place] = product->shape.extents[fw_axis_in_memory(product, place, shape.rank)];
     return shape;
 }
 
@@ -129,6 +129,41 @@ static bool has_ragged_lines(const fw_graph *graph, const fw_ranges *ranges,
     return is_ragged;
 }
 
+/* Whether it is dense in the result's layout, aligned, and small enough for all of cuDNN's kernels.
+ */
+static bool suits_cudnn(const fw_graph *graph, const fw_ranges *ranges, const fw_node *product,
+                        const fw_operand *operand) {
+    const fw_node *node = fw_node_at(graph, fw_buffer_owner(graph, operand->node));
+    fw_size stride = fw_fixed(1), vectors;
+    bool suits = (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES) &&
+                 fw_size_divide(operand->offset, fw_fixed(FW_VECTOR_BYTES), &vectors);
+    for (int64_t place = operand->shape.rank - 1; place >= 0; place--) {
+        const int64_t axis = fw_axis_in_memory(product, place, operand->shape.rank);
+        suits &= fw_size_is(operand->shape.extents[axis], 1) ||
+                 fw_size_equal(operand->strides[axis], stride);
+        stride = fw_size_multiply(stride, operand->shape.extents[axis]);
+    }
+    return suits && fw_size_at(stride, ranges->high) <= INT32_MAX;
+}
+
+/* Gives the call what cuDNN asks at the two ends of the range of batch sizes, and in proportion
+ * between them, with some to spare. Returns false if PyTorch has to make the call. */
+static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning, fw_library_call *call) {
+    enum { SPARE_BYTES = 1 << 14 };
+    const fw_ranges *ranges = &planning->ranges;
+    if (!planning->cudnn_scratch || !call->product.attributes.allows_cudnn || graph->is_polynomial ||
+        fw_size_at(fw_shape_elements(&call->product.shape), ranges->high) > INT32_MAX ||
+        !suits_cudnn(graph, ranges, &call->product, &call->operands[0]) ||
+        !suits_cudnn(graph, ranges, &call->product, &call->operands[1]))
+        return false;
+    const int64_t least = planning->cudnn_scratch(call, ranges->low, planning->device);
+    const int64_t most = planning->cudnn_scratch(call, ranges->high, planning->device);
+    const int64_t low = ranges->low.of[0], span = ranges->high.of[0] - low;
+    const int64_t slope = most > least ? fw_ceil_divide(most - least, span) : 0;
+    call->scratch_bytes = fw_linear(fw_max(least - slope * low, 0) + SPARE_BYTES, slope);
+    return least >= 0 && most >= 0;
+}
+
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
     fw_library_call call = {.reason = reason, .product = *product, .result = result_of(product)};
@@ -136,13 +171,15 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;
     const fw_ranges *ranges = &planning->ranges;
     int reads[3] = {0};
-    const bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas ||
-                           (planning->has_host && has_ragged_lines(graph, ranges, product));
+    bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas ||
+                     (planning->has_host && has_ragged_lines(graph, ranges, product));
     if (is_hosted) {
         for (int i = 0; i < product->operand_count; i++) {
             call.operands[i] = operand_for_host(graph, ranges, product->operands[i]);
             reads[i] = call.operands[i].node;
         }
+        call.dtype = dtype;
+        is_hosted = product->op == FW_MATMUL || !fit_to_cudnn(graph, planning, &call);
     } else {
         call.gemm = gemm_call(graph, product, planning, reads);
         dtype = call.gemm.dtype;
@@ -155,6 +192,8 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
                          .operand_count = product->operand_count,
                          .origin = product->origin,
                          .operands = reads});
+    if (is_hosted)
+        call.scratch_bytes = fw_fixed(0);
     FW_PUSH(arena, *calls, call);
     const fw_node stored = {
         .dtype = dtype, .shape = shape_in_memory(product), .origin = product->origin};

@@ -29,11 +29,22 @@ typedef struct fw_gemm_call {
 
 typedef struct fw_library_call {
     const char *reason; /* for a user, why no kernel has it */
-    fw_gemm_call gemm;  /* if C makes the call */
-    /* If the host does: the product, and how its operands and its result lie in their buffers. */
+    fw_gemm_call gemm;  /* for a matmul that C calls */
+    /* For any other call: the product, and how its operands and its result lie in their buffers. */
     fw_node product;
     fw_operand operands[3], result;
+    /* These two are for a convolution that C calls. */
+    fw_dtype dtype;
+    fw_size scratch_bytes;
 } fw_library_call;
+
+/* A library's scratch memory starts at a multiple of this, and a call has room to get there. */
+enum { FW_SCRATCH_ALIGNMENT = 256 };
+
+/* Which of a convolution's axes, of so many, lies at this place in the library's layout. */
+static inline int64_t fw_axis_in_memory(const fw_node *product, int64_t place, int64_t rank) {
+    return !product->attributes.channels_last || !place ? place : place + 1 < rank ? place + 1 : 1;
+}
 
 typedef FW_LIST(fw_library_call) fw_library_calls;
 

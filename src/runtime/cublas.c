@@ -7,7 +7,6 @@
 
 enum {
     MOST_GPUS = 64,
-    SCRATCH_ALIGNMENT = 256,
     /* Some of the library's kernels lay the matrices of a stack along the grid's z. */
     MOST_MATRICES = 65535
 };
@@ -137,8 +136,8 @@ static int try_to_multiply(const fw_gemm_run *run, bool uses_epilogue, void *han
                            void *stream) {
     static const float singles[] = {0, 1};
     static const double doubles[] = {0, 1};
-    const int64_t padding = (int64_t)(-(uintptr_t)scratch % SCRATCH_ALIGNMENT);
-    const size_t scratch_bytes = (size_t)fw_max(run->call->scratch_bytes - SCRATCH_ALIGNMENT, 0);
+    const int64_t padding = (int64_t)(-(uintptr_t)scratch % FW_SCRATCH_ALIGNMENT);
+    const size_t scratch_bytes = (size_t)fw_max(run->call->scratch_bytes - FW_SCRATCH_ALIGNMENT, 0);
     description in;
     in.failed = 0;
     describe_matmul(&in, run, uses_epilogue);

@@ -34,7 +34,7 @@ bool fw_plan_serves(const fw_plan *plan, fw_sizes sizes) {
 fw_status fw_open_libraries(const fw_plan *plan) {
     bool calls = false, entered = false;
     for (int i = 0; i < plan->steps.count; i++)
-        calls |= plan->steps.items[i].callee == FW_LIBRARY;
+        calls |= plan->steps.items[i].callee == FW_LIBRARY && !fw_convolves(&plan->steps.items[i]);
     if (!calls || !plan->context)
         return calls ? fw_open_blas() : FW_OK;
     fw_status status = fw_cuda_enter(plan->context, &entered);

@@ -27,6 +27,10 @@ typedef struct fw_plan_step {
     fw_bytes code;
 } fw_plan_step;
 
+static inline bool fw_convolves(const fw_plan_step *step) {
+    return step->library && step->library->product.op == FW_CONVOLUTION;
+}
+
 typedef struct fw_plan_draw {
     fw_size elements;
     int64_t per_block; /* elements that one count of the stream's counter serves */

@@ -7,6 +7,7 @@
 #include "base/integer.h"
 #include "runtime/blas.h"
 #include "runtime/cuda.h"
+#include "runtime/cudnn.h"
 
 /* Waking another CPU thread pays once it gets this many simple ops. */
 enum { WORK_FOR_A_THREAD = 150000 };
@@ -86,6 +87,19 @@ static fw_status run_gemm(const fw_plan *plan, const fw_plan_step *step, fw_host
         plan->context
             ? fw_multiply_on_gpu(&run, plan->device, scratch_of(plan, step, host), host->stream)
             : fw_multiply_on_cpu(&run);
+    if (host->after_launch)
+        host->after_launch(host);
+    return status;
+}
+
+static fw_status run_convolution(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    fw_convolution_run run = {step->library, host->sizes, .scratch = scratch_of(plan, step, host)};
+    if (!fw_find_buffers(plan, host, &step->buffers, run.buffers) ||
+        !fw_find_buffers(plan, host, &step->results, run.buffers + step->buffers.count))
+        return fw_host_failed();
+    if (host->before_launch)
+        host->before_launch(host, "cudnnBackendExecute");
+    const fw_status status = fw_convolve_on_gpu(&run, plan->device, host->stream);
     if (host->after_launch)
         host->after_launch(host);
     return status;
@@ -191,7 +205,7 @@ fw_status fw_run_step(const fw_plan *plan, const fw_plan_step *step, fw_host *ho
     if (fw_is_hosted(step))
         return host->run_external(host, step) ? FW_OK : fw_host_failed();
     if (step->kind == FW_STEP_EXTERNAL)
-        return run_gemm(plan, step, host);
+        return (fw_convolves(step) ? run_convolution : run_gemm)(plan, step, host);
     return step->kernel.launches.count ? run_kernel(plan, step, host) : FW_OK;
 }
 

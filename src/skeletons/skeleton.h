@@ -20,6 +20,8 @@ typedef enum fw_preference {
     FW_PREFER_STREAMING /* of a GEMM's right operand */
 } fw_preference;
 
+struct fw_library_call;
+
 /* What holds for a whole plan. */
 typedef struct fw_planning {
     const fw_target *target;
@@ -28,6 +30,9 @@ typedef struct fw_planning {
     bool has_host;   /* that can run external nodes, as PyTorch does */
     bool calls_blas; /* from C, and not through the host */
     fw_sizes sizes;  /* of the call. Only fw_row_cell may look, lest a plan depend on its call */
+    /* If C may call cuDNN: fw_cudnn_scratch, and the GPU to ask it about. */
+    int64_t (*cudnn_scratch)(const struct fw_library_call *call, fw_sizes sizes, int gpu);
+    int device;
 } fw_planning;
 
 /* A group, as it is put to a skeleton. */

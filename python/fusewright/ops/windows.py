@@ -90,6 +90,17 @@ def _check_convolution(
             _require((extent - 1) * window.stride + window.span + excess[axis] > 2 * window.padding)
 
 
+def _takes_cudnns_choice(call: Call, x: torch.Tensor, groups: int) -> bool:
+    """PyTorch has kernels of its own for depthwise convolutions, and may time cuDNN's."""
+    return (
+        call.draws.gpu is not None
+        and x.dtype != torch.float64
+        and not 1 < groups == x.shape[1]
+        and call.memory.depend_on(torch._C._get_cudnn_enabled)
+        and not call.memory.depend_on(torch._C._get_cudnn_benchmark)
+    )
+
+
 @translates("convolution")
 def convolution(
     call: Call,
@@ -125,6 +136,7 @@ def convolution(
     flags = {
         "transposed": transposed,
         "channels_last": not call.layout.is_row_major,
+        "cudnn": _takes_cudnns_choice(call, x, groups),
         "tf32": is_fixed and eager_rounds_convolution(call, x, weight, settings),
         "library_tf32": call.draws.gpu is not None and precision_of("conv")() == "tf32",
     }
