@@ -140,7 +140,68 @@ def test_products_that_share_an_input_are_one_launch(rows, device):
 
     shapes = (rows, 256), (520, 256), (72, 256), (130, 256), 520
     [source] = in_tma_gemms(model, *randn(device, BF16, *shapes))
-    assert setting(source, "MAPS") == 4
+    assert setting(source, "PRODUCT_COUNT") == 3
+
+
+@pytest.mark.parametrize("dtype", [BF16, TF32])
+@pytest.mark.parametrize("rows", [70, 9000])
+def test_a_gate_over_two_products_is_one_launch(rows, dtype, device):
+    def model(x, gate, up, bias):
+        gates = F.silu(F.linear(x, gate, bias))
+        return gates * F.linear(x, up), gates if dtype == TF32 else None
+
+    inputs = randn(device, dtype, (rows, 256), (1000, 256), (1000, 256), 1000)
+    [source] = in_tma_gemms(model, *inputs)
+    assert setting(source, "IS_PAIRED")
+
+
+def by_halves(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def by_neighbours(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+@pytest.mark.parametrize(
+    ("turn", "length", "width"),
+    [(by_halves, 20, 64), (by_halves, 3000, 128), (by_halves, 900, 96), (by_neighbours, 700, 40)],
+)
+def test_a_rotary_embedding_is_an_epilogue(turn, length, width, device):
+    def model(x, q, k, bias, cosines, sines):
+        heads = [y.unflatten(-1, (-1, width)) for y in (F.linear(x, q, bias), F.linear(x, k))]
+        return [(y * cosines + turn(y) * sines).transpose(1, 2) for y in heads]
+
+    shapes = (3, length, 128), (6 * width, 128), (2 * width, 128), 6 * width
+    inputs = randn(device, BF16, *shapes, *[(length, 1, width)] * 2)
+    in_tma_gemms(model, *inputs)
+    assert len(fusewright.explain(model, *inputs, target="sm_90").kernels) == 1
+
+
+def test_a_norms_input_is_stored_once_and_in_half_precision():
+    def model(x, weight):
+        return F.rms_norm(x + F.linear(x, weight), x.shape[1:])
+
+    inputs = randn("cpu", BF16, (4096, 512), (512, 512))
+    source = fusewright.explain(model, *inputs, target="sm_90").kernels[0].source
+    assert re.findall(r"X\(0, out\d, (\w+),", source) == ["bf16"]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_few_rows_in_exact_float32(seed, device):
+    if device.type == "cpu" and seed > 1:
+        pytest.skip("the first seeds show that it compiles")
+    torch.set_float32_matmul_precision("highest")
+    pick = random.Random(seed).choice
+    m, n, k = pick([1, 5, 32, 100, 197]), pick([384, 1001, 3072]), pick([384, 1000, 4096])
+    scales = pick([(1, 1), (1e-30, 1e20), (1e30, 1e-38), (1e-18, 1e-18)])
+    make = pick([torch.rand, torch.randn])
+    x, weight = (make(lines, k, device=device) * scales[i] for i, lines in enumerate((m, n)))
+    if seed % 4 == 3:
+        x[0, 9], weight[7, 0], weight[8, 300], weight[n - 1, k - 1] = INF, NAN, -INF, 3.4028234e38
+    [source] = in_tma_gemms(F.linear, x, weight)
+    assert setting(source, "IS_EXACT")
 
 
 def test_a_product_waits_for_one_whose_result_it_reads(device):

@@ -16,14 +16,14 @@ static PyObject *describe_arguments(const fw_plan *plan, const fw_plan_step *ste
     return list;
 }
 
-/* Each map's buffer, its elements' bytes, and in elements its offset, extents, strides and box. */
+/* Each as a TensorMap of fusewright/exporting/launchers.py. */
 static PyObject *describe_maps(const fw_kernel *kernel, fw_sizes sizes) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < kernel->maps.count && list; i++) {
         const fw_tensor_map *map = &kernel->maps.items[i];
 #define AT(size) ((long long)fw_size_at(size, sizes))
         const int bytes = fw_dtypes[map->dtype].bytes;
-        fwpy_append(&list, Py_BuildValue("iiL(LLL)(LL)(iii)", map->buffer, bytes, AT(map->offset),
+        fwpy_append(&list, Py_BuildValue("iiNL(LLL)(LL)(iii)", map->buffer, bytes, PyBool_FromLong(map->rounds), AT(map->offset),
                                          AT(map->extents[0]), AT(map->extents[1]),
                                          AT(map->extents[2]), AT(map->strides[0]),
                                          AT(map->strides[1]), FW_BOX_LINE_BYTES / bytes, map->box_lines, 1));

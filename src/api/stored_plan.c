@@ -76,6 +76,7 @@ static void code_maps(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) 
         for (int axis = 0; axis < FW_COUNT(map->strides); axis++)
             fw_code_size(codec, &map->strides[axis], batches);
         FW_CODE(codec, map->box_lines, 1, INT32_MAX);
+        FW_CODE(codec, map->rounds, 0, 1);
     }
 }
 

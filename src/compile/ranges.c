@@ -22,14 +22,19 @@ static fw_cell close_cell(int64_t value) {
     return value > middle ? (fw_cell){middle + 1, power} : (fw_cell){power / 2 + 1, middle};
 }
 
-static void narrow(fw_ranges *ranges, int symbol, int64_t value, fw_cell (*cell_of)(int64_t)) {
-    int64_t *low = &ranges->low.of[symbol], *high = &ranges->high.of[symbol];
-    if (value < *low || value > *high)
-        fw_throw(FW_INVALID, "the graph is valid for %s from %lld to %lld, not %lld",
-                 symbol ? "sizes" : "batch sizes", (long long)*low, (long long)*high,
-                 (long long)value);
-    *low = fw_max(cell_of(value).low, *low);
-    *high = fw_min(cell_of(value).high, *high);
+static void narrow(fw_plan *plan, unsigned symbols, fw_sizes sizes, fw_cell (*cell_of)(int64_t)) {
+    for (int symbol = 0; symbol < plan->symbol_count; symbol++) {
+        int64_t *low = &plan->ranges.low.of[symbol], *high = &plan->ranges.high.of[symbol];
+        const int64_t value = sizes.of[symbol];
+        if (!(symbols >> symbol & 1))
+            continue;
+        if (value < *low || value > *high)
+            fw_throw(FW_INVALID, "the graph is valid for %s from %lld to %lld, not %lld",
+                     symbol ? "sizes" : "batch sizes", (long long)*low, (long long)*high,
+                     (long long)value);
+        *low = fw_max(cell_of(value).low, *low);
+        *high = fw_min(cell_of(value).high, *high);
+    }
 }
 
 static void require(fw_plan *plan, fw_size condition) {
@@ -40,9 +45,9 @@ static void require(fw_plan *plan, fw_size condition) {
         FW_PUSH(&plan->arena, plan->conditions, condition);
 }
 
-static bool has_tma_gemm(const fw_graph *graph, const fw_target *target) {
+static bool has_tma_gemm(const fw_graph *graph, const fw_plan *plan) {
     for (int number = 0; number < graph->nodes.count; number++)
-        if (fw_suits_tma_gemm(target, graph, fw_node_at(graph, number)))
+        if (fw_suits_tma_gemm(&plan->target, graph, fw_node_at(graph, number), &plan->ranges))
             return true;
     return false;
 }
@@ -51,7 +56,7 @@ static void keep_rows_in_cells(const fw_graph *graph, fw_sizes sizes, fw_plan *p
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         const fw_size m = node->shape.extents[1];
-        if (!m.varying || !fw_suits_tma_gemm(&plan->target, graph, node))
+        if (!m.varying || !fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges))
             continue;
         const fw_cell cell = fw_row_cell(m, sizes);
         require(plan, fw_size_subtract(m, fw_fixed(cell.low)));
@@ -106,16 +111,14 @@ unsigned fw_worth_aligning(const fw_graph *graph, const fw_ranges *ranges) {
 /* A saved plan keeps to wide ranges, since it may have to serve them with no compiler at hand. */
 void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_plan *plan) {
     const fw_sizes sizes = options->sizes;
-    const bool is_close =
-        options->has_host && !graph->is_polynomial && has_tma_gemm(graph, &plan->target);
     plan->symbol_count = fw_count_symbols(graph->symbols);
     plan->ranges = graph->ranges;
-    for (int symbol = 0; symbol < plan->symbol_count; symbol++)
-        if (graph->symbols >> symbol & 1)
-            narrow(&plan->ranges, symbol, sizes.of[symbol], is_close ? close_cell : wide_cell);
+    narrow(plan, graph->symbols, sizes, wide_cell);
     if (graph->is_polynomial) {
         check_nodes(graph, &plan->ranges);
         keep_rows_in_cells(graph, sizes, plan);
+    } else if (options->has_host && has_tma_gemm(graph, plan)) {
+        narrow(plan, graph->symbols, sizes, close_cell);
     }
     for (int i = 0; i < graph->conditions.count; i++) {
         const fw_size condition = graph->conditions.items[i];

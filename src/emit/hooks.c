@@ -28,12 +28,17 @@ static const char *index_text(const emitter *in, int index) {
     return fw_emit_index(in->arena, in->program, &in->options->lanes, index);
 }
 
+/* Whether the lanes are adjacent at the index, from a multiple of their number. */
+static bool is_a_run(const fw_program *program, const fw_lanes *lanes, int index) {
+    fw_stride stride;
+    return lanes->period > 1 && fw_lane_stride(program, lanes, index, &stride) &&
+           fw_size_is(stride.step, 1) && stride.alignment % lanes->period == 0;
+}
+
 bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index) {
     const fw_node *buffer = fw_node_at(program->graph, fw_buffer_owner(program->graph, node));
     int64_t bytes = fw_min(lanes->period * fw_dtypes[buffer->dtype].bytes, FW_VECTOR_BYTES);
-    fw_stride stride;
-    return lanes->period > 1 && fw_lane_stride(program, lanes, index, &stride) &&
-           fw_size_is(stride.step, 1) && stride.alignment % lanes->period == 0 &&
+    return is_a_run(program, lanes, index) &&
            (buffer->op != FW_INPUT || buffer->attributes.alignment % bytes == 0);
 }
 
@@ -61,7 +66,7 @@ static bool is_staged(const emitter *in, const fw_value *value) {
     if (*in->options->level)
         return false;
     if (in->options->on_gpu)
-        return value->kind == FW_VALUE_LOAD ||
+        return value->kind == FW_VALUE_LOAD || value->kind == FW_VALUE_PIPE ||
                (value->kind == FW_VALUE_DRAW && !value->per_element &&
                 in->options->lanes.variable == FW_COLUMN);
     if (value->kind != FW_VALUE_DRAW || value->dtype != FW_F32)
@@ -84,7 +89,7 @@ static void emit_tile(const emitter *in) {
     fw_append(in->out, "\ntypedef struct {\n%s", in->options->sublayer ? "    char *chip;\n" : "");
     for (int i = 0; i < program->values.count; i++) {
         const fw_value *value = fw_value_at(program, i);
-        if (value->kind == FW_VALUE_PIPE)
+        if (value->kind == FW_VALUE_PIPE && !is_staged(in, value))
             fw_append(in->out, "    FW_FIELD fw_%s piped[FW_TILE_ELEMENTS];\n",
                       dtype_name(value->dtype));
         if (in->usage->values[i].kept || is_staged(in, value))
@@ -156,6 +161,7 @@ static const char *draw_text(const emitter *in, const fw_value *draw) {
 
 static void emit_staged(const emitter *in, bool per_element) {
     fw_text loads = fw_text_new(in->arena), draws = fw_text_new(in->arena);
+    fw_text pipes = fw_text_new(in->arena);
     for (int i = 0; i < in->program->values.count; i++) {
         const fw_value *value = fw_value_at(in->program, i);
         if (value->per_element != per_element || !is_staged(in, value))
@@ -170,6 +176,9 @@ static void emit_staged(const emitter *in, bool per_element) {
                 continue;
             if (value->kind == FW_VALUE_LOAD)
                 list_access(in, &loads, phase, field, value->node, value->index);
+            else if (value->kind == FW_VALUE_PIPE)
+                fw_append(&pipes, " X(%s, %d, %d)", field, value->node,
+                          is_a_run(in->program, &in->options->vector, value->index));
             else
                 fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype,
                           fw_ops[value->op].name,
@@ -179,6 +188,8 @@ static void emit_staged(const emitter *in, bool per_element) {
     const char *level = level_names[per_element];
     fw_append(in->out, "#define FW_%s_LOADS(X)%s\n#define FW_%s_DRAWS(X)%s\n", level, loads.bytes,
               level, draws.bytes);
+    if (pipes.length)
+        fw_append(in->out, "#define FW_%s_PIPES(X)%s\n", level, pipes.bytes);
 }
 
 /* In bytes. */

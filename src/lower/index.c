@@ -251,3 +251,19 @@ int fw_index_guard(fw_indexes *indexes, int index, fw_size extent) {
         return index;
     return single(indexes, (fw_term){FW_GUARD, index, one, extent, one});
 }
+
+bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, int64_t *value) {
+    const fw_index *sum = fw_index_at(indexes, index);
+    *value = sum->offset.fixed;
+    for (const fw_term *term = sum->terms; term < sum->terms + sum->term_count; term++) {
+        int64_t source = column;
+        if (term->source == FW_ROW || term->divisor.varying || term->extent.varying ||
+            term->scale.varying ||
+            (term->source >= 0 && !fw_index_at_column(indexes, term->source, column, &source)))
+            return false;
+        const int64_t extent = term->extent.fixed;
+        *value += term->scale.fixed * (term->kind == FW_DIGIT ? source / term->divisor.fixed % extent
+                                       : source >= 0 && source < extent ? source : 0);
+    }
+    return !sum->offset.varying;
+}

@@ -55,6 +55,8 @@ bool fw_index_within(const fw_indexes *indexes, int index, fw_size extent);
 bool fw_index_outside(const fw_indexes *indexes, int index, fw_size extent);
 /* Whether a digit needs its modulo. */
 bool fw_term_wraps(const fw_indexes *indexes, const fw_term *term);
+/* Evaluates an index. Returns false if it depends on the row, or on a run-time size. */
+bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, int64_t *value);
 /* The largest magnitude that any index or its parts can reach. */
 int64_t fw_indexes_reach(const fw_indexes *indexes);
 

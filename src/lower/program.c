@@ -14,7 +14,7 @@ typedef struct lowerer {
     const fw_lowering *options;
     const fw_graph *graph;
     const fw_node *anchor;
-    const fw_level *level;
+    const fw_level *level, *partner;
     fw_program *program;
     fw_indexes *indexes;
     fw_table interned, lowered;
@@ -195,8 +195,10 @@ static int lower_pointwise(lowerer *in, const fw_node *node, int flat) {
 
 static int compute(lowerer *in, int number, int flat) {
     const fw_node *node = fw_node_at(in->graph, number);
-    if (in->level && number == fw_level_source(in->level))
-        return add_indexed(in, (fw_value){.kind = FW_VALUE_PIPE, .dtype = node->dtype}, flat);
+    const bool is_partner = in->partner && number == fw_level_source(in->partner);
+    if (is_partner || (in->level && number == fw_level_source(in->level)))
+        return add_indexed(
+            in, (fw_value){.kind = FW_VALUE_PIPE, .dtype = node->dtype, .node = is_partner}, flat);
     switch (node->op) {
     case FW_CONSTANT:
         return add_value(in, (fw_value){.kind = FW_VALUE_CONSTANT,
@@ -234,7 +236,8 @@ static int compute(lowerer *in, int number, int flat) {
 static bool must_load(const lowerer *in, int number, int flat) {
     const fw_lowering *options = in->options;
     const fw_node *node = fw_node_at(in->graph, number);
-    if (in->level && fw_find_ordered(&in->level->nodes, number))
+    if ((in->level && fw_find_ordered(&in->level->nodes, number)) ||
+ (in->partner && fw_find_ordered(&in->partner->nodes, number)))
         return false;
     if (options->step_of[number] < options->step || fw_is_always_loaded(node->op))
         return true;
@@ -382,8 +385,12 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
     on_chip.two_pass = true;
     lowerer in = start(arena, &on_chip, fw_level_indexes(arena, level, lowering->ranges));
     in.level = level;
-    for (int i = 0; number == 0 && i < group->operands.count; i++)
-        note_load(&in, group->operands.items[i].node);
+    in.partner = group->partner ? group->partner->levels : NULL;
+    for (const fw_group *product = group; product && number == 0; product = product->partner)
+        for (int i = 0; i < product->operands.count; i++)
+            note_load(&in, product->operands.items[i].node);
+    for (int i = 0; in.partner && i < in.partner->results.count; i++)
+        lower_result(&in, &in.partner->results.items[i], in.partner->results.items[i].node);
     if (level == fw_last_level(group)) {
         for (int i = 0; i < level->results.count; i++)
             lower_result(&in, &level->results.items[i], level->results.items[i].node);
@@ -392,4 +399,28 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
         lower_result(&in, fw_find_ordered(&level->nodes, pooled), FW_STAYS_ON_CHIP);
     }
     return in.program;
+}
+
+static bool keeps_to_runs(fw_program *program, int64_t run) {
+    fw_indexes *indexes = &program->indexes;
+    const int row = fw_index_variable(indexes, FW_ROW);
+    for (int i = 0; i < program->values.count; i++) {
+        if (fw_value_at(program, i)->kind != FW_VALUE_PIPE)
+            continue;
+        const int read = fw_index_add(indexes, fw_value_at(program, i)->index, row,
+                                      fw_fixed(-indexes->columns.fixed));
+        for (int64_t column = 0, value = 0; read != fw_index_variable(indexes, FW_COLUMN) &&
+                                            column < indexes->columns.fixed; column++)
+            if (!fw_index_at_column(indexes, read, column, &value) || value < 0 ||
+                value / run != column / run)
+                return false;
+    }
+    return true;
+}
+
+int64_t fw_find_span(fw_program *program, int64_t most) {
+    for (int64_t run = 1; run <= most; run++)
+        if (program->indexes.columns.fixed % run == 0 && keeps_to_runs(program, run))
+            return run;
+    return 0;
 }

@@ -19,7 +19,7 @@ typedef enum fw_value_kind {
     FW_VALUE_LOAD,    /* of `node` at `index` */
     FW_VALUE_GATHER,  /* of `node` at its operand */
     FW_VALUE_SCATTER, /* stores its second operand into `node`, at its first, by `constant` */
-    FW_VALUE_PIPE,    /* the product or the pool that an epilogue's level starts at */
+    FW_VALUE_PIPE,    /* what an epilogue's level starts at; with a `node` of 1, its partner */
     FW_VALUE_DRAW,    /* of `node` at `index` */
     FW_VALUE_APPLY,
     FW_VALUE_REDUCE
@@ -93,6 +93,10 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
 /* One level of a product's epilogue. */
 fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
                            int number);
+
+/* For a matmul's level: the shortest run of columns outside which no column reads a product. It is
+ * 0 if there is none up to `most`, as where a row reads another. */
+int64_t fw_find_span(fw_program *program, int64_t most);
 
 /* How many elements a kernel computes to store a node: for a scatter, only its values. */
 fw_size fw_member_elements(const fw_graph *graph, int node);

@@ -20,6 +20,7 @@ typedef struct walker {
     const int *uses;
     const bool *in_memory;  /* outputs, and the operands of external nodes */
     const bool *is_skipped; /* views that a product looks through, to read what they show */
+    const bool *is_table;   /* a product or a gather reads it from memory */
     const bool *taken;      /* by later groups */
     int start, end;
     bool may_reduce;
@@ -111,6 +112,55 @@ static int find_results(const walker *in, fw_level *level) {
     return total;
 }
 
+static int64_t stored_bytes(const walker *in, fw_level *level) {
+    level->results = (fw_ordered_list){0};
+    find_results(in, level);
+    int64_t bytes = 0;
+    for (const fw_ordered *next = level->results.items;
+         next < level->results.items + level->results.count; next++)
+        bytes += (next->order == FW_POSITIONS_ONLY ? 1 : level->channels) *
+                 fw_dtypes[fw_node_at(in->graph, next->node)->dtype].bytes;
+    return bytes;
+}
+
+/* Whether the level's node at this place could be left to the kernels that use it. */
+static bool may_leave(const walker *in, const fw_level *level, int place) {
+    const int number = level->nodes.items[place].node;
+    bool may = !in->in_memory[number] && !in->is_table[number] &&
+               !fw_is_reduce(fw_node_at(in->graph, number)->op);
+    for (int i = place + 1; i < level->nodes.count && may; i++) {
+        const fw_node *user = fw_node_at(in->graph, level->nodes.items[i].node);
+        for (int o = 0; o < user->operand_count; o++)
+            may &= user->operands[o] != number;
+    }
+    return may;
+}
+
+/* Leaves out the last ops where that stores fewer bytes, as with the widening and the squares that
+ * a norm starts with. */
+static void trim_level(const walker *in, fw_level *level) {
+    fw_level trial = *level;
+    int64_t fewest = stored_bytes(in, level), now = fewest;
+    for (int place = level->nodes.count - 1; place > 0 && fewest > 2 * level->channels; place--) {
+        if (!may_leave(in, &trial, place))
+            continue;
+        fw_level shorter = trial;
+        shorter.nodes = (fw_ordered_list){0};
+        for (int i = 0; i < trial.nodes.count; i++)
+            if (i != place)
+                FW_PUSH(in->arena, shorter.nodes, trial.nodes.items[i]);
+        const int64_t bytes = stored_bytes(in, &shorter);
+        if (bytes > now)
+            continue;
+        trial = shorter;
+        now = bytes;
+        if (bytes < fewest) {
+            *level = shorter;
+            fewest = bytes;
+        }
+    }
+}
+
 /* Fills a level from its source on. Returns the one node outside that uses it, or -1. */
 static int grow_level(walker *in, fw_level *level) {
     fw_indexes indexes = fw_level_indexes(in->arena, level, in->ranges);
@@ -118,7 +168,12 @@ static int grow_level(walker *in, fw_level *level) {
     for (int number = fw_level_source(level) + 1; number < in->end; number++)
         if (in->uses[number] && visit(in, &indexes, level, number) && user < 0)
             user = number;
-    return find_results(in, level) == 1 ? user : -1;
+    const bool has_one_user = find_results(in, level) == 1 && user >= 0;
+    const fw_op op = has_one_user ? fw_node_at(in->graph, user)->op : FW_COPY;
+    if (fw_is_reduce(op) || fw_is_pool(op))
+        return user;
+    trim_level(in, level);
+    return -1;
 }
 
 /* Whether a node pools the level's positions, and no channels; if so, starts the next level. */
@@ -254,17 +309,21 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
     const fw_graph *graph = grouping->graph;
     int count = graph->nodes.count;
     bool *in_memory = FW_NEW(arena, bool, count), *taken = FW_NEW(arena, bool, count);
-    bool *is_skipped = FW_NEW(arena, bool, count);
+    bool *is_skipped = FW_NEW(arena, bool, count), *is_table = FW_NEW(arena, bool, count);
     for (int i = 0; i < graph->outputs.count; i++)
         in_memory[graph->outputs.items[i]] = true;
     for (int number = 0; number < count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             in_memory[node->operands[i]] = true;
-        for (int i = 0; fw_is_product(node->op) && i < node->operand_count; i++)
-            for (int view = node->operands[i]; fw_node_at(graph, view)->op == FW_VIEW;
-                 view = fw_node_at(graph, view)->operands[0])
+        for (int i = 0; fw_is_product(node->op) && i < node->operand_count; i++) {
+            int view = node->operands[i];
+            for (; fw_node_at(graph, view)->op == FW_VIEW; view = fw_node_at(graph, view)->operands[0])
                 is_skipped[view] = true;
+            is_table[view] = true;
+        }
+        if (node->op == FW_GATHER)
+            is_table[node->operands[0]] = true;
     }
     walker in = {.arena = scratch,
                  .graph = graph,
@@ -272,6 +331,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
                  .uses = fw_count_uses(arena, graph),
                  .in_memory = in_memory,
                  .is_skipped = is_skipped,
+.is_table = is_table,
                  .taken = taken};
     grouping->groups = (fw_found_groups){0};
     for (in.start = count - 1; in.start >= 0; in.start--) {

@@ -21,21 +21,19 @@ static bool is_cut(void *state, int node, int step) {
     return in->facts[node].cut;
 }
 
-static bool prefers_memory(void *state, int node, int step);
-
-static fw_lowering lowering_at(fw_partitioner *in, int step, bool (*policy)(void *, int, int)) {
+fw_lowering fw_lowering_at(fw_partitioner *in, int step, fw_policy *policy) {
     return (fw_lowering){in->graph, in->schedule.ranges, in->schedule.step_of, step, policy, in,
                          false};
 }
 
 static fw_program *lower_at(fw_partitioner *in, fw_arena *arena, const fw_group *group, int step,
-                            bool (*policy)(void *, int, int)) {
+                            fw_policy *policy) {
     /* The newest member is computed here, whatever the policy says of it. */
     int newest = group->members.items[group->members.count - 1];
     int stored_in = in->schedule.step_of[newest];
     in->schedule.step_of[newest] = step;
     fw_arena_clear(arena);
-    fw_lowering lowering = lowering_at(in, step, policy);
+    fw_lowering lowering = fw_lowering_at(in, step, policy);
     fw_program *program = fw_lower(arena, &lowering, group);
     in->schedule.step_of[newest] = stored_in;
     return program;
@@ -69,7 +67,7 @@ static int tensor_reads(fw_partitioner *in, int node) {
     return in->facts[node].reads;
 }
 
-static bool prefers_memory(void *state, int node, int step) {
+bool fw_prefers_memory(void *state, int node, int step) {
     fw_partitioner *in = state;
     const fw_node_facts *facts = &in->facts[node];
     fw_op op = fw_node_at(in->graph, node)->op;
@@ -145,14 +143,14 @@ static bool join(fw_partitioner *in, int step, int node, int anchor) {
     if (group.anchor == FW_NO_ANCHOR)
         group.anchor = anchor;
     FW_PUSH(in->arena, group.members, node);
-    const fw_program *program = lower_at(in, in->trials, &group, step, prefers_memory);
+    const fw_program *program = lower_at(in, in->trials, &group, step, fw_prefers_memory);
     if (program->wanted.count || program->latest_step >= step || !fw_map_reduce_accepts(program))
         return false;
     commit(in, step, group, program);
     return true;
 }
 
-static int add_step(fw_partitioner *in, fw_step step) {
+int fw_add_step(fw_partitioner *in, fw_step step) {
     step.number = in->schedule.steps.count;
     FW_PUSH(in->arena, in->schedule.steps, step);
     return in->schedule.steps.count - 1;
@@ -160,59 +158,6 @@ static int add_step(fw_partitioner *in, fw_step step) {
 
 static int descending(const void *a, const void *b) {
     return *(const int *)b - *(const int *)a;
-}
-
-/* What the levels of a product's group load or, with a policy, want. */
-static fw_ints reads_of_product(fw_partitioner *in, const fw_group *group, int step,
-                                bool (*policy)(void *, int, int)) {
-    fw_lowering lowering = lowering_at(in, step, policy);
-    fw_ints reads = {0};
-    for (; group; group = group->sibling)
-        for (int level = 0; level < group->level_count; level++) {
-            fw_arena_clear(in->trials);
-            const fw_program *program = fw_lower_level(in->trials, &lowering, group, level);
-            const fw_ints *nodes = policy ? &program->wanted : &program->loaded;
-            for (int i = 0; i < nodes->count; i++)
-                fw_ints_include(in->arena, &reads, nodes->items[i]);
-        }
-    return reads;
-}
-
-/* Makes the group the last sibling in a recent step, if one takes it. Returns that step, or -1. */
-static int join_products(fw_partitioner *in, const fw_group *group) {
-    const int count = in->schedule.steps.count;
-    for (int step = count - 1; group->skeleton->joins && step >= fw_max(count - MAX_JOIN_TRIALS, 0);
-         step--) {
-        fw_group *last = &in->schedule.steps.items[step].group;
-        const fw_offer offer = {in->planning, in->graph, .group = last};
-        if (last->skeleton != group->skeleton || !group->skeleton->joins(&offer, group))
-            continue;
-        const fw_ints reads = reads_of_product(in, group, count, NULL);
-        for (int i = 0; i < reads.count; i++)
-            if (in->schedule.step_of[reads.items[i]] >= step)
-                return -1;
-        while (last->sibling)
-            last = last->sibling;
-        last->sibling = fw_duplicate(in->arena, group, sizeof *group);
-        return step;
-    }
-    return -1;
-}
-
-static void try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending) {
-    fw_ints wanted = reads_of_product(in, group, in->schedule.steps.count, prefers_memory);
-    for (int i = 0; i < wanted.count; i++)
-        FW_PUSH(in->arena, *pending, wanted.items[i]);
-    if (wanted.count)
-        return;
-    int step = join_products(in, group);
-    if (step < 0)
-        step = add_step(in, (fw_step){.kind = FW_STEP_KERNEL, .group = *group});
-    const fw_ordered_list *results = &fw_last_level(group)->results;
-    for (int i = 0; i < results->count; i++) {
-        FW_PUSH(in->arena, in->schedule.steps.items[step].group.members, results->items[i].node);
-        in->schedule.step_of[results->items[i].node] = step;
-    }
 }
 
 /* What must be stored for a layer: all that its operands view. */
@@ -231,7 +176,7 @@ static void try_to_place_layer(fw_partitioner *in, int layer, fw_ints *pending) 
         return;
     fw_step step = {.kind = FW_STEP_KERNEL, .group.anchor = FW_NO_ANCHOR};
     FW_PUSH(in->arena, step.group.members, layer);
-    in->schedule.step_of[layer] = add_step(in, step);
+    in->schedule.step_of[layer] = fw_add_step(in, step);
 }
 
 /* Places the node, or else adds to `pending` what must be placed before it. */
@@ -240,6 +185,9 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
     int anchor = choose_anchor(in, node, alone), earliest = (int)fw_max(alone->latest_step, 0);
     const fw_step *steps = in->schedule.steps.items;
     int home = in->facts[node].computed_in, trials = 0;
+    if (!changes_memory(in->graph, node) && !alone->wanted.count &&
+        fw_join_epilogue(in, alone->latest_step, node))
+        return;
     if (home != UNKNOWN && may_join(in, &steps[home], node, anchor) && join(in, home, node, anchor))
         return;
     /* A scatter stays behind every external op, which may raise an error before its turn. */
@@ -257,9 +205,9 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
     fw_group group = {.anchor = anchor};
     FW_PUSH(in->arena, group.members, node);
     const fw_program *program =
-        lower_at(in, in->trials, &group, in->schedule.steps.count, prefers_memory);
+        lower_at(in, in->trials, &group, in->schedule.steps.count, fw_prefers_memory);
     if (!program->wanted.count) {
-        commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
+        commit(in, fw_add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
         return;
     }
     if (fw_ints_find(&program->wanted, node) >= 0)
@@ -277,7 +225,7 @@ void fw_place(fw_partitioner *in, int root) {
         if (in->schedule.step_of[node] != FW_NO_STEP || fw_is_empty(in, node))
             pending.count--;
         else if (in->facts[node].group)
-            try_to_place_product(in, in->facts[node].group, &pending);
+            fw_try_to_place_product(in, in->facts[node].group, &pending);
         else if (fw_is_layer(fw_node_at(in->graph, node)))
             try_to_place_layer(in, node, &pending);
         else
@@ -288,7 +236,7 @@ void fw_place(fw_partitioner *in, int root) {
 const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group) {
     for (;;) {
         const fw_program *program =
-            lower_at(in, in->trials, group, in->schedule.steps.count, prefers_memory);
+            lower_at(in, in->trials, group, in->schedule.steps.count, fw_prefers_memory);
         if (!program->wanted.count)
             return program;
         fw_place(in, program->wanted.items[0]);
@@ -297,7 +245,7 @@ const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group) {
 
 void fw_place_group(fw_partitioner *in, fw_group group) {
     const fw_program *program = fw_place_operands(in, &group);
-    commit(in, add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
+    commit(in, fw_add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
 }
 
 static void place_host_node(fw_partitioner *in, int number) {
@@ -311,14 +259,14 @@ static void place_host_node(fw_partitioner *in, int number) {
     fw_step step = {.kind = node->op == FW_SEED ? FW_STEP_SEED : FW_STEP_EXTERNAL, .node = number};
     for (int i = 0; i < node->operand_count; i++)
         FW_PUSH(in->arena, step.reads, node->operands[i]);
-    step_of[number] = add_step(in, step);
+    step_of[number] = fw_add_step(in, step);
 }
 
 static fw_ints reads_of_layer(fw_partitioner *in, const fw_step *step) {
     const fw_node *layer = fw_layer_of(in->graph, &step->group);
     fw_arena_clear(in->trials);
     const fw_program *fetch =
-        fw_lower_sublayer(in->trials, lowering_at(in, step->number, NULL),
+        fw_lower_sublayer(in->trials, fw_lowering_at(in, step->number, NULL),
                           &(fw_sublayer){step->group, step->number}, layer->shape.extents[1]);
     fw_ints reads = {0};
     FW_PUSH(in->arena, reads, fw_kernel_operand(in->graph, layer->operands[1]).node);
@@ -334,9 +282,11 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
         fw_step *step = &in->schedule.steps.items[number];
         fw_ints *members = &step->group.members;
         if (step->group.level_count || fw_layer_of(in->graph, &step->group)) {
+            if (step->group.level_count)
+                fw_finish_products(in, step, needed);
+            else
+                step->reads = reads_of_layer(in, step);
             step->writes = *members;
-            step->reads = step->group.level_count ? reads_of_product(in, &step->group, number, NULL)
-                                                  : reads_of_layer(in, step);
             for (int i = 0; i < step->reads.count; i++)
                 needed[step->reads.items[i]] = true;
             continue;

@@ -1,4 +1,4 @@
-/* What partition.c, cuts.c and writes.c share. */
+/* What partition.c, cuts.c, product_steps.c and writes.c share. */
 #ifndef FW_PASSES_PARTITIONER_H
 #define FW_PASSES_PARTITIONER_H
 
@@ -31,6 +31,12 @@ static inline bool fw_widens(const fw_graph *graph, const fw_node *node) {
                                       fw_dtypes[fw_node_at(graph, node->operands[0])->dtype].bytes;
 }
 
+/* As in fw_lowering. */
+typedef bool fw_policy(void *state, int node, int step);
+fw_policy fw_prefers_memory;
+fw_lowering fw_lowering_at(fw_partitioner *in, int step, fw_policy *policy);
+int fw_add_step(fw_partitioner *in, fw_step step);
+
 /* Lowers one node alone, with its reductions as loads. The result lasts until the next probe. */
 fw_program *fw_probe(fw_partitioner *in, int node);
 /* Has some step store the node, and earlier ones all that it loads. */
@@ -38,6 +44,13 @@ void fw_place(fw_partitioner *in, int root);
 /* Places all that a group would load, and returns its program as the next step. */
 const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group);
 void fw_place_group(fw_partitioner *in, fw_group group);
+
+/* Places a product's group, or else adds to `pending` what must be placed before it. */
+void fw_try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending);
+/* Makes the node a further result of a product in that step, if there is one that can take it. */
+bool fw_join_epilogue(fw_partitioner *in, int step, int node);
+/* Drops the results that nothing came to load, and lists the step's members and what it reads. */
+void fw_finish_products(fw_partitioner *in, fw_step *step, const bool *needed);
 
 void fw_cut_large_expressions(fw_partitioner *in);
 /* Places the writes, after everything that reads their inputs. */

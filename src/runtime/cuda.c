@@ -104,7 +104,6 @@ fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, 
                          "launch a kernel");
 }
 
-/* TMA rounds floats to TF32 as it copies them. The tensor cores would cut them. */
 fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes sizes,
                              fw_encoded_map *encoded) {
     const int bytes = fw_dtypes[map->dtype].bytes;
@@ -114,7 +113,7 @@ fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes si
     for (int i = 0; i < FW_COUNT(strides); i++)
         strides[i] = (unsigned long long)fw_size_at(map->strides[i], sizes) * (unsigned)bytes;
     const unsigned box[] = {(unsigned)(FW_BOX_LINE_BYTES / bytes), (unsigned)map->box_lines, 1};
-    const int type = map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+    const int type = map->rounds ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                           : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
     return fw_cuda_check(
         driver.cuTensorMapEncodeTiled(encoded, type, FW_COUNT(extents),

@@ -45,6 +45,7 @@ typedef struct fw_tensor_map {
     fw_size offset;
     fw_size extents[3], strides[2]; /* along a line, whose stride is 1; of lines; of matrices */
     int box_lines;
+    bool rounds; /* floats, to TF32; the tensor cores would cut them */
 } fw_tensor_map;
 
 typedef struct fw_kernel {

@@ -72,7 +72,7 @@ typedef struct fw_skeleton {
                        fw_alignment *alignment);
     /* For a library: whether it adds a product's third operand itself. */
     bool (*takes_addend)(const fw_planning *planning);
-    /* Optional: whether another group can become a sibling of the offered one. */
+    /* For a skeleton that keeps its tiles on chip: whether another group can share the launch. */
     bool (*joins)(const fw_offer *offer, const fw_group *other);
 } fw_skeleton;
 
@@ -104,7 +104,8 @@ bool fw_map_reduce_accepts(const fw_program *program);
 int64_t fw_most_sample_bytes(const fw_target *target);
 
 /* The best tiling of such a matmul changes quickly with its sizes, so its plans serve few. */
-bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node);
+bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node,
+ const fw_ranges *ranges);
 /* Where several sizes vary, one plan serves the values of M from `low` to `high`. */
 typedef struct fw_cell {
     int64_t low, high;

@@ -11,6 +11,8 @@
 #define MULTIPLYING_THREADS (MULTIPLYING_GROUPS * WARPGROUP)
 #define ACCUMULATORS (FW_TILE_N / 2)
 #define CHUNK_BYTES 16
+/* With a partner, a product has the first half of each tile. */
+#define OWN_COLUMNS (FW_TILE_N >> FW_IS_PAIRED)
 
 #if FW_ROUNDS
 typedef FW_EXPAND(fw_stored_, FW_FACTOR, ) handed;

@@ -31,6 +31,22 @@ FW_INLINE void load_operands(const fw_arguments *a, fw_tile *tile, fw_place at) 
     FW_ELEMENT_LOADS(LOAD)
 }
 
+/* A value may be the partner's, or that of a nearby column. `row` and `column` are in the part. */
+template <typename Part>
+FW_INLINE void read_products(const fw_arguments *a, fw_tile *tile, fw_place at, bool is_live,
+                             Part from, int row, int column) {
+#define READ(field, is_partners, is_vector)                                                      \
+    FW_UNROLL for (int lane = 0; lane < ((is_vector) ? 1 : FW_VECTOR); lane++) {                 \
+        const fw_index read = offset_of_##field(a, in_lane(at, lane));                           \
+        const int shift = is_live ? (int)(read - at.row * FW_N - at.column) : 0;                 \
+        read_handed<(is_vector) ? FW_VECTOR : 1>(from, row, column + shift + (is_partners)*OWN_COLUMNS, \
+                                                 tile->field + at.e + lane);                     \
+    }
+#ifdef FW_ELEMENT_PIPES
+    FW_ELEMENT_PIPES(READ)
+#endif
+}
+
 FW_INLINE void store_results(const fw_arguments *a, const fw_tile *tile, fw_place at) {
 #define STORE(phase, field, type, buffer, is_vector)                                            \
     {                                                                                           \
@@ -62,7 +78,7 @@ FW_INLINE void store_pool(const fw_arguments *a, const fw_tile *tile, fw_place a
 template <typename Part, typename Rows, typename Wait>
 FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Rows row_in_tile,
                       Wait await_part) {
-    constexpr int in_a_row = Part::COLUMNS / FW_VECTOR, vectors = Part::ROWS * in_a_row;
+    constexpr int in_a_row = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR, vectors = Part::ROWS * in_a_row;
     constexpr int each = (vectors + Part::THREADS - 1) / Part::THREADS;
     constexpr int rounds = (each + FW_TILE_ROWS - 1) / FW_TILE_ROWS;
     constexpr int at_once = (each + rounds - 1) / rounds;
@@ -88,8 +104,8 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
         if (round == 0)
             await_part();
         EACH_VECTOR {
-            read_handed<FW_VECTOR>(from, numbers[r] / in_a_row, numbers[r] % in_a_row * FW_VECTOR,
-                                   tile.piped + places[r].e);
+            read_products(a, &tile, places[r], live[r], from, numbers[r] / in_a_row,
+                          numbers[r] % in_a_row * FW_VECTOR);
         }
         EACH_VECTOR {
             fw_map_row(0, a, &tile, places[r]);
@@ -106,21 +122,11 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
     }
 }
 
-/* Adding -0 changes no value. */
-FW_INLINE float bias_at(const fw_arguments *a, int column) {
-#if FW_HAS_BIAS
-    bias::fw_tile0 tile;
-    const fw_place at = {0, (fw_index)min(column, FW_N - 1)};
-    tile.piped[0] = -0.F;
-    bias::fw_map_row0(0, a, &tile, at);
-    bias::fw_map_element0(0, a, &tile, at);
-    return tile.out0[0];
-#else
-    return -0.F;
-#endif
+FW_INLINE float bias_at(const fw_arguments *a, job own, int in_tile) {
+    return in_tile < OWN_COLUMNS ? own_bias::at_column(a, own.column + in_tile)
+                                 : partners_bias::at_column(a, own.column + in_tile - OWN_COLUMNS);
 }
 
 #undef FW_N
-#undef FW_HAS_BIAS
 #undef FW_TILE_ROWS
 #include "forget_hooks.h"

@@ -9,14 +9,14 @@
 #include "tma_mainloop.cuh"
 
 #define TILES_IN(count, size) (((count) + (size)-1) / (size))
-#define COUNT_TILES(number, columns) +TILES_IN(columns, FW_TILE_N)
+#define COUNT_TILES(number, columns) +TILES_IN(columns, OWN_COLUMNS)
 #define PANELS_M ((fw_u32)TILES_IN(FW_M, FW_TILE_M * FW_CLUSTER_M))
 #define PANELS_N TILES_IN(0 FW_PRODUCTS(COUNT_TILES), FW_CLUSTER_N)
 /* The rows of a band run together, and so share the right operand in the L2 cache. */
 #define PANELS_IN_A_BAND (16 / FW_CLUSTER_M)
 
 typedef struct tensor_maps {
-    fw_encoded_map items[FW_MAPS];
+    fw_encoded_map items[1 + FW_PRODUCT_COUNT + FW_IS_PAIRED];
 } tensor_maps;
 
 /* A cluster takes an item, which is a panel of tiles. Those past the result's edges add nothing. */
@@ -27,11 +27,11 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
     const fw_u32 height = min(PANELS_M - first, (fw_u32)PANELS_IN_A_BAND);
     const fw_u32 row = (first + within % height) * FW_CLUSTER_M + blockIdx.x % FW_CLUSTER_M;
     const fw_u32 column = within / height * FW_CLUSTER_N + blockIdx.x % FW_CLUSTER_N;
-    job own = {0, (int)matrix, (int)row * FW_TILE_M, (int)column * FW_TILE_N};
+    job own = {0, (int)matrix, (int)row * FW_TILE_M, (int)column * OWN_COLUMNS};
 #define PASS_PRODUCT(number, columns)                                             \
-    if ((number) + 2 < FW_MAPS && own.product == (number) && own.column >= (columns)) { \
+    if ((number) + 1 < FW_PRODUCT_COUNT && own.product == (number) && own.column >= (columns)) { \
         own.product++;                                                            \
-        own.column -= TILES_IN(columns, FW_TILE_N) * FW_TILE_N;                   \
+        own.column -= TILES_IN(columns, OWN_COLUMNS) * OWN_COLUMNS;                   \
     }
     FW_PRODUCTS(PASS_PRODUCT)
     return own;
@@ -50,9 +50,11 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
 /* Touches no global memory but to prefetch, and so may run before the kernel ahead has ended. */
 FW_INLINE void prepare_loads(const fw_encoded_map *maps, job own, int first_step, int end_step) {
     prefetch_map(maps);
-    prefetch_map(maps + 1 + own.product);
-    if (own.row == 0)
-        prefetch_weights(right_of(maps, own), first_step, end_step);
+    FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
+        prefetch_map(right_of(maps, own, half).map);
+        if (own.row == 0)
+            prefetch_weights(right_of(maps, own, half), first_step, end_step);
+    }
 }
 
 #if FW_IS_PERSISTENT

@@ -10,7 +10,9 @@
 #define K_STEPS ((FW_K + TILE_K - 1) / TILE_K)
 #define PRODUCTS_IN_A_STEP 4
 #define LEFT_BYTES (FW_LEFT_LINES * FW_BOX_LINE_BYTES)
-#define STAGE_BYTES (LEFT_BYTES + FW_TILE_N * FW_BOX_LINE_BYTES)
+#define LOADED_BYTES (LEFT_BYTES + FW_TILE_N * FW_BOX_LINE_BYTES)
+#define STAGE_BYTES (LOADED_BYTES << FW_IS_EXACT)
+#define STAGE_BARRIER_BYTES 24
 #define TRANSPOSED_BOX_BYTES (TILE_K * FW_BOX_LINE_BYTES)
 #define MULTICAST_BLOCKS (FW_CLUSTER_M * FW_CLUSTER_N)
 /* Of the right operand, which a block asks of the L2 cache before the kernel ahead has ended. */
@@ -18,7 +20,7 @@
 
 /* A stage is full when its bytes have come, and empty when each warp that reads it has arrived. */
 FW_INLINE fw_u32 full_barrier(ring at) {
-    return at.address + FW_BARRIERS_OFFSET + 16 * at.stage;
+    return at.address + FW_BARRIERS_OFFSET + STAGE_BARRIER_BYTES * at.stage;
 }
 
 FW_INLINE fw_u32 empty_barrier(ring at) {
@@ -41,8 +43,8 @@ FW_INLINE operand left_of(const fw_encoded_map *maps, job own) {
             FW_LEFT_IS_TRANSPOSED};
 }
 
-FW_INLINE operand right_of(const fw_encoded_map *maps, job own) {
-    return {maps + 1 + own.product, own.column, FW_TILE_N, FW_RIGHT_IS_BATCHED ? own.matrix : 0,
+FW_INLINE operand right_of(const fw_encoded_map *maps, job own, int is_partners) {
+    return {maps + 1 + own.product + is_partners, own.column, OWN_COLUMNS, FW_RIGHT_IS_BATCHED ? own.matrix : 0,
             FW_CLUSTER_M, FW_RIGHT_IS_TRANSPOSED};
 }
 
@@ -80,9 +82,12 @@ FW_INLINE void load_steps(const fw_encoded_map *maps, job own, int first, int en
     FW_ROLLED for (int step = first; step < end; step++, advance(at)) {
         const fw_u32 to = at->address + at->stage * STAGE_BYTES;
         barrier_wait(empty_barrier(*at), at->parity ^ 1);
-        barrier_expect(full_barrier(*at), STAGE_BYTES);
+        barrier_expect(full_barrier(*at), LOADED_BYTES);
         load_step(left_of(maps, own), step, to, full_barrier(*at));
-        load_step(right_of(maps, own), step, to + LEFT_BYTES, full_barrier(*at));
+        FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
+            load_step(right_of(maps, own, half), step,
+                      to + LEFT_BYTES + half * OWN_COLUMNS * FW_BOX_LINE_BYTES, full_barrier(*at));
+        }
     }
 }
 
@@ -100,22 +105,31 @@ FW_INLINE void release_stage(ring at) {
         barrier_arrive_in(empty_barrier(at), threadIdx.x % WARP);
 }
 
-FW_INLINE void multiply_stage(ring at, int group, bool is_first, float *sums) {
-    const fw_u32 stage = at.address + at.stage * STAGE_BYTES;
-    const fw_u64 rows = swizzled_descriptor(stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES,
-                                            TRANSPOSED_BOX_BYTES);
-    const fw_u64 columns = swizzled_descriptor(stage + LEFT_BYTES, TRANSPOSED_BOX_BYTES);
+FW_INLINE void fence_products(float *sums) {
+    FENCE_PRODUCTS(FW_TILE_N, "wgmma.fence.sync.aligned;");
+}
+
+/* Until at most so many committed groups are still under way. */
+template <int pending> FW_INLINE void await_products(float *sums) {
+    if (pending)
+        FENCE_PRODUCTS(FW_TILE_N, "wgmma.wait_group.sync.aligned 1;");
+    else
+        FENCE_PRODUCTS(FW_TILE_N, "wgmma.wait_group.sync.aligned 0;");
+}
+
+/* Starts a step's products. The operands' addresses are in shared memory. */
+FW_INLINE void add_products(fw_u32 left_lines, fw_u32 right_lines, bool is_first, float *sums) {
+    const fw_u64 rows = swizzled_descriptor(left_lines, TRANSPOSED_BOX_BYTES);
+    const fw_u64 columns = swizzled_descriptor(right_lines, TRANSPOSED_BOX_BYTES);
     /* In the descriptors' units of 16 bytes. */
     const int deeper[] = {FW_BOX_LINE_BYTES / PRODUCTS_IN_A_STEP / 16,
                           TRANSPOSED_BOX_BYTES / PRODUCTS_IN_A_STEP / 16};
-    FENCE_PRODUCTS(FW_TILE_N, "wgmma.fence.sync.aligned;");
     FW_UNROLL for (int k = 0; k < PRODUCTS_IN_A_STEP; k++) {
         fw_u64 left = rows + k * deeper[FW_LEFT_IS_TRANSPOSED];
         fw_u64 right = columns + k * deeper[FW_RIGHT_IS_TRANSPOSED];
         int adds = k > 0 || !is_first;
         ADD_PRODUCT(FW_TILE_N, FW_PRODUCT_SHAPE, FW_PRODUCT_OPTIONS, left, right, adds);
     }
-    products_commit();
 }
 
 /* There is at least one step. A stage is released once the next one's products are under way. */
@@ -123,11 +137,14 @@ FW_INLINE void multiply_steps(ring *at, int group, int steps, float *sums) {
     ring before = *at;
     FW_ROLLED for (int step = 0; step < steps; step++, before = *at, advance(at)) {
         barrier_wait(full_barrier(*at), at->parity);
-        multiply_stage(*at, group, step == 0, sums);
-        FENCE_PRODUCTS(FW_TILE_N, "wgmma.wait_group.sync.aligned 1;");
+        const fw_u32 stage = at->address + at->stage * STAGE_BYTES;
+        fence_products(sums);
+        add_products(stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES, stage + LEFT_BYTES, step == 0, sums);
+        products_commit();
+        await_products<1>(sums);
         if (step > 0)
             release_stage(before);
     }
-    FENCE_PRODUCTS(FW_TILE_N, "wgmma.wait_group.sync.aligned 0;");
+    await_products<0>(sums);
     release_stage(before);
 }

@@ -4,6 +4,10 @@
  *
  * The blocks that share a tile take its rows in turn, and send each other their sums for those. */
 
+#if FW_IS_EXACT
+#include "tma_exact.cuh"
+#endif
+
 #define OWN_ROWS TILES_IN(FW_LEFT_LINES, FW_SPLITS)
 #define PART_OFFSET (FW_STAGES * STAGE_BYTES)
 #define THREADS_IN_A_BLOCK (MULTIPLYING_THREADS + FW_FINISHERS + WARP)
@@ -54,6 +58,10 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     const int first = split * K_STEPS / FW_SPLITS, end = (split + 1) * K_STEPS / FW_SPLITS;
     if (threadIdx.x < FW_STAGES)
         init_stage({at.start, at.address, threadIdx.x, 0});
+#if FW_IS_EXACT
+    if (threadIdx.x < FW_STAGES)
+        barrier_init(split_barrier({at.start, at.address, threadIdx.x, 0}), FW_FINISHERS);
+#endif
     if (loads && is_elected())
         prepare_loads(maps.items, own, first, end);
     __syncwarp();
@@ -61,11 +69,19 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     await_previous_kernel();
     if (warp < MULTIPLYING_THREADS / WARP) {
         float sums[ACCUMULATORS];
+#if FW_IS_EXACT
+        multiply_split_steps(at, end - first, sums);
+        redo_unbounded(a, own, first, end, sums);
+#else
         multiply_steps(&at, warp / 4, end - first, sums);
+#endif
         send_sums(at.address + PART_OFFSET, split, sums);
         __syncwarp();
         sync_part(true);
     } else if (!loads) {
+#if FW_IS_EXACT
+        split_steps(at, end - first, threadIdx.x - MULTIPLYING_THREADS);
+#endif
         finish(
             a, own, part<OWN_ROWS, FW_TILE_N, FW_FINISHERS>{shared + PART_OFFSET, 0},
             threadIdx.x - MULTIPLYING_THREADS, [&](int row) { return row * FW_SPLITS + split; },

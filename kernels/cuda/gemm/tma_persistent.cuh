@@ -18,7 +18,7 @@
 
 /* A part is free when the last one has been finished and the tile's bias is in place. */
 FW_INLINE fw_u32 written_barrier(ring at, int group) {
-    return at.address + FW_BARRIERS_OFFSET + 16 * (FW_STAGES + group);
+    return at.address + FW_BARRIERS_OFFSET + STAGE_BARRIER_BYTES * (FW_STAGES + group);
 }
 
 FW_INLINE fw_u32 free_barrier(ring at, int group) {
@@ -67,7 +67,7 @@ FW_INLINE bias_share load_bias(const fw_arguments *a, job own, int thread) {
     FW_UNROLL for (int i = 0; FW_ADDS_BIAS && i * FW_FINISHERS < FW_TILE_N; i++) {
 #define LOAD_BIAS(number, columns) \
     if (own.product == (number))   \
-        share.values[i] = product##number::bias_at(a, own.column + i * FW_FINISHERS + thread);
+        share.values[i] = product##number::bias_at(a, own, i * FW_FINISHERS + thread);
         FW_PRODUCTS(LOAD_BIAS)
     }
     return share;

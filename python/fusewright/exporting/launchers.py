@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
-
 from fusewright.core.sizes import Sizes
 from fusewright.runtime.plans import Plan
 
@@ -23,6 +21,8 @@ class TensorMap(NamedTuple):
     # The buffer's place among the kernel's.
     buffer: int
     element_bytes: int
+    rounds: bool
+    # The rest count elements.
     offset: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]
@@ -71,7 +71,7 @@ def _braced(numbers: Iterable[int]) -> str:
 
 def _encoded(place: int, matrices: TensorMap) -> str:
     """As src/runtime/cuda.c does."""
-    kind = "TFLOAT32" if matrices.element_bytes == torch.float32.itemsize else "UINT16"
+    kind = "TFLOAT32" if matrices.rounds else {2: "UINT16", 4: "FLOAT32"}[matrices.element_bytes]
     strides = (stride * matrices.element_bytes for stride in matrices.strides)
     return (
         f"{{ const cuuint64_t extents[] = {_braced(matrices.extents)}, "

@@ -21,7 +21,7 @@ from fusewright.ops.reductions import mean_of
 from fusewright.ops.registry import Call, translates
 
 _NONE, _MEAN, _SUM = range(3)
-_MANY_CLASSES = 2048
+_MANY_CLASSES = 256
 
 
 def _loss(call: Call, formula: Callable[..., Node], kind: int, *operands: Any) -> Array:

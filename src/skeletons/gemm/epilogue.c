@@ -63,6 +63,8 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
     }
     for (int i = 0; i < level->results.count && group->level_count == 1; i++)
         work.stored_bytes += fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
+    /* A result that joined later is taken to be a rotary embedding. */
+    work.ops += group->span > 1 ? 12 : 0;
     work.is_bare = work.ops == 0 && group->level_count == 1;
     return work;
 }
@@ -79,12 +81,21 @@ static fw_group with_own_levels(fw_arena *arena, const fw_group *group) {
     return copy;
 }
 
-fw_program *fw_lower_after_rounding(fw_arena *arena, const fw_lowering *lowering,
-                                    const fw_group *group) {
-    const int place = fw_find_rounding(lowering->graph, group);
+static fw_group after_rounding(fw_arena *arena, const fw_graph *graph, const fw_group *group) {
+    const int place = fw_find_rounding(graph, group);
     const fw_group rest = with_own_levels(arena, group);
     rest.levels->nodes.items += place;
     rest.levels->nodes.count -= place;
+    return rest;
+}
+
+fw_program *fw_lower_after_rounding(fw_arena *arena, const fw_lowering *lowering,
+                                    const fw_group *group) {
+    fw_group rest = after_rounding(arena, lowering->graph, group), partner;
+    if (group->partner) {
+        partner = after_rounding(arena, lowering->graph, group->partner);
+        rest.partner = &partner;
+    }
     return fw_lower_level(arena, lowering, &rest, 0);
 }
 
@@ -93,6 +104,7 @@ fw_program *fw_lower_bias(fw_arena *arena, const fw_lowering *lowering, const fw
         return NULL;
     fw_group start = with_own_levels(arena, group);
     start.level_count = 1;
+    start.partner = NULL;
     start.levels->nodes.count = 2;
     start.levels->results = (fw_ordered_list){&start.levels->nodes.items[1], 1, 1};
     fw_program *program = fw_lower_level(arena, lowering, &start, 0);

@@ -2,12 +2,22 @@
 
 /* Below the first, all rows fit one tile. Past the second, the best tiling no longer changes. */
 enum { FEW_ROWS = 64, MANY_ROWS = 1 << 13 };
+/* In exact float32, more rows are the split GEMM's, and fewer weights a row network's. */
+enum { MOST_EXACT_ROWS = 512, FEWEST_EXACT_WEIGHTS = 1 << 17 };
 
-bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node) {
+bool fw_is_exact_float32(const fw_graph *graph, const fw_node *matmul) {
+    return fw_gemm_shape_of(graph, matmul).dtype == FW_F32 && !matmul->attributes.allows_tf32;
+}
+
+bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node,
+                       const fw_ranges *ranges) {
     if (node->op != FW_MATMUL || !fw_gpu_of(target)->is_hopper)
         return false;
-    const fw_dtype dtype = fw_gemm_shape_of(graph, node).dtype;
-    return fw_dtypes[dtype].bytes == 2 || (dtype == FW_F32 && node->attributes.allows_tf32);
+    const fw_gemm_shape shape = fw_gemm_shape_of(graph, node);
+    if (!fw_is_exact_float32(graph, node))
+        return shape.dtype != FW_F64;
+    return fw_size_is(shape.count, 1) && fw_size_at(shape.m, ranges->low) <= MOST_EXACT_ROWS &&
+           (double)fw_if_fixed(shape.n) * (double)fw_if_fixed(shape.k) >= FEWEST_EXACT_WEIGHTS;
 }
 
 fw_cell fw_row_cell(fw_size m, fw_sizes sizes) {

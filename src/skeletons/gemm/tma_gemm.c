@@ -66,19 +66,27 @@ static factor factor_of(const fw_offer *offer, const fw_group *group, int side) 
 /* The capture saw cuBLAS round to TF32 at one size. It does not with few rows, or with a K that is
  * not whole vectors, and eager's error bounds ours. */
 static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
-    const int64_t fewest = fw_max(fw_size_at(shape->m, offer->planning->ranges.low),
-                                  offer->graph->is_polynomial ? fw_row_cell(shape->m, offer->planning->sizes).low : 0);
+    const fw_planning *planning = offer->planning;
+    int64_t fewest = fw_size_at(shape->m, planning->ranges.low);
+    if (offer->graph->is_polynomial)
+        fewest = fw_max(fewest, fw_row_cell(shape->m, planning->sizes).low);
     return (!shape->m.varying || fewest >= FEWEST_TF32_ROWS) && is_whole_vectors(shape->k, FW_F32);
 }
 
+static bool is_exact(const fw_offer *offer) {
+    return fw_is_exact_float32(offer->graph, fw_anchor_of(offer));
+}
+
 static fw_match match(const fw_offer *offer) {
-    if (!fw_suits_tma_gemm(offer->planning->target, offer->graph, fw_anchor_of(offer)))
+    const fw_preference preference = offer->planning->preference;
+    if (!fw_suits_tma_gemm(offer->planning->target, offer->graph, fw_anchor_of(offer), &offer->planning->ranges) ||
+        (is_exact(offer) && (preference == FW_PREFER_TENSOR_CORES || preference == FW_PREFER_STREAMING)))
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
     const char *reason =
         shape.n.varying || (shape.m.varying && shape.count.varying)
             ? FW_STAYS " when N varies, or both M and the number of matrices"
-        : shape.dtype == FW_F32 && !always_rounds(offer, &shape)
+        : shape.dtype == FW_F32 && !is_exact(offer) && !always_rounds(offer, &shape)
             ? FW_STAYS " where that may use TF32 at some sizes alone"
         : !factor_of(offer, offer->group, 0).fits || !factor_of(offer, offer->group, 1).fits
             ? FW_STAYS " unless its operands' lines start at multiples of 16 bytes, and in TF32 "
@@ -99,10 +107,13 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .factor_bytes = fw_dtypes[shape.dtype].bytes,
                         .is_left_transposed = factor_of(offer, offer->group, 0).is_transposed,
                         .is_right_transposed = factor_of(offer, offer->group, 1).is_transposed,
-                        .may_round = true,
-                        .pools = offer->group->level_count > 1};
+                        .is_exact = is_exact(offer),
+                        .is_paired = offer->group->partner,
+                        .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
+    work.may_round = !work.is_paired || fw_find_rounding(offer->graph, offer->group->partner) > 0;
     for (const fw_group *group = offer->group; group; group = group->sibling) {
         const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, group);
+        work.span *= group->span ? group->span / fw_gcd(work.span, group->span) : 1;
         work.n[work.product_count++] = group->levels->channels;
         work.may_round &= fw_find_rounding(offer->graph, group) > 0;
         work.ops = fmax(work.ops, epilogue.ops);
@@ -142,21 +153,24 @@ static bool joins(const fw_offer *offer, const fw_group *other) {
     return products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
            offer->group->level_count + other->level_count == 2 &&
            are_same(offer->group->operands.items, other->operands.items) &&
+           is_exact(offer) == fw_is_exact_float32(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
            own.is_transposed == theirs.is_transposed && own.is_batched == theirs.is_batched &&
            !fw_find_rounding(offer->graph, offer->group) == !fw_find_rounding(offer->graph, other);
 }
 
-/* One product's programs. With `bias`, the epilogue starts after the rounding that follows it. */
+/* One product's programs. If the hand-off rounds, the epilogue starts after the bias and that. */
 typedef struct lowered_product {
     const fw_group *group;
-    fw_program *whole, *bias, *epilogue, *pool;
+    fw_program *whole, *epilogue, *pool;
+    fw_program *biases[2]; /* its own, and its partner's */
 } lowered_product;
 
 static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowering,
                                      const fw_group *group, bool rounds) {
     lowered_product made = {group, .whole = fw_lower_level(arena, lowering, group, 0)};
     made.epilogue = rounds ? fw_lower_after_rounding(arena, lowering, group) : made.whole;
-    made.bias = rounds ? fw_lower_bias(arena, lowering, group) : NULL;
+    made.biases[0] = rounds ? fw_lower_bias(arena, lowering, group) : NULL;
+    made.biases[1] = rounds && group->partner ? fw_lower_bias(arena, lowering, group->partner) : NULL;
     made.pool = group->level_count > 1 ? fw_lower_level(arena, lowering, group, 1) : NULL;
     return made;
 }
@@ -181,6 +195,17 @@ static int64_t vectors_at_once(const fw_program *program, int64_t vector,
                  : fw_clamp(FEWEST_VECTORS * 8 / vector, 1, MOST_VECTORS);
 }
 
+static void emit_bias(fw_text *source, const char *name, const fw_program *bias,
+                      const fw_parameters *parameters, fw_alignment *alignment) {
+    fw_append(source, "namespace %s {\n", name);
+    if (bias) {
+        const fw_usage usage = fw_find_usage(source->arena, bias, true);
+        const fw_hook_options options = {.lanes = {FW_COLUMN, 1, alignment}, .level = "0"};
+        fw_emit_hooks(source, bias, &usage, parameters, &options);
+    }
+    fw_append(source, "#include \"tma_bias.cuh\"\n}\n");
+}
+
 static void emit_product(fw_text *source, const lowered_product *product, int number, const fw_tma_tiling *tiling,
                          const fw_parameters *parameters, fw_alignment *alignment) {
     const int64_t vector = choose_vector(product);
@@ -188,14 +213,8 @@ static void emit_product(fw_text *source, const lowered_product *product, int nu
     fw_define(source, "N", product->group->levels->channels);
     fw_define(source, "VECTOR", vector);
     fw_define(source, "TILE_ROWS", vectors_at_once(product->epilogue, vector, tiling));
-    fw_define(source, "HAS_BIAS", product->bias != NULL);
-    if (product->bias) {
-        const fw_usage usage = fw_find_usage(source->arena, product->bias, true);
-        const fw_hook_options options = {.lanes = {FW_COLUMN, 1, alignment}, .level = "0"};
-        fw_append(source, "namespace bias {\n");
-        fw_emit_hooks(source, product->bias, &usage, parameters, &options);
-        fw_append(source, "}\n#include \"forget_hooks.h\"\n");
-    }
+    emit_bias(source, "own_bias", product->biases[0], parameters, alignment);
+    emit_bias(source, "partners_bias", product->biases[1], parameters, alignment);
     if (product->pool) {
         const int pool = fw_level_source(fw_last_level(product->group));
         fw_define(source, "POOLED_COLUMNS", FW_POOLED_COLUMNS);
@@ -247,7 +266,9 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
               fw_emit_size(source->arena, shape.count, "fw_u32"),
               fw_emit_size(source->arena, shape.m, "int"),
               fw_emit_size(source->arena, shape.k, "int"));
-    fw_define(source, "MAPS", 1 + work->product_count);
+    fw_define(source, "IS_EXACT", work->is_exact);
+    fw_define(source, "IS_PAIRED", work->is_paired);
+    fw_define(source, "PRODUCT_COUNT", work->product_count);
     fw_append(source, "#define FW_PRODUCTS(X)");
     for (int i = 0; i < work->product_count; i++)
         fw_append(source, " X(%d, %" PRId64 ")", i, work->n[i]);
@@ -259,11 +280,25 @@ static void add_map(fw_arena *arena, fw_kernel *kernel, const fw_offer *offer,
                     const fw_group *group, int side, const fw_tma_tiling *tiling) {
     factor found = factor_of(offer, group, side);
     const int64_t lines = found.is_transposed ? FW_BOX_LINE_BYTES / fw_dtypes[found.map.dtype].bytes
-                          : side              ? tiling->n
+                          : side              ? tiling->n >> (offer->group->partner != NULL)
                                               : tiling->left_lines;
     found.map.buffer = fw_ints_find(&kernel->parameters.buffers, group->operands.items[side].node);
     found.map.box_lines = (int)(lines / (side ? tiling->cluster_m : tiling->cluster_n));
+    found.map.rounds = found.map.dtype == FW_F32 && !is_exact(offer);
     FW_PUSH(arena, kernel->maps, found.map);
+}
+
+/* Each operand's number among the maps, its first element, and its lines' distance and number. */
+static void define_lines(fw_text *source, const fw_kernel *kernel) {
+    fw_append(source, "#define FW_LINES(X)");
+    for (int i = 0; i < kernel->maps.count; i++) {
+        const fw_tensor_map *map = &kernel->maps.items[i];
+        fw_append(source, " X(%d, a->buffer%d + %s, %s, %s)", i, map->buffer,
+                  fw_emit_size(source->arena, map->offset, "fw_i64"),
+                  fw_emit_size(source->arena, map->strides[0], "fw_i64"),
+                  fw_emit_size(source->arena, map->extents[1], "int"));
+    }
+    fw_append(source, "\n");
 }
 
 static fw_launch launch_of(const fw_offer *offer, const fw_tma_work *work,
@@ -307,7 +342,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         for (int i = 0; i < product.whole->computed.count; i++)
             FW_PUSH(arena, kernel.computed, product.whole->computed.items[i]);
         reach = fw_max(reach, fw_indexes_reach(&product.whole->indexes));
-        adds_bias |= product.bias != NULL;
+        adds_bias |= product.biases[0] || product.biases[1];
     }
 
     fw_text source = fw_text_new(arena);
@@ -325,6 +360,10 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         emit_product(&source, &products.items[i], i, &tiling, &kernel.parameters, alignment);
         add_map(arena, &kernel, offer, products.items[i].group, 1, &tiling);
     }
+    if (work.is_paired)
+        add_map(arena, &kernel, offer, offer->group->partner, 1, &tiling);
+    if (work.is_exact)
+        define_lines(&source, &kernel);
     fw_include(&source, "tma_gemm", true);
     kernel.source = source.bytes;
     FW_PUSH(arena, kernel.launches, launch_of(offer, &work, &tiling, kernel.name));

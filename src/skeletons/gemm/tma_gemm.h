@@ -14,7 +14,9 @@ typedef struct fw_tma_work {
     int factor_bytes;
     bool is_left_transposed, is_right_transposed; /* its lines run along M or N, and not along K */
     bool may_round; /* each epilogue starts by rounding to the factors' dtype, perhaps after a bias */
-    bool pools;
+    bool is_exact;  /* float32 that may not be rounded */
+    bool is_paired; /* the one product has a partner, and each fills half of a tile */
+    int64_t span;   /* columns that the epilogue needs in one part */
     /* Of the epilogue, for each element. */
     double ops, loaded_bytes, stored_bytes;
 } fw_tma_work;

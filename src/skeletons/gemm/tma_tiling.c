@@ -10,10 +10,11 @@ enum {
     TRANSPOSED_LINES = 64, /* in a box of a transposed operand */
     NARROWEST = 32,
     WIDEST = 256,
+    WIDEST_EXACT = 64, /* which takes three sets of accumulators */
     MOST_SPLITS = 8,
     FEWEST_STAGES = 3,
     MOST_STAGES = 16,
-    BARRIER_BYTES = 16 * (MOST_STAGES + 2),
+    BARRIER_BYTES = 24 * (MOST_STAGES + 2),
     RESERVED_BYTES = 1024 /* of a multiprocessor's shared memory, for each block */
 };
 
@@ -24,7 +25,7 @@ static int64_t steps_of(const fw_tma_work *work, int64_t k) {
 int64_t fw_tma_column_tiles(const fw_tma_work *work, const fw_tma_tiling *tiling) {
     int64_t tiles = 0;
     for (int i = 0; i < work->product_count; i++)
-        tiles += fw_ceil_divide(work->n[i], tiling->n);
+        tiles += fw_ceil_divide(work->n[i] << work->is_paired, tiling->n);
     return tiles;
 }
 
@@ -34,8 +35,9 @@ static int64_t blocks_of(const fw_tma_work *work, const fw_tma_tiling *tiling) {
            tiling->cluster_m * tiling->cluster_n * tiling->splits;
 }
 
-static int64_t stage_bytes(const fw_tma_tiling *tiling) {
-    return (tiling->left_lines + tiling->n) * FW_BOX_LINE_BYTES;
+/* Exact floats are split in two. */
+static int64_t stage_bytes(const fw_tma_work *work, const fw_tma_tiling *tiling) {
+    return (tiling->left_lines + tiling->n) * FW_BOX_LINE_BYTES << work->is_exact;
 }
 
 /* The parts that the epilogue is handed, and a bias for each multiplying warpgroup. */
@@ -52,36 +54,42 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
     tiling->rounds = tiling->is_persistent && work->may_round;
     /* All threads get equally many registers, so wider tiles leave room for fewer. */
     tiling->finishers = tiling->n > 192 ? 96 : tiling->n > 128 ? 128 : 2 * tiling->m;
+    if (work->is_exact && tiling->m > GROUP_ROWS)
+        return false;
+    if (work->is_exact && tiling->resident_blocks == 1)
+        tiling->finishers *= 2;
     tiling->loaded_bytes = tiling->n > 192 ? 128 : tiling->n > 128 ? 96 : 64;
     const bool is_short = !tiling->is_persistent && !work->is_left_transposed;
     tiling->left_lines =
         is_short ? fw_min(tiling->m, fw_ceil_divide(work->most_m, 8) * 8) : tiling->m;
     if (part_columns * (tiling->rounds ? 2 : 4) % FW_BOX_LINE_BYTES ||
-        (work->pools && part_columns % FW_POOLED_COLUMNS) ||
-        (work->is_right_transposed && tiling->n % TRANSPOSED_LINES) ||
+        (part_columns >> work->is_paired) % work->span ||
+        (work->is_paired && tiling->column_passes > 1) ||
+        (work->is_exact && (tiling->is_persistent || tiling->n > WIDEST_EXACT)) ||
+        (work->is_right_transposed && (tiling->n >> work->is_paired) % TRANSPOSED_LINES) ||
         tiling->splits > steps_of(work, work->least_k))
         return false;
     const int64_t room = fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - RESERVED_BYTES;
     const int64_t steps = fw_ceil_divide(steps_of(work, work->k), tiling->splits);
-    const int64_t fitting = (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(tiling);
+    const int64_t fitting = (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(work, tiling);
     const int64_t wanted = tiling->is_persistent ? MOST_STAGES : fw_clamp(steps, 2, MOST_STAGES);
     tiling->stages = fw_min(fitting, wanted);
     /* The tensor cores read 64 rows of the last stage, however few it holds. */
     tiling->barriers_offset =
-        fw_max(tiling->stages * stage_bytes(tiling) + handoff_bytes(tiling),
-               (tiling->stages - 1) * stage_bytes(tiling) + tiling->m * FW_BOX_LINE_BYTES);
+        fw_max(tiling->stages * stage_bytes(work, tiling) + handoff_bytes(tiling),
+               tiling->stages * stage_bytes(work, tiling) + (tiling->m - tiling->left_lines - tiling->n) * FW_BOX_LINE_BYTES);
     tiling->shared_bytes = tiling->barriers_offset + BARRIER_BYTES;
     /* A persistent block lays its last tile in the stages. */
     const int64_t tile_bytes = tiling->m * tiling->n * (tiling->rounds ? 2 : 4);
     return tiling->stages >= fw_min(wanted, FEWEST_STAGES) && tiling->shared_bytes <= room &&
-           (!tiling->is_persistent || tile_bytes <= tiling->stages * stage_bytes(tiling));
+           (!tiling->is_persistent || tile_bytes <= tiling->stages * stage_bytes(work, tiling));
 }
 
 static double time_of(const fw_target *target, const fw_tma_work *work,
                       const fw_tma_tiling *tiling) {
     const double steps = ceil((double)steps_of(work, work->k) / (double)tiling->splits);
     const double waves = ceil((double)blocks_of(work, tiling) / target->multiprocessors);
-    const double step = fmax((double)(tiling->m * tiling->n) / 32, (double)stage_bytes(tiling) / 45);
+    const double step = fmax((double)(tiling->m * tiling->n) / 32, (double)stage_bytes(work, tiling) / 45);
     return 2e-6 + waves * (steps * step + (tiling->is_persistent ? 600 * tiling->row_passes * tiling->column_passes : 1500) + 200 * tiling->splits) / 1.6e9;
 }
 

@@ -1,5 +1,7 @@
 /* Tiling rules for kernels/cuda/reduce/map_reduce.cuh. */
 #include <math.h>
+#include <stdio.h> //DEV
+#include <stdlib.h> //DEV
 
 #include "base/integer.h"
 #include "skeletons/reduce/map_reduce.h"
@@ -269,6 +271,7 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->along_rows && fw_gpu_of(target)->is_hopper)
         share_among_a_cluster(&in);
 
+    int64_t CL = CLUSTER; if (getenv("FW_ROWS") && survey->columns > 256 && survey->rows > 1) { long v[3]; sscanf(getenv("FW_ROWS"), "%ld,%ld,%ld", v,v+1,v+2); in.lanes=v[0]; in.unroll=v[1]; CL=v[2]; tiling->is_cluster=CL>1; tiling->groups=1; tiling->block_threads=fw_max(v[0],128); } //DEV
     int64_t row_vector = tiling->along_rows ? tiling->vector : 1;
     tiling->tile_rows = tiling->groups * row_vector;
     tiling->chunk = tiling->tile_columns = in.unroll * tiling->vector / row_vector;
@@ -276,9 +279,9 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->shares_draws)
         tiling->gap = tiling->block_rows;
     int64_t chunk_columns = tiling->chunk * in.lanes;
-    tiling->keeps_row = survey->most_columns <= chunk_columns * (tiling->is_cluster ? CLUSTER : 1);
+    tiling->keeps_row = survey->most_columns <= chunk_columns * (tiling->is_cluster ? CL : 1);
     tiling->splits =
-        tiling->is_cluster ? CLUSTER : choose_splits(&in, survey->columns / chunk_columns);
+        tiling->is_cluster ? CL : choose_splits(&in, survey->columns / chunk_columns);
 
     int64_t additions = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "SHORTENS",

@@ -1,0 +1,141 @@
+/* The partition's steps for products. Where a skeleton keeps its tiles on chip, a step can grow:
+ *
+ * - A product of the same left operand becomes a sibling, as the keys' does of the queries'.
+ * - If it reads the first one's result, as in a gate, the two become partners in one epilogue.
+ * - A node that reads nearby columns of a result, as a rotary embedding does, joins its epilogue. */
+#include <math.h>
+
+#include "base/integer.h"
+#include "passes/partitioner.h"
+
+enum { STEPS_LOOKED_BACK = 12, WIDEST_SPAN = 256, MOST_JOINED_VALUES = 48 };
+
+/* What the levels of a product's group load or, with a policy, want. */
+static fw_ints reads_of(fw_partitioner *in, const fw_group *group, int step, fw_policy *policy) {
+    const fw_lowering lowering = fw_lowering_at(in, step, policy);
+    fw_ints reads = {0};
+    for (; group; group = group->sibling)
+        for (int level = 0; level < group->level_count; level++) {
+            fw_arena_clear(in->trials);
+            const fw_program *program = fw_lower_level(in->trials, &lowering, group, level);
+            const fw_ints *nodes = policy ? &program->wanted : &program->loaded;
+            for (int i = 0; i < nodes->count; i++)
+                fw_ints_include(in->arena, &reads, nodes->items[i]);
+        }
+    return reads;
+}
+
+static fw_program *lower_alone(fw_partitioner *in, const fw_group *group, int step) {
+    const fw_lowering lowering = fw_lowering_at(in, step, fw_prefers_memory);
+    fw_arena_clear(in->trials);
+    return fw_lower_level(in->trials, &lowering, group, 0);
+}
+
+/* Whether `changed` can take the place of one of the step's groups. If so, it does. */
+static bool replace(fw_partitioner *in, int step, fw_group *own, fw_group changed) {
+    fw_program *program = lower_alone(in, &changed, step);
+    if (program->wanted.count || !(changed.span = fw_find_span(program, WIDEST_SPAN)))
+        return false;
+    const fw_group before = *own, *first = &in->schedule.steps.items[step].group;
+    *own = changed;
+    if (isinf(first->skeleton->cost(&(fw_offer){in->planning, in->graph, first, .whole = first})))
+        *own = before;
+    return own->levels == changed.levels;
+}
+
+static bool become_partner(fw_partitioner *in, int step, const fw_group *group) {
+    fw_group *first = &in->schedule.steps.items[step].group, paired = *group;
+    paired.partner = fw_duplicate(in->arena, first, sizeof *first);
+    return !first->sibling && first->levels->channels == group->levels->channels &&
+           replace(in, step, first, paired);
+}
+
+static bool become_sibling(fw_partitioner *in, int step, const fw_group *group) {
+    const fw_ints reads = reads_of(in, group, in->schedule.steps.count, NULL);
+    for (int i = 0; i < reads.count; i++)
+        if (in->schedule.step_of[reads.items[i]] >= step)
+            return false;
+    fw_group *last = &in->schedule.steps.items[step].group;
+    while (last->sibling)
+        last = last->sibling;
+    last->sibling = fw_duplicate(in->arena, group, sizeof *group);
+    return true;
+}
+
+/* Returns the recent step that takes the group, or -1. */
+static int join_step(fw_partitioner *in, const fw_group *group) {
+    const int count = in->schedule.steps.count;
+    for (int step = count - 1;
+         group->skeleton->joins && step >= fw_max(count - STEPS_LOOKED_BACK, 0); step--) {
+        const fw_group *first = &in->schedule.steps.items[step].group;
+        if (first->skeleton == group->skeleton && !first->partner &&
+            group->skeleton->joins(&(fw_offer){in->planning, in->graph, .group = first}, group) &&
+            (become_sibling(in, step, group) || become_partner(in, step, group)))
+            return step;
+    }
+    return -1;
+}
+
+void fw_try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending) {
+    const fw_ints wanted = reads_of(in, group, in->schedule.steps.count, fw_prefers_memory);
+    for (int i = 0; i < wanted.count; i++)
+        FW_PUSH(in->arena, *pending, wanted.items[i]);
+    if (wanted.count)
+        return;
+    int step = join_step(in, group);
+    if (step < 0)
+        step = fw_add_step(in, (fw_step){.kind = FW_STEP_KERNEL, .group = *group});
+    const fw_ordered_list *results = &fw_last_level(group)->results;
+    for (int i = 0; i < results->count; i++)
+        in->schedule.step_of[results->items[i].node] = step;
+}
+
+/* An epilogue has few threads, so it takes in no long or costly work. */
+static bool is_light(fw_partitioner *in, int node) {
+    const fw_program *program = fw_probe(in, node);
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        if (value->kind == FW_VALUE_DRAW || value->kind == FW_VALUE_GATHER ||
+            (value->kind == FW_VALUE_APPLY && fw_ops[value->op].class == FW_CLASS_LIBRARY))
+            return false;
+    }
+    return program->values.count <= MOST_JOINED_VALUES;
+}
+
+bool fw_join_epilogue(fw_partitioner *in, int step, int node) {
+    fw_group *own = step < 0 ? NULL : &in->schedule.steps.items[step].group;
+    if (!own || own->level_count != 1 || !own->skeleton->joins || !is_light(in, node))
+        return false;
+    in->schedule.step_of[node] = step;
+    for (; own; own = own->sibling) {
+        if (!fw_size_equal(fw_node_elements(in->graph, node), fw_node_elements(in->graph, own->anchor)))
+            continue;
+        fw_group changed = *own;
+        changed.levels = fw_duplicate(in->arena, own->levels, sizeof *own->levels);
+        changed.levels->results.capacity = changed.levels->results.count;
+        FW_PUSH(in->arena, changed.levels->results, ((fw_ordered){node, FW_CHANNELS_LAST}));
+        if (replace(in, step, own, changed))
+            return true;
+    }
+    in->schedule.step_of[node] = FW_NO_STEP;
+    return false;
+}
+
+static void keep_needed(fw_partitioner *in, fw_group *group, const bool *needed, fw_ints *members) {
+    group->levels =
+        fw_duplicate(in->arena, group->levels, (size_t)group->level_count * sizeof(fw_level));
+    fw_ordered_list *results = &group->levels[group->level_count - 1].results, kept = {0};
+    for (int i = 0; i < results->count; i++)
+        if (needed[results->items[i].node] || !group->skeleton->joins || group->level_count > 1) {
+            FW_PUSH(in->arena, kept, results->items[i]);
+            FW_PUSH(in->arena, *members, results->items[i].node);
+        }
+    *results = kept;
+}
+
+void fw_finish_products(fw_partitioner *in, fw_step *step, const bool *needed) {
+    for (fw_group *group = &step->group; group; group = group->sibling)
+        for (fw_group *product = group; product; product = product->partner)
+            keep_needed(in, product, needed, &step->group.members);
+    step->reads = reads_of(in, &step->group, step->number, NULL);
+}
