@@ -115,8 +115,8 @@ def test_random_shapes_and_epilogues(seed, device):
         (12608, 768, 520, True, False),
         (4096, 4096, 2048, True, False),
         (128, 768, 3072, False, True),
-        (32, 512, 8192, False, True),
-        (64, 4096, 256, False, False),
+        (48, 512, 8192, False, True),
+        (128, 4096, 256, False, False),
     ],
 )
 def test_each_form_gives_the_same_bits_each_time(m, n, k, is_persistent, is_split, dtype, device):

@@ -22,9 +22,13 @@ typedef float handed;
 #define widen_handed fw_widen_f32
 #endif
 
-/* A tile of the result. Its product is one of those that share the left operand. */
+/* A tile of the result. Its product is one of those that share the left operand.
+ *
+ * TMA is slow to fill lines past an edge. So a tile that would overhang is moved back, and leaves
+ * the rows and columns before its own to its neighbours. */
 typedef struct job {
     int product, matrix, row, column;
+    int first_own_row, first_own_column;
 } job;
 
 /* Chunks of a row are permuted, so that neither the writers nor the readers meet in a bank. */

@@ -95,7 +95,7 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             const int within = row_in_tile(numbers[r] / in_a_row), row = own.row + within;
             const int column = own.column + from.first_column + numbers[r] % in_a_row * FW_VECTOR;
             live[r] = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) && row < FW_M &&
-                      column < FW_N;
+                      column < FW_N && row >= own.first_own_row && column >= own.first_own_column;
             places[r] = {live[r] ? (fw_index)own.matrix * FW_M + row : 0,
                          (fw_index)(live[r] ? column : 0), 0, (fw_index)r,
                          (fw_index)(r * FW_VECTOR)};

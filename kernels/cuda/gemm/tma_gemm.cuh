@@ -34,6 +34,15 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
         own.column -= TILES_IN(columns, OWN_COLUMNS) * OWN_COLUMNS;                   \
     }
     FW_PRODUCTS(PASS_PRODUCT)
+    own.first_own_row = own.row;
+    own.first_own_column = own.column;
+    /* A box starts at a whole vector of a line. */
+    const int last_row = FW_LEFT_IS_TRANSPOSED ? (FW_M - FW_TILE_M + 7) & ~7 : FW_M - FW_TILE_M;
+    own.row = min(own.row, max(last_row, 0));
+#define MOVE_BACK(number, columns)                     \
+    if (FW_MOVES_COLUMNS && own.product == (number)) \
+        own.column = min(own.column, max((columns)-OWN_COLUMNS, 0));
+    FW_PRODUCTS(MOVE_BACK)
     return own;
 }
 
@@ -52,7 +61,7 @@ FW_INLINE void prepare_loads(const fw_encoded_map *maps, job own, int first_step
     prefetch_map(maps);
     FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
         prefetch_map(right_of(maps, own, half).map);
-        if (own.row == 0)
+        if (own.first_own_row == 0)
             prefetch_weights(right_of(maps, own, half), first_step, end_step);
     }
 }

@@ -1,14 +1,36 @@
 /* A matmul by cuBLAS, or by a CPU's BLAS. */
+#include <math.h>
+
+#include "skeletons/gemm/epilogue.h"
 #include "skeletons/gemm/shape.h"
 
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_MATMUL};
 }
 
+/* Of a product that the TMA GEMM could take, and so at that kernel's sizes. Fitted to an H100, in a
+ * CUDA graph. The library has tiles to suit any shape, so its time is smooth in the sizes. */
+static double time_on_tensor_cores(const fw_offer *offer) {
+    const fw_target *target = offer->planning->target;
+    const fw_gemm_extents at = fw_tuned_extents(offer);
+    const double bytes = fw_dtypes[fw_gemm_shape_of(offer->graph, fw_anchor_of(offer)).dtype].bytes;
+    const double count = (double)at.count, m = (double)at.m, n = (double)at.n, k = (double)at.k;
+    const double products = count * fmax(m, 64) * n * (k + 60) * bytes / (5.9e12 * target->multiprocessors);
+    const double traffic = count * (m * k + n * k + m * n) * bytes / fw_bandwidth(target);
+    const double time = 2.8e-6 + cbrt(products * products * products + traffic * traffic * traffic);
+    const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, offer->whole);
+    const double pass_bytes = count * m * n * (bytes + epilogue.loaded_bytes + epilogue.stored_bytes);
+    return epilogue.is_bare ? time : time + 1.3e-6 + 0.8 * pass_bytes / fw_bandwidth(target);
+}
+
 /* Of float32, and at the library's best, so that a doubt goes to it. An epilogue costs a further
  * pass, unless it is a bias alone. */
 static double cost(const fw_offer *offer) {
     const fw_target *target = offer->planning->target;
+    const fw_node *matmul = fw_anchor_of(offer);
+    if (fw_suits_tma_gemm(target, offer->graph, matmul, &offer->planning->ranges) &&
+        !fw_is_exact_float32(offer->graph, matmul))
+        return time_on_tensor_cores(offer);
     const fw_sizes sizes = offer->planning->ranges.low;
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
     const double outputs =

@@ -266,6 +266,10 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
               fw_emit_size(source->arena, shape.count, "fw_u32"),
               fw_emit_size(source->arena, shape.m, "int"),
               fw_emit_size(source->arena, shape.k, "int"));
+    bool moves_columns = offer->group->level_count == 1;
+    for (int i = 0; i < work->product_count; i++)
+        moves_columns &= !work->is_right_transposed || is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
+    fw_define(source, "MOVES_COLUMNS", moves_columns);
     fw_define(source, "IS_EXACT", work->is_exact);
     fw_define(source, "IS_PAIRED", work->is_paired);
     fw_define(source, "PRODUCT_COUNT", work->product_count);

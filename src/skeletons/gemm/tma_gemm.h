@@ -37,6 +37,9 @@ typedef struct fw_tma_tiling {
 } fw_tma_tiling;
 
 fw_tma_tiling fw_tile_tma_gemm(const fw_target *target, const fw_tma_work *work);
+double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work, const fw_tma_tiling *tiling);
+/* The stages that so many terms of a sum fill. */
+int64_t fw_tma_steps(const fw_tma_work *work, int64_t k);
 /* The tiles of all the products that lie side by side. */
 int64_t fw_tma_column_tiles(const fw_tma_work *work, const fw_tma_tiling *tiling);
 

@@ -1,4 +1,4 @@
-/* Chooses the TMA GEMM's tiling, by a model of its time that is fitted to an H100. */
+/* Chooses the TMA GEMM's tiling, and lays out its shared memory. */
 #include <math.h>
 #include <stdio.h> //DEV
 #include <stdlib.h> //DEV
@@ -18,7 +18,7 @@ enum {
     RESERVED_BYTES = 1024 /* of a multiprocessor's shared memory, for each block */
 };
 
-static int64_t steps_of(const fw_tma_work *work, int64_t k) {
+int64_t fw_tma_steps(const fw_tma_work *work, int64_t k) {
     return fw_ceil_divide(k * work->factor_bytes, FW_BOX_LINE_BYTES);
 }
 
@@ -27,12 +27,6 @@ int64_t fw_tma_column_tiles(const fw_tma_work *work, const fw_tma_tiling *tiling
     for (int i = 0; i < work->product_count; i++)
         tiles += fw_ceil_divide(work->n[i] << work->is_paired, tiling->n);
     return tiles;
-}
-
-static int64_t blocks_of(const fw_tma_work *work, const fw_tma_tiling *tiling) {
-    return work->matrices * fw_ceil_divide(work->m, tiling->m * tiling->cluster_m) *
-           fw_ceil_divide(fw_tma_column_tiles(work, tiling), tiling->cluster_n) *
-           tiling->cluster_m * tiling->cluster_n * tiling->splits;
 }
 
 /* Exact floats are split in two. */
@@ -67,10 +61,10 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         (work->is_paired && tiling->column_passes > 1) ||
         (work->is_exact && (tiling->is_persistent || tiling->n > WIDEST_EXACT)) ||
         (work->is_right_transposed && (tiling->n >> work->is_paired) % TRANSPOSED_LINES) ||
-        tiling->splits > steps_of(work, work->least_k))
+        tiling->splits > fw_tma_steps(work, work->least_k))
         return false;
     const int64_t room = fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - RESERVED_BYTES;
-    const int64_t steps = fw_ceil_divide(steps_of(work, work->k), tiling->splits);
+    const int64_t steps = fw_ceil_divide(fw_tma_steps(work, work->k), tiling->splits);
     const int64_t fitting = (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(work, tiling);
     const int64_t wanted = tiling->is_persistent ? MOST_STAGES : fw_clamp(steps, 2, MOST_STAGES);
     tiling->stages = fw_min(fitting, wanted);
@@ -85,19 +79,11 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
            (!tiling->is_persistent || tile_bytes <= tiling->stages * stage_bytes(work, tiling));
 }
 
-static double time_of(const fw_target *target, const fw_tma_work *work,
-                      const fw_tma_tiling *tiling) {
-    const double steps = ceil((double)steps_of(work, work->k) / (double)tiling->splits);
-    const double waves = ceil((double)blocks_of(work, tiling) / target->multiprocessors);
-    const double step = fmax((double)(tiling->m * tiling->n) / 32, (double)stage_bytes(work, tiling) / 45);
-    return 2e-6 + waves * (steps * step + (tiling->is_persistent ? 600 * tiling->row_passes * tiling->column_passes : 1500) + 200 * tiling->splits) / 1.6e9;
-}
-
 static void consider(const fw_target *target, const fw_tma_work *work, fw_tma_tiling next,
                      fw_tma_tiling *best) {
     if (!lay_out(target, work, &next))
         return;
-    next.time = time_of(target, work, &next);
+    next.time = fw_time_tma_gemm(target, work, &next);
     if (next.time < best->time)
         *best = next;
 }

@@ -1,0 +1,96 @@
+/* A model of the TMA GEMM's time. Its constants are microseconds, fitted to an H100. */
+#include <math.h>
+
+#include "skeletons/gemm/tma_gemm.h"
+
+/* The clusters of more than two blocks leave about a tenth of the multiprocessors idle. */
+static const double share_in_large_clusters = 120.0 / 132;
+
+/* A launch; and what it loses if it cannot begin beside the kernel ahead. */
+static const double start = 1.28, late_start = 0.18;
+/* A step of 128 rows, and the share by which a busy GPU's clock falls. */
+static const double widest_step = 0.522, narrowest_step = 0.0285, heat = 0.18;
+/* For each KiB of a stage; and a load's latency. */
+static const double loading = 0.00678, fetching = 0.00855, splitting = 0.03, latency = 0.702;
+/* These scale the memory's time. */
+static const double streaming = 0.866, uncached = 0.895, shallow_bytes = 0.92e6;
+/* An epilogue's vector of 8, and the factors on that in each of its settings. */
+static const double each_vector = 0.074, each_op = 0.00782, each_loaded_byte = 0.0152;
+static const double overlapped = 1.44, stalled = 0.402, last_tile = 1.33, one_tile = 0.557;
+/* The hand-off: for each column; and between the blocks that share K, once and for 1,024 sums. */
+static const double handing = 0.00562, meeting = 0.0189, sending = 0.26;
+
+/* Limits that are close to each other slow each other down. */
+static double blend(double a, double b) {
+    return sqrt(sqrt(a * a * a * a + b * b * b * b));
+}
+
+typedef struct occupancy {
+    double blocks, waves;
+    double neighbours; /* blocks that run together on a multiprocessor */
+    double busy;       /* the share of multiprocessors that have any */
+} occupancy;
+
+static occupancy occupancy_of(const fw_target *target, const fw_tma_work *work,
+                              const fw_tma_tiling *tiling) {
+    const double all = target->multiprocessors, splits = (double)tiling->splits;
+    const double usable = splits < 3 ? all : floor(all * share_in_large_clusters / splits + 1e-6) * splits;
+    const double blocks =
+        (double)(work->matrices * fw_ceil_divide(work->m, tiling->m * tiling->cluster_m)) *
+        (double)(fw_ceil_divide(fw_tma_column_tiles(work, tiling), tiling->cluster_n) *
+                 tiling->cluster_m * tiling->cluster_n) * splits;
+    const double waves = ceil(blocks / usable / (double)tiling->resident_blocks);
+    return (occupancy){blocks, waves, ceil(blocks / usable) / waves, fmin(blocks / all, 1)};
+}
+
+/* Of one stage: by the tensor cores, a multiprocessor's loads, the L2 cache, and the ring's depth. */
+static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, occupancy use) {
+    const double n = (double)tiling->n, rows = (double)fw_min(tiling->left_lines, work->m);
+    const double kibibytes = ((double)tiling->left_lines + n) / 8;
+    const double fetched = (rows / (double)tiling->cluster_n + n / (double)tiling->cluster_m) / 8;
+    const double products = (double)tiling->m / 128 * (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
+                                (1 + heat * use.busy) + work->is_exact * splitting * kibibytes;
+    const double work_time = blend(products, blend(loading * kibibytes, fetching * fetched * use.busy));
+    return blend(use.neighbours * work_time, latency / (double)tiling->stages);
+}
+
+/* Weights come from memory, and the more of them are asked for at once, the faster. */
+static double memory_time(const fw_target *target, const fw_tma_work *work,
+                          const fw_tma_tiling *tiling, occupancy use) {
+    double n = 0;
+    for (int i = 0; i < work->product_count; i++)
+        n += (double)(work->n[i] << work->is_paired);
+    const double line = (double)(work->k * work->factor_bytes);
+    const double others = (double)work->m * (line + n * (work->loaded_bytes + work->stored_bytes) / (1 + work->is_paired));
+    const double under_way = fmin(use.blocks, (double)(target->multiprocessors * tiling->resident_blocks)) *
+                             (double)(tiling->stages * (tiling->n + tiling->left_lines) * FW_BOX_LINE_BYTES);
+    return (double)work->matrices * (n * line + uncached * others) / fw_bandwidth(target) * 1e6 * streaming *
+           (1 + shallow_bytes / under_way);
+}
+
+double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
+                        const fw_tma_tiling *tiling) {
+    const occupancy use = occupancy_of(target, work, tiling);
+    const double steps = (double)fw_ceil_divide(fw_tma_steps(work, work->k), tiling->splits);
+    const double products = steps * step_time(work, tiling, use);
+    const double sums = (double)(fw_min(tiling->left_lines, work->m) * tiling->n);
+    const double ops = work->ops + (tiling->rounds ? 0 : 3);
+    /* Of all the tile's vectors, if one thread had them. */
+    const double vectors = sums / 8 / (double)(tiling->splits << work->is_paired) *
+                           (each_vector + each_op * ops + each_loaded_byte * work->loaded_bytes);
+    const double epilogue = vectors / (double)tiling->finishers;
+    double time = 0;
+    if (tiling->is_persistent) {
+        const double passes = (double)(tiling->row_passes * tiling->column_passes);
+        const double tile = blend(products + handing * (double)tiling->n, overlapped * epilogue) +
+                            stalled * epilogue * (1 - 1 / passes);
+        time = (use.waves - 1) * tile + products + last_tile * vectors / 256;
+    } else {
+        const double exchange = tiling->splits > 1 ? meeting + sending * sums / 1024 * use.neighbours : 0;
+        time = use.waves * (products + one_tile * epilogue * use.neighbours + exchange) + (use.waves - 1) * start;
+    }
+    /* A block that leaves room for one of the next kernel lets that start early. */
+    const bool crowds = tiling->is_persistent || use.blocks > target->multiprocessors ||
+                        2 * (tiling->shared_bytes + 1024) > fw_gpu_of(target)->shared_bytes;
+    return 1e-6 * (start + crowds * late_start + blend(time, memory_time(target, work, tiling, use)));
+}
