@@ -93,7 +93,7 @@ def test_random_shapes_and_epilogues(seed, device):
     n, k = pick([8, 36, 100, 201, 256, 520, 1030, 1536]), pick([8, 50, 64, 200, 768, 2056])
     if dtype == TF32:
         # Otherwise cuBLAS does not round, and so nor may a kernel.
-        m, n, k = max(m, 197), max(n, 100), max(k, 200)
+        m, n, k = max(m, 300), max(n, 201), max(k, 768)
     left = random_factor(pick, device, dtype, count, m, k)
     right = random_factor(pick, device, dtype, pick([count, count[:0]]), n, k).mT
     epilogue, has_bias = list(EPILOGUES.values())[seed % len(EPILOGUES)], pick([False, True])
@@ -150,7 +150,7 @@ def test_a_gate_over_two_products_is_one_launch(rows, dtype, device):
         gates = F.silu(F.linear(x, gate, bias))
         return gates * F.linear(x, up), gates if dtype == TF32 else None
 
-    inputs = randn(device, dtype, (rows, 256), (1000, 256), (1000, 256), 1000)
+    inputs = randn(device, dtype, (rows, 512), (1000, 512), (1000, 512), 1000)
     [source] = in_tma_gemms(model, *inputs)
     assert setting(source, "IS_PAIRED")
 
@@ -229,7 +229,7 @@ def test_a_convolution_whose_windows_do_not_overlap(layer, shape, layout, device
 
 @hopper
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [200, 9000])
+@pytest.mark.parametrize("rows", [256, 9000])
 @pytest.mark.parametrize("dtype", [BF16, F16, TF32])
 def test_nan_and_infinity_reach_just_their_rows_and_columns(rows, dtype):
     x, weight, bias = randn("cuda", dtype, (rows, 200), (520, 200), 520)

@@ -81,7 +81,7 @@ static bool is_just_rounded(const fw_program *program, int number) {
     if (!is_applied(value, FW_CAST))
         return false;
     const fw_value *half = fw_value_at(program, value->operands[0]);
-    return (half->dtype == FW_F16 || half->dtype == FW_BF16) &&
+    return half->dtype == FW_BF16 &&
            (half->kind == FW_VALUE_PIPE ||
             (is_applied(half, FW_CAST) && is_arithmetic(fw_value_at(program, half->operands[0]))));
 }

@@ -1,5 +1,6 @@
 /* Marks the values that go to memory, though they could be computed where they are used. */
 #include "base/integer.h"
+#include "lower/layout.h"
 #include "passes/partitioner.h"
 
 enum {
@@ -33,7 +34,26 @@ static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) 
         in->facts[operand].cut = true;
 }
 
+/* A cross-entropy picks one element of each row that it reduces. The rows' kernel should fetch it,
+ * and not the few threads that add up the losses. */
+static void cut_picks_from_reduced_rows(fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    fw_size *rows = FW_NEW(in->arena, fw_size, graph->nodes.count);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (node->op == FW_PEAK) {
+            int table = fw_under_reshapes(graph, node->operands[0]);
+            while (fw_widens(graph, fw_node_at(graph, table)))
+                table = fw_under_reshapes(graph, fw_node_at(graph, table)->operands[0]);
+            rows[table] = fw_node_elements(graph, number);
+        } else if (node->op == FW_GATHER) {
+            in->facts[number].cut |= fw_size_equal(rows[node->operands[0]], fw_node_elements(graph, number));
+        }
+    }
+}
+
 void fw_cut_large_expressions(fw_partitioner *in) {
+    cut_picks_from_reduced_rows(in);
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */
     int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
     for (int number = 0; number < in->graph->nodes.count; number++) {

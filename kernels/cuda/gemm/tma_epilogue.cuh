@@ -86,26 +86,28 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
     FW_ROLLED for (int round = 0; round < rounds; round++) {
         fw_tile tile;
         fw_place places[at_once];
-        fw_u32 numbers[at_once];
+        int rows[at_once], columns[at_once];
         bool live[at_once];
         EACH_VECTOR {
             const fw_u32 number = (round * at_once + r) * Part::THREADS + thread;
             const bool is_inside = is_even || number < vectors;
-            numbers[r] = is_inside ? number : 0;
-            const int within = row_in_tile(numbers[r] / in_a_row), row = own.row + within;
-            const int column = own.column + from.first_column + numbers[r] % in_a_row * FW_VECTOR;
-            live[r] = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) && row < FW_M &&
-                      column < FW_N && row >= own.first_own_row && column >= own.first_own_column;
-            places[r] = {live[r] ? (fw_index)own.matrix * FW_M + row : 0,
-                         (fw_index)(live[r] ? column : 0), 0, (fw_index)r,
+            rows[r] = is_inside ? number / in_a_row : 0;
+            /* Where a thread keeps to its columns, the compiler computes their own values once. */
+            columns[r] = (Part::THREADS % in_a_row ? number : (fw_u32)thread) % in_a_row * FW_VECTOR;
+            const int within = row_in_tile(rows[r]), row = own.row + within;
+            const int column = own.column + from.first_column + columns[r];
+            const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
+                                 row >= own.first_own_row && row < FW_M;
+            live[r] = has_row && column >= own.first_own_column && column < FW_N;
+            places[r] = {has_row ? (fw_index)own.matrix * FW_M + row : 0,
+                         (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
                          (fw_index)(r * FW_VECTOR)};
             load_operands(a, &tile, places[r]);
         }
         if (round == 0)
             await_part();
         EACH_VECTOR {
-            read_products(a, &tile, places[r], live[r], from, numbers[r] / in_a_row,
-                          numbers[r] % in_a_row * FW_VECTOR);
+            read_products(a, &tile, places[r], live[r], from, rows[r], columns[r]);
         }
         EACH_VECTOR {
             fw_map_row(0, a, &tile, places[r]);
@@ -114,11 +116,14 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             }
 #ifdef FW_POOL
             store_pool(a, &tile, places[r], live[r]);
-#else
-            if (live[r])
-                store_results(a, &tile, places[r]);
 #endif
         }
+#ifndef FW_POOL
+        EACH_VECTOR {
+            if (live[r])
+                store_results(a, &tile, places[r]);
+        }
+#endif
     }
 }
 

@@ -1,5 +1,8 @@
 #include "skeletons/gemm/epilogue.h"
 
+/* Beside its plain arithmetic. An erf or a tanh after a product is nearly always a GELU's. */
+enum { OPS_OF_A_GELU = 6 };
+
 static const fw_node *under_casts(const fw_graph *graph, int number) {
     while (fw_node_at(graph, number)->op == FW_CAST)
         number = fw_node_at(graph, number)->operands[0];
@@ -45,7 +48,6 @@ static int loaded_bytes(const fw_graph *graph, int operand, fw_size elements) {
     for (int axis = 0; node->op == FW_VIEW && axis < node->shape.rank; axis++)
         is_whole &= !fw_size_is(node->attributes.strides[axis], 0) ||
                     fw_size_is(node->shape.extents[axis], 1);
-    /* Arithmetic outside the epilogue is mostly on values of a column, as in a batch norm. */
     return is_whole ? fw_dtypes[node->dtype].bytes : 0;
 }
 
@@ -56,7 +58,7 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
     fw_epilogue_work work = {0};
     for (int i = 1 + (rounding ? rounding : adds_bias(graph, level)); i < level->nodes.count; i++) {
         const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
-        work.ops += fw_op_cost(node->op);
+        work.ops += node->op == FW_ERF || node->op == FW_TANH ? OPS_OF_A_GELU : fw_op_cost(node->op);
         for (int o = 0; o < node->operand_count; o++)
             if (!fw_find_ordered(&level->nodes, node->operands[o]))
                 work.loaded_bytes += loaded_bytes(graph, node->operands[o], elements);

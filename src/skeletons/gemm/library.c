@@ -8,29 +8,36 @@ static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_MATMUL};
 }
 
-/* Of a product that the TMA GEMM could take, and so at that kernel's sizes. Fitted to an H100, in a
- * CUDA graph. The library has tiles to suit any shape, so its time is smooth in the sizes. */
-static double time_on_tensor_cores(const fw_offer *offer) {
+/* Of a product that the TMA GEMM could take: at that kernel's sizes, and in a CUDA graph. It is
+ * fitted as tma_time.c is. The library has tiles to suit any shape, so its time is smooth. */
+static double time_beside_tma_gemm(const fw_offer *offer) {
     const fw_target *target = offer->planning->target;
     const fw_gemm_extents at = fw_tuned_extents(offer);
     const double bytes = fw_dtypes[fw_gemm_shape_of(offer->graph, fw_anchor_of(offer)).dtype].bytes;
     const double count = (double)at.count, m = (double)at.m, n = (double)at.n, k = (double)at.k;
-    const double products = count * fmax(m, 64) * n * (k + 60) * bytes / (5.9e12 * target->multiprocessors);
-    const double traffic = count * (m * k + n * k + m * n) * bytes / fw_bandwidth(target);
-    const double time = 2.8e-6 + cbrt(products * products * products + traffic * traffic * traffic);
+    const double traffic = 1.25 * count * (m * k + n * k + m * n) * bytes / fw_bandwidth(target);
+    double start = 2.5e-6 + 0.4e-6 * log2(fmax(k * bytes / 256, 1));
+    double products = count * m * n * (k + 156) / (3.2e12 * target->multiprocessors);
+    if (fw_is_exact_float32(offer->graph, fw_anchor_of(offer))) {
+        /* One row goes at the memory's rate, a few at half of it, and more in tiles of 64. */
+        start = m < 2 ? 1.5e-6 : m < 16 ? 5e-6 : 10e-6;
+        products = m < 2 ? 0 : m < 16 ? 1.6 * traffic : fmax(m, 64) * n * k / (0.11e12 * target->multiprocessors);
+    } else if (bytes > 2) {
+        start += 1.9e-6;
+        products *= 2.5;
+    }
+    const double time = start + cbrt(products * products * products + traffic * traffic * traffic);
     const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, offer->whole);
     const double pass_bytes = count * m * n * (bytes + epilogue.loaded_bytes + epilogue.stored_bytes);
-    return epilogue.is_bare ? time : time + 1.3e-6 + 0.8 * pass_bytes / fw_bandwidth(target);
+    return epilogue.is_bare ? time : time + 1.2e-6 + 0.8 * pass_bytes / fw_bandwidth(target);
 }
 
 /* Of float32, and at the library's best, so that a doubt goes to it. An epilogue costs a further
  * pass, unless it is a bias alone. */
 static double cost(const fw_offer *offer) {
     const fw_target *target = offer->planning->target;
-    const fw_node *matmul = fw_anchor_of(offer);
-    if (fw_suits_tma_gemm(target, offer->graph, matmul, &offer->planning->ranges) &&
-        !fw_is_exact_float32(offer->graph, matmul))
-        return time_on_tensor_cores(offer);
+    if (fw_suits_tma_gemm(target, offer->graph, fw_anchor_of(offer), &offer->planning->ranges))
+        return time_beside_tma_gemm(offer);
     const fw_sizes sizes = offer->planning->ranges.low;
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
     const double outputs =

@@ -11,6 +11,7 @@ enum {
     /* TMA's coordinates have 32 bits, and a tile may overhang. */
     MOST_LINES = 1 << 30,
     FEWEST_TF32_ROWS = 32,
+    FEWEST_TF32_PRODUCTS = 1 << 24,
     /* Each product of a launch brings its own. */
     MOST_BUFFERS = 64,
     /* What a thread of the epilogue takes at once. */
@@ -49,6 +50,8 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
         fits &= is_whole_vectors(map.strides[i], map.dtype) &&
                 fw_is_at_most(none, map.strides[i], ranges) &&
                 fw_size_magnitude(map.strides[i], ranges) < INT64_C(1) << 36;
+    /* A group has a copy of an operand whose strides vary, which the library would not need. */
+    fits &= node->op != FW_VIEW || !fw_viewed_operand(offer->graph, operand->node).strides[2].varying;
     return (factor){fits, .is_batched = is_batched, .map = map};
 }
 
@@ -63,14 +66,18 @@ static factor factor_of(const fw_offer *offer, const fw_group *group, int side) 
     return found;
 }
 
-/* The capture saw cuBLAS round to TF32 at one size. It does not with few rows, or with a K that is
- * not whole vectors, and eager's error bounds ours. */
+/* The capture saw cuBLAS round to TF32 at one size. It may not in a smaller product, or with a K that
+ * is not whole vectors, and eager's error bounds ours. */
 static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
     const fw_planning *planning = offer->planning;
     int64_t fewest = fw_size_at(shape->m, planning->ranges.low);
     if (offer->graph->is_polynomial)
         fewest = fw_max(fewest, fw_row_cell(shape->m, planning->sizes).low);
-    return (!shape->m.varying || fewest >= FEWEST_TF32_ROWS) && is_whole_vectors(shape->k, FW_F32);
+    const double products = (double)fewest * (double)shape->n.fixed *
+                            (double)fw_size_at(shape->k, planning->ranges.low) *
+                            (double)fw_size_at(shape->count, planning->ranges.low);
+    const bool varies = shape->m.varying || shape->k.varying || shape->count.varying;
+    return (!varies || (fewest >= FEWEST_TF32_ROWS && products >= FEWEST_TF32_PRODUCTS)) && is_whole_vectors(shape->k, FW_F32);
 }
 
 static bool is_exact(const fw_offer *offer) {
@@ -185,14 +192,22 @@ static int64_t choose_vector(const lowered_product *product) {
     return fw_gcd(product->group->levels->channels, FW_VECTOR_BYTES / bytes);
 }
 
+/* Loads of a column's own values are shared among a thread's vectors, if it keeps to its columns. */
 static int64_t vectors_at_once(const fw_program *program, int64_t vector,
                                const fw_tma_tiling *tiling) {
+    const bool keeps_columns = tiling->finishers * vector % tiling->n == 0;
     int64_t bytes = 0;
-    for (int i = 0; i < program->values.count; i++)
-        if (fw_value_at(program, i)->kind == FW_VALUE_LOAD && fw_value_at(program, i)->per_element)
-            bytes += vector * fw_dtypes[fw_value_at(program, i)->dtype].bytes;
-    return bytes ? fw_clamp(tiling->loaded_bytes / bytes, 1, MOST_VECTORS)
-                 : fw_clamp(FEWEST_VECTORS * 8 / vector, 1, MOST_VECTORS);
+    bool loads = false;
+    for (const fw_value *value = program->values.items;
+         value < program->values.items + program->values.count; value++) {
+        if (value->kind != FW_VALUE_LOAD || !value->per_element)
+            continue;
+        loads = true;
+        if (!keeps_columns || fw_index_at(&program->indexes, value->index)->uses_row)
+            bytes += vector * fw_dtypes[value->dtype].bytes;
+    }
+    const int64_t wanted = bytes ? tiling->loaded_bytes / bytes : FEWEST_VECTORS * 8 / vector << loads;
+    return fw_clamp(wanted, 1, MOST_VECTORS);
 }
 
 static void emit_bias(fw_text *source, const char *name, const fw_program *bias,

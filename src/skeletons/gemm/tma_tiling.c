@@ -14,8 +14,7 @@ enum {
     MOST_SPLITS = 8,
     FEWEST_STAGES = 3,
     MOST_STAGES = 16,
-    BARRIER_BYTES = 24 * (MOST_STAGES + 2),
-    RESERVED_BYTES = 1024 /* of a multiprocessor's shared memory, for each block */
+    BARRIER_BYTES = 24 * (MOST_STAGES + 2)
 };
 
 int64_t fw_tma_steps(const fw_tma_work *work, int64_t k) {
@@ -63,7 +62,7 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         (work->is_right_transposed && (tiling->n >> work->is_paired) % TRANSPOSED_LINES) ||
         tiling->splits > fw_tma_steps(work, work->least_k))
         return false;
-    const int64_t room = fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - RESERVED_BYTES;
+    const int64_t room = fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - FW_RESERVED_SHARED_BYTES;
     const int64_t steps = fw_ceil_divide(fw_tma_steps(work, work->k), tiling->splits);
     const int64_t fitting = (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(work, tiling);
     const int64_t wanted = tiling->is_persistent ? MOST_STAGES : fw_clamp(steps, 2, MOST_STAGES);

@@ -1,24 +1,27 @@
-/* A model of the TMA GEMM's time. Its constants are microseconds, fitted to an H100. */
+/* A model of the TMA GEMM's time. Its constants are microseconds. They are fitted to an H200, which
+ * differs from an H100 in its memory's bandwidth alone. */
 #include <math.h>
 
 #include "skeletons/gemm/tma_gemm.h"
 
-/* The clusters of more than two blocks leave about a tenth of the multiprocessors idle. */
-static const double share_in_large_clusters = 120.0 / 132;
+/* A cluster lies within a group of multiprocessors. With more than two blocks, some stay idle. */
+static const double share_in_large_clusters = 110.0 / 132;
 
 /* A launch; and what it loses if it cannot begin beside the kernel ahead. */
-static const double start = 1.28, late_start = 0.18;
+static const double start = 1.25, late_start = 0.468;
+/* Blocks that could share a multiprocessor often do, while others have none. */
+static const double packing = 0.298;
 /* A step of 128 rows, and the share by which a busy GPU's clock falls. */
-static const double widest_step = 0.522, narrowest_step = 0.0285, heat = 0.18;
+static const double widest_step = 0.498, narrowest_step = 0.0415, heat = 0.231;
 /* For each KiB of a stage; and a load's latency. */
-static const double loading = 0.00678, fetching = 0.00855, splitting = 0.03, latency = 0.702;
+static const double loading = 0.00556, fetching = 0.00853, splitting = 0.0338, latency = 0.605;
 /* These scale the memory's time. */
-static const double streaming = 0.866, uncached = 0.895, shallow_bytes = 0.92e6;
+static const double streaming = 1.4, uncached = 0.823, shallow_bytes = 0.189e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
-static const double each_vector = 0.074, each_op = 0.00782, each_loaded_byte = 0.0152;
-static const double overlapped = 1.44, stalled = 0.402, last_tile = 1.33, one_tile = 0.557;
+static const double each_vector = 0.0958, each_op = 0.00921, each_loaded_byte = 0.011;
+static const double overlapped = 1.11, stalled = 0.593, last_tile = 1.33, one_tile = 0.566;
 /* The hand-off: for each column; and between the blocks that share K, once and for 1,024 sums. */
-static const double handing = 0.00562, meeting = 0.0189, sending = 0.26;
+static const double handing = 0.00467, meeting = 0.42, sending = 0.196;
 
 /* Limits that are close to each other slow each other down. */
 static double blend(double a, double b) {
@@ -28,8 +31,14 @@ static double blend(double a, double b) {
 typedef struct occupancy {
     double blocks, waves;
     double neighbours; /* blocks that run together on a multiprocessor */
+    double load;       /* the same, on average over all multiprocessors */
     double busy;       /* the share of multiprocessors that have any */
 } occupancy;
+
+static bool leaves_room(const fw_target *target, const fw_tma_tiling *tiling) {
+    return !tiling->is_persistent &&
+           2 * (tiling->shared_bytes + FW_RESERVED_SHARED_BYTES) <= fw_gpu_of(target)->shared_bytes;
+}
 
 static occupancy occupancy_of(const fw_target *target, const fw_tma_work *work,
                               const fw_tma_tiling *tiling) {
@@ -40,18 +49,20 @@ static occupancy occupancy_of(const fw_target *target, const fw_tma_work *work,
         (double)(fw_ceil_divide(fw_tma_column_tiles(work, tiling), tiling->cluster_n) *
                  tiling->cluster_m * tiling->cluster_n) * splits;
     const double waves = ceil(blocks / usable / (double)tiling->resident_blocks);
-    return (occupancy){blocks, waves, ceil(blocks / usable) / waves, fmin(blocks / all, 1)};
+    const double even = ceil(blocks / usable) / waves, busy = fmin(blocks / all, 1);
+    return (occupancy){blocks, waves, fmax(even, 1 + leaves_room(target, tiling) * packing * busy), even * busy, busy};
 }
 
 /* Of one stage: by the tensor cores, a multiprocessor's loads, the L2 cache, and the ring's depth. */
-static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, occupancy use) {
+static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, occupancy use, double steps) {
     const double n = (double)tiling->n, rows = (double)fw_min(tiling->left_lines, work->m);
     const double kibibytes = ((double)tiling->left_lines + n) / 8;
     const double fetched = (rows / (double)tiling->cluster_n + n / (double)tiling->cluster_m) / 8;
     const double products = (double)tiling->m / 128 * (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
                                 (1 + heat * use.busy) + work->is_exact * splitting * kibibytes;
-    const double work_time = blend(products, blend(loading * kibibytes, fetching * fetched * use.busy));
-    return blend(use.neighbours * work_time, latency / (double)tiling->stages);
+    const bool refills = tiling->is_persistent || steps > (double)tiling->stages;
+    return blend(blend(use.neighbours * blend(products, loading * kibibytes), fetching * fetched * use.load),
+                 refills * latency / (double)(tiling->stages - 1));
 }
 
 /* Weights come from memory, and the more of them are asked for at once, the faster. */
@@ -72,9 +83,9 @@ double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
                         const fw_tma_tiling *tiling) {
     const occupancy use = occupancy_of(target, work, tiling);
     const double steps = (double)fw_ceil_divide(fw_tma_steps(work, work->k), tiling->splits);
-    const double products = steps * step_time(work, tiling, use);
+    const double products = steps * step_time(work, tiling, use, steps);
     const double sums = (double)(fw_min(tiling->left_lines, work->m) * tiling->n);
-    const double ops = work->ops + (tiling->rounds ? 0 : 3);
+    const double ops = work->ops + (work->loaded_bytes > 0 ? 2 : 0) + (tiling->rounds ? 0 : 3);
     /* Of all the tile's vectors, if one thread had them. */
     const double vectors = sums / 8 / (double)(tiling->splits << work->is_paired) *
                            (each_vector + each_op * ops + each_loaded_byte * work->loaded_bytes);
@@ -90,7 +101,6 @@ double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
         time = use.waves * (products + one_tile * epilogue * use.neighbours + exchange) + (use.waves - 1) * start;
     }
     /* A block that leaves room for one of the next kernel lets that start early. */
-    const bool crowds = tiling->is_persistent || use.blocks > target->multiprocessors ||
-                        2 * (tiling->shared_bytes + 1024) > fw_gpu_of(target)->shared_bytes;
-    return 1e-6 * (start + crowds * late_start + blend(time, memory_time(target, work, tiling, use)));
+    const bool crowds = !leaves_room(target, tiling) || use.blocks > target->multiprocessors;
+    return 1e-6 * (start + blend(time + crowds * late_start, memory_time(target, work, tiling, use)));
 }

@@ -1,7 +1,5 @@
 /* Tiling rules for kernels/cuda/reduce/map_reduce.cuh. */
 #include <math.h>
-#include <stdio.h> //DEV
-#include <stdlib.h> //DEV
 
 #include "base/integer.h"
 #include "skeletons/reduce/map_reduce.h"
@@ -27,6 +25,8 @@ enum {
     FEW_ACCESSES = 6,
     WORDS_IN_A_BLOCK = 4,
     CLUSTER = 8,
+    MOST_CACHED_VECTORS = 4,
+    CACHED_COLUMNS_OF_A_BLOCK = 3 << 13,
     MOST_CACHED_COLUMNS = 3 << 18
 };
 
@@ -36,6 +36,7 @@ typedef struct plan {
     int64_t machine_threads;
     int64_t lanes;  /* threads that share a row */
     int64_t unroll; /* vectors of a row that a thread takes at once */
+    int64_t cluster; /* blocks that share a row, if any do */
 } plan;
 
 int64_t fw_choose_vector(const fw_survey *survey, bool along_rows) {
@@ -116,6 +117,10 @@ static void tile_inner(plan *in) {
     while (in->lanes < vectors && survey->rows * in->lanes < in->machine_threads / 2)
         in->lanes *= 2;
     in->lanes = fw_min(in->lanes, BLOCK);
+    /* Merging lanes costs as much for half precision, whose rows take half the time to load. */
+    if (survey->sweep_count == 1 && tiling->vector == MAX_VECTOR && in->lanes >= FW_WARP &&
+        survey->rows * in->lanes >= WAVES * in->machine_threads)
+        in->lanes /= 2;
     if (survey->sweep_count > 1) {
         int64_t most_unroll = KEPT_BYTES / (fw_max(survey->live_bytes, 4) * tiling->vector);
         most_unroll = fw_max(most_unroll / tiling->groups, 1);
@@ -148,7 +153,13 @@ static void share_among_a_cluster(plan *in) {
     /* The largest block leaves few registers for anything but the row. */
     int64_t largest =
         survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
-    if (threads <= CLUSTER * largest && !survey->draw_count) {
+    in->cluster = CLUSTER;
+    if (tiling->vector == MAX_VECTOR && survey->columns <= MOST_CACHED_COLUMNS) {
+        /* Registers hold half precision widened, and so too little of it to keep memory busy. */
+        in->lanes = BLOCK;
+        in->unroll = MOST_CACHED_VECTORS;
+        in->cluster = fw_clamp(fw_power_of_two_at_least(survey->columns / CACHED_COLUMNS_OF_A_BLOCK), 2, CLUSTER);
+    } else if (threads <= CLUSTER * largest && !survey->draw_count) {
         in->lanes = fw_max(threads / CLUSTER, BLOCK);
         in->unroll = fw_ceil_divide(vectors, in->lanes * CLUSTER);
     } else if (tiling->vector > 1 && survey->columns <= MOST_CACHED_COLUMNS) {
@@ -271,7 +282,6 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->along_rows && fw_gpu_of(target)->is_hopper)
         share_among_a_cluster(&in);
 
-    int64_t CL = CLUSTER; if (getenv("FW_ROWS") && survey->columns > 256 && survey->rows > 1) { long v[3]; sscanf(getenv("FW_ROWS"), "%ld,%ld,%ld", v,v+1,v+2); in.lanes=v[0]; in.unroll=v[1]; CL=v[2]; tiling->is_cluster=CL>1; tiling->groups=1; tiling->block_threads=fw_max(v[0],128); } //DEV
     int64_t row_vector = tiling->along_rows ? tiling->vector : 1;
     tiling->tile_rows = tiling->groups * row_vector;
     tiling->chunk = tiling->tile_columns = in.unroll * tiling->vector / row_vector;
@@ -279,9 +289,9 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->shares_draws)
         tiling->gap = tiling->block_rows;
     int64_t chunk_columns = tiling->chunk * in.lanes;
-    tiling->keeps_row = survey->most_columns <= chunk_columns * (tiling->is_cluster ? CL : 1);
+    tiling->keeps_row = survey->most_columns <= chunk_columns * (tiling->is_cluster ? in.cluster : 1);
     tiling->splits =
-        tiling->is_cluster ? CL : choose_splits(&in, survey->columns / chunk_columns);
+        tiling->is_cluster ? in.cluster : choose_splits(&in, survey->columns / chunk_columns);
 
     int64_t additions = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "SHORTENS",
