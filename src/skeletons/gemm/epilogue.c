@@ -1,7 +1,7 @@
 #include "skeletons/gemm/epilogue.h"
 
-/* Beside its plain arithmetic. An erf or a tanh after a product is nearly always a GELU's. */
-enum { OPS_OF_A_GELU = 6 };
+/* After a product these are nearly always a GELU's, whose shortcut saves on the ops round them. */
+enum { OPS_OF_ERF = 6, OPS_OF_TANH = 2 };
 
 static const fw_node *under_casts(const fw_graph *graph, int number) {
     while (fw_node_at(graph, number)->op == FW_CAST)
@@ -58,7 +58,7 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
     fw_epilogue_work work = {0};
     for (int i = 1 + (rounding ? rounding : adds_bias(graph, level)); i < level->nodes.count; i++) {
         const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
-        work.ops += node->op == FW_ERF || node->op == FW_TANH ? OPS_OF_A_GELU : fw_op_cost(node->op);
+        work.ops += node->op == FW_ERF ? OPS_OF_ERF : node->op == FW_TANH ? OPS_OF_TANH : fw_op_cost(node->op);
         for (int o = 0; o < node->operand_count; o++)
             if (!fw_find_ordered(&level->nodes, node->operands[o]))
                 work.loaded_bytes += loaded_bytes(graph, node->operands[o], elements);

@@ -8,20 +8,20 @@
 static const double share_in_large_clusters = 110.0 / 132;
 
 /* A launch; and what it loses if it cannot begin beside the kernel ahead. */
-static const double start = 1.25, late_start = 0.468;
+static const double start = 1.46, late_start = 0.49;
 /* Blocks that could share a multiprocessor often do, while others have none. */
-static const double packing = 0.298;
+static const double packing = 0.319;
 /* A step of 128 rows, and the share by which a busy GPU's clock falls. */
-static const double widest_step = 0.498, narrowest_step = 0.0415, heat = 0.231;
+static const double widest_step = 0.489, narrowest_step = 0.0359, heat = 0.237;
 /* For each KiB of a stage; and a load's latency. */
-static const double loading = 0.00556, fetching = 0.00853, splitting = 0.0338, latency = 0.605;
+static const double loading = 0.00619, fetching = 0.00751, splitting = 0.0314, latency = 0.586;
 /* These scale the memory's time. */
-static const double streaming = 1.4, uncached = 0.823, shallow_bytes = 0.189e6;
+static const double streaming = 1.42, uncached = 0.706, shallow_bytes = 0.175e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
-static const double each_vector = 0.0958, each_op = 0.00921, each_loaded_byte = 0.011;
-static const double overlapped = 1.11, stalled = 0.593, last_tile = 1.33, one_tile = 0.566;
+static const double each_vector = 0.108, each_op = 0.00466, each_loaded_byte = 0.014;
+static const double overlapped = 0.986, stalled = 0.5, last_tile = 1.28, one_tile = 0.579;
 /* The hand-off: for each column; and between the blocks that share K, once and for 1,024 sums. */
-static const double handing = 0.00467, meeting = 0.42, sending = 0.196;
+static const double handing = 0.00528, meeting = 0.35, sending = 0.246;
 
 /* Limits that are close to each other slow each other down. */
 static double blend(double a, double b) {
