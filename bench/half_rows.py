@@ -36,6 +36,8 @@ def half_rows():
         times = timing.device_times(runners(inputs, **fused, copy=lambda x, y, *_: y.copy_(x)), GPU)
         for name, (_, tensors) in MODELS.items():
             rate, share = tensors * inputs[0].nbytes / times[name], tensors * times["copy"] / 2
-            rows.append([name, str(width), f"{rate / 1e12:.2f}", *against(share / times[name], 0.85, "")])
+            rows.append(
+                [name, str(width), f"{rate / 1e12:.2f}", *against(share / times[name], 0.85, "")]
+            )
             print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     return rows

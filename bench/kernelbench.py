@@ -37,7 +37,9 @@ def note_on(result):
     if result.fallbacks:
         return "Left: " + ", ".join(dict.fromkeys(op.split(".")[1] for op in result.fallbacks))
     times = result.baseline_times_us
-    multiplies = any(name in ("fw_gemm", "fw_network") for name in result.kernel_names)
+    multiplies = any(
+        name in ("fw_gemm", "fw_tma_gemm", "fw_network") for name in result.kernel_names
+    )
     return COLLAPSED if times["compile_tf32"] != times["compile"] and not multiplies else ""
 
 

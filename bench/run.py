@@ -5,7 +5,8 @@ Usage: run.py [--no-compile] [SECTION | CASE]...
 Sections: suite calls bandwidth chains voxel choice kernelbench contraction kernelbench-matmul plot
 wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
-kernelbench-faults evaluate lengths memory
+kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
+kernelbench-tf32
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.
@@ -30,6 +31,7 @@ import kernelbench
 import networks
 import sampling
 import saved_plans
+import tma_gemm
 from common import (
     COMPILE_MODES,
     CPU,
@@ -45,6 +47,7 @@ from common import (
 )
 from fusewright.checking import timing
 from fusewright.core.tables import table
+from half_rows import half_rows
 from lengths import lengths
 from memory import memory
 from suite import suite
@@ -178,7 +181,11 @@ GPU_SECTIONS = {"calls": calls, "bandwidth": bandwidth, "chains": chains}
 GPU_SECTIONS |= convolution.GPU_SECTIONS | gemm.GPU_SECTIONS | networks.GPU_SECTIONS
 GPU_SECTIONS |= sampling.GPU_SECTIONS | judge.GPU_SECTIONS | saved_plans.GPU_SECTIONS
 GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call}
-GPU_SECTIONS |= {"lengths": lengths, "memory": memory}
+GPU_SECTIONS |= {
+    "lengths": lengths,
+    "memory": memory,
+    "half-rows": half_rows,
+} | tma_gemm.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
 SECTIONS |= convolution.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS

@@ -75,15 +75,19 @@ def _calls(model, inputs, with_compile):
     return calls | ({"compile": torch.compile(model)} if with_compile else {})
 
 
+def keep_for_timing(calls, inputs):
+    for label, call in calls.items():
+        _runners[label] = functools.partial(call, *inputs)
+        _runners[label]()
+    torch.cuda.empty_cache()
+
+
 def _prepare(name, with_compile):
     warnings.simplefilter("error", fusewright.FallbackWarning)
     case = CASES[name]
     torch.set_grad_enabled(case.trains)
     arguments = *case.load(GPU), with_compile
-    for label, call in (_steps(case, *arguments) if case.trains else _calls(*arguments)).items():
-        _runners[label] = functools.partial(call, *arguments[1])
-        _runners[label]()
-    torch.cuda.empty_cache()
+    keep_for_timing(_steps(case, *arguments) if case.trains else _calls(*arguments), arguments[1])
 
 
 def _measure():
@@ -94,10 +98,10 @@ def _measure():
     return times
 
 
-def _measure_together(names, with_compile):
+def measure_together(names, prepare):
     context = multiprocessing.get_context("spawn")
     workers = {name: ProcessPoolExecutor(1, context) for name in names}
-    prepared = {name: workers[name].submit(_prepare, name, with_compile) for name in names}
+    prepared = {name: workers[name].submit(prepare, name) for name in names}
     errors = {name: each.exception() for name, each in prepared.items()}
     for name, worker in workers.items():
         with worker:
@@ -111,8 +115,9 @@ def suite(names, *, with_compile=True):
     columns = [*(PEERS if with_compile else PEERS[:2]), *OURS]
     verdict = ["vs peer", "target", ""] if with_compile else []
     rows, ratios, jobs = [["whole model", *columns, *verdict]], [], max(os.cpu_count() * 2 // 3, 1)
+    prepare = functools.partial(_prepare, with_compile=with_compile)
     for start in range(0, len(names), jobs):
-        for name, times in _measure_together(names[start : start + jobs], with_compile):
+        for name, times in measure_together(names[start : start + jobs], prepare):
             if isinstance(times, BaseException):
                 print(f"{name} FAILED: {times!r}", file=sys.stderr, flush=True)
                 rows.append([name, "FAILED", *[""] * (len(rows[0]) - 2)])

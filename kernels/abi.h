@@ -24,8 +24,8 @@ typedef struct fw_stream {
     const unsigned long long *jump;
 } fw_stream;
 
-/* A kernel with tensor maps takes them as a second parameter. Each tells Hopper's TMA how a stack of
- * matrices lies, and the size of a box of it, whose lines have so many bytes. */
+/* A kernel with tensor maps takes them as a second parameter. Each tells Hopper's TMA how a stack
+ * of matrices lies, and the size of a box of it, whose lines have so many bytes. */
 enum { FW_MOST_TENSOR_MAPS = 4, FW_BOX_LINE_BYTES = 128 };
 
 typedef struct __attribute__((aligned(64))) fw_encoded_map {

@@ -50,6 +50,13 @@ def sample_sources():
     Plan.preference = Preference.KERNELS
     for product in (torch.mm, lambda a, b: (a @ b).logsumexp(1)):
         yield first_kernel("sm_90", product, torch.empty(9, 8), torch.empty(8, 201))
+    halves = [
+        torch.empty(*shape, dtype=torch.bfloat16) for shape in ((9000, 64), (768, 64), (768,))
+    ]
+    yield first_kernel("sm_90", torch.nn.functional.linear, *halves)
+    yield first_kernel(
+        "sm_90", torch.nn.functional.linear, torch.empty(64, 2048), torch.empty(512, 2048)
+    )
     Plan.preference = Preference.NETWORKS
     for target, rows in ((None, 32), ("sm_90", 32), ("sm_90", 1 << 16)):
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T

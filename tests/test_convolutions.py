@@ -121,6 +121,13 @@ def test_a_result_that_is_a_view_feeds_another_convolution(device):
     agree(model, *randn(device, (1, 1, 70), (4, 1, 3), (5, 1, 1)))
 
 
+def test_a_reshape_decides_whether_one_channel_is_last(device):
+    def model(x, weight):
+        return F.conv1d(x.exp().transpose(1, 2).reshape(len(x), 1, 4), weight, padding=1)
+
+    agree(model, *randn(device, (7, 4, 1), (5, 1, 3)))
+
+
 def test_what_a_chain_cannot_take_follows_it(device):
     def model(x, weight, matrix):
         y = F.conv2d(x * 2, weight)

@@ -2,6 +2,7 @@
 
 import ast
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,3 +104,18 @@ def test_an_export_for_a_gpu_compiles_and_is_judged(device, tmp_path):
         assert (result.status, result.compiled) == ("not_run", True), result.message
     else:
         assert passed(result).random == "draw for draw"
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_an_export_encodes_its_tensor_maps(device, tmp_path):
+    task, out = tmp_path / "task.py", str(tmp_path / "out.py")
+    forward = "torch.nn.functional.linear(x.bfloat16(), y.bfloat16()).relu()"
+    task.write_text(task_source(forward, "torch.randn(200, 256), torch.randn(520, 256)"))
+    target = ["--target", "sm_90"] if device.type == "cpu" else []
+    assert main(["export", str(task), "--candidate", out, "--device", device.type, *target]) == 0
+    if device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+        assert "cuTensorMapEncodeTiled" in Path(out).read_text()
+    entries = TaskFile.read(task, {}), Candidate.read(out, Origin())
+    result = judge_on(device, Options()).judge(*entries, Stage.CORRECTNESS)
+    assert result.compiled if device.type == "cpu" else passed(result), result.message

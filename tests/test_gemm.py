@@ -250,9 +250,8 @@ def test_a_deep_product_is_not_cut_into_chunks_too_small_for_the_gpu():
     [
         ((4096, 4096), torch.float32, None, "on a CPU"),
         ((4096, 4096), torch.float32, "sm_80", "Hopper"),
-        ((4096, 4096), torch.float16, "sm_90", "float32"),
-        ((8, 2048), torch.float32, "sm_90", "faster"),
-        ((2, 8192), torch.float32, "sm_90", "faster"),
+        ((4096, 4096), torch.float64, "sm_90", "float64"),
+        ((1, 8192), torch.float32, "sm_90", "faster"),
     ],
 )
 def test_the_library_keeps_the_rest_and_explain_says_why(shape, dtype, target, reason):
@@ -270,7 +269,7 @@ def test_allowing_tf32_takes_effect():
     precise = fused(x, x)
     torch.set_float32_matmul_precision("high")
     try:
-        exactly(fused(x, x), x @ x)
+        assert 1e-4 < (fused(x, x) - precise).norm() / precise.norm() < 1e-3
     finally:
         torch.set_float32_matmul_precision("highest")
     exactly(fused(x, x), precise)

@@ -86,7 +86,10 @@ def test_convolutions_by_cudnn(seed, monkeypatch):
     kind = getattr(nn, f"Conv{pick(['', '', 'Transpose'])}{space}d")
     settings = {"stride": pick([1, 2]), "dilation": pick([1, 1, 2]), "padding": pick([0, 1])}
     layouts = [torch.contiguous_format, torch.channels_last, torch.channels_last_3d]
-    placing = {"dtype": pick(FLOATS[:1] + FLOATS[2:]), "memory_format": layouts[pick([0, space - 1])]}
+    placing = {
+        "dtype": pick(FLOATS[:1] + FLOATS[2:]),
+        "memory_format": layouts[pick([0, space - 1])],
+    }
     model = nn.Sequential(kind(inputs, outputs, 3, groups=groups, **settings), nn.ReLU())
     fused = fusewright.fuse(model.to("cuda", **placing), strict=True)
     for batch in (9, 21):

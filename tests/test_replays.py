@@ -15,6 +15,7 @@ import fusewright
 from fusewright import _native
 from fusewright.checking.promise import check
 from fusewright.runtime import graphs
+from fusewright.runtime.plans import Plan, Preference
 from fusewright.wrappers import fuser_of
 from support import exactly, plans
 
@@ -42,7 +43,7 @@ class Block(nn.Module):
 
 
 def transformer(dtype=torch.bfloat16, width=64):
-    """A library reads its input, and writes its output."""
+    """A product reads its input, and writes its output."""
     layers = nn.Linear(width, width), Block(width), Block(width), nn.Linear(width, 10)
     return nn.Sequential(*layers).to("cuda", dtype)
 
@@ -62,8 +63,10 @@ def plainly(model, monkeypatch, *inputs):
 
 
 @gpu
+@pytest.mark.parametrize("preference", [Preference.FASTER, Preference.LIBRARY])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_inputs_are_read_where_they_lie_and_outputs_are_fresh(dtype, monkeypatch):
+def test_inputs_are_read_where_they_lie_and_outputs_are_fresh(dtype, preference, monkeypatch):
+    monkeypatch.setattr(Plan, "preference", preference)
     model, inputs = transformer(dtype), [tokens(dtype=dtype) for _ in range(CALLS)]
     fused, plain = fusewright.fuse(model), plainly(model, monkeypatch, inputs[0])
     for x, y in zip(inputs, [fused(x) for x in inputs], strict=True):

@@ -48,6 +48,17 @@ def test_tasks_run_with_no_compiler_and_then_at_other_batch_sizes(name, device, 
         agrees(task.model, plan, torch.randn(batch, *x.shape[1:], device=device), *rest)
 
 
+@pytest.mark.gpu
+def test_half_precision_products_are_saved_with_their_tensor_maps(plan):
+    model = nn.Sequential(nn.Linear(64, 264), nn.GELU(), nn.Linear(264, 40)).to("cuda", torch.half)
+    inputs = [torch.randn(batch, 50, 64, device="cuda").half() for batch in (9, 60)]
+    fusewright.export(model, (inputs[0],), plan)
+    cache = plan.with_name("cache")
+    for x in inputs:
+        agrees(model, plan, x, FUSEWRIGHT_CACHE=str(cache))
+    assert not cache.exists()
+
+
 def test_metropolis_draws_from_its_seed(device, plan):
     task = exported("metropolis", device, plan)
     [x] = task.inputs

@@ -268,7 +268,9 @@ def test_gelu_of_every_half_is_within_a_rounding(dtype):
     zeros = torch.zeros(len(bias), 8, device="cuda", dtype=dtype)
     ours = fusewright.fuse(lambda *xs: F.gelu(F.linear(*xs)), strict=True)(zeros[:2], zeros, bias)
     exact = F.gelu(bias.double()).to(dtype)
-    torch.testing.assert_close(ours[0], exact, rtol=torch.finfo(dtype).eps, atol=2e-6, equal_nan=True)
+    torch.testing.assert_close(
+        ours[0], exact, rtol=torch.finfo(dtype).eps, atol=2e-6, equal_nan=True
+    )
 
 
 @hopper

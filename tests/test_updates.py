@@ -157,8 +157,12 @@ def summing_device(request, device, monkeypatch):
 SUMS = {
     "index_add": lambda x, i, v: x.index_add(0, i, v),
     "along the last axis": lambda x, i, v: x.T.clone().index_add_(1, i, v.T, alpha=3),
-    "two indices": lambda x, i, v: x.index_put((i.view(30, -1), i.view(30, -1) % 6), v[:100, 0], True),
-    "scatter_add": lambda x, i, v: x.scatter_add(0, i[:, None] * torch.arange(6, device=i.device) % 7, v),
+    "two indices": lambda x, i, v: x.index_put(
+        (i.view(30, -1), i.view(30, -1) % 6), v[:100, 0], True
+    ),
+    "scatter_add": lambda x, i, v: x.scatter_add(
+        0, i[:, None] * torch.arange(6, device=i.device) % 7, v
+    ),
 }
 
 

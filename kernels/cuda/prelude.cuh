@@ -77,7 +77,7 @@ FW_INLINE fw_i64 fw_checked(fw_i64 index, fw_i64 extent) {
 }
 #define FW_CHECKED fw_checked
 #define FW_MAY_SCATTER(position, length) ((fw_u64)(position) < (fw_u64)(length))
-#define FW_ADD_TO(place, value)                                \
+#define FW_ADD_TO(place, value)                               \
     if (at.first_row + (fw_index)at.group * FW_GAP < FW_ROWS) \
     atomicAdd((fw_u64 *)&(place), (fw_u64)(value))
 /* Floats that are not negative have the order of their bits, and NaN comes last. */
@@ -210,8 +210,8 @@ FW_INLINE float fw_quick_ratio(float a, float b) {
     return a * fw_quick_share(0.25F, 0.25F * b);
 }
 
-/* x times the normal distribution at x. The terms are those of a polynomial in |x| that is fitted to
- * the tail's logarithm, and falls without bound. */
+/* x times the normal distribution at x. The terms are those of a polynomial in |x| that is fitted
+ * to the tail's logarithm, and falls without bound. */
 FW_INLINE float fw_gelu_by(float x, const float *terms, int count) {
     float sum = terms[0], tail;
     FW_UNROLL for (int i = 1; i < count; i++) {
@@ -223,21 +223,24 @@ FW_INLINE float fw_gelu_by(float x, const float *terms, int count) {
 
 /* The distribution is within 2^-23. */
 FW_INLINE float fw_quick_gelu(float x) {
-    const float terms[] = {-9.96915725e-7F, 1.74144173e-5F, -8.47486621e-5F, -3.68324598e-4F,
-                           7.33952794e-3F,  -0.0526635947F, -0.459162575F,   -1.15110918F, -1};
+    const float terms[] = {-9.96915725e-7F, 1.74144173e-5F, -8.47486621e-5F,
+                           -3.68324598e-4F, 7.33952794e-3F, -0.0526635947F,
+                           -0.459162575F,   -1.15110918F,   -1};
     return fw_gelu_by(x, terms, sizeof terms / sizeof *terms);
 }
 
 /* It is within 2^-17, and down to -4.5 within 2^-9 of itself. */
 FW_INLINE float fw_rough_gelu(float x) {
-    const float terms[] = {-3.72650854e-4F, 6.47019457e-3F, -0.0507749757F, -0.460477042F,
-                           -1.1508565F, -1};
+    const float terms[] = {-3.72650854e-4F, 6.47019457e-3F, -0.0507749757F,
+                           -0.460477042F,   -1.1508565F,    -1};
     return fw_gelu_by(x, terms, sizeof terms / sizeof *terms);
 }
 
 FW_INLINE float fw_quick_tanh_gelu(float x) {
     float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * fmaf(x * x, -0.102943240F, -2.30220820F)));
+    asm("ex2.approx.ftz.f32 %0, %1;"
+        : "=f"(power)
+        : "f"(x * fmaf(x * x, -0.102943240F, -2.30220820F)));
     return fw_quick_share(x, 1 + power);
 }
 

@@ -23,10 +23,11 @@ static PyObject *describe_maps(const fw_kernel *kernel, fw_sizes sizes) {
         const fw_tensor_map *map = &kernel->maps.items[i];
 #define AT(size) ((long long)fw_size_at(size, sizes))
         const int bytes = fw_dtypes[map->dtype].bytes;
-        fwpy_append(&list, Py_BuildValue("iiNL(LLL)(LL)(iii)", map->buffer, bytes, PyBool_FromLong(map->rounds), AT(map->offset),
-                                         AT(map->extents[0]), AT(map->extents[1]),
-                                         AT(map->extents[2]), AT(map->strides[0]),
-                                         AT(map->strides[1]), FW_BOX_LINE_BYTES / bytes, map->box_lines, 1));
+        fwpy_append(&list, Py_BuildValue(
+                               "iiNL(LLL)(LL)(iii)", map->buffer, bytes,
+                               PyBool_FromLong(map->rounds), AT(map->offset), AT(map->extents[0]),
+                               AT(map->extents[1]), AT(map->extents[2]), AT(map->strides[0]),
+                               AT(map->strides[1]), FW_BOX_LINE_BYTES / bytes, map->box_lines, 1));
     }
     return list;
 }
@@ -45,8 +46,9 @@ static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, 
                                   (long long)fw_count_at(&launch->blocks, sizes), launch->splits,
                                   launch->threads, launch->shared_bytes));
     }
-    return Py_BuildValue("NNLNNN", describe_arguments(plan, step, sizes), fwpy_list_of(&step->draws),
-                         (long long)scratch, launches, describe_maps(kernel, sizes),
+    return Py_BuildValue("NNLNNN", describe_arguments(plan, step, sizes),
+                         fwpy_list_of(&step->draws), (long long)scratch, launches,
+                         describe_maps(kernel, sizes),
                          PyBool_FromLong(fw_cpu_threads(fw_kernel_ops(kernel, sizes), 2) > 1));
 }
 

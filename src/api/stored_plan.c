@@ -36,7 +36,10 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
 static void code_count(fw_codec *codec, fw_count *count, fw_batches batches) {
     fw_code_size(codec, &count->items, batches);
     FW_CODE(codec, count->tile_items, 1, INT64_MAX / 4);
-    const int64_t tiles = fw_max(fw_size_at_batch(count->items, batches.low), fw_size_at_batch(count->items, batches.high)) / count->tile_items + 1;
+    const int64_t tiles = fw_max(fw_size_at_batch(count->items, batches.low),
+                                 fw_size_at_batch(count->items, batches.high)) /
+                              count->tile_items +
+                          1;
     FW_CODE(codec, count->tile_units, 1, fw_min(INT64_MAX / 4 / tiles, INT32_MAX));
     FW_CODE(codec, count->block_units, 1, FW_MAX_ELEMENTS);
     FW_CODE(codec, count->most, 0, INT32_MAX);

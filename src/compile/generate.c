@@ -133,8 +133,9 @@ void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedu
             add_external(&in, scheduled, calls, host_ops, step);
         else if (scheduled->group.skeleton)
             add_kernel(&in, scheduled, step);
-        const fw_size bytes = !step->library ? step->kernel.scratch_bytes
- : fw_convolves(step) ? step->library->scratch_bytes : fw_fixed(step->library->gemm.scratch_bytes);
+        const fw_size bytes = !step->library       ? step->kernel.scratch_bytes
+                              : fw_convolves(step) ? step->library->scratch_bytes
+                                                   : fw_fixed(step->library->gemm.scratch_bytes);
         step->scratch = fw_size_is(bytes, 0)
                             ? FW_NO_SCRATCH
                             : fw_add_scratch(&plan->arena, &plan->memory, bytes, number);

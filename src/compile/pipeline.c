@@ -34,9 +34,14 @@ static fw_planning start_plan(compilation *in) {
     /* On a CPU, PyTorch's own libraries are better than any that C could count on. */
     const bool calls_blas =
         !options->has_host || (plan->target.is_gpu && !options->hosts_libraries);
-    return (fw_planning){&plan->target, plan->ranges, options->preference, options->has_host,
-                         calls_blas, options->sizes,
- calls_blas && plan->context ? fw_cudnn_scratch : NULL, plan->device};
+    return (fw_planning){&plan->target,
+                         plan->ranges,
+                         options->preference,
+                         options->has_host,
+                         calls_blas,
+                         options->sizes,
+                         calls_blas && plan->context ? fw_cudnn_scratch : NULL,
+                         plan->device};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */

@@ -161,7 +161,7 @@ static const char *draw_text(const emitter *in, const fw_value *draw) {
 
 static void emit_staged(const emitter *in, bool per_element) {
     fw_text loads = fw_text_new(in->arena), draws = fw_text_new(in->arena);
-    fw_text pipes = fw_text_new(in->arena);
+    fw_text pipes = fw_text_new(in->arena), whole = fw_text_new(in->arena);
     for (int i = 0; i < in->program->values.count; i++) {
         const fw_value *value = fw_value_at(in->program, i);
         if (value->per_element != per_element || !is_staged(in, value))
@@ -174,6 +174,9 @@ static void emit_staged(const emitter *in, bool per_element) {
         for (int phase = 0; phase < in->program->phase_count; phase++) {
             if (!(in->usage->values[i].computed >> phase & 1))
                 continue;
+            if (value->kind == FW_VALUE_LOAD &&
+                fw_index_at(&in->program->indexes, value->index)->uses_row)
+                list_access(in, &whole, phase, field, value->node, value->index);
             if (value->kind == FW_VALUE_LOAD)
                 list_access(in, &loads, phase, field, value->node, value->index);
             else if (value->kind == FW_VALUE_PIPE)
@@ -189,7 +192,8 @@ static void emit_staged(const emitter *in, bool per_element) {
     fw_append(in->out, "#define FW_%s_LOADS(X)%s\n#define FW_%s_DRAWS(X)%s\n", level, loads.bytes,
               level, draws.bytes);
     if (pipes.length)
-        fw_append(in->out, "#define FW_%s_PIPES(X)%s\n", level, pipes.bytes);
+        fw_append(in->out, "#define FW_%s_PIPES(X)%s\n#define FW_UNSHARED_LOADS(X)%s\n", level,
+                  pipes.bytes, whole.bytes);
 }
 
 /* In bytes. */

@@ -60,7 +60,7 @@ typedef struct fw_group {
     /* The partition may give these to a matmul whose skeleton keeps its tiles. */
     struct fw_group *sibling; /* the next product that the same kernel computes */
     struct fw_group *partner; /* a product whose epilogue this one's goes on from, as in a gate */
-    int64_t span; /* if not 0, a result needs other columns of its own run of so many */
+    int64_t span;             /* if not 0, a result needs other columns of its own run of so many */
 
     const struct fw_network *network; /* if set, the group is made of other groups */
 } fw_group;

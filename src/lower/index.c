@@ -262,8 +262,10 @@ bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, in
             (term->source >= 0 && !fw_index_at_column(indexes, term->source, column, &source)))
             return false;
         const int64_t extent = term->extent.fixed;
-        *value += term->scale.fixed * (term->kind == FW_DIGIT ? source / term->divisor.fixed % extent
-                                       : source >= 0 && source < extent ? source : 0);
+        *value +=
+            term->scale.fixed * (term->kind == FW_DIGIT ? source / term->divisor.fixed % extent
+                                 : source >= 0 && source < extent ? source
+                                                                  : 0);
     }
     return !sum->offset.varying;
 }

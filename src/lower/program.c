@@ -58,6 +58,8 @@ static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
                       .operands = {a, b, c}};
     if (in->level && dtype == FW_F32)
         fw_take_shortcut(in->program, &in->softmax_sums, &value);
+    if (op == FW_EXP && dtype == FW_F32 && fw_is_half_below_its_peak(in->program, a))
+        value.shortcut = FW_QUICK_EXP;
     return add_value(in, value);
 }
 
@@ -237,7 +239,7 @@ static bool must_load(const lowerer *in, int number, int flat) {
     const fw_lowering *options = in->options;
     const fw_node *node = fw_node_at(in->graph, number);
     if ((in->level && fw_find_ordered(&in->level->nodes, number)) ||
- (in->partner && fw_find_ordered(&in->partner->nodes, number)))
+        (in->partner && fw_find_ordered(&in->partner->nodes, number)))
         return false;
     if (options->step_of[number] < options->step || fw_is_always_loaded(node->op))
         return true;
@@ -409,8 +411,9 @@ static bool keeps_to_runs(fw_program *program, int64_t run) {
             continue;
         const int read = fw_index_add(indexes, fw_value_at(program, i)->index, row,
                                       fw_fixed(-indexes->columns.fixed));
-        for (int64_t column = 0, value = 0; read != fw_index_variable(indexes, FW_COLUMN) &&
-                                            column < indexes->columns.fixed; column++)
+        for (int64_t column = 0, value = 0;
+             read != fw_index_variable(indexes, FW_COLUMN) && column < indexes->columns.fixed;
+             column++)
             if (!fw_index_at_column(indexes, read, column, &value) || value < 0 ||
                 value / run != column / run)
                 return false;

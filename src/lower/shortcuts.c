@@ -120,3 +120,14 @@ void fw_take_shortcut(const fw_program *program, const fw_ints *softmax_sums, fw
         value->shortcut = FW_QUICK_SHARE;
     }
 }
+
+bool fw_is_half_below_its_peak(const fw_program *program, int number) {
+    const fw_value *gap = fw_value_at(program, number);
+    if (!is_applied(gap, FW_SUB))
+        return false;
+    const fw_value *x = fw_value_at(program, gap->operands[0]),
+                   *peak = fw_value_at(program, gap->operands[1]);
+    return is_applied(x, FW_CAST) &&
+           fw_dtypes[fw_value_at(program, x->operands[0])->dtype].bytes == 2 &&
+           (peak->op == FW_AMAX || peak->op == FW_PEAK) && peak->operands[0] == gap->operands[0];
+}

@@ -6,5 +6,8 @@
 
 /* Rewrites a value that is about to be added to the program. `softmax_sums` are values of it. */
 void fw_take_shortcut(const fw_program *program, const fw_ints *softmax_sums, fw_value *value);
+/* Whether a value is one in half precision less its row's largest. A softmax of those is bound by
+ * arithmetic too, and the quick exponential errs least on its largest terms. */
+bool fw_is_half_below_its_peak(const fw_program *program, int number);
 
 #endif

@@ -62,8 +62,8 @@ static fw_status launch(const runner *in, int64_t steps) {
     size_t bytes =
         (size_t)(arguments->watched * fw_report_length(&sampler->shape)) * sizeof(double);
     if (sampler->context) {
-        fw_status status =
-            fw_cuda_launch(&sampler->built.launch, (fw_sizes){{0}}, in->run->stream, (void *[]){arguments});
+        fw_status status = fw_cuda_launch(&sampler->built.launch, (fw_sizes){{0}}, in->run->stream,
+                                          (void *[]){arguments});
         return status == FW_OK
                    ? fw_cuda_download(in->staged, arguments->reports, bytes, in->run->stream)
                    : status;

@@ -47,7 +47,8 @@ static void cut_picks_from_reduced_rows(fw_partitioner *in) {
                 table = fw_under_reshapes(graph, fw_node_at(graph, table)->operands[0]);
             rows[table] = fw_node_elements(graph, number);
         } else if (node->op == FW_GATHER) {
-            in->facts[number].cut |= fw_size_equal(rows[node->operands[0]], fw_node_elements(graph, number));
+            in->facts[number].cut |=
+                fw_size_equal(rows[node->operands[0]], fw_node_elements(graph, number));
         }
     }
 }

@@ -318,7 +318,8 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
             in_memory[node->operands[i]] = true;
         for (int i = 0; fw_is_product(node->op) && i < node->operand_count; i++) {
             int view = node->operands[i];
-            for (; fw_node_at(graph, view)->op == FW_VIEW; view = fw_node_at(graph, view)->operands[0])
+            for (; fw_node_at(graph, view)->op == FW_VIEW;
+                 view = fw_node_at(graph, view)->operands[0])
                 is_skipped[view] = true;
             is_table[view] = true;
         }
@@ -331,7 +332,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
                  .uses = fw_count_uses(arena, graph),
                  .in_memory = in_memory,
                  .is_skipped = is_skipped,
-.is_table = is_table,
+                 .is_table = is_table,
                  .taken = taken};
     grouping->groups = (fw_found_groups){0};
     for (in.start = count - 1; in.start >= 0; in.start--) {

@@ -98,7 +98,8 @@ static fw_operand operand_for_host(const fw_graph *graph, const fw_ranges *range
 static fw_shape shape_in_memory(const fw_node *product) {
     fw_shape shape = product->shape;
     for (int place = 0; place < shape.rank; place++)
-        shape.extents[place] = product->shape.extents[fw_axis_in_memory(product, place, shape.rank)];
+        shape.extents[place] =
+            product->shape.extents[fw_axis_in_memory(product, place, shape.rank)];
     return shape;
 }
 
@@ -148,10 +149,12 @@ static bool suits_cudnn(const fw_graph *graph, const fw_ranges *ranges, const fw
 
 /* Gives the call what cuDNN asks at the two ends of the range of batch sizes, and in proportion
  * between them, with some to spare. Returns false if PyTorch has to make the call. */
-static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning, fw_library_call *call) {
+static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
+                         fw_library_call *call) {
     enum { SPARE_BYTES = 1 << 14 };
     const fw_ranges *ranges = &planning->ranges;
-    if (!planning->cudnn_scratch || !call->product.attributes.allows_cudnn || graph->is_polynomial ||
+    if (!planning->cudnn_scratch || !call->product.attributes.allows_cudnn ||
+        graph->is_polynomial ||
         fw_size_at(fw_shape_elements(&call->product.shape), ranges->high) > INT32_MAX ||
         !suits_cudnn(graph, ranges, &call->product, &call->operands[0]) ||
         !suits_cudnn(graph, ranges, &call->product, &call->operands[1]))

@@ -2,7 +2,8 @@
  *
  * - A product of the same left operand becomes a sibling, as the keys' does of the queries'.
  * - If it reads the first one's result, as in a gate, the two become partners in one epilogue.
- * - A node that reads nearby columns of a result, as a rotary embedding does, joins its epilogue. */
+ * - A node that reads nearby columns of a result, as a rotary embedding does, joins its epilogue.
+ */
 #include <math.h>
 
 #include "base/integer.h"
@@ -108,7 +109,8 @@ bool fw_join_epilogue(fw_partitioner *in, int step, int node) {
         return false;
     in->schedule.step_of[node] = step;
     for (; own; own = own->sibling) {
-        if (!fw_size_equal(fw_node_elements(in->graph, node), fw_node_elements(in->graph, own->anchor)))
+        if (!fw_size_equal(fw_node_elements(in->graph, node),
+                           fw_node_elements(in->graph, own->anchor)))
             continue;
         fw_group changed = *own;
         changed.levels = fw_duplicate(in->arena, own->levels, sizeof *own->levels);

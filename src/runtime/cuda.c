@@ -113,8 +113,9 @@ fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes si
     for (int i = 0; i < FW_COUNT(strides); i++)
         strides[i] = (unsigned long long)fw_size_at(map->strides[i], sizes) * (unsigned)bytes;
     const unsigned box[] = {(unsigned)(FW_BOX_LINE_BYTES / bytes), (unsigned)map->box_lines, 1};
-    const int type = map->rounds ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_FLOAT32
-                                          : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    const int type = map->rounds            ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                     : map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                            : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
     return fw_cuda_check(
         driver.cuTensorMapEncodeTiled(encoded, type, FW_COUNT(extents),
                                       (char *)buffer + fw_size_at(map->offset, sizes) * bytes,

@@ -5,7 +5,12 @@
 #include "jit/library.h"
 #include "vendor/nvidia_cudnn.h"
 
-enum { MOST_GPUS = 64, MOST_CHOICES = 32, MOST_NOTES = 32, MOST_DESCRIPTORS = 4 * MOST_CHOICES + 16 };
+enum {
+    MOST_GPUS = 64,
+    MOST_CHOICES = 32,
+    MOST_NOTES = 32,
+    MOST_DESCRIPTORS = 4 * MOST_CHOICES + 16
+};
 enum { INPUT, WEIGHTS, RESULT, TENSORS };
 
 /* A convolution at one set of sizes, with two axes of space or three. It has no padding, since it
@@ -16,7 +21,8 @@ typedef struct problem {
     int64_t steps[FW_SPACE], paddings[FW_SPACE], dilations[FW_SPACE];
 } problem;
 
-/* An execution plan of cuDNN's, or NULL. A CUDA graph may hold its kernels, so it is never freed. */
+/* An execution plan of cuDNN's, or NULL. A CUDA graph may hold its kernels, so it is never freed.
+ */
 typedef struct choice {
     void *plan;
     int64_t scratch;
@@ -41,7 +47,8 @@ static void *handle_for(int64_t gpu) {
                                                      FW_COUNT(symbols));
     if (!cudnn.is_open || gpu >= MOST_GPUS)
         return NULL;
-    return cudnn.handles[gpu] || !cudnn.cudnnCreate(&cudnn.handles[gpu]) ? cudnn.handles[gpu] : NULL;
+    return cudnn.handles[gpu] || !cudnn.cudnnCreate(&cudnn.handles[gpu]) ? cudnn.handles[gpu]
+                                                                         : NULL;
 }
 
 /* One axis of space becomes the second of two. Strides are the dense ones of the result's layout,
@@ -147,7 +154,7 @@ static void *describe_windows(builder *in, const problem *work) {
 
 /* To cuDNN, a transposed convolution is the gradient of a plain one's input. */
 static void *describe_graph(builder *in, const problem *work, void *handle) {
-#define NAME(forward, backward)                                                 \
+#define NAME(forward, backward)                                                    \
     (work->is_transposed ? FW_CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_##backward \
                          : FW_CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_##forward)
     void *op = work->is_transposed ? CREATE(OPERATION_CONVOLUTION_BACKWARD_DATA)
@@ -254,8 +261,9 @@ int64_t fw_cudnn_scratch(const fw_library_call *call, fw_sizes sizes, int gpu) {
 static int execute(const fw_convolution_run *run, void *plan, void *handle, void *stream) {
     void *addresses[TENSORS] = {[RESULT] = run->buffers[RESULT]};
     for (int t = INPUT; t <= WEIGHTS; t++)
-        addresses[t] = (char *)run->buffers[t] + fw_size_at(run->call->operands[t].offset, run->sizes) *
-                                                     fw_dtypes[run->call->dtype].bytes;
+        addresses[t] =
+            (char *)run->buffers[t] + fw_size_at(run->call->operands[t].offset, run->sizes) *
+                                          fw_dtypes[run->call->dtype].bytes;
     void *scratch = run->scratch + -(uintptr_t)run->scratch % FW_SCRATCH_ALIGNMENT;
     builder own = {.failure = cudnn.cudnnSetStream(handle, stream)}, *in = &own;
     void *variant = CREATE(VARIANT_PACK);

@@ -124,7 +124,7 @@ static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
 }
 
 fw_status fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
-             void *const *addresses, fw_packed *packed) {
+                  void *const *addresses, fw_packed *packed) {
     packed->batch = host->sizes.of[0];
     packed->threads = 0;
     packed->fault = NULL;
@@ -172,8 +172,9 @@ static fw_status run_kernel(const fw_plan *plan, const fw_plan_step *step, fw_ho
     const int64_t count = fw_launch_count(kernel, host->sizes);
     for (int64_t place = 0; place < count && status == FW_OK; place++) {
         const fw_launch *launch = fw_pack_launch(kernel, place, &packed);
-        status = plan->context ? fw_cuda_launch(launch, host->sizes, host->stream, FW_PARAMETERS(&packed))
-                               : launch_on_cpu(kernel, launch, host, &packed);
+        status = plan->context
+                     ? fw_cuda_launch(launch, host->sizes, host->stream, FW_PARAMETERS(&packed))
+                     : launch_on_cpu(kernel, launch, host, &packed);
     }
     if (host->after_launch)
         host->after_launch(host);

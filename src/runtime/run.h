@@ -21,7 +21,7 @@ bool fw_find_buffers(const fw_plan *plan, fw_host *host, const fw_ints *buffers,
 
 /* `addresses` are those of the step's buffers. */
 fw_status fw_pack(const fw_plan *plan, const fw_plan_step *step, const fw_host *host,
-             void *const *addresses, fw_packed *packed);
+                  void *const *addresses, fw_packed *packed);
 /* Readies the arguments for the launch at this place in the kernel's run, and returns that launch.
  */
 const fw_launch *fw_pack_launch(const fw_kernel *kernel, int64_t place, fw_packed *packed);

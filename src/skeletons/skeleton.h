@@ -105,7 +105,7 @@ int64_t fw_most_sample_bytes(const fw_target *target);
 
 /* The best tiling of such a matmul changes quickly with its sizes, so its plans serve few. */
 bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node,
- const fw_ranges *ranges);
+                       const fw_ranges *ranges);
 /* Where several sizes vary, one plan serves the values of M from `low` to `high`. */
 typedef struct fw_cell {
     int64_t low, high;

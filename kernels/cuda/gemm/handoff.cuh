@@ -48,7 +48,8 @@ template <int rows, int columns, int threads> struct part {
  */
 template <int count, typename Part>
 FW_INLINE void read_handed(Part from, int row, int column, float *values) {
-    constexpr int at_once = count * sizeof(handed) < CHUNK_BYTES ? count : CHUNK_BYTES / sizeof(handed);
+    constexpr int at_once =
+        count * sizeof(handed) < CHUNK_BYTES ? count : CHUNK_BYTES / sizeof(handed);
     struct __align__(at_once * sizeof(handed)) run {
         handed lanes[at_once];
     };

@@ -15,18 +15,18 @@ FW_INLINE void load_operands(const fw_arguments *a, fw_tile *tile, fw_place at) 
 #define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
     tile->field[at.r] = fw_widen_##type(a->buffer[offset_of_##field(a, at)]);
     FW_ROW_LOADS(LOAD_OF_ROW)
-#define LOAD(phase, field, type, buffer, is_vector)                                             \
-    if (is_vector) {                                                                            \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                           \
-        const vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));          \
-        EACH_LANE {                                                                             \
-            tile->field[at.e + lane] = fw_widen_##type(loaded.lanes[lane]);                     \
-        }                                                                                       \
-    } else {                                                                                    \
-        EACH_LANE {                                                                             \
-            tile->field[at.e + lane] =                                                          \
-                fw_widen_##type(a->buffer[offset_of_##field(a, in_lane(at, lane))]);            \
-        }                                                                                       \
+#define LOAD(phase, field, type, buffer, is_vector)                                    \
+    if (is_vector) {                                                                   \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                  \
+        const vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at)); \
+        EACH_LANE {                                                                    \
+            tile->field[at.e + lane] = fw_widen_##type(loaded.lanes[lane]);            \
+        }                                                                              \
+    } else {                                                                           \
+        EACH_LANE {                                                                    \
+            tile->field[at.e + lane] =                                                 \
+                fw_widen_##type(a->buffer[offset_of_##field(a, in_lane(at, lane))]);   \
+        }                                                                              \
     }
     FW_ELEMENT_LOADS(LOAD)
 }
@@ -35,12 +35,12 @@ FW_INLINE void load_operands(const fw_arguments *a, fw_tile *tile, fw_place at) 
 template <typename Part>
 FW_INLINE void read_products(const fw_arguments *a, fw_tile *tile, fw_place at, bool is_live,
                              Part from, int row, int column) {
-#define READ(field, is_partners, is_vector)                                                      \
-    FW_UNROLL for (int lane = 0; lane < ((is_vector) ? 1 : FW_VECTOR); lane++) {                 \
-        const fw_index read = offset_of_##field(a, in_lane(at, lane));                           \
-        const int shift = is_live ? (int)(read - at.row * FW_N - at.column) : 0;                 \
-        read_handed<(is_vector) ? FW_VECTOR : 1>(from, row, column + shift + (is_partners)*OWN_COLUMNS, \
-                                                 tile->field + at.e + lane);                     \
+#define READ(field, is_partners, is_vector)                                                    \
+    FW_UNROLL for (int lane = 0; lane < ((is_vector) ? 1 : FW_VECTOR); lane++) {               \
+        const fw_index read = offset_of_##field(a, in_lane(at, lane));                         \
+        const int shift = is_live ? (int)(read - at.row * FW_N - at.column) : 0;               \
+        read_handed<(is_vector) ? FW_VECTOR : 1>(                                              \
+            from, row, column + shift + (is_partners)*OWN_COLUMNS, tile->field + at.e + lane); \
     }
 #ifdef FW_ELEMENT_PIPES
     FW_ELEMENT_PIPES(READ)
@@ -48,14 +48,14 @@ FW_INLINE void read_products(const fw_arguments *a, fw_tile *tile, fw_place at, 
 }
 
 FW_INLINE void store_results(const fw_arguments *a, const fw_tile *tile, fw_place at) {
-#define STORE(phase, field, type, buffer, is_vector)                                            \
-    {                                                                                           \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                           \
-        vector stored;                                                                          \
-        EACH_LANE {                                                                             \
-            stored.lanes[lane] = fw_narrow_##type(tile->field[at.e + lane]);                    \
-        }                                                                                       \
-        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;                             \
+#define STORE(phase, field, type, buffer, is_vector)                         \
+    {                                                                        \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                        \
+        vector stored;                                                       \
+        EACH_LANE {                                                          \
+            stored.lanes[lane] = fw_narrow_##type(tile->field[at.e + lane]); \
+        }                                                                    \
+        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;          \
     }
     FW_ELEMENT_STORES(STORE)
 }
@@ -78,7 +78,8 @@ FW_INLINE void store_pool(const fw_arguments *a, const fw_tile *tile, fw_place a
 template <typename Part, typename Rows, typename Wait>
 FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Rows row_in_tile,
                       Wait await_part) {
-    constexpr int in_a_row = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR, vectors = Part::ROWS * in_a_row;
+    constexpr int in_a_row = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR,
+                  vectors = Part::ROWS * in_a_row;
     constexpr int each = (vectors + Part::THREADS - 1) / Part::THREADS;
     constexpr int rounds = (each + FW_TILE_ROWS - 1) / FW_TILE_ROWS;
     constexpr int at_once = (each + rounds - 1) / rounds;
@@ -93,7 +94,8 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             const bool is_inside = is_even || number < vectors;
             rows[r] = is_inside ? number / in_a_row : 0;
             /* Where a thread keeps to its columns, the compiler computes their own values once. */
-            columns[r] = (Part::THREADS % in_a_row ? number : (fw_u32)thread) % in_a_row * FW_VECTOR;
+            columns[r] =
+                (Part::THREADS % in_a_row ? number : (fw_u32)thread) % in_a_row * FW_VECTOR;
             const int within = row_in_tile(rows[r]), row = own.row + within;
             const int column = own.column + from.first_column + columns[r];
             const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
@@ -125,6 +127,33 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
         }
 #endif
     }
+}
+
+/* Has the L2 cache fetch what a later tile's epilogue will load, as the few threads that run it
+ * could not hide the memory's latency. An operand's line of the cache serves several vectors. */
+FW_INLINE void prefetch_operands(const fw_arguments *a, job own, int thread) {
+#define PREFETCH(phase, field, type, buffer, is_vector)                                      \
+    if (is_vector) {                                                                         \
+        constexpr int run = FW_BOX_LINE_BYTES / sizeof(fw_stored_##type),                    \
+                      runs = (OWN_COLUMNS + run - 1) / run;                                  \
+        FW_ROLLED for (fw_u32 i = thread; i < FW_TILE_M * runs; i += FW_FINISHERS) {         \
+            const int row = own.row + i / runs, column = own.column + i % runs * run;        \
+            const fw_place at = {(fw_index)own.matrix * FW_M + row, (fw_index)column};       \
+            if (row < FW_M && column < FW_N)                                                 \
+                asm volatile(                                                                \
+                    "prefetch.global.L2 [%0];" ::"l"(a->buffer + offset_of_##field(a, at))); \
+        }                                                                                    \
+    }
+#ifdef FW_UNSHARED_LOADS
+    FW_UNSHARED_LOADS(PREFETCH)
+#endif
+}
+
+FW_INLINE void prefetch_bias(const fw_arguments *a, job own, int in_tile) {
+    if (in_tile < OWN_COLUMNS)
+        own_bias::prefetch(a, own.column + in_tile);
+    else
+        partners_bias::prefetch(a, own.column + in_tile - OWN_COLUMNS);
 }
 
 FW_INLINE float bias_at(const fw_arguments *a, job own, int in_tile) {

@@ -1,6 +1,6 @@
-/* Float32's accuracy in the TMA GEMM. While they have no tile to finish, the epilogue's threads split
- * each stage into two TF32 values for every float: the high one in place, and the low one in the
- * stage's second half. Three products of those are added. */
+/* Float32's accuracy in the TMA GEMM. While they have no tile to finish, the epilogue's threads
+ * split each stage into two TF32 values for every float: the high one in place, and the low one in
+ * the stage's second half. Three products of those are added. */
 
 /* The low values are scaled, so that those of tiny floats lose no bits. */
 #define LOW_SCALE 2048.F
@@ -30,7 +30,8 @@ FW_INLINE void split_steps(ring at, int steps, int thread) {
             FW_UNROLL for (int lane = 0; lane < 4; lane++) {
                 /* Rounding must not carry a NaN's bits into the sign. */
                 const float x = read[i].lanes[lane];
-                rounded.lanes[lane] = x == x ? __uint_as_float(__float_as_uint(half_up(x)) & ~0x1fffU) : x;
+                rounded.lanes[lane] =
+                    x == x ? __uint_as_float(__float_as_uint(half_up(x)) & ~0x1fffU) : x;
                 rest.lanes[lane] = half_up((x - rounded.lanes[lane]) * LOW_SCALE);
             }
             if (i * FW_FINISHERS + thread < count) {
@@ -73,7 +74,7 @@ FW_INLINE void multiply_split_steps(ring at, int steps, float *totals) {
 static __device__ __noinline__ float plain_sum(const fw_arguments *a, int map, int row, int column,
                                                int first, int end) {
     const float *lines[2] = {};
-#define FIND_LINE(number, start, pitch, count)                                   \
+#define FIND_LINE(number, start, pitch, count)                                     \
     if (((number) == 0 || (number) == map) && ((number) ? column : row) < (count)) \
         lines[(number) > 0] = (start) + ((number) ? column : row) * (pitch);
     FW_LINES(FIND_LINE)

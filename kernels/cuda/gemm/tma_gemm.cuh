@@ -28,10 +28,10 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
     const fw_u32 row = (first + within % height) * FW_CLUSTER_M + blockIdx.x % FW_CLUSTER_M;
     const fw_u32 column = within / height * FW_CLUSTER_N + blockIdx.x % FW_CLUSTER_N;
     job own = {0, (int)matrix, (int)row * FW_TILE_M, (int)column * OWN_COLUMNS};
-#define PASS_PRODUCT(number, columns)                                             \
+#define PASS_PRODUCT(number, columns)                                                            \
     if ((number) + 1 < FW_PRODUCT_COUNT && own.product == (number) && own.column >= (columns)) { \
-        own.product++;                                                            \
-        own.column -= TILES_IN(columns, OWN_COLUMNS) * OWN_COLUMNS;                   \
+        own.product++;                                                                           \
+        own.column -= TILES_IN(columns, OWN_COLUMNS) * OWN_COLUMNS;                              \
     }
     FW_PRODUCTS(PASS_PRODUCT)
     own.first_own_row = own.row;
@@ -39,7 +39,7 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
     /* A box starts at a whole vector of a line. */
     const int last_row = FW_LEFT_IS_TRANSPOSED ? (FW_M - FW_TILE_M + 7) & ~7 : FW_M - FW_TILE_M;
     own.row = min(own.row, max(last_row, 0));
-#define MOVE_BACK(number, columns)                     \
+#define MOVE_BACK(number, columns)                   \
     if (FW_MOVES_COLUMNS && own.product == (number)) \
         own.column = min(own.column, max((columns)-OWN_COLUMNS, 0));
     FW_PRODUCTS(MOVE_BACK)
@@ -50,7 +50,7 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
 template <typename Part, typename Rows, typename Wait>
 FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Rows row_in_tile,
                       Wait await_part) {
-#define FINISH(number, columns) \
+#define FINISH(number, columns)  \
     if (own.product == (number)) \
         product##number::finish(a, own, from, thread, row_in_tile, await_part);
     FW_PRODUCTS(FINISH)

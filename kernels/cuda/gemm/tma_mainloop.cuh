@@ -39,13 +39,14 @@ typedef struct operand {
 } operand;
 
 FW_INLINE operand left_of(const fw_encoded_map *maps, job own) {
-    return {maps, own.row, FW_LEFT_LINES, FW_LEFT_IS_BATCHED ? own.matrix : 0, FW_CLUSTER_N,
-            FW_LEFT_IS_TRANSPOSED};
+    return {maps,          own.row,
+            FW_LEFT_LINES, FW_LEFT_IS_BATCHED ? own.matrix : 0,
+            FW_CLUSTER_N,  FW_LEFT_IS_TRANSPOSED};
 }
 
 FW_INLINE operand right_of(const fw_encoded_map *maps, job own, int is_partners) {
-    return {maps + 1 + own.product + is_partners, own.column, OWN_COLUMNS, FW_RIGHT_IS_BATCHED ? own.matrix : 0,
-            FW_CLUSTER_M, FW_RIGHT_IS_TRANSPOSED};
+    return {maps + 1 + own.product + is_partners, own.column,   OWN_COLUMNS,
+            FW_RIGHT_IS_BATCHED ? own.matrix : 0, FW_CLUSTER_M, FW_RIGHT_IS_TRANSPOSED};
 }
 
 /* Calls `take` with each box that this block fetches of a step, and its offset in shared memory. */
@@ -139,7 +140,8 @@ FW_INLINE void multiply_steps(ring *at, int group, int steps, float *sums) {
         barrier_wait(full_barrier(*at), at->parity);
         const fw_u32 stage = at->address + at->stage * STAGE_BYTES;
         fence_products(sums);
-        add_products(stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES, stage + LEFT_BYTES, step == 0, sums);
+        add_products(stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES, stage + LEFT_BYTES, step == 0,
+                     sums);
         products_commit();
         await_products<1>(sums);
         if (step > 0)

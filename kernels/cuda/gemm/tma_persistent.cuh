@@ -54,44 +54,45 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
         barrier_wait(free_barrier(at, group), parity);
     sync_multiplying_groups();
     write_handed({at.address, FW_TILE_N, 0, 0, 2, warp * 16}, sums, bias_of(at, group));
-    finish(a, job_of(a, item), part<FW_TILE_M, FW_TILE_N, MULTIPLYING_THREADS>{at.start, 0},
-           threadIdx.x, [](int row) { return row; }, [] { sync_multiplying_groups(); });
+    finish(
+        a, job_of(a, item), part<FW_TILE_M, FW_TILE_N, MULTIPLYING_THREADS>{at.start, 0},
+        threadIdx.x, [](int row) { return row; }, [] { sync_multiplying_groups(); });
 }
 
-typedef struct bias_share {
-    float values[TILES_IN(FW_TILE_N, FW_FINISHERS)];
-} bias_share;
+#define EACH_BIAS_COLUMN                                                      \
+    FW_UNROLL for (int column = thread, i = 0; FW_ADDS_BIAS && i < FW_TILE_N; \
+                   i += FW_FINISHERS, column += FW_FINISHERS)
 
-FW_INLINE bias_share load_bias(const fw_arguments *a, job own, int thread) {
-    bias_share share = {};
-    FW_UNROLL for (int i = 0; FW_ADDS_BIAS && i * FW_FINISHERS < FW_TILE_N; i++) {
-#define LOAD_BIAS(number, columns) \
-    if (own.product == (number))   \
-        share.values[i] = product##number::bias_at(a, own, i * FW_FINISHERS + thread);
-        FW_PRODUCTS(LOAD_BIAS)
+FW_INLINE void prefetch_for_epilogue(const fw_arguments *a, job own, int thread) {
+#define PREFETCH_FOR(number, columns)                                    \
+    if (own.product == (number)) {                                       \
+        product##number::prefetch_operands(a, own, thread);              \
+        EACH_BIAS_COLUMN product##number::prefetch_bias(a, own, column); \
     }
-    return share;
+    FW_PRODUCTS(PREFETCH_FOR)
 }
 
-FW_INLINE void store_bias(float *bias, bias_share share, int thread) {
-    FW_UNROLL for (int i = 0; FW_ADDS_BIAS && i * FW_FINISHERS < FW_TILE_N; i++) {
-        if (i * FW_FINISHERS + thread < FW_TILE_N)
-            bias[i * FW_FINISHERS + thread] = share.values[i];
+FW_INLINE void lay_out_bias(const fw_arguments *a, job own, int thread, float *bias) {
+    EACH_BIAS_COLUMN {
+#define COPY_BIAS(number, columns)                     \
+    if (own.product == (number) && column < FW_TILE_N) \
+        bias[column] = product##number::bias_at(a, own, column);
+        FW_PRODUCTS(COPY_BIAS)
     }
 }
 
 FW_INLINE void finish_tiles(const fw_arguments *a, ring at) {
     const int thread = threadIdx.x - MULTIPLYING_THREADS;
     job own = job_of(a, FIRST_ITEM);
-    bias_share bias = load_bias(a, own, thread);
+    prefetch_for_epilogue(a, own, thread);
     FW_UNROLL for (int group = 0; group < MULTIPLYING_GROUPS; group++) {
-        store_bias(bias_of(at, group), bias, thread);
+        lay_out_bias(a, own, thread, bias_of(at, group));
         barrier_arrive(free_barrier(at, group));
     }
     fw_u32 turn = 0;
     FW_ROLLED for (fw_u32 item = FIRST_ITEM + CLUSTERS; item < ITEMS; item += CLUSTERS) {
         const job next = job_of(a, item);
-        bias = load_bias(a, next, thread);
+        prefetch_for_epilogue(a, next, thread);
         FW_ROLLED for (int i = 0; i < PASSES * MULTIPLYING_GROUPS; i++, turn++) {
             const int group = i % MULTIPLYING_GROUPS, pass = i / MULTIPLYING_GROUPS;
             const int first_row = group * GROUP_ROWS + pass % FW_ROW_PASSES * 8;
@@ -102,7 +103,7 @@ FW_INLINE void finish_tiles(const fw_arguments *a, ring at) {
                 [&](int row) { return first_row + (FW_ROW_PASSES > 1 ? row + (row & ~7) : row); },
                 [&] { barrier_wait(written_barrier(at, group), turn / MULTIPLYING_GROUPS % 2); });
             if (pass == PASSES - 1)
-                store_bias(bias_of(at, group), bias, thread);
+                lay_out_bias(a, next, thread, bias_of(at, group));
             barrier_arrive(free_barrier(at, group));
         }
         own = next;

@@ -11,13 +11,27 @@ FW_INLINE fw_u64 swizzled_descriptor(fw_u32 address, int box_bytes) {
 }
 
 #define REGISTERS_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
-#define REGISTERS_64 REGISTERS_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define REGISTERS_96 REGISTERS_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
-#define REGISTERS_128 REGISTERS_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define REGISTERS_160 REGISTERS_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
-#define REGISTERS_192 REGISTERS_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define REGISTERS_224 REGISTERS_192 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
-#define REGISTERS_256 REGISTERS_224 ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define REGISTERS_64                                                                             \
+    REGISTERS_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, " \
+                 "%34"
+#define REGISTERS_96                                                                             \
+    REGISTERS_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
+                 "%50"
+#define REGISTERS_128                                                                            \
+    REGISTERS_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, " \
+                 "%66"
+#define REGISTERS_160                                                                             \
+    REGISTERS_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
+                  "%82"
+#define REGISTERS_192                                                                             \
+    REGISTERS_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
+                  "%98"
+#define REGISTERS_224                                                                         \
+    REGISTERS_192 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
+                  "%111, %112, %113, %114"
+#define REGISTERS_256                                                                          \
+    REGISTERS_224 ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
+                  "%127, %128, %129, %130"
 
 #define OPERANDS_32 SUMS_8(0), SUMS_8(8)
 #define OPERANDS_64 OPERANDS_32, SUMS_8(16), SUMS_8(24)
@@ -29,10 +43,10 @@ FW_INLINE fw_u64 swizzled_descriptor(fw_u32 address, int box_bytes) {
 #define OPERANDS_256 OPERANDS_224, SUMS_8(112), SUMS_8(120)
 
 /* `shape` is the instruction's depth and types, and `options` its immediate operands. */
-#define ADD_PRODUCT(columns, shape, options, left, right, adds)                                  \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0; "                                  \
-                 "wgmma.mma_async.sync.aligned.m64n" QUOTED(columns) shape                       \
-                 " {" FW_PASTE(REGISTERS_, columns, ) "}, %0, %1, adds, " options "; }"          \
+#define ADD_PRODUCT(columns, shape, options, left, right, adds)                         \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0; "                         \
+                 "wgmma.mma_async.sync.aligned.m64n" QUOTED(columns) shape              \
+                 " {" FW_PASTE(REGISTERS_, columns, ) "}, %0, %1, adds, " options "; }" \
                  : "+l"(left), "+l"(right), "+r"(adds), FW_PASTE(OPERANDS_, columns, ))
 #define QUOTED(text) #text
 

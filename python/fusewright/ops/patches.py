@@ -60,5 +60,7 @@ def multiply_patches(
     attributes = "tf32 library_tf32" if x.dtype == torch.float32 else ""
     sums = call.graph.add("matmul", working_dtype(x.dtype), (1, m, outputs), operands, attributes)
     channels_first = [0, len(space) + 1, *range(1, len(space) + 1)]
-    result = Array(sums.to(call.dtype), Layout.dense((batch, *space, outputs)).permuted(channels_first))
+    result = Array(
+        sums.to(call.dtype), Layout.dense((batch, *space, outputs)).permuted(channels_first)
+    )
     return call.frame.array(result.dense(call.frame.order))

@@ -68,7 +68,9 @@ def eager_rounds_matmul(call: Call, addend: Any, left: torch.Tensor, right: torc
     return _try(device, lambda: _cublas_rounds(ops[left.dim() - 2], device, *layouts))
 
 
-def eager_rounds_convolution(call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any) -> bool:
+def eager_rounds_convolution(
+    call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any
+) -> bool:
     """`settings` are the op's arguments after the bias. With no GPU to try on, it is assumed."""
     gpu, memory, groups = call.draws.gpu, call.memory, settings[-1]
     device = memory.device

@@ -65,7 +65,9 @@ def _updated(
     values = values.expand(frame.shape)
     if sums is None:
         if call.memory.depend_on(torch._C._get_deterministic_algorithms):
-            raise UnsupportedError("deterministic algorithms ask that the last of equal indices wins")
+            raise UnsupportedError(
+                "deterministic algorithms ask that the last of equal indices wins"
+            )
         return Array(base.node.scatter(values.to(base.dtype), positions), base.layout)
     if base.dtype == torch.bool:
         raise UnsupportedError("it adds booleans")

@@ -58,13 +58,16 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
     fw_epilogue_work work = {0};
     for (int i = 1 + (rounding ? rounding : adds_bias(graph, level)); i < level->nodes.count; i++) {
         const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
-        work.ops += node->op == FW_ERF ? OPS_OF_ERF : node->op == FW_TANH ? OPS_OF_TANH : fw_op_cost(node->op);
+        work.ops += node->op == FW_ERF    ? OPS_OF_ERF
+                    : node->op == FW_TANH ? OPS_OF_TANH
+                                          : fw_op_cost(node->op);
         for (int o = 0; o < node->operand_count; o++)
             if (!fw_find_ordered(&level->nodes, node->operands[o]))
                 work.loaded_bytes += loaded_bytes(graph, node->operands[o], elements);
     }
     for (int i = 0; i < level->results.count && group->level_count == 1; i++)
-        work.stored_bytes += fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
+        work.stored_bytes +=
+            fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
     /* A result that joined later is taken to be a rotary embedding. */
     work.ops += group->span > 1 ? 12 : 0;
     work.is_bare = work.ops == 0 && group->level_count == 1;

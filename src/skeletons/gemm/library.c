@@ -21,14 +21,17 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
     if (fw_is_exact_float32(offer->graph, fw_anchor_of(offer))) {
         /* One row goes at the memory's rate, a few at half of it, and more in tiles of 64. */
         start = m < 2 ? 1.5e-6 : m < 16 ? 5e-6 : 10e-6;
-        products = m < 2 ? 0 : m < 16 ? 1.6 * traffic : fmax(m, 64) * n * k / (0.11e12 * target->multiprocessors);
+        products = m < 2    ? 0
+                   : m < 16 ? 1.6 * traffic
+                            : fmax(m, 64) * n * k / (0.11e12 * target->multiprocessors);
     } else if (bytes > 2) {
         start += 1.9e-6;
         products *= 2.5;
     }
     const double time = start + cbrt(products * products * products + traffic * traffic * traffic);
     const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, offer->whole);
-    const double pass_bytes = count * m * n * (bytes + epilogue.loaded_bytes + epilogue.stored_bytes);
+    const double pass_bytes =
+        count * m * n * (bytes + epilogue.loaded_bytes + epilogue.stored_bytes);
     return epilogue.is_bare ? time : time + 1.2e-6 + 0.8 * pass_bytes / fw_bandwidth(target);
 }
 

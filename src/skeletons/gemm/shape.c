@@ -37,7 +37,8 @@ fw_gemm_extents fw_tuned_extents(const fw_offer *offer) {
     if (shape.m.varying && offer->graph->is_polynomial) {
         const fw_cell cell = fw_row_cell(shape.m, planning->sizes);
         extents.most_m = fw_min(extents.most_m, cell.high);
-        extents.m = fw_min(extents.most_m, fw_max(extents.m, fw_min(cell.high, (int64_t)2 * MANY_ROWS)));
+        extents.m =
+            fw_min(extents.most_m, fw_max(extents.m, fw_min(cell.high, (int64_t)2 * MANY_ROWS)));
     }
     return extents;
 }

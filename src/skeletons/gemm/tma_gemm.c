@@ -43,7 +43,8 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
         .offset = operand->offset,
         .extents = {extents[inner], extents[outer], is_batched ? extents[0] : fw_fixed(1)},
         .strides = {has_lines ? strides[outer] : none, is_batched ? strides[0] : none}};
-    bool fits = (fw_size_is(strides[inner], 1) || fw_size_is(extents[inner], 1)) && is_whole_vectors(map.offset, map.dtype) &&
+    bool fits = (fw_size_is(strides[inner], 1) || fw_size_is(extents[inner], 1)) &&
+                is_whole_vectors(map.offset, map.dtype) &&
                 (!has_lines || fw_is_at_most(extents[inner], strides[outer], ranges)) &&
                 (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES);
     for (int i = 0; i < FW_COUNT(map.strides); i++)
@@ -51,7 +52,8 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
                 fw_is_at_most(none, map.strides[i], ranges) &&
                 fw_size_magnitude(map.strides[i], ranges) < INT64_C(1) << 36;
     /* A group has a copy of an operand whose strides vary, which the library would not need. */
-    fits &= node->op != FW_VIEW || !fw_viewed_operand(offer->graph, operand->node).strides[2].varying;
+    fits &=
+        node->op != FW_VIEW || !fw_viewed_operand(offer->graph, operand->node).strides[2].varying;
     return (factor){fits, .is_batched = is_batched, .map = map};
 }
 
@@ -66,8 +68,8 @@ static factor factor_of(const fw_offer *offer, const fw_group *group, int side) 
     return found;
 }
 
-/* The capture saw cuBLAS round to TF32 at one size. It may not in a smaller product, or with a K that
- * is not whole vectors, and eager's error bounds ours. */
+/* The capture saw cuBLAS round to TF32 at one size. It may not in a smaller product, or with a K
+ * that is not whole vectors, and eager's error bounds ours. */
 static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
     const fw_planning *planning = offer->planning;
     int64_t fewest = fw_size_at(shape->m, planning->ranges.low);
@@ -77,7 +79,8 @@ static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
                             (double)fw_size_at(shape->k, planning->ranges.low) *
                             (double)fw_size_at(shape->count, planning->ranges.low);
     const bool varies = shape->m.varying || shape->k.varying || shape->count.varying;
-    return (!varies || (fewest >= FEWEST_TF32_ROWS && products >= FEWEST_TF32_PRODUCTS)) && is_whole_vectors(shape->k, FW_F32);
+    return (!varies || (fewest >= FEWEST_TF32_ROWS && products >= FEWEST_TF32_PRODUCTS)) &&
+           is_whole_vectors(shape->k, FW_F32);
 }
 
 static bool is_exact(const fw_offer *offer) {
@@ -86,15 +89,17 @@ static bool is_exact(const fw_offer *offer) {
 
 static fw_match match(const fw_offer *offer) {
     const fw_preference preference = offer->planning->preference;
-    if (!fw_suits_tma_gemm(offer->planning->target, offer->graph, fw_anchor_of(offer), &offer->planning->ranges) ||
-        (is_exact(offer) && (preference == FW_PREFER_TENSOR_CORES || preference == FW_PREFER_STREAMING)))
+    if (!fw_suits_tma_gemm(offer->planning->target, offer->graph, fw_anchor_of(offer),
+                           &offer->planning->ranges) ||
+        (is_exact(offer) &&
+         (preference == FW_PREFER_TENSOR_CORES || preference == FW_PREFER_STREAMING)))
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
     const char *reason =
-        shape.n.varying || (shape.m.varying && shape.count.varying)
-            ? FW_STAYS " when N varies, or both M and the number of matrices"
-        : shape.dtype == FW_F32 && !is_exact(offer) && !always_rounds(offer, &shape)
-            ? FW_STAYS " where that may use TF32 at some sizes alone"
+        shape.n.varying || (shape.m.varying && shape.count.varying) ? FW_STAYS
+            " when N varies, or both M and the number of matrices"
+        : shape.dtype == FW_F32 && !is_exact(offer) && !always_rounds(offer, &shape) ? FW_STAYS
+            " where that may use TF32 at some sizes alone"
         : !factor_of(offer, offer->group, 0).fits || !factor_of(offer, offer->group, 1).fits
             ? FW_STAYS " unless its operands' lines start at multiples of 16 bytes, and in TF32 "
                        "run along K"
@@ -160,7 +165,8 @@ static bool joins(const fw_offer *offer, const fw_group *other) {
     return products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
            offer->group->level_count + other->level_count == 2 &&
            are_same(offer->group->operands.items, other->operands.items) &&
-           is_exact(offer) == fw_is_exact_float32(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
+           is_exact(offer) ==
+               fw_is_exact_float32(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
            own.is_transposed == theirs.is_transposed && own.is_batched == theirs.is_batched &&
            !fw_find_rounding(offer->graph, offer->group) == !fw_find_rounding(offer->graph, other);
 }
@@ -177,7 +183,8 @@ static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowerin
     lowered_product made = {group, .whole = fw_lower_level(arena, lowering, group, 0)};
     made.epilogue = rounds ? fw_lower_after_rounding(arena, lowering, group) : made.whole;
     made.biases[0] = rounds ? fw_lower_bias(arena, lowering, group) : NULL;
-    made.biases[1] = rounds && group->partner ? fw_lower_bias(arena, lowering, group->partner) : NULL;
+    made.biases[1] =
+        rounds && group->partner ? fw_lower_bias(arena, lowering, group->partner) : NULL;
     made.pool = group->level_count > 1 ? fw_lower_level(arena, lowering, group, 1) : NULL;
     return made;
 }
@@ -192,7 +199,8 @@ static int64_t choose_vector(const lowered_product *product) {
     return fw_gcd(product->group->levels->channels, FW_VECTOR_BYTES / bytes);
 }
 
-/* Loads of a column's own values are shared among a thread's vectors, if it keeps to its columns. */
+/* Loads of a column's own values are shared among a thread's vectors, if it keeps to its columns.
+ */
 static int64_t vectors_at_once(const fw_program *program, int64_t vector,
                                const fw_tma_tiling *tiling) {
     const bool keeps_columns = tiling->finishers * vector % tiling->n == 0;
@@ -206,7 +214,8 @@ static int64_t vectors_at_once(const fw_program *program, int64_t vector,
         if (!keeps_columns || fw_index_at(&program->indexes, value->index)->uses_row)
             bytes += vector * fw_dtypes[value->dtype].bytes;
     }
-    const int64_t wanted = bytes ? tiling->loaded_bytes / bytes : FEWEST_VECTORS * 8 / vector << loads;
+    const int64_t wanted =
+        bytes ? tiling->loaded_bytes / bytes : FEWEST_VECTORS * 8 / vector << loads;
     return fw_clamp(wanted, 1, MOST_VECTORS);
 }
 
@@ -215,14 +224,16 @@ static void emit_bias(fw_text *source, const char *name, const fw_program *bias,
     fw_append(source, "namespace %s {\n", name);
     if (bias) {
         const fw_usage usage = fw_find_usage(source->arena, bias, true);
-        const fw_hook_options options = {.lanes = {FW_COLUMN, 1, alignment}, .level = "0"};
+        const fw_hook_options options = {
+            .lanes = {FW_COLUMN, 1, alignment}, .on_gpu = true, .level = ""};
         fw_emit_hooks(source, bias, &usage, parameters, &options);
     }
     fw_append(source, "#include \"tma_bias.cuh\"\n}\n");
 }
 
-static void emit_product(fw_text *source, const lowered_product *product, int number, const fw_tma_tiling *tiling,
-                         const fw_parameters *parameters, fw_alignment *alignment) {
+static void emit_product(fw_text *source, const lowered_product *product, int number,
+                         const fw_tma_tiling *tiling, const fw_parameters *parameters,
+                         fw_alignment *alignment) {
     const int64_t vector = choose_vector(product);
     fw_append(source, "namespace product%d {\n#undef FW_VECTOR\n", number);
     fw_define(source, "N", product->group->levels->channels);
@@ -283,7 +294,8 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
               fw_emit_size(source->arena, shape.k, "int"));
     bool moves_columns = offer->group->level_count == 1;
     for (int i = 0; i < work->product_count; i++)
-        moves_columns &= !work->is_right_transposed || is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
+        moves_columns &=
+            !work->is_right_transposed || is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
     fw_define(source, "MOVES_COLUMNS", moves_columns);
     fw_define(source, "IS_EXACT", work->is_exact);
     fw_define(source, "IS_PAIRED", work->is_paired);
@@ -332,13 +344,12 @@ static fw_launch launch_of(const fw_offer *offer, const fw_tma_work *work,
     blocks.tile_units *= fw_max(fw_if_fixed(shape.count), 1) * across * cluster;
     if (tiling->is_persistent)
         blocks.most = offer->planning->target->multiprocessors / cluster * cluster;
-    return (fw_launch){
-        .entry = entry,
-        .blocks = blocks,
-        .splits = 1,
-        .cluster = {cluster > 1 ? (int)cluster : 0, cluster > 1},
-        .threads = (int)(2 * tiling->m + tiling->finishers + FW_WARP),
-        .shared_bytes = (int)tiling->shared_bytes};
+    return (fw_launch){.entry = entry,
+                       .blocks = blocks,
+                       .splits = 1,
+                       .cluster = {cluster > 1 ? (int)cluster : 0, cluster > 1},
+                       .threads = (int)(2 * tiling->m + tiling->finishers + FW_WARP),
+                       .shared_bytes = (int)tiling->shared_bytes};
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,

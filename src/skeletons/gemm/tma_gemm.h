@@ -16,7 +16,8 @@ typedef struct fw_tma_work {
     int64_t n[FW_MOST_TENSOR_MAPS - 1];
     int factor_bytes;
     bool is_left_transposed, is_right_transposed; /* its lines run along M or N, and not along K */
-    bool may_round; /* each epilogue starts by rounding to the factors' dtype, perhaps after a bias */
+    bool may_round; /* each epilogue starts by rounding to the factors' dtype, perhaps after a bias
+                     */
     bool is_exact;  /* float32 that may not be rounded */
     bool is_paired; /* the one product has a partner, and each fills half of a tile */
     int64_t span;   /* columns that the epilogue needs in one part */
@@ -33,14 +34,15 @@ typedef struct fw_tma_tiling {
 
     /* These follow from the rest. */
     bool rounds;
-    int64_t finishers; /* threads that run the epilogue */
+    int64_t finishers;    /* threads that run the epilogue */
     int64_t loaded_bytes; /* that each of them has registers to load at once */
     int64_t left_lines, stages, barriers_offset, shared_bytes, resident_blocks;
     double time; /* infinite if no tiling fits */
 } fw_tma_tiling;
 
 fw_tma_tiling fw_tile_tma_gemm(const fw_target *target, const fw_tma_work *work);
-double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work, const fw_tma_tiling *tiling);
+double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
+                        const fw_tma_tiling *tiling);
 /* The stages that so many terms of a sum fill. */
 int64_t fw_tma_steps(const fw_tma_work *work, int64_t k);
 /* The tiles of all the products that lie side by side. */

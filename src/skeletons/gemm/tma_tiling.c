@@ -1,7 +1,5 @@
 /* Chooses the TMA GEMM's tiling, and lays out its shared memory. */
 #include <math.h>
-#include <stdio.h> //DEV
-#include <stdlib.h> //DEV
 
 #include "skeletons/gemm/tma_gemm.h"
 
@@ -62,15 +60,18 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         (work->is_right_transposed && (tiling->n >> work->is_paired) % TRANSPOSED_LINES) ||
         tiling->splits > fw_tma_steps(work, work->least_k))
         return false;
-    const int64_t room = fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - FW_RESERVED_SHARED_BYTES;
+    const int64_t room =
+        fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - FW_RESERVED_SHARED_BYTES;
     const int64_t steps = fw_ceil_divide(fw_tma_steps(work, work->k), tiling->splits);
-    const int64_t fitting = (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(work, tiling);
+    const int64_t fitting =
+        (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(work, tiling);
     const int64_t wanted = tiling->is_persistent ? MOST_STAGES : fw_clamp(steps, 2, MOST_STAGES);
     tiling->stages = fw_min(fitting, wanted);
     /* The tensor cores read 64 rows of the last stage, however few it holds. */
     tiling->barriers_offset =
         fw_max(tiling->stages * stage_bytes(work, tiling) + handoff_bytes(tiling),
-               tiling->stages * stage_bytes(work, tiling) + (tiling->m - tiling->left_lines - tiling->n) * FW_BOX_LINE_BYTES);
+               tiling->stages * stage_bytes(work, tiling) +
+                   (tiling->m - tiling->left_lines - tiling->n) * FW_BOX_LINE_BYTES);
     tiling->shared_bytes = tiling->barriers_offset + BARRIER_BYTES;
     /* A persistent block lays its last tile in the stages. */
     const int64_t tile_bytes = tiling->m * tiling->n * (tiling->rounds ? 2 : 4);
@@ -94,8 +95,9 @@ static void consider_persistent(const fw_target *target, const fw_tma_work *work
     for (int c = 0; c < FW_COUNT(clusters); c++)
         for (int p = 0; p < FW_COUNT(passes); p++)
             consider(target, work,
-                     (fw_tma_tiling){(int64_t)2 * GROUP_ROWS, n, true, clusters[c][0], clusters[c][1], 1,
-                                     passes[p][0], passes[p][1], .resident_blocks = 1},
+                     (fw_tma_tiling){(int64_t)2 * GROUP_ROWS, n, true, clusters[c][0],
+                                     clusters[c][1], 1, passes[p][0], passes[p][1],
+                                     .resident_blocks = 1},
                      best);
 }
 
@@ -104,15 +106,14 @@ static void consider_one_tile(const fw_target *target, const fw_tma_work *work, 
     for (int64_t m = GROUP_ROWS; m <= (int64_t)2 * GROUP_ROWS; m *= 2)
         for (int64_t splits = 1; splits <= MOST_SPLITS; splits++)
             for (int64_t resident = m == GROUP_ROWS ? 2 : 1; resident > 0; resident--)
-                consider(target, work,
-                         (fw_tma_tiling){m, n, false, 1, 1, splits, 1, 1,
-                                         .resident_blocks = resident},
-                         best);
+                consider(
+                    target, work,
+                    (fw_tma_tiling){m, n, false, 1, 1, splits, 1, 1, .resident_blocks = resident},
+                    best);
 }
 
 fw_tma_tiling fw_tile_tma_gemm(const fw_target *target, const fw_tma_work *work) {
     fw_tma_tiling best = {.time = INFINITY};
-    if (getenv("FW_TILING")) { long v[9]; sscanf(getenv("FW_TILING"), "%ld,%ld,%ld,%ld,%ld,%ld,%ld,%ld,%ld", v,v+1,v+2,v+3,v+4,v+5,v+6,v+7,v+8); consider(target, work, (fw_tma_tiling){v[0],v[1],v[2],v[3],v[4],v[5],v[6],v[7],.resident_blocks=v[8]}, &best); return best; } //DEV
     for (int64_t n = WIDEST; n >= NARROWEST; n -= NARROWEST) {
         if (n >= WIDEST / 4)
             consider_persistent(target, work, n, &best);

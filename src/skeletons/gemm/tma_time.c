@@ -43,26 +43,34 @@ static bool leaves_room(const fw_target *target, const fw_tma_tiling *tiling) {
 static occupancy occupancy_of(const fw_target *target, const fw_tma_work *work,
                               const fw_tma_tiling *tiling) {
     const double all = target->multiprocessors, splits = (double)tiling->splits;
-    const double usable = splits < 3 ? all : floor(all * share_in_large_clusters / splits + 1e-6) * splits;
+    const double usable =
+        splits < 3 ? all : floor(all * share_in_large_clusters / splits + 1e-6) * splits;
     const double blocks =
         (double)(work->matrices * fw_ceil_divide(work->m, tiling->m * tiling->cluster_m)) *
         (double)(fw_ceil_divide(fw_tma_column_tiles(work, tiling), tiling->cluster_n) *
-                 tiling->cluster_m * tiling->cluster_n) * splits;
+                 tiling->cluster_m * tiling->cluster_n) *
+        splits;
     const double waves = ceil(blocks / usable / (double)tiling->resident_blocks);
     const double even = ceil(blocks / usable) / waves, busy = fmin(blocks / all, 1);
-    return (occupancy){blocks, waves, fmax(even, 1 + leaves_room(target, tiling) * packing * busy), even * busy, busy};
+    return (occupancy){blocks, waves, fmax(even, 1 + leaves_room(target, tiling) * packing * busy),
+                       even * busy, busy};
 }
 
-/* Of one stage: by the tensor cores, a multiprocessor's loads, the L2 cache, and the ring's depth. */
-static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, occupancy use, double steps) {
+/* Of one stage: by the tensor cores, a multiprocessor's loads, the L2 cache, and the ring's depth.
+ */
+static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, occupancy use,
+                        double steps) {
     const double n = (double)tiling->n, rows = (double)fw_min(tiling->left_lines, work->m);
     const double kibibytes = ((double)tiling->left_lines + n) / 8;
     const double fetched = (rows / (double)tiling->cluster_n + n / (double)tiling->cluster_m) / 8;
-    const double products = (double)tiling->m / 128 * (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
-                                (1 + heat * use.busy) + work->is_exact * splitting * kibibytes;
+    const double products = (double)tiling->m / 128 *
+                                (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
+                                (1 + heat * use.busy) +
+                            work->is_exact * splitting * kibibytes;
     const bool refills = tiling->is_persistent || steps > (double)tiling->stages;
-    return blend(blend(use.neighbours * blend(products, loading * kibibytes), fetching * fetched * use.load),
-                 refills * latency / (double)(tiling->stages - 1));
+    return blend(
+        blend(use.neighbours * blend(products, loading * kibibytes), fetching * fetched * use.load),
+        refills * latency / (double)(tiling->stages - 1));
 }
 
 /* Weights come from memory, and the more of them are asked for at once, the faster. */
@@ -72,11 +80,13 @@ static double memory_time(const fw_target *target, const fw_tma_work *work,
     for (int i = 0; i < work->product_count; i++)
         n += (double)(work->n[i] << work->is_paired);
     const double line = (double)(work->k * work->factor_bytes);
-    const double others = (double)work->m * (line + n * (work->loaded_bytes + work->stored_bytes) / (1 + work->is_paired));
-    const double under_way = fmin(use.blocks, (double)(target->multiprocessors * tiling->resident_blocks)) *
-                             (double)(tiling->stages * (tiling->n + tiling->left_lines) * FW_BOX_LINE_BYTES);
-    return (double)work->matrices * (n * line + uncached * others) / fw_bandwidth(target) * 1e6 * streaming *
-           (1 + shallow_bytes / under_way);
+    const double others = (double)work->m * (line + n * (work->loaded_bytes + work->stored_bytes) /
+                                                        (1 + work->is_paired));
+    const double under_way =
+        fmin(use.blocks, (double)(target->multiprocessors * tiling->resident_blocks)) *
+        (double)(tiling->stages * (tiling->n + tiling->left_lines) * FW_BOX_LINE_BYTES);
+    return (double)work->matrices * (n * line + uncached * others) / fw_bandwidth(target) * 1e6 *
+           streaming * (1 + shallow_bytes / under_way);
 }
 
 double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
@@ -97,10 +107,13 @@ double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
                             stalled * epilogue * (1 - 1 / passes);
         time = (use.waves - 1) * tile + products + last_tile * vectors / 256;
     } else {
-        const double exchange = tiling->splits > 1 ? meeting + sending * sums / 1024 * use.neighbours : 0;
-        time = use.waves * (products + one_tile * epilogue * use.neighbours + exchange) + (use.waves - 1) * start;
+        const double exchange =
+            tiling->splits > 1 ? meeting + sending * sums / 1024 * use.neighbours : 0;
+        time = use.waves * (products + one_tile * epilogue * use.neighbours + exchange) +
+               (use.waves - 1) * start;
     }
     /* A block that leaves room for one of the next kernel lets that start early. */
     const bool crowds = !leaves_room(target, tiling) || use.blocks > target->multiprocessors;
-    return 1e-6 * (start + blend(time + crowds * late_start, memory_time(target, work, tiling, use)));
+    return 1e-6 *
+           (start + blend(time + crowds * late_start, memory_time(target, work, tiling, use)));
 }

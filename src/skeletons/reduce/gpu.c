@@ -34,8 +34,8 @@ typedef struct plan {
     const fw_survey *survey;
     fw_tiling tiling;
     int64_t machine_threads;
-    int64_t lanes;  /* threads that share a row */
-    int64_t unroll; /* vectors of a row that a thread takes at once */
+    int64_t lanes;   /* threads that share a row */
+    int64_t unroll;  /* vectors of a row that a thread takes at once */
     int64_t cluster; /* blocks that share a row, if any do */
 } plan;
 
@@ -158,7 +158,8 @@ static void share_among_a_cluster(plan *in) {
         /* Registers hold half precision widened, and so too little of it to keep memory busy. */
         in->lanes = BLOCK;
         in->unroll = MOST_CACHED_VECTORS;
-        in->cluster = fw_clamp(fw_power_of_two_at_least(survey->columns / CACHED_COLUMNS_OF_A_BLOCK), 2, CLUSTER);
+        in->cluster = fw_clamp(
+            fw_power_of_two_at_least(survey->columns / CACHED_COLUMNS_OF_A_BLOCK), 2, CLUSTER);
     } else if (threads <= CLUSTER * largest && !survey->draw_count) {
         in->lanes = fw_max(threads / CLUSTER, BLOCK);
         in->unroll = fw_ceil_divide(vectors, in->lanes * CLUSTER);
@@ -289,7 +290,8 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     if (!tiling->shares_draws)
         tiling->gap = tiling->block_rows;
     int64_t chunk_columns = tiling->chunk * in.lanes;
-    tiling->keeps_row = survey->most_columns <= chunk_columns * (tiling->is_cluster ? in.cluster : 1);
+    tiling->keeps_row =
+        survey->most_columns <= chunk_columns * (tiling->is_cluster ? in.cluster : 1);
     tiling->splits =
         tiling->is_cluster ? in.cluster : choose_splits(&in, survey->columns / chunk_columns);
 
