@@ -279,7 +279,7 @@ def test_allowing_tf32_takes_effect():
 @pytest.mark.parametrize("form", ["rows", "columns", "batched"])
 def test_streamed_operands(form, preference, device):
     Plan.preference = preference
-    shapes = {"batched": ((5, 197, 70), (5, 70, 131))}.get(form, ((130, 200), (200, 700)))
+    shapes = {"batched": ((5, 197, 70), (5, 70, 131))}.get(form, ((130, 200), (200, 600)))
     left, right = (torch.randn(shape, device=device) for shape in shapes)
     right = right.mT.contiguous().mT if form == "columns" else right
 

@@ -65,7 +65,7 @@ def random_case(seed):
 @pytest.mark.parametrize("rounds", [False, True])
 @pytest.mark.parametrize("seed", range(30))
 def test_random_geometries(seed, rounds, monkeypatch):
-    monkeypatch.setattr(windows, "eager_rounds", lambda *_: rounds)
+    monkeypatch.setattr(windows, "eager_rounds_convolution", lambda *_: rounds)
     model, x = (each.cuda() for each in random_case(seed))
     fused = fusewright.fuse(model, strict=True)
     result = fused(x)
@@ -77,7 +77,7 @@ def test_random_geometries(seed, rounds, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_geometries_compile(seed, monkeypatch):
-    monkeypatch.setattr(windows, "eager_rounds", lambda *_: seed % 2)
+    monkeypatch.setattr(windows, "eager_rounds_convolution", lambda *_: seed % 2)
     [kernel] = fusewright.explain(*random_case(seed), target="sm_90").kernels
     assert (kernel.name, parts(kernel)) == ("fw_implicit_gemm", 2 - seed % 2)
     assert not re.search(r"C75\d\d", kernel.notes), "ptxas serialised products or ignored a limit"
@@ -107,7 +107,7 @@ def test_split_operands_keep_the_promise(weights, data):
 @pytest.mark.parametrize("rounds", [False, True])
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_nan_and_infinity_reach_just_their_windows(dilation, rounds, monkeypatch):
-    monkeypatch.setattr(windows, "eager_rounds", lambda *_: rounds)
+    monkeypatch.setattr(windows, "eager_rounds_convolution", lambda *_: rounds)
     x, weight = torch.randint(-9, 10, (2, 9, 9, 20)).float(), torch.randint(1, 5, (9, 20, 3, 3))
     x[0, 0, 3, 4], x[0, 1, 8, 19], x[1, 8, 0, 0] = NAN, INF, -INF
     fused = fusewright.fuse(F.conv_transpose2d, strict=True)

@@ -22,6 +22,10 @@ def pooled(x, weight):
     return F.max_pool2d(F.conv2d(x, weight).relu(), 2)
 
 
+def in_halves(x, weight, residual):
+    return multiplied(x.bfloat16(), weight.bfloat16()) + residual
+
+
 def convolved(x, weight):
     return F.conv2d(x, weight, padding=1).relu()
 
@@ -43,6 +47,14 @@ USES = {
     "scan": ("fw_scan", lambda x: x.exp().cumsum(1), [(4096, 4096)], Preference.FASTER),
     "GEMM": ("fw_gemm", multiplied, [(4096, 4096)] * 2, Preference.TENSOR_CORES),
     "streamed GEMM": ("fw_gemm", multiplied, [(128, 4096), (8192, 4096)], Preference.STREAMING),
+    "TMA GEMM": ("fw_tma", in_halves, [(4096, 4096)] * 3, Preference.KERNELS),
+    "TMA GEMM of few rows": (
+        "fw_tma",
+        in_halves,
+        [(64, 2048), (512, 2048), (64, 512)],
+        Preference.KERNELS,
+    ),
+    "exact TMA GEMM": ("fw_tma", multiplied, [(128, 768), (3072, 768)], Preference.KERNELS),
     "direct convolution": (
         "fw_convolution",
         pooled,
@@ -72,13 +84,15 @@ def test_no_register_spills(use, monkeypatch):
     """tests/test_densities.py checks the sampler's."""
     name, function, shapes, preference = USES[use]
     monkeypatch.setattr(Plan, "preference", preference)
-    [kernel] = fusewright.explain(function, *map(torch.empty, shapes), target="sm_90").kernels
+    kernel = fusewright.explain(function, *map(torch.empty, shapes), target="sm_90").kernels[-1]
     assert kernel.name.startswith(name)
     spilled = max(map(int, re.findall(r"(\d+) bytes spill", kernel.notes)))
+    assert "serialized" not in kernel.notes
     assert spilled <= SPILLED_BYTES.get(use, 0), kernel.notes
 
 
 def test_each_kernel_of_a_plan_first_waits_for_the_one_before():
+    """But for the TMA GEMM, which prefetches first. Its tests replay chains of products."""
     entries = [
         body
         for path in (ROOT / "kernels/cuda").rglob("*.cuh")

@@ -291,6 +291,22 @@ def test_tf32_is_used_only_where_eager_uses_it(seed):
 
 @hopper
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [16, 5000])
+def test_a_product_waits_for_the_kernel_that_writes_its_weights(rows):
+    def model(x, weight):
+        for _ in range(6):
+            x = F.linear(x, weight).tanh() + x
+            weight = (weight.T + x[:1] / 64).contiguous()
+        return x
+
+    x, weight = randn("cuda", BF16, (rows, 512), (512, 512))
+    fused = agree(model, x, weight := weight / 32)
+    first = fused(x, weight)
+    assert all(torch.equal(fused(x, weight), first) for _ in range(30))
+
+
+@hopper
+@pytest.mark.gpu
 def test_changing_sizes_and_weights():
     model = nn.Sequential(nn.Linear(64, 264), nn.GELU(), nn.Linear(264, 64)).to("cuda", BF16)
     fused, pick = fusewright.fuse(model, strict=True), random.Random(0).randint

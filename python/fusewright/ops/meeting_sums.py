@@ -1,4 +1,4 @@
-"""Adds up terms that meet at positions which come from a tensor, with the same bits on every run."""
+"""Adds up terms that meet at run-time positions, with the same bits on every run."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _zeros(model: Node, shape: Shape) -> Node:
 
 
 def _in_fixed_point(terms: Terms, slots: Node, shape: Shape) -> Node:
-    """Integers add up alike in any order. Each sum's unit is a power of two, by its largest term."""
+    """Integers add up alike in any order. A sum's unit follows from its largest term."""
     values, graph = terms.values, slots.graph
     size = abs(values)
     exponent = size.apply("log2").apply("floor").apply("maximum", -126).apply("minimum", 127)

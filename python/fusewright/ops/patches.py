@@ -1,4 +1,4 @@
-"""A convolution whose windows do not overlap is a matrix product: of its patches, by its weights."""
+"""A convolution whose windows do not overlap is a product of its patches and its weights."""
 
 from __future__ import annotations
 
@@ -21,16 +21,18 @@ _VECTOR_BYTES = 16
 def suits_a_gemm(call: Call, x: torch.Tensor, weight: torch.Tensor, *, rounds: bool) -> bool:
     """For an unpadded convolution of one group, each of whose windows ends before the next.
 
-    A 1x1 convolution whose channels are not last would need its input and result transposed.
+    Unless the channels are last, a 1x1 convolution would need its input and its result transposed,
+    and one in TF32 is the implicit GEMM's.
     """
     gpu, weights = call.draws.gpu, layout_of(weight)
     depth = product(weights.shape[1:])
+    is_last = layout_of(x).strides[1] == call.layout.strides[1] == 1
+    is_half = x.dtype in (torch.float16, torch.bfloat16)
     return (
         bool(gpu and gpu.architecture == _HOPPER)
-        and (rounds or x.element_size() == 2)
         and isinstance(depth, int)
         and depth * x.element_size() % _VECTOR_BYTES == 0
-        and (depth != weights.shape[1] or layout_of(x).strides[1] == call.layout.strides[1] == 1)
+        and ((is_half or rounds) if is_last else (is_half and depth != weights.shape[1]))
     )
 
 

@@ -36,11 +36,11 @@ def _base(call: Call, x: torch.Tensor) -> Array:
 
 
 class _Sums(NamedTuple):
-    """Values that differ only along `axes` of the frame may meet. The base's axes `indexed` are those
-    whose coordinates come from tensors, which `are_shared` by the frame's other axes or not."""
-
+    # Of the frame: values that differ only along these may meet.
     axes: list[int]
+    # Of the base: those whose coordinates come from tensors.
     indexed: list[int]
+    # Whether those coordinates are the same along the frame's other axes.
     are_shared: bool = True
 
 

@@ -153,8 +153,10 @@ static fw_match match(const fw_offer *offer) {
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, matmul);
     const char *reason =
-        shape.dtype == FW_F64 ? FW_STAYS " in float64"
-        : !target->is_gpu     ? "on a CPU, " FW_STAYS " unless it is one of several small ones"
+        shape.dtype == FW_F64                    ? FW_STAYS " in float64"
+        : matmul->attributes.library_allows_tf32 ? FW_STAYS
+            " where TF32 is allowed, and no kernel may round"
+        : !target->is_gpu ? "on a CPU, " FW_STAYS " unless it is one of several small ones"
         : !fw_gpu_of(target)->is_hopper  ? "on any GPU but Hopper, " FW_STAYS " unless it is small"
         : !fw_gemm_varies_simply(&shape) ? FW_STAYS " when several of its sizes vary, or N does"
                                          : NULL;

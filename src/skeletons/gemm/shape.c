@@ -16,7 +16,8 @@ bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_
     const fw_gemm_shape shape = fw_gemm_shape_of(graph, node);
     if (!fw_is_exact_float32(graph, node))
         return shape.dtype != FW_F64;
-    return fw_size_is(shape.count, 1) && fw_size_at(shape.m, ranges->low) <= MOST_EXACT_ROWS &&
+    return !node->attributes.library_allows_tf32 && fw_size_is(shape.count, 1) &&
+           fw_size_at(shape.m, ranges->low) <= MOST_EXACT_ROWS &&
            (double)fw_if_fixed(shape.n) * (double)fw_if_fixed(shape.k) >= FEWEST_EXACT_WEIGHTS;
 }
 
