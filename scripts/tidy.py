@@ -21,7 +21,8 @@ C_FLAGS += ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000"]
 C_FLAGS += ["-isystem", sysconfig.get_path("include"), '-DFW_PACKAGE_VERSION="0"']
 CUDA_FLAGS = ["-xc++", "-std=c++17", "-include", ROOT / "scripts/cuda_builtins.h", *KERNEL_FOLDERS]
 # A skeleton is a template: its macros take types and names, its conditions are constant for any one
-# kernel, each hook has every parameter, and tiles are filled and read phase by phase.
+# kernel, each hook has every parameter, and tiles are filled and read phase by phase. Some of its
+# files are included once for each set of hooks.
 NOT_FOR_KERNELS = [
     "bugprone-branch-clone",
     "bugprone-implicit-widening-of-multiplication-result",
@@ -29,6 +30,7 @@ NOT_FOR_KERNELS = [
     "clang-analyzer-*",
     "misc-redundant-expression",
     "misc-unused-parameters",
+    "readability-duplicate-include",
 ]
 
 

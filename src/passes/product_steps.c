@@ -136,8 +136,10 @@ static void keep_needed(fw_partitioner *in, fw_group *group, const bool *needed,
 }
 
 void fw_finish_products(fw_partitioner *in, fw_step *step, const bool *needed) {
-    for (fw_group *group = &step->group; group; group = group->sibling)
-        for (fw_group *product = group; product; product = product->partner)
-            keep_needed(in, product, needed, &step->group.members);
+    keep_needed(in, &step->group, needed, &step->group.members);
+    if (step->group.partner)
+        keep_needed(in, step->group.partner, needed, &step->group.members);
+    for (fw_group *next = step->group.sibling; next; next = next->sibling)
+        keep_needed(in, next, needed, &step->group.members);
     step->reads = reads_of(in, &step->group, step->number, NULL);
 }

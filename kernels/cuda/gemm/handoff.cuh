@@ -6,6 +6,7 @@
 #include "ring.cuh"
 #include "tma.cuh"
 
+#define THREAD ((int)threadIdx.x)
 #define GROUP_ROWS 64
 #define MULTIPLYING_GROUPS (FW_TILE_M / GROUP_ROWS)
 #define MULTIPLYING_THREADS (MULTIPLYING_GROUPS * WARPGROUP)
@@ -78,16 +79,18 @@ typedef struct destination {
 #if FW_ROUNDS
 /* Each stmatrix takes four blocks of 8 by 8, and a thread gives the address of one's row. */
 FW_INLINE void write_handed(destination to, const float *sums, const float *bias) {
-    const int lane = threadIdx.x % WARP, block = lane / 8;
+    const int lane = THREAD % WARP, block = lane / 8;
     const int row = to.first_row + block % to.halves * 8 + lane % 8;
     FW_UNROLL for (int column = 0; column < to.columns; column += 32 / to.halves) {
         fw_u32 pairs[4];
         FW_UNROLL for (int i = 0; i < 4; i++) {
             const int first = to.first_column + column + i / to.halves * 8;
             const float *pair = sums + first / 2 + (to.first_half + i % to.halves) * 2;
-            const float2 added =
-                FW_ADDS_BIAS ? *(const float2 *)(bias + first + lane % 4 * 2) : float2{-0.F, -0.F};
-            pairs[i] = FW_EXPAND(fw_pack_, FW_FACTOR, )(pair[0] + added.x, pair[1] + added.y);
+            typedef FW_VECTOR_OF(f32, 2) two;
+            const two added =
+                FW_ADDS_BIAS ? *(const two *)(bias + first + lane % 4 * 2) : two{{-0.F, -0.F}};
+            pairs[i] = FW_EXPAND(fw_pack_, FW_FACTOR, )(pair[0] + added.lanes[0],
+                                                        pair[1] + added.lanes[1]);
         }
         const int offset = handed_offset(row, column + block / to.halves * 8, to.columns);
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -97,7 +100,7 @@ FW_INLINE void write_handed(destination to, const float *sums, const float *bias
 }
 #else
 FW_INLINE void write_handed(destination to, const float *sums, const float *bias) {
-    const int lane = threadIdx.x % WARP;
+    const int lane = THREAD % WARP;
     FW_UNROLL for (int half = 0; half < to.halves; half++) {
         FW_UNROLL for (int column = 0; column < to.columns; column += 8) {
             const float *pair = sums + (to.first_column + column) / 2 + (to.first_half + half) * 2;

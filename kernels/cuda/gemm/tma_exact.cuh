@@ -86,13 +86,13 @@ static __device__ __noinline__ float plain_sum(const fw_arguments *a, int map, i
 
 /* An infinity's low value means nothing, so a sum that is not finite is made again. */
 FW_INLINE void redo_unbounded(const fw_arguments *a, job own, int first, int end, float *sums) {
-    const int row = threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4;
+    const int row = THREAD / WARP * 16 + THREAD % WARP / 4;
     bool are_finite = true;
     FW_UNROLL for (int i = 0; i < ACCUMULATORS; i++) {
         are_finite &= fabsf(sums[i]) < FW_INFINITY || row + i / 2 % 2 * 8 >= FW_LEFT_LINES;
     }
     FW_UNROLL for (int i = 0; i < ACCUMULATORS && !are_finite; i++) {
-        const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        const int column = i / 4 * 8 + THREAD % 4 * 2 + i % 2;
         if (!(fabsf(sums[i]) < FW_INFINITY))
             sums[i] = plain_sum(a, 1 + own.product + column / OWN_COLUMNS,
                                 own.row + row + i / 2 % 2 * 8, own.column + column % OWN_COLUMNS,

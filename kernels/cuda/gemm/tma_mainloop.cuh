@@ -100,10 +100,10 @@ FW_INLINE void await_last_readers(ring at) {
 }
 
 FW_INLINE void release_stage(ring at) {
-    if (MULTICAST_BLOCKS == 1 && threadIdx.x % WARP == 0)
+    if (MULTICAST_BLOCKS == 1 && THREAD % WARP == 0)
         barrier_arrive(empty_barrier(at));
-    if (MULTICAST_BLOCKS > 1 && threadIdx.x % WARP < MULTICAST_BLOCKS)
-        barrier_arrive_in(empty_barrier(at), threadIdx.x % WARP);
+    if (MULTICAST_BLOCKS > 1 && THREAD % WARP < MULTICAST_BLOCKS)
+        barrier_arrive_in(empty_barrier(at), THREAD % WARP);
 }
 
 FW_INLINE void fence_products(float *sums) {

@@ -24,7 +24,7 @@ FW_INLINE void sync_part(bool has_written) {
 
 FW_INLINE void send_sums(fw_u32 part_address, int split, const float *sums) {
     FW_UNROLL for (int half = 0; half < 2; half++) {
-        const fw_u32 row = threadIdx.x / WARP * 16 + half * 8 + threadIdx.x % WARP / 4;
+        const int row = THREAD / WARP * 16 + half * 8 + THREAD % WARP / 4;
         fw_u32 theirs;
         asm("mapa.shared::cluster.u32 %0, %1, %2;"
             : "=r"(theirs)
@@ -34,7 +34,7 @@ FW_INLINE void send_sums(fw_u32 part_address, int split, const float *sums) {
         FW_UNROLL for (int column = 0; column < FW_TILE_N; column += 8) {
             const float *pair = sums + column / 2 + half * 2;
             const int offset = handed_offset(split * OWN_ROWS + row / FW_SPLITS,
-                                             column + threadIdx.x % 4 * 2, FW_TILE_N);
+                                             column + THREAD % 4 * 2, FW_TILE_N);
             if (FW_SPLITS > 1)
                 asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(theirs + offset),
                              "f"(pair[0]), "f"(pair[1]));
@@ -49,17 +49,18 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     __launch_bounds__(THREADS_IN_A_BLOCK, FW_RESIDENT_BLOCKS)
         FW_KERNEL(const __grid_constant__ fw_arguments arguments,
                   const __grid_constant__ tensor_maps maps) {
-    extern __shared__ __align__(SWIZZLE_ATOM) char shared[];
+    extern __shared__ __attribute__((aligned(SWIZZLE_ATOM))) char shared[];
     const fw_arguments *a = &arguments;
     ring at = {shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
-    const int warp = __shfl_sync(~0U, threadIdx.x / WARP, 0, WARP), split = blockIdx.x % FW_SPLITS;
+    const int warp = __shfl_sync(~0U, THREAD / WARP, 0, WARP),
+              split = (int)(blockIdx.x % FW_SPLITS);
     const bool loads = warp == THREADS_IN_A_BLOCK / WARP - 1;
     const job own = job_of(a, blockIdx.x / FW_SPLITS);
     const int first = split * K_STEPS / FW_SPLITS, end = (split + 1) * K_STEPS / FW_SPLITS;
-    if (threadIdx.x < FW_STAGES)
+    if (THREAD < FW_STAGES)
         init_stage({at.start, at.address, threadIdx.x, 0});
 #if FW_IS_EXACT
-    if (threadIdx.x < FW_STAGES)
+    if (THREAD < FW_STAGES)
         barrier_init(split_barrier({at.start, at.address, threadIdx.x, 0}), FW_FINISHERS);
 #endif
     if (loads && is_elected())
@@ -80,11 +81,11 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
         sync_part(true);
     } else if (!loads) {
 #if FW_IS_EXACT
-        split_steps(at, end - first, threadIdx.x - MULTIPLYING_THREADS);
+        split_steps(at, end - first, THREAD - MULTIPLYING_THREADS);
 #endif
         finish(
             a, own, part<OWN_ROWS, FW_TILE_N, FW_FINISHERS>{shared + PART_OFFSET, 0},
-            threadIdx.x - MULTIPLYING_THREADS, [&](int row) { return row * FW_SPLITS + split; },
+            THREAD - MULTIPLYING_THREADS, [&](int row) { return row * FW_SPLITS + split; },
             [] { sync_part(false); });
     } else {
         if (is_elected())

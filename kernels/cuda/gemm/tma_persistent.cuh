@@ -55,8 +55,8 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
     sync_multiplying_groups();
     write_handed({at.address, FW_TILE_N, 0, 0, 2, warp * 16}, sums, bias_of(at, group));
     finish(
-        a, job_of(a, item), part<FW_TILE_M, FW_TILE_N, MULTIPLYING_THREADS>{at.start, 0},
-        threadIdx.x, [](int row) { return row; }, [] { sync_multiplying_groups(); });
+        a, job_of(a, item), part<FW_TILE_M, FW_TILE_N, MULTIPLYING_THREADS>{at.start, 0}, THREAD,
+        [](int row) { return row; }, [] { sync_multiplying_groups(); });
 }
 
 #define EACH_BIAS_COLUMN                                                      \
@@ -82,7 +82,7 @@ FW_INLINE void lay_out_bias(const fw_arguments *a, job own, int thread, float *b
 }
 
 FW_INLINE void finish_tiles(const fw_arguments *a, ring at) {
-    const int thread = threadIdx.x - MULTIPLYING_THREADS;
+    const int thread = THREAD - MULTIPLYING_THREADS;
     job own = job_of(a, FIRST_ITEM);
     prefetch_for_epilogue(a, own, thread);
     FW_UNROLL for (int group = 0; group < MULTIPLYING_GROUPS; group++) {
@@ -123,16 +123,16 @@ extern "C" __global__ void __cluster_dims__(MULTICAST_BLOCKS, 1, 1)
     __launch_bounds__(MULTIPLYING_THREADS + FW_FINISHERS + WARP, 1)
         FW_KERNEL(const __grid_constant__ fw_arguments arguments,
                   const __grid_constant__ tensor_maps maps) {
-    extern __shared__ __align__(SWIZZLE_ATOM) char shared[];
+    extern __shared__ __attribute__((aligned(SWIZZLE_ATOM))) char shared[];
     const ring first = {shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
-    if (threadIdx.x < FW_STAGES)
+    if (THREAD < FW_STAGES)
         init_stage({first.start, first.address, threadIdx.x, 0});
-    if (threadIdx.x < MULTIPLYING_GROUPS) {
-        barrier_init(written_barrier(first, threadIdx.x), WARPGROUP);
-        barrier_init(free_barrier(first, threadIdx.x), FW_FINISHERS);
+    if (THREAD < MULTIPLYING_GROUPS) {
+        barrier_init(written_barrier(first, THREAD), WARPGROUP);
+        barrier_init(free_barrier(first, THREAD), FW_FINISHERS);
     }
     publish_barriers(MULTICAST_BLOCKS);
-    const int warp = __shfl_sync(~0U, threadIdx.x / WARP, 0, WARP);
+    const int warp = __shfl_sync(~0U, THREAD / WARP, 0, WARP);
     if (warp < MULTIPLYING_THREADS / WARP) {
         await_previous_kernel();
         multiply_tiles(&arguments, first, warp);

@@ -16,7 +16,7 @@ enum {
     MOST_BUFFERS = 64,
     /* What a thread of the epilogue takes at once. */
     MOST_VECTORS = 8,
-    FEWEST_VECTORS = 2
+    FEWEST_ELEMENTS = 16
 };
 
 /* An operand as TMA sees it: lines of adjacent elements. */
@@ -123,7 +123,8 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .is_paired = offer->group->partner,
                         .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
     work.may_round = !work.is_paired || fw_find_rounding(offer->graph, offer->group->partner) > 0;
-    for (const fw_group *group = offer->group; group; group = group->sibling) {
+    for (const fw_group *group = offer->group; group && work.product_count < FW_COUNT(work.n);
+         group = group->sibling) {
         const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, group);
         work.span *= group->span ? group->span / fw_gcd(work.span, group->span) : 1;
         work.n[work.product_count++] = group->levels->channels;
@@ -215,7 +216,7 @@ static int64_t vectors_at_once(const fw_program *program, int64_t vector,
             bytes += vector * fw_dtypes[value->dtype].bytes;
     }
     const int64_t wanted =
-        bytes ? tiling->loaded_bytes / bytes : FEWEST_VECTORS * 8 / vector << loads;
+        bytes ? tiling->loaded_bytes / bytes : (FEWEST_ELEMENTS << loads) / vector;
     return fw_clamp(wanted, 1, MOST_VECTORS);
 }
 
