@@ -45,10 +45,14 @@ static void require(fw_plan *plan, fw_size condition) {
         FW_PUSH(&plan->arena, plan->conditions, condition);
 }
 
-static bool has_tma_gemm(const fw_graph *graph, const fw_plan *plan) {
-    for (int number = 0; number < graph->nodes.count; number++)
-        if (fw_suits_tma_gemm(&plan->target, graph, fw_node_at(graph, number), &plan->ranges))
+/* Exact float32 is bound by other things than its tiling. */
+static bool has_rounding_gemm(const fw_graph *graph, const fw_plan *plan) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges) &&
+            !fw_is_exact_float32(graph, node))
             return true;
+    }
     return false;
 }
 
@@ -117,7 +121,7 @@ void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_
     if (graph->is_polynomial) {
         check_nodes(graph, &plan->ranges);
         keep_rows_in_cells(graph, sizes, plan);
-    } else if (options->has_host && has_tma_gemm(graph, plan)) {
+    } else if (options->has_host && has_rounding_gemm(graph, plan)) {
         narrow(plan, graph->symbols, sizes, close_cell);
     }
     for (int i = 0; i < graph->conditions.count; i++) {

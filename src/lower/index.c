@@ -253,9 +253,9 @@ int fw_index_guard(fw_indexes *indexes, int index, fw_size extent) {
 }
 
 bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, int64_t *value) {
-    const fw_index *sum = fw_index_at(indexes, index);
-    *value = sum->offset.fixed;
-    for (const fw_term *term = sum->terms; term < sum->terms + sum->term_count; term++) {
+    const fw_index *whole = fw_index_at(indexes, index);
+    *value = whole->offset.fixed;
+    for (const fw_term *term = whole->terms; term < whole->terms + whole->term_count; term++) {
         int64_t source = column;
         if (term->source == FW_ROW || term->divisor.varying || term->extent.varying ||
             term->scale.varying ||
@@ -267,5 +267,5 @@ bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, in
                                  : source >= 0 && source < extent ? source
                                                                   : 0);
     }
-    return !sum->offset.varying;
+    return !whole->offset.varying;
 }

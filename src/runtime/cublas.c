@@ -88,8 +88,10 @@ static void describe_stack(description *in, int which, const fw_gemm_run *run,
 /* Without `uses_epilogue`, a bias is added as matrices whose rows are all the same memory. */
 static void describe_matmul(description *in, const fw_gemm_run *run, bool uses_epilogue) {
     const fw_gemm_call *call = run->call;
-    /* As in eager, where a product with a vector does not reach the tensor cores. */
-    const bool rounds = call->allows_tf32 && call->dtype == FW_F32 && run->m > 1 && run->n > 1;
+    /* Eager's error bounds ours. Its call may not round a small product, and none with a vector. */
+    const bool rounds =
+        call->allows_tf32 && call->dtype == FW_F32 && run->m > 1 && run->n > 1 &&
+        (double)(run->count * run->m * run->n) * (double)run->k >= FW_FEWEST_TF32_PRODUCTS;
     const int compute = call->dtype == FW_F64 ? FW_CUBLAS_COMPUTE_64F
                         : rounds              ? FW_CUBLAS_COMPUTE_32F_FAST_TF32
                                               : FW_CUBLAS_COMPUTE_32F;
@@ -99,10 +101,12 @@ static void describe_matmul(description *in, const fw_gemm_run *run, bool uses_e
                left_is_transposed = call->left.is_transposed;
     SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_TRANSA, int32_t, right_is_transposed);
     SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_TRANSB, int32_t, left_is_transposed);
-    if (uses_epilogue) {
-        SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_EPILOGUE, uint32_t, FW_CUBLASLT_EPILOGUE_BIAS);
+    const uint32_t epilogue = (uses_epilogue ? FW_CUBLASLT_EPILOGUE_BIAS : 0) |
+                              (call->rectifies ? FW_CUBLASLT_EPILOGUE_RELU : 0);
+    if (epilogue)
+        SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_EPILOGUE, uint32_t, epilogue);
+    if (uses_epilogue)
         SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_BIAS_POINTER, const void *, run->addend.first);
-    }
     describe_stack(in, A, run, &run->right, right_is_transposed ? run->k : run->n,
                    right_is_transposed ? run->n : run->k);
     describe_stack(in, B, run, &run->left, left_is_transposed ? run->m : run->k,

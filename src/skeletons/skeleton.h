@@ -103,6 +103,11 @@ bool fw_map_reduce_accepts(const fw_program *program);
 /* What a row network may keep on chip for each sample. */
 int64_t fw_most_sample_bytes(const fw_target *target);
 
+/* With fewer multiply-adds, cuBLAS does not always round to TF32 where it may. */
+enum { FW_FEWEST_TF32_PRODUCTS = 1 << 24 };
+
+/* Whether no kernel may round a matmul's float32 factors to TF32. */
+bool fw_is_exact_float32(const fw_graph *graph, const fw_node *matmul);
 /* The best tiling of such a matmul changes quickly with its sizes, so its plans serve few. */
 bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_node *node,
                        const fw_ranges *ranges);

@@ -31,7 +31,10 @@ fw_cell fw_row_cell(fw_size m, fw_sizes sizes) {
 fw_gemm_extents fw_tuned_extents(const fw_offer *offer) {
     const fw_planning *planning = offer->planning;
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
-    const fw_sizes usual = fw_usual_sizes(planning->ranges);
+    /* Exact float32 has wide ranges, and rivals that are timed at the smallest sizes. */
+    const fw_sizes usual = fw_is_exact_float32(offer->graph, fw_anchor_of(offer))
+                               ? planning->ranges.low
+                               : fw_usual_sizes(planning->ranges);
     fw_gemm_extents extents = {fw_size_at(shape.count, usual), fw_size_at(shape.m, usual),
                                fw_size_at(shape.n, usual), fw_size_at(shape.k, usual),
                                fw_size_at(shape.m, planning->ranges.high)};

@@ -22,9 +22,6 @@ static inline bool fw_gemm_varies_simply(const fw_gemm_shape *shape) {
            !!shape->m.varying + !!shape->k.varying <= fw_size_is(shape->count, 1);
 }
 
-/* Whether no kernel may round its factors to TF32. */
-bool fw_is_exact_float32(const fw_graph *graph, const fw_node *matmul);
-
 #define FW_STAYS "a matrix product stays with the vendor's library"
 
 /* The sizes that a plan is tuned for, and the largest M that it serves. */

@@ -11,7 +11,6 @@ enum {
     /* TMA's coordinates have 32 bits, and a tile may overhang. */
     MOST_LINES = 1 << 30,
     FEWEST_TF32_ROWS = 32,
-    FEWEST_TF32_PRODUCTS = 1 << 24,
     /* Each product of a launch brings its own. */
     MOST_BUFFERS = 64,
     /* What a thread of the epilogue takes at once. */
@@ -79,7 +78,7 @@ static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
                             (double)fw_size_at(shape->k, planning->ranges.low) *
                             (double)fw_size_at(shape->count, planning->ranges.low);
     const bool varies = shape->m.varying || shape->k.varying || shape->count.varying;
-    return (!varies || (fewest >= FEWEST_TF32_ROWS && products >= FEWEST_TF32_PRODUCTS)) &&
+    return (!varies || (fewest >= FEWEST_TF32_ROWS && products >= FW_FEWEST_TF32_PRODUCTS)) &&
            is_whole_vectors(shape->k, FW_F32);
 }
 
