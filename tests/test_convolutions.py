@@ -13,7 +13,18 @@ from fusewright.core import task_files
 from fusewright.core.sizes import linear_parts
 from fusewright.runtime.plans import Plan, Preference
 from geometries import random_model
-from support import INF, NAN, ROOT, agree, agree_each, exactly, hopper, kernels, plans
+from support import (
+    INF,
+    NAN,
+    ROOT,
+    agree,
+    agree_each,
+    exactly,
+    gradients_agree,
+    hopper,
+    kernels,
+    plans,
+)
 
 LAST = torch.channels_last
 
@@ -126,6 +137,7 @@ def test_a_reshape_decides_whether_one_channel_is_last(device):
         return F.conv1d(x.exp().transpose(1, 2).reshape(len(x), 1, 4), weight, padding=1)
 
     agree(model, *randn(device, (7, 4, 1), (5, 1, 3)))
+    gradients_agree(model, *randn(device, (1, 4, 1), (5, 1, 3)), strict=False)
 
 
 def test_what_a_chain_cannot_take_follows_it(device):

@@ -24,7 +24,7 @@ from fusewright.capture.python.frames import source_line
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Changed, External, Fallback, Origin, Result, Viewed
 from fusewright.capture.scalars import round_scalars
-from fusewright.capture.trials import Form, Trials, as_in_eager, blank
+from fusewright.capture.trials import Form, Trials, as_in_eager, blank, with_eagers_unit_strides
 from fusewright.core.errors import (
     NeedsConstantError,
     NeedsGradientError,
@@ -239,6 +239,8 @@ class Tracer(TorchDispatchMode):
             if not is_fused or any(map(_has_symbols, tensors_in((args, kwargs)))):
                 raise
             return self._in_spite_of(error, func, args, kwargs, changed)
+        if func.name() in ("aten::view", "aten::_unsafe_view"):
+            returned = with_eagers_unit_strides(args[0], returned)
         if torch.Tag.inplace_view in func.tags or (
             not changed and all(map(memory.has, tensors_in(returned)))
         ):

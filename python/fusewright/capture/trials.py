@@ -237,6 +237,21 @@ def blank(form: Form) -> torch.Tensor:
     return torch.empty_strided(*form.layout[:2], dtype=form.dtype, device=form.device)
 
 
+def with_eagers_unit_strides(x: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """Eager gives a view's axis of one element the stride that follows from the next axis. That
+    decides whether a convolution takes its channels to be last."""
+    shape, strides = view.shape, list(view.stride())
+    if view.dim() < 3 or not x.dim() or 0 in map(hint_of, shape):
+        return view
+    for axis in reversed(range(len(shape))):
+        if isinstance(shape[axis], int) and shape[axis] == 1:
+            is_last = axis == len(shape) - 1
+            strides[axis] = x.stride(-1) if is_last else strides[axis + 1] * shape[axis + 1]
+    if list(map(hint_of, strides)) == list(map(hint_of, view.stride())):
+        return view
+    return x.as_strided(shape, strides, view.storage_offset())
+
+
 def as_in_eager(fake: torch.Tensor, form: Form, *, is_full_size: bool) -> torch.Tensor | None:
     """A blank like eager's result, or None if `fake` is like it already or nothing can be told."""
     own, layout = Form.of(fake), form.layout._replace(offset=0)

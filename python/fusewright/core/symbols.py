@@ -41,21 +41,6 @@ def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
     return enable_python_dispatcher() if name in _HAVE_TWINS else contextlib.nullcontext()
 
 
-def _with_eagers_unit_strides(x: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    """Eager gives a view's axis of one element the stride that follows from the next axis. That
-    decides whether a convolution takes its channels to be last."""
-    shape, strides = view.shape, list(view.stride())
-    if view.dim() < 3 or not x.dim() or 0 in map(hint_of, shape):
-        return view
-    for axis in reversed(range(len(shape))):
-        if isinstance(shape[axis], int) and shape[axis] == 1:
-            is_last = axis == len(shape) - 1
-            strides[axis] = x.stride(-1) if is_last else strides[axis + 1] * shape[axis + 1]
-    if list(map(hint_of, strides)) == list(map(hint_of, view.stride())):
-        return view
-    return x.as_strided(shape, strides, view.storage_offset())
-
-
 def on_symbolic_fakes(op: Any, args: Any, kwargs: Any, *, is_polynomial: bool) -> Any:
     """An op's fake results. Where only the batch size varies, few ops need their twins."""
     with contextlib.ExitStack() as stack:
@@ -65,9 +50,7 @@ def on_symbolic_fakes(op: Any, args: Any, kwargs: Any, *, is_polynomial: bool) -
             # PyTorch 2.11's own asks for the remainder, which would cost a capture for each answer.
             metas = torch._meta_registrations
             stack.enter_context(mock.patch.object(metas, "div_rtn", operator.floordiv, create=True))
-        result = op(*args, **kwargs)
-    is_view = op.name() in ("aten::view", "aten::_unsafe_view")
-    return _with_eagers_unit_strides(args[0], result) if is_view else result
+        return op(*args, **kwargs)
 
 
 @dataclass(frozen=True)
