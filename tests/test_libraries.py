@@ -13,7 +13,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
-from support import FLOATS, NAN, ROOT, agree, plans
+from support import FLOATS, ROOT, agree, plans
 
 SIDES = [1, 2, 3, 8, 17, 64, 200]
 
@@ -69,25 +69,6 @@ def test_the_precision_is_pytorchs(precision, monkeypatch):
     x, weight = torch.full((256, 256), 1 + 2.0**-13, device="cuda"), torch.ones(256, 256).cuda()
     assert torch.equal(agree(F.linear, x, weight, library=True)(x, weight), F.linear(x, weight))
     agree(F.linear, torch.randn_like(x), torch.randn_like(weight), weight[0], library=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("rows", [1, 3, 300])
-def test_cublas_applies_a_relu_that_is_a_products_one_use(rows, dtype, device):
-    def model(x, weight, bias):
-        kept = F.linear(x * 2, weight, bias)
-        return F.linear(x, weight, bias).relu(), kept.relu(), kept
-
-    shapes = (rows, 72), (40, 72), (41,)
-    x, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
-    bias[3] = NAN
-    is_ragged = rows == 3 and dtype == torch.float32
-    inputs = F.pad(x, (1, 0))[:, 1:] if is_ragged else x, weight, bias[rows % 2 :][:40]
-    if device.type == "cuda":
-        agree(model, *inputs, library=True)
-    report = fusewright.explain(model, *inputs, target="sm_80")
-    relus = [op for kernel in report.kernels for op in kernel.ops].count("aten.relu")
-    assert relus == 1
 
 
 @pytest.mark.gpu

@@ -25,7 +25,6 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
         FW_CODE(codec, product->addend_kind, FW_NO_ADDEND, FW_ADDED_MATRICES);
         code_matrices(codec, &product->addend, fw_batches_of(&plan->ranges));
         FW_CODE(codec, product->allows_tf32, 0, 1);
-        FW_CODE(codec, product->rectifies, 0, 1);
         FW_CODE(codec, product->scratch_bytes, 0, FW_MAX_ELEMENTS);
     }
     if (step->buffers.count != 2 + (product->addend_kind != FW_NO_ADDEND) ||

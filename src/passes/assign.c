@@ -5,8 +5,6 @@
 #include "lower/layout.h"
 #include "passes/products.h"
 
-enum { MOST_NODES_TO_A_RELU = 32 };
-
 fw_assignments fw_list_products(fw_arena *arena, const fw_graph *graph) {
     fw_assignments assignments = {0};
     for (int number = 0; number < graph->nodes.count; number++)
@@ -54,30 +52,7 @@ typedef struct applying {
     fw_grouping *made;
     const fw_assignment *next;
     const int *uses;
-    const fw_graph *given;
-    bool *is_done; /* for each of its nodes: a ReLU that a library applies */
 } applying;
-
-/* The ReLU that is a product's one use, after nothing but roundings and reshapes; or -1. */
-static int find_relu(const applying *in, int product) {
-    const fw_graph *graph = in->given;
-    const int end = (int)fw_min(product + MOST_NODES_TO_A_RELU, graph->nodes.count);
-    for (int value = product, number = product + 1; number < end && in->uses[value] == 1;
-         number++) {
-        const fw_node *node = fw_node_at(graph, number);
-        if (!in->uses[number] || !node->operand_count || node->operands[0] != value)
-            continue;
-        if (node->op == FW_MAXIMUM) {
-            const fw_node *bound = fw_node_at(graph, node->operands[1]);
-            return bound->op == FW_CONSTANT && bound->attributes.value.real == 0 ? number : -1;
-        }
-        if (!fw_dtypes[node->dtype].floating ||
-            !(node->op == FW_CAST || fw_is_reshape(graph, node)))
-            return -1;
-        value = number;
-    }
-    return -1;
-}
 
 static int add_product(applying *in, fw_graph *graph, const fw_node *node,
                        const fw_assignment *assignment, int *bare) {
@@ -98,21 +73,15 @@ static int add_product(applying *in, fw_graph *graph, const fw_node *node,
 
 /* It drops the nodes that nothing needs, since the search for epilogues looks only so far. */
 static int apply(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
+    (void)operands;
     applying *in = state;
     if (fw_is_product(node->op)) {
         const fw_assignment *assignment = in->next++;
-        const int calls = in->made->calls.count;
         int bare = FW_DROPPED;
         const int value = in->uses[number] ? add_product(in, graph, node, assignment, &bare) : bare;
         FW_PUSH(in->context->arena, in->made->products, bare);
-        const int relu = in->made->calls.count > calls ? find_relu(in, number) : -1;
-        if (relu >= 0)
-            in->is_done[relu] =
-                fw_rectify_latest_call(&in->made->calls, in->context->planning->target);
         return value;
     }
-    if (in->is_done[number])
-        return operands[0];
     const bool has_effect = node->op == FW_INPUT || node->op == FW_WRITE || fw_is_draw(node->op) ||
                             fw_ops[node->op].class == FW_CLASS_HOST;
     return in->uses[number] || has_effect ? fw_graph_add(graph, *node) : FW_DROPPED;
@@ -124,12 +93,7 @@ fw_grouping fw_apply_assignments(const fw_pass_context *context, const fw_graph 
     if (!assignments->count)
         return made;
     fw_arena_clear(context->scratch);
-    applying in = {context,
-                   &made,
-                   assignments->items,
-                   fw_count_uses(context->scratch, graph),
-                   graph,
-                   FW_NEW(context->scratch, bool, graph->nodes.count)};
+    applying in = {context, &made, assignments->items, fw_count_uses(context->scratch, graph)};
     made.graph = fw_rebuild(context->scratch, graph, apply, &in, NULL);
     return made;
 }

@@ -204,15 +204,3 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     return fw_add_view(graph, fw_add_cast(graph, result, product->dtype), &product->shape,
                        call.result.strides, fw_fixed(0));
 }
-
-/* cuBLASLt has such kernels for a Linear layer of whole vectors. Its GELU is of no use: it is the
- * form by tanh alone, and in float32 errs by more than eager's. */
-bool fw_rectify_latest_call(fw_library_calls *calls, const fw_target *target) {
-    fw_gemm_call *call = &calls->items[calls->count - 1].gemm;
-    fw_size vectors;
-    const fw_size vector = fw_fixed(FW_VECTOR_BYTES / 2);
-    call->rectifies = target->is_gpu && call->addend_kind == FW_BIAS && call->dtype != FW_F64 &&
-                      fw_size_divide(call->n, vector, &vectors) &&
-                      fw_size_divide(call->k, vector, &vectors);
-    return call->rectifies;
-}

@@ -21,9 +21,9 @@ typedef struct fw_gemm_call {
     fw_dtype dtype;
     fw_size count, m, k, n;
     fw_matrices left, right, addend;
-    /* The rest is for a GPU. */
+    /* These three are for a GPU. */
     fw_addend_kind addend_kind;
-    bool allows_tf32, rectifies;
+    bool allows_tf32;
     int64_t scratch_bytes;
 } fw_gemm_call;
 
@@ -52,7 +52,5 @@ typedef FW_LIST(fw_library_call) fw_library_calls;
  * call is listed in `arena`. Throws. */
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason);
-/* Has the latest call apply a ReLU to its result. Returns false if it cannot. */
-bool fw_rectify_latest_call(fw_library_calls *calls, const fw_target *target);
 
 #endif

@@ -101,12 +101,10 @@ static void describe_matmul(description *in, const fw_gemm_run *run, bool uses_e
                left_is_transposed = call->left.is_transposed;
     SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_TRANSA, int32_t, right_is_transposed);
     SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_TRANSB, int32_t, left_is_transposed);
-    const uint32_t epilogue = (uses_epilogue ? FW_CUBLASLT_EPILOGUE_BIAS : 0) |
-                              (call->rectifies ? FW_CUBLASLT_EPILOGUE_RELU : 0);
-    if (epilogue)
-        SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_EPILOGUE, uint32_t, epilogue);
-    if (uses_epilogue)
+    if (uses_epilogue) {
+        SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_EPILOGUE, uint32_t, FW_CUBLASLT_EPILOGUE_BIAS);
         SET(in, MatmulDesc, &in->matmul, MATMUL_DESC_BIAS_POINTER, const void *, run->addend.first);
+    }
     describe_stack(in, A, run, &run->right, right_is_transposed ? run->k : run->n,
                    right_is_transposed ? run->n : run->k);
     describe_stack(in, B, run, &run->left, left_is_transposed ? run->m : run->k,
