@@ -13,7 +13,7 @@ from fusewright.core.sizes import Shape, Size, Varying
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
 from fusewright.ops.registry import Call, precision_of, translates
-from fusewright.ops.rounding import eager_rounds_matmul
+from fusewright.ops.rounding import roundings_of_matmul
 
 # Fewer multiply-adds take cuBLAS less time than our two launches.
 _FEWEST_PRODUCTS = 1 << 27
@@ -68,8 +68,7 @@ def _matmul(call: Call, left: torch.Tensor, right: torch.Tensor, addend: Any = N
         and call.memory.depend_on(_precision) == "tf32"
     )
     nodes = [node.strided(layout) for node, layout in operands]
-    rounds = may_round and eager_rounds_matmul(call, addend, left, right)
-    attributes = "tf32 library_tf32" if rounds else "library_tf32" if may_round else ""
+    attributes = roundings_of_matmul(call, addend, left, right) if may_round else ""
     return call.graph.add("matmul", working_dtype(call.dtype), (count, m, n), nodes, attributes)
 
 

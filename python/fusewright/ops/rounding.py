@@ -19,6 +19,8 @@ _HOPPER = 90
 # With fewer, cuDNN seldom rounds, and a trial is not worth its time and memory.
 _FEWEST_CHANNELS = 16
 _FEWEST_PRODUCTS = 1 << 27
+# As FW_FEWEST_TF32_PRODUCTS.
+_FEWEST_MATMUL_PRODUCTS = 1 << 24
 # TF32 has no room for the second term.
 _NEARLY_ONE = 1 + 2.0**-13
 
@@ -58,14 +60,21 @@ def _cublas_rounds(op: Any, device: torch.device, *layouts: _Layout) -> bool:
     return bool(op(*operands).flatten()[0] == operands[-2].shape[-1])
 
 
-def eager_rounds_matmul(call: Call, addend: Any, left: torch.Tensor, right: torch.Tensor) -> bool:
-    """Where TF32 is allowed. With no GPU to try on, it is assumed."""
-    gpu, device = call.draws.gpu, call.memory.device
-    if not (gpu and gpu.architecture == _HOPPER and call.has_pytorch):
-        return False
+def roundings_of_matmul(call: Call, addend: Any, left: torch.Tensor, right: torch.Tensor) -> str:
+    """Its node's attributes, where TF32 is allowed. With no GPU to try on, it is assumed.
+
+    Our own call of cuBLAS may round where eager's does not. A small trial says nothing of larger
+    sizes, and at small ones that call does not round.
+    """
+    device = call.memory.device
+    if not call.has_pytorch:
+        return "library_tf32"
     ops = (torch.mm, torch.bmm) if addend is None else (torch.addmm, torch.baddbmm)
     layouts = [_layout(each) for each in (addend, left, right) if each is not None]
-    return _try(device, lambda: _cublas_rounds(ops[left.dim() - 2], device, *layouts))
+    if _try(device, lambda: _cublas_rounds(ops[left.dim() - 2], device, *layouts)):
+        return "tf32 library_tf32"
+    rows, products = _now([left.shape[-2], left.numel() * right.shape[-1]])
+    return "library_tf32" if rows == 1 or products < _FEWEST_MATMUL_PRODUCTS else ""
 
 
 def eager_rounds_convolution(
