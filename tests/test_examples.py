@@ -23,6 +23,13 @@ def test_cvae_digits(tmp_path):
 
 
 @pytest.mark.slow
+def test_train_gpt(tmp_path):
+    printed = printed_by("train_gpt.py", tmp_path / "losses.png", "--updates", "12")
+    assert float(re.search(r"at most (.*)%", printed)[1]) < 0.1
+    assert float(re.search(r"fused: loss (.*),", printed)[1]) < 4.5
+
+
+@pytest.mark.slow
 def test_eight_schools(tmp_path):
     printed = printed_by("eight_schools.py", tmp_path / "schools.png", "--chains", "64")
     assert float(re.search(r"^mu +(\S+)", printed, re.MULTILINE)[1]) == pytest.approx(4.4, abs=0.2)

@@ -53,7 +53,14 @@ class Rule:
         self._values = () if isinstance(values[1], list) else values
         return self.form == before
 
-    def update(self, parameter: torch.Tensor, gradient: torch.Tensor, state: State) -> None:
+    def update(
+        self,
+        parameter: torch.Tensor,
+        gradient: torch.Tensor,
+        state: State,
+        is_skipped: torch.Tensor | None,
+    ) -> None:
+        """With `is_skipped`, this also counts the step."""
         placed: dict[str, Any] = {
             "device": parameter.device,
             "dtype": working_dtype(parameter.dtype),
@@ -64,9 +71,10 @@ class Rule:
         gradient = (-gradient if self.group["maximize"] else gradient).to(**placed)
         before = {name: value.to(**placed) for name, value in state.items()}
         value, after = self._updated(parameter.to(**placed), gradient, before, rate, *numbers)
-        parameter.copy_(value)
-        for name, next_value in after.items():
-            state[name].copy_(next_value)
+        if is_skipped is not None and "step" in state:
+            after["step"] = before["step"] + 1
+        for tensor, new in [(parameter, value), *((state[name], x) for name, x in after.items())]:
+            tensor.copy_(new if is_skipped is None else torch.where(is_skipped, tensor, new))
 
     def _read(self, *values: Any) -> tuple[list[float], list[bool]]:
         raise NotImplementedError

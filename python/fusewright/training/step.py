@@ -2,220 +2,128 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch.optim import optimizer as optimizers
+from torch.nn.parallel import DistributedDataParallel
 
-from fusewright import _native
 from fusewright.capture.gradients import Recorder
 from fusewright.capture.python.observer import observed
-from fusewright.core.guards import ABSENT, ATTRIBUTE, ITEM, OWNER, SAME, TYPE, Checklist, Guard
-from fusewright.core.trees import map_leaves, tensors_in
+from fusewright.core.trees import map_leaves
 from fusewright.runtime.fused import Fused, Fuser, Options
-from fusewright.training.optimizers import RULES, Rule, State
+from fusewright.training.accumulation import Totals
+from fusewright.training.arrangement import Arrangement
+from fusewright.training.objective import Objective, Share, loss_in
+from fusewright.training.update import Update
 from fusewright.wrappers import check_options, fuse_with, fuser_of
 
-
-class _Trained(NamedTuple):
-    parameter: torch.Tensor
-    rule: Rule
-    state: State
+Tensor = torch.Tensor
 
 
-def _loss_of(outputs: Any) -> torch.Tensor:
-    tensors = tensors_in(outputs)
-    if not tensors:
-        raise TypeError(
-            "train_step needs a model whose first output is its loss, not one that "
-            f"returns {type(outputs).__name__}"
-        )
-    return tensors[0]
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    max_norm: float | None
+    accumulate: int
+    scaler: Any
+
+    def backward(self, outputs: Any) -> Any:
+        """As the usual loop does it. Returns the outputs, detached."""
+        with torch._C._DisableAutocast():
+            loss = loss_in(outputs)
+            loss = loss / self.accumulate if self.accumulate > 1 else loss
+            (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+        return map_leaves(_detach, outputs)
 
 
 def _detach(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
-def _step_apart(model: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """The usual loop. A closure serves every optimizer, but only L-BFGS needs one."""
-    results = []
-
-    def closure() -> torch.Tensor:
-        optimizer.zero_grad()
-        results.append(model(*args, **kwargs))
-        loss = _loss_of(results[-1])
-        with torch._C._DisableAutocast():
-            loss.backward()
-        return loss
-
-    if isinstance(optimizer, torch.optim.LBFGS):
-        optimizer.step(closure)
-    else:
-        closure()
-        optimizer.step()
-    optimizer.zero_grad()
-    return map_leaves(_detach, results[0])
-
-
+@dataclasses.dataclass(frozen=True)
 class _Whole:
-    """What is captured.
+    """What is captured: a call that updates, or one that only adds to the totals.
 
-    With the outputs it returns a bit for each parameter that it updated, and the gradients of the
-    leaves that the optimizer does not hold.
+    With the outputs it returns what `Update.apply` does, and the gradients of the leaves that the
+    optimizer does not hold. Where it cannot be captured, it leaves all the gradients in `grad`.
     """
 
-    def __init__(self, optimizer: Any, trained: list[_Trained]) -> None:
-        self.optimizer, self.trained = optimizer, trained
+    settings: _Settings
+    update: Update
+    share: Share
+    updates: bool
 
-    def __call__(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        recorder = Recorder.current()
+    def __call__(self, model: Any, loss: Any, totals: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A capture guards only what it can reach from its arguments, so these three are such."""
+        recorder, outputs = Recorder.current(), Objective(model, loss, self.share)(args, kwargs)
         if recorder is None:
-            return _step_apart(model, self.optimizer, args, kwargs), 0, ()
-        outputs, updated = observed(model, *args, **kwargs), 0
+            return self.settings.backward(outputs), None, ()
+        trained, scale = self.update.trained, self.update.scale
         with torch._C._DisableAutocast():
-            found = {id(pair[0]): pair for pair in recorder.differentiate(_loss_of(outputs))}
+            part = loss_in(outputs) / self.settings.accumulate
+            pairs = recorder.differentiate(part if scale is None else part * scale)
+            found = {id(parameter): (parameter, gradient) for parameter, gradient in pairs}
+            for item in trained:
+                recorder.fix(item.parameter)
+            gradients = [found.pop(id(item.parameter), (None, None))[1] for item in trained]
             with torch.no_grad():
-                for position, item in enumerate(self.trained):
-                    recorder.fix(item.parameter)
-                    if pair := found.pop(id(item.parameter), None):
-                        item.rule.update(*pair, item.state)
-                        updated |= 1 << position
-        return observed(map_leaves, _detach, outputs), updated, tuple(found.values())
+                done = self._updated(totals, gradients) if self.updates else totals.add(gradients)
+        return observed(map_leaves, _detach, outputs), done, tuple(found.values())
+
+    def _updated(self, totals: Totals | None, gradients: list[Any]) -> Any:
+        if totals:
+            gradients = totals.empty_into(gradients, observed(getattr, totals, "held"))
+        return self.update.apply(gradients)
 
 
-def _is_pytorchs(function: Any) -> bool:
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    wrapped = getattr(function, "__wrapped__", None)
-    return module.startswith("torch.") and (wrapped is None or _is_pytorchs(wrapped))
-
-
-class _Arrangement:
-    """The optimizer's groups, parameters and state, for as long as the guards hold."""
-
-    def __init__(self, optimizer: Any, before: _Arrangement | None) -> None:
-        self.rules: list[Rule] = []
-        self.trained: list[_Trained] = []
-        # State that is not the optimizer's until its parameter first gets a gradient.
-        self.unborn: dict[torch.Tensor, State] = {}
-        self._guards: list[Guard] = []
-        self.is_plain = self._read(optimizer, before)
-        self.checklist = Checklist(self._guards)
-        self.key = [
-            (item.rule, item.rule.form, id(item.parameter), *map(id, item.state.values()))
-            for item in self.trained
-        ]
-        self.counters: dict[int, list[torch.Tensor]] = {}
-
-    def _same(self, fetch: int, owner: Any, key: Any) -> Any:
-        value = owner[key] if fetch == ITEM else getattr(owner, key)
-        self._guards.append(Guard(fetch, SAME, owner, key, value))
-        return value
-
-    def _length(self, container: Any, length: int) -> None:
-        self._guards.append(Guard(OWNER, TYPE, container, None, type(container), number=length))
-
-    def _items(self, items: list[Any]) -> list[Any]:
-        self._length(items, len(items))
-        return [self._same(ITEM, items, position) for position in range(len(items))]
-
-    def _is_empty(self, hooks: Any) -> bool:
-        if hooks is not None:
-            self._length(hooks, 0)
-        return not hooks
-
-    def _has_own_step(self, optimizer: Any) -> bool:
-        """Whether `step` is PyTorch's, through all that wraps it. A scheduler's wrapper is."""
-        step, space = self._same(ATTRIBUTE, type(optimizer), "step"), vars(optimizer)
-        if "step" not in space:
-            self._guards.append(Guard(ITEM, ABSENT, space, "step"))
-        elif not _is_pytorchs(self._same(ITEM, space, "step")):
-            return False
-        return _is_pytorchs(step)
-
-    def _read(self, optimizer: Any, before: _Arrangement | None) -> bool:
-        kind, space = RULES.get(type(optimizer)), vars(optimizer)
-        if kind is None or not self._has_own_step(optimizer):
-            return False
-        hooks = [
-            self._same(ITEM, space, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")
-        ]
-        hooks += [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
-        groups = self._items(self._same(ITEM, space, "param_groups"))
-        if not all(map(self._is_empty, hooks)) or not all(map(kind.takes, groups)):
-            return False
-        states = self._same(ITEM, space, "state")
-        self._length(states, len(states))
-        for group in groups:
-            known = [rule for rule in (before.rules if before else ()) if rule.group is group]
-            self.rules.append(known[0] if known else kind(group))
-            self.rules[-1].refresh()
-            for parameter in self._items(self._same(ITEM, group, "params")):
-                if not self._add(parameter, self.rules[-1], states, before):
-                    return False
-        return len({item.parameter for item in self.trained}) == len(self.trained) > 0
-
-    def _add(self, parameter: Any, rule: Rule, states: Any, before: _Arrangement | None) -> bool:
-        self._guards.append(Guard(ATTRIBUTE, SAME, parameter, "grad", None))
-        if not parameter.requires_grad:
-            return not self._same(ATTRIBUTE, parameter, "requires_grad")
-        hooks = [
-            self._same(ATTRIBUTE, parameter, name)
-            for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
-        ]
-        if not all(map(self._is_empty, hooks)) or not parameter.is_floating_point():
-            return False
-        names, state = rule.state_names(), {}
-        own = self._same(ITEM, states, parameter) if parameter in states else {}
-        if own and all(isinstance(own.get(name), torch.Tensor) for name in names):
-            state = {name: self._same(ITEM, own, name) for name in names}
-        elif names and (own or rule.starts_apart):
-            return False
-        elif names:
-            self._length(own, 0)
-            state = before.unborn.get(parameter, {}) if before else {}
-            fits = tuple(state) == names and state[names[-1]].is_same_size(parameter)
-            fits = fits and state[names[-1]].type() == parameter.type()
-            state = self.unborn[parameter] = state if fits else rule.first_state(parameter)
-        self.trained.append(_Trained(parameter, rule, state))
-        return True
-
-    def count_step(self, optimizer: Any, updated: int) -> None:
-        if updated not in self.counters:
-            items = [item for n, item in enumerate(self.trained) if updated >> n & 1]
-            for item in items:
-                if item.parameter in self.unborn:
-                    optimizer.state[item.parameter].update(self.unborn.pop(item.parameter))
-            self.counters[updated] = [item.state["step"] for item in items if "step" in item.state]
-        if others := _native.count_steps(self.counters[updated]):
-            torch._foreach_add_(others, 1)
-
-    @functools.cached_property
-    def counts_gpu_steps_on_host(self) -> bool:
-        steps = ((item.parameter, item.state.get("step")) for item in self.trained)
-        return any(step is not None and step.device != owner.device for owner, step in steps)
+def _apply(update: Update, /, *gradients: Tensor | None) -> Any:
+    return update.apply(gradients)
 
 
 class TrainStep:
-    def __init__(self, model: Callable[..., Any], optimizer: Any, rng: str, strict: bool) -> None:
-        self._model, self._optimizer, self._options = model, optimizer, Options(rng, strict)
-        self._ledger = self._options.ledger
-        # Its hooks must see every backward pass, and what it wraps may be fused.
-        self._is_parallel = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-        self._fused = model if self._is_parallel else fuse_with(model, self._options)
-        self._arrangement: _Arrangement | None = None
-        self._whole: Fused | None = None
+    """What `train_step` returns.
 
-    def _arrange(self) -> _Arrangement:
-        self._optimizer.zero_grad()
-        before, found = self._arrangement, _Arrangement(self._optimizer, self._arrangement)
-        if found.is_plain and not (before and before.is_plain and before.key == found.key):
-            target = functools.partial(_Whole(self._optimizer, found.trained), self._model)
-            self._whole = Fused(Fuser(target, dataclasses.replace(self._options, role="step")))
-        self._arrangement = found
+    Attributes:
+        grad_norm: With `max_grad_norm`, the norm of the last update's gradients before clipping.
+    """
+
+    def __init__(
+        self, objective: Objective, optimizer: Any, settings: _Settings, options: Options
+    ) -> None:
+        self.grad_norm: Tensor | None = None
+        self._objective, self._optimizer = objective, optimizer
+        self._settings, self._options, self._ledger = settings, options, options.ledger
+        model, loss = objective.model, objective.loss and fuse_with(objective.loss, options)
+        # Its hooks must see every backward pass, so only what it wraps is fused.
+        self._parallel = model if isinstance(model, DistributedDataParallel) else None
+        inner = self._parallel.module if self._parallel else model
+        self._fused = inner if fuser_of(inner) else fuse_with(inner, options)
+        self._apart = objective._replace(model=self._parallel or self._fused, loss=loss)
+        self._arrangement: Arrangement | None = None
+        # The calls since the last update, and whether the optimizer changed among them.
+        self._calls, self._is_disturbed = 0, False
+
+    def _arrange(self) -> Arrangement:
+        before = self._arrangement
+        found = self._arrangement = Arrangement(self._optimizer, self._settings.scaler, before)
+        if not found.is_plain or (before and before.is_plain and before.key == found.key):
+            return found
+        settings, options = self._settings, dataclasses.replace(self._options, role="step")
+        update = Update(found.trained, found.scale, settings.max_norm)
+        has_totals = settings.accumulate > 1 and not self._parallel
+        self._totals = Totals([item.parameter for item in found.trained]) if has_totals else None
+        self._is_disturbed = self._calls > 0
+        model, loss, share = self._objective
+        wholes = [_Whole(settings, update, share, updates) for updates in (False, True)]
+        self._adding, self._whole = (
+            Fused(Fuser(functools.partial(whole, model, loss, self._totals), options))
+            for whole in wholes
+        )
+        self._updating = Fused(Fuser(functools.partial(_apply, update), options))
         return found
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -223,45 +131,150 @@ class TrainStep:
             with torch.enable_grad():
                 return self(*args, **kwargs)
         found = self._arrangement
-        if not (
-            found
-            and found.is_plain
-            and found.checklist.check() is not None
-            and all(map(Rule.refresh, found.rules))
-        ):
+        if not (found and found.holds()):
             found = self._arrange()
+        if not self._calls and not found.has_no_gradients():
+            self._optimizer.zero_grad()
+        updates = self._calls + 1 == self._settings.accumulate
         goes_further = False
         for argument in args:
             goes_further |= getattr(argument, "requires_grad", False) is True
-        if self._is_parallel or goes_further or not found.is_plain or self._whole is None:
-            return _step_apart(self._fused, self._optimizer, args, kwargs)
+        if self._parallel or goes_further or self._is_disturbed or not found.is_plain:
+            outputs = self._call_apart(found, updates, args, kwargs)
+        else:
+            outputs = self._call_whole(found, updates, args, kwargs)
+        self._calls = 0 if updates else self._calls + 1
+        self._is_disturbed &= not updates
+        return outputs
+
+    def _call_whole(self, found: Arrangement, updates: bool, args: Any, kwargs: Any) -> Any:
         if found.counts_gpu_steps_on_host and torch._C._cuda_isCurrentStreamCapturing():
             raise RuntimeError("to capture a step in a CUDA graph, give Adam capturable=True")
-        outputs, updated, others = self._whole(*args, **kwargs)
+        totals = self._totals
+        if totals:
+            totals.adopt()
+        outputs, done, others = (self._whole if updates else self._adding)(*args, **kwargs)
         if others:
             tensors, gradients = zip(*others, strict=True)
             torch.autograd.backward(tensors, gradients)
-        found.count_step(self._optimizer, updated)
-        # Schedulers look for this.
-        self._optimizer._opt_called = True
+        if done is None:
+            if updates:
+                self._update_in_pytorch()
+        elif updates:
+            if totals:
+                totals.note_emptied()
+            self._note_update(found, *done)
+        elif totals:
+            totals.note_added(done)
         return outputs
+
+    def _note_update(self, found: Arrangement, updated: int, norm: Any, overflows: Any) -> None:
+        found.count_step(self._optimizer, updated)
+        self.grad_norm = norm
+        if overflows is not None:
+            state = found.scaler._per_optimizer_states[id(self._optimizer)]
+            state["found_inf_per_device"] = {overflows.device: overflows}
+            found.scaler.update()
+
+    @contextlib.contextmanager
+    def _in_parallel(self, updates: bool) -> Iterator[None]:
+        """Ranks exchange their gradients only for an update."""
+        assert self._parallel
+        own, self._parallel.module = self._parallel.module, self._fused
+        try:
+            with contextlib.nullcontext() if updates else self._parallel.no_sync():
+                yield
+        finally:
+            self._parallel.module = own
+
+    def _call_apart(self, found: Arrangement, updates: bool, args: Any, kwargs: Any) -> Any:
+        """The usual loop, round the fused model."""
+        if isinstance(self._optimizer, torch.optim.LBFGS):
+            return self._call_by_closure(args, kwargs)
+        with self._in_parallel(updates) if self._parallel else contextlib.nullcontext():
+            outputs = self._settings.backward(self._apart(args, kwargs))
+        if not updates:
+            return outputs
+        gradients = [item.parameter.grad for item in found.trained]
+        is_dense = all(x is None or x.layout == torch.strided for x in gradients)
+        if self._parallel and found.is_plain and is_dense and not self._is_disturbed:
+            self._note_update(found, *self._updating(*gradients))
+            self._optimizer.zero_grad()
+        else:
+            self._update_in_pytorch()
+        return outputs
+
+    def _update_in_pytorch(self) -> None:
+        optimizer, scaler, most = self._optimizer, self._settings.scaler, self._settings.max_norm
+        if scaler is not None:
+            scaler.unscale_(optimizer)
+        if most is not None:
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            self.grad_norm = torch.nn.utils.clip_grad_norm_(parameters, most)
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.zero_grad()
+
+    def _call_by_closure(self, args: Any, kwargs: Any) -> Any:
+        results = []
+
+        def closure() -> Tensor:
+            self._optimizer.zero_grad()
+            results.append(self._settings.backward(self._apart(args, kwargs)))
+            return loss_in(results[-1])
+
+        self._optimizer.step(closure)
+        self._optimizer.zero_grad()
+        return results[0]
+
+
+def _checked_settings(optimizer: Any, max_norm: Any, accumulate: Any, scaler: Any) -> _Settings:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if not isinstance(max_norm, numbers.Real | None):
+        raise TypeError(f"max_grad_norm is a number, not {type(max_norm).__name__}")
+    if max_norm is not None and not float(max_norm) > 0:
+        raise ValueError(f"max_grad_norm is positive, or None for no clipping, not {max_norm}")
+    if isinstance(accumulate, bool) or not isinstance(accumulate, numbers.Integral):
+        raise TypeError(f"accumulate is an int, not {type(accumulate).__name__}")
+    if int(accumulate) < 1:
+        raise ValueError(f"accumulate is 1 or more, not {accumulate}")
+    if not isinstance(scaler, torch.amp.GradScaler | None):
+        raise TypeError(f"scaler is a GradScaler, not {type(scaler).__name__}")
+    settings = _Settings(None if max_norm is None else float(max_norm), int(accumulate), scaler)
+    if isinstance(optimizer, torch.optim.LBFGS) and settings != _Settings(None, 1, None):
+        raise ValueError("L-BFGS takes no clipping, accumulation or scaler")
+    return settings
 
 
 def train_step(
     model: Callable[..., Any],
     optimizer: torch.optim.Optimizer,
     *,
+    loss: Callable[..., Any] | None = None,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
+    scaler: torch.amp.GradScaler | None = None,
     rng: str | None = None,
     strict: bool | None = None,
-) -> Callable[..., Any]:
-    """Returns a function that runs the model, differentiates its first output and updates.
+) -> TrainStep:
+    """Returns a function that runs the model, differentiates its loss and updates.
 
-    It returns the model's outputs, detached, and leaves each trained parameter's `grad` as None.
+    It returns the model's outputs, or else those of `loss`, detached. An update leaves each trained
+    parameter's `grad` as None.
 
     Args:
-        model: A module or function whose first output is a scalar loss.
+        model: A module or function. Its loss is its output's `loss`, or else its first output.
         optimizer: It keeps all the state. SGD, Adam and AdamW are fused with the backward pass, and
             any other gets its own `step()`.
+        loss: For a model that computes none: `loss(outputs, *args, **kwargs)`. The model is then
+            given only the arguments that its signature takes.
+        max_grad_norm: Clip as `clip_grad_norm_` does. The step's `grad_norm` holds the norm.
+        accumulate: Each call adds the gradient of its loss over this, and so many make an update.
+        scaler: It scales the loss, skips an update whose gradients overflow, and is updated.
         rng: As for `fuse`. By default, what `model` was fused with, or else "torch".
         strict: Likewise, or else False.
     """
@@ -269,6 +282,9 @@ def train_step(
     rng = (fuser.options.rng if fuser else "torch") if rng is None else rng
     strict = bool(fuser and fuser.options.strict) if strict is None else bool(strict)
     check_options(model, rng)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    return TrainStep(fuser.target if fuser else model, optimizer, rng, strict)
+    settings = _checked_settings(optimizer, max_grad_norm, accumulate, scaler)
+    model, share = fuser.target if fuser else model, Share()
+    if loss is not None:
+        check_options(loss, rng)
+        share = Share.of(model.module if isinstance(model, DistributedDataParallel) else model)
+    return TrainStep(Objective(model, loss, share), optimizer, settings, Options(rng, strict))

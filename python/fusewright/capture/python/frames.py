@@ -20,7 +20,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 # The machinery of tracing, which eager does not run; and code that the tracer accounts for whole.
 _UNOBSERVED_MODULES = (
     *("fusewright.capture.", "fusewright.core.storage.", "fusewright.core.symbols."),
-    *("fusewright.mcmc.", "fusewright.runtime.parts.", "fusewright.training.step."),
+    *("fusewright.mcmc.", "fusewright.runtime.parts.", "fusewright.training."),
     *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._device."),
     *("torch.autograd.profiler.", "sympy.", "abc.", "importlib._bootstrap.", "_frozen_importlib."),
 )
