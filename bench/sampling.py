@@ -4,11 +4,14 @@ import functools
 import importlib.util
 import os
 import sys
+import statistics
 import time
+import warnings
+from pathlib import Path
 
 import numpy
 import torch
-from torch.distributions import Bernoulli, HalfCauchy, Normal
+from torch.distributions import Bernoulli, Normal
 
 from common import CPU, GPU, against, load
 from fusewright import mcmc
@@ -19,8 +22,10 @@ from fusewright.mcmc.diagnostics import rank_diagnostics
 # JAX would take most of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-STEPS, WARMUP, DRAWS = 1000, 500, 500
-EFFECTS, ERRORS = [28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import densities
+
+STEPS, WARMUP, DRAWS = 1000, 1000, 1000
 
 
 def needs_peers(section):
@@ -47,10 +52,8 @@ def compiled_by_jax(function, device, *arguments):
 
     place = jax.devices("cpu" if device == CPU else "gpu")[0]
     with jax.default_device(place):
-        arguments = [
-            jax.random.key(0),
-            *(jax.device_put(x.cpu().numpy(), place) for x in arguments),
-        ]
+        placed = jax.tree.map(lambda x: jax.device_put(x.cpu().numpy(), place), arguments)
+        arguments = [jax.random.key(0), *placed]
         compiled, seconds = timed(lambda: jax.jit(function).lower(*arguments).compile())
     return lambda: jax.block_until_ready(compiled(*arguments)), seconds
 
@@ -95,97 +98,94 @@ def metropolis():
     return rows
 
 
-def eight_schools(point, data):
-    effects, errors = data
-    return (
-        Normal(0.0, 5.0).log_prob(point["mu"])
-        + HalfCauchy(5.0).log_prob(point["tau"])
-        + Normal(0.0, 1.0).log_prob(point["eta"]).sum()
-        + Normal(point["mu"] + point["tau"] * point["eta"], errors).log_prob(effects).sum()
-    )
-
-
-def eight_schools_in_numpyro(effects, errors):
-    from numpyro import distributions, sample
-
-    mu, tau = sample("mu", distributions.Normal(0, 5)), sample("tau", distributions.HalfCauchy(5))
-    eta = sample("eta", distributions.Normal(0, 1).expand([8]))
-    sample("effects", distributions.Normal(mu + tau * eta, errors), obs=effects)
-
-
 def logistic(point, data):
-    features, labels = data
-    likelihood = Bernoulli(logits=features @ point["beta"]).log_prob(labels).sum()
+    likelihood = Bernoulli(logits=data["x"] @ point["beta"]).log_prob(data["y"]).sum()
     return Normal(0.0, 1.0).log_prob(point["beta"]).sum() + likelihood
 
 
-def logistic_in_numpyro(features, labels):
-    from numpyro import distributions, sample
-
-    beta = sample("beta", distributions.Normal(0, 1).expand([features.shape[1]]))
-    sample("labels", distributions.Bernoulli(logits=features @ beta), obs=labels)
-
-
-def nuts(model, chains, key, *data):
+def nuts(model, chains, key, data):
     from numpyro import infer
 
     options = {"num_warmup": WARMUP, "num_samples": DRAWS, "num_chains": chains}
     run = infer.MCMC(infer.NUTS(model), chain_method="vectorized", progress_bar=False, **options)
-    run.run(key, *data)
+    run.run(key, data)
     return run.get_samples(group_by_chain=True)
 
 
-def beside_numpyro(label, log_prob, model, init, data, target):
-    """Both sides' draws go through one estimator, and must agree."""
-    first = next(iter(init.values()))
-    options = {"data": data, "warmup": WARMUP, "draws": DRAWS, "strict": True, "progress": False}
-    options["constraints"] = {"tau": "positive"} if "tau" in init else None
-    ours = functools.partial(mcmc.sample, log_prob, init, **options)
-    first_call = timed(ours)[1]
-    result, our_time = sorted((timed(ours) for _ in range(3)), key=lambda pair: pair[1])[1]
-    run = functools.partial(nuts, model, len(first))
-    theirs, their_compile = compiled_by_jax(run, first.device, *data)
+def beside_numpyro(log_prob, model, options, chains, device):
+    """Returns a row, and the ratio. Both sides' draws go through one estimator."""
+    options = options | {"chains": chains, "warmup": WARMUP, "draws": DRAWS, "progress": False}
+    ours = functools.partial(mcmc.sample, log_prob, **options)
+    with warnings.catch_warnings(action="ignore", category=mcmc.ConvergenceWarning):
+        first_call = timed(ours)[1]
+        result, our_time = sorted((timed(ours) for _ in range(3)), key=lambda pair: pair[1])[1]
+    run = functools.partial(nuts, model, chains)
+    theirs, their_compile = compiled_by_jax(run, device, options["data"])
     samples, their_time = timed(theirs)
     sides = [
-        torch.cat([draws[name].reshape(len(first), DRAWS, -1) for name in init], 2)
+        torch.cat([draws[name].reshape(chains, DRAWS, -1) for name in options["init"]], 2)
         for draws in (
-            {k: torch.tensor(numpy.array(x)).to(first) for k, x in samples.items()},
+            {k: torch.tensor(numpy.array(x), device=device) for k, x in samples.items()},
             result.draws,
         )
     ]
     sizes = [min(rank_diagnostics(x)[1] for x in side.unbind(2)) for side in sides]
-    tolerance = 0.02 + 6 / min(sizes) ** 0.5
     (sd, mean), (our_sd, our_mean) = (torch.std_mean(side, (0, 1)) for side in sides)
-    if max(((our_mean - mean) / sd).abs().max(), (our_sd / sd - 1).abs().max()) > tolerance:
-        sys.exit(f"{label}: the moments differ from NumPyro's")
-    figures = [f"{their_time:.2f} s", f"{sizes[0]:,.0f}", f"{our_time:.4f} s", f"{sizes[1]:,.0f}"]
+    gap = max(((our_mean - mean) / sd).abs().max(), (our_sd / sd - 1).abs().max())
+    verdict = "agree" if gap < 0.02 + 6 / min(sizes) ** 0.5 else "DIFFER"
+    figures = [f"{their_time:.2f} s", f"{sizes[0]:,.0f}", duration(our_time), f"{sizes[1]:,.0f}"]
     compiles = [f"{seconds:.1f} s" for seconds in (their_compile, first_call - our_time)]
     ratio = (sizes[1] / our_time) / (sizes[0] / their_time)
-    return [f"{label}, {len(first)} chains", *figures, *compiles, *against(ratio, target)]
+    return [f"{log_prob.__name__}, {chains} chains", *figures, *compiles, verdict], ratio
+
+
+HEADING = [f"{WARMUP} + {DRAWS} steps", "NumPyro", "its ESS", "fused", "its ESS"]
+HEADING += ["NumPyro compiles", "fused compiles", "moments", "ESS/s ratio", "target", ""]
 
 
 @needs_peers
 def posteriors(device):
+    import numpyro_models
+
     torch.manual_seed(0)
-    heading = ["NumPyro", "its ESS", "fused", "its ESS", "NumPyro compiles", "fused compiles"]
-    rows = [[f"{WARMUP} + {DRAWS} steps", *heading, "ESS/s ratio", "target", ""]]
+    chains, target = (1024, 30) if device == GPU else (4, 5)
+    rows, ratios = [HEADING], []
+    for log_prob in densities.POSTERIORS:
+        model, options = (
+            getattr(numpyro_models, log_prob.__name__),
+            densities.posterior(log_prob, device)[0],
+        )
+        row, ratio = beside_numpyro(log_prob, model, options, chains, device)
+        rows.append([*row, *against(ratio, 1)])
+        ratios.append(ratio)
+    return [
+        *rows,
+        ["geometric mean", *[""] * 7, *against(statistics.geometric_mean(ratios), target)],
+    ]
 
-    def start(*shape):
-        """As NumPyro starts."""
-        return 4 * torch.rand(shape, device=device) - 2
 
-    data = [torch.tensor(x, dtype=torch.float32, device=device) for x in (EFFECTS, ERRORS)]
-    for chains, target in ((4096, 100),) if device == GPU else ((4, 3), (256, 3)):
-        init = {"mu": start(chains), "tau": start(chains).exp(), "eta": start(chains, 8)}
-        models = eight_schools, eight_schools_in_numpyro
-        rows.append(beside_numpyro("eight schools", *models, init, data, target))
-    if device == GPU:
-        features = torch.randn(1000, 25, device=GPU)
-        labels = (features @ torch.randn(25, device=GPU) / 5).sigmoid().bernoulli()
-        init, models = {"beta": start(1024, 25)}, (logistic, logistic_in_numpyro)
-        rows.append(beside_numpyro("logistic regression", *models, init, (features, labels), 5))
+@needs_peers
+def many_chains():
+    import numpyro_models
+
+    torch.manual_seed(0)
+    x = torch.randn(1000, 25, device=GPU)
+    data = {"x": x, "y": (x @ torch.randn(25, device=GPU) / 5).sigmoid().bernoulli()}
+    schools = densities.posterior(densities.eight_schools, GPU)[0]
+    rows = [HEADING]
+    for log_prob, options, chains, target in (
+        (densities.eight_schools, schools, 4096, 300),
+        (logistic, {"init": {"beta": 25}, "data": data, "strict": True}, 1024, 5),
+    ):
+        model = getattr(numpyro_models, log_prob.__name__)
+        row, ratio = beside_numpyro(log_prob, model, options, chains, GPU)
+        rows.append([*row, *against(ratio, target)])
     return rows
 
 
-GPU_SECTIONS = {"mcmc-metropolis": metropolis, "mcmc": functools.partial(posteriors, GPU)}
+GPU_SECTIONS = {
+    "mcmc-metropolis": metropolis,
+    "mcmc": functools.partial(posteriors, GPU),
+    "mcmc-many": many_chains,
+}
 CPU_SECTIONS = {"cpu-mcmc": functools.partial(posteriors, CPU)}

@@ -34,16 +34,35 @@ typedef struct __attribute__((aligned(64))) fw_encoded_map {
 
 /* The rest is for a sampler's kernel. */
 
-enum { FW_METROPOLIS, FW_MALA, FW_HMC };
-enum { FW_MOST_DATA = 448, FW_MOST_LEAPS = 1024 };
+enum { FW_METROPOLIS, FW_MALA, FW_HMC, FW_NUTS };
+enum { FW_MOST_DATA = 448, FW_MOST_DOUBLINGS = 10, FW_MOST_LEAPS = 1 << FW_MOST_DOUBLINGS };
+
+/* What is computed of a free point. */
+enum { FW_LOG_DENSITY, FW_CONSTRAINED_POINT, FW_GRADIENT, FW_DENSITY_OUTPUTS };
 
 /* A chain's tallies. Acceptance is a sum of probabilities; it and divergences count after warm-up.
  * Caution is the log to base 2 of how much shorter than the others' the chain's steps are. */
 enum { FW_DENSITY_NOW, FW_CAUTION, FW_ACCEPTANCE, FW_DIVERGENCES, FW_TALLIES };
 
-/* What a watched chain reports of a launch: its mean progress, then its last trajectory's
- * acceptance probability and duration, and then that one's start, end and final momentum. */
-enum { FW_PROGRESS, FW_CHANCE, FW_DURATION, FW_REPORT_HEAD };
+/* What is kept beside a draw, of the step that made it. Divergences are counted up to it. */
+enum {
+    FW_DRAW_DENSITY,
+    FW_DRAW_ENERGY,
+    FW_DRAW_ACCEPTANCE,
+    FW_DRAW_LEAPS,
+    FW_DRAW_DIVERGENCES,
+    FW_DRAW_STATISTICS
+};
+
+/* How far a chain's step size is its own, in warm-up: not at all, only where the shared one is far
+ * too long, or wholly. */
+enum { FW_SHARES_STEP, FW_IS_CAUTIOUS, FW_HAS_OWN_STEP };
+
+/* What a watched chain reports of a launch: its mean progress; then of its last step, the
+ * probability of its end, the size and number of its leaps, and the log density before and after. */
+enum { FW_PROGRESS, FW_CHANCE, FW_STRIDE, FW_LEAPS, FW_START_DENSITY, FW_END_DENSITY, FW_REPORT_HEAD };
+/* These vectors follow. */
+enum { FW_START, FW_END, FW_GRADIENT_CHANGE, FW_END_MOMENTUM, FW_REPORT_VECTORS };
 
 typedef struct fw_sampler_arguments {
     long long chains, first_chain;
@@ -52,14 +71,19 @@ typedef struct fw_sampler_arguments {
     long long first_step, steps;
     long long warmup, thin, draws;
     long long watched, watch_every; /* no chain is watched once adaptation is over */
-    long long is_cautious;
+    long long stepping, most_leaps;
     double step_size, trajectory;
+    /* In a launch with no steps, a chain whose log density is under the least first moves to the
+     * start in one of the first so many reports. All the chains then drop their caution. */
+    long long donors;
+    double least_density;
 
     /* Those that are void hold the chains' dtype. */
     void *scale;               /* a diagonal; or a lower triangle, mirrored into the upper */
     void *position, *gradient; /* [chains, dimensions] */
-    void *kept;                /* [chains, draws, dimensions], or NULL to keep moments */
-    double *moments;           /* [chains, 2, dimensions]: the mean, and squared deviations */
+    void *kept;                /* [chains, draws, values], or NULL to keep moments */
+    void *statistics;          /* [chains, draws, FW_DRAW_STATISTICS], or NULL */
+    double *moments;           /* [chains, 2, values]: the mean, and squared deviations */
     double *tallies, *reports;
     char *scratch;
 

@@ -6,7 +6,7 @@ import fusewright
 from fusewright.capture.session import capture
 from fusewright.core.targets import TARGETS, Gpu
 from fusewright.mcmc import kernels
-from fusewright.mcmc.space import Space
+from fusewright.mcmc.starts import start_of
 from fusewright.runtime.plans import Plan, Preference
 
 
@@ -69,9 +69,15 @@ def regression(point, x):
     return -(x @ point).square().sum()
 
 
+def factored(point, x):
+    matrix = point.view(5, 5).cumsum(0)
+    return torch.linalg.cholesky(matrix).cholesky_inverse().sum() + matrix.logdet()
+
+
 def sampler_sources():
-    space, points = Space.of(torch.zeros(16, 3), None)
-    shape = kernels.Shape(kernels.METHODS.index("hmc"), False, *points.shape, True)
-    request = kernels.density_request(regression, space, shape, points[0], (torch.ones(999, 3),))
-    for target, gpu in ((None, Gpu(0, 0, 0)), ("sm_90", TARGETS["sm_90"])):
-        yield target, kernels.make_sampler(capture(request), shape, gpu).source
+    for method, log_prob, size in (("hmc", regression, 3), ("nuts", factored, 25)):
+        space, points, _ = start_of(torch.zeros(16, size), None)
+        shape = kernels.Shape(kernels.METHODS.index(method), False, 16, size, size, size < 9)
+        request = kernels.density_request(log_prob, space, shape, points[0], (torch.ones(999, 3),))
+        for target, gpu in ((None, Gpu(0, 0, 0)), ("sm_90", TARGETS["sm_90"])):
+            yield target, kernels.make_sampler(capture(request), shape, gpu).source

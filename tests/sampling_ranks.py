@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from densities import posterior
+from densities import kidiq, posterior
 from fusewright import mcmc
 
 CHAINS = 42
@@ -16,9 +16,8 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 distributed.init_process_group("gloo")
 rank, share = distributed.get_rank(), CHAINS // distributed.get_world_size()
 torch.manual_seed(0)
-(log_prob, init), options, _ = posterior("kidiq", CHAINS, "cpu")
-options |= {"seed": 1, "draws": 500}
-pilot = mcmc.sample(log_prob, init, **options)
+log_prob, options = kidiq, posterior(kidiq, "cpu")[0] | {"seed": 1, "draws": 500}
+pilot = mcmc.sample(log_prob, options.pop("init"), chains=CHAINS, **options)
 init = {name: x[:, -1] for name, x in pilot.draws.items()}
 options |= {"seed": 2, "warmup": 0, "tuning": pilot.tuning}
 own = {name: x[rank * share :][:share] for name, x in init.items()}

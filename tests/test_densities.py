@@ -1,6 +1,7 @@
 """Compiled log densities and their gradients, against PyTorch in float64."""
 
 import math
+import os
 import random
 
 import pytest
@@ -13,23 +14,29 @@ from fusewright.capture.session import capture
 from fusewright.core.targets import TARGETS
 from fusewright.core.trees import map_leaves
 from fusewright.mcmc import chains, kernels
-from fusewright.mcmc.space import Space
-from support import INF, NAN
+from fusewright.mcmc.starts import start_of
+from support import INF, NAN, compiles_cuda
 
 
-def evaluated(log_prob, points, data, constraints=None):
+def evaluated(log_prob, points, data, constraints=None, method="hmc"):
     """The density and the gradient that a kernel finds at its start."""
     seen = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chains, "_check_start", lambda _, buffers: seen.append(buffers))
         options = {"draws": 0, "warmup": 0, "constraints": constraints, "strict": True}
-        mcmc.sample(log_prob, points, data=data, **options)
+        mcmc.sample(log_prob, points, data=data, method=method, **options)
     return seen[0].tallies[:, 0].cpu(), seen[0].gradient.cpu()
 
 
-def compiled_for(target, log_prob, points, data, method=2):
-    space, free = Space.of(points, None)
-    shape = kernels.Shape(method, free.dtype == torch.float64, *free.shape, free.shape[1] <= 32)
+def compiled_for(target, log_prob, points, data, method="hmc"):
+    space, free, _ = start_of(points, None)
+    shape = kernels.Shape(
+        kernels.METHODS.index(method),
+        free.dtype == torch.float64,
+        *free.shape,
+        space.values,
+        free.shape[1] <= 32,
+    )
     with torch.enable_grad():
         found = capture(kernels.density_request(log_prob, space, shape, free[0], (data,)))
     return kernels.make_sampler(found, shape, TARGETS[target])
@@ -39,9 +46,11 @@ def cast(data, device, dtype):
     return map_leaves(lambda x: x.to(device, dtype if x.is_floating_point() else None), data)
 
 
-def agree(log_prob, dimensions, data, device, dtype=torch.float32):
+def agree(log_prob, dimensions, data, device, dtype=torch.float32, method="nuts"):
     points, data = torch.randn(3, dimensions, dtype=dtype) / 2, cast(data, "cpu", dtype)
-    density, gradient = evaluated(log_prob, points.to(device), cast(data, device, dtype))
+    density, gradient = evaluated(
+        log_prob, points.to(device), cast(data, device, dtype), method=method
+    )
     tolerance = 40 * torch.finfo(dtype).eps
     for point, ours, slope in zip(points.double(), density, gradient, strict=True):
         with torch.enable_grad():
@@ -49,8 +58,8 @@ def agree(log_prob, dimensions, data, device, dtype=torch.float32):
             [due] = torch.autograd.grad(exact, point)
         assert abs(ours - exact) <= tolerance * (1 + abs(exact))
         assert (slope - due).norm() <= tolerance * (1 + due.norm())
-    if not torch.cuda.is_available():
-        assert compiled_for("sm_90", log_prob, points, data).notes
+    if compiles_cuda():
+        assert compiled_for("sm_90", log_prob, points, data, method).notes
 
 
 def continuous_families(x, data):
@@ -150,6 +159,54 @@ def in_place_loop(x, data):
     return total
 
 
+def gaussian_process(x, data):
+    places = data["places"]
+    smooth = (x[0] - (places[:, None] - places) ** 2 * x[1].exp()).exp()
+    covariance = smooth + (1 + x[2].exp()) * torch.eye(len(places), dtype=x.dtype)
+    return dist.MultivariateNormal(x[3].expand(len(places)), covariance).log_prob(data["y"])
+
+
+def factors(x, data):
+    square = x[:72].view(2, 6, 6) / 2 + 3 * data["swap"]
+    covariance = square @ square.mT
+    lower, upper = torch.linalg.cholesky(covariance), torch.linalg.cholesky(covariance, upper=True)
+    parts = [
+        torch.linalg.solve(square, x[72:]),
+        square.inverse(),
+        torch.linalg.slogdet(square).logabsdet + square.det() / 999 + covariance.logdet(),
+        torch.cholesky_solve(data["y"], lower) + torch.cholesky_inverse(upper, upper=True)[..., :2],
+        torch.linalg.solve_triangular(upper, data["y"].T, upper=True, left=False),
+        torch.linalg.solve_triangular(square, data["y"], upper=False, unitriangular=True) / 9,
+    ]
+    return sum((part + 0.5).square().sum() for part in parts)
+
+
+def volatility(x, data):
+    variances, y = [x.new_ones(())], data["y"]
+    for t in range(1, len(y)):
+        variances.append(
+            x[0].exp() + (x[1] * (y[t - 1] - x[2])) ** 2 + x[3].sigmoid() * variances[-1]
+        )
+    return dist.Normal(x[2], torch.stack(variances).sqrt()).log_prob(y).sum()
+
+
+def hidden_states(x, data):
+    moves, paths = x[:9].view(3, 3).log_softmax(1), x[9:] * 0
+    for emitted in dist.Normal(x[9:], 1.0).log_prob(data["y"][:, None]):
+        paths = (paths[:, None] + moves).logsumexp(0) + emitted
+        paths = paths - paths.mean().detach()
+    return paths.logsumexp(0)
+
+
+def two_lags(x, data):
+    """With a latent value at each time, a mask, and a number that is another at each turn."""
+    older = old = total = x[0]
+    for t, y in enumerate(data["y"]):
+        new = torch.where(old > y, x[1] * old, x[2] * older).tanh() + x[3 + t] * math.sin(t)
+        older, old, total = old, new, total + (new - y) ** 2 / 9
+    return total
+
+
 def grouped(groups, rows):
     return {"y": torch.randn(rows), "groups": torch.randint(groups, (rows,))}
 
@@ -185,6 +242,13 @@ CASES = {
     "short reductions": lambda: (reductions, 15, {}),
     "long reductions": lambda: (reductions, 185, {}),
     "loop": lambda: (in_place_loop, 2, {"y": torch.randn(12)}),
+    "long loop": lambda: (in_place_loop, 2, {"y": torch.randn(150) / 3}),
+    "volatility": lambda: (volatility, 4, {"y": torch.randn(90)}),
+    "hidden states": lambda: (hidden_states, 12, {"y": torch.randn(40)}),
+    "two lags": lambda: (two_lags, 63, {"y": torch.randn(60)}),
+    "small process": lambda: (gaussian_process, 4, {"places": torch.randn(5), "y": torch.randn(5)}),
+    "process": lambda: (gaussian_process, 4, {"places": 9 * torch.randn(64), "y": torch.randn(64)}),
+    "factors": lambda: (factors, 78, {"swap": torch.eye(6).roll(1, 0), "y": torch.randn(6, 2)}),
 }
 
 
@@ -193,9 +257,40 @@ def test_density_and_gradient(name, device):
     agree(*CASES[name](), device)
 
 
-@pytest.mark.parametrize("name", ["discrete", "many groups"])
+@pytest.mark.parametrize("name", ["discrete", "many groups", "factors", "two lags"])
 def test_float64(name, device):
-    agree(*CASES[name](), device, torch.float64)
+    agree(*CASES[name](), device, torch.float64, "hmc")
+
+
+@pytest.mark.parametrize("log_prob", [volatility, hidden_states, in_place_loop])
+def test_a_recurrence_is_a_loop(log_prob):
+    short, long = (
+        compiled_for("sm_90", log_prob, torch.zeros(1, 12), {"y": torch.randn(steps)}, "nuts")
+        for steps in (70, 140)
+    )
+    assert long.source.count("\n") < 1.2 * short.source.count("\n")
+
+
+def random_recurrence(seed):
+    """Any mix of the last few states, the data and the point, read out in any order."""
+    rng = random.Random(seed)
+    steps, width, lags = rng.randint(40, 70), rng.randint(1, 3), rng.randint(1, 3)
+    squash, every = rng.choice([torch.tanh, torch.sin, F.softsign]), rng.choice([1, 1, 2, 25])
+    order = rng.choice([range(steps), range(steps - 1, -1, -1), rng.sample(range(steps), steps)])
+
+    def log_prob(x, y):
+        states = [x[:width]] * lags
+        for turn, t in enumerate(order):
+            state = squash(states[-lags] * x[3] + states[-1].flip(0) * x[4] + y[t])
+            states.append(state if turn % every else state * x[5])
+        return (torch.stack(states[lags:], seed % 2).movedim(seed % 2, -1) * y).mean()
+
+    return log_prob, 6, torch.randn(steps)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUSEWRIGHT_TEST_RECURRENCES", "4"))))
+def test_random_recurrences(seed, device):
+    agree(*random_recurrence(seed), device)
 
 
 def random_density(seed):
@@ -224,7 +319,7 @@ def test_constraints_bring_their_jacobians(device):
     limits = {"a": "positive", "b": (-1, 3), "c": (None, 2), "d": "ordered"}
     init = {"a": torch.rand(3), "b": torch.rand(3, 2), "c": -torch.rand(3)}
     init["d"] = torch.randn(3, 2, 3).sort().values
-    space, free = Space.of(cast(init, "cpu", torch.float64), limits)
+    space, free, _ = start_of(cast(init, "cpu", torch.float64), limits)
     density, _ = evaluated(lambda p: 0 * p["a"], cast(init, device, None), None, limits)
     for chain, point in enumerate(free):
         values = space.constrain(point)[0]
@@ -235,6 +330,46 @@ def test_constraints_bring_their_jacobians(device):
         assert float(density[chain]) + 2 * math.log(4) == pytest.approx(
             float(jacobian.slogdet()[1]), abs=1e-5
         )
+
+
+@pytest.mark.parametrize(
+    ("constraint", "shape", "is_free"),
+    [
+        ("positive_ordered", (3,), lambda x: x),
+        (dist.constraints.simplex, (2, 4), lambda x: x[:, :-1]),
+        (dist.constraints.corr_cholesky, (4, 4), lambda x: x[*torch.tril_indices(4, 4, -1)]),
+        (dist.constraints.lower_cholesky, (3, 3), lambda x: x[*torch.tril_indices(3, 3)]),
+        (dist.constraints.positive_definite, (3, 3), lambda x: x[*torch.tril_indices(3, 3)]),
+        ((torch.tensor([-INF, 1, -INF, 2]), torch.tensor([INF, INF, 0, 5])), (4,), lambda x: x),
+        (lambda point: dist.constraints.interval(point["b"], 3 * point["b"]), (2,), lambda x: x),
+    ],
+)
+def test_other_constraints_and_their_jacobians(constraint, shape, is_free, device):
+    limits = {"a": constraint, "b": "positive"}
+    space = start_of({"a": shape, "b": ()}, limits, data=torch.ones(1).double()).space
+    free = torch.randn(3, space.dimensions, dtype=torch.float64)
+    points = torch.func.vmap(lambda x: space.constrain(x)[0])(free)
+    torch.testing.assert_close(space.free(points), free)
+    if isinstance(constraint, dist.constraints.Constraint):
+        assert constraint.check(points["a"]).all()
+
+    def independent_values(x):
+        point = space.constrain(x)[0]
+        return torch.cat([is_free(point["a"]).flatten(), point["b"][None]])
+
+    density, _ = evaluated(lambda p: 0 * p["b"], cast(points, device, None), None, limits)
+    due = [torch.autograd.functional.jacobian(independent_values, x).slogdet()[1] for x in free]
+    torch.testing.assert_close(density.diff(), torch.stack(due).diff())
+
+
+def test_a_matrix_that_cannot_be_factored_is_refused(device):
+    def log_prob(x):
+        return torch.linalg.cholesky(x.diag()).sum()
+
+    points = torch.tensor([[4.0, 9], [4, -1], [0, 1]], device=device)
+    assert evaluated(log_prob, points, None)[0].tolist() == pytest.approx(
+        [5, NAN, NAN], nan_ok=True
+    )
 
 
 def test_long_sums_keep_differences_accurate(device):

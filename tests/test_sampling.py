@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch import distributions as dist
 
-from densities import POSTERIORS, posterior, reported, unit_gaussian
+from densities import eight_schools_centred, posterior, unit_gaussian
 from fusewright import FallbackWarning, mcmc
 from fusewright.mcmc import chains, diagnostics, kernels
 from support import ROOT, exactly, run_two_ranks
 
-METHODS = ["metropolis", "mala", "hmc"]
+METHODS = ["metropolis", "mala", "hmc", "nuts"]
 SHORT = {"warmup": 40, "draws": 20, "seed": 7}
 pytestmark = pytest.mark.filterwarnings("ignore::fusewright.mcmc.ConvergenceWarning")
 
@@ -44,19 +44,6 @@ def start(count, device, dimensions=4):
     return torch.randn(count, dimensions).to(device)
 
 
-@pytest.mark.parametrize("name", POSTERIORS)
-def test_posteriors(name, device):
-    arguments, options, reference = posterior(name, 64, device)
-    result = mcmc.sample(*arguments, **options)
-    draws = reported(result.draws)
-    for key, due in reference.items():
-        assert abs(draws[key].mean() - due["mean"]) < 0.05 * due["sd"]
-        assert abs(draws[key].std() / due["sd"] - 1) < 0.05
-    assert all((r_hat < 1.01).all() for r_hat in result.summary().r_hat.values())
-    assert result.acceptance.shape == result.divergences.shape == (64,)
-    assert result.divergences.sum() < 640
-
-
 @pytest.mark.parametrize(
     ("method", "dimensions", "dtype", "thin"),
     [
@@ -65,6 +52,8 @@ def test_posteriors(name, device):
         ("hmc", 4, torch.float32, 1),
         ("hmc", 4, torch.float64, 1),
         ("hmc", 35, torch.float32, 1),
+        ("nuts", 4, torch.float64, 1),
+        ("nuts", 35, torch.float32, 1),
     ],
 )
 def test_a_correlated_gaussian(method, dimensions, dtype, thin, device):
@@ -100,7 +89,7 @@ def test_constrained_parameters(device):
     assert (result.draws["ordered"].diff() >= 0).all()
 
 
-@pytest.mark.parametrize("method", ["metropolis", "hmc"])
+@pytest.mark.parametrize("method", ["metropolis", "hmc", "nuts"])
 def test_proposals_outside_the_support_or_with_nan_are_refused(method, device, monkeypatch):
     # As torch.compile leaves it.
     monkeypatch.setattr(dist.Distribution, "_validate_args", False)
@@ -136,13 +125,14 @@ def test_a_chain_does_not_depend_on_the_others(method, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("method", ["hmc", "nuts"])
 @pytest.mark.parametrize("rows", [0, 50_000])
-def test_lanes_leave_the_bits_alone(rows):
+def test_lanes_leave_the_bits_alone(rows, method):
     def log_prob(x, y):
         return unit_gaussian(x) + (y - x[0]).cos().mean() if rows else unit_gaussian(x)
 
     init, y = start(20_000 if not rows else 300, "cuda", 30), torch.randn(rows, device="cuda")
-    options = {"data": y, "tuning": mcmc.Tuning(0.3), "strict": True, **SHORT}
+    options = {"data": y, "tuning": mcmc.Tuning(0.3), "strict": True, "method": method, **SHORT}
     many = mcmc.sample(log_prob, init, **options).draws
     exactly(mcmc.sample(log_prob, init[5:8], first_chain=5, **options).draws, many[5:8])
     assert many[:, -1].var().item() == pytest.approx(1, abs=0.1)
@@ -190,6 +180,12 @@ def test_new_data_compiles_nothing_and_nothing_is_stale(device, monkeypatch):
     assert moments(torch.zeros(9)) == [2, 2]
 
 
+def test_new_bounds_take_effect():
+    for low in (1.0, 2.0, torch.tensor(3.0), torch.tensor(4.0)):
+        draws = mcmc.sample(unit_gaussian, 1, constraints=(low, None), strict=True, **SHORT).draws
+        assert low < draws.min() < low + 0.2
+
+
 def sorted_gaussian(x):
     return unit_gaussian(x.sort().values)
 
@@ -222,12 +218,12 @@ def test_step_by_step_adapts_and_keeps_to_the_support():
     assert result.draws.mean().item() == pytest.approx(10, rel=0.1)
 
 
-@pytest.mark.parametrize("moments_only", [False, True])
+@pytest.mark.parametrize(("moments_only", "method"), [(False, "nuts"), (True, "hmc")])
 @pytest.mark.parametrize("stop", [17, 340])
 @pytest.mark.usefixtures("_hears_ctrl_c")
-def test_ctrl_c_save_and_resume(stop, moments_only, device, tmp_path, monkeypatch):
+def test_ctrl_c_save_and_resume(stop, moments_only, method, device, tmp_path, monkeypatch):
     data, init = correlated(device)[0], start(70, device)
-    options = {"data": data, "warmup": 500, "draws": 9, "thin": 2, "seed": 5}
+    options = {"data": data, "warmup": 500, "draws": 9, "thin": 2, "seed": 5, "method": method}
     whole = mcmc.sample(gaussian, init, moments_only=moments_only, **options | {"draws": 20})
     advance = chains._native.advance
 
@@ -282,6 +278,63 @@ def test_a_run_saved_in_format_1_goes_on():
     assert result.draws["s"].mean().item() == pytest.approx(1, abs=0.15)
 
 
+def test_statistics_and_derived_quantities(device):
+    def log_prob(point):
+        return unit_gaussian(point["x"])
+
+    init = {"x": start(16, device, 3)}
+    result = mcmc.sample(log_prob, init, method="nuts", draws=500, target_accept=0.95, seed=1)
+    stats, x = result.sample_stats, result.draws["x"]
+    torch.testing.assert_close(stats["lp"], -0.5 * x.square().sum(2))
+    assert (stats["energy"] + stats["lp"]).mean().item() == pytest.approx(1.5, abs=0.08)
+    assert stats["acceptance_rate"].mean().item() == pytest.approx(0.95, abs=0.02)
+    assert 3 <= stats["n_steps"].mean() <= 15
+    assert not stats["diverging"].any()
+
+    def predict(point, noise):
+        return {"sum": point["x"].sum(), "y": dist.Normal(point["x"][0], noise).sample((2,))}
+
+    made, again = (result.derive(predict, data=2.0, seed=3) for _ in range(2))
+    torch.testing.assert_close(made["sum"], x.sum(2))
+    exactly(made["y"], again["y"])
+    assert (made["y"] - x[..., :1]).std().item() == pytest.approx(2, abs=0.05)
+    short = mcmc.sample(log_prob, init, method="nuts", **SHORT)
+    exactly(
+        short.derive(lambda p: p["x"] if p["x"][0] > 0 else -p["x"])[..., 0],
+        short.draws["x"][..., 0].abs(),
+    )
+    with pytest.raises(ValueError, match="scale"):
+        short.derive(lambda point: dist.Normal(0, point["x"]).sample())
+
+
+def test_divergences_are_marked_at_their_draws():
+    result = mcmc.sample(unit_gaussian, 2, method="hmc", tuning=mcmc.Tuning(2.4, 40), **SHORT)
+    exactly(result.sample_stats["diverging"].sum(1), result.divergences)
+    assert 0 < result.divergences.sum() < 80
+
+
+def test_random_starts_are_a_chains_own_and_avoid_bad_points():
+    def log_prob(x):
+        return unit_gaussian(x) + x.log().sum()
+
+    options = {"tuning": mcmc.Tuning(1e-9), "method": "mala", "warmup": 0, "draws": 1, "seed": 2}
+    starts = mcmc.sample(log_prob, 2, chains=500, **options).draws[:, 0]
+    exactly(mcmc.sample(log_prob, 2, chains=2, first_chain=7, **options).draws[:, 0], starts[7:9])
+    assert [starts.min(), starts.mean(), starts.max()] == pytest.approx([0, 1, 2], abs=0.06)
+
+
+def test_a_loaded_run_keeps_its_bounds(tmp_path):
+    limits = {"a": lambda point: (point["b"].max(), 5), "b": (torch.tensor([0.0, 1]), 2)}
+    arguments = lambda point: -point["a"], {"a": (), "b": 2}
+    whole = mcmc.sample(*arguments, constraints=limits, **SHORT)
+    mcmc.sample(*arguments, constraints=limits, **SHORT | {"draws": 5}).save(tmp_path / "run")
+    saved = mcmc.load(tmp_path / "run")
+    with pytest.raises(ValueError, match="give resume the same constraints"):
+        mcmc.resume(saved, arguments[0])
+    resumed = mcmc.resume(saved, arguments[0], draws=20, constraints=limits)
+    torch.testing.assert_close(resumed.draws, whole.draws, rtol=0, atol=0)
+
+
 def test_damaged_files_are_refused(tmp_path):
     path, whole = tmp_path / "run", (ROOT / "tests/saved/mcmc-1.pt").read_bytes()
     for contents in (b"", b"text", whole[: len(whole) // 2]):
@@ -290,7 +343,7 @@ def test_damaged_files_are_refused(tmp_path):
             mcmc.load(path)
     saved = torch.load(ROOT / "tests/saved/mcmc-1.pt")
     for change, words in (
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"state": saved["state"] | {"tallies": torch.zeros(1)}}, "tallies"),
     ):
         torch.save(saved | change, path)
@@ -311,17 +364,10 @@ def test_separate_modes_give_a_warning():
 
 
 def test_centred_eight_schools_gives_a_warning():
-    effects = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12])
-    errors = torch.tensor([15.0, 10, 16, 11, 9, 11, 10, 18])
-
-    def log_prob(x):
-        mu, log_tau, theta = x[0], x[1], x[2:]
-        prior = -(mu**2) / 50 - (log_tau.exp() / 5).square().log1p() + log_tau
-        spread = -((theta - mu) / log_tau.exp()).square().sum() / 2 - 8 * log_tau
-        return prior + spread - ((effects - theta) / errors).square().sum() / 2
-
     with pytest.warns(mcmc.ConvergenceWarning, match=r"diverged.* in chain.*non-centred"):
-        mcmc.sample(log_prob, torch.randn(8, 10), seed=1)
+        mcmc.sample(
+            eight_schools_centred, **posterior(eight_schools_centred, "cpu")[0], chains=16, seed=1
+        )
 
 
 def test_a_stuck_chain_is_named():
@@ -343,6 +389,15 @@ def test_the_summary_is_arvizs(method, count, draws):
     summary, converted = result.summary(), result.to_arviz()
     assert summary.r_hat.tolist() == pytest.approx(arviz.rhat(converted)["x"].values.tolist(), 1e-4)
     assert summary.ess.tolist() == pytest.approx(arviz.ess(converted)["x"].values.tolist(), 1e-4)
+    for ours, theirs in (
+        (summary.ess_tail, arviz.ess(converted, method="tail")),
+        (summary.mcse, arviz.mcse(converted)),
+    ):
+        assert draws < 10 or ours.tolist() == pytest.approx(theirs["x"].values.tolist(), 1e-3)
+    levels = torch.tensor([0.05, 0.5, 0.95], dtype=torch.float64)
+    due = result.draws.double().flatten(0, 1).quantile(levels, 0)
+    torch.testing.assert_close(torch.stack([summary.q5, summary.median, summary.q95]), due)
+    assert converted.sample_stats["diverging"].shape == (count, draws)
     torch.testing.assert_close(summary.sd, result.draws.double().std((0, 1)))
     assert str(summary).splitlines()[-1].startswith("x[3]")
 
@@ -365,7 +420,7 @@ def test_the_warnings_r_hat_is_arvizs_where_it_matters(count, draws, disagreemen
     ("error", "words", "change"),
     [
         (MemoryError, "moments_only", {"draws": 10**11}),
-        (ValueError, "method is one of", {"method": "nuts"}),
+        (ValueError, "method is one of", {"method": "gibbs"}),
         (ValueError, "thin is from 1", {"thin": 0}),
         (TypeError, "draws is an int", {"draws": 1e3}),
         (ValueError, "seed is from 0", {"seed": -1}),
@@ -378,7 +433,16 @@ def test_the_warnings_r_hat_is_arvizs_where_it_matters(count, draws, disagreemen
             {"init": {"a": torch.zeros(2)}, "constraints": {"b": "positive"}},
         ),
         (ValueError, "no room", {"constraints": (1, 1)}),
-        (ValueError, "not 'simplex'", {"constraints": "simplex"}),
+        (ValueError, "not 'sphere'", {"constraints": "sphere"}),
+        (ValueError, "not Boolean", {"constraints": dist.constraints.boolean}),
+        (ValueError, "a square matrix", {"constraints": "corr_cholesky"}),
+        (ValueError, "chain 0 starts at a value", {"constraints": "simplex"}),
+        (ValueError, r"shape \(3,\) does not fit", {"constraints": (torch.zeros(3), None)}),
+        (ValueError, "read 'b'", {"init": {"a": ()}, "constraints": {"a": lambda p: p["b"]}}),
+        (ValueError, "target_accept", {"target_accept": 1.0}),
+        (ValueError, "chains is 3", {"chains": 3}),
+        (TypeError, "only tensors or only shapes", {"init": {"a": torch.zeros(2), "b": ()}}),
+        (ValueError, "100 random starts", {"init": 1, "log_prob": lambda x: (x - 9).log()}),
         (ValueError, "positive diagonal", {"tuning": mcmc.Tuning(1, scale=torch.zeros(2))}),
         (TypeError, "one floating-point value", {"log_prob": lambda x: -x}),
         (RuntimeError, "size", {"log_prob": lambda x: x @ torch.ones(3)}),

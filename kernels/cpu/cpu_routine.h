@@ -9,9 +9,21 @@
 #define FW_MERGE_LANES(count, type, place, merged)
 #define FW_FROM_LANE(value, lane) (value)
 #define FW_UNROLL_DIMENSIONS
+#define FW_UNROLL_VALUES
+
+FW_INLINE int fw_any(const int *mask) {
+    int any = 0;
+#pragma omp simd reduction(| : any)
+    for (int c = 0; c < FW_TILE_CHAINS; c++)
+        any |= mask[c];
+    return any;
+}
 
 #if FW_ASKS_HOST
-#define fw_log_density(a, scratch, point, result) (a)->evaluate((a)->host, 0, point, result)
-#define fw_constrain(a, scratch, point, result) (a)->evaluate((a)->host, 1, point, result)
-#define fw_gradient(a, scratch, point, result) (a)->evaluate((a)->host, 2, point, result)
+#define ASK(a, output, point, result) (a)->evaluate((a)->host, output, point, result)
+#define fw_log_density(a, scratch, point, result) ASK(a, FW_LOG_DENSITY, point, result)
+#define fw_constrain(a, scratch, point, result) ASK(a, FW_CONSTRAINED_POINT, point, result)
+#define fw_gradient(a, scratch, point, result) ASK(a, FW_GRADIENT, point, result)
+#define fw_density_and_gradient(a, scratch, point, density, gradient) \
+    (ASK(a, FW_GRADIENT, point, gradient), ASK(a, FW_LOG_DENSITY, point, density))
 #endif

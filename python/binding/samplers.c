@@ -16,33 +16,32 @@ static PyObject *describe(fw_sampler *sampler) {
         return NULL;
     }
     const fw_sampler_shape *shape = &sampler->shape;
-    int64_t adaptation = (int64_t)(sizeof(fw_adaptation) / sizeof(double)) + shape->dimensions +
-                         fw_scale_length(shape);
     return Py_BuildValue("NziLLLsz", capsule, sampler->prologue, sampler->data_count,
                          (long long)sampler->built.scratch_bytes,
                          (long long)fw_watched_chains(shape) * fw_report_length(shape),
-                         (long long)adaptation, sampler->built.source, sampler->notes);
+                         (long long)fw_adaptation_length(shape), sampler->built.source,
+                         sampler->notes);
 }
 
-/* make_sampler(text, gpu, (method, is_double, chains, dimensions, is_dense), inspected) gives the
- * fields of mcmc.kernels.Sampler. A density that cannot be compiled raises ValueError(reason,
- * origin, external). */
+/* make_sampler(text, gpu, (method, is_double, chains, dimensions, values, is_dense), inspected)
+ * gives the fields of mcmc.kernels.Sampler. A density that cannot be compiled raises
+ * ValueError(reason, origin, external). */
 PyObject *fwpy_make_sampler(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
     int is_double, is_dense;
-    long long chains, dimensions;
+    long long chains, dimensions, values;
     PyObject *inspected;
     fw_target target;
     fw_sampler_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "z#i(ipLLp)O", &text, &length, &options.gpu,
-                          &options.shape.method, &is_double, &chains, &dimensions, &is_dense,
-                          &inspected) ||
+    if (!PyArg_ParseTuple(arguments, "z#i(ipLLLp)O", &text, &length, &options.gpu,
+                          &options.shape.method, &is_double, &chains, &dimensions, &values,
+                          &is_dense, &inspected) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
-    options.shape = (fw_sampler_shape){options.shape.method, is_double ? FW_F64 : FW_F32, chains,
-                                       dimensions, is_dense};
+    options.shape = (fw_sampler_shape){
+        options.shape.method, is_double ? FW_F64 : FW_F32, chains, dimensions, values, is_dense};
     fw_graph *graph = NULL;
     fw_sampler *sampler = NULL;
     fw_obstacle obstacle = {FW_NO_ORIGIN, -1};
@@ -73,9 +72,11 @@ static void evaluate(void *host, int output, const void *points, void *results) 
         return;
     const fw_sampler_shape *shape = &in->sampler->shape;
     Py_ssize_t chains = in->sampler->built.tile_chains;
-    Py_ssize_t bytes = chains * shape->dimensions * fw_dtypes[shape->dtype].bytes;
-    Py_ssize_t result_bytes =
-        output == FW_LOG_DENSITY ? chains * (Py_ssize_t)sizeof(double) : bytes;
+    Py_ssize_t row_bytes = chains * fw_dtypes[shape->dtype].bytes;
+    Py_ssize_t bytes = row_bytes * shape->dimensions;
+    Py_ssize_t result_bytes = output == FW_LOG_DENSITY ? chains * (Py_ssize_t)sizeof(double)
+                              : output == FW_GRADIENT  ? bytes
+                                                       : row_bytes * shape->values;
     PyObject *answer = PyObject_CallFunction(
         in->function, "iNN", output, PyMemoryView_FromMemory((char *)points, bytes, PyBUF_WRITE),
         PyMemoryView_FromMemory(results, result_bytes, PyBUF_WRITE));
@@ -98,12 +99,13 @@ static bool read_addresses(PyObject *tensors, void **addresses, Py_ssize_t count
 
 /* In the order of mcmc.chains.Buffers. */
 static bool read_buffers(PyObject *tensors, fw_run *run) {
-    void *addresses[10] = {0}, **next = addresses;
+    void *addresses[11] = {0}, **next = addresses;
     if (!read_addresses(tensors, addresses, FW_COUNT(addresses)))
         return false;
     run->arguments.position = *next++;
     run->arguments.tallies = *next++;
     run->arguments.kept = *next++;
+    run->arguments.statistics = *next++;
     run->arguments.moments = *next++;
     run->tuning = *next++;
     run->adaptation = *next++;
@@ -114,8 +116,9 @@ static bool read_buffers(PyObject *tensors, fw_run *run) {
     return true;
 }
 
-/* advance(sampler, (seed, first_chain, warmup, thin, draws), buffers, data, evaluate, gpu, threads,
- * step, seconds) returns the steps done. With no seconds, it starts the run. */
+/* advance(sampler, (seed, first_chain, warmup, thin, draws, target_acceptance), buffers, data,
+ * evaluate, gpu, threads, step, seconds) returns the steps done. With no seconds, it starts the
+ * run. */
 PyObject *fwpy_advance(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *capsule, *buffers, *data;
@@ -125,10 +128,10 @@ PyObject *fwpy_advance(PyObject *module, PyObject *arguments) {
     evaluator host = {0};
     fw_run run = {.is_abandoned = &host.failed};
     fw_sampler_arguments *given = &run.arguments;
-    if (!PyArg_ParseTuple(arguments, "O(KLLLL)O!O!OiiLd", &capsule, &given->seed,
+    if (!PyArg_ParseTuple(arguments, "O(KLLLLd)O!O!OiiLd", &capsule, &given->seed,
                           &given->first_chain, &given->warmup, &given->thin, &given->draws,
-                          &PyTuple_Type, &buffers, &PyTuple_Type, &data, &host.function, &gpu,
-                          &run.threads, &step, &seconds))
+                          &run.target_acceptance, &PyTuple_Type, &buffers, &PyTuple_Type, &data,
+                          &host.function, &gpu, &run.threads, &step, &seconds))
         return NULL;
     host.sampler = PyCapsule_GetPointer(capsule, capsule_name);
     if (!host.sampler || !read_buffers(buffers, &run) ||

@@ -60,7 +60,7 @@ static int for_chains(void *state, fw_graph *graph, int number, fw_node *node, i
     return fw_graph_add(graph, *node);
 }
 
-/* With the outputs that mcmc/density.h lists. */
+/* With the outputs that abi.h lists. */
 static fw_graph *as_density(job *in) {
     const fw_graph *given = in->density;
     if (!given->inputs.count || given->outputs.count < 1 || given->outputs.count > 2 ||
@@ -134,8 +134,7 @@ static void set_up(job *in, size_t point_bytes) {
         tuning->scale[i] = 1;
     if (tuning->step_size == 0) {
         tuning->step_size = first_step_size;
-        in->run.adaptation =
-            fw_allocate(&in->arena, sizeof(fw_adaptation) + bytes_of(2 * scales, word));
+        in->run.adaptation = fw_allocate(&in->arena, bytes_of(fw_adaptation_length(shape), word));
     }
     in->run.tuning = tuning;
     in->run.threads = fw_usable_threads();
@@ -169,7 +168,10 @@ static void sample(void *state) {
     const fw_node *point = fw_node_at(graph, graph->inputs.items[0]);
     const int64_t dimensions = fw_shape_elements(&point->shape).fixed;
     const fw_sampler_shape shape = {graph->outputs.count > FW_GRADIENT ? FW_HMC : FW_METROPOLIS,
-                                    point->dtype, options->chains, dimensions,
+                                    point->dtype,
+                                    options->chains,
+                                    dimensions,
+                                    dimensions,
                                     options->step_size == 0 && dimensions <= FW_MOST_UNROLLED};
     fw_must(fw_sampler_create(
         graph, &(fw_sampler_options){shape, in->device.context ? in->device.id : -1, NULL},

@@ -36,6 +36,7 @@ typedef enum fw_op_class {
     FW_CLASS_LIBRARY,
     FW_CLASS_REDUCE,
     FW_CLASS_SCAN,
+    FW_CLASS_MATRIX, /* on each matrix of a stack; only a log density may hold one */
     FW_CLASS_WINDOW,
     FW_CLASS_MATMUL
 } fw_op_class;
@@ -66,6 +67,9 @@ static inline bool fw_is_reduce(fw_op op) {
 }
 static inline bool fw_is_scan(fw_op op) {
     return fw_ops[op].class == FW_CLASS_SCAN;
+}
+static inline bool fw_is_matrix_op(fw_op op) {
+    return fw_ops[op].class == FW_CLASS_MATRIX;
 }
 /* Whether the op has axes, and so gives a group its rows and columns. */
 static inline bool fw_sweeps(fw_op op) {

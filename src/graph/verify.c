@@ -108,7 +108,7 @@ static void verify_dtypes(const fw_graph *graph, const fw_node *node) {
                       : info->rule == FW_RULE_POSITION ? FW_I64
                                                        : common;
     require(node->dtype == result, node, "wrong result dtype");
-    if (info->class != FW_CLASS_LAYOUT && node->op != FW_WHERE)
+    if (info->class != FW_CLASS_LAYOUT && info->class != FW_CLASS_MATRIX && node->op != FW_WHERE)
         require(fw_dtypes[common].held_as == common && fw_op_form(node->op, common), node,
                 "not defined for this dtype (cast half precision to f32 first)");
 }
@@ -301,6 +301,16 @@ static void verify_scatter_sum(const fw_graph *graph, const fw_node *node) {
             "the positions are i64, of the terms' shape");
 }
 
+static void verify_matrix_op(const fw_graph *graph, const fw_node *node) {
+    const fw_size *extents = node->shape.extents;
+    require(node->dtype == FW_F32 || node->dtype == FW_F64, node, "it is f32 or f64");
+    require(node->shape.rank == 3 && fw_shape_equal(&operand(graph, node, 0)->shape, &node->shape),
+            node, "it has its operand's shape, [count,rows,columns]");
+    require(fw_if_fixed(extents[1]) && fw_if_fixed(extents[2]) >= extents[1].fixed &&
+                (node->op == FW_ELIMINATE || extents[2].fixed == extents[1].fixed),
+            node, "the matrices are square, or wide for an elimination");
+}
+
 void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
@@ -351,6 +361,8 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     default:
         break;
     }
+    if (fw_is_matrix_op(node->op))
+        verify_matrix_op(graph, node);
     if (fw_is_draw(node->op))
         verify_draw(node);
     if (fw_is_reduce(node->op))

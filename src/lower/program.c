@@ -217,7 +217,10 @@ static int compute(lowerer *in, int number, int flat) {
     case FW_GATHER:
         return lower_gather(in, node, flat);
     case FW_SCATTER_SUM:
-        fw_throw(FW_INVALID, "scatter_sum: only a log density may hold one");
+    case FW_CHOLESKY:
+    case FW_INVERT_LOWER:
+    case FW_ELIMINATE:
+        fw_throw(FW_INVALID, "%s: only a log density may hold one", fw_ops[node->op].name);
     case FW_INSERT:
         return lower_insert(in, node, flat);
     default:

@@ -1,13 +1,18 @@
 #include "mcmc/adaptation.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+
+#include "mcmc/scale.h"
 
 enum { MOST_WATCHED = 256, FEWEST_WATCHED = 16, MOST_WATCHED_VALUES = 1 << 16 };
 
-/* Shares of the warm-up. Rounds are single steps until the first. The scale and the chains' caution
- * end at the second, and the final tuning is an average from the third. */
-static const double settled = 0.15, frozen = 0.8, averaged = 0.87;
+/* Shares of the warm-up. Until the first, rounds are single steps, and chains with a gradient have
+ * their own step sizes. Chains are rescued at each multiple of it, up to the third. The approach
+ * ends at the second. The scale and the chains' caution end at the fourth, and the final tuning is
+ * an average from the last. */
+static const double gathered = 0.15, settled = 0.3, rescued = 0.7, frozen = 0.8, averaged = 0.87;
 
 int64_t fw_watched_chains(const fw_sampler_shape *shape) {
     return fw_min(shape->chains,
@@ -15,165 +20,113 @@ int64_t fw_watched_chains(const fw_sampler_shape *shape) {
 }
 
 fw_round fw_round_from(const fw_sampler_shape *shape, int64_t step, int64_t warmup) {
-    enum { FEWEST_ROUNDS = 250, CHAINS_FOR_A_STEP = 32 };
-    double share = (double)step / (double)warmup;
+    enum { FEWEST_ROUNDS = 100, CHAINS_FOR_A_STEP = 16, FIRST_LEAPS = 8, APPROACH_LEAPS = 64 };
+    const double share = (double)step / (double)warmup;
     int64_t steps = fw_min(fw_watched_chains(shape) / CHAINS_FOR_A_STEP, warmup / FEWEST_ROUNDS);
-    return (fw_round){step, share < settled ? 1 : fw_clamp(steps, 1, warmup - step), warmup,
-                      share < frozen};
+    steps = share < gathered ? 1 : fw_clamp(steps, 1, warmup - step);
+    const double reached = (double)(step + steps) / (double)warmup;
+    const bool is_apart = share < gathered && shape->method != FW_METROPOLIS;
+    return (fw_round){
+        .first_step = step,
+        .steps = steps,
+        .warmup = warmup,
+        /* A chain that falls from far off would coast a long way past the target. */
+        .most_leaps = is_apart          ? FIRST_LEAPS
+                      : share < settled ? APPROACH_LEAPS
+                                        : FW_MOST_LEAPS,
+        .stepping = is_apart         ? FW_HAS_OWN_STEP
+                    : share < frozen ? FW_IS_CAUTIOUS
+                                     : FW_SHARES_STEP,
+        .is_approach =
+            share<settled, .ends_in_rescue = floor(reached / gathered)> floor(share / gathered) &&
+            share < rescued};
 }
 
-typedef struct lesson {
-    const fw_sampler_shape *shape;
-    fw_round round;
-    double *reports, *mean, *covariance;
-    int64_t watched, dimensions;
-    fw_adaptation *adaptation;
-    fw_tuning *tuning;
-} lesson;
-
-static double *report_of(const lesson *in, int64_t chain) {
-    return in->reports + chain * fw_report_length(in->shape);
+int64_t fw_spare_length(const fw_sampler_shape *shape) {
+    return fw_max(2 * shape->dimensions + FW_SPARE_SCALES * fw_scale_length(shape),
+                  fw_watched_chains(shape));
 }
 
-static int64_t diagonal(const lesson *in, int64_t i) {
-    return in->shape->is_dense ? i * in->dimensions + i : i;
-}
-
-static double target_acceptance(const lesson *in) {
+static double target_acceptance(const fw_lesson *in) {
+    if (in->target_acceptance > 0)
+        return in->target_acceptance;
     if (in->shape->method == FW_METROPOLIS)
-        return 0.234 + 0.2 / (double)in->dimensions;
+        return 0.234 + 0.2 / (double)in->shape->dimensions;
     return in->shape->method == FW_MALA ? 0.6 : 0.85;
 }
 
 /* Few chains give noisy signals, and so take smaller steps. */
-static double gain(const lesson *in) {
+static double gain(const fw_lesson *in) {
     return fmax(1 / sqrt(1 + in->adaptation->rounds / 5),
-                fmin(0.06 * sqrt((double)in->watched), 0.7));
+                fmin(0.06 * sqrt((double)(in->watched * in->round.steps)), 0.7));
 }
 
-static void adapt_step_size(const lesson *in) {
-    double progress = 0;
+static int highest_first(const void *a, const void *b) {
+    const double one = *(const double *)a, other = *(const double *)b;
+    return (one < other) - (one > other);
+}
+
+/* Of a field of the reports: the value that so many quarters of the chains exceed. */
+static double quartile_of(const fw_lesson *in, int field, int quarters) {
     for (int64_t chain = 0; chain < in->watched; chain++)
-        progress += report_of(in, chain)[FW_PROGRESS];
-    double error = progress / (double)in->watched - target_acceptance(in);
-    double size = in->tuning->step_size * exp(gain(in) * error);
+        in->spare[chain] = fw_report_of(in, chain)[field];
+    qsort(in->spare, (size_t)in->watched, sizeof *in->spare, highest_first);
+    return in->spare[(in->watched - 1) * quarters / 4];
+}
+
+static double mean_of(const fw_lesson *in, int field) {
+    double sum = 0;
+    for (int64_t chain = 0; chain < in->watched; chain++)
+        sum += fw_report_of(in, chain)[field];
+    return sum / (double)in->watched;
+}
+
+static void adapt_step_size(const fw_lesson *in) {
+    const bool is_apart = in->round.stepping == FW_HAS_OWN_STEP;
+    if (is_apart && !in->round.ends_in_rescue)
+        return;
+    const double error = mean_of(in, FW_PROGRESS) - target_acceptance(in);
+    const double size =
+        is_apart ? quartile_of(in, FW_STRIDE, 2) : in->tuning->step_size * exp(gain(in) * error);
     in->tuning->step_size = fmin(fmax(size, 1e-12), 1e6);
 }
 
-/* To the coordinates in which the scale is 1. */
-static void whiten(const lesson *in, double *point) {
-    const double *scale = in->tuning->scale;
-    for (int64_t i = 0; i < in->dimensions; i++) {
-        double rest = point[i] - in->mean[i];
-        for (int64_t j = 0; in->shape->is_dense && j < i; j++)
-            rest -= scale[i * in->dimensions + j] * point[j];
-        point[i] = rest / scale[diagonal(in, i)];
-    }
-}
-
-static double dot(const lesson *in, const double *a, const double *b) {
-    double sum = 0;
-    for (int64_t i = 0; i < in->dimensions; i++)
-        sum += a[i] * b[i];
-    return sum;
+/* A reported point, from the centre and in units of the scale. Returns its squared length. */
+static double whiten(const fw_lesson *in, const double *point, double *white) {
+    for (int64_t i = 0; i < in->shape->dimensions; i++)
+        white[i] = point[i] - in->adaptation->moments[i];
+    fw_solve_lower(fw_scale_of(in), white);
+    return fw_dot(white, white, in->shape->dimensions);
 }
 
 /* Climbs the ChEES criterion (Hoffman, Radul and Sountsov, 2021): the mean square of a step's
  * change in squared distance from the centre. Far out that is flat, so a length has a price too. */
-static void adapt_trajectory(const lesson *in) {
-    const double rate = 0.03, memory = 0.95, price = 0.15, shortest = 1, longest = 100;
+static void adapt_trajectory(const fw_lesson *in) {
+    const double rate = 0.03, memory = 0.95, price = 0.4, shortest = 1, longest = 100;
     double pull = 0;
     for (int64_t chain = 0; chain < in->watched; chain++) {
-        double *head = report_of(in, chain), *start = head + FW_REPORT_HEAD;
-        double *end = start + in->dimensions, *momentum = end + in->dimensions;
+        const double *head = fw_report_of(in, chain);
         if (!(head[FW_CHANCE] > 0))
             continue;
-        whiten(in, start);
-        whiten(in, end);
-        double change = dot(in, end, end) - dot(in, start, start);
+        const double before = whiten(in, fw_reported(in, chain, FW_START), in->spare);
+        const double change = whiten(in, fw_reported(in, chain, FW_END), in->spare) - before;
+        const double outwards =
+            fw_dot(in->spare, fw_reported(in, chain, FW_END_MOMENTUM), in->shape->dimensions);
         pull += head[FW_CHANCE] * change *
-                (4 * head[FW_DURATION] * dot(in, end, momentum) - price * change);
+                (4 * head[FW_STRIDE] * head[FW_LEAPS] * outwards - price * change);
     }
     fw_adaptation *state = in->adaptation;
     fw_tuning *tuning = in->tuning;
     if (pull != 0 && isfinite(pull * pull)) {
         state->pull_square = memory * state->pull_square + (1 - memory) * pull * pull;
         double move = fmin(fmax(pull / sqrt(state->pull_square), -2), 2);
-        tuning->trajectory *= exp(rate * move);
+        tuning->trajectory *= exp(rate * sqrt((double)in->round.steps) * move);
     }
-    /* A chain that is still far off would ask for ever more leaps. */
-    double reach = fmin(16 + (double)in->round.first_step, FW_MOST_LEAPS) * tuning->step_size;
-    tuning->trajectory = fmin(fmax(tuning->trajectory, shortest), fmin(longest, reach));
+    tuning->trajectory =
+        fmin(fmax(tuning->trajectory, shortest), fmin(longest, FW_MOST_LEAPS * tuning->step_size));
 }
 
-/* The weight of a round in the moments. They forget the way in, and sooner with many chains. */
-static double freshness(const lesson *in) {
-    double forgetting = 4 + (double)in->watched / 32, steps = (double)in->round.steps;
-    return forgetting * steps / ((double)in->round.first_step + 5 * forgetting * steps);
-}
-
-static void begin_moments(const lesson *in) {
-    for (int64_t i = 0; i < in->dimensions; i++) {
-        for (int64_t chain = 0; chain < in->watched; chain++)
-            in->mean[i] += report_of(in, chain)[FW_REPORT_HEAD + i] / (double)in->watched;
-        in->covariance[diagonal(in, i)] = 1;
-    }
-}
-
-static void update_moments(const lesson *in) {
-    double weight = freshness(in), share = weight / (double)in->watched;
-    int64_t dimensions = in->dimensions;
-    double *gap = report_of(in, in->watched), *shift = gap + dimensions;
-    memset(shift, 0, (size_t)dimensions * sizeof *shift);
-    for (int64_t i = 0; i < fw_scale_length(in->shape); i++)
-        in->covariance[i] *= 1 - weight;
-    for (int64_t chain = 0; chain < in->watched; chain++) {
-        const double *point = report_of(in, chain) + FW_REPORT_HEAD;
-        for (int64_t i = 0; i < dimensions; i++) {
-            gap[i] = point[i] - in->mean[i];
-            double scaled = share * gap[i], *row = in->covariance + diagonal(in, i) - i;
-            shift[i] += scaled;
-            for (int64_t j = in->shape->is_dense ? 0 : i; j <= i; j++)
-                row[j] += scaled * gap[j];
-        }
-    }
-    for (int64_t i = 0; i < dimensions; i++) {
-        in->mean[i] += shift[i];
-        for (int64_t j = in->shape->is_dense ? 0 : i; j <= i; j++)
-            in->covariance[diagonal(in, i) - i + j] -= shift[i] * shift[j];
-    }
-}
-
-/* The share of each correlation to keep, given roughly how many independent draws it rests on. */
-static double trust(const lesson *in) {
-    double dimensions = (double)in->dimensions;
-    double each = in->shape->method == FW_METROPOLIS ? 0.3 / dimensions
-                  : in->shape->method == FW_MALA     ? 0.2
-                                                     : 0.5;
-    double draws =
-        (double)in->watched * (1 + fmin(each * (double)in->round.steps, 1) / freshness(in));
-    return draws / (draws + 0.5 * dimensions);
-}
-
-/* The Cholesky factor of the covariance, with its correlations shrunk. */
-static void update_scale(const lesson *in) {
-    const double least = 1e-60, most = 1e60;
-    double kept = trust(in), *scale = in->tuning->scale;
-    for (int64_t i = 0; i < in->dimensions; i++) {
-        double *row = scale + diagonal(in, i) - i;
-        double variance = fmin(fmax(in->covariance[diagonal(in, i)], least), most), rest = variance;
-        for (int64_t j = 0; in->shape->is_dense && j < i; j++) {
-            double sum = kept * in->covariance[i * in->dimensions + j];
-            for (int64_t k = 0; k < j; k++)
-                sum -= row[k] * scale[j * in->dimensions + k];
-            row[j] = sum / scale[diagonal(in, j)];
-            rest -= row[j] * row[j];
-        }
-        row[i] = sqrt(fmax(rest, (1 - kept) * variance));
-    }
-}
-
-static void average(const lesson *in) {
+static void average(const fw_lesson *in) {
     fw_adaptation *state = in->adaptation;
     fw_tuning *tuning = in->tuning;
     double share = 1 / ++state->averaged_rounds;
@@ -185,27 +138,32 @@ static void average(const lesson *in) {
     tuning->trajectory = exp(state->mean_log_trajectory);
 }
 
-void fw_adapt(const fw_sampler_shape *shape, fw_round round, double *reports,
-              fw_adaptation *adaptation, fw_tuning *tuning) {
-    lesson in = {.shape = shape,
-                 .round = round,
-                 .reports = reports,
-                 .mean = adaptation->moments,
-                 .covariance = adaptation->moments + shape->dimensions,
-                 .watched = fw_watched_chains(shape),
-                 .dimensions = shape->dimensions,
-                 .adaptation = adaptation,
-                 .tuning = tuning};
-    double share = (double)round.first_step / (double)round.warmup;
-    if (adaptation->rounds == 0)
-        begin_moments(&in);
-    update_moments(&in);
-    adapt_step_size(&in);
-    if (shape->method == FW_HMC)
-        adapt_trajectory(&in);
-    if (share < frozen)
-        update_scale(&in);
-    if (share >= averaged)
-        average(&in);
-    adaptation->rounds++;
+void fw_adapt(const fw_lesson *lesson) {
+    const fw_round round = lesson->round;
+    fw_update_moments(lesson);
+    adapt_step_size(lesson);
+    if (lesson->shape->method == FW_HMC && !round.is_approach)
+        adapt_trajectory(lesson);
+    /* NUTS does not use it, but the length of a launch is planned by it. */
+    if (lesson->shape->method == FW_NUTS && !round.is_approach)
+        lesson->tuning->trajectory = mean_of(lesson, FW_LEAPS) * lesson->tuning->step_size;
+    if (round.stepping != FW_SHARES_STEP)
+        fw_update_scale(lesson,
+                        (double)(round.first_step + round.steps) >= frozen * (double)round.warmup);
+    if ((double)round.first_step >= averaged * (double)round.warmup)
+        average(lesson);
+    lesson->adaptation->rounds++;
+}
+
+/* A mode that lies so far under the upper quartile would have to be 150 times as wide in every
+ * direction to hold any of the probability. */
+int64_t fw_choose_donors(const fw_lesson *lesson, double *least_density) {
+    const double margin = 20 + 5 * (double)lesson->shape->dimensions;
+    *least_density = quartile_of(lesson, FW_START_DENSITY, 1) - margin;
+    int64_t donors = 0;
+    for (int64_t chain = 0; chain < lesson->watched; chain++)
+        if (fw_report_of(lesson, chain)[FW_START_DENSITY] >= *least_density + margin / 2)
+            memmove(fw_report_of(lesson, donors++), fw_report_of(lesson, chain),
+                    (size_t)fw_report_length(lesson->shape) * sizeof(double));
+    return donors;
 }

@@ -16,8 +16,8 @@ typedef struct compilation {
 
 static void check(const compilation *in) {
     const fw_sampler_shape *shape = &in->options->shape;
-    if (shape->method < FW_METROPOLIS || shape->method > FW_HMC || shape->chains < 1 ||
-        shape->chains > INT32_MAX || shape->dimensions < 1 ||
+    if (shape->method < FW_METROPOLIS || shape->method > FW_NUTS || shape->chains < 1 ||
+        shape->values < 1 || shape->chains > INT32_MAX || shape->dimensions < 1 ||
         shape->dimensions > (shape->is_dense ? FW_MOST_UNROLLED : FW_MOST_DIMENSIONS))
         fw_throw(FW_INVALID, "the method, the chains or the dimensions are out of range");
     const fw_graph *graph = in->captured;

@@ -12,8 +12,9 @@ static dependence *find_dependences(fw_arena *arena, const fw_graph *graph) {
     dependence *found = FW_NEW(arena, dependence, graph->nodes.count);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
-        /* Only a sampler can scatter, and only a plan can report an index out of range. */
-        if (number == graph->inputs.items[0] || node->op == FW_SCATTER_SUM)
+        /* Only a sampler can scatter or factor, and only a plan can report a bad index. */
+        if (number == graph->inputs.items[0] || node->op == FW_SCATTER_SUM ||
+            fw_is_matrix_op(node->op))
             found[number] = ON_POINT;
         else if (node->op == FW_INPUT || node->op == FW_EXTERNAL || node->op == FW_CHECKED)
             found[number] = ON_DATA;
@@ -56,7 +57,7 @@ static const char *complaint_about(const fw_node *node, dependence depends) {
     if (node->op == FW_CHECKED)
         return "its indices depend on the point";
     if (node->op == FW_EXTERNAL || fw_is_product_or_pool(node->op) || node->op == FW_SCATTER ||
-        fw_is_scan(node->op))
+        (fw_is_scan(node->op) && !(node->op == FW_CUMSUM && fw_dtypes[node->dtype].floating)))
         return "it depends on the point, and has no form inside a chain";
     return NULL;
 }

@@ -1,13 +1,11 @@
 /* The passes from a captured log density to what a sampler's kernel evaluates. All throw.
  *
  * A density is a graph with no batch axis. Its first input is the point, and the others are data.
- * Its outputs are those below, of which the gradient is optional. */
+ * Its outputs are those that abi.h lists, of which the gradient is optional. */
 #ifndef FW_PASSES_DENSITY_H
 #define FW_PASSES_DENSITY_H
 
 #include "mcmc/routine.h"
-
-enum { FW_LOG_DENSITY, FW_CONSTRAINED_POINT, FW_GRADIENT };
 
 typedef struct fw_density {
     /* All that depends on the data alone. It has the captured graph's inputs, and runs once. */

@@ -1,66 +1,53 @@
 #include "mcmc/routine.h"
 
-#include <stddef.h>
-#include <string.h>
-
 #include "base/integer.h"
+#include "graph/build.h"
 #include "lower/layout.h"
+#include "mcmc/patches.h"
+#include "mcmc/recurrences.h"
 
 enum {
     /* These bound the time to compile a routine. Past the first, less is unrolled. */
     MOST_ENTRIES = 8000,
     MOST_ROLLED_ENTRIES = 40000,
+    /* Before recurrences are found. */
+    MOST_LOWERED_ENTRIES = 400000,
+    /* These two bound recursion: in lowering, and in writing the source. */
     MOST_DEPTH = 2000,
-    WHOLE_ARRAY = -1,
-    THE_RESULT = 1
+    MOST_ENTRY_DEPTH = 8000,
+    /* With more patches than this, choosing among them at each row costs more than an array. */
+    FEW_PATCHES = 8,
+    /* The elements of the largest matrix that is stored only to spare its sums being repeated. */
+    MOST_STORED_SUMS = 4096,
+    WHOLE_ARRAY = -1
 };
 
 typedef struct lowerer {
     fw_arena *arena;
     const fw_graph *graph;
+    const fw_patch *patches;
     fw_routine *routine;
     fw_indexes *indexes;
-    fw_table interned, lowered;
+    fw_table lowered;
     int64_t unrolled, most_entries;
     int depth;
     fw_dtype dtype;
-    int output;
+    int outputs;
 } lowerer;
 
-static void inherit(fw_entry *entry, const fw_entry *operand) {
-    entry->uses_row |= operand->uses_row;
-    entry->uses_column |= operand->uses_column;
-    entry->varies |= operand->varies;
-    entry->row_stage = (int)fw_max(entry->row_stage, operand->row_stage);
-    entry->column_stage = (int)fw_max(entry->column_stage, operand->column_stage);
+static _Noreturn void refuse_size(void) {
+    fw_throw(FW_INVALID, "it takes more than %d scalar operations outside loops, or %d in all",
+             MOST_ROLLED_ENTRIES, MOST_LOWERED_ENTRIES);
+}
+
+static _Noreturn void refuse_depth(void) {
+    fw_throw(FW_INVALID, "it has a run of more than %d dependent operations", MOST_DEPTH);
 }
 
 static int add(lowerer *in, fw_entry entry, const int *operands, int count) {
-    size_t head = offsetof(fw_entry, operands), epilogue = (size_t)count * sizeof *operands;
-    char *key = fw_allocate(in->arena, head + epilogue);
-    memcpy(key, &entry, head);
-    entry.operands = count ? memcpy(key + head, operands, epilogue) : NULL;
-    entry.operand_count = count;
-    int equal = fw_table_find(&in->interned, key, head + epilogue);
-    if (equal >= 0)
-        return equal;
-    if (in->routine->entries.count >= in->most_entries)
-        fw_throw(FW_INVALID, "it takes more than %d scalar operations", MOST_ROLLED_ENTRIES);
-    for (int i = 0; i < count; i++)
-        inherit(&entry, fw_entry_at(in->routine, operands[i]));
-    entry.varies |= entry.kind >= FW_ENTRY_FOLD && entry.kind != FW_ENTRY_DATA;
-    if (entry.rows) {
-        entry.uses_row = entry.uses_column = false;
-        entry.row_stage++;
-        entry.column_stage = 0;
-    } else if (entry.columns) {
-        entry.uses_row = true;
-        entry.uses_column = false;
-        entry.column_stage++;
-    }
-    fw_table_add(&in->interned, key, head + epilogue, in->routine->entries.count);
-    FW_PUSH(in->arena, in->routine->entries, entry);
-    return in->routine->entries.count - 1;
+    if (in->routine->entries.count >= MOST_LOWERED_ENTRIES)
+        refuse_size();
+    return fw_add_entry(in->routine, entry, operands, count);
 }
 
 static bool is_constant(const lowerer *in, int number, int value) {
@@ -72,8 +59,8 @@ static bool is_constant(const lowerer *in, int number, int value) {
 
 /* The gradient of a slice is mostly zeros, which a C compiler may not drop from a sum. */
 static int apply(lowerer *in, fw_op op, fw_dtype dtype, const int *operands) {
-    if (op == FW_CAST && fw_entry_at(in->routine, operands[0])->dtype == dtype)
-        return operands[0];
+    if (op == FW_CAST)
+        return fw_add_cast_entry(in->routine, operands[0], dtype);
     for (int side = 0; side < 2 && (op == FW_ADD || op == FW_MUL); side++)
         if (is_constant(in, operands[side], op == FW_MUL))
             return operands[!side];
@@ -88,22 +75,6 @@ static int constant_index(const lowerer *in, int64_t value) {
 static int variable(const lowerer *in, int which, int64_t extent) {
     *(which == FW_ROW ? &in->indexes->rows : &in->indexes->columns) = fw_fixed(extent);
     return fw_index_variable(in->indexes, which);
-}
-
-static int index_entry(lowerer *in, int index) {
-    const fw_index *sum = fw_index_at(in->indexes, index);
-    return add(in,
-               (fw_entry){.kind = FW_ENTRY_INDEX,
-                          .dtype = FW_I64,
-                          .number = index,
-                          .uses_row = sum->uses_row,
-                          .uses_column = sum->uses_column},
-               NULL, 0);
-}
-
-static int element(lowerer *in, int array, int position) {
-    fw_entry entry = {.kind = FW_ENTRY_ELEMENT, .dtype = fw_entry_at(in->routine, array)->dtype};
-    return add(in, entry, (int[]){array, position}, 2);
 }
 
 static int lower(lowerer *in, int number, int index);
@@ -233,7 +204,7 @@ static int lower_insert(lowerer *in, const fw_node *node, int flat) {
         return lower(in, node->operands[0], flat);
     int value = lower(in, node->operands[1], found.index);
     for (int i = 0; i < found.doubt_count; i++) {
-        int position = index_entry(in, found.doubts[i].coordinate);
+        int position = fw_add_index_entry(in->routine, found.doubts[i].coordinate);
         fw_entry test = {
             .kind = FW_ENTRY_INSIDE, .dtype = FW_BOOL, .length = found.doubts[i].extent.fixed};
         int inside = add(in, test, &position, 1), base = lower(in, node->operands[0], flat);
@@ -257,9 +228,10 @@ static int compute(lowerer *in, int number, int index) {
         entry.length = length_of(node);
         operands[0] = add(in, entry, NULL, 0);
         return index == WHOLE_ARRAY ? operands[0]
-                                    : element(in, operands[0], index_entry(in, index));
+                                    : fw_add_element_entry(in->routine, operands[0],
+                                                           fw_add_index_entry(in->routine, index));
     case FW_IOTA:
-        operands[0] = index_entry(in, index);
+        operands[0] = fw_add_index_entry(in->routine, index);
         entry.kind = FW_ENTRY_APPLY;
         entry.op = FW_CAST;
         return add(in, entry, operands, 1);
@@ -271,7 +243,7 @@ static int compute(lowerer *in, int number, int index) {
         return lower_insert(in, node, index);
     case FW_GATHER:
         operands[0] = lower(in, node->operands[0], WHOLE_ARRAY);
-        return element(in, operands[0], lower(in, node->operands[1], index));
+        return fw_add_element_entry(in->routine, operands[0], lower(in, node->operands[1], index));
     default:
         break;
     }
@@ -321,24 +293,48 @@ static int lower_accumulation(lowerer *in, const fw_node *node) {
                         .length = length_of(node),
                         .rows = length_of(&axes.outer) * length_of(&axes.inner),
                         .columns = length_of(node)};
-    return add(in, scatter, (int[]){index_entry(in, column), term}, 2);
+    return add(in, scatter, (int[]){fw_add_index_entry(in->routine, column), term}, 2);
+}
+
+static bool is_patchwork(const lowerer *in, int number) {
+    const int64_t count = in->patches[number].count;
+    return count > FEW_PATCHES && length_of(fw_node_at(in->graph, number)) <= count * in->unrolled;
 }
 
 /* An array of what `value_at` gives. */
 static int tabulate(lowerer *in, int number, fw_entry array, int value_at(lowerer *, int, int)) {
     array.length = length_of(fw_node_at(in->graph, number));
-    array.kind = array.length <= in->unrolled ? FW_ENTRY_TABLE : FW_ENTRY_FILL;
-    array.rows = array.kind == FW_ENTRY_FILL ? array.length : 0;
-    int values[FW_MOST_UNROLLED] = {0}, count = array.rows ? 1 : (int)array.length;
+    const bool is_table = array.length <= in->unrolled || is_patchwork(in, number);
+    array.kind = is_table ? FW_ENTRY_TABLE : FW_ENTRY_FILL;
+    array.rows = is_table ? 0 : array.length;
+    const int count = is_table ? (int)array.length : 1;
+    int *values = FW_NEW(in->arena, int, count);
     for (int i = 0; i < count; i++) {
         int index = array.rows ? variable(in, FW_ROW, array.rows) : constant_index(in, i);
-        values[i] = apply(in, FW_CAST, array.dtype, (int[3]){value_at(in, number, index)});
+        values[i] = fw_add_cast_entry(in->routine, value_at(in, number, index), array.dtype);
     }
     return add(in, array, values, count);
 }
 
+static bool works_in_place(const fw_node *node) {
+    return fw_is_scan(node->op) || fw_is_matrix_op(node->op);
+}
+
+static int lower_in_place(lowerer *in, const fw_node *node) {
+    const int axis = fw_is_scan(node->op) ? __builtin_ctzll((uint64_t)node->attributes.axes) : 1;
+    fw_size strides[FW_MAX_RANK];
+    fw_shape_strides(&node->shape, strides);
+    const fw_entry array = {.op = node->op,
+                            .dtype = node->dtype,
+                            .height = node->shape.extents[axis].fixed,
+                            .width = strides[axis].fixed};
+    return tabulate(in, node->operands[0], array, lower);
+}
+
 static int lower_array(lowerer *in, int number) {
     const fw_node *node = fw_node_at(in->graph, number);
+    if (works_in_place(node))
+        return lower_in_place(in, node);
     if (fw_is_reshape(in->graph, node))
         return lower(in, node->operands[0], WHOLE_ARRAY);
     /* A short point is copied, since a position that varies would take it out of its registers. */
@@ -359,36 +355,42 @@ static int64_t places_reached(const fw_index *index) {
     return places;
 }
 
-static bool is_read_from_array(const lowerer *in, const fw_node *node, const fw_index *index) {
-    if (node->op == FW_SCATTER_SUM)
+static bool is_read_from_array(const lowerer *in, int number, const fw_index *index) {
+    const fw_node *node = fw_node_at(in->graph, number);
+    if (node->op == FW_SCATTER_SUM || works_in_place(node))
         return true;
     if (!index->term_count || node->op == FW_VIEW || node->op == FW_IOTA || node->op == FW_COPY)
         return false;
-    if (length_of(node) <= in->unrolled || (index->uses_column && !index->uses_row))
+    if (length_of(node) <= in->unrolled || (index->uses_column && !index->uses_row) ||
+        is_patchwork(in, number))
         return true;
-    if (!fw_is_reduce(node->op) || fw_reduced_length(in->graph, node).fixed <= in->unrolled)
+    if (!fw_is_reduce(node->op))
         return false;
+    const bool is_repeated = places_reached(index) < in->indexes->rows.fixed;
+    if (fw_reduced_length(in->graph, node).fixed <= in->unrolled)
+        return is_repeated && length_of(node) <= MOST_STORED_SUMS;
     /* Loops nest two deep, and a long reduction is too dear to repeat for several rows. */
-    return index->uses_column || accumulates(in, node) ||
-           places_reached(index) < in->indexes->rows.fixed;
+    return index->uses_column || accumulates(in, node) || is_repeated;
 }
 
 static int lower(lowerer *in, int number, int index) {
-    const fw_node *node = fw_node_at(in->graph, number);
-    if (index != WHOLE_ARRAY && length_of(node) == 1)
+    if (index != WHOLE_ARRAY && length_of(fw_node_at(in->graph, number)) == 1)
         index = constant_index(in, 0);
+    if (index != WHOLE_ARRAY && !fw_index_at(in->indexes, index)->term_count)
+        number = fw_under_missing_patches(in->graph, in->patches, number,
+                                          fw_index_at(in->indexes, index)->offset.fixed);
     const int key[] = {number, index};
     int entry = fw_table_find(&in->lowered, key, sizeof key);
     if (entry >= 0)
         return entry;
     if (++in->depth > MOST_DEPTH)
-        fw_throw(FW_INVALID, "it has a run of more than %d dependent operations", MOST_DEPTH);
+        refuse_depth();
     fw_size rows = in->indexes->rows;
     if (index == WHOLE_ARRAY) {
         entry = lower_array(in, number);
-    } else if (is_read_from_array(in, node, fw_index_at(in->indexes, index))) {
+    } else if (is_read_from_array(in, number, fw_index_at(in->indexes, index))) {
         int array = lower(in, number, WHOLE_ARRAY);
-        entry = element(in, array, index_entry(in, index));
+        entry = fw_add_element_entry(in->routine, array, fw_add_index_entry(in->routine, index));
     } else {
         entry = compute(in, number, index);
     }
@@ -398,31 +400,79 @@ static int lower(lowerer *in, int number, int index) {
     return entry;
 }
 
-static void lower_result(void *state) {
-    lowerer *in = state;
-    fw_entry array = {.dtype = in->dtype, .number = THE_RESULT};
-    in->routine->result = tabulate(in, in->graph->outputs.items[in->output], array, lower);
+/* Short nodes are lowered in the graph's order. That keeps recursion shallow, and leaves each turn
+ * of a Python loop as a run of entries. */
+static void lower_short_nodes(lowerer *in) {
+    fw_graph wanted = *in->graph;
+    wanted.outputs = (fw_ints){0};
+    for (int output = 0; output < FW_DENSITY_OUTPUTS; output++)
+        if (in->outputs >> output & 1)
+            FW_PUSH(in->arena, wanted.outputs, in->graph->outputs.items[output]);
+    const int *uses = fw_count_uses(in->arena, &wanted);
+    for (int number = 0; number < in->graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(in->graph, number);
+        int made = in->routine->entries.count;
+        for (int64_t i = 0; uses[number] && length_of(node) <= in->unrolled && i < length_of(node);
+             i++)
+            lower(in, number, constant_index(in, i));
+        for (; made < in->routine->entries.count; made++)
+            in->routine->entries.items[made].node = number;
+    }
 }
 
-fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int output, fw_dtype dtype) {
+static void check_size(const lowerer *in) {
+    const bool *is_needed = fw_find_needed_entries(in->routine);
+    int64_t count = 0, position;
+    for (int number = 0; number < in->routine->entries.count; number++) {
+        if (!is_needed[number])
+            continue;
+        if (fw_entry_at(in->routine, number)->depth > MOST_ENTRY_DEPTH)
+            refuse_depth();
+        /* A long table takes such elements in a loop. */
+        count += !fw_is_constant_index(in->routine, number, &position) &&
+                 !(fw_is_constant_element(in->routine, number, &position) &&
+                   fw_entry_at(in->routine, number)->varies);
+    }
+    if (count > in->most_entries)
+        refuse_size();
+}
+
+static void lower_results(void *state) {
+    lowerer *in = state;
+    lower_short_nodes(in);
+    for (int output = 0; output < FW_DENSITY_OUTPUTS; output++) {
+        /* The number keeps it apart from an equal array that something reads. */
+        const fw_entry array = {.dtype = output == FW_LOG_DENSITY ? FW_F64 : in->dtype,
+                                .number = 1 + output};
+        in->routine->results[output] =
+            in->outputs >> output & 1 ? tabulate(in, in->graph->outputs.items[output], array, lower)
+                                      : -1;
+    }
+    in->routine = fw_roll_recurrences(in->routine);
+    check_size(in);
+}
+
+fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int outputs, fw_dtype dtype) {
     enum { FEWER = 4 };
+    const fw_patch *patches = fw_find_patches(arena, graph);
     for (int64_t unrolled = FW_MOST_UNROLLED;; unrolled /= FEWER) {
         fw_routine *routine = FW_NEW(arena, fw_routine, 1);
         routine->indexes = (fw_indexes){.arena = arena, .interned.arena = arena};
+        routine->interned.arena = arena;
         bool is_last = unrolled < FEWER;
         lowerer in = {.arena = arena,
                       .graph = graph,
+                      .patches = patches,
                       .routine = routine,
                       .indexes = &routine->indexes,
-                      .interned.arena = arena,
                       .lowered.arena = arena,
                       .unrolled = unrolled,
                       .most_entries = is_last ? MOST_ROLLED_ENTRIES : MOST_ENTRIES,
                       .dtype = dtype,
-                      .output = output};
-        fw_status status = fw_try(lower_result, &in);
+                      .outputs = outputs};
+        fw_status status = fw_try(lower_results, &in);
         if (status == FW_OK)
-            return routine;
+            return in.routine;
         if (is_last || status != FW_INVALID)
             fw_must(status);
     }

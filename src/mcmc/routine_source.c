@@ -95,21 +95,29 @@ static const char *name_of(emitter *out, int number) {
     return fw_format(out->arena, "k%d[c]", number);
 }
 
+static const char *const result_names[FW_DENSITY_OUTPUTS] = {"density", "values", "gradient"};
+
+/* NULL for an array that is no result. */
+static const char *result_name(const emitter *out, int number) {
+    for (int output = 0; output < FW_DENSITY_OUTPUTS; output++)
+        if (out->routine->results[output] == number)
+            return result_names[output];
+    return NULL;
+}
+
 static const char *element_text(const emitter *out, int number, const char *position) {
     const fw_entry *array = entry_at(out, number);
     if (array->kind == FW_ENTRY_DATA)
         return fw_format(out->arena, "fw_widen_%s(t%d[%s])", fw_dtypes[array->dtype].name, number,
                          position);
-    const char *name = array->kind == FW_ENTRY_POINT    ? "point"
-                       : number == out->routine->result ? "result"
-                                                        : fw_format(out->arena, "t%d", number);
+    const char *name = array->kind == FW_ENTRY_POINT ? "point" : result_name(out, number);
     return fw_format(out->arena, "FW_%s(%s, %s)", array->length > FW_MOST_UNROLLED ? "FAR" : "NEAR",
-                     name, position);
+                     name ? name : fw_format(out->arena, "t%d", number), position);
 }
 
 static void declare_array(emitter *out, int number) {
     const fw_entry *array = entry_at(out, number);
-    if (number == out->routine->result)
+    if (result_name(out, number))
         return;
     if (array->length <= FW_MOST_UNROLLED) {
         fw_append(out->pieces.items, "FW_FIELD fw_%s t%d[%" PRId64 " * FW_TILE_CHAINS];\n",
@@ -130,6 +138,8 @@ static const char *applied(const emitter *out, fw_op op, fw_dtype to, fw_dtype f
 static const char *expression_of(emitter *out, const fw_entry *entry) {
     if (entry->kind == FW_ENTRY_INDEX)
         return fw_emit_plain_index(out->arena, &out->indexes, entry->number);
+    if (entry->kind == FW_ENTRY_CARRIED)
+        return fw_format(out->arena, "carried%d[c]", entry->number);
     if (entry->kind == FW_ENTRY_ELEMENT)
         return element_text(out, entry->operands[0], name_of(out, entry->operands[1]));
     const char *names[3] = {0};
@@ -148,6 +158,80 @@ static void settle(emitter *out, int number, int home) {
 }
 
 static void emit_loops(emitter *out, int first);
+static void ensure(emitter *out, int number);
+
+static void work_in_place(emitter *out, int number) {
+    const fw_entry *array = entry_at(out, number);
+    const bool is_scan = fw_is_scan(array->op);
+    if (!is_scan && !fw_is_matrix_op(array->op))
+        return;
+    after_block(out, fw_format(out->arena,
+                               "fw_%s_in_place_%s(t%d, %s, %" PRId64 ", %" PRId64 ", %" PRId64 ");",
+                               fw_ops[array->op].name, type_of(array), number,
+                               array->length > FW_MOST_UNROLLED ? "FW_PITCH" : "FW_TILE_CHAINS",
+                               array->length / array->height / array->width, array->height,
+                               array->width));
+    *out->work += (double)(array->length * (is_scan ? 1 : array->height));
+}
+
+/* The array from which a long table copies an entry, perhaps with a cast, or -1. */
+static int source_of(const emitter *out, const fw_entry *table, int number, int64_t *position) {
+    const fw_entry *entry = entry_at(out, number);
+    if (entry->kind == FW_ENTRY_APPLY && entry->op == FW_CAST)
+        number = entry->operands[0];
+    if (table->length <= FW_MOST_UNROLLED ||
+        !fw_is_constant_element(out->routine, number, position))
+        return -1;
+    const int array = entry_at(out, number)->operands[0];
+    return entry_at(out, array)->length > FW_MOST_UNROLLED ? array : -1;
+}
+
+static void copy_in_loop(emitter *out, int number, int source) {
+    const fw_entry *table = entry_at(out, number);
+    fw_text moves = fw_text_new(out->arena);
+    int count = 0;
+    for (int i = 0; i < table->operand_count; i++) {
+        int64_t position;
+        if (source_of(out, table, table->operands[i], &position) == source)
+            fw_append(&moves, "%s{%d, %" PRId64 "}", count++ ? ", " : "", i, position);
+    }
+    const fw_dtype from = entry_at(out, source)->dtype;
+    const char *value = element_text(out, source, "moves[at.row][1]");
+    after_block(out, fw_format(out->arena,
+                               "{\nstatic const int moves[][2] = {%s};\n"
+                               "FW_ROLLED FW_EACH_ROW(%d) FW_EACH_CHAIN %s = %s;\n}",
+                               moves.bytes, count, element_text(out, number, "moves[at.row][0]"),
+                               from == table->dtype
+                                   ? value
+                                   : applied(out, FW_CAST, table->dtype, from, &value)));
+    *out->work += count;
+}
+
+static void emit_table(emitter *out, int number) {
+    const fw_entry *table = entry_at(out, number);
+    fw_ints sources = {0};
+    int64_t position;
+    for (int i = 0; i < table->operand_count; i++) {
+        const int source = source_of(out, table, table->operands[i], &position);
+        ensure(out, source < 0 ? table->operands[i] : source);
+        if (source >= 0)
+            fw_ints_include(out->arena, &sources, source);
+    }
+    declare_array(out, number);
+    for (int i = 0; i < table->operand_count; i++) {
+        if (source_of(out, table, table->operands[i], &position) >= 0)
+            continue;
+        open_block(out);
+        in_block(out, fw_format(out->arena, "%s = %s",
+                                element_text(out, number, fw_format(out->arena, "%d", i)),
+                                name_of(out, table->operands[i])));
+    }
+    after_block(out, "");
+    for (int i = 0; i < sources.count; i++)
+        copy_in_loop(out, number, sources.items[i]);
+    work_in_place(out, number);
+    settle(out, number, KEPT);
+}
 
 static void ensure(emitter *out, int number) {
     const fw_entry *entry = entry_at(out, number);
@@ -164,19 +248,13 @@ static void ensure(emitter *out, int number) {
         emit_loops(out, number);
         return;
     }
+    if (entry->kind == FW_ENTRY_TABLE) {
+        emit_table(out, number);
+        return;
+    }
     for (int i = 0; i < entry->operand_count; i++)
         ensure(out, entry->operands[i]);
     open_block(out);
-    if (entry->kind == FW_ENTRY_TABLE) {
-        declare_array(out, number);
-        for (int i = 0; i < entry->operand_count; i++)
-            in_block(out, fw_format(out->arena, "%s = %s",
-                                    element_text(out, number, fw_format(out->arena, "%d", i)),
-                                    name_of(out, entry->operands[i])));
-        after_block(out, "");
-        settle(out, number, KEPT);
-        return;
-    }
     const char *statement = fw_format(out->arena, "const fw_%s v%d = %s",
                                       entry->kind == FW_ENTRY_INDEX ? "index" : type_of(entry),
                                       number, expression_of(out, entry));
@@ -260,6 +338,15 @@ static void begin_loop(emitter *out, int number) {
         return;
     }
     declare_array(out, number);
+    for (int i = loop->number; loop->kind == FW_ENTRY_RECURRENCE && i < loop->operand_count;
+         i += 2) {
+        const fw_entry *carried = entry_at(out, loop->operands[i]);
+        fw_append(out->pieces.items, "FW_FIELD fw_%s carried%d[FW_TILE_CHAINS];\n",
+                  type_of(carried), carried->number);
+        open_block(out);
+        in_block(out, fw_format(out->arena, "carried%d[c] = %s", carried->number,
+                                name_of(out, carried->operands[0])));
+    }
     if (loop->kind == FW_ENTRY_SCATTER) {
         after_block(out, fw_format(out->arena, "FW_EACH_ROW(%" PRId64 ") FW_EACH_CHAIN %s = 0;",
                                    loop->length, element_text(out, number, "at.row")));
@@ -287,6 +374,23 @@ static void scatter_terms(emitter *out, int number) {
         close_loop(out, before);
 }
 
+/* Every carried value has been read by now, so each may take its next. */
+static void end_turn(emitter *out, int number) {
+    const fw_entry *loop = entry_at(out, number);
+    for (int i = 0; i < loop->number; i++) {
+        open_block(out);
+        const char *position = fw_format(out->arena, "at.row * %d + %d", loop->number, i);
+        in_block(out, fw_format(out->arena, "%s = %s", element_text(out, number, position),
+                                name_of(out, loop->operands[i])));
+    }
+    for (int i = loop->number; i < loop->operand_count; i += 2) {
+        open_block(out);
+        in_block(out, fw_format(out->arena, "carried%d[c] = %s",
+                                entry_at(out, loop->operands[i])->number,
+                                name_of(out, loop->operands[i + 1])));
+    }
+}
+
 static void continue_loop(emitter *out, int number) {
     const fw_entry *loop = entry_at(out, number);
     if (loop->kind == FW_ENTRY_SCATTER) {
@@ -295,6 +399,10 @@ static void continue_loop(emitter *out, int number) {
     }
     for (int i = 0; i < loop->operand_count; i++)
         ensure(out, loop->operands[i]);
+    if (loop->kind == FW_ENTRY_RECURRENCE) {
+        end_turn(out, number);
+        return;
+    }
     open_block(out);
     const char *names[3] = {0};
     for (int i = 0; i < loop->operand_count; i++)
@@ -311,7 +419,7 @@ static void continue_loop(emitter *out, int number) {
 }
 
 static bool is_shared(const fw_entry *loop) {
-    return loop->rows && loop->kind != FW_ENTRY_FILL;
+    return loop->rows && (loop->kind == FW_ENTRY_FOLD || loop->kind == FW_ENTRY_SCATTER);
 }
 
 static void merge_lanes(emitter *out, int number) {
@@ -363,13 +471,14 @@ static void emit_loops(emitter *out, int first) {
     for (int i = 0; i < loops.count; i++) {
         if (is_shared(model))
             merge_lanes(out, loops.items[i]);
+        work_in_place(out, loops.items[i]);
         settle(out, loops.items[i], KEPT);
     }
 }
 
 fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name) {
     fw_arena *arena = source->arena;
-    int count = routine->entries.count, result = routine->result;
+    int count = routine->entries.count;
     emitter out = {.arena = arena,
                    .routine = routine,
                    .indexes = routine->indexes,
@@ -379,11 +488,21 @@ fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, cons
                    .repeats = 1};
     out.work = &out.cost.own_work;
     fw_append(new_piece(&out),
-              "\nFW_INLINE void %s(const fw_arguments *a, char *scratch, const fw_real *point, "
-              "fw_%s *result) {\nfw_place at;\n",
-              name, type_of(fw_entry_at(routine, result)));
-    out.pending[TOP] = gather_for(&out, &(fw_ints){&result, 1, 1}, TOP, true);
-    ensure(&out, result);
+              "\nFW_INLINE void %s(const fw_arguments *a, char *scratch, const fw_real *point",
+              name);
+    fw_ints results = {0};
+    for (int output = 0; output < FW_DENSITY_OUTPUTS; output++) {
+        const int result = routine->results[output];
+        if (result < 0)
+            continue;
+        FW_PUSH(arena, results, result);
+        fw_append(out.pieces.items, ", fw_%s *%s", type_of(fw_entry_at(routine, result)),
+                  result_names[output]);
+    }
+    fw_append(out.pieces.items, ") {\nfw_place at;\n");
+    out.pending[TOP] = gather_for(&out, &results, TOP, true);
+    for (int i = 0; i < results.count; i++)
+        ensure(&out, results.items[i]);
     after_block(&out, "}");
     for (int i = 0; i < out.pieces.count; i++)
         fw_append(source, "%s", out.pieces.items[i].bytes);

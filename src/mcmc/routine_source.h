@@ -14,7 +14,7 @@ typedef struct fw_routine_cost {
     int64_t lone_data_bytes; /* read outside any loop */
 } fw_routine_cost;
 
-/* Emits `name(a, scratch, point, result)`. */
+/* Emits `name(a, scratch, point, ...)`, with an array for each result. */
 fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name);
 
 void fw_routine_needs(const fw_routine *routine, fw_needs *needs);

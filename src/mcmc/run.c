@@ -15,7 +15,7 @@ typedef struct runner {
     const fw_sampler *sampler;
     fw_run *run;
     fw_sampler_arguments *arguments;
-    double *staged; /* room on the host for the reports, or the scale */
+    double *reports, *spare; /* on the host */
 } runner;
 
 static double now(void) {
@@ -26,10 +26,17 @@ static double now(void) {
 
 static double step_time(const runner *in) {
     const fw_tuning *tuning = in->run->tuning;
-    double leaps = in->sampler->shape.method == FW_HMC
-                       ? fmin(1 + tuning->trajectory / tuning->step_size / 2, FW_MOST_LEAPS)
+    double leaps = in->sampler->shape.method >= FW_HMC
+                       ? fmin(1 + tuning->trajectory / tuning->step_size, FW_MOST_LEAPS)
                        : 1;
     return in->sampler->built.step_time + leaps * in->sampler->built.leap_time;
+}
+
+static fw_status send(const runner *in, void *to, const void *from, size_t bytes) {
+    if (in->sampler->context)
+        return fw_cuda_upload(to, from, bytes, in->run->stream);
+    memcpy(to, from, bytes);
+    return FW_OK;
 }
 
 static fw_status send_tuning(const runner *in) {
@@ -44,13 +51,10 @@ static fw_status send_tuning(const runner *in) {
                 tuning
                     ->scale[shape->is_dense ? fw_max(i, j) * shape->dimensions + fw_min(i, j) : i];
             float narrow = (float)wide;
-            memcpy((char *)in->staged + bytes, width == sizeof wide ? (void *)&wide : &narrow,
+            memcpy((char *)in->spare + bytes, width == sizeof wide ? (void *)&wide : &narrow,
                    width);
         }
-    if (in->sampler->context)
-        return fw_cuda_upload(in->arguments->scale, in->staged, bytes, in->run->stream);
-    memcpy(in->arguments->scale, in->staged, bytes);
-    return FW_OK;
+    return send(in, in->arguments->scale, in->spare, bytes);
 }
 
 /* Waits for the launch, and fetches its reports. */
@@ -65,7 +69,7 @@ static fw_status launch(const runner *in, int64_t steps) {
         fw_status status = fw_cuda_launch(&sampler->built.launch, (fw_sizes){{0}}, in->run->stream,
                                           (void *[]){arguments});
         return status == FW_OK
-                   ? fw_cuda_download(in->staged, arguments->reports, bytes, in->run->stream)
+                   ? fw_cuda_download(in->reports, arguments->reports, bytes, in->run->stream)
                    : status;
     }
     long long fault = 0;
@@ -77,27 +81,51 @@ static fw_status launch(const runner *in, int64_t steps) {
     function(arguments);
     arguments->fault = NULL;
     if (bytes)
-        memcpy(in->staged, arguments->reports, bytes);
+        memcpy(in->reports, arguments->reports, bytes);
     if (in->run->is_abandoned && *in->run->is_abandoned)
         return fw_fail(FW_RUN_FAILED, "the host could not evaluate the density");
     return fault ? fw_fail(FW_RUN_FAILED, "an integer was divided by zero in the log density")
                  : FW_OK;
 }
 
+/* Brings the chains that have been left behind to where others are. */
+static fw_status rescue(const runner *in, const fw_lesson *lesson) {
+    fw_sampler_arguments *arguments = in->arguments;
+    arguments->donors = fw_choose_donors(lesson, &arguments->least_density);
+    const int64_t length = arguments->donors * fw_report_length(lesson->shape);
+    fw_status status = send(in, arguments->reports, in->reports, (size_t)length * sizeof(double));
+    if (status == FW_OK)
+        status = launch(in, 0);
+    arguments->donors = 0;
+    return status;
+}
+
 static fw_status take_round(const runner *in) {
     const fw_sampler_shape *shape = &in->sampler->shape;
+    fw_sampler_arguments *arguments = in->arguments;
     fw_run *run = in->run;
-    fw_round round = fw_round_from(shape, run->step, in->arguments->warmup);
-    in->arguments->watched = fw_watched_chains(shape);
-    in->arguments->watch_every = shape->chains / in->arguments->watched;
-    in->arguments->is_cautious = round.is_cautious;
-    fw_status status = launch(in, round.steps);
-    in->arguments->watched = in->arguments->is_cautious = 0;
+    const fw_lesson lesson = {.shape = shape,
+                              .round = fw_round_from(shape, run->step, arguments->warmup),
+                              .target_acceptance = run->target_acceptance,
+                              .watched = fw_watched_chains(shape),
+                              .reports = in->reports,
+                              .spare = in->spare,
+                              .adaptation = run->adaptation,
+                              .tuning = run->tuning};
+    arguments->watched = lesson.watched;
+    arguments->watch_every = shape->chains / lesson.watched;
+    arguments->stepping = lesson.round.stepping;
+    arguments->most_leaps = lesson.round.most_leaps;
+    fw_status status = launch(in, lesson.round.steps);
+    arguments->watched = 0;
+    arguments->stepping = FW_SHARES_STEP;
+    arguments->most_leaps = FW_MOST_LEAPS;
     if (status != FW_OK)
         return status;
-    fw_adapt(shape, round, in->staged, run->adaptation, run->tuning);
-    run->step += round.steps;
-    return send_tuning(in);
+    fw_adapt(&lesson);
+    run->step += lesson.round.steps;
+    status = lesson.round.ends_in_rescue ? rescue(in, &lesson) : FW_OK;
+    return status == FW_OK ? send_tuning(in) : status;
 }
 
 static fw_status take_steps(const runner *in, double seconds) {
@@ -121,13 +149,15 @@ static fw_status take_steps(const runner *in, double seconds) {
 
 static fw_status run_for(const fw_sampler *sampler, fw_run *run, const double *seconds) {
     const fw_sampler_shape *shape = &sampler->shape;
-    int64_t reports =
-        run->adaptation ? (fw_watched_chains(shape) + 1) * fw_report_length(shape) : 0;
-    runner in = {sampler, run, &run->arguments,
-                 malloc((size_t)fw_max(reports + fw_scale_length(shape), 1) * sizeof(double))};
-    if (!in.staged)
+    const int64_t reports =
+        run->adaptation ? fw_watched_chains(shape) * fw_report_length(shape) : 0;
+    const int64_t spare = run->adaptation ? fw_spare_length(shape) : fw_scale_length(shape);
+    double *room = malloc((size_t)(reports + spare) * sizeof *room);
+    if (!room)
         return fw_fail(FW_OUT_OF_MEMORY, "out of memory");
+    runner in = {sampler, run, &run->arguments, room, room + reports};
     run->arguments.chains = shape->chains;
+    run->arguments.most_leaps = FW_MOST_LEAPS;
     bool entered = false;
     fw_status status = sampler->context ? fw_cuda_enter(sampler->context, &entered) : FW_OK;
     if (status == FW_OK)
@@ -136,7 +166,7 @@ static fw_status run_for(const fw_sampler *sampler, fw_run *run, const double *s
         status = seconds ? take_steps(&in, *seconds) : launch(&in, 0);
     if (entered)
         fw_cuda_leave();
-    free(in.staged);
+    free(room);
     return status;
 }
 

@@ -36,6 +36,7 @@ typedef struct fw_run {
     fw_sampler_arguments arguments;
     fw_tuning *tuning;
     fw_adaptation *adaptation; /* NULL if the tuning is fixed */
+    double target_acceptance;  /* 0 for the method's own */
     int64_t step;              /* how many are done */
     void *stream;
     int threads;

@@ -16,7 +16,10 @@ enum {
     MOST_ASKED_CHAINS = 1024,
     DRAW_WORK = 40,
     MERGE_WORK = 10,
-    ROUTINES = FW_GRADIENT + 1
+    /* As in kernels/common/nuts.h. */
+    TREE_VECTORS = 8 + 2 * (FW_MOST_DOUBLINGS - 1),
+    /* Of NUTS at each leap, for each dimension. */
+    TREE_WORK = 20
 };
 
 /* The lanes fix the order of the sums that they share, so the number of chains has no say in them.
@@ -52,38 +55,67 @@ static double time_of(const fw_target *target, const fw_sampler_shape *shape, in
 typedef struct hooks {
     fw_text text;
     fw_needs needs;
-    fw_routine_cost costs[ROUTINES];
+    fw_routine_cost costs[FW_DENSITY_OUTPUTS];
     int64_t reach, scratch_bytes;
 } hooks;
 
+static void emit_routine(hooks *out, const fw_sampler_shape *shape, const fw_graph *density,
+                         int outputs, const char *name) {
+    const fw_routine *routine = fw_lower_routine(out->text.arena, density, outputs, shape->dtype);
+    const fw_routine_cost cost = fw_emit_routine(&out->text, routine, name);
+    /* That of a routine with two results counts as the gradient's. */
+    out->costs[outputs >> FW_GRADIENT ? FW_GRADIENT : __builtin_ctz((unsigned)outputs)] = cost;
+    fw_routine_needs(routine, &out->needs);
+    out->reach = fw_max(out->reach, fw_indexes_reach(&routine->indexes));
+    out->scratch_bytes = fw_max(out->scratch_bytes, cost.scratch_bytes);
+}
+
 static void emit_hooks(hooks *out, const fw_sampler_shape *shape, const fw_graph *density) {
-    const char *const names[ROUTINES] = {"fw_log_density", "fw_constrain", "fw_gradient"};
-    int count = shape->method == FW_METROPOLIS ? FW_GRADIENT : ROUTINES;
+    const int64_t lengths[FW_DENSITY_OUTPUTS] = {1, shape->values, shape->dimensions};
     if (density->inputs.count - 1 > FW_MOST_DATA)
         fw_throw(FW_INVALID, "it reads more than %d arrays of data", FW_MOST_DATA);
-    for (int i = 0; i < count; i++) {
-        bool is_density = i == FW_LOG_DENSITY;
+    for (int i = 0; i < (shape->method == FW_METROPOLIS ? FW_GRADIENT : FW_DENSITY_OUTPUTS); i++)
         if (i >= density->outputs.count ||
-            !fw_size_is(fw_node_elements(density, density->outputs.items[i]),
-                        is_density ? 1 : shape->dimensions))
+            !fw_size_is(fw_node_elements(density, density->outputs.items[i]), lengths[i]))
             fw_throw(FW_INVALID, "the density's output %d is missing, or has the wrong size", i);
-        const fw_routine *routine =
-            fw_lower_routine(out->text.arena, density, i, is_density ? FW_F64 : shape->dtype);
-        out->costs[i] = fw_emit_routine(&out->text, routine, names[i]);
-        fw_routine_needs(routine, &out->needs);
-        out->reach = fw_max(out->reach, fw_indexes_reach(&routine->indexes));
-        out->scratch_bytes = fw_max(out->scratch_bytes, out->costs[i].scratch_bytes);
+    emit_routine(out, shape, density, 1 << FW_CONSTRAINED_POINT, "fw_constrain");
+    if (shape->method == FW_NUTS) {
+        emit_routine(out, shape, density, 1 << FW_LOG_DENSITY | 1 << FW_GRADIENT,
+                     "fw_density_and_gradient");
+        return;
     }
+    emit_routine(out, shape, density, 1 << FW_LOG_DENSITY, "fw_log_density");
+    if (shape->method != FW_METROPOLIS)
+        emit_routine(out, shape, density, 1 << FW_GRADIENT, "fw_gradient");
+}
+
+static void include_in_place_ops(fw_text *source, const fw_needs *needs) {
+    for (fw_dtype dtype = FW_F32; dtype <= FW_F64; dtype++) {
+        bool is_needed = false;
+        for (fw_op op = 0; op < FW_OP_COUNT; op++)
+            is_needed |= needs->calls[op][dtype] && (fw_is_scan(op) || fw_is_matrix_op(op));
+        if (is_needed)
+            fw_append(source, "#define FW_T %s\n#include \"in_place.h\"\n#undef FW_T\n",
+                      fw_dtypes[dtype].name);
+    }
+}
+
+static int64_t room_for(const fw_sampler_shape *shape, int64_t length) {
+    return fw_ceil_divide(length * fw_dtypes[shape->dtype].bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
 }
 
 fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
                                    const fw_sampler_shape *shape, const fw_graph *density) {
     hooks made = {.text = fw_text_new(arena)};
+    const bool grows_trees = shape->method == FW_NUTS;
     fw_need(&made.needs, FW_NORMAL, shape->dtype);
+    if (grows_trees)
+        fw_need(&made.needs, FW_UNIFORM, FW_F32);
     if (density)
         emit_hooks(&made, shape, density);
     double dimensions = (double)shape->dimensions;
-    double move_work = dimensions * (shape->is_dense ? 2 * dimensions : 6);
+    double move_work =
+        dimensions * ((shape->is_dense ? 2 * dimensions : 6) + TREE_WORK * grows_trees);
     int64_t lanes = target->is_gpu ? choose_lanes(shape, made.costs, move_work) : 1;
     int64_t block = fw_max(lanes, BLOCK), tile = target->is_gpu ? 1 : CPU_TILE;
     if (!density)
@@ -93,9 +125,12 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
     bool holds_data =
         shape->chains * lanes <= BUSY_THREADS &&
         made.costs[has_gradient ? FW_GRADIENT : FW_LOG_DENSITY].lone_data_bytes <= MOST_HELD_BYTES;
-    int64_t vector_bytes = shape->dimensions * fw_dtypes[shape->dtype].bytes;
-    int64_t room = is_near ? 0 : fw_ceil_divide(vector_bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
-    int64_t vectors = has_gradient ? 5 : 3, scratch_bytes = vectors * room + made.scratch_bytes;
+    bool values_are_near = density && shape->values <= FW_MOST_UNROLLED;
+    int64_t values_room = values_are_near ? 0 : room_for(shape, shape->values);
+    int64_t own_vectors = is_near ? 0 : grows_trees ? 7 : has_gradient ? 5 : 3;
+    int64_t tree_vectors = grows_trees ? TREE_VECTORS : 0;
+    int64_t room = values_room + (own_vectors + tree_vectors) * room_for(shape, shape->dimensions);
+    int64_t scratch_bytes = room + made.scratch_bytes;
 
     fw_text source = fw_text_new(arena);
     const struct {
@@ -103,7 +138,10 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
         int64_t value;
     } constants[] = {{"TRANSITION", shape->method},
                      {"HAS_GRADIENT", has_gradient},
+                     {"GROWS_TREES", grows_trees},
                      {"DIMENSIONS", shape->dimensions},
+                     {"VALUES", shape->values},
+                     {"VALUES_ARE_NEAR", values_are_near},
                      {"IS_DOUBLE", shape->dtype == FW_F64},
                      {"DENSE", shape->is_dense},
                      {"IS_NEAR", is_near},
@@ -112,17 +150,20 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
                      {"TILE_CHAINS", tile},
                      {"LANES", lanes},
                      {"BLOCK", block},
-                     {"VECTORS", vectors},
-                     {"VECTOR_ROOM", room},
+                     {"TREE_VECTORS", tree_vectors},
+                     {"VECTOR_ROOM", room_for(shape, shape->dimensions)},
+                     {"VALUES_ROOM", values_room},
+                     {"SAMPLER_ROOM", room},
                      {"SCRATCH_BYTES", scratch_bytes},
                      {"CHUNK", 1}};
     fw_append(&source, "#define FW_KERNEL fw_chains\n");
     for (int i = 0; i < FW_COUNT(constants); i++)
         fw_define(&source, constants[i].name, constants[i].value);
     fw_emit_prelude(&source, &made.needs, target->is_gpu, made.reach);
+    fw_include(&source, "routine", target->is_gpu);
+    include_in_place_ops(&source, &made.needs);
     fw_append(&source, "#define FW_T %s\ntypedef FW_SCALAR fw_real;\n",
               fw_dtypes[shape->dtype].name);
-    fw_include(&source, "routine", target->is_gpu);
     fw_append(&source, "%s\n", made.text.bytes);
     fw_include(&source, "sampler", target->is_gpu);
 

@@ -9,7 +9,8 @@ typedef struct fw_sampler_shape {
     int method;
     fw_dtype dtype;
     int64_t chains, dimensions;
-    bool is_dense; /* the scale */
+    int64_t values; /* of a constrained point */
+    bool is_dense;  /* the scale */
 } fw_sampler_shape;
 
 typedef struct fw_sampler_kernel {

@@ -30,9 +30,9 @@ static fw_status create(const char *text, fw_sampler_shape shape, fw_sampler **s
     return status;
 }
 
-static void finds_the_moments(int dimensions, bool is_dense) {
+static void finds_the_moments(int method, int dimensions, bool is_dense) {
     fw_arena arena = {0};
-    fw_sampler_shape shape = {FW_HMC, FW_F32, CHAINS, dimensions, is_dense};
+    fw_sampler_shape shape = {method, FW_F32, CHAINS, dimensions, dimensions, is_dense};
     fw_sampler *sampler;
     CHECK(create(gaussian(&arena, dimensions), shape, &sampler, &(fw_obstacle){0}) == FW_OK);
     size_t values = (size_t)CHAINS * (size_t)dimensions, scales = (size_t)fw_scale_length(&shape);
@@ -48,7 +48,7 @@ static void finds_the_moments(int dimensions, bool is_dense) {
                                 .scratch = FW_NEW(&arena, char, sampler->built.scratch_bytes)},
                   .tuning = fw_allocate(&arena, sizeof(fw_tuning) + scales * sizeof(double)),
                   .adaptation =
-                      fw_allocate(&arena, sizeof(fw_adaptation) + 2 * scales * sizeof(double)),
+                      (fw_adaptation *)FW_NEW(&arena, double, fw_adaptation_length(&shape)),
                   .threads = 1};
     run.tuning->step_size = run.tuning->trajectory = 1;
     for (size_t i = 0; i < scales; i += is_dense ? (size_t)dimensions + 1 : 1)
@@ -73,14 +73,14 @@ static void names_what_it_cannot_compile(void) {
                "%1 = external opaque[] %0 @7\n%2 = result f32[1] %1\noutput %2\noutput %0\n";
     fw_sampler *sampler;
     fw_obstacle obstacle;
-    CHECK(create(text, (fw_sampler_shape){FW_METROPOLIS, FW_F32, 1, 1, false}, &sampler,
+    CHECK(create(text, (fw_sampler_shape){FW_METROPOLIS, FW_F32, 1, 1, 1, false}, &sampler,
                  &obstacle) == FW_INVALID);
     CHECK(!sampler && obstacle.origin == 7 && obstacle.external == 0);
 }
 
 int main(void) {
-    finds_the_moments(3, true);
-    finds_the_moments(40, false);
+    finds_the_moments(FW_HMC, 3, true);
+    finds_the_moments(FW_NUTS, 40, false);
     names_what_it_cannot_compile();
     return 0;
 }

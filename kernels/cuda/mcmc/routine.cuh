@@ -21,6 +21,16 @@ FW_INLINE const void *FW_AFRESH(const void *address) {
 #else
 #define FW_UNROLL_DIMENSIONS
 #endif
+#if FW_VALUES_ARE_NEAR
+#define FW_UNROLL_VALUES FW_UNROLL
+#else
+#define FW_UNROLL_VALUES
+#endif
+
+/* Of the warp's chains. One with more lanes than a warp has the same mask in all of them. */
+FW_INLINE int fw_any(const int *mask) {
+    return __any_sync(~0U, mask[0]);
+}
 
 /* A chain with more lanes than a warp has a block to itself. Every thread takes the same steps. */
 __shared__ double fw_warp_totals[FW_BLOCK / WARP];

@@ -172,6 +172,7 @@ class Graph:
         self.examples, self.is_polynomial = examples, is_polynomial
         self.origin: int | None = None
         self._lines: list[str] = []
+        self._reads_first: list[bool] = []
         self._outputs: list[int] = []
         self.output_dtypes: list[torch.dtype] = []
         # For each node, the operands of which it needs every element; but a view needs its window.
@@ -209,10 +210,16 @@ class Graph:
         words += [f"%{operand.number}" for operand in operands]
         words += [attributes, "" if self.origin is None else f"@{self.origin}"]
         self._lines.append(" ".join(filter(None, words)))
+        is_first = op == "input" and not any(self._reads_first)
+        self._reads_first.append(is_first or any(map(self.reads_first_input, operands)))
         self.read_whole.append(operands[1:] if op == "gather" else operands)
         if op in ("external", "write"):
             self._steps.append(number)
         return Node(self, number, dtype, shape)
+
+    def reads_first_input(self, node: Node) -> bool:
+        """In a log density, that is the point."""
+        return self._reads_first[node.number]
 
     def pointwise(self, op: str, dtype: torch.dtype, operands: Sequence[Node]) -> Node:
         return self.add(op, dtype, max((operand.shape for operand in operands), key=len), operands)

@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,14 @@ from fusewright.core.errors import FallbackWarning, FusionError
 from fusewright.mcmc import memory
 from fusewright.mcmc.density import LogProb, Stepwise
 from fusewright.mcmc.kernels import METHODS, Sampler, Shape, compiled_sampler, stepwise_sampler
-from fusewright.mcmc.state import DENSITY_NOW, TALLIES, State
+from fusewright.mcmc.starts import random_positions
+from fusewright.mcmc.state import DENSITY_NOW, STATISTICS, TALLIES, State
 
 Tensor = torch.Tensor
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_A_BAR = 0.1, 1.0
+# As in Stan.
+_MOST_RANDOM_STARTS = 100
 
 
 class Buffers(NamedTuple):
@@ -33,6 +36,7 @@ class Buffers(NamedTuple):
     position: Tensor
     tallies: Tensor
     kept: Tensor | None
+    statistics: Tensor | None
     moments: Tensor | None
     tuning: Tensor
     adaptation: Tensor | None
@@ -43,8 +47,10 @@ class Buffers(NamedTuple):
 
 
 def _kept_bytes(state: State) -> int:
-    each = 16 if state.moments_only else state.draws * state.position.element_size()
-    return each * state.position.numel()
+    chains, values = len(state.position), state.space.values
+    if state.moments_only:
+        return 16 * chains * values
+    return chains * state.draws * (values + len(STATISTICS)) * state.position.element_size()
 
 
 def _copy(tensor: Tensor, device: Any) -> Tensor:
@@ -55,29 +61,32 @@ def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
     """Copies, so that an earlier result stays as it is."""
     needed = _kept_bytes(state) + 2 * state.position.nbytes + sampler.scratch_bytes
     memory.require(needed, device)
-    double, (chains, dimensions) = torch.float64, state.position.shape
+    double, chains, values = torch.float64, len(state.position), state.space.values
     if state.tallies is None:
         position = state.position.to(device)
         tallies = position.new_zeros((chains, TALLIES), dtype=double)
     else:
         position, tallies = _copy(state.position, device), _copy(state.tallies, device)
     if state.moments_only:
-        kept = position.new_zeros((chains, 2, dimensions), dtype=double)
+        kept, statistics = position.new_zeros((chains, 2, values), dtype=double), None
     else:
-        kept = position.new_empty((chains, state.draws, dimensions))
-    if state.kept is not None:
-        kept[:, : state.kept.shape[1]] = state.kept
+        kept = position.new_empty((chains, state.draws, values))
+        statistics = position.new_empty((chains, state.draws, len(STATISTICS)))
+    for room, earlier in ((kept, state.kept), (statistics, state.statistics)):
+        if room is not None and earlier is not None:
+            room[:, : earlier.shape[1]] = earlier
     adaptation = None
     if state.adapts and state.step < state.warmup:
         adaptation = state.tuning.new_zeros(sampler.adaptation_length)
-        if state.step and (state.adaptation is None or state.adaptation.shape != adaptation.shape):
-            raise ValueError("the saved run is damaged: its warm-up has the wrong size")
         if state.adaptation is not None:
+            if state.adaptation.shape != adaptation.shape:
+                raise ValueError("the saved run is damaged: its warm-up has the wrong size")
             adaptation.copy_(state.adaptation)
     return Buffers(
         position,
         tallies,
         None if state.moments_only else kept,
+        statistics,
         kept if state.moments_only else None,
         _copy(state.tuning, "cpu"),
         adaptation,
@@ -88,6 +97,23 @@ def _allocate(state: State, sampler: Sampler, device: torch.device) -> Buffers:
         if sampler.scratch_bytes
         else None,
     )
+
+
+def _find_starts(state: State, buffers: Buffers, evaluate: Callable[[], Any]) -> None:
+    """Each chain takes the first of its random points at which the density is finite."""
+    buffers.tallies[:, DENSITY_NOW] = math.nan
+    for attempt in range(_MOST_RANDOM_STARTS):
+        is_bad = buffers.tallies[:, DENSITY_NOW, None].isnan()
+        if attempt and not is_bad.any():
+            return
+        drawn = random_positions(buffers.position, state.seed, state.first_chain, attempt)
+        buffers.position.copy_(drawn.where(is_bad, buffers.position))
+        evaluate()
+    if buffers.tallies[:, DENSITY_NOW].isnan().any():
+        raise ValueError(
+            f"the log density or its gradient is not finite at {_MOST_RANDOM_STARTS} random starts "
+            "of a chain: declare each parameter's constraint, or give init as points"
+        )
 
 
 def _check_start(state: State, buffers: Buffers) -> None:
@@ -154,13 +180,21 @@ def _take_steps(advance: Any, state: State, shows_progress: bool) -> int:
 
 
 def run(
-    state: State, log_prob: LogProb, data: tuple[Any, ...], *, strict: bool, progress: bool
+    state: State,
+    log_prob: LogProb,
+    data: tuple[Any, ...],
+    *,
+    starts_at_random: bool,
+    strict: bool,
+    progress: bool,
 ) -> State:
     """Takes the state to its last step, or to a Ctrl-C."""
     like, device = state.position, state.position.device
     memory.require(_kept_bytes(state), device)
     method, is_double = METHODS.index(state.method), like.dtype == torch.float64
-    shape = Shape(method, is_double, like.shape[0], like.shape[1], state.is_dense)
+    shape = Shape(
+        method, is_double, like.shape[0], like.shape[1], state.space.values, state.is_dense
+    )
     found = compiled_sampler(log_prob, state.space, shape, like[0], data)
     evaluate = None
     if isinstance(found, Fallback):
@@ -171,7 +205,14 @@ def run(
         found, evaluate = (stepwise_sampler(shape), ()), Stepwise(log_prob, state.space, data, like)
     sampler, arrays = found
     buffers = _allocate(state, sampler, torch.device("cpu") if evaluate else device)
-    schedule = state.seed, state.first_chain, state.warmup, state.thin, state.draws
+    schedule = (
+        state.seed,
+        state.first_chain,
+        state.warmup,
+        state.thin,
+        state.draws,
+        state.target_accept or 0,
+    )
     place = buffers.position.get_device(), torch.get_num_threads()
 
     def advance(step: int, seconds: float) -> int:
@@ -179,13 +220,17 @@ def run(
             sampler.handle, schedule, buffers, arrays, evaluate, *place, step, seconds
         )
 
-    advance(state.step, 0)
+    if starts_at_random:
+        _find_starts(state, buffers, lambda: advance(0, 0))
+    else:
+        advance(state.step, 0)
     _check_start(state, buffers)
     step, state = _take_steps(advance, state, progress), copy.copy(state)
     state.step, kept = step, buffers.moments if buffers.kept is None else buffers.kept
     assert kept is not None
     state.position, state.tallies = buffers.position.to(device), buffers.tallies.to(device)
     state.tuning, state.adaptation = buffers.tuning, buffers.adaptation
-    is_whole = state.moments_only or state.drawn == state.draws
-    state.kept = (kept if is_whole else kept[:, : state.drawn].contiguous()).to(device)
+    state.kept = (kept if state.moments_only else kept[:, : state.drawn].contiguous()).to(device)
+    if buffers.statistics is not None:
+        state.statistics = buffers.statistics[:, : state.drawn].contiguous().to(device)
     return state

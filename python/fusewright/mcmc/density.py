@@ -19,12 +19,13 @@ from fusewright.capture.functions import stand_in
 from fusewright.capture.python.frames import module_of
 from fusewright.capture.python.observer import observed
 from fusewright.core.trees import map_leaves
+from fusewright.mcmc.inverses import ByInverses
 from fusewright.mcmc.space import Space
 
 Tensor = torch.Tensor
 LogProb = Callable[..., Any]
 
-# As in src/mcmc/density.h.
+# As in kernels/abi.h.
 LOG_DENSITY, CONSTRAINED_POINT, GRADIENT = range(3)
 
 # Here an `if` asks whether a covariance is symmetric, or a probability positive.
@@ -54,7 +55,7 @@ class Validating:
                 Distribution._validate_args = Validating._default
 
 
-class _Checks(TorchFunctionMode):
+class Checks(TorchFunctionMode):
     """Collects the checks of torch.distributions, which would raise."""
 
     def __init__(self) -> None:
@@ -103,8 +104,8 @@ def log_density(
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The value to differentiate; then the value with its checks, and the constrained point."""
     point, flat, jacobian = space.constrain(free)
-    checks, placed = _Checks(), _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext()
-    with placed, Validating(), checks:
+    checks, placed = Checks(), _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext()
+    with placed, Validating(), ByInverses(), checks:
         value = observed(log_prob, point, *data)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         kind = f"{value.dtype} {tuple(value.shape)}" if torch.is_tensor(value) else type(value)
@@ -119,7 +120,7 @@ def log_density(
 
 
 def outputs_of(
-    log_prob: LogProb, space: Space, wants_gradient: bool, free: Tensor, *data: Any
+    log_prob: LogProb, wants_gradient: bool, free: Tensor, space: Space, *data: Any
 ) -> tuple[Tensor, ...]:
     """What is captured: the outputs in their order, each in memory of its own."""
     free = stand_in(free)
@@ -158,7 +159,7 @@ class Stepwise:
         free = free.clone().requires_grad_(wants_gradient)
         try:
             if free.isfinite().all():
-                outputs = outputs_of(self._log_prob, self._space, wants_gradient, free, *self._data)
+                outputs = outputs_of(self._log_prob, wants_gradient, free, self._space, *self._data)
                 return outputs[output].to(free.device)
         except _CannotFactor:
             pass

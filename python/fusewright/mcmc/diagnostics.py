@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy
 import torch
 
 Tensor = torch.Tensor
@@ -115,3 +116,17 @@ def rank_diagnostics(draws: Tensor) -> tuple[float, float]:
         return math.nan, math.nan
     r_hat, bulk = _r_hat_and_scores(draws)
     return float(r_hat), _effective_size(bulk)
+
+
+def quantiles(draws: Tensor) -> list[float]:
+    """At 5%, 50% and 95%."""
+    if not draws.numel():
+        return [math.nan] * 3
+    return numpy.quantile(draws.cpu().numpy(), [0.05, 0.5, 0.95]).tolist()  # type: ignore[no-any-return]
+
+
+def split_size(draws: Tensor) -> float:
+    """The effective size for the mean of these very values."""
+    if draws.shape[1] < FEWEST_DRAWS:
+        return math.nan
+    return _effective_size(torch.cat(_halves(draws)).double())

@@ -24,7 +24,7 @@ from fusewright.runtime.fused import obstacle
 from fusewright.runtime.plans import Plan
 
 # As in kernels/abi.h.
-METHODS = ("metropolis", "mala", "hmc")
+METHODS = ("metropolis", "mala", "hmc", "nuts")
 # Densities remembered; the one unused for longest is forgotten first.
 _MOST_DENSITIES = 8
 
@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     is_double: bool
     chains: int
     dimensions: int
+    values: int
     is_dense: bool
 
 
@@ -68,8 +69,10 @@ def stepwise_sampler(shape: Shape) -> Sampler:
 def density_request(
     log_prob: LogProb, space: Space, shape: Shape, point: torch.Tensor, data: tuple[Any, ...]
 ) -> Request:
-    target = functools.partial(outputs_of, log_prob, space, shape.method != 0)
-    return Request(target, (point.detach().clone().requires_grad_(), *data), {}, "fast", "density")
+    target = functools.partial(outputs_of, log_prob, shape.method != 0)
+    # As an argument, the space has its bounds guarded.
+    args = point.detach().clone().requires_grad_(), space, *data
+    return Request(target, args, {}, "fast", "density")
 
 
 def make_sampler(found: Capture, shape: Shape, inspected: Gpu | None = None) -> Sampler | Fallback:
@@ -134,7 +137,7 @@ def compiled_sampler(
 ) -> tuple[Sampler, tuple[torch.Tensor, ...]] | Fallback:
     """The sampler, and the data that its kernel reads."""
     request = density_request(log_prob, space, shape, point, data)
-    key = _key(log_prob, request), space, shape
+    key = _key(log_prob, request), space.form, shape
     with compiling, Validating():
         known = _remembered.pop(key, None)
         bound = request.check(known.checklist) if known else None

@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusewright.core.errors import ConvergenceWarning
-from fusewright.mcmc import chains
+from fusewright.mcmc.chains import run
 from fusewright.mcmc.density import LogProb
+from fusewright.mcmc.parameters import placed
 from fusewright.mcmc.results import Result
 from fusewright.mcmc.space import Space
+from fusewright.mcmc.starts import start_of
 from fusewright.mcmc.state import MOST_DENSE_DIMENSIONS, State, Tuning, packed
 
 _FIRST_STEP_SIZE = 0.1
 
 
-def _run(state: State, log_prob: LogProb, data: Any, *, strict: bool, progress: bool) -> Result:
+def _run(state: State, log_prob: LogProb, data: Any, **options: bool) -> Result:
     if not callable(log_prob):
         raise TypeError(f"log_prob is a function, not {type(log_prob).__name__}")
     state.check()
     arguments = () if data is None else (data,)
     with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
-        result = Result(chains.run(state, log_prob, arguments, strict=strict, progress=progress))
+        result = Result(run(state, log_prob, arguments, **options))
     if doubts := result._doubts():
         warnings.warn(
             ". ".join(text[0].upper() + text[1:] for text in doubts),
@@ -37,15 +39,17 @@ def _run(state: State, log_prob: LogProb, data: Any, *, strict: bool, progress: 
 
 def sample(
     log_prob: LogProb,
-    init: torch.Tensor | Mapping[str, torch.Tensor],
+    init: torch.Tensor | Sequence[int] | int | Mapping[str, Any],
     *,
+    chains: int | None = None,
     data: Any = None,
-    method: str = "hmc",
+    method: str = "nuts",
     draws: int = 1000,
     warmup: int = 1000,
     thin: int = 1,
     seed: int | None = None,
     constraints: Any = None,
+    target_accept: float | None = None,
     tuning: Tuning | None = None,
     moments_only: bool = False,
     first_chain: int = 0,
@@ -57,20 +61,26 @@ def sample(
     Args:
         log_prob: Maps one point to its log density, up to a constant.
         init: Each chain's first point: a tensor, or a dict of tensors, with a leading chain axis.
+            Or only a shape, or a dict of shapes: chains then start at random, on the device and in
+            the dtype of `data`.
+        chains: How many, if `init` is shapes. By default 4.
         data: If given, the second argument of `log_prob`: tensors, in any containers.
-        method: "hmc", "mala" or "metropolis".
+        method: "nuts", "hmc", "mala" or "metropolis".
         draws: How many points each chain keeps.
         warmup: How many steps come before those, and adapt the tuning.
         thin: How many steps each draw takes.
         seed: By default, drawn from PyTorch's generator.
-        constraints: "positive", "ordered" or (low, high); or for a dict `init`, a dict of such.
+        constraints: One of torch.distributions.constraints, (low, high), a name such as "positive"
+            or "ordered", or a function from the other parameters to bounds. For a dict `init`, a
+            dict of such.
+        target_accept: The mean acceptance that warm-up aims for. Raise it against divergences.
         tuning: Use this, and adapt nothing.
         moments_only: Keep each chain's mean and variance in place of its draws.
         first_chain: The number of the first chain, where several processes share a run.
         strict: Raise FusionError, rather than evaluate the density step by step in PyTorch.
         progress: Show a bar once the run has taken a second.
     """
-    space, position = Space.of(init, constraints)
+    space, position, is_random = start_of(init, constraints, chains, data)
     if not isinstance(tuning, Tuning | None):
         raise TypeError(f"tuning is a Tuning, not {type(tuning).__name__}")
     adapts = tuning is None
@@ -81,8 +91,23 @@ def sample(
     if seed is None:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
     schedule = method, seed, first_chain, warmup, thin, draws, bool(moments_only), adapts
-    state = State(space, *schedule, position, packed(tuning, space.dimensions))
-    return _run(state, log_prob, data, strict=strict, progress=progress)
+    state = State(space, *schedule, position, packed(tuning, space.dimensions), target_accept)
+    return _run(state, log_prob, data, starts_at_random=is_random, strict=strict, progress=progress)
+
+
+def _restored(space: Space, constraints: Any, like: torch.Tensor) -> Space:
+    parameters = []
+    for each in space.parameters:
+        function = each.depends
+        if function is True:
+            function = constraints.get(each.name) if isinstance(constraints, Mapping) else None
+            if not callable(function):
+                raise ValueError(
+                    f"the bounds of {each.label} come from a function, which a file cannot hold: "
+                    "give resume the same constraints"
+                )
+        parameters.append(placed(each._replace(depends=function), like))
+    return Space(tuple(parameters))
 
 
 def resume(
@@ -91,6 +116,7 @@ def resume(
     *,
     data: Any = None,
     draws: int | None = None,
+    constraints: Any = None,
     strict: bool = False,
     progress: bool = True,
 ) -> Result:
@@ -101,6 +127,7 @@ def resume(
         log_prob: The same density.
         data: The same data.
         draws: The total to reach. By default, what the run was first asked for.
+        constraints: The same ones. Only a loaded run needs them, for bounds that are functions.
         strict: As for `sample`.
         progress: As for `sample`.
     """
@@ -109,5 +136,6 @@ def resume(
     state = result._state
     if isinstance(draws, int) and draws * state.thin < state.step - state.warmup:
         raise ValueError(f"draws is a total, and the run is already past {draws}")
-    state = dataclasses.replace(state, draws=state.draws if draws is None else draws)
-    return _run(state, log_prob, data, strict=strict, progress=progress)
+    space = _restored(state.space, constraints, state.position)
+    state = dataclasses.replace(state, space=space, draws=state.draws if draws is None else draws)
+    return _run(state, log_prob, data, starts_at_random=False, strict=strict, progress=progress)

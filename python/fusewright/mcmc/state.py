@@ -15,15 +15,19 @@ import numpy
 import torch
 
 from fusewright.mcmc.kernels import METHODS
-from fusewright.mcmc.space import Parameter, Space
+from fusewright.mcmc.parameters import Parameter
+from fusewright.mcmc.space import Space
 
 Tensor = torch.Tensor
 
-FORMAT, VERSION = "fusewright-mcmc", 1
+FORMAT, VERSION = "fusewright-mcmc", 2
 MOST_DENSE_DIMENSIONS = 32
 MOST_CHAINS, MOST_STEPS = 2**31 - 1, 2**40 - 1
 # The columns of the tallies, as in kernels/abi.h.
 DENSITY_NOW, CAUTION, ACCEPTANCE, DIVERGENCES, TALLIES = range(5)
+# What is kept beside each draw, in the order of kernels/abi.h and under ArviZ's names. The last is
+# a running count.
+STATISTICS = ("lp", "energy", "acceptance_rate", "n_steps", "diverging")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +35,8 @@ class Tuning:
     """What warm-up finds. Lengths are in units of the scale, over the free coordinates.
 
     Attributes:
-        step_size: Of a proposal, or of one leap of HMC.
-        trajectory_length: HMC's trajectories are spread evenly up to this.
+        step_size: Of a proposal, or of one leap of HMC or NUTS.
+        trajectory_length: HMC's trajectories are spread evenly up to this. NUTS finds its own.
         scale: Each coordinate's sd, or a lower Cholesky factor of their covariance. None is ones.
     """
 
@@ -42,7 +46,7 @@ class Tuning:
 
 
 def packed(tuning: Tuning, dimensions: int) -> Tensor:
-    """As fw_tuning in src/mcmc/adaptation.h."""
+    """As fw_tuning in src/mcmc/lesson.h."""
     lengths = [tuning.step_size, tuning.trajectory_length]
     if not all(isinstance(length, int | float) and 0 < length < math.inf for length in lengths):
         raise ValueError(f"a step size and a trajectory length are positive numbers, not {lengths}")
@@ -81,16 +85,22 @@ class State:
     adapts: bool
     position: Tensor
     tuning: Tensor
+    target_accept: float | None = None
     step: int = 0
     # These are made when the run starts.
     tallies: Tensor | None = None
     adaptation: Tensor | None = None
-    # [chains, draws so far, dimensions]; or [chains, 2, dimensions] of moments.
+    # [chains, draws so far, values]; or [chains, 2, values] of moments.
     kept: Tensor | None = None
+    # [chains, draws so far, STATISTICS], unless only moments are kept.
+    statistics: Tensor | None = None
 
     def check(self) -> None:
         if self.method not in METHODS:
             raise ValueError(f"method is one of {', '.join(METHODS)}, not {self.method!r}")
+        target = self.target_accept
+        if target is not None and not (isinstance(target, float) and 0 < target < 1):
+            raise ValueError(f"target_accept is a number between 0 and 1, not {target!r}")
         check_count("the number of chains", self.position.shape[0], 1, MOST_CHAINS)
         check_count("first_chain", self.first_chain, 0, MOST_CHAINS - self.position.shape[0])
         check_count("seed", self.seed, 0, 2**64 - 1)
@@ -119,7 +129,9 @@ class State:
 def save(state: State, path: str | os.PathLike[str]) -> None:
     """Replaces the file at once, so that a failure leaves the old one."""
     fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-    fields["space"] = [tuple(parameter) for parameter in state.space.parameters]
+    fields["space"] = [
+        tuple(each._replace(depends=bool(each.depends))) for each in state.space.parameters
+    ]
     fields |= {name: x.cpu() for name, x in fields.items() if isinstance(x, Tensor)}
     target = Path(path).resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
@@ -140,16 +152,31 @@ def _check_tensors(state: State) -> None:
     scale_length = dimensions ** (1 + (state.is_dense and dimensions <= MOST_DENSE_DIMENSIONS))
     kept = (2, double) if state.moments_only else (state.drawn, dtype)
     check_count("step", state.step, 0, MOST_STEPS)
-    for name, shape, due in (
+    forms = [
         ("position", (chains, dimensions), dtype),
         ("tallies", (chains, TALLIES), double),
         ("tuning", (2 + scale_length,), double),
-        ("kept", (chains, kept[0], dimensions), kept[1]),
-    ):
+        ("kept", (chains, kept[0], state.space.values), kept[1]),
+    ]
+    if not state.moments_only:
+        forms.append(("statistics", (chains, state.drawn, len(STATISTICS)), dtype))
+    for name, shape, due in forms:
         tensor = getattr(state, name)
         if (tensor.shape, tensor.dtype) != (shape, due):
             raise ValueError(f"{name} is not {due} of shape {shape}")
     packed(state.unpacked_tuning(), dimensions)
+
+
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its draws have no statistics. A warm-up that it had begun goes on from the tuning alone."""
+    space = [
+        (name, shape, "ordered" if is_ordered else "interval", low, high)
+        for name, shape, low, high, is_ordered in fields["space"]
+    ]
+    kept = fields["kept"]
+    unknown = kept.new_full((*kept.shape[:2], len(STATISTICS)), math.nan)
+    statistics = None if fields["moments_only"] else unknown
+    return fields | {"space": space, "adaptation": None, "statistics": statistics}
 
 
 def load(path: str | os.PathLike[str]) -> State:
@@ -160,15 +187,15 @@ def load(path: str | os.PathLike[str]) -> State:
             raise ValueError(f"{path} is damaged, or is not a saved run") from error
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise ValueError(f"{path} is not a saved run")
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in (1, VERSION):
         raise ValueError(
-            f"{path} has format version {saved.get('version')}, and this reads {VERSION}"
+            f"{path} has format version {saved.get('version')}, and this reads 1 and {VERSION}"
         )
     try:
-        fields = saved["state"]
+        fields = saved["state"] if saved["version"] == VERSION else _from_version_1(saved["state"])
         state = State(**fields | {"space": Space(tuple(Parameter(*p) for p in fields["space"]))})
         state.check()
         _check_tensors(state)
-    except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     return state

@@ -14,15 +14,12 @@ from fusewright.core.errors import UnsupportedError
 from fusewright.core.layouts import Layout
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
-from fusewright.ops import gradients, registry
+from fusewright.ops import factors, gradients, registry
 from fusewright.ops.indexing import indexed, position_in
 from fusewright.ops.registry import Call, Translation, Translator
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
-
-# A larger triangular system is solved by an inverse, which only data can have.
-_MOST_SUBSTITUTED = 8
 
 
 def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
@@ -44,32 +41,9 @@ def _plus(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
 
 
 def _running_sum(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Tensor | None:
-    if not x.dim():
-        return None
-    places = torch.arange(x.shape[axis], device=x.device)
-    terms = x.movedim(axis, -1).unsqueeze(-2).masked_fill(places > places.unsqueeze(1), 0)
-    return terms.sum(-1, dtype=dtype).movedim(-1, axis).contiguous()
-
-
-def _solve_triangular(
-    matrix: Tensor, given: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Tensor | None:
-    if unitriangular:
-        return None
-    if not left:
-        solved = _solve_triangular(matrix.mT, given.mT, upper=not upper)
-        return solved if solved is None else solved.mT
-    size = matrix.shape[-1]
-    if size > _MOST_SUBSTITUTED:
-        inverse = torch.linalg.inv_ex(matrix.triu() if upper else matrix.tril())[0]
-        return _matrix_product(inverse, given)
-    rows: dict[int, Tensor] = {}
-    for i in reversed(range(size)) if upper else range(size):
-        rest = given.select(-2, i)
-        for j, row in rows.items():
-            rest = rest - matrix.select(-2, i).narrow(-1, j, 1) * row
-        rows[i] = rest / matrix.select(-2, i).narrow(-1, i, 1)
-    return torch.stack([rows[i] for i in range(size)], -2)
+    """A chain scans only floats."""
+    result = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    return None if result.is_floating_point else x.to(result).double().cumsum(axis).to(result)
 
 
 def _digamma(x: Tensor) -> Tensor:
@@ -158,7 +132,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.baddbmm.default: _plus(_matrix_product),
     aten.addmv.default: _plus(_matrix_by_vector),
     aten.cumsum.default: _running_sum,
-    aten.linalg_solve_triangular.default: _solve_triangular,
+    **factors.FORMULAS,
     aten.digamma.default: _digamma,
     aten.special_log_ndtr.default: _log_normal_cdf,
     aten.roll.default: decomposition_table[aten.roll.default],
@@ -172,6 +146,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten._index_put_impl_.default: _put_in_place,
     aten.diagonal_backward.default: _diagonal_gradient,
     aten.diag_embed.default: _embed_diagonal,
+    aten.trace.default: lambda x: x.diagonal().sum(),
 }
 
 
@@ -194,5 +169,7 @@ def formula_for(func: OpOverload) -> Callable[..., Any] | None:
 
 
 def find(func: OpOverload) -> Translator:
+    if func in factors.TRANSLATIONS:
+        return registry.translator(factors.TRANSLATIONS[func])
     is_own = func.overloadpacket.__name__ in _TRANSLATIONS
     return registry.find(func, _TRANSLATIONS) if is_own else registry.find(func)

@@ -179,9 +179,13 @@ class Rules(NamedTuple):
         return True
 
 
+def translator(translation: Translation) -> Translator:
+    return functools.partial(_translate, translation)
+
+
 def find(func: OpOverload, table: Mapping[str, Translation] = _translations) -> Translator:
     name = func.overloadpacket.__name__
     name = name if name.endswith("__") else name.removesuffix("_")
     if func.namespace == "aten" and name in table:
-        return functools.partial(_translate, table[name])
+        return translator(table[name])
     raise UnsupportedError("no skeleton takes this op")
