@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from numpyro import distributions as dist
-from numpyro import factor, sample
+from numpyro import deterministic, factor, sample
 from numpyro.distributions import constraints
 
 
@@ -41,7 +41,8 @@ def earn_height(data):
 def garch11(data):
     mu, alpha0 = flat("mu"), flat("alpha0", constraints.positive)
     alpha1 = flat("alpha1", constraints.unit_interval)
-    beta1 = flat("beta1", constraints.interval(0, 1 - alpha1))
+    beta1 = deterministic("beta1", flat("share", constraints.unit_interval) * (1 - alpha1))
+    factor("jacobian", jnp.log1p(-alpha1))
 
     def step(variance, shock):
         return shock + beta1 * variance, variance

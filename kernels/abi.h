@@ -58,9 +58,19 @@ enum {
  * too long, or wholly. */
 enum { FW_SHARES_STEP, FW_IS_CAUTIOUS, FW_HAS_OWN_STEP };
 
-/* What a watched chain reports of a launch: its mean progress; then of its last step, the
- * probability of its end, the size and number of its leaps, and the log density before and after. */
-enum { FW_PROGRESS, FW_CHANCE, FW_STRIDE, FW_LEAPS, FW_START_DENSITY, FW_END_DENSITY, FW_REPORT_HEAD };
+/* What a watched chain reports of a launch: its mean progress, and its divergences; then of its
+ * last step, the probability of its end, the size and number of its leaps, and the log density
+ * before and after. */
+enum {
+    FW_PROGRESS,
+    FW_DIVERGED,
+    FW_CHANCE,
+    FW_STRIDE,
+    FW_LEAPS,
+    FW_START_DENSITY,
+    FW_END_DENSITY,
+    FW_REPORT_HEAD
+};
 /* These vectors follow. */
 enum { FW_START, FW_END, FW_GRADIENT_CHANGE, FW_END_MOMENTUM, FW_REPORT_VECTORS };
 

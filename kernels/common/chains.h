@@ -44,7 +44,7 @@ typedef struct tile {
     fw_i64 first;
     fw_u32 numbers[FW_TILE_CHAINS]; /* among all the shards' chains */
     fw_f64 density[FW_TILE_CHAINS], acceptance[FW_TILE_CHAINS], divergences[FW_TILE_CHAINS];
-    fw_real caution[FW_TILE_CHAINS], progress[FW_TILE_CHAINS];
+    fw_real caution[FW_TILE_CHAINS], progress[FW_TILE_CHAINS], diverged[FW_TILE_CHAINS];
     fw_real normals[NORMALS_IN_A_BLOCK * FW_TILE_CHAINS];
     /* Of the latest step. */
     fw_f64 start_density[FW_TILE_CHAINS];
@@ -143,7 +143,9 @@ FW_INLINE fw_real caution_factor(const tile *own, int c) {
 FW_INLINE fw_real slack(int stepping, fw_f64 density, fw_f64 start_density) {
     const fw_f64 rounding = (FW_IS_DOUBLE ? 1e-15 : 1e-6) * fabs(start_density);
     const fw_f64 climb = (density - start_density - (10 + FW_DIMENSIONS)) / 2;
-    return (stepping != FW_SHARES_STEP) & FW_HAS_GRADIENT ? (fw_real)(climb > 0 ? rounding + climb : rounding) : 0;
+    return (stepping != FW_SHARES_STEP) & FW_HAS_GRADIENT
+               ? (fw_real)(climb > 0 ? rounding + climb : rounding)
+               : 0;
 }
 
 /* In warm-up, a chain on a steep slope changes its own steps, and not everyone's. With a gradient
@@ -160,6 +162,7 @@ FW_INLINE void note_progress(int stepping, tile *own, int c, int counts) {
     const fw_real wanted = stepping == FW_HAS_OWN_STEP ? before + 2 * (fair - chance) : careful;
     const fw_real caution = (wanted < most) & (wanted > -most) ? wanted : before;
     own->progress[c] += counts ? progress : 0;
+    own->diverged[c] += (fw_real)(counts & own->diverges[c]);
     own->caution[c] = counts ? caution : before;
 }
 
@@ -170,6 +173,7 @@ FW_INLINE fw_f64 *begin_report(const fw_arguments *a, const tile *own, int c) {
         return 0;
     fw_f64 *head = a->reports + (fw_i64)row * REPORT_LENGTH;
     head[FW_PROGRESS] = own->progress[c] / (fw_real)a->steps;
+    head[FW_DIVERGED] = own->diverged[c];
     head[FW_STRIDE] = own->stride[c];
     head[FW_LEAPS] = own->leaps[c];
     head[FW_END_DENSITY] = own->density[c];

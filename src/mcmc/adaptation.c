@@ -52,7 +52,13 @@ static double target_acceptance(const fw_lesson *in) {
         return in->target_acceptance;
     if (in->shape->method == FW_METROPOLIS)
         return 0.234 + 0.2 / (double)in->shape->dimensions;
-    return in->shape->method == FW_MALA ? 0.6 : 0.85;
+    if (in->shape->method == FW_MALA)
+        return 0.6;
+    /* A rare divergence shows a narrow region, which shorter steps can enter. Frequent ones are
+     * more likely a wall, where those would not help. */
+    const double divergences = in->adaptation->divergences, most_counted = 2, frequent = 0.02;
+    const bool is_narrow = divergences < frequent * in->adaptation->steps;
+    return 1 - 0.15 / (1 + is_narrow * fmin(divergences, most_counted));
 }
 
 /* Few chains give noisy signals, and so take smaller steps. */
@@ -102,7 +108,12 @@ static double whiten(const fw_lesson *in, const double *point, double *white) {
 /* Climbs the ChEES criterion (Hoffman, Radul and Sountsov, 2021): the mean square of a step's
  * change in squared distance from the centre. Far out that is flat, so a length has a price too. */
 static void adapt_trajectory(const fw_lesson *in) {
-    const double rate = 0.03, memory = 0.95, price = 0.4, shortest = 1, longest = 100;
+    const double rate = 0.03, memory = 0.95, price = 0.15, longest = 100;
+    /* At this length, a normal target's draws are about independent. Very short steps are a sign of
+     * a wall, which a shorter trajectory may avoid. */
+    const double shortest = fmin(2.6, 32 * in->tuning->step_size);
+    /* The criterion goes by the fourth power of a distance, so a chain far out counts for less. */
+    const double far = 8 * (double)(in->shape->dimensions + 2);
     double pull = 0;
     for (int64_t chain = 0; chain < in->watched; chain++) {
         const double *head = fw_report_of(in, chain);
@@ -112,7 +123,8 @@ static void adapt_trajectory(const fw_lesson *in) {
         const double change = whiten(in, fw_reported(in, chain, FW_END), in->spare) - before;
         const double outwards =
             fw_dot(in->spare, fw_reported(in, chain, FW_END_MOMENTUM), in->shape->dimensions);
-        pull += head[FW_CHANCE] * change *
+        const double remoteness = 1 + (2 * before + change) / far;
+        pull += head[FW_CHANCE] / (remoteness * remoteness) * change *
                 (4 * head[FW_STRIDE] * head[FW_LEAPS] * outwards - price * change);
     }
     fw_adaptation *state = in->adaptation;
@@ -141,6 +153,10 @@ static void average(const fw_lesson *in) {
 void fw_adapt(const fw_lesson *lesson) {
     const fw_round round = lesson->round;
     fw_update_moments(lesson);
+    if (!round.is_approach) {
+        lesson->adaptation->divergences += mean_of(lesson, FW_DIVERGED) * (double)lesson->watched;
+        lesson->adaptation->steps += (double)(round.steps * lesson->watched);
+    }
     adapt_step_size(lesson);
     if (lesson->shape->method == FW_HMC && !round.is_approach)
         adapt_trajectory(lesson);

@@ -15,7 +15,8 @@ typedef struct fw_adaptation {
     double rounds;
     double pull_square; /* the running mean square of the pull on the trajectory length */
     double averaged_rounds, mean_log_step_size, mean_log_trajectory;
-    double unused_weight; /* of the rounds in the moments that the scale has not taken in */
+    double divergences, steps; /* of the watched chains, since the approach */
+    double unused_weight;      /* of the rounds in the moments that the scale has not taken in */
     /* The positions' mean and variance, and then two matrices in the scale's shape: see scale.c. */
     double moments[];
 } fw_adaptation;

@@ -452,10 +452,20 @@ static void lower_results(void *state) {
     check_size(in);
 }
 
+/* Products of such matrices are slow to compile when unrolled, and work from memory anyway. */
+static bool has_large_factor(const fw_graph *graph) {
+    for (int number = 0; number < graph->nodes.count; number++)
+        if (fw_is_matrix_op(fw_node_at(graph, number)->op) &&
+            length_of(fw_node_at(graph, number)) > FW_MOST_UNROLLED)
+            return true;
+    return false;
+}
+
 fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int outputs, fw_dtype dtype) {
     enum { FEWER = 4 };
     const fw_patch *patches = fw_find_patches(arena, graph);
-    for (int64_t unrolled = FW_MOST_UNROLLED;; unrolled /= FEWER) {
+    for (int64_t unrolled = FW_MOST_UNROLLED / (has_large_factor(graph) ? FEWER : 1);;
+         unrolled /= FEWER) {
         fw_routine *routine = FW_NEW(arena, fw_routine, 1);
         routine->indexes = (fw_indexes){.arena = arena, .interned.arena = arena};
         routine->interned.arena = arena;

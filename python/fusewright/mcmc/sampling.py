@@ -43,7 +43,7 @@ def sample(
     *,
     chains: int | None = None,
     data: Any = None,
-    method: str = "nuts",
+    method: str = "hmc",
     draws: int = 1000,
     warmup: int = 1000,
     thin: int = 1,
@@ -65,7 +65,7 @@ def sample(
             the dtype of `data`.
         chains: How many, if `init` is shapes. By default 4.
         data: If given, the second argument of `log_prob`: tensors, in any containers.
-        method: "nuts", "hmc", "mala" or "metropolis".
+        method: "hmc", "nuts", "mala" or "metropolis".
         draws: How many points each chain keeps.
         warmup: How many steps come before those, and adapt the tuning.
         thin: How many steps each draw takes.

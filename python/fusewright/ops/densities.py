@@ -110,10 +110,10 @@ def _put_in_place(base: Tensor, indices: Any, values: Tensor, adds: bool = False
 
 
 def _diagonal_gradient(gradient: Tensor, shape: list[int], offset: int, *axes: int) -> Any:
-    last = [len(shape) - 2, len(shape) - 1]
-    if offset or [axis % len(shape) for axis in axes] != last or shape[-1] != shape[-2]:
+    whole = gradient.new_zeros(shape)
+    if offset or shape[axes[0]] != shape[axes[1]]:
         return None
-    return _embed_diagonal(gradient)
+    return whole.movedim(axes, (-2, -1)).copy_(_embed_diagonal(gradient)).movedim((-2, -1), axes)
 
 
 def _embed_diagonal(x: Tensor, offset: int = 0, first: int = -2, second: int = -1) -> Any:
