@@ -2,8 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from numpyro import distributions as dist
 from numpyro import deterministic, factor, sample
+from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
 

@@ -3,8 +3,8 @@
 import functools
 import importlib.util
 import os
-import sys
 import statistics
+import sys
 import time
 import warnings
 from pathlib import Path

@@ -59,12 +59,8 @@ def main():
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         data = {"effects": torch.tensor(EFFECTS), "errors": torch.tensor(ERRORS)}
-        init = {
-            "mu": torch.randn(options.chains),
-            "tau": torch.randn(options.chains).exp(),
-            "eta": torch.randn(options.chains, len(EFFECTS)),
-        }
-    result = mcmc.sample(log_prob, init, data=data, constraints={"tau": "positive"})
+    shapes, limits = {"mu": (), "tau": (), "eta": len(EFFECTS)}, {"tau": "positive"}
+    result = mcmc.sample(log_prob, shapes, chains=options.chains, data=data, constraints=limits)
     print(result.summary())
     print(f"Acceptance {result.acceptance.mean():.2f}, {result.divergences.sum()} divergences")
     draw({name: x.cpu() for name, x in result.draws.items()}, options.output)

@@ -39,6 +39,16 @@ def test_a_reduction_and_its_cast_are_both_stored(device):
     exactly(number, [[1] * 2] * 2)
 
 
+@pytest.mark.parametrize("length", [4, 8, 16])
+def test_a_short_reduction_of_comparisons_takes_true_as_one(length, device):
+    def counts(x):
+        narrow = x.to(torch.uint8)
+        return narrow.any(1).long(), narrow.all(1).long(), (x > 0).sum(1)
+
+    truths = run(counts, torch.full((1, length), 7, device=device))
+    exactly(torch.cat(truths), [1, 1, length])
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16], ids=str)
 def test_integers_meet_scalars_outside_their_range(dtype, device):
     limits = torch.iinfo(dtype)

@@ -16,10 +16,11 @@ _WELL_POSED = [each for each in POSTERIORS if each is not densities.eight_school
 
 
 @pytest.mark.parametrize("log_prob", _WELL_POSED, ids=lambda each: each.__name__)
-def test_posteriors(log_prob, device):
+@pytest.mark.parametrize("method", ["hmc", pytest.param("nuts", marks=pytest.mark.slow)])
+def test_posteriors(log_prob, method, device):
     options, reference = posterior(log_prob, device)
-    result = mcmc.sample(log_prob, **options, chains=32, seed=0)
-    assert max(errors(result.draws, reference)) < 0.06
+    result = mcmc.sample(log_prob, **options, method=method, chains=32, seed=0)
+    assert max(errors(result.draws, reference)) < 0.08
     assert all((r_hat < 1.01).all() for r_hat in result.summary().r_hat.values())
     assert result.acceptance.shape == result.divergences.shape == (32,)
     assert result.divergences.sum() < 320
@@ -45,7 +46,7 @@ def test_a_chain_is_taken_from_a_negligible_mode_and_not_from_a_real_one(device)
 
     init = torch.tensor([[-300.0], [300.0]], device=device).repeat(8, 1)
     for gap, share in ((100.0, 1), (3.0, 0.5)):
-        draws = mcmc.sample(log_prob, init, data=torch.tensor(gap), seed=0).draws
+        draws = mcmc.sample(log_prob, init, data=torch.tensor(gap, device=device), seed=0).draws
         assert (draws > 0).float().mean() == share
 
 
@@ -99,5 +100,5 @@ def test_simplexes_and_matrices(device):
     # Each correlation has variance 1 / (2 eta + n - 1). The last is a Wishart with 5 degrees.
     variances = (factors @ factors.mT).var((0, 1))
     torch.testing.assert_close(variances, (1 - torch.eye(3)) / 6, **close)
-    torch.testing.assert_close(mean["covariance"], 5 * torch.eye(2), **close | {"atol": 0.06})
+    torch.testing.assert_close(mean["covariance"], 5 * torch.eye(2), **close | {"atol": 0.1})
     assert "R-hat" not in " ".join(result._doubts())

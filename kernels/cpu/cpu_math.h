@@ -80,10 +80,10 @@ FW_INLINE float fw_quick_exp(float x) {
 
 #define FW_VECTOR_TYPE(type, bytes) fw_##type __attribute__((vector_size(bytes)))
 #define FW_HIDDEN __attribute__((visibility("hidden")))
-#define FW_SPREAD(type, wide, from)                                                       \
-    FW_VECTOR_TYPE(type, FW_WIDEST) wide;                                                 \
-    FW_UNROLL for (unsigned i = 0; i < FW_WIDEST / sizeof(fw_##type); i++) {              \
-        (wide)[i] = ((const fw_##type *)&(from))[i % (sizeof(from) / sizeof(fw_##type))]; \
+#define FW_SPREAD(type, wide, from)                                                \
+    FW_VECTOR_TYPE(type, FW_WIDEST) wide;                                          \
+    FW_UNROLL for (unsigned start = 0; start < FW_WIDEST; start += sizeof(from)) { \
+        __builtin_memcpy((char *)&(wide) + start, &(from), sizeof(from));          \
     }
 
 #define FW_PARAMETERS_v(type) type x

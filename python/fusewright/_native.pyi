@@ -73,13 +73,13 @@ def run(call: tuple[Any, ...], tensors: list[Tensor], /) -> Any: ...
 def make_sampler(
     text: str | None,
     gpu: int,
-    shape: tuple[int, bool, int, int, bool],
+    shape: tuple[int, bool, int, int, int, bool],
     inspected: tuple[int, int, int] | None,
     /,
 ) -> tuple[Any, ...]: ...
 def advance(
     sampler: object,
-    schedule: tuple[int, ...],
+    schedule: tuple[float, ...],
     buffers: tuple[Tensor | None, ...],
     data: tuple[Tensor, ...],
     evaluate: Callable[[int, memoryview, memoryview], None] | None,

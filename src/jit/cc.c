@@ -38,14 +38,16 @@ static const char *const common_flags[] = {
 #endif
 };
 
-/* The passes that are turned off make branches of selections, and GCC then vectorises nothing. */
+/* The passes that are turned off make branches of selections, and GCC then vectorises nothing. But
+ * for the last: where GCC 12 vectorises a straight-line sum or maximum of comparisons, it takes
+ * true as -1. */
 #define GCC_FLAGS                                                                       \
     "-fopenmp", "-fpeel-loops", "-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", \
-        "-fno-code-hoisting", "-fno-tree-dominator-opts"
+        "-fno-code-hoisting", "-fno-tree-dominator-opts", "-fno-tree-slp-vectorize"
 
 /* Tried in turn: the C library may lack a vector function, and the compiler may not be GCC, or may
  * lack OpenMP. */
-static const char *const fallbacks[][9] = {
+static const char *const fallbacks[][10] = {
     {GCC_FLAGS, "-DFW_LIBMVEC", "-lmvec"}, {GCC_FLAGS}, {"-fopenmp"}, {"-fopenmp-simd"}};
 
 _Static_assert(FW_COUNT(common_flags) + FW_COUNT(*fallbacks) + 2 <= FW_MOST_CC_FLAGS, "no room");

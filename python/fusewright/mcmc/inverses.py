@@ -42,9 +42,14 @@ def _det(A: Tensor) -> Any:
 
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     torch.linalg.solve: _solve,
-    **dict.fromkeys([torch.linalg.slogdet, torch.slogdet, Tensor.slogdet], _slogdet),
-    **dict.fromkeys([torch.logdet, Tensor.logdet], _logdet),
-    **dict.fromkeys([torch.linalg.det, torch.det, Tensor.det], _det),
+    torch.linalg.slogdet: _slogdet,
+    torch.slogdet: _slogdet,
+    Tensor.slogdet: _slogdet,
+    torch.logdet: _logdet,
+    Tensor.logdet: _logdet,
+    torch.linalg.det: _det,
+    torch.det: _det,
+    Tensor.det: _det,
 }
 
 

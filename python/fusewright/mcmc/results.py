@@ -33,7 +33,10 @@ _REMEDY = (
 # A summary's columns, and how each prints.
 _COLUMNS = {
     **dict.fromkeys(["mean", "sd", "q5", "median", "q95"], ".4g"),
-    **{"mcse": ".2g", "r_hat": ".3f", "ess": ",.0f", "ess_tail": ",.0f"},
+    "mcse": ".2g",
+    "r_hat": ".3f",
+    "ess": ",.0f",
+    "ess_tail": ",.0f",
 }
 
 

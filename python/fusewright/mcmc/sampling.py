@@ -98,7 +98,7 @@ def sample(
 def _restored(space: Space, constraints: Any, like: torch.Tensor) -> Space:
     parameters = []
     for each in space.parameters:
-        function = each.depends
+        function: Any = each.depends
         if function is True:
             function = constraints.get(each.name) if isinstance(constraints, Mapping) else None
             if not callable(function):

@@ -59,8 +59,8 @@ def _of_shapes(named: dict[Any, Any], constraints: Any, chains: int | None, data
     for name, shape in shapes.items():
         if not isinstance(shape, tuple | list) or not all(type(size) is int for size in shape):
             raise TypeError(
-                "init is a tensor with a leading axis of chains, a shape, or a dict of only tensors "
-                f"or only shapes; {_label(name)} is a {type(shape).__name__}"
+                "init is a tensor with a leading axis of chains, a shape, or a dict of only "
+                f"tensors or only shapes; {_label(name)} is a {type(shape).__name__}"
             )
         if len(shape) > _MOST_RANK or min(shape, default=1) < 1:
             raise ValueError(
