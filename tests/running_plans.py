@@ -13,8 +13,8 @@ RUNNER = Path(sys.executable).with_name("fusewright-run")
 
 
 def with_blas():
-    """Where no BLAS is installed, PyTorch's own library has one."""
-    if ctypes.util.find_library("openblas") or ctypes.util.find_library("blas"):
+    """Where OpenBLAS is not installed, PyTorch's own library has a BLAS."""
+    if ctypes.util.find_library("openblas"):
         return dict(os.environ)
     return os.environ | {
         "FUSEWRIGHT_BLAS": str(Path(torch.__file__).parent / "lib/libtorch_cpu.so")

@@ -35,15 +35,27 @@ def test_eight_schools(tmp_path):
     assert float(re.search(r"^mu +(\S+)", printed, re.MULTILINE)[1]) == pytest.approx(4.4, abs=0.2)
 
 
-@pytest.mark.pretrained
-@pytest.mark.slow
-def test_embed_text():
+def run_pretrained(name, *options):
     pytest.importorskip("transformers")
-    command = [sys.executable, ROOT / "examples/embed_text.py"]
+    command = [sys.executable, ROOT / "examples" / name, *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     if "cannot load" in done.stderr:
         pytest.skip("cannot download the model")
     assert "FallbackWarning" not in done.stderr
+    return done
+
+
+@pytest.mark.pretrained
+@pytest.mark.slow
+def test_generate():
+    printed = run_pretrained("generate.py", "Name France's capital.", "--tokens", "10").stdout
+    assert re.search(r"(?s)Paris.*tokens are the same.*eager \S+ tokens a second, fused", printed)
+
+
+@pytest.mark.pretrained
+@pytest.mark.slow
+def test_embed_text():
+    done = run_pretrained("embed_text.py")
     assert re.search(r"The cat slept.*\n.*A kitten naps", done.stdout)
     assert float(re.search(r"from eager: (\S+)", done.stdout)[1]) < 1e-5
     assert re.search(r"eager \S+ ms, fused \S+ ms", done.stdout)

@@ -11,7 +11,9 @@ import zipfile
 import pytest
 import torch
 
+import fusewright
 from fusewright.core import task_files
+from running_plans import with_blas
 from running_plans import with_blas
 from support import ROOT
 
@@ -97,6 +99,20 @@ def test_the_saved_plan_example(prefix):
     expected = (filled(0, 5, 8) @ weight.T + bias).logsumexp(1).square().mean().item()
     found = printed(prefix, "saved_plan", ROOT / "tests/saved/plan-1.fw", 5)
     assert found == {"output": pytest.approx(expected, rel=1e-5)}
+
+
+def test_the_decoding_example(prefix, tmp_path):
+    sizes = {"vocabulary": 300, "width": 64, "hidden": 96, "heads": 4, "kv_heads": 2, "depth": 2}
+    sizes |= {"capacity": 16, "position": 3}
+    task = task_files.load(ROOT / "bench/models/decoder.py", torch.device("cpu"), sizes)
+    fusewright.export(task.model, task.inputs, tmp_path / "decoder.fw")
+    tokens = [5, 299, 17]
+    for place in range(10):
+        logits = task.model(torch.tensor([[tokens[place]]]), torch.tensor([place]))
+        tokens += [int(logits.argmax())] * (place >= 2)
+    command = [prefix / "examples/decode", tmp_path / "decoder.fw", "8", *map(str, tokens[:3])]
+    decoded = subprocess.check_output(command, text=True, env=with_blas())
+    assert list(map(int, decoded.split())) == tokens[3:]
 
 
 def test_only_fw_symbols_are_exported(prefix):

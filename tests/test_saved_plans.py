@@ -104,6 +104,42 @@ def test_products_go_to_blas(dtype, device, plan):
     agrees(model, plan, x[:2], stack)
 
 
+@pytest.mark.parametrize(
+    ("layer", "space"),
+    [
+        (lambda: nn.Conv1d(1500, 70, 3, stride=2, padding=4, dilation=3), (9,)),
+        (lambda: nn.Conv2d(1024, 130, (3, 2), stride=(1, 2), padding=(1, 0), groups=2), (5, 6)),
+        (lambda: nn.Conv2d(2100, 300, 1, bias=False), (3, 5)),
+        (lambda: nn.Conv3d(600, 40, 2, padding=1), (2, 1, 3)),
+    ],
+)
+def test_wide_convolutions_go_to_blas(layer, space, device, plan):
+    model = nn.Sequential(layer(), nn.Tanh()).to(device)
+    x = torch.randn(3, model[0].in_channels, *space, device=device)
+    fusewright.export(model, x, plan)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        agrees(model, plan, x)
+        agrees(model, plan, x[:1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention(dtype, device, plan):
+    def model(q, k, mask):
+        attend, keys = nn.functional.scaled_dot_product_attention, k.repeat(1, 2, 1, 1)
+        return (
+            attend(q, keys, keys.flip(2), mask).contiguous(),
+            attend(q, k, -k, is_causal=True, scale=0.3, enable_gqa=True).contiguous(),
+        )
+
+    q, k = (torch.randn(3, heads, 16, 32, device=device, dtype=dtype) for heads in (4, 2))
+    mask = (torch.rand(3, 1, 1, 16, device=device) < 0.5).index_fill(
+        3, torch.tensor(0, device=device), True
+    )
+    fusewright.export(model, (q, k, mask), plan)
+    agrees(model, plan, q, k, mask)
+    agrees(model, plan, q[:2], k[:2], mask[:2])
+
+
 def test_another_target_compiles_the_graph(device, plan):
     model = nn.Sequential(
         nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(24, 5)
@@ -159,12 +195,21 @@ def test_ports_have_names_and_a_plan_knows_its_batch_sizes(plan):
         outputs_of(plan, [torch.randn(751, 4), mask], "cpu")
 
 
+class Sorting(nn.Module):
+    def forward(self, x):
+        return x.sort(1).values + x.kthvalue(2, 1, keepdim=True).values
+
+
 @pytest.mark.parametrize(
     ("model", "said"),
     [
         (lambda x: x.sort(1).values, r"aten\.sort.*test_saved_plans\.py"),
         (lambda x: x if x.sum() > 0 else -x, "the whole model"),
-        (nn.Conv1d(400, 2, 3), r"aten\.convolution"),
+        (nn.ConvTranspose1d(400, 2, 3), r"aten\.convolution"),
+        (
+            nn.Sequential(Sorting(), Sorting()),
+            r"(?s)aten\.sort.*\(2, 400, 5\)\. In \S*0, \S*1\n.*aten\.kthvalue",
+        ),
     ],
 )
 def test_what_c_cannot_run_is_refused_by_name(model, said, plan):
@@ -172,6 +217,14 @@ def test_what_c_cannot_run_is_refused_by_name(model, said, plan):
     with pytest.raises(fusewright.FusionError, match=said):
         fusewright.export(model, [torch.ones(2, 400, 5)], plan)
     assert (os.listdir(plan.parent), plan.read_text()) == ([plan.name], "as it was")
+
+
+def test_the_draft_of_a_killed_export_is_removed_by_the_next(plan):
+    names = [f".model.fw.{writer}" for writer in (f"{2**30}.partial", "1.partial", 2**30)]
+    for name in names:
+        plan.with_name(name).touch()
+    fusewright.export(torch.neg, torch.ones(2), plan)
+    assert {*os.listdir(plan.parent)} == {plan.name, *names[1:]}
 
 
 def test_bad_files_are_refused(plan):

@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.18)
 project(fusewright_examples LANGUAGES C)
 find_package(fusewright 0.1 REQUIRED)
 
-foreach(example contraction cvae logsumexp metropolis voxel_head)
+foreach(example contraction cvae decode logsumexp metropolis voxel_head)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE fusewright::fusewright)
 endforeach()

@@ -1,5 +1,6 @@
 /* Gives a model its plan for a batch size: one that it has, one from its file, or a new one. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "api/model.h"
@@ -9,6 +10,7 @@ typedef struct preparation {
     fw_model *model;
     int64_t batch;
     fw_plan *plan;
+    char refusal[256]; /* why the file's code did not load, if so */
 } preparation;
 
 static const fw_prepared *find(const fw_model *model, int64_t batch) {
@@ -48,6 +50,7 @@ static bool take_from_file(preparation *in) {
         plan->context = device->context;
         if (load_code(plan))
             return true;
+        (void)snprintf(in->refusal, sizeof in->refusal, "%s", fw_last_error());
     }
     fw_plan_destroy(plan);
     in->plan = NULL;
@@ -61,8 +64,19 @@ static void prepare(void *state) {
     fw_plan_options options = {.device_type = model->device.type,
                                .device = model->device.id,
                                .sizes = fw_batch_alone(in->batch)};
-    if (!take_from_file(in))
-        fw_must(fw_compile_variant(variant, options, &in->plan));
+    const fw_status status =
+        take_from_file(in) ? FW_OK : fw_compile_variant(variant, options, &in->plan);
+    if (status != FW_OK && *in->refusal) {
+        char why[512];
+        (void)snprintf(why, sizeof why, "%s", fw_last_error());
+        fw_throw(status,
+                 "the plan's own code does not load (%s): %s. Compiling it anew failed too: %s",
+                 in->refusal,
+                 model->device.context ? "update the driver, or export with an older CUDA"
+                                       : "install libgomp and libmvec",
+                 why);
+    }
+    fw_must(status);
     if (in->plan->draws.count > FW_MOST_DRAWS)
         fw_throw(FW_INVALID, "the graph exceeds the limit of %d draws", FW_MOST_DRAWS);
     fw_must(fw_open_libraries(in->plan));

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "graph/build.h"
+#include "passes/unfold.h"
 
 static bool fit_lines(const fw_ranges *ranges, fw_size along, fw_size across, fw_size line,
                       fw_size lines, fw_size *pitch) {
@@ -169,6 +170,11 @@ static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
 
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
+    if (product->op == FW_CONVOLUTION && !planning->has_host) {
+        const fw_node matmul = fw_unfold_convolution(graph, product, (int[2]){0});
+        const int result = fw_add_library_call(arena, calls, graph, planning, &matmul, reason);
+        return fw_add_reshape(graph, result, &product->shape);
+    }
     fw_library_call call = {.reason = reason, .product = *product, .result = result_of(product)};
     call.product.operands = NULL;
     fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;

@@ -20,7 +20,7 @@ typedef struct fw_gemm_run {
 
 /* blas.c */
 
-fw_status fw_open_blas(void);
+fw_status fw_open_blas(fw_dtype dtype);
 fw_status fw_multiply_on_cpu(const fw_gemm_run *run);
 
 /* cublas.c. `gpu` is a device number, whose context is current. */

@@ -33,10 +33,17 @@ bool fw_plan_serves(const fw_plan *plan, fw_sizes sizes) {
 
 fw_status fw_open_libraries(const fw_plan *plan) {
     bool calls = false, entered = false;
-    for (int i = 0; i < plan->steps.count; i++)
-        calls |= plan->steps.items[i].callee == FW_LIBRARY && !fw_convolves(&plan->steps.items[i]);
+    for (int i = 0; i < plan->steps.count; i++) {
+        const fw_plan_step *step = &plan->steps.items[i];
+        if (step->callee != FW_LIBRARY || fw_convolves(step))
+            continue;
+        const fw_status status = plan->context ? FW_OK : fw_open_blas(step->library->gemm.dtype);
+        if (status != FW_OK)
+            return status;
+        calls = true;
+    }
     if (!calls || !plan->context)
-        return calls ? fw_open_blas() : FW_OK;
+        return FW_OK;
     fw_status status = fw_cuda_enter(plan->context, &entered);
     if (status == FW_OK)
         status = fw_open_cublas(plan->device);

@@ -75,6 +75,7 @@ class External(NamedTuple):
     kwargs: dict[str, Any]
     results: list[Result]
     fallback: Fallback
+    origin: Origin
     is_supplied_draw: bool
     # Whether all its tensors are on the plan's device, or are constants.
     is_on_device: bool

@@ -409,4 +409,6 @@ class Tracer(TorchDispatchMode):
             or (not x.dim() and (has_seeds or memory.storage(x).known is not None))
             for x in tensors_in((args, kwargs, outputs))
         )
-        self.externals.append(External(func, *templates, results, fallback, supplied, is_on_device))
+        self.externals.append(
+            External(func, *templates, results, fallback, self.origins[-1], supplied, is_on_device)
+        )

@@ -68,6 +68,22 @@ def _port(name: str, dtype: torch.dtype, shape: Shape) -> Port:
     return ascii(name)[1:-1], DTYPE_NAMES[dtype], [linear_parts(size) or (0, -1) for size in shape]
 
 
+def _obstacles(found: Capture) -> str:
+    """Each op that C cannot run, with its operands' shapes and the modules that call it."""
+    modules: dict[str, list[str]] = {}
+    for step in found.externals:
+        operands = [x for x in leaves((step.args, step.kwargs)) if isinstance(x, Viewed)]
+        shapes = ", ".join(str(tuple(map(example, x.layout.shape))) for x in operands)
+        modules.setdefault(f"{step.fallback}{shapes and '. Shapes: '}{shapes}", []).append(
+            step.origin.module
+        )
+    lines = [
+        f"{what}. In {', '.join(dict.fromkeys(filter(None, names)))}" if any(names) else what
+        for what, names in modules.items()
+    ]
+    return "cannot export" + "".join(f"\n  {line}" for line in lines)
+
+
 def _captured(model: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Request, Capture]:
     args = map_leaves(_dense, inputs)
     request = Request(
@@ -81,8 +97,8 @@ def _captured(model: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Reque
         raise FusionError(
             "cannot export a model that changes Python objects, which C does not have"
         )
-    for external in found.externals:
-        raise FusionError(f"cannot export {external.fallback}")
+    if found.externals:
+        raise FusionError(_obstacles(found))
     if " opaque[" in "".join(line for line in found.text.splitlines() if "= input" in line) or (
         " by_value" in found.text
     ):
@@ -228,6 +244,6 @@ def export(
     except ValueError as error:
         said = str(error).removeprefix("fusewright: ")
         if "a convolution is too large" in said:
-            said = "aten.convolution: no kernel takes this shape, and C has no library for it"
+            said = "aten.convolution: no kernel takes a transposed one of this shape"
         raise FusionError(f"cannot export {said}" if "aten" in said else said) from None
     write_whole(Path(path), file)

@@ -4,6 +4,7 @@ from fusewright.ops import (
     activations,
     arithmetic,
     arrangement,
+    attention,
     densities,
     draws,
     indexing,
@@ -23,7 +24,7 @@ from fusewright.ops.registry import Call, Rules, find
 from fusewright.ops.rng import Draws
 
 FOR_PLANS = Rules(formula_for, find)
-FOR_EXPORT = Rules(formula_for, find, has_pytorch=False)
+FOR_EXPORT = Rules(attention.formula_for, find, has_pytorch=False)
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
 __all__ = [

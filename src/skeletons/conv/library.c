@@ -1,4 +1,4 @@
-/* A convolution by cuDNN or oneDNN, which the host calls. */
+/* A convolution by cuDNN or oneDNN. With no host to find those, it is unfolded for BLAS. */
 #include <math.h>
 
 #include "skeletons/conv/workload.h"
@@ -59,14 +59,27 @@ static double time_of_cudnn(const fw_workload *work, bool allows_tf32) {
     return fmax(time, copy) / scale + rates->launch_time;
 }
 
+static double time_unfolded(const fw_workload *work) {
+    const fw_convolution *conv = work->conv;
+    const double calls = work->samples * (double)conv->groups;
+    const double window_elements = work->products / (double)conv->group_outputs;
+    const bool copies = work->terms > conv->group_inputs;
+    /* On a GPU it is for what no kernel takes. */
+    if (work->target->is_gpu)
+        return 1e9;
+    return 2e-6 * calls + FW_CPU_CYCLE * (work->products / (work->sum_bytes > 4 ? 8 : 16) +
+                                          (copies ? 2.5 : 0.5) * window_elements);
+}
+
 static fw_match match(const fw_offer *offer) {
-    return (fw_match){.fits =
-                          fw_anchor_of(offer)->op == FW_CONVOLUTION && offer->planning->has_host};
+    const fw_node *anchor = fw_anchor_of(offer);
+    return (fw_match){.fits = anchor->op == FW_CONVOLUTION &&
+                              (offer->planning->has_host || !anchor->attributes.transposed)};
 }
 
 /* On a GPU, PyTorch would add the bias in a pass of its own. */
 static bool takes_addend(const fw_planning *planning) {
-    return !planning->target->is_gpu;
+    return planning->has_host && !planning->target->is_gpu;
 }
 
 static double cost(const fw_offer *offer) {
@@ -75,7 +88,8 @@ static double cost(const fw_offer *offer) {
         return 0;
     const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
     const fw_workload work = fw_survey_convolution(offer, &whole);
-    double time = work.target->is_gpu
+    double time = !offer->planning->has_host ? time_unfolded(&work)
+                  : work.target->is_gpu
                       ? time_of_cudnn(&work, fw_anchor_of(offer)->attributes.library_allows_tf32)
                       : time_of_onednn(&work);
     /* PyTorch takes this long to call cuDNN. A longer plan replays as a graph, and is spared it. */
