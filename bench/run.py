@@ -23,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import convolution
+import cpu_models
 import fusewright
 import gemm
 import judge
@@ -187,7 +188,7 @@ GPU_SECTIONS |= {
     "half-rows": half_rows,
 } | tma_gemm.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
-SECTIONS |= convolution.CPU_SECTIONS
+SECTIONS |= convolution.CPU_SECTIONS | cpu_models.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
 SECTIONS |= saved_plans.CPU_SECTIONS | kernelbench.CPU_SECTIONS | judge_faults.CPU_SECTIONS
 

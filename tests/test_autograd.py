@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from fusewright import FallbackWarning, explain, fuse, stats, train_step
-from support import exactly
+from support import exactly, output_of, start_python
 
 close = torch.testing.assert_close
 
@@ -260,6 +260,21 @@ def test_a_custom_backward_reads_and_writes_state(device):
     exactly(torch.cat(found), [-2, -10, -30])
     exactly(torch.stack(log), [2, 2, 2])
     assert stats(fused).captures == 1
+
+
+@pytest.mark.slow
+def test_a_custom_function_in_the_first_capture_of_a_process():
+    code = """
+        class Reversal(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.view_as(x))
+            backward = staticmethod(lambda ctx, gradient: -gradient)
+
+        x = torch.ones(1, requires_grad=True)
+        with torch.enable_grad():
+            fusewright.fuse(lambda x: Reversal.apply(x) * 2, strict=True)(x).backward()
+        print(x.grad.item())
+    """
+    assert output_of(start_python(code)) == "-2.0"
 
 
 def test_a_gradient_with_no_memory(device):

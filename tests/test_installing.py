@@ -14,7 +14,6 @@ import torch
 import fusewright
 from fusewright.core import task_files
 from running_plans import with_blas
-from running_plans import with_blas
 from support import ROOT
 
 pytestmark = [pytest.mark.xdist_group("installing"), pytest.mark.slow]

@@ -251,3 +251,12 @@ def test_two_ranks_train_as_one_process(tmp_path):
         torch.cat([w.flatten() for w in second["trained"].values()]),
     )
     close(first["trained"], first["alone"])
+
+
+@pytest.mark.slow
+def test_a_bucket_is_handed_over_before_the_backward_pass_ends(tmp_path):
+    run_two_ranks(ROOT / "tests/overlapping_ranks.py", tmp_path)
+    for rank in range(2):
+        saved = torch.load(tmp_path / f"{rank}.pt")
+        close(saved["trained"], saved["alone"])
+        assert " ".join(saved["events"]).count("bucket piece") >= 2, saved["events"]

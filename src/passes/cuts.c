@@ -18,6 +18,10 @@ static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) 
     int operand = view->operands[0];
     fw_sizes sizes = in->schedule.ranges.low;
     int64_t elements = fw_size_at(fw_shape_elements(&view->shape), sizes);
+    /* A copy under overlapping windows is there to be stored. */
+    if (fw_node_at(in->graph, operand)->op == FW_COPY && !in->facts[operand].in_epilogue)
+        in->facts[operand].cut |=
+            elements > fw_size_at(fw_node_elements(in->graph, operand), sizes);
     if (elements < ELEMENTS_WORTH_STORING || in->facts[operand].in_epilogue ||
         !fw_is_pointwise(fw_node_at(in->graph, operand)->op) ||
         fw_size_at(fw_node_elements(in->graph, operand), sizes) >

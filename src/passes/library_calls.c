@@ -171,9 +171,10 @@ static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
     if (product->op == FW_CONVOLUTION && !planning->has_host) {
-        const fw_node matmul = fw_unfold_convolution(graph, product, (int[2]){0});
+        fw_size steps[FW_MAX_RANK];
+        const fw_node matmul = fw_unfold_convolution(graph, product, (int[2]){0}, steps);
         const int result = fw_add_library_call(arena, calls, graph, planning, &matmul, reason);
-        return fw_add_reshape(graph, result, &product->shape);
+        return fw_add_view(graph, result, &product->shape, steps, fw_fixed(0));
     }
     fw_library_call call = {.reason = reason, .product = *product, .result = result_of(product)};
     call.product.operands = NULL;

@@ -26,36 +26,53 @@ static int pad(fw_graph *graph, const fw_node *convolution) {
                       .operands = (int[]){zeros, input}};
     for (int axis = 2; axis < padded.shape.rank; axis++)
         insert.attributes.starts[axis] = starts[axis];
-    return fw_graph_add(graph, insert);
+    return fw_add_like(graph, &padded, FW_COPY, fw_graph_add(graph, insert), 0);
 }
 
-/* Its axes are the samples, the channels, the places in a window, and the windows. */
-static int windows_of(fw_graph *graph, const fw_node *convolution) {
+/* Its axes are the samples, the channels, the places in a window, and the windows. `steps` gets
+ * how far apart those are along each axis of space.
+ *
+ * With strides of 1, there is a window for every element up to the last that is wanted, even those
+ * that straddle two lines. Each row of the matrix is then one run of the input, and quick to copy.
+ */
+static int windows_of(fw_graph *graph, const fw_node *convolution, fw_size *steps) {
     const int input = pad(graph, convolution);
     fw_shape shape = fw_node_at(graph, input)->shape;
     fw_size strides[FW_MAX_RANK];
     fw_shape_strides(&shape, strides);
-    const int64_t space = shape.rank - 2;
-    for (int64_t axis = 2; axis < 2 + space; axis++) {
+    const int64_t rank = shape.rank, space = rank - 2;
+    bool is_one_run = true;
+    int64_t last = 0;
+    for (int64_t axis = 2; axis < rank; axis++)
+        is_one_run &= convolution->attributes.windows[axis].stride == 1;
+    fw_shape_strides(&convolution->shape, steps);
+    for (int64_t axis = 2; axis < rank; axis++) {
         const fw_window window = convolution->attributes.windows[axis];
+        steps[axis] = is_one_run ? strides[axis] : steps[axis];
+        last += (convolution->shape.extents[axis].fixed - 1) * steps[axis].fixed;
         shape.extents[axis] = fw_fixed(window.size);
         shape.extents[axis + space] = convolution->shape.extents[axis];
         strides[axis + space] = fw_size_multiply(strides[axis], fw_fixed(window.stride));
         strides[axis] = fw_size_multiply(strides[axis], fw_fixed(window.dilation));
     }
-    shape.rank += space;
+    shape.rank += is_one_run ? 1 : space;
+    if (is_one_run) {
+        shape.extents[rank] = fw_fixed(last + 1);
+        strides[rank] = fw_fixed(1);
+    }
+    steps[1] = fw_fixed(last + 1);
+    steps[0] = fw_size_multiply(steps[1], convolution->shape.extents[1]);
     return fw_add_view(graph, input, &shape, strides, fw_fixed(0));
 }
 
-fw_node fw_unfold_convolution(fw_graph *graph, const fw_node *convolution, int operands[2]) {
+fw_node fw_unfold_convolution(fw_graph *graph, const fw_node *convolution, int operands[2],
+                              fw_size steps[FW_MAX_RANK]) {
+    const int windows = windows_of(graph, convolution, steps);
     const fw_size *extents = convolution->shape.extents;
     const int64_t groups = convolution->attributes.groups, outputs = extents[1].fixed / groups;
     const int64_t terms =
         fw_node_elements(graph, convolution->operands[1]).fixed / extents[1].fixed;
     const fw_size count = fw_size_multiply(extents[0], fw_fixed(groups));
-    int64_t positions = 1;
-    for (int axis = 2; axis < convolution->shape.rank; axis++)
-        positions *= extents[axis].fixed;
     const fw_shape left = {3, {count, fw_fixed(outputs), fw_fixed(terms)}};
     const fw_shape each = {4, {extents[0], fw_fixed(groups), left.extents[1], left.extents[2]}};
     const fw_size strides[] = {fw_fixed(0), fw_fixed(outputs * terms), fw_fixed(terms),
@@ -67,11 +84,11 @@ fw_node fw_unfold_convolution(fw_graph *graph, const fw_node *convolution, int o
                                     (fw_size[]){strides[0], strides[2], strides[3]}, fw_fixed(0))
                       : fw_add_reshape(
                             graph, fw_add_view(graph, weights, &each, strides, fw_fixed(0)), &left);
-    operands[1] = fw_add_reshape(graph, windows_of(graph, convolution),
-                                 &(fw_shape){3, {count, fw_fixed(terms), fw_fixed(positions)}});
+    operands[1] =
+        fw_add_reshape(graph, windows, &(fw_shape){3, {count, fw_fixed(terms), steps[1]}});
     return (fw_node){.op = FW_MATMUL,
                      .dtype = convolution->dtype,
-                     .shape = {3, {count, fw_fixed(outputs), fw_fixed(positions)}},
+                     .shape = {3, {count, fw_fixed(outputs), steps[1]}},
                      .operand_count = 2,
                      .origin = convolution->origin,
                      .operands = operands};

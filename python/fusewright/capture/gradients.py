@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.nn.parallel import DistributedDataParallel
 
 from fusewright.capture import segments
 from fusewright.capture.backward import Backward, Saved, gradients, unpack
@@ -33,6 +34,11 @@ from fusewright.core.trees import leaves
 from fusewright.ops import Frame
 
 _this_thread = threading.local()
+
+
+def _bucket_bytes() -> int:
+    """Of the DistributedDataParallel whose forward pass is running, or 0."""
+    return getattr(DistributedDataParallel._active_ddp_module, "bucket_bytes_cap", 0)
 
 
 def _blank(tensor: torch.Tensor, layout: Layout) -> Blank:
@@ -70,6 +76,10 @@ class Recorder:
         self._memory, self._state, self._symbols = memory, observer.state, symbols
         self._observer = observer
         self._saved: list[weakref.ref[Saved]] = []
+        # Those that are in autograd's graph, by the keys of their edges.
+        self._saved_at: weakref.WeakValueDictionary[tuple[int, int], Saved] = (
+            weakref.WeakValueDictionary()
+        )
         self.checkpoints = Checkpoints(observer, self._keep)
 
     @staticmethod
@@ -98,6 +108,8 @@ class Recorder:
         with torch._C.DisableTorchFunction():
             if (region := self.checkpoints.region) and (slot := region.slot_of(tensor)):
                 saved.recipe = region, slot
+            elif tensor.grad_fn is not None:
+                self._saved_at[segments.key_of((tensor.grad_fn, tensor.output_nr))] = saved
         return saved
 
     def _check(self, part: segments.Part, *, taped: bool) -> None:
@@ -156,6 +168,12 @@ class Recorder:
         if not places:
             return [], None
         edges = [get_gradient_edge(returned[place]) for place in places]
+        bucket_bytes = memory.depend_on(_bucket_bytes)
+        cuts = segments.bucket_cuts(edges, bucket_bytes, self._saved_at) if bucket_bytes else []
+        # A saved tensor stands for each cut, as a further output that the caller does not see.
+        at_cuts = [self._saved_at[segments.key_of(edge)] for edge in cuts]
+        edges += [GradientEdge(*edge) for edge in cuts]
+        forms = [*(returned[place] for place in places), *map(unpack, at_cuts)]
         parts = segments.partition(edges)
         for part in parts:
             self._check(part, taped=bool(self._symbols))
@@ -163,22 +181,24 @@ class Recorder:
         viewed: list[Viewed] = [templates[place] for place in places]
         owners = Counter((each.source, each.number) for each in viewed)
         aliased = [v.source == "tensor" or owners[v.source, v.number] > 1 for v in viewed]
+        aliased += [False] * len(cuts)
+        places += [len(returned) + each.number for each in at_cuts]
 
         def segment(part: segments.Part, numbers: list[int]) -> Segment:
-            sources = [returned[places[n]] for n in part.upstream]
+            sources = [forms[n] for n in part.upstream]
             fakes = [leaf.variable for leaf in part.leaves]
             upstream = [edges[n] for n in part.upstream]
             inputs = upstream + [GradientEdge(n, 0) for n in part.leaves]
-            cuts = frozenset((id(edge.node), edge.output_nr) for edge in upstream)
+            ends = frozenset((id(edge.node), edge.output_nr) for edge in upstream)
             return Segment(
                 [places[n] for n in part.outputs],
                 [aliased[n] for n in part.outputs],
                 [places[n] for n in part.upstream],
                 [memory.storage(fake).tensor_number for fake in fakes],
                 [len(returned) + number for number in numbers],
-                Backward([edges[n] for n in part.outputs], inputs, numbers, cuts, upstream),
+                Backward([edges[n] for n in part.outputs], inputs, numbers, ends, upstream),
                 [blanks[number] for number in numbers],
-                [_gradient_of(returned[places[n]]) for n in part.outputs],
+                [_gradient_of(forms[n]) for n in part.outputs],
                 list(map(_gradient_of, sources + fakes)),
             )
 

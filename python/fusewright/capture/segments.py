@@ -6,7 +6,7 @@ and for `autograd.grad`. Outputs that share nothing must be free to go backward 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from fusewright.core.errors import UncapturableError
+from fusewright.core.symbols import hint_of
 
 # A node, and which of its operation's results is meant.
 Edge = tuple[Any, int]
+# Each piece of a backward pass is a call from Python, with a capture of its own.
+_MOST_PIECES = 8
 
 
 @dataclass
@@ -92,3 +95,39 @@ def partition(edges: Sequence[GradientEdge]) -> list[Part]:
         for part in parts:
             _check_cuts(part, edges, numbers)
     return parts
+
+
+def key_of(edge: Edge) -> tuple[int, int]:
+    """It names an edge, and does not keep the node alive."""
+    return edge[0]._sequence_nr(), edge[1]
+
+
+def bucket_cuts(
+    outputs: Sequence[GradientEdge], bucket_bytes: int, may_cut: Container[tuple[int, int]]
+) -> list[Edge]:
+    """Further edges at which to part the graph, so that gradients come a bucket at a time.
+
+    Each is the only way from the nodes after it to those before it, and has a key in `may_cut`.
+    """
+    whole = reach(edge.node for edge in outputs)
+    if any(isinstance(node, BackwardCFunction) for node in whole.nodes):
+        return []
+    left = {
+        leaf: hint_of(leaf.variable.numel()) * leaf.variable.element_size() for leaf in whole.leaves
+    }
+    wanted, ready = max(bucket_bytes, sum(left.values()) // _MOST_PIECES), 0
+    given = {(edge.node, edge.output_nr) for edge in outputs}
+    cuts, open_edges = list[Edge](), set[Edge]()
+    for node in sorted(whole.nodes, key=lambda node: -node._sequence_nr()):
+        open_edges = {edge for edge in open_edges if edge[0] is not node}
+        for edge in node.next_functions:
+            ready += left.pop(edge[0], 0)
+            if edge[0] in whole.nodes:
+                open_edges.add(edge)
+        if ready >= wanted and left and len(open_edges) == 1:
+            [edge] = open_edges
+            if edge not in given and key_of(edge) in may_cut:
+                cuts.append(edge)
+                given.add(edge)
+                ready = 0
+    return cuts

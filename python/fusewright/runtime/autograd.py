@@ -124,15 +124,14 @@ class Backwards:
 
     def run(self, call: Call, bound: list[Any]) -> list[Any]:
         made = _native.run(call, bound)
-        results = list(map(_unattached, made[: self._count]))
+        attached: dict[int, Any] = {}
         for passes in self.passes:
             segment = passes.segment
-            inputs = [results[n] for n in segment.upstream] + [bound[n] for n in segment.inputs]
+            inputs = [attached[n] for n in segment.upstream] + [bound[n] for n in segment.inputs]
             handles = list(map(_handle, inputs))
             outputs = FusedCall.apply((passes, call.sizes, handles, made), *inputs)
-            for place, output in zip(segment.outputs, outputs, strict=True):
-                results[place] = output
-        return results
+            attached.update(zip(segment.outputs, outputs, strict=True))
+        return [attached[n] if n in attached else _unattached(made[n]) for n in range(self._count)]
 
 
 def _derivative(ctx: Any, saved: Sequence[Any], earlier: Sequence[Any], gradients: Any) -> Any:

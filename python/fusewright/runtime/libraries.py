@@ -77,5 +77,5 @@ def as_external(call: LibraryCall, origin: Origin) -> External:
     else:
         op, arguments = aten.convolution.default, _convolution_arguments(call, operands, result)
     return External(
-        op, tuple(arguments), {}, [Result(0, result)], call.described(origin), False, True
+        op, tuple(arguments), {}, [Result(0, result)], call.described(origin), origin, False, True
     )

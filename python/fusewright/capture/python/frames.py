@@ -22,6 +22,7 @@ _UNOBSERVED_MODULES = (
     *("fusewright.capture.", "fusewright.core.storage.", "fusewright.core.symbols."),
     *("fusewright.mcmc.", "fusewright.runtime.parts.", "fusewright.training."),
     *("torch._subclasses.", "torch.fx.experimental.", "torch.utils._device."),
+    "torch._library.simple_registry.",
     *("torch.autograd.profiler.", "sympy.", "abc.", "importlib._bootstrap.", "_frozen_importlib."),
 )
 _UNOBSERVED_CODE = ("SymInt.", "SymFloat.", "SymBool.", "Tensor.__hash__", "_are_we_tracing")
