@@ -6,7 +6,7 @@ Sections: suite calls bandwidth chains voxel choice kernelbench contraction kern
 wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-call model-first-call
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
-kernelbench-tf32
+kernelbench-tf32 mcmc-many cpu-models cpu-saved-models
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.

@@ -277,6 +277,12 @@ def test_a_custom_function_in_the_first_capture_of_a_process():
     assert output_of(start_python(code)) == "-2.0"
 
 
+def test_asking_for_gradients_that_are_needed_already():
+    x = torch.tensor([3.0], requires_grad=True)
+    strictly(lambda x: (x * x).requires_grad_() * 2)(x).backward()
+    exactly(x.grad, [12])
+
+
 def test_a_gradient_with_no_memory(device):
     x = data(device, 3)
     (fuse(torch.exp)(x).sgn() * 2).sum().backward()

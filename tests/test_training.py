@@ -260,3 +260,11 @@ def test_a_bucket_is_handed_over_before_the_backward_pass_ends(tmp_path):
         saved = torch.load(tmp_path / f"{rank}.pt")
         close(saved["trained"], saved["alone"])
         assert " ".join(saved["events"]).count("bucket piece") >= 2, saved["events"]
+
+
+@pytest.mark.slow
+def test_fused_blocks_can_be_sharded(tmp_path):
+    run_two_ranks(ROOT / "tests/sharded_ranks.py", tmp_path)
+    saved = torch.load(tmp_path / "0.pt")
+    close(saved["trained"], saved["alone"])
+    assert saved["captures"] == [1, 1]

@@ -41,7 +41,7 @@ def _deep_copy(self: Any, memo: dict[int, Any]) -> Any:
 
 def _set_on_model(self: Any, name: str, value: Any) -> None:
     """Calls go through the model, so a new `forward` or class must land on it."""
-    setattr(self._fused_call.__wrapped__, name, value)
+    setattr(self._fused_model, name, value)
 
 
 def _plain_instance(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -57,14 +57,14 @@ def _fused_class(model_class: type) -> type:
     fused: Any = _fused_classes.get(model_class)
     if fused is None:
         members = {
-            "__slots__": ("_fused_call", "_fused_forward"),
+            "__slots__": ("_fused_call", "_fused_forward", "_fused_model"),
             "__module__": __name__,
             "__new__": _plain_instance,
             "__reduce_ex__": _rebuilt_from_model,
             "__deepcopy__": _deep_copy,
             "__setattr__": _set_on_model,
-            "__getattr__": lambda self, name: getattr(self._fused_call.__wrapped__, name),
-            "__class__": property(lambda self: type(self._fused_call.__wrapped__)),
+            "__getattr__": lambda self, name: getattr(self._fused_model, name),
+            "__class__": property(lambda self: type(self._fused_model)),
         }
         fused = type(model_class)(model_class.__name__, (model_class,), members)
         # Slots are descriptors written in C, so a call reaches the dispatcher with no Python frame.
@@ -77,20 +77,27 @@ def _fuse(model: Callable[..., Any], rng: str, strict: bool) -> Any:
     return fuse_with(model, Options(rng, strict))
 
 
+def _twin(model: nn.Module, forward: FusedFunction) -> Any:
+    twin: Any = object.__new__(_fused_class(type(model)))
+    # One dict for both, so whatever is set on either (weights, hooks, modes) holds for both.
+    object.__setattr__(twin, "__dict__", vars(model))
+    object.__setattr__(twin, "_fused_model", model)
+    object.__setattr__(twin, "_fused_forward", forward)
+    return twin
+
+
 def fuse_with(model: Callable[..., Any], options: Options) -> Any:
-    call = FusedFunction(Fuser(model, options))
     if not isinstance(model, nn.Module):
-        return call
+        return FusedFunction(Fuser(model, options))
 
     @functools.wraps(model.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         return model.forward(*args, **kwargs)
 
-    fused: Any = object.__new__(_fused_class(type(model)))
-    # One dict for both, so whatever is set on either (weights, hooks, modes) holds for both.
-    object.__setattr__(fused, "__dict__", vars(model))
-    object.__setattr__(fused, "_fused_call", call)
-    object.__setattr__(fused, "_fused_forward", FusedFunction(Fuser(forward, options)))
+    fused_forward = FusedFunction(Fuser(forward, options))
+    with_own_hooks = functools.partial(nn.Module._call_impl, _twin(model, fused_forward))
+    fused = _twin(model, fused_forward)
+    object.__setattr__(fused, "_fused_call", FusedFunction(Fuser(model, options, with_own_hooks)))
     return fused
 
 

@@ -54,11 +54,9 @@ static double target_acceptance(const fw_lesson *in) {
         return 0.234 + 0.2 / (double)in->shape->dimensions;
     if (in->shape->method == FW_MALA)
         return 0.6;
-    /* A rare divergence shows a narrow region, which shorter steps can enter. Frequent ones are
-     * more likely a wall, where those would not help. */
-    const double divergences = in->adaptation->divergences, most_counted = 2, frequent = 0.02;
-    const bool is_narrow = divergences < frequent * in->adaptation->steps;
-    return 1 - 0.15 / (1 + is_narrow * fmin(divergences, most_counted));
+    if (fw_meets_walls(in->adaptation))
+        return in->shape->method == FW_HMC ? 0.7 : 0.85;
+    return 1 - 0.15 / (1 + fmin(in->adaptation->divergences, 2));
 }
 
 /* Few chains give noisy signals, and so take smaller steps. */
@@ -109,9 +107,9 @@ static double whiten(const fw_lesson *in, const double *point, double *white) {
  * change in squared distance from the centre. Far out that is flat, so a length has a price too. */
 static void adapt_trajectory(const fw_lesson *in) {
     const double rate = 0.03, memory = 0.95, price = 0.15, longest = 100;
-    /* At this length, a normal target's draws are about independent. Very short steps are a sign of
-     * a wall, which a shorter trajectory may avoid. */
-    const double shortest = fmin(2.6, 32 * in->tuning->step_size);
+    /* At the first length, a normal target's draws are about independent. The criterion knows
+     * nothing of walls, and would have ever more leaps, each shorter, run into them. */
+    const double shortest = 2.6, most_leaps = fw_meets_walls(in->adaptation) ? 12 : FW_MOST_LEAPS;
     /* The criterion goes by the fourth power of a distance, so a chain far out counts for less. */
     const double far = 8 * (double)(in->shape->dimensions + 2);
     double pull = 0;
@@ -135,7 +133,7 @@ static void adapt_trajectory(const fw_lesson *in) {
         tuning->trajectory *= exp(rate * sqrt((double)in->round.steps) * move);
     }
     tuning->trajectory =
-        fmin(fmax(tuning->trajectory, shortest), fmin(longest, FW_MOST_LEAPS * tuning->step_size));
+        fmin(fmax(tuning->trajectory, shortest), fmin(longest, most_leaps * tuning->step_size));
 }
 
 static void average(const fw_lesson *in) {

@@ -21,6 +21,12 @@ typedef struct fw_adaptation {
     double moments[];
 } fw_adaptation;
 
+/* A rare divergence shows a narrow region, which shorter steps can enter. Frequent ones show a
+ * wall, such as the end of a support that no constraint declares, where those would not help. */
+static inline bool fw_meets_walls(const fw_adaptation *adaptation) {
+    return adaptation->divergences > 0.02 * adaptation->steps + 2;
+}
+
 static inline int64_t fw_scale_length(const fw_sampler_shape *shape) {
     return shape->dimensions * (shape->is_dense ? shape->dimensions : 1);
 }

@@ -186,7 +186,7 @@ static void covariance_of_secants(const fw_lesson *in, fw_triangle found) {
  * variance is far over theirs, this narrows it as an observation of that coordinate would, which
  * leaves the axes of a thin target where they are. */
 static void keep_within_walls(const fw_lesson *in, fw_triangle found) {
-    const double most_over = 9;
+    const double most_over = fw_meets_walls(in->adaptation) ? 1 : 9;
     double *column = in->spare;
     for (int64_t i = 0; i < found.size; i++) {
         const double own = fw_row(found, i)[i], most = most_over * moments_of(in).variance.items[i];

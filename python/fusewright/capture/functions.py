@@ -90,6 +90,12 @@ def _is_unusual(value: Any) -> bool:
     )
 
 
+def _needs_gradients_already(tensor: torch.Tensor, requires_grad: bool = True) -> bool:
+    """Then `requires_grad_` changes nothing. Checkpointing models call it on their embeddings."""
+    is_computed = type(tensor) is FakeTensor and tensor.grad_fn is not None
+    return is_computed and requires_grad is True
+
+
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """As eager computes it. For fakes, PyTorch leaves out the check of each class."""
     if num_classes < 1 or tensor.dtype != torch.int64:
@@ -140,6 +146,8 @@ class Functions(TorchFunctionMode):
                 and type(real := self._asked_about(name, args[0])) is not FakeTensor
             ):
                 return self._history(real, name, func, is_field=is_field)
+            if name == "requires_grad_" and _needs_gradients_already(*args, **kwargs):
+                return args[0]
             self._check(name, args, is_field=is_field)
             self._settings.note_choice(name)
             args, kwargs = self.memory.stand_ins((args, kwargs), reals)
@@ -271,7 +279,8 @@ class Functions(TorchFunctionMode):
         if not issubclass(type(receiver), torch.Tensor):
             return False
         is_private = name[0] == "_" and name[1] != "_" and not _is_op(name)
-        if is_private or name in _ESCAPES:
+        # The mode decides on `requires_grad_`, which may change nothing.
+        if is_private or (name in _ESCAPES and name != "requires_grad_"):
             raise UncapturableError(f"the model uses Tensor.{name}")
         return self._read_arguments(call)
 

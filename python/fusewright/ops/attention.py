@@ -1,4 +1,4 @@
-"""Attention as products and a softmax, for a saved plan, where PyTorch's kernels are not at hand."""
+"""Attention as products and a softmax, for a saved plan, which has no kernel of PyTorch's."""
 
 from __future__ import annotations
 

@@ -199,8 +199,14 @@ class Options:
 class Fuser:
     """The captures, plans and prepared calls of one fused callable."""
 
-    def __init__(self, target: Callable[..., Any], options: Options) -> None:
-        self.target, self.options = target, options
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        options: Options,
+        with_own_hooks: Callable[..., Any] | None = None,
+    ) -> None:
+        """For a module, `with_own_hooks` runs its hooks in Python, round its fused `forward`."""
+        self.target, self.options, self._with_own_hooks = target, options, with_own_hooks
         self.compiled: dict[Hashable, tuple[Compiled, ...]] = {}
         self._calls: dict[Hashable, tuple[Call, ...]] = {}
         self._budget = Budget(options.allowance)
@@ -215,6 +221,10 @@ class Fuser:
         """The call that binding/dispatcher.c is to run, and the objects that it takes."""
         if is_capturing():
             raise UncapturableError("C code calls a fused model", "have it call the original")
+        if self._with_own_hooks and hasattr(type(self.target), "_get_fsdp_state"):
+            # FSDP2's hooks gather the weights and scatter their gradients.
+            self._keep(key, call := Call.in_pytorch(Checklist(), self._with_own_hooks))
+            return call, []
         options = self.options
         request = Request(
             self.target, args, kwargs, options.rng, options.role, given=options.shaping
