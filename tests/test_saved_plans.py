@@ -116,8 +116,8 @@ def test_products_go_to_blas(dtype, device, plan):
 def test_wide_convolutions_go_to_blas(layer, space, device, plan):
     model = nn.Sequential(layer(), nn.Tanh()).to(device)
     x = torch.randn(3, model[0].in_channels, *space, device=device)
-    fusewright.export(model, x, plan)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        fusewright.export(model, x, plan)
         agrees(model, plan, x)
         agrees(model, plan, x[:1])
 

@@ -173,7 +173,7 @@ def test_nothing_waits_for_the_gpu():
         losses = [loop.step(x, targets) for _ in range(4)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert losses[-1] < losses[0]
+    assert losses[0] == losses[1] != losses[2] == losses[3]
 
 
 def test_tied_weights_under_autocast(device):
