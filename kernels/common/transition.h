@@ -19,7 +19,8 @@ FW_INLINE int plan_trajectory(const fw_arguments *a, tile *own, fw_i64 step) {
     const fw_real size = a->steps ? stride_at(a, step) : 0;
     int leaps = 1;
     if (FW_TRANSITION == FW_HMC && a->steps) {
-        const fw_real longest = (fw_real)a->trajectory / (fw_real)a->step_size, most = (fw_real)a->most_leaps;
+        const fw_real longest = (fw_real)a->trajectory / (fw_real)a->step_size,
+                      most = (fw_real)a->most_leaps;
         leaps += (int)((longest < most ? longest : most) * jitter(step, golden_ratio));
     }
     FW_EACH_CHAIN own->stride[c] = size;
