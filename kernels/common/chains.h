@@ -160,7 +160,7 @@ FW_INLINE void note_progress(int stepping, tile *own, int c, int counts) {
     const fw_real progress = FW_HAS_GRADIENT ? chance / (1 + before) : chance;
     const fw_real careful = ((stepping == FW_IS_CAUTIOUS) & (size > 0)) ? after : 0;
     const fw_real wanted = stepping == FW_HAS_OWN_STEP ? before + 2 * (fair - chance) : careful;
-    const fw_real caution = (wanted < most) & (wanted > -most) ? wanted : before;
+    const fw_real caution = ((wanted < most) & (wanted > -most)) ? wanted : before;
     own->progress[c] += counts ? progress : 0;
     own->diverged[c] += (fw_real)(counts & own->diverges[c]);
     own->caution[c] = counts ? caution : before;

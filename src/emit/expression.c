@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 const char *fw_emit_size(fw_arena *arena, fw_size size, const char *type) {
     if (!size.varying)
@@ -162,6 +163,8 @@ const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype
             fw_append(&text, "%s", operands[*form - '0']);
         }
     }
-    bool may_exceed_one = value->dtype == FW_BOOL && fw_ops[value->op].rule == FW_RULE_SAME;
-    return may_exceed_one ? fw_format(arena, "(%s) != 0", text.bytes) : text.bytes;
+    if (value->dtype == FW_BOOL && fw_ops[value->op].rule == FW_RULE_SAME)
+        return fw_format(arena, "(%s) != 0", text.bytes);
+    const bool is_unsigned = dtype == FW_I64 && strstr(forms[value->shortcut], "$U");
+    return is_unsigned ? fw_format(arena, "(fw_i64)(%s)", text.bytes) : text.bytes;
 }

@@ -191,7 +191,7 @@ static void copy_in_loop(emitter *out, int number, int source) {
     fw_text moves = fw_text_new(out->arena);
     int count = 0;
     for (int i = 0; i < table->operand_count; i++) {
-        int64_t position;
+        int64_t position = 0;
         if (source_of(out, table, table->operands[i], &position) == source)
             fw_append(&moves, "%s{%d, %" PRId64 "}", count++ ? ", " : "", i, position);
     }
