@@ -304,7 +304,7 @@ def test_statistics_and_derived_quantities(device):
         short.draws["x"][..., 0].abs(),
     )
     with pytest.raises(ValueError, match="scale"):
-        short.derive(lambda point: dist.Normal(0, point["x"]).sample())
+        short.derive(lambda point: dist.Normal(0, point["x"], validate_args=True).sample())
 
 
 def test_divergences_are_marked_at_their_draws():
