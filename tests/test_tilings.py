@@ -76,6 +76,18 @@ def test_rows_that_a_cluster_shares(columns, device):
         agree(model, x, scale)
 
 
+@pytest.mark.parametrize(("channels", "dtype"), [(264, torch.bfloat16), (37, torch.float32)])
+def test_many_splits_are_merged_by_a_launch_of_their_own(channels, dtype, device):
+    def model(x):
+        scores = (x - x.mean(1, True)) * x.var(1, keepdim=True).rsqrt()
+        return scores - scores.amax(1, True), x.argmin(1)
+
+    x = torch.randn(2, 20_011, channels, device=device).to(dtype)
+    kernels = fusewright.explain(model, x, target="sm_90").kernels
+    assert any("#define FW_MERGES_APART 1" in kernel.source for kernel in kernels)
+    agree(model, x)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", [33, 64, 200])
 def test_short_rows_that_a_few_warps_hold(channels):

@@ -1,10 +1,12 @@
 /* The map-and-reduce skeleton on a GPU.
  *
  * Each phase maps the rows, sweeps the columns, and merges the lanes' states. FW_SPLITS blocks may
- * share a row: as a cluster, or with a launch for each phase. */
+ * share a row: as a cluster, or with a launch for each phase. With FW_MERGES_APART, a launch
+ * between every two of those merges the splits' states, so that each block need not. */
 #include "rows.cuh"
 
 #define HAS_LAUNCHES (FW_SPLITS > 1 && !FW_IS_CLUSTER)
+#define LAUNCHED_PHASE (a->launch >> FW_MERGES_APART)
 
 #define DECLARE_STATE(at_phase, number, type) type state##number[FW_TILE_ROWS];
 typedef struct states {
@@ -164,19 +166,52 @@ FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *s
     }
 }
 
-/* Returns false when this launch is done. With several, launch n sweeps phase n alone, and takes
- * the earlier phases' states from the launches before it. */
+/* A warp merges all the partial states of one row, and leaves the result in the first split's. */
+FW_INLINE void merge_splits(int phase, const fw_arguments *a) {
+    const fw_u64 place = (fw_u64)blockIdx.x * (FW_BLOCK / WARP) + threadIdx.x / WARP;
+    if (place >= FW_ROWS)
+        return;
+#define MERGE_SPLITS(at_phase, number, type)                                           \
+    if (phase == (at_phase)) {                                                         \
+        type *const partials = FW_PARTIALS(number, type) + place;                      \
+        type state = type##_none();                                                    \
+        _Pragma("unroll 4") for (fw_u32 split = threadIdx.x % WARP; split < FW_SPLITS; \
+                                 split += WARP) {                                      \
+            state = type##_merge(state, partials[(fw_u64)split * FW_ROWS]);            \
+        }                                                                              \
+        FW_BUTTERFLY(type, state, WARP, 1)                                             \
+        if (threadIdx.x % WARP == 0)                                                   \
+            *partials = state;                                                         \
+    }
+    FW_REDUCERS(MERGE_SPLITS)
+}
+
+FW_INLINE void fetch_merged(int phase, const fw_arguments *a, const worker *self, states *total) {
+#define FETCH_MERGED(at_phase, number, type) \
+    if (phase == (at_phase))                 \
+        total->state##number[r] = FW_PARTIALS(number, type)[partial_at(a, self, 0, r)];
+    EACH_ROW {
+        FW_REDUCERS(FETCH_MERGED)
+    }
+}
+
+/* Returns false when this launch is done. With several, each sweeps one phase alone, and takes the
+ * earlier phases' states from the launches before it. */
 FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const worker *self) {
     map_rows(phase, a, tile, self);
     if (phase >= FW_SWEEPS)
         return false;
     states total;
-    bool swept_before = HAS_LAUNCHES && phase < FW_LAST_PHASE && phase < a->launch;
-    if (swept_before)
+    const bool swept_before = HAS_LAUNCHES && phase < FW_LAST_PHASE && phase < LAUNCHED_PHASE;
+    const bool is_merged = swept_before && FW_MERGES_APART;
+    if (is_merged)
+        fetch_merged(phase, a, self, &total);
+    else if (swept_before)
         gather_partials(phase, a, self, &total);
     else
         sweep(phase, a, tile, self, &total);
-    merge_lanes(phase, self, &total);
+    if (!is_merged)
+        merge_lanes(phase, self, &total);
     if (phase < FW_LAST_PHASE)
         merge_blocks(phase, &total);
     if (HAS_LAUNCHES && !swept_before) {
@@ -207,6 +242,10 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
 extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
     await_previous_kernel();
     const fw_arguments *a = &arguments;
+    if (FW_MERGES_APART && a->launch % 2) {
+        merge_splits((int)LAUNCHED_PHASE, a);
+        return;
+    }
     const worker self = start_worker(arguments);
 #if FW_SHORTENS
     if (FW_COLUMNS <= CHUNK_COLUMNS / 4)

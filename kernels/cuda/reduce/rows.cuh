@@ -142,8 +142,10 @@ FW_INLINE int map_elements(int phase, const fw_arguments *a, fw_tile *tile, cons
     return min(live_steps, self->steps);
 }
 
+/* A vector's rows lie far apart, so that neighbouring threads reach neighbouring states. */
 FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 split, int r) {
-    return (fw_u64)split * FW_ROWS + self->rows[r / ROW_VECTOR] + r % ROW_VECTOR;
+    return (fw_u64)split * FW_ROWS + (fw_index)(r % ROW_VECTOR) * (FW_ROWS / ROW_VECTOR) +
+           self->rows[r / ROW_VECTOR] / ROW_VECTOR;
 }
 
 FW_INLINE worker start_worker(fw_arguments &arguments) {

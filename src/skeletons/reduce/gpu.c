@@ -17,6 +17,10 @@ enum {
     /* A split is worth its second launch if each thread still has this many chunks. */
     CHUNKS_IN_A_SPLIT = 4,
     MAX_SPLITS_A_LANE = 16,
+    /* Gathering more states than this costs a block more than a launch that merges them. */
+    FEW_SPLITS_A_LANE = 2,
+    /* Whole waves, whether a multiprocessor has room for two blocks or three. */
+    BLOCKS_A_MULTIPROCESSOR = 6,
     WAVES = 4,
     MANY_VECTORS = 8192,
     /* Serial sums longer than this go in two levels. */
@@ -262,6 +266,18 @@ static int64_t choose_splits(const plan *in, int64_t chunks) {
     return fw_min(splits, MAX_SPLITS_A_LANE * in->lanes);
 }
 
+/* Every block that sweeps again needs the states of all the splits, for all its rows. Once those
+ * are merged apart, there may be as many splits as fill the GPU. */
+static void merge_apart(plan *in, int64_t chunks, int64_t multiprocessors) {
+    fw_tiling *tiling = &in->tiling;
+    if (in->survey->sweep_count < 2 || tiling->splits <= FEW_SPLITS_A_LANE * in->lanes)
+        return;
+    const int64_t blocks = fw_ceil_divide(in->survey->rows, tiling->block_rows * tiling->groups);
+    const int64_t filling = BLOCKS_A_MULTIPROCESSOR * multiprocessors / blocks;
+    tiling->merges_apart = true;
+    tiling->splits = fw_max(tiling->splits, fw_min(filling, chunks / CHUNKS_IN_A_SPLIT));
+}
+
 fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source) {
     plan in = {.survey = survey,
                .tiling = {.along_rows = survey->rows_adjacent, .groups = 1},
@@ -295,11 +311,15 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     tiling->splits =
         tiling->is_cluster ? in.cluster : choose_splits(&in, survey->columns / chunk_columns);
 
+    if (tiling->along_rows)
+        merge_apart(&in, survey->columns / chunk_columns, target->multiprocessors);
+
     int64_t additions = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "SHORTENS",
               tiling->keeps_row && survey->columns < survey->most_columns && in.lanes > 1 &&
                   in.unroll % 4 == 0);
     fw_define(source, "IS_CLUSTER", tiling->is_cluster);
+    fw_define(source, "MERGES_APART", tiling->merges_apart);
     fw_define(source, "BLOCK", tiling->block_threads);
     fw_define(source, "LANES", in.lanes);
     fw_define(source, "GROUPS", tiling->groups);

@@ -138,8 +138,16 @@ static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_program *p
         .splits = (int)tiling->splits,
         .cluster = {tiling->is_cluster, tiling->is_cluster ? (int)tiling->splits : 0},
         .threads = (int)tiling->block_threads};
-    for (int phase = 1; by_phases && phase < program->phase_count; phase++)
+    const fw_launch merging = {
+        .entry = kernel->name,
+        .blocks = fw_count_tiles(program->indexes.rows, tiling->block_threads / FW_WARP),
+        .splits = 1,
+        .threads = launch.threads};
+    for (int phase = 1; by_phases && phase < program->phase_count; phase++) {
         FW_PUSH(arena, kernel->launches, launch);
+        if (tiling->merges_apart)
+            FW_PUSH(arena, kernel->launches, merging);
+    }
     /* A last phase that sweeps no columns has one value to make for each row. */
     if (by_phases && usage->sweep_count != program->phase_count)
         launch.splits = 1;
