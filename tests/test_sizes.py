@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusewright
 import random_graphs as graphs
@@ -270,3 +271,15 @@ def test_polynomials_agree_with_numbers(a, b, values):
         quotient, rest = sizes.divide(a, b, values)
         assert quotient * b + rest == a
         assert sizes.divide(a * b, b, values) == (a, 0)
+
+
+def test_grouped_queries_without_a_fused_kernel(device):
+    def model(q, k):
+        return F.scaled_dot_product_attention(q, k, -k, is_causal=True, enable_gqa=True)
+
+    def inputs(batch, length):
+        return [torch.randn(batch, heads, length, 8, device=device) for heads in (4, 2)]
+
+    with sdpa_kernel(SDPBackend.MATH):
+        fused = agree_at([(3, 16), (4, 17), (5, 19), (6, 21), (7, 22)], model, inputs)
+    assert len(captures(fused)) == 2

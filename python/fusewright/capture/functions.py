@@ -158,7 +158,7 @@ class Functions(TorchFunctionMode):
             func = with_symbols(name, args, kwargs) or func
         # The twins in Python take an `out=` of a dtype that eager refuses.
         takes_twins = self._symbolic and kwargs.get("out") is None
-        with taking_symbols(name) if takes_twins else contextlib.nullcontext():
+        with taking_symbols(name, args, kwargs) if takes_twins else contextlib.nullcontext():
             result = func(*args, **kwargs)
         return reals.get(id(result), result)
 

@@ -36,9 +36,20 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
 _HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell"}
 
 
-def taking_symbols(name: str) -> contextlib.AbstractContextManager[Any]:
+def _attends_by_matmul(args: Any, kwargs: Any) -> bool:
+    """Grouped queries have a fused kernel on a GPU only in half precision."""
+    given = (
+        dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
+    )
+    is_wide = getattr(given.get("query"), "dtype", None) in (torch.float32, torch.float64)
+    return is_wide and bool(given.get("enable_gqa")) and not given.get("dropout_p")
+
+
+def taking_symbols(name: str, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
     """Other functions keep to what eager runs, since some twins differ, as dropout's does."""
-    return enable_python_dispatcher() if name in _HAVE_TWINS else contextlib.nullcontext()
+    is_attention = name == "scaled_dot_product_attention"
+    has_twin = _attends_by_matmul(args, kwargs) if is_attention else name in _HAVE_TWINS
+    return enable_python_dispatcher() if has_twin else contextlib.nullcontext()
 
 
 def on_symbolic_fakes(op: Any, args: Any, kwargs: Any, *, is_polynomial: bool) -> Any:
