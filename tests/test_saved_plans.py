@@ -140,6 +140,25 @@ def test_attention(dtype, device, plan):
     agrees(model, plan, q[:2], k[:2], mask[:2])
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True, "dropout": 0.5}),
+        (nn.LSTM, {"proj_size": 3, "bias": False, "batch_first": True}),
+        (nn.GRU, {"bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu", "batch_first": True}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_recurrent_layers(kind, options, device, plan):
+    model, x = kind(5, 8, **options).to(device).eval(), torch.randn(3, 4, 5, device=device)
+    fusewright.export(model, x, plan)
+    agrees(model, plan, x)
+    if model.batch_first:
+        agrees(model, plan, x[:1])
+        agrees(model, plan, x[:2])
+
+
 def test_another_target_compiles_the_graph(device, plan):
     model = nn.Sequential(
         nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(24, 5)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -116,8 +116,11 @@ _AS_IN_EAGER: dict[str, Any] = {"one_hot": _one_hot, "max_pool1d": _max_pool1d}
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, memory: Memory, settings: Settings, *, symbolic: bool) -> None:
+    def __init__(
+        self, memory: Memory, settings: Settings, replaced: Mapping[str, Any], *, symbolic: bool
+    ) -> None:
         super().__init__()
+        self._replaced = {**_AS_IN_EAGER, **replaced}
         self.memory, self._settings, self._symbolic = memory, settings, symbolic
         self.observer = Observer(memory.state, self)
         # Runs `torch.utils.checkpoint.checkpoint` for the model.
@@ -153,7 +156,7 @@ class Functions(TorchFunctionMode):
             args, kwargs = self.memory.stand_ins((args, kwargs), reals)
         except Exception as error:
             self.observer.fail(error, sys._getframe())
-        func = _AS_IN_EAGER.get(name.removesuffix(".default"), func)
+        func = self._replaced.get(name.removesuffix(".default"), func)
         if self._symbolic:
             func = with_symbols(name, args, kwargs) or func
         # The twins in Python take an `out=` of a dtype that eager refuses.

@@ -165,17 +165,15 @@ class _Trace:
             self.fake_mode,
             is_moved=bool(request.pretend) or request.role == "export",
         )
-        self.functions = Functions(memory, self.settings, symbolic=symbolic)
+        rules = _RULES.get(request.role, ops.FOR_PLANS)
+        self.functions = Functions(memory, self.settings, rules.functions, symbolic=symbolic)
         self.observer = observer = self.functions.observer
         self.recorder = Recorder(memory, observer, symbols) if records else None
         self.functions.checkpoint = (
             self.recorder.checkpoints if self.recorder else Checkpoints(observer, None)
         )
         gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
-        draws, rules = (
-            ops.Draws(memory.graph, request.rng, gpu),
-            _RULES.get(request.role, ops.FOR_PLANS),
-        )
+        draws = ops.Draws(memory.graph, request.rng, gpu)
         self.tracer = Tracer(memory, observer, draws, rules, records)
         # With gradients, the tensors that are saved would make every kernel another.
         self.tracer.head_start = None if records else request.head_start

@@ -13,6 +13,7 @@ from fusewright.ops import (
     pool_gradients,
     products,
     rearranging,
+    recurrent,
     reductions,
     updates,
     upsampling,
@@ -24,7 +25,7 @@ from fusewright.ops.registry import Call, Rules, find
 from fusewright.ops.rng import Draws
 
 FOR_PLANS = Rules(formula_for, find)
-FOR_EXPORT = Rules(attention.formula_for, find, has_pytorch=False)
+FOR_EXPORT = Rules(attention.formula_for, find, has_pytorch=False, functions=recurrent.FUNCTIONS)
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
 __all__ = [

@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -170,6 +171,8 @@ class Rules(NamedTuple):
     find: Callable[[OpOverload], Translator]
     # Whether the plan will run where PyTorch can do an op.
     has_pytorch: bool = True
+    # By name, what to call in place of a function whose ops differ from device to device.
+    functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
 
     def translates(self, func: OpOverload) -> bool:
         try:
