@@ -48,3 +48,9 @@ def _seeded_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def _with_gradients(_seeded_without_gradients):
+    with torch.enable_grad():
+        yield

@@ -13,12 +13,7 @@ from fusewright import FallbackWarning, explain, fuse, stats, train_step
 from support import exactly, output_of, start_python
 
 close = torch.testing.assert_close
-
-
-@pytest.fixture(autouse=True)
-def _with_gradients(_seeded_without_gradients):
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_with_gradients")
 
 
 def as_in_eager(program, make, wrap=fuse):

@@ -19,10 +19,8 @@ close = torch.testing.assert_close
 
 
 @pytest.fixture(autouse=True)
-def _with_gradients(_seeded_without_gradients, monkeypatch):
+def _with_networks(_with_gradients, monkeypatch):
     monkeypatch.setattr(Plan, "preference", Preference.NETWORKS)
-    with torch.enable_grad():
-        yield
 
 
 def gradients_agree_at(batches, model, make_inputs, strict=True):

@@ -15,12 +15,7 @@ from networks import NETWORKS
 from support import ROOT, exactly, plans, run_two_ranks
 
 close = functools.partial(torch.testing.assert_close, rtol=2e-4, atol=2e-6, check_dtype=False)
-
-
-@pytest.fixture(autouse=True)
-def _with_gradients(_seeded_without_gradients):
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_with_gradients")
 
 
 class Regression(nn.Module):

@@ -18,12 +18,7 @@ close = functools.partial(
 )
 ADAMW = functools.partial(optim.AdamW, lr=0.01, eps=1e-3, weight_decay=0.3)
 MOMENTUM = functools.partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1)
-
-
-@pytest.fixture(autouse=True)
-def _with_gradients(_seeded_without_gradients):
-    with torch.enable_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("_with_gradients")
 
 
 class Branches(nn.Module):

@@ -25,21 +25,20 @@ fw_round fw_round_from(const fw_sampler_shape *shape, int64_t step, int64_t warm
     int64_t steps = fw_min(fw_watched_chains(shape) / CHAINS_FOR_A_STEP, warmup / FEWEST_ROUNDS);
     steps = share < gathered ? 1 : fw_clamp(steps, 1, warmup - step);
     const double reached = (double)(step + steps) / (double)warmup;
+    const bool passes_a_multiple = floor(reached / gathered) > floor(share / gathered);
     const bool is_apart = share < gathered && shape->method != FW_METROPOLIS;
-    return (fw_round){
-        .first_step = step,
-        .steps = steps,
-        .warmup = warmup,
-        /* A chain that falls from far off would coast a long way past the target. */
-        .most_leaps = is_apart          ? FIRST_LEAPS
-                      : share < settled ? APPROACH_LEAPS
-                                        : FW_MOST_LEAPS,
-        .stepping = is_apart         ? FW_HAS_OWN_STEP
-                    : share < frozen ? FW_IS_CAUTIOUS
-                                     : FW_SHARES_STEP,
-        .is_approach =
-            share<settled, .ends_in_rescue = floor(reached / gathered)> floor(share / gathered) &&
-            share < rescued};
+    return (fw_round){.first_step = step,
+                      .steps = steps,
+                      .warmup = warmup,
+                      /* A chain that falls from far off would coast a long way past the target. */
+                      .most_leaps = is_apart          ? FIRST_LEAPS
+                                    : share < settled ? APPROACH_LEAPS
+                                                      : FW_MOST_LEAPS,
+                      .stepping = is_apart         ? FW_HAS_OWN_STEP
+                                  : share < frozen ? FW_IS_CAUTIOUS
+                                                   : FW_SHARES_STEP,
+                      .is_approach = share < settled,
+                      .ends_in_rescue = passes_a_multiple && share < rescued};
 }
 
 int64_t fw_spare_length(const fw_sampler_shape *shape) {

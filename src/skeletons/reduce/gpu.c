@@ -255,9 +255,13 @@ static void tile_outer(plan *in) {
     in->unroll = fw_min(in->unroll, fw_ceil_divide(survey->most_columns, in->lanes));
 }
 
+static int64_t blocks_in_a_split(const plan *in) {
+    return fw_ceil_divide(in->survey->rows, in->tiling.block_rows * in->tiling.groups);
+}
+
 static int64_t choose_splits(const plan *in, int64_t chunks) {
     const fw_tiling *tiling = &in->tiling;
-    int64_t blocks = fw_ceil_divide(in->survey->rows, tiling->block_rows * tiling->groups);
+    int64_t blocks = blocks_in_a_split(in);
     int64_t resident = in->machine_threads / tiling->block_threads;
     if (!in->survey->reducer_count || blocks >= resident ||
         chunks < (int64_t)CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
@@ -272,8 +276,7 @@ static void merge_apart(plan *in, int64_t chunks, int64_t multiprocessors) {
     fw_tiling *tiling = &in->tiling;
     if (in->survey->sweep_count < 2 || tiling->splits <= FEW_SPLITS_A_LANE * in->lanes)
         return;
-    const int64_t blocks = fw_ceil_divide(in->survey->rows, tiling->block_rows * tiling->groups);
-    const int64_t filling = BLOCKS_A_MULTIPROCESSOR * multiprocessors / blocks;
+    const int64_t filling = BLOCKS_A_MULTIPROCESSOR * multiprocessors / blocks_in_a_split(in);
     tiling->merges_apart = true;
     tiling->splits = fw_max(tiling->splits, fw_min(filling, chunks / CHUNKS_IN_A_SPLIT));
 }
