@@ -15,7 +15,8 @@ typedef struct fw_place {
     fw_index r, e;        /* the tile's slots for this row and this element */
     fw_index first_row;   /* the thread's row in group 0 */
     int group;
-    int sample; /* in a row network, within the tile */
+    int sample;      /* in a row network, within the tile */
+    fw_index matrix; /* in attention */
 } fw_place;
 
 /* Up to FW_CHUNK terms of one row, which a reducer takes at once. */

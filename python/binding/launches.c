@@ -21,13 +21,18 @@ static PyObject *describe_maps(const fw_kernel *kernel, fw_sizes sizes) {
     PyObject *list = PyList_New(0);
     for (int i = 0; i < kernel->maps.count && list; i++) {
         const fw_tensor_map *map = &kernel->maps.items[i];
-#define AT(size) ((long long)fw_size_at(size, sizes))
         const int bytes = fw_dtypes[map->dtype].bytes;
-        fwpy_append(&list, Py_BuildValue(
-                               "iiNL(LLL)(LL)(iii)", map->buffer, bytes,
-                               PyBool_FromLong(map->rounds), AT(map->offset), AT(map->extents[0]),
-                               AT(map->extents[1]), AT(map->extents[2]), AT(map->strides[0]),
-                               AT(map->strides[1]), FW_BOX_LINE_BYTES / bytes, map->box_lines, 1));
+        PyObject *extents = PyList_New(0), *strides = PyList_New(0), *box = PyList_New(0);
+        for (int axis = 0; axis < map->rank && extents && strides && box; axis++) {
+            fwpy_append(&extents, PyLong_FromLongLong(fw_size_at(map->extents[axis], sizes)));
+            fwpy_append(&box, PyLong_FromLong(fw_box_extent(map, axis)));
+            if (axis)
+                fwpy_append(&strides,
+                            PyLong_FromLongLong(fw_size_at(map->strides[axis - 1], sizes)));
+        }
+        fwpy_append(
+            &list, Py_BuildValue("iiNLNNN", map->buffer, bytes, PyBool_FromLong(map->rounds),
+                                 (long long)fw_size_at(map->offset, sizes), extents, strides, box));
     }
     return list;
 }

@@ -74,9 +74,10 @@ static void code_maps(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) 
         FW_CODE(codec, map->buffer, 0, step->buffers.count - 1);
         FW_CODE(codec, map->dtype, FW_F16, FW_F32);
         fw_code_size(codec, &map->offset, batches);
-        for (int axis = 0; axis < FW_COUNT(map->extents); axis++)
+        FW_CODE(codec, map->rank, 2, FW_MOST_MAP_AXES);
+        for (int axis = 0; axis < map->rank; axis++)
             fw_code_size(codec, &map->extents[axis], batches);
-        for (int axis = 0; axis < FW_COUNT(map->strides); axis++)
+        for (int axis = 0; axis < map->rank - 1; axis++)
             fw_code_size(codec, &map->strides[axis], batches);
         FW_CODE(codec, map->box_lines, 1, INT32_MAX);
         FW_CODE(codec, map->rounds, 0, 1);

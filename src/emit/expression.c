@@ -37,7 +37,9 @@ static const char *size_text(const index_printer *out, fw_size size) {
 static const char *sum_text(const index_printer *out, int index);
 
 static const char *term_text(const index_printer *out, const fw_term *term) {
-    const char *text = term->source == FW_ROW ? "at.row" : "at.column";
+    const char *text = term->source == FW_ROW      ? "at.row"
+                       : term->source == FW_COLUMN ? "at.column"
+                                                   : "at.matrix";
     if (term->source >= 0)
         text = fw_format(out->arena, "(%s)", sum_text(out, term->source));
     else if (term->source == out->laned_variable)

@@ -37,6 +37,10 @@ typedef enum fw_callee {
     FW_LIBRARY         /* a library, from C */
 } fw_callee;
 
+/* How attention turns each row of logits into weights. A safe softmax gives zeros, and not NaN, for
+ * a row that is masked whole. */
+typedef enum fw_weighting { FW_AS_GIVEN, FW_SOFTMAX, FW_SAFE_SOFTMAX } fw_weighting;
+
 /* Fields that an op does not use are zero. There is no padding, since nodes intern as bytes. */
 typedef struct fw_attributes {
     fw_size strides[FW_MAX_RANK]; /* view, write */
@@ -45,7 +49,8 @@ typedef struct fw_attributes {
     union {
         int64_t integer;
         double real;
-    } value;           /* constant; an external's number among its kind; an fw_combination */
+    } value; /* constant; an external's number among its kind; an fw_combination; a gradient's scale
+              */
     int64_t axes;      /* reduction, scan: one bit an axis of the operand */
     int64_t alignment; /* input: bytes */
     int64_t by_value;  /* input: it is on the host, and goes among a GPU kernel's arguments */
@@ -56,8 +61,9 @@ typedef struct fw_attributes {
     int32_t groups, transposed;            /* convolution */
     /* Products: whether our kernels, and the library, may round float32 factors to TF32. */
     int32_t allows_tf32, library_allows_tf32;
-    int16_t channels_last; /* convolution: the order in which the library gives its result */
-    int16_t allows_cudnn;  /* convolution: eager would take cuDNN's first choice of kernel */
+    int16_t channels_last;        /* convolution: the order in which the library gives its result */
+    int16_t allows_cudnn;         /* convolution: eager would take cuDNN's first choice of kernel */
+    int32_t weighting, is_causal; /* attention */
     /* These are the planner's notes, and have no text form. */
     int16_t is_layer; /* matmul: a row network computes it */
     int16_t callee;   /* external: an fw_callee */
@@ -115,6 +121,9 @@ enum { FW_SCATTER_BASE, FW_SCATTER_VALUES, FW_SCATTER_POSITIONS, FW_SCATTER_OPER
 /* What a scatter leaves at a position. The last two let values meet there, and come out the same in
  * any order; but for a sum of floats, which a CPU alone takes, and in order. */
 typedef enum fw_combination { FW_REPLACES, FW_ADDS, FW_KEEPS_LARGEST } fw_combination;
+
+/* Attention's operands. Its gradients have the last three too. */
+enum { FW_QUERIES, FW_KEYS, FW_VALUES, FW_LOGITS, FW_GRADIENTS, FW_LOGSUMEXPS, FW_CENTERS };
 
 /* What a run of views shows, or the node itself if it is no view. */
 static inline int fw_under_views(const fw_graph *graph, int node) {

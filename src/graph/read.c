@@ -169,6 +169,15 @@ static void read_attributes(reader *in, fw_node *node) {
         attributes->value.integer = accept_word(in, "adds")            ? FW_ADDS
                                     : accept_word(in, "keeps_largest") ? FW_KEEPS_LARGEST
                                                                        : FW_REPLACES;
+    } else if (fw_is_attention(node->op)) {
+        attributes->weighting = accept_word(in, "softmax")        ? FW_SOFTMAX
+                                : accept_word(in, "safe_softmax") ? FW_SAFE_SOFTMAX
+                                                                  : FW_AS_GIVEN;
+        attributes->is_causal = accept_word(in, "causal");
+        if (node->op != FW_ATTENTION) {
+            expect(in, "scale=");
+            attributes->value.real = read_real(in);
+        }
     } else if (node->op == FW_EXTERNAL) {
         attributes->value.integer = in->externals++;
     }

@@ -311,6 +311,66 @@ static void verify_matrix_op(const fw_graph *graph, const fw_node *node) {
             node, "the matrices are square, or wide for an elimination");
 }
 
+/* Whether the node is [batch,lines,heads,width], and so many matrices share each of its own. */
+static bool holds_matrices(const fw_node *node, const fw_shape *stack, fw_size *sharing) {
+    const fw_size *extents = node->shape.extents;
+    return node->shape.rank == 4 && !fw_size_is(fw_shape_elements(&node->shape), 0) &&
+           fw_size_equal(extents[1], stack->extents[1]) &&
+           fw_size_equal(extents[3], stack->extents[2]) &&
+           fw_size_divide(stack->extents[0], fw_size_multiply(extents[0], extents[2]), sharing) &&
+           fw_if_fixed(*sharing);
+}
+
+static void verify_attention(const fw_graph *graph, const fw_node *node) {
+    const fw_size *queries = operand(graph, node, FW_QUERIES)->shape.extents;
+    const fw_size *values = operand(graph, node, FW_VALUES)->shape.extents;
+    const fw_shape shapes[] = {[FW_QUERIES] = {3, {queries[0], queries[1], queries[2]}},
+                               [FW_KEYS] = {3, {queries[0], values[1], queries[2]}},
+                               [FW_VALUES] = {3, {queries[0], values[1], values[2]}},
+                               [FW_LOGITS] = {3, {queries[0], queries[1], values[1]}},
+                               [FW_GRADIENTS] = {3, {queries[0], queries[1], values[2]}},
+                               [FW_LOGSUMEXPS] = {2, {queries[0], queries[1]}},
+                               [FW_CENTERS] = {2, {queries[0], queries[1]}}};
+    for (int i = 0; i < node->operand_count; i++) {
+        const fw_node *given = operand(graph, node, i);
+        const fw_size elements = fw_shape_elements(&shapes[i]);
+        const bool is_flat = i == FW_LOGITS || i >= FW_LOGSUMEXPS;
+        require(fw_dtypes[node->dtype].floating && given->dtype == (is_flat ? FW_F32 : node->dtype),
+                node, "the operands' dtypes disagree");
+        require(!fw_size_is(elements, 0) &&
+                    (is_flat ? fw_size_equal(fw_shape_elements(&given->shape), elements)
+                             : fw_shape_equal(&given->shape, &shapes[i])),
+                node, "an operand is empty, or the shapes disagree");
+    }
+    const int like = node->op == FW_ATTENTION      ? FW_GRADIENTS
+                     : node->op == FW_KEY_GRADIENT ? FW_KEYS
+                                                   : FW_QUERIES;
+    fw_size sharing;
+    require(holds_matrices(node, &shapes[like], &sharing) &&
+                (like == FW_KEYS || sharing.fixed == 1),
+            node, "the result's shape is [batch,lines,heads,width]");
+    require(node->op == FW_ATTENTION || node->attributes.weighting != FW_AS_GIVEN, node,
+            "only a softmax has a gradient");
+    verify_in_memory(graph, node);
+}
+
+static void verify_companion(const fw_graph *graph, const fw_node *node) {
+    const fw_node *first = operand(graph, node, 0);
+    require(first->op == FW_ATTENTION || first->op == FW_KEY_GRADIENT, node,
+            "only attention and a key_gradient have one");
+    const fw_size *queries = operand(graph, first, FW_QUERIES)->shape.extents;
+    fw_size own, theirs;
+    require(first->op == FW_ATTENTION
+                ? node->dtype == FW_F32 && node->shape.rank < 4 &&
+                      fw_size_equal(fw_shape_elements(&node->shape),
+                                    fw_size_multiply(queries[0], queries[1]))
+                : node->dtype == first->dtype &&
+                      holds_matrices(node, &operand(graph, first, FW_VALUES)->shape, &own) &&
+                      holds_matrices(first, &operand(graph, first, FW_KEYS)->shape, &theirs) &&
+                      fw_size_equal(own, theirs),
+            node, "it has an f32 for each query, or is shaped as the values' gradient");
+}
+
 void fw_verify_node(fw_graph *graph, const fw_node *node) {
     verify_shape(graph, node);
     verify_operands(graph, node);
@@ -355,12 +415,20 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     case FW_MATMUL:
         verify_matmul(graph, node);
         return;
+    case FW_SCORES:
+        require(node->dtype == FW_F32, node, "must be f32");
+        return;
+    case FW_COMPANION:
+        verify_companion(graph, node);
+        return;
     case FW_INSERT:
         verify_insert(graph, node);
         return;
     default:
         break;
     }
+    if (fw_is_attention(node->op))
+        verify_attention(graph, node);
     if (fw_is_matrix_op(node->op))
         verify_matrix_op(graph, node);
     if (fw_is_draw(node->op))

@@ -63,6 +63,12 @@ static void write_attributes(fw_text *text, const fw_node *node) {
         write_sizes(text, " starts=", attributes->starts, node->shape.rank);
     } else if (node->op == FW_SCATTER && attributes->value.integer != FW_REPLACES) {
         fw_append(text, attributes->value.integer == FW_ADDS ? " adds" : " keeps_largest");
+    } else if (fw_is_attention(node->op)) {
+        const char *const weightings[] = {"", " softmax", " safe_softmax"};
+        fw_append(text, "%s%s", weightings[attributes->weighting],
+                  attributes->is_causal ? " causal" : "");
+        if (node->op != FW_ATTENTION)
+            fw_append(text, " scale=%.17g", attributes->value.real);
     } else if (fw_is_draw(node->op)) {
         fw_append(text, " width=%" PRId64 " threads=%" PRId64, attributes->width,
                   attributes->threads);

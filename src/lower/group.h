@@ -1,8 +1,9 @@
 /* A group: the nodes that one kernel computes.
  *
- * Its anchor is the op that decides the kernel's loops: a reduction, a scan, a product, or none for
- * pointwise work. The prologue is what the anchor's operands are computed from. It is not listed,
- * since lowering takes in every node that no earlier step stores. The epilogue is what follows.
+ * Its anchor is the op that decides the kernel's loops: a reduction, a scan, a product, attention,
+ * or none for pointwise work. The prologue is what the anchor's operands are computed from. It is
+ * not listed, since lowering takes in every node that no earlier step stores. The epilogue is what
+ * follows.
  *
  * A product reads its operands from memory, and its epilogue is listed in levels. Level 0 starts at
  * the product, and each later one at a pool of the level before. Within a level, positions are rows
@@ -78,6 +79,11 @@ static inline const fw_level *fw_last_level(const fw_group *group) {
 /* Whether the group's members are scatters. Then all are. */
 static inline bool fw_scatters(const fw_graph *graph, const fw_group *group) {
     return group->members.count && fw_node_at(graph, group->members.items[0])->op == FW_SCATTER;
+}
+
+static inline bool fw_attends(const fw_graph *graph, const fw_group *group) {
+    return group->skeleton && group->anchor != FW_NO_ANCHOR &&
+           fw_is_attention(fw_node_at(graph, group->anchor)->op);
 }
 
 /* The entry of a node, or NULL. */

@@ -67,7 +67,9 @@ bool fw_index_outside(const fw_indexes *indexes, int index, fw_size extent) {
 }
 
 static fw_size variable_extent(const fw_indexes *indexes, int variable) {
-    return variable == FW_ROW ? indexes->rows : indexes->columns;
+    return variable == FW_ROW      ? indexes->rows
+           : variable == FW_COLUMN ? indexes->columns
+                                   : indexes->matrices;
 }
 
 bool fw_term_wraps(const fw_indexes *indexes, const fw_term *term) {
@@ -82,16 +84,28 @@ static int64_t larger_magnitude(const fw_indexes *indexes, fw_size a, fw_size b)
     return fw_max(fw_size_magnitude(a, &indexes->ranges), fw_size_magnitude(b, &indexes->ranges));
 }
 
+static int64_t own_reach(const fw_indexes *indexes, const fw_index *index) {
+    const range bounds = range_of(indexes, index);
+    int64_t reach = larger_magnitude(indexes, bounds.low, bounds.high);
+    for (int t = 0; t < index->term_count; t++)
+        reach = fw_max(reach,
+                       larger_magnitude(indexes, index->terms[t].divisor, index->terms[t].extent));
+    return reach;
+}
+
+int64_t fw_index_reach(const fw_indexes *indexes, int index) {
+    const fw_index *whole = fw_index_at(indexes, index);
+    int64_t reach = own_reach(indexes, whole);
+    for (int t = 0; t < whole->term_count; t++)
+        if (whole->terms[t].source >= 0)
+            reach = fw_max(reach, fw_index_reach(indexes, whole->terms[t].source));
+    return reach;
+}
+
 int64_t fw_indexes_reach(const fw_indexes *indexes) {
     int64_t reach = larger_magnitude(indexes, indexes->rows, indexes->columns);
-    for (int i = 0; i < indexes->all.count; i++) {
-        const fw_index *index = fw_index_at(indexes, i);
-        const range bounds = range_of(indexes, index);
-        reach = fw_max(reach, larger_magnitude(indexes, bounds.low, bounds.high));
-        for (int t = 0; t < index->term_count; t++)
-            reach = fw_max(
-                reach, larger_magnitude(indexes, index->terms[t].divisor, index->terms[t].extent));
-    }
+    for (int i = 0; i < indexes->all.count; i++)
+        reach = fw_max(reach, own_reach(indexes, fw_index_at(indexes, i)));
     return reach;
 }
 
@@ -193,6 +207,15 @@ int fw_index_add(fw_indexes *indexes, int sum_index, int index, fw_size scale) {
     accumulate(indexes, &total, sum_index, one);
     accumulate(indexes, &total, index, scale);
     return intern(indexes, &total);
+}
+
+int fw_index_in_matrices(fw_indexes *indexes, bool is_transposed) {
+    const int inner = is_transposed ? FW_ROW : FW_COLUMN, outer = FW_ROW + FW_COLUMN - inner;
+    const int in_matrix =
+        fw_index_add(indexes, fw_index_variable(indexes, inner), fw_index_variable(indexes, outer),
+                     variable_extent(indexes, inner));
+    return fw_index_add(indexes, in_matrix, fw_index_variable(indexes, FW_MATRIX),
+                        fw_size_multiply(indexes->rows, indexes->columns));
 }
 
 /* Sends a term to the quotient by `divisor`, to the remainder, or as two digits to both. */

@@ -7,8 +7,9 @@
 
 #include "graph/graph.h"
 
-/* The two variables. Other sources of a term are numbers of indexes. */
-enum { FW_ROW = -1, FW_COLUMN = -2 };
+/* The variables, of which attention alone has the third. Other sources of a term are numbers of
+ * indexes. */
+enum { FW_ROW = -1, FW_COLUMN = -2, FW_MATRIX = -3 };
 
 typedef enum fw_term_kind {
     FW_DIGIT, /* source / divisor % extent */
@@ -32,7 +33,7 @@ typedef struct fw_index {
 typedef struct fw_indexes {
     fw_arena *arena;
     fw_ranges ranges;
-    fw_size rows, columns;
+    fw_size rows, columns, matrices;
     FW_LIST(fw_index) all;
     fw_table interned;
 } fw_indexes;
@@ -43,6 +44,8 @@ static inline const fw_index *fw_index_at(const fw_indexes *indexes, int index) 
 
 int fw_index_constant(fw_indexes *indexes, fw_size value);
 int fw_index_variable(fw_indexes *indexes, int variable);
+/* The place in a dense stack of matrices, whose lines are the rows, or else the columns. */
+int fw_index_in_matrices(fw_indexes *indexes, bool is_transposed);
 /* sum + scale * index */
 int fw_index_add(fw_indexes *indexes, int sum, int index, fw_size scale);
 /* index / divisor % extent, for an index that is not negative. */
@@ -57,7 +60,8 @@ bool fw_index_outside(const fw_indexes *indexes, int index, fw_size extent);
 bool fw_term_wraps(const fw_indexes *indexes, const fw_term *term);
 /* Evaluates an index. Returns false if it depends on the row, or on a run-time size. */
 bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, int64_t *value);
-/* The largest magnitude that any index or its parts can reach. */
+/* The largest magnitude that an index or its parts can reach; and that any can. */
+int64_t fw_index_reach(const fw_indexes *indexes, int index);
 int64_t fw_indexes_reach(const fw_indexes *indexes);
 
 #endif

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/integer.h"
+#include "lower/attention.h"
 #include "lower/layout.h"
 #include "lower/shortcuts.h"
 
@@ -20,6 +21,8 @@ typedef struct lowerer {
     fw_table interned, lowered;
     int nested_reductions;
     fw_ints softmax_sums;
+    bool has_scores;
+    int own_score; /* its index */
 } lowerer;
 
 static int lower_node(lowerer *in, int node, int flat);
@@ -208,6 +211,13 @@ static int compute(lowerer *in, int number, int flat) {
                                         .constant.integer = node->attributes.value.integer});
     case FW_SIZE:
         return index_value(in, fw_index_constant(in->indexes, node->attributes.offset));
+    case FW_SCORES:
+        if (flat != in->own_score)
+            fw_throw(FW_INVALID, "attention: a logit may depend on its own score alone");
+        return add_value(in, (fw_value){.kind = FW_VALUE_PIPE,
+                                        .dtype = FW_F32,
+                                        .index = fw_index_variable(in->indexes, FW_COLUMN),
+                                        .per_element = true});
     case FW_IOTA:
         return index_value(in, flat);
     case FW_VIEW:
@@ -242,7 +252,8 @@ static bool must_load(const lowerer *in, int number, int flat) {
     const fw_lowering *options = in->options;
     const fw_node *node = fw_node_at(in->graph, number);
     if ((in->level && fw_find_ordered(&in->level->nodes, number)) ||
-        (in->partner && fw_find_ordered(&in->partner->nodes, number)))
+        (in->partner && fw_find_ordered(&in->partner->nodes, number)) ||
+        (in->has_scores && node->op == FW_SCORES))
         return false;
     if (options->step_of[number] < options->step || fw_is_always_loaded(node->op))
         return true;
@@ -403,6 +414,23 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
         int pooled = fw_node_at(in.graph, fw_level_source(level + 1))->operands[0];
         lower_result(&in, fw_find_ordered(&level->nodes, pooled), FW_STAYS_ON_CHIP);
     }
+    return in.program;
+}
+
+fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const fw_node *attention,
+                            bool by_keys) {
+    const fw_attention_shape shape = fw_attention_shape_of(lowering->graph, attention);
+    lowerer in = start(arena, lowering,
+                       (fw_indexes){arena, lowering->ranges, by_keys ? shape.keys : shape.queries,
+                                    by_keys ? shape.queries : shape.keys, shape.matrices,
+                                    .interned.arena = arena});
+    for (int place = 0; place < attention->operand_count; place++)
+        if (place != FW_LOGITS)
+            note_load(&in, fw_stored_operand(arena, in.graph, lowering->ranges, attention, place));
+    in.has_scores = true;
+    in.own_score = fw_index_in_matrices(in.indexes, by_keys);
+    const int logits = lower_node(&in, attention->operands[FW_LOGITS], in.own_score);
+    FW_PUSH(arena, in.program->stores, ((fw_store){FW_STAYS_ON_CHIP, in.own_score, logits, true}));
     return in.program;
 }
 

@@ -21,7 +21,7 @@ typedef struct walker {
     const bool *in_memory;  /* outputs, and the operands of external nodes */
     const bool *is_skipped; /* views that a product looks through, to read what they show */
     const bool *is_table;   /* a product or a gather reads it from memory */
-    const bool *taken;      /* by later groups */
+    const bool *taken;      /* by later groups, or by attention */
     int start, end;
     bool may_reduce;
     bool *too_late; /* for the group to read, counted from `start` */
@@ -63,8 +63,9 @@ static bool are_alike(fw_indexes *indexes, const fw_level *level, fw_order a, fw
 /* Adds a node to the level if it belongs there. Returns whether it uses the level, but does not. */
 static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) {
     const fw_node *node = fw_node_at(in->graph, number);
-    bool late = in->taken[number] || fw_takes_epilogue(node) || node->op == FW_SCATTER ||
-                fw_is_draw(node->op) || fw_ops[node->op].class == FW_CLASS_HOST;
+    bool late = in->taken[number] || fw_takes_epilogue(node) || fw_is_attention(node->op) ||
+                node->op == FW_SCATTER || fw_is_draw(node->op) ||
+                fw_ops[node->op].class == FW_CLASS_HOST;
     const fw_ordered *given = NULL;
     for (int i = 0; i < node->operand_count; i++) {
         int operand = node->operands[i];
@@ -308,7 +309,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
     fw_arena *arena = context->arena, *scratch = context->scratch;
     const fw_graph *graph = grouping->graph;
     int count = graph->nodes.count;
-    bool *in_memory = FW_NEW(arena, bool, count), *taken = FW_NEW(arena, bool, count);
+    bool *in_memory = FW_NEW(arena, bool, count), *taken = fw_find_logits(arena, graph);
     bool *is_skipped = FW_NEW(arena, bool, count), *is_table = FW_NEW(arena, bool, count);
     for (int i = 0; i < graph->outputs.count; i++)
         in_memory[graph->outputs.items[i]] = true;
@@ -316,7 +317,9 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
         const fw_node *node = fw_node_at(graph, number);
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             in_memory[node->operands[i]] = true;
-        for (int i = 0; fw_is_product(node->op) && i < node->operand_count; i++) {
+        for (int i = 0;
+             (fw_is_product(node->op) || fw_is_attention(node->op)) && i < node->operand_count;
+             i++) {
             int view = node->operands[i];
             for (; fw_node_at(graph, view)->op == FW_VIEW;
                  view = fw_node_at(graph, view)->operands[0])

@@ -5,6 +5,7 @@
  * It may change an input only if the graph writes its result back there. That write then has
  * nothing left to do. */
 #include "graph/build.h"
+#include "lower/attention.h"
 #include "lower/layout.h"
 #include "passes/passes.h"
 
@@ -14,6 +15,7 @@ typedef struct survey {
     bool *is_output;  /* it or a view of it is */
     int *write_counts;
     bool *may_change_input; /* for a scatter */
+    const bool *is_logit;   /* and so cannot be stored */
 } survey;
 
 int fw_scatter_of_write(const fw_graph *graph, const fw_node *write) {
@@ -50,8 +52,9 @@ static bool can_overwrite(const survey *in, int scatter) {
     bool can = !in->is_output[base];
     for (int i = 0; i < readers->count; i++) {
         const fw_op op = fw_node_at(in->graph, readers->items[i])->op;
-        can &= readers->items[i] == scatter ||
-               (readers->items[i] < scatter && op != FW_WRITE && op != FW_SCATTER);
+        can &=
+            readers->items[i] == scatter || (readers->items[i] < scatter && op != FW_WRITE &&
+                                             op != FW_SCATTER && !in->is_logit[readers->items[i]]);
     }
     return can;
 }
@@ -125,8 +128,12 @@ const fw_graph *fw_order_scatters(fw_arena *arena, const fw_graph *graph, fw_int
         any |= fw_node_at(graph, number)->op == FW_SCATTER;
     if (!any)
         return graph;
-    const survey found = {graph, FW_NEW(arena, fw_ints, count), FW_NEW(arena, bool, count),
-                          FW_NEW(arena, int, count), FW_NEW(arena, bool, count)};
+    const survey found = {graph,
+                          FW_NEW(arena, fw_ints, count),
+                          FW_NEW(arena, bool, count),
+                          FW_NEW(arena, int, count),
+                          FW_NEW(arena, bool, count),
+                          fw_find_logits(arena, graph)};
     list_readers(arena, &found);
     find_changes_of_inputs(&found);
     return fw_rebuild(arena, graph, rewrite, &(rewriting){&found, FW_NEW(arena, int, count)},

@@ -118,7 +118,7 @@ static void commit(fw_partitioner *in, int step, fw_group group, const fw_progra
 
 static bool may_join(const fw_partitioner *in, const fw_step *step, int node, int anchor) {
     if (step->kind != FW_STEP_KERNEL || step->group.level_count ||
-        fw_layer_of(in->graph, &step->group))
+        fw_attends(in->graph, &step->group) || fw_layer_of(in->graph, &step->group))
         return false;
     const fw_graph *graph = in->graph;
     int first = step->group.members.items[0];
@@ -226,6 +226,9 @@ void fw_place(fw_partitioner *in, int root) {
             pending.count--;
         else if (in->facts[node].group)
             fw_try_to_place_product(in, in->facts[node].group, &pending);
+        else if (fw_is_attention(fw_node_at(in->graph, node)->op) ||
+                 fw_node_at(in->graph, node)->op == FW_COMPANION)
+            fw_try_to_place_attention(in, node, &pending);
         else if (fw_is_layer(fw_node_at(in->graph, node)))
             try_to_place_layer(in, node, &pending);
         else
@@ -281,8 +284,11 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
     for (int number = in->schedule.steps.count - 1; number >= 0; number--) {
         fw_step *step = &in->schedule.steps.items[number];
         fw_ints *members = &step->group.members;
-        if (step->group.level_count || fw_layer_of(in->graph, &step->group)) {
-            if (step->group.level_count)
+        const bool attends = fw_attends(in->graph, &step->group);
+        if (attends || step->group.level_count || fw_layer_of(in->graph, &step->group)) {
+            if (attends)
+                fw_finish_attention(in, step, needed);
+            else if (step->group.level_count)
                 fw_finish_products(in, step, needed);
             else
                 step->reads = reads_of_layer(in, step);
@@ -415,6 +421,7 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
         note_product(&in, &grouping->groups.items[i].group);
     fw_ints sample_sums = {0};
     note_layers(&in, needed, &sample_sums);
+    fw_note_attention(&in);
     fw_cut_large_expressions(&in);
     place_all_but_writes(&in, needed, &sample_sums);
     fw_place_writes(&in, &writes);

@@ -1,4 +1,4 @@
-/* What partition.c, cuts.c, product_steps.c and writes.c share. */
+/* What the files of the partition share. */
 #ifndef FW_PASSES_PARTITIONER_H
 #define FW_PASSES_PARTITIONER_H
 
@@ -6,11 +6,12 @@
 
 typedef struct fw_node_facts {
     bool cut;
-    bool in_epilogue;      /* of a product */
+    bool in_epilogue;      /* of a product; or it follows from scores */
     bool near_layer;       /* a layer feeds it or takes it, so its step may become a sublayer */
     const fw_group *group; /* of a product, that stores it */
     int computed_in;       /* the first step that computes it */
     int reads;             /* how many tensors of its size computing it reads */
+    int companion;         /* of attention, or 0 */
 } fw_node_facts;
 
 typedef struct fw_partitioner {
@@ -51,6 +52,12 @@ void fw_try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints 
 bool fw_join_epilogue(fw_partitioner *in, int step, int node);
 /* Drops the results that nothing came to load, and lists the step's members and what it reads. */
 void fw_finish_products(fw_partitioner *in, fw_step *step, const bool *needed);
+
+/* Marks what attention's hooks load, though they could compute it. */
+void fw_note_attention(fw_partitioner *in);
+/* These two do for attention, or its companion, what those above do for a product. */
+void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending);
+void fw_finish_attention(fw_partitioner *in, fw_step *step, const bool *needed);
 
 void fw_cut_large_expressions(fw_partitioner *in);
 /* Places the writes, after everything that reads their inputs. */

@@ -13,6 +13,12 @@ fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed)
 /* Throws if a node needs a host, and lays the draws out for the device. */
 const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool is_gpu);
 
+/* Makes attention of two matmuls and what lies between them, where a kernel takes that. */
+const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,
+                                  const fw_planning *planning);
+/* Has attention store its results in the order in which they are viewed. */
+const fw_graph *fw_gather_heads(fw_arena *arena, const fw_graph *graph);
+
 const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                     fw_ints *followed);
 

@@ -1,5 +1,6 @@
 #include <math.h>
 
+#include "base/integer.h"
 #include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/passes.h"
@@ -184,6 +185,14 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     /* An input may change before it is read, so the partitioner needs a node that it can store. */
     if (node->op == FW_WRITE && fw_node_at(graph, operands[1])->op == FW_INPUT)
         operands[1] = fw_add_like(graph, node, FW_COPY, operands[1], 0);
+    /* Attention reads whole vectors. Where a view has none, the view is stored. */
+    for (int i = 0; fw_is_attention(node->op) && i < fw_min(node->operand_count, FW_LOGSUMEXPS);
+         i++) {
+        const fw_node *owner = fw_node_at(graph, fw_buffer_owner(graph, operands[i]));
+        if (owner->op == FW_INPUT && owner->attributes.alignment < FW_VECTOR_BYTES)
+            operands[i] =
+                fw_add_like(graph, fw_node_at(graph, operands[i]), FW_COPY, operands[i], 0);
+    }
     if (node->op == FW_INSERT && fw_size_is(fw_node_elements(graph, operands[1]), 0))
         return operands[0];
     if (fw_is_scan(node->op) && fw_size_is(fw_reduced_length(graph, node), 1))

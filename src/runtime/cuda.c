@@ -107,22 +107,24 @@ fw_status fw_cuda_launch(const fw_launch *launch, fw_sizes sizes, void *stream, 
 fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes sizes,
                              fw_encoded_map *encoded) {
     const int bytes = fw_dtypes[map->dtype].bytes;
-    unsigned long long extents[3], strides[2];
-    for (int i = 0; i < FW_COUNT(extents); i++)
-        extents[i] = (unsigned long long)fw_size_at(map->extents[i], sizes);
-    for (int i = 0; i < FW_COUNT(strides); i++)
-        strides[i] = (unsigned long long)fw_size_at(map->strides[i], sizes) * (unsigned)bytes;
-    const unsigned box[] = {(unsigned)(FW_BOX_LINE_BYTES / bytes), (unsigned)map->box_lines, 1};
+    unsigned long long extents[FW_MOST_MAP_AXES], strides[FW_MOST_MAP_AXES];
+    unsigned box[FW_MOST_MAP_AXES], steps[FW_MOST_MAP_AXES];
+    for (int axis = 0; axis < map->rank; axis++) {
+        extents[axis] = (unsigned long long)fw_size_at(map->extents[axis], sizes);
+        strides[axis] =
+            axis ? (unsigned long long)(fw_size_at(map->strides[axis - 1], sizes) * bytes) : 0;
+        box[axis] = (unsigned)fw_box_extent(map, axis);
+        steps[axis] = 1;
+    }
     const int type = map->rounds            ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                      : map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                             : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    return fw_cuda_check(
-        driver.cuTensorMapEncodeTiled(encoded, type, FW_COUNT(extents),
-                                      (char *)buffer + fw_size_at(map->offset, sizes) * bytes,
-                                      extents, strides, box, (const unsigned[]){1, 1, 1}, 0,
-                                      FW_CU_TENSOR_MAP_SWIZZLE_128B,
-                                      FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 0),
-        "describe a matrix");
+    return fw_cuda_check(driver.cuTensorMapEncodeTiled(
+                             encoded, type, (unsigned)map->rank,
+                             (char *)buffer + fw_size_at(map->offset, sizes) * bytes, extents,
+                             strides + 1, box, steps, 0, FW_CU_TENSOR_MAP_SWIZZLE_128B,
+                             FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 0),
+                         "describe a matrix");
 }
 
 bool fw_cuda_is_capturing(void *stream) {

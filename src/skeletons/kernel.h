@@ -2,6 +2,7 @@
 #ifndef FW_SKELETONS_KERNEL_H
 #define FW_SKELETONS_KERNEL_H
 
+#include "abi.h"
 #include "base/integer.h"
 #include "emit/preamble.h"
 
@@ -38,15 +39,28 @@ typedef struct fw_launch {
     void *function; /* once it is loaded */
 } fw_launch;
 
+/* Of a multiprocessor's shared memory, the driver takes this much for each block. */
+enum { FW_RESERVED_SHARED_BYTES = 1024 };
+
+enum { FW_MOST_MAP_AXES = 5 };
+
 /* A stack of matrices in one of a kernel's buffers, which the kernel reads with TMA. */
 typedef struct fw_tensor_map {
     int buffer; /* its place among the kernel's */
     fw_dtype dtype;
     fw_size offset;
-    fw_size extents[3], strides[2]; /* along a line, whose stride is 1; of lines; of matrices */
+    int rank;
+    /* Along a line, whose stride is 1; of lines; and of matrices. */
+    fw_size extents[FW_MOST_MAP_AXES], strides[FW_MOST_MAP_AXES - 1];
     int box_lines;
     bool rounds; /* floats, to TF32; the tensor cores would cut them */
 } fw_tensor_map;
+
+static inline int fw_box_extent(const fw_tensor_map *map, int axis) {
+    return axis == 0   ? FW_BOX_LINE_BYTES / fw_dtypes[map->dtype].bytes
+           : axis == 1 ? map->box_lines
+                       : 1;
+}
 
 typedef struct fw_kernel {
     const char *name, *source;

@@ -5,6 +5,7 @@
 
 #include "abi.h"
 #include "emit/hooks.h"
+#include "lower/attention.h"
 #include "skeletons/kernel.h"
 #include "target/target.h"
 
@@ -55,9 +56,10 @@ typedef struct fw_match {
 
 /* The pass that consults a skeleton. */
 typedef enum fw_role {
-    FW_TAKES_PROLOGUE, /* the partition, for a group with no product */
-    FW_TAKES_EPILOGUE, /* the search for each product's epilogue */
-    FW_TAKES_LAYERS,   /* the assignment of products, as is the next */
+    FW_TAKES_PROLOGUE,  /* the partition, for a group with no product */
+    FW_TAKES_ATTENTION, /* the partition too */
+    FW_TAKES_EPILOGUE,  /* the search for each product's epilogue */
+    FW_TAKES_LAYERS,    /* the assignment of products, as is the next */
     FW_CALLS_LIBRARY
 } fw_role;
 
@@ -102,6 +104,10 @@ static inline fw_sizes fw_usual_sizes(fw_ranges ranges) {
 bool fw_map_reduce_accepts(const fw_program *program);
 /* What a row network may keep on chip for each sample. */
 int64_t fw_most_sample_bytes(const fw_target *target);
+
+bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_shape *shape);
+/* With fewer, most lanes of a CPU's kernel for attention are idle. */
+enum { FW_FEWEST_CPU_QUERIES = 12 };
 
 /* With fewer multiply-adds, cuBLAS does not always round to TF32 where it may. */
 enum { FW_FEWEST_TF32_PRODUCTS = 1 << 24 };

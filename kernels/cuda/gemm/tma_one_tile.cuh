@@ -25,10 +25,7 @@ FW_INLINE void sync_part(bool has_written) {
 FW_INLINE void send_sums(fw_u32 part_address, int split, const float *sums) {
     FW_UNROLL for (int half = 0; half < 2; half++) {
         const int row = THREAD / WARP * 16 + half * 8 + THREAD % WARP / 4;
-        fw_u32 theirs;
-        asm("mapa.shared::cluster.u32 %0, %1, %2;"
-            : "=r"(theirs)
-            : "r"(part_address), "r"(row % FW_SPLITS));
+        const fw_u32 theirs = address_in_block(part_address, row % FW_SPLITS);
         if (row >= FW_LEFT_LINES)
             return;
         FW_UNROLL for (int column = 0; column < FW_TILE_N; column += 8) {

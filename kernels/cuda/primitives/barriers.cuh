@@ -43,3 +43,10 @@ FW_INLINE void publish_barriers(int blocks) {
     if (blocks > 1)
         asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
+
+/* Where block `rank` of the cluster has what this one has at that address. */
+FW_INLINE fw_u32 address_in_block(fw_u32 address, fw_u32 rank) {
+    fw_u32 theirs;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(address), "r"(rank));
+    return theirs;
+}

@@ -34,6 +34,25 @@ FW_INLINE void multicast_box(fw_u32 to, const fw_encoded_map *map, corner at, fw
                  : "memory");
 }
 
+/* The same where the matrices lie along two axes. */
+typedef struct stacked_corner {
+    int inner, outer, matrix, stack;
+} stacked_corner;
+
+FW_INLINE void prefetch_stacked_box(const fw_encoded_map *map, stacked_corner at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                 "r"(at.inner), "r"(at.outer), "r"(at.matrix), "r"(at.stack)
+                 : "memory");
+}
+
+FW_INLINE void load_stacked_box(fw_u32 to, const fw_encoded_map *map, stacked_corner at,
+                                fw_u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(map), "r"(at.inner), "r"(at.outer), "r"(at.matrix), "r"(at.stack), "r"(barrier)
+                 : "memory");
+}
+
 /* True in one thread of a whole warp. The compiler then keeps a copy's operands in uniform
  * registers, as the instruction wants them. */
 FW_INLINE bool is_elected(void) {

@@ -50,6 +50,28 @@ FW_INLINE fw_u64 swizzled_descriptor(fw_u32 address, int box_bytes) {
                  : "+l"(left), "+l"(right), "+r"(adds), FW_PASTE(OPERANDS_, columns, ))
 #define QUOTED(text) #text
 
+#define FRAGMENT_32 "%19, %20, %21, %22"
+#define FRAGMENT_64 "%35, %36, %37, %38"
+#define FRAGMENT_96 "%51, %52, %53, %54"
+#define FRAGMENT_128 "%67, %68, %69, %70"
+#define FRAGMENT_160 "%83, %84, %85, %86"
+#define FRAGMENT_192 "%99, %100, %101, %102"
+#define FRAGMENT_224 "%115, %116, %117, %118"
+#define FRAGMENT_256 "%131, %132, %133, %134"
+
+/* The same with a left operand of four registers. The descriptor is named twice, so that the
+ * accumulators have the same numbers as above. */
+#define ADD_HELD_PRODUCT(columns, shape, options, left, right, adds)                         \
+    do {                                                                                     \
+        fw_u64 unused = (right);                                                             \
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0; "                          \
+                     "wgmma.mma_async.sync.aligned.m64n" QUOTED(columns) shape               \
+                     " {" FW_PASTE(REGISTERS_, columns, ) "}, {" FW_PASTE(                   \
+                         FRAGMENT_, columns, ) "}, %1, adds, " options "; }"                 \
+                     : "+l"(unused), "+l"(right), "+r"(adds), FW_PASTE(OPERANDS_, columns, ) \
+                     : "r"((left)[0]), "r"((left)[1]), "r"((left)[2]), "r"((left)[3]));      \
+    } while (0)
+
 /* This names the accumulators, so that the compiler moves no use of them across it. */
 #define FENCE_PRODUCTS(columns, instruction) \
     asm volatile(instruction : FW_PASTE(OPERANDS_, columns, )::"memory")

@@ -79,6 +79,8 @@ class External(NamedTuple):
     is_supplied_draw: bool
     # Whether all its tensors are on the plan's device, or are constants.
     is_on_device: bool
+    # Whether it is a vendor's kernel, and so no fallback.
+    is_library: bool = False
 
 
 class Input(NamedTuple):

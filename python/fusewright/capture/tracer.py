@@ -26,6 +26,7 @@ from fusewright.capture.records import Blank, Changed, External, Fallback, Origi
 from fusewright.capture.scalars import round_scalars
 from fusewright.capture.trials import Form, Trials, as_in_eager, blank, with_eagers_unit_strides
 from fusewright.core.errors import (
+    LibraryError,
     NeedsConstantError,
     NeedsGradientError,
     SuppliedDrawError,
@@ -183,6 +184,7 @@ class Tracer(TorchDispatchMode):
         returned = self._fake_results(func, args, kwargs, changed)
         if self._is_cast_on_the_way_out(func, args, kwargs):
             return returned
+        returned = ops.attention.without_seeds(func, args, kwargs, returned, self._draws.gpu)
         outputs = tensors_in(returned)
         fresh = [output for output in outputs if not memory.has(output)]
         is_effect = not outputs and not func._schema.returns
@@ -337,6 +339,7 @@ class Tracer(TorchDispatchMode):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             if _is_pointwise(func) and _widens_floats(args, kwargs.get("out")):
                 raise UnsupportedError("its `out=` is wider than its operands")
+            ops.attention.check(func, args, kwargs, self._draws.gpu)
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
             *given, rounded = (
                 round_scalars(func, args, kwargs, outputs[0])
@@ -409,6 +412,7 @@ class Tracer(TorchDispatchMode):
             or (not x.dim() and (has_seeds or memory.storage(x).known is not None))
             for x in tensors_in((args, kwargs, outputs))
         )
+        traits = supplied, is_on_device, isinstance(error, LibraryError)
         self.externals.append(
-            External(func, *templates, results, fallback, self.origins[-1], supplied, is_on_device)
+            External(func, *templates, results, fallback, self.origins[-1], *traits)
         )

@@ -21,6 +21,10 @@ class SuppliedDrawError(UnsupportedError):
     """A random draw cannot be reproduced in a kernel, so PyTorch supplies it."""
 
 
+class LibraryError(UnsupportedError):
+    """An op is best left to a vendor's kernel, which PyTorch calls."""
+
+
 class UncapturableError(Exception):
     """The call cannot be one plan."""
 

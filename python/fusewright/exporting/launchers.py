@@ -76,9 +76,10 @@ def _encoded(place: int, matrices: TensorMap) -> str:
     return (
         f"{{ const cuuint64_t extents[] = {_braced(matrices.extents)}, "
         f"strides[] = {_braced(strides)}; "
-        f"const cuuint32_t box[] = {_braced(matrices.box)}, steps[] = {{1, 1, 1}}; "
-        f"if (encode((CUtensorMap *)&maps.items[{place}], CU_TENSOR_MAP_DATA_TYPE_{kind}, 3, "
-        f"a.buffer{matrices.buffer} + {matrices.offset}, extents, strides, box, steps, "
+        f"const cuuint32_t box[] = {_braced(matrices.box)}, steps[] = {_braced(1 for _ in matrices.box)}; "
+        f"if (encode((CUtensorMap *)&maps.items[{place}], CU_TENSOR_MAP_DATA_TYPE_{kind}, "
+        f"{len(matrices.box)}, a.buffer{matrices.buffer} + {matrices.offset}, "
+        "extents, strides, box, steps, "
         "CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, "
         "CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) "
         "return cudaErrorInvalidValue; }"

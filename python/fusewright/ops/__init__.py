@@ -7,6 +7,7 @@ from fusewright.ops import (
     attention,
     densities,
     draws,
+    exported_attention,
     indexing,
     losses,
     norms,
@@ -25,7 +26,9 @@ from fusewright.ops.registry import Call, Rules, find
 from fusewright.ops.rng import Draws
 
 FOR_PLANS = Rules(formula_for, find)
-FOR_EXPORT = Rules(attention.formula_for, find, has_pytorch=False, functions=recurrent.FUNCTIONS)
+FOR_EXPORT = Rules(
+    exported_attention.formula_for, find, has_pytorch=False, functions=recurrent.FUNCTIONS
+)
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
 __all__ = [
@@ -39,6 +42,7 @@ __all__ = [
     "activations",
     "arithmetic",
     "arrangement",
+    "attention",
     "draws",
     "indexing",
     "losses",

@@ -119,8 +119,12 @@ class Plan:
         library: Any,
     ) -> None:
         if library is None:
-            self.untranslated.append(capture.externals[number])
-            self.externals[number] = Step(capture.externals[number], operands, results)
+            external = capture.externals[number]
+            self.externals[number] = Step(external, operands, results)
+            if external.is_library:
+                self.library.append(external.fallback)
+            else:
+                self.untranslated.append(external)
             return
         call = LibraryCall(*library)
         self.library.append(call.described(capture.origins[call.origin]))

@@ -40,13 +40,14 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
     const fw_tensor_map map = {
         .dtype = node->dtype,
         .offset = operand->offset,
+        .rank = 3,
         .extents = {extents[inner], extents[outer], is_batched ? extents[0] : fw_fixed(1)},
         .strides = {has_lines ? strides[outer] : none, is_batched ? strides[0] : none}};
     bool fits = (fw_size_is(strides[inner], 1) || fw_size_is(extents[inner], 1)) &&
                 is_whole_vectors(map.offset, map.dtype) &&
                 (!has_lines || fw_is_at_most(extents[inner], strides[outer], ranges)) &&
                 (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES);
-    for (int i = 0; i < FW_COUNT(map.strides); i++)
+    for (int i = 0; i < map.rank - 1; i++)
         fits &= is_whole_vectors(map.strides[i], map.dtype) &&
                 fw_is_at_most(none, map.strides[i], ranges) &&
                 fw_size_magnitude(map.strides[i], ranges) < INT64_C(1) << 36;

@@ -5,9 +5,6 @@
 
 #include "skeletons/gemm/shape.h"
 
-/* Of a multiprocessor's shared memory, the driver takes this much for each block. */
-enum { FW_RESERVED_SHARED_BYTES = 1024 };
-
 /* One launch's products, at the sizes that its plan is tuned for. */
 typedef struct fw_tma_work {
     int64_t matrices, m, k;

@@ -1,0 +1,78 @@
+/* The partition's steps for attention. */
+#include "lower/attention.h"
+#include "passes/partitioner.h"
+
+/* The hook runs for every score of every head. It takes in only what is quicker than a load. */
+static bool is_worth_storing(const fw_graph *graph, const fw_node *node) {
+    if (node->op == FW_GATHER || fw_is_draw(node->op))
+        return true;
+    if (!fw_is_pointwise(node->op) || fw_size_is(fw_shape_elements(&node->shape), 1))
+        return false;
+    bool narrows = false;
+    for (int i = 0; i < node->operand_count; i++) {
+        const fw_node *read = fw_node_at(graph, fw_under_views(graph, node->operands[i]));
+        narrows |= (read->op == FW_INPUT || fw_is_always_loaded(read->op)) &&
+                   fw_dtypes[read->dtype].bytes > fw_dtypes[node->dtype].bytes &&
+                   fw_size_equal(fw_shape_elements(&read->shape), fw_shape_elements(&node->shape));
+    }
+    return narrows || fw_op_cost(node->op) > 1 || node->op == FW_CHECKED;
+}
+
+void fw_note_attention(fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    const bool *is_logit = fw_find_logits(in->arena, graph);
+    bool *is_hooked = FW_NEW(in->arena, bool, graph->nodes.count);
+    for (int number = graph->nodes.count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        fw_node_facts *facts = &in->facts[number];
+        if (node->op == FW_COMPANION)
+            in->facts[node->operands[0]].companion = number;
+        if (fw_is_attention(node->op))
+            is_hooked[node->operands[FW_LOGITS]] = true;
+        if (!is_hooked[number] || facts->in_epilogue || fw_sweeps(node->op) ||
+            fw_is_always_loaded(node->op))
+            continue;
+        facts->cut |= !is_logit[number] && is_worth_storing(graph, node);
+        for (int i = 0; i < node->operand_count && !facts->cut; i++)
+            is_hooked[node->operands[i]] = true;
+    }
+    for (int number = 0; number < graph->nodes.count; number++)
+        in->facts[number].in_epilogue |= is_logit[number];
+}
+
+static const fw_program *lower_at(fw_partitioner *in, int attention, int step, fw_policy *policy) {
+    const fw_lowering lowering = fw_lowering_at(in, step, policy);
+    fw_arena_clear(in->trials);
+    return fw_lower_logits(in->trials, &lowering, fw_node_at(in->graph, attention), false);
+}
+
+void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending) {
+    if (fw_node_at(in->graph, node)->op == FW_COMPANION)
+        node = fw_node_at(in->graph, node)->operands[0];
+    const fw_ints wanted = lower_at(in, node, in->schedule.steps.count, fw_prefers_memory)->wanted;
+    /* The last is placed first, and products of one input share a launch in their own order. */
+    for (int i = wanted.count - 1; i >= 0; i--)
+        FW_PUSH(in->arena, *pending, wanted.items[i]);
+    if (wanted.count)
+        return;
+    fw_group group = {.anchor = node};
+    group.skeleton =
+        fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group}, FW_TAKES_ATTENTION).skeleton;
+    if (!group.skeleton)
+        fw_throw(FW_INVALID, "%s: this device has no kernel for its dtype and sizes",
+                 fw_ops[fw_node_at(in->graph, node)->op].name);
+    const int step = fw_add_step(in, (fw_step){.kind = FW_STEP_KERNEL, .group = group});
+    in->schedule.step_of[node] = step;
+    if (in->facts[node].companion)
+        in->schedule.step_of[in->facts[node].companion] = step;
+}
+
+void fw_finish_attention(fw_partitioner *in, fw_step *step, const bool *needed) {
+    const int attention = step->group.anchor, companion = in->facts[attention].companion;
+    FW_PUSH(in->arena, step->group.members, attention);
+    if (companion && needed[companion])
+        FW_PUSH(in->arena, step->group.members, companion);
+    const fw_program *program = lower_at(in, attention, step->number, NULL);
+    for (int i = 0; i < program->loaded.count; i++)
+        FW_PUSH(in->arena, step->reads, program->loaded.items[i]);
+}

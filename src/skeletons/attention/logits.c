@@ -1,0 +1,197 @@
+#include "skeletons/attention/logits.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "lower/narrowing.h"
+
+/* A condition is source text, or one of these. */
+static const char *const always = "1", *const never = NULL;
+
+typedef struct study {
+    fw_arena *arena;
+    fw_program *mask;
+    bool *follows_scores; /* for each value */
+    /* Whether floats from memory may be a mask. They are as often a bias, and dear to look at. */
+    bool trusts_floats;
+} study;
+
+static const char *joined(const study *in, const char *a, const char *op, const char *b) {
+    return fw_format(in->arena, "(%s %s %s)", a, op, b);
+}
+
+static const char *both(const study *in, const char *a, const char *b) {
+    return !a || !b ? never : a == always ? b : b == always ? a : joined(in, a, "&&", b);
+}
+
+static const char *either(const study *in, const char *a, const char *b) {
+    return a == always || b == always ? always : !a ? b : !b ? a : joined(in, a, "||", b);
+}
+
+/* Has the mask's program give the value, and returns its name. */
+static const char *result_for(const study *in, int value) {
+    int place = 0;
+    while (place < in->mask->stores.count && in->mask->stores.items[place].value != value)
+        place++;
+    if (place == in->mask->stores.count)
+        FW_PUSH(in->arena, in->mask->stores, ((fw_store){FW_STAYS_ON_CHIP, 0, value, true}));
+    return fw_format(in->arena, "(tile).out%d[0]", place);
+}
+
+static const char *chosen(const study *in, int condition, const char *a, const char *b) {
+    if (a == b)
+        return a;
+    if (in->follows_scores[condition])
+        return both(in, a, b);
+    const char *holds = result_for(in, condition);
+    return either(in, both(in, holds, a), both(in, fw_format(in->arena, "!%s", holds), b));
+}
+
+/* The value if it is a constant that no cast changes much, and otherwise NaN. */
+static double constant_of(const study *in, int number) {
+    const fw_value *value = fw_value_at(in->mask, number);
+    if (value->kind == FW_VALUE_APPLY && value->op == FW_CAST && value->dtype == FW_F32)
+        return constant_of(in, value->operands[0]);
+    return value->kind == FW_VALUE_CONSTANT && value->dtype == FW_F32 ? (float)value->constant.real
+                                                                      : NAN;
+}
+
+/* What a product or a quotient multiplies its first operand by, or NaN. */
+static double factor_of(const study *in, const fw_value *value) {
+    const double constant = constant_of(in, value->operands[1]);
+    const double factor = value->op == FW_MUL ? constant : value->op == FW_DIV ? 1 / constant : NAN;
+    return factor > 0x1p-30 && factor < 0x1p30 ? factor : NAN;
+}
+
+/* Where the value is 0, or minus infinity, whatever finite score there is. */
+static const char *where_is(const study *in, int number, double wanted, int depth) {
+    const fw_value *value = fw_value_at(in->mask, number);
+    const int *operands = value->operands;
+    if (!fw_dtypes[value->dtype].floating)
+        return wanted || in->follows_scores[number] ? never
+                                                    : joined(in, result_for(in, number), "==", "0");
+    if (value->kind == FW_VALUE_CONSTANT)
+        return value->constant.real == wanted ? always : never;
+    if (value->kind == FW_VALUE_LOAD && in->trusts_floats)
+        return joined(in, result_for(in, number), "==", wanted ? "-FW_INFINITY" : "0");
+    if (value->kind != FW_VALUE_APPLY || depth == 0)
+        return never;
+    depth--;
+    if (value->op == FW_CAST || !isnan(factor_of(in, value)))
+        return where_is(in, operands[0], wanted, depth);
+    if (value->op == FW_WHERE)
+        return chosen(in, operands[0], where_is(in, operands[1], wanted, depth),
+                      where_is(in, operands[2], wanted, depth));
+    if (value->op == FW_MAXIMUM && constant_of(in, operands[1]) == wanted)
+        return where_is(in, operands[0], -INFINITY, depth);
+    if (value->op != (wanted ? FW_ADD : FW_MUL))
+        return never;
+    return either(in, where_is(in, operands[0], wanted, depth),
+                  where_is(in, operands[1], wanted, depth));
+}
+
+/* Bounds the length of a condition. */
+enum { DEEPEST = 10 };
+
+/* Where the value is the score times a constant, by which `scale` is multiplied. */
+static const char *where_plain(const study *in, int number, double *scale) {
+    const fw_value *value = fw_value_at(in->mask, number);
+    const int *operands = value->operands;
+    if (value->kind != FW_VALUE_APPLY || value->dtype != FW_F32)
+        return value->kind == FW_VALUE_PIPE ? always : never;
+    const int last = value->operand_count - 1;
+    const bool is_last = in->follows_scores[operands[last]];
+    const int own = operands[last - !is_last * (last > 0)], other = operands[last ? last - is_last : 0];
+    if (value->op == FW_CAST)
+        return where_plain(in, operands[0], scale);
+    if (!isnan(factor_of(in, value))) {
+        *scale *= factor_of(in, value);
+        return where_plain(in, operands[0], scale);
+    }
+    if ((value->op != FW_ADD && value->op != FW_WHERE) || in->follows_scores[other])
+        return never;
+    const char *inner = where_plain(in, own, scale);
+    if (!inner)
+        return never;
+    if (value->op == FW_ADD)
+        return both(in, inner, where_is(in, other, 0, DEEPEST));
+    return chosen(in, operands[0], is_last ? never : inner, is_last ? inner : never);
+}
+
+static void note_index(fw_logits *found, const fw_indexes *indexes, int number) {
+    const fw_index *index = fw_index_at(indexes, number);
+    found->uses_row |= index->uses_row;
+    found->uses_column |= index->uses_column;
+    for (const fw_term *term = index->terms; term < index->terms + index->term_count; term++) {
+        fw_size quotient;
+        if (term->source >= 0)
+            note_index(found, indexes, term->source);
+        else if (term->source == FW_MATRIX && !fw_size_divide(term->divisor, found->sharing, &quotient))
+            found->sharing =
+                fw_size_divide(found->sharing, term->divisor, &quotient) ? term->divisor : fw_fixed(1);
+    }
+}
+
+static void find_conditions(study *in, fw_logits *found, bool has_softmax) {
+    const int result = found->hook->stores.items[0].value;
+    in->mask->stores.count = in->mask->stores.capacity = 0;
+    found->is_masked = where_is(in, result, has_softmax ? -INFINITY : 0, DEEPEST);
+    found->scale = 1;
+    found->is_plain = has_softmax ? where_plain(in, result, &found->scale) : never;
+    /* A condition that came to nothing may have asked for results all the same. */
+    for (int i = 0; i < in->mask->stores.count; i++) {
+        const char *name = fw_format(in->arena, ".out%d[", i);
+        if (!(found->is_masked && strstr(found->is_masked, name)) &&
+            !(found->is_plain && strstr(found->is_plain, name)))
+            in->mask->stores.items[i].value = -1;
+    }
+}
+
+static void survey_mask(const study *in, fw_logits *found) {
+    fw_program *mask = in->mask;
+    for (int i = 0; i < mask->stores.count; i++)
+        if (mask->stores.items[i].value >= 0)
+            found->mask = mask;
+    if (!found->mask)
+        return;
+    FW_PUSH(in->arena, mask->values, ((fw_value){FW_VALUE_CONSTANT, .dtype = FW_BOOL}));
+    for (int i = 0; i < mask->stores.count; i++)
+        if (mask->stores.items[i].value < 0)
+            mask->stores.items[i].value = mask->values.count - 1;
+    const fw_usage usage = fw_find_usage(in->arena, mask, true);
+    for (int i = 0; i < mask->values.count; i++) {
+        const fw_value *value = fw_value_at(mask, i);
+        if (!usage.values[i].computed || value->kind == FW_VALUE_APPLY)
+            continue;
+        note_index(found, &mask->indexes, value->index);
+        found->loads_elements |= value->kind == FW_VALUE_LOAD && value->per_element &&
+                                 fw_index_at(&mask->indexes, value->index)->uses_row;
+    }
+}
+
+fw_logits fw_study_logits(fw_arena *arena, const fw_lowering *lowering, const fw_node *attention,
+                          bool by_keys) {
+    fw_program *hook = fw_lower_logits(arena, lowering, attention, by_keys);
+    fw_logits found = {hook, .sharing = hook->indexes.matrices};
+    fw_narrow_integers(arena, hook);
+    study in = {arena, .follows_scores = FW_NEW(arena, bool, hook->values.count)};
+    for (int i = 0; i < hook->values.count; i++) {
+        fw_value *value = &hook->values.items[i];
+        in.follows_scores[i] = value->kind == FW_VALUE_PIPE;
+        for (int o = 0; o < value->operand_count; o++)
+            in.follows_scores[i] |= in.follows_scores[value->operands[o]];
+        found.reads_scores |= in.follows_scores[i];
+        /* Rounding to bfloat16 would only lose digits. To float16 it may overflow, as in eager. */
+        if (in.follows_scores[i] && value->dtype == FW_BF16)
+            value->dtype = FW_F32;
+    }
+    in.mask = fw_duplicate(arena, hook, sizeof *hook);
+    in.mask->values.capacity = in.mask->values.count;
+    const bool has_softmax = attention->attributes.weighting != FW_AS_GIVEN;
+    find_conditions(&in, &found, has_softmax);
+    in.trusts_floats = !found.is_masked;
+    if (in.trusts_floats)
+        find_conditions(&in, &found, has_softmax);
+    survey_mask(&in, &found);
+    return found;
+}
