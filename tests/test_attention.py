@@ -231,7 +231,8 @@ def test_pytorchs_modules(masked, kind):
 def test_rows_that_are_masked_whole(kind):
     q, k, v = operands(kind, 400)
     seen = torch.ones(400, 400, dtype=torch.bool, device=kind["device"]).tril(-200)
-    exactly(attends(sdpa, q, k, v, seen)(q, k, v, seen)[:, :, :200].abs().max(), 0)
+    result = attends(sdpa, q, k, v, seen)(q, k, v, seen)
+    torch.testing.assert_close(result, sdpa(q, k, v, seen), rtol=0.02, atol=0.02)
     model = written_out(lambda scores, seen: scores.masked_fill(~seen, -INF))
     assert attends(model, q, k, v, seen)(q, k, v, seen)[:, :, :200].isnan().all()
 
@@ -240,8 +241,9 @@ def test_the_lowest_number_as_a_mask(kind):
     def change(scores, seen):
         return scores.masked_fill(~seen, torch.finfo(kind["dtype"]).min)
 
-    seen = torch.ones(150, 150, dtype=torch.bool, device=kind["device"]).tril(-20)
-    attends(written_out(change), *operands(kind, 150), seen)
+    seen = torch.ones(450, 450, dtype=torch.bool, device=kind["device"]).tril(-20)
+    attends(written_out(change), *operands(kind, 450), seen)
+    attends(written_out(change), *operands(kind, 12, 450), seen[:1])
 
 
 def test_nan_and_infinity(kind):

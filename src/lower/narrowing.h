@@ -4,7 +4,8 @@
 
 #include "lower/program.h"
 
-/* Gives 32 bits to the i64 values that are computed from indexes and constants, where they fit. */
+/* Gives 32 bits to the i64 values that are computed from indexes and constants, where they fit.
+ * A test that such a position is not negative becomes a constant. */
 void fw_narrow_integers(fw_arena *arena, fw_program *program);
 
 #endif

@@ -75,7 +75,7 @@ void fw_cut_large_expressions(fw_partitioner *in) {
         if (sizes[number] <= 2 * MAX_EXPRESSION_BUFFERS || fw_widens(in->graph, node))
             continue;
         const fw_program *program = fw_probe(in, number);
-        in->facts[number].cut =
+        in->facts[number].cut |=
             program->size > MAX_EXPRESSION_SIZE || program->loaded.count > MAX_EXPRESSION_BUFFERS;
         sizes[number] = in->facts[number].cut ? 1 : (int)fw_min(sizes[number], MAX_EXPRESSION_SIZE);
     }

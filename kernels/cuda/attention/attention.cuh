@@ -14,10 +14,9 @@
 
 FW_INLINE void take_items(const fw_arguments *a, ring at, int group) {
     item own = first_item(a);
-    start_turns(group);
     FW_ROLLED for (int buffer = 0, is_first = 1; is_item(a, own); is_first = 0) {
         const item next = next_item(a, own);
-        attend(a, own, group, await_own_tiles(a, at, group, own, next, buffer, is_first), &at);
+        attend(a, own, await_own_tiles(a, at, group, own, next, buffer, is_first), &at);
         own = next;
         buffer ^= FW_OWN_BUFFERS - 1;
     }

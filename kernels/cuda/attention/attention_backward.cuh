@@ -15,14 +15,12 @@ typedef struct gradients {
     float logsumexps[2], centers[2];
 } gradients;
 
-FW_INLINE void take_step(const fw_arguments *a, item own, int group, fw_u32 tiles, ring first,
-                         fw_u32 note, ring *at, gradients *sums) {
+FW_INLINE void take_step(const fw_arguments *a, item own, fw_u32 tiles, ring first, fw_u32 note,
+                         ring *at, gradients *sums) {
     float weights[SCORES], slopes[SCORES];
     const ring second = await_stage(at);
-    await_turn(group);
     start_scores<FW_WIDTH>(tiles, first, weights);
     start_scores<FW_VALUE_WIDTH>(tiles + SECOND_OWN_TILE, second, slopes);
-    pass_turn(group);
     const float factor = await_logits<1>(a, own, note, weights);
     EACH_PAIR(FW_TILE_N) EACH_ROW EACH_LANE {
         const float gap =
@@ -53,7 +51,7 @@ FW_INLINE void take_step(const fw_arguments *a, item own, int group, fw_u32 tile
     }
 }
 
-FW_INLINE void attend(const fw_arguments *a, item own, int group, fw_u32 tiles, ring *at) {
+FW_INLINE void attend(const fw_arguments *a, item own, fw_u32 tiles, ring *at) {
     gradients sums = {};
     FW_UNROLL for (int r = 0; r < 2 && !BY_KEYS; r++) {
         const fw_place place = place_of_row(a, own, row_in_tile(r));
@@ -67,7 +65,7 @@ FW_INLINE void attend(const fw_arguments *a, item own, int group, fw_u32 tiles, 
         if (note & EMPTY)
             release_stage(first);
         else
-            take_step(a, own, group, tiles, first, note, at, &sums);
+            take_step(a, own, tiles, first, note, at, &sums);
     }
     EACH_ROW {
         const fw_place place = place_of_row(a, own, row_in_tile(r));

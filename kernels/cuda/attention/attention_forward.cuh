@@ -54,14 +54,12 @@ FW_INLINE void decay(float *sums, const softmax *rows) {
 
 #if FW_OVERLAPS
 /* A step's softmax runs beside the product of the step before with its values. */
-FW_INLINE void take_steps(const fw_arguments *a, item own, int group, fw_u32 queries, ring keys,
-                          ring *at, softmax *rows, float *sums) {
+FW_INLINE void take_steps(const fw_arguments *a, item own, fw_u32 queries, ring keys, ring *at,
+                          softmax *rows, float *sums) {
     float scores[SCORES];
     fragments weights;
     fw_u32 note = *note_of(keys);
-    await_turn(group);
     start_scores<FW_WIDTH>(queries, keys, scores);
-    pass_turn(group);
     const float first_factor = await_logits<0>(a, own, note, scores);
     release_stage(keys);
     weigh(scores, first_factor, rows);
@@ -70,10 +68,8 @@ FW_INLINE void take_steps(const fw_arguments *a, item own, int group, fw_u32 que
     FW_ROLLED while (!(note & LAST)) {
         keys = await_stage(at);
         note = *note_of(keys);
-        await_turn(group);
         start_scores<FW_WIDTH>(queries, keys, scores);
         start_mix<FW_VALUE_WIDTH>(&weights, values, sums);
-        pass_turn(group);
         const float factor = await_logits<1>(a, own, note, scores);
         release_stage(keys);
         weigh(scores, factor, rows);
@@ -92,15 +88,13 @@ FW_INLINE void take_steps(const fw_arguments *a, item own, int group, fw_u32 que
     release_stage(values);
 }
 #else
-FW_INLINE void take_steps(const fw_arguments *a, item own, int group, fw_u32 queries, ring keys,
-                          ring *at, softmax *rows, float *sums) {
+FW_INLINE void take_steps(const fw_arguments *a, item own, fw_u32 queries, ring keys, ring *at,
+                          softmax *rows, float *sums) {
     FW_ROLLED for (;; keys = await_stage(at)) {
         float scores[SCORES];
         fragments weights;
         const fw_u32 note = *note_of(keys);
-        await_turn(group);
         start_scores<FW_WIDTH>(queries, keys, scores);
-        pass_turn(group);
         const float factor = await_logits<0>(a, own, note, scores);
         release_stage(keys);
         weigh(scores, factor, rows);
@@ -198,14 +192,14 @@ FW_INLINE void store_rows(const fw_arguments *a, item own, ring at, const softma
 }
 #endif
 
-FW_INLINE void attend(const fw_arguments *a, item own, int group, fw_u32 queries, ring *at) {
+FW_INLINE void attend(const fw_arguments *a, item own, fw_u32 queries, ring *at) {
     softmax rows = {{-FW_INFINITY, -FW_INFINITY}};
     float sums[SUMS] = {};
     const ring keys = await_stage(at);
     if ((FW_HAS_MASK || FW_SPLITS > 1) && *note_of(keys) & EMPTY)
         release_stage(keys);
     else
-        take_steps(a, own, group, queries, keys, at, &rows, sums);
+        take_steps(a, own, queries, keys, at, &rows, sums);
     EACH_ROW {
         rows.totals[r] += __shfl_xor_sync(~0U, rows.totals[r], 1);
         rows.totals[r] += __shfl_xor_sync(~0U, rows.totals[r], 2);

@@ -144,7 +144,10 @@ FW_INLINE fw_u32 next_note(const fw_arguments *a, item own, walk *steps) {
     for (; !steps->live && steps->next < steps->end; steps->next += WARP * FW_SPLITS) {
         const int count = min(TILES_IN(steps->end - steps->next, FW_SPLITS), WARP);
         const masks::survey found = masks::survey_steps(a, own, steps->next, count);
-        *steps = {steps->next, steps->end, steps->next, found.live, found.rough};
+        const fw_u32 all = ~0U >> (WARP - count);
+        /* A finite mask leaves weights in a row that has nothing else. */
+        const bool may_skip = !FW_MASK_IS_FAINT || found.live == all || masks::is_covered(a, own);
+        *steps = {steps->next, steps->end, steps->next, may_skip ? found.live : all, found.rough};
     }
     if (!steps->live)
         return EMPTY;

@@ -8,9 +8,12 @@
 #define RIGHT_PIECE (p == 1 ? 2 : p == 2 || p == 4)
 #define PADDED(width) (TILES_IN(width, 32) * 32)
 
-#define IF_COLUMNS(count, statement) \
-    if constexpr (columns == (count)) statement;
-#define EACH_COUNT(X) X(32) X(64) X(96) X(128) X(160) X(192) X(224) X(256)
+#define IF_COLUMNS(count, statement)  \
+    if constexpr (columns == (count)) \
+        statement;
+#define EACH_COUNT(X) \
+    X(32)             \
+    X(48) X(64) X(80) X(96) X(112) X(128) X(144) X(160) X(176) X(192) X(208) X(224) X(240) X(256)
 
 /* Cuts two floats exactly into three pairs of bfloat16. An infinity goes into the last piece, which
  * meets the other operand's first piece alone, and so no zero that stands for nothing. */
@@ -124,22 +127,4 @@ template <int width, int box = 0> FW_INLINE void mix(fragments *weights, ring st
 template <int width> FW_INLINE void await_mix(float *sums) {
     if (!IS_SPLIT)
         await_products<0, PADDED(width) / 2>(sums);
-}
-
-/* The warpgroups start their products in turn, so that one's run beside another's softmax. Named
- * barriers from 1 on are each warpgroup's own, and these follow. */
-FW_INLINE void await_turn(int group) {
-    if (FW_TAKES_TURNS)
-        asm volatile("bar.sync %0, %1;" ::"r"(1 + FW_GROUPS + group), "n"(2 * WARPGROUP));
-}
-
-FW_INLINE void pass_turn(int group) {
-    const int next = group + 1 == FW_GROUPS ? 0 : group + 1;
-    if (FW_TAKES_TURNS)
-        asm volatile("bar.arrive %0, %1;" ::"r"(1 + FW_GROUPS + next), "n"(2 * WARPGROUP));
-}
-
-FW_INLINE void start_turns(int group) {
-    if (group == FW_GROUPS - 1)
-        pass_turn(group);
 }

@@ -84,7 +84,7 @@ static survey plan_survey(const fw_attention *in, const fw_attention_work *work,
         made.rows = 1;
     if (!fw_size_divide(logits->sharing, fw_fixed(sharing), &made.sharing))
         made.sharing = fw_fixed(1);
-    made.has_table = made.rows * (logits->uses_column ? tiling->n : 1) > MOST_SURVEYED;
+    made.has_table = made.rows * (logits->uses_column ? tiling->n : FW_WARP) > MOST_SURVEYED;
     /* A table would read such a mask as often again as the kernel does. */
     const bool is_large = logits->loads_elements && fw_size_is(logits->sharing, 1);
     made.has_mask = logits->mask && work->most_columns > tiling->n &&
@@ -99,7 +99,6 @@ static void define_tiling(fw_text *source, const fw_attention_tiling *tiling) {
     fw_define(source, "SPLITS", tiling->splits);
     fw_define(source, "RESIDENT_BLOCKS", tiling->resident_blocks);
     fw_define(source, "OVERLAPS", tiling->overlaps);
-    fw_define(source, "TAKES_TURNS", tiling->takes_turns);
     fw_define(source, "PAIRS_TILES", tiling->pairs_tiles);
     fw_define(source, "THREADS", tiling->threads);
     fw_define(source, "REGISTERS", tiling->registers);
@@ -151,6 +150,7 @@ static void emit_hooks(fw_attention *in, const char *name, const fw_program *pro
 static void emit_survey(fw_attention *in, const survey *masks, fw_alignment *alignment) {
     fw_text *source = &in->source;
     fw_define(source, "HAS_TABLE", masks->has_table);
+    fw_define(source, "MASK_IS_FAINT", in->logits.is_faint);
     fw_define(source, "TABLE_THREADS", TABLE_THREADS);
     fw_define(source, "MASK_ROWS", masks->rows);
     fw_define(source, "MASK_USES_COLUMN", in->logits.uses_column);

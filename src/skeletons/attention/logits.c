@@ -8,12 +8,18 @@
 /* A condition is source text, or one of these. */
 static const char *const always = "1", *const never = NULL;
 
+/* Models, and PyTorch for cuDNN, also mask with float16's lowest number, or one below that. */
+static const double lowest_half = -65504;
+
 typedef struct study {
     fw_arena *arena;
     fw_program *mask;
     bool *follows_scores; /* for each value */
     /* Whether floats from memory may be a mask. They are as often a bias, and dear to look at. */
     bool trusts_floats;
+    /* Logits up to this count as masked. It is noted whether any finite one may. */
+    double highest_masked;
+    bool *is_faint;
 } study;
 
 static const char *joined(const study *in, const char *a, const char *op, const char *b) {
@@ -63,22 +69,35 @@ static double factor_of(const study *in, const fw_value *value) {
     return factor > 0x1p-30 && factor < 0x1p30 ? factor : NAN;
 }
 
-/* Where the value is 0, or minus infinity, whatever finite score there is. */
+/* Where the value is 0, or for a `wanted` of minus infinity is masked, whatever the score. */
 static const char *where_is(const study *in, int number, double wanted, int depth) {
     const fw_value *value = fw_value_at(in->mask, number);
     const int *operands = value->operands;
     if (!fw_dtypes[value->dtype].floating)
         return wanted || in->follows_scores[number] ? never
                                                     : joined(in, result_for(in, number), "==", "0");
-    if (value->kind == FW_VALUE_CONSTANT)
-        return value->constant.real == wanted ? always : never;
-    if (value->kind == FW_VALUE_LOAD && in->trusts_floats)
-        return joined(in, result_for(in, number), "==", wanted ? "-FW_INFINITY" : "0");
+    if (value->kind == FW_VALUE_CONSTANT) {
+        const double real = value->constant.real;
+        const bool is_wanted = wanted ? real <= in->highest_masked : real == 0;
+        *in->is_faint |= is_wanted && wanted && isfinite(real);
+        return is_wanted ? always : never;
+    }
+    if (value->kind == FW_VALUE_LOAD && in->trusts_floats) {
+        *in->is_faint |= wanted && isfinite(in->highest_masked);
+        const fw_value bound = {.dtype = FW_F32, .constant.real = wanted ? in->highest_masked : 0};
+        return joined(in, result_for(in, number),
+                      wanted ? "<=" : "==", fw_emit_constant(in->arena, &bound));
+    }
     if (value->kind != FW_VALUE_APPLY || depth == 0)
         return never;
     depth--;
-    if (value->op == FW_CAST || !isnan(factor_of(in, value)))
+    if (value->op == FW_CAST)
         return where_is(in, operands[0], wanted, depth);
+    if (!isnan(factor_of(in, value))) {
+        study scaled = *in;
+        scaled.highest_masked /= factor_of(in, value);
+        return where_is(&scaled, operands[0], wanted, depth);
+    }
     if (value->op == FW_WHERE)
         return chosen(in, operands[0], where_is(in, operands[1], wanted, depth),
                       where_is(in, operands[2], wanted, depth));
@@ -101,7 +120,8 @@ static const char *where_plain(const study *in, int number, double *scale) {
         return value->kind == FW_VALUE_PIPE ? always : never;
     const int last = value->operand_count - 1;
     const bool is_last = in->follows_scores[operands[last]];
-    const int own = operands[last - !is_last * (last > 0)], other = operands[last ? last - is_last : 0];
+    const int own = operands[last - !is_last * (last > 0)],
+              other = operands[last ? last - is_last : 0];
     if (value->op == FW_CAST)
         return where_plain(in, operands[0], scale);
     if (!isnan(factor_of(in, value))) {
@@ -126,9 +146,11 @@ static void note_index(fw_logits *found, const fw_indexes *indexes, int number) 
         fw_size quotient;
         if (term->source >= 0)
             note_index(found, indexes, term->source);
-        else if (term->source == FW_MATRIX && !fw_size_divide(term->divisor, found->sharing, &quotient))
-            found->sharing =
-                fw_size_divide(found->sharing, term->divisor, &quotient) ? term->divisor : fw_fixed(1);
+        else if (term->source == FW_MATRIX &&
+                 !fw_size_divide(term->divisor, found->sharing, &quotient))
+            found->sharing = fw_size_divide(found->sharing, term->divisor, &quotient)
+                                 ? term->divisor
+                                 : fw_fixed(1);
     }
 }
 
@@ -169,6 +191,24 @@ static void survey_mask(const study *in, fw_logits *found) {
     }
 }
 
+static bool is_widened(const fw_program *hook, int number, fw_dtype from) {
+    const fw_value *value = fw_value_at(hook, number);
+    if (value->kind != FW_VALUE_APPLY)
+        return false;
+    return value->op == FW_WHERE
+               ? is_widened(hook, value->operands[1], from) &&
+                     is_widened(hook, value->operands[2], from)
+               : value->op == FW_CAST && fw_value_at(hook, value->operands[0])->dtype == from;
+}
+
+/* As does the `where` that makes a bias of a mask. */
+static bool rounds_again(const fw_program *hook, const fw_value *value) {
+    return value->kind == FW_VALUE_APPLY && value->op == FW_CAST &&
+           fw_dtypes[value->dtype].held_as != value->dtype &&
+           fw_value_at(hook, value->operands[0])->dtype == FW_F32 &&
+           is_widened(hook, value->operands[0], value->dtype);
+}
+
 fw_logits fw_study_logits(fw_arena *arena, const fw_lowering *lowering, const fw_node *attention,
                           bool by_keys) {
     fw_program *hook = fw_lower_logits(arena, lowering, attention, by_keys);
@@ -182,12 +222,15 @@ fw_logits fw_study_logits(fw_arena *arena, const fw_lowering *lowering, const fw
             in.follows_scores[i] |= in.follows_scores[value->operands[o]];
         found.reads_scores |= in.follows_scores[i];
         /* Rounding to bfloat16 would only lose digits. To float16 it may overflow, as in eager. */
-        if (in.follows_scores[i] && value->dtype == FW_BF16)
+        if ((in.follows_scores[i] && value->dtype == FW_BF16) || rounds_again(hook, value))
             value->dtype = FW_F32;
     }
     in.mask = fw_duplicate(arena, hook, sizeof *hook);
     in.mask->values.capacity = in.mask->values.count;
     const bool has_softmax = attention->attributes.weighting != FW_AS_GIVEN;
+    in.highest_masked =
+        has_softmax && !by_keys && !attention->attributes.is_causal ? lowest_half : -INFINITY;
+    in.is_faint = &found.is_faint;
     find_conditions(&in, &found, has_softmax);
     in.trusts_floats = !found.is_masked;
     if (in.trusts_floats)

@@ -12,6 +12,7 @@ typedef struct fw_logits {
      * `scale`, which is positive. */
     const char *is_masked, *is_plain;
     double scale;
+    bool is_faint;    /* a masked logit may be finite, and so has weight in a row with no others */
     fw_program *mask; /* NULL if neither condition needs it */
     /* What the mask depends on. So many matrices in a row have the same one. */
     bool uses_row, uses_column, loads_elements;

@@ -23,7 +23,7 @@ typedef struct fw_attention_tiling {
     int64_t groups, n;
     int64_t splits; /* blocks that share an item's steps */
     int64_t resident_blocks;
-    bool overlaps, takes_turns;
+    bool overlaps; /* a step's softmax with the products of the step before */
 
     /* These follow from the rest. */
     bool pairs_tiles;
