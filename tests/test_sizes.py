@@ -140,7 +140,7 @@ def test_images(layout, device):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         fused = agree_at(shapes, model.eval().to(device), inputs, strict=False)
     assert len(captures(fused)) == 2
-    assert ["pool" in each.op for each in fusewright.stats(fused).fallbacks] == [True]
+    assert not fusewright.stats(fused).fallbacks
 
 
 @pytest.mark.parametrize(
@@ -283,3 +283,29 @@ def test_grouped_queries_without_a_fused_kernel(device):
     with sdpa_kernel(SDPBackend.MATH):
         fused = agree_at([(3, 16), (4, 17), (5, 19), (6, 21), (7, 22)], model, inputs)
     assert len(captures(fused)) <= 3
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(3, 2, 1, return_indices=True),
+        nn.MaxPool2d((2, 3), (2, 1), dilation=(1, 2), ceil_mode=True),
+        nn.AvgPool2d(2),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        nn.AvgPool2d(3, (1, 3), 1, count_include_pad=False),
+    ],
+    ids=str,
+)
+def test_pools_of_images_of_any_size(pool, device):
+    shapes = [(14, 19), (17, 22), (20, 27), (23, 25), (26, 30), (31, 33), (18, 41), (29, 20)]
+    fused = agree_at(shapes, pool, lambda *space: [torch.randn(2, 3, *space, device=device)])
+    assert len(captures(fused)) <= 4
+
+
+def test_a_length_that_is_rounded_up(device):
+    def model(x):
+        return F.pad(x, (0, 8 - x.shape[1] % 8), value=2).cumsum(1)
+
+    shapes = [(n,) for n in (70, 99, 131, 17, 64)]
+    fused = agree_at(shapes, model, lambda n: [torch.randn(3, n, device=device)])
+    assert len(captures(fused)) == 2

@@ -223,6 +223,7 @@ def test_a_product_waits_for_one_whose_result_it_reads(device):
     ],
 )
 def test_a_convolution_whose_windows_do_not_overlap(layer, shape, layout, device):
+    Plan.preference = Preference.CHANNELS_LAST
     model = nn.Sequential(layer, nn.ReLU()).to(device, BF16, memory_format=layout)
     in_tma_gemms(model, randn(device, BF16, shape)[0].contiguous(memory_format=layout))
 
@@ -346,3 +347,15 @@ def test_what_tma_cannot_read_stays_with_the_library(dtype, make, reason):
     inputs = make(torch.empty(1024, 1024, dtype=dtype))
     [call] = fusewright.explain(torch.mm, *inputs, target="sm_90").library
     assert reason in call.reason
+
+
+def test_sines_that_layers_share_are_computed_once():
+    def model(x, weight, angles):
+        sines = angles.sin().to(BF16)
+        for _ in range(6):
+            x = (x @ weight).flip(1) * sines
+        return x
+
+    inputs = *randn("cpu", BF16, (64, 128), (128, 128)), torch.randn(128)
+    report = fusewright.explain(model, *inputs, target="sm_90")
+    assert sum(any("sin" in op for op in kernel.ops) for kernel in report.kernels) == 1

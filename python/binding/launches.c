@@ -30,9 +30,16 @@ static PyObject *describe_maps(const fw_kernel *kernel, fw_sizes sizes) {
                 fwpy_append(&strides,
                             PyLong_FromLongLong(fw_size_at(map->strides[axis - 1], sizes)));
         }
-        fwpy_append(
-            &list, Py_BuildValue("iiNLNNN", map->buffer, bytes, PyBool_FromLong(map->rounds),
-                                 (long long)fw_size_at(map->offset, sizes), extents, strides, box));
+        PyObject *windows = PyList_New(0);
+        for (int axis = 0; map->windows->size && axis < map->rank - 2 && windows; axis++) {
+            const fw_window window = map->windows[axis];
+            fwpy_append(&windows, Py_BuildValue("iii", window.stride, -window.padding,
+                                                fw_upper_corner(window)));
+        }
+        fwpy_append(&list,
+                    Py_BuildValue("iiNLNNNN", map->buffer, bytes, PyBool_FromLong(map->rounds),
+                                  (long long)fw_size_at(map->offset, sizes), extents, strides, box,
+                                  windows));
     }
     return list;
 }

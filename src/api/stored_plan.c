@@ -79,6 +79,12 @@ static void code_maps(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) 
             fw_code_size(codec, &map->extents[axis], batches);
         for (int axis = 0; axis < map->rank - 1; axis++)
             fw_code_size(codec, &map->strides[axis], batches);
+        for (fw_window *window = map->windows; window < map->windows + FW_SPACE; window++) {
+            FW_CODE(codec, window->size, 0, INT16_MAX);
+            FW_CODE(codec, window->stride, 0, INT16_MAX);
+            FW_CODE(codec, window->padding, 0, INT16_MAX);
+            FW_CODE(codec, window->dilation, 0, INT16_MAX);
+        }
         FW_CODE(codec, map->box_lines, 1, INT32_MAX);
         FW_CODE(codec, map->rounds, 0, 1);
     }

@@ -71,6 +71,7 @@ static void compile(void *state) {
                                 ? in->graph
                                 : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
+    graph = fw_put_channels_last(&in->arena, graph, &planning);
 
     /* A kernel's cost depends on its epilogue. So products are first grouped as if each had a
      * kernel, and again once some have gone to a library or a row network. */

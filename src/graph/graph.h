@@ -132,6 +132,10 @@ static inline int fw_under_views(const fw_graph *graph, int node) {
     return node;
 }
 
+static inline int fw_under_patches(const fw_graph *graph, int node) {
+    return fw_node_at(graph, node)->op == FW_PATCHES ? fw_node_at(graph, node)->operands[0] : node;
+}
+
 /* The node whose buffer a scatter changes. Any other node is its own. */
 static inline int fw_buffer_owner(const fw_graph *graph, int node) {
     while (fw_node_at(graph, node)->op == FW_SCATTER)
@@ -175,6 +179,18 @@ static inline bool fw_pool_keeps(const fw_node *pool, const fw_node *operand, in
 }
 static inline int64_t fw_window_span(fw_window window) {
     return (int64_t)(window.size - 1) * window.dilation + 1;
+}
+
+static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
+    return (extent + (int64_t)2 * window.padding - fw_window_span(window)) / window.stride + 1;
+}
+
+/* The planner alone makes patches, as a matmul's left operand, and they have no text form. Their
+ * operand has its channels last. A row is a window, in which each tap's channels are padded to
+ * whole vectors. Returns NULL for any other node. */
+static inline const fw_node *fw_patches_of(const fw_graph *graph, const fw_node *matmul) {
+    const fw_node *left = matmul->op == FW_MATMUL ? fw_node_at(graph, matmul->operands[0]) : NULL;
+    return left && left->op == FW_PATCHES ? left : NULL;
 }
 
 /* Throws unless the node is well formed. Narrows the graph's ranges, or adds conditions, to where

@@ -92,7 +92,7 @@ static inline bool fw_is_attention(fw_op op) {
 /* Whether a group's prologue has to load the op's result, since it cannot compute it. */
 static inline bool fw_is_always_loaded(fw_op op) {
     return fw_is_product_or_pool(op) || fw_is_attention(op) || op == FW_COMPANION ||
-           op == FW_SCORES || op == FW_RESULT || op == FW_SCATTER;
+           op == FW_SCORES || op == FW_PATCHES || op == FW_RESULT || op == FW_SCATTER;
 }
 static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;

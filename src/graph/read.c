@@ -200,6 +200,8 @@ static fw_retired read_op(reader *in, fw_node *node) {
     while (!accept_word(in, fw_ops[node->op].name))
         if (++node->op == FW_OP_COUNT)
             fw_throw(FW_INVALID, "unknown op");
+    if (node->op == FW_PATCHES)
+        fw_throw(FW_INVALID, "unknown op");
     return FW_NOT_RETIRED;
 }
 

@@ -193,8 +193,6 @@ static void verify_sliding(const fw_graph *graph, const fw_node *node) {
             continue;
         require(++sliding <= FW_SPACE && (node->op != FW_CONVOLUTION || axis > 1), node,
                 "windows slide along at most three axes, all of space");
-        require(node->op == FW_CONVOLUTION || (!from.varying && !to.varying), node,
-                "a pool cannot slide along an axis that varies");
         int64_t longest = FW_MAX_ELEMENTS / window.stride;
         require(fw_window_span(window) <= FW_MAX_WINDOW_NUMBER && from.fixed <= longest &&
                     to.fixed <= longest,

@@ -5,20 +5,9 @@
 fw_attention_shape fw_attention_shape_of(const fw_graph *graph, const fw_node *attention) {
     const fw_size *queries = fw_node_at(graph, attention->operands[FW_QUERIES])->shape.extents;
     const fw_size *values = fw_node_at(graph, attention->operands[FW_VALUES])->shape.extents;
-    return (fw_attention_shape){queries[0],
-                                queries[1],
-                                values[1],
-                                fw_if_fixed(queries[2]),
-                                fw_if_fixed(values[2]),
-                                attention->dtype};
-}
-
-/* A tensor map's limits. */
-static bool suits_tma(const fw_indexes *indexes, fw_size elements, fw_dtype dtype) {
-    fw_size vectors;
-    return fw_size_divide(elements, fw_fixed(FW_VECTOR_BYTES / fw_dtypes[dtype].bytes), &vectors) &&
-           fw_is_at_most(fw_fixed(0), elements, &indexes->ranges) &&
-           fw_size_magnitude(elements, &indexes->ranges) < INT64_C(1) << 36;
+    return (fw_attention_shape){
+        queries[0],      queries[1], values[1], fw_if_fixed(queries[2]), fw_if_fixed(values[2]),
+        attention->dtype};
 }
 
 static bool lay_out(const fw_indexes *indexes, const fw_node *node, int flat,
@@ -28,14 +17,15 @@ static bool lay_out(const fw_indexes *indexes, const fw_node *node, int flat,
     *laid = (fw_laid_matrices){0, index->offset, indexes->columns, {none, none}};
     bool fits = index->uses_column && index->uses_row == !fw_size_is(indexes->rows, 1) &&
                 (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES) &&
-                suits_tma(indexes, index->offset, node->dtype);
+                fw_suits_tma(index->offset, node->dtype, &indexes->ranges);
     int digits = 0;
     for (const fw_term *term = index->terms; fits && term < index->terms + index->term_count;
          term++) {
         const bool is_whole = fw_size_is(term->divisor, 1) && !fw_term_wraps(indexes, term);
-        fits = term->kind == FW_DIGIT &&
-               (term->source == FW_COLUMN ? is_whole && fw_size_is(term->scale, 1)
-                                          : suits_tma(indexes, term->scale, node->dtype));
+        fits =
+            term->kind == FW_DIGIT &&
+            (term->source == FW_COLUMN ? is_whole && fw_size_is(term->scale, 1)
+                                       : fw_suits_tma(term->scale, node->dtype, &indexes->ranges));
         if (term->source == FW_MATRIX && digits < FW_COUNT(laid->digits))
             laid->digits[digits++] = (fw_digit){term->divisor, term->extent, term->scale};
         else if (term->source == FW_ROW)
@@ -51,8 +41,8 @@ static bool lay_out(const fw_indexes *indexes, const fw_node *node, int flat,
 fw_laid_matrices fw_lay_matrices(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                  int number) {
     const fw_size *extents = fw_node_at(graph, number)->shape.extents;
-    fw_indexes indexes = {arena,      ranges, extents[1], extents[2], .matrices = extents[0],
-                          .interned.arena = arena};
+    fw_indexes indexes = {
+        arena, ranges, extents[1], extents[2], .matrices = extents[0], .interned.arena = arena};
     int flat = fw_index_in_matrices(&indexes, false);
     fw_laid_matrices best, next;
     lay_out(&indexes, fw_node_at(graph, number), flat, &best);
@@ -73,10 +63,11 @@ fw_laid_matrices fw_lay_result(const fw_graph *graph, int number, int64_t sharin
     const fw_size heads = shape->extents[2], each = fw_fixed(sharing);
     fw_size strides[FW_MAX_RANK];
     fw_shape_strides(shape, strides);
-    return (fw_laid_matrices){.node = number,
-                              .pitch = strides[1],
-                              .digits = {{each, heads, strides[2]},
-                                         {fw_size_multiply(each, heads), shape->extents[0], strides[0]}}};
+    return (fw_laid_matrices){
+        .node = number,
+        .pitch = strides[1],
+        .digits = {{each, heads, strides[2]},
+                   {fw_size_multiply(each, heads), shape->extents[0], strides[0]}}};
 }
 
 int fw_stored_operand(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,

@@ -57,7 +57,8 @@ fw_group fw_start_group(fw_arena *arena, const fw_graph *graph, int product) {
     fw_group group = {
         .anchor = product, .level_count = 1, .levels = FW_NEW(arena, fw_level, FW_MAX_LEVELS)};
     for (int i = 0; i < node->operand_count; i++)
-        FW_PUSH(arena, group.operands, fw_kernel_operand(graph, node->operands[i]));
+        FW_PUSH(arena, group.operands,
+                fw_kernel_operand(graph, fw_under_patches(graph, node->operands[i])));
     fw_level *first = group.levels;
     *first = node->op == FW_MATMUL
                  ? level_of_matmul(node)

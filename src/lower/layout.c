@@ -92,6 +92,13 @@ fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const 
     return found;
 }
 
+bool fw_suits_tma(fw_size elements, fw_dtype dtype, const fw_ranges *ranges) {
+    fw_size vectors;
+    return fw_size_divide(elements, fw_fixed(FW_VECTOR_BYTES / fw_dtypes[dtype].bytes), &vectors) &&
+           fw_is_at_most(fw_fixed(0), elements, ranges) &&
+           fw_size_magnitude(elements, ranges) < INT64_C(1) << 36;
+}
+
 static bool covers_operand(const fw_graph *graph, const fw_node *node) {
     return node->op == FW_VIEW && fw_size_is(node->attributes.offset, 0) &&
            fw_size_equal(fw_shape_elements(&node->shape),

@@ -28,6 +28,9 @@ typedef struct fw_insertion {
 fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const fw_node *insert,
                               int flat);
 
+/* Whether a tensor map can have an offset or a stride of so many elements. */
+bool fw_suits_tma(fw_size elements, fw_dtype dtype, const fw_ranges *ranges);
+
 /* Whether a node is a view that only changes the shape. */
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node);
 /* What a run of such views shows, or the node itself. */

@@ -3,6 +3,7 @@
 
 #include "graph/build.h"
 #include "lower/layout.h"
+#include "passes/channels_last.h"
 #include "passes/products.h"
 
 fw_assignments fw_list_products(fw_arena *arena, const fw_graph *graph) {
@@ -13,28 +14,11 @@ fw_assignments fw_list_products(fw_arena *arena, const fw_graph *graph) {
     return assignments;
 }
 
-/* The view that puts a convolution's channels last, or with `undoes` puts them back. */
-static int move_channels(fw_graph *graph, int node, bool undoes) {
-    const fw_shape given = fw_node_at(graph, node)->shape;
-    const int64_t last = given.rank - 1;
-    fw_shape shape = given;
-    fw_size dense[FW_MAX_RANK], strides[FW_MAX_RANK];
-    fw_shape_strides(&given, dense);
-    for (int64_t axis = 0; axis <= last; axis++) {
-        const int64_t from = !axis    ? 0
-                             : undoes ? (axis == 1 ? last : axis - 1)
-                                      : (axis == last ? 1 : axis + 1);
-        shape.extents[axis] = given.extents[from];
-        strides[axis] = dense[from];
-    }
-    return fw_add_view(graph, node, &shape, strides, fw_fixed(0));
-}
-
 /* A bias is added in the order in which the result will lie, so that no transpose comes between. */
 static int add_addend(fw_graph *graph, const fw_node *product, int bare) {
     int addend = product->operands[2];
     const bool is_last = product->attributes.channels_last;
-    bare = is_last ? move_channels(graph, bare, false) : bare;
+    bare = is_last ? fw_move_channels(graph, bare, false) : bare;
     fw_node sum = *product;
     sum.shape = fw_node_at(graph, bare)->shape;
     if (product->op == FW_CONVOLUTION) {
@@ -44,7 +28,7 @@ static int add_addend(fw_graph *graph, const fw_node *product, int bare) {
         addend = fw_add_view(graph, bias.node, &sum.shape, strides, bias.offset);
     }
     const int added = fw_add_like(graph, &sum, FW_ADD, bare, fw_add_cast(graph, addend, sum.dtype));
-    return is_last ? move_channels(graph, added, true) : added;
+    return is_last ? fw_move_channels(graph, added, true) : added;
 }
 
 typedef struct applying {
@@ -100,6 +84,8 @@ fw_grouping fw_apply_assignments(const fw_pass_context *context, const fw_graph 
 
 static bool assign(const fw_offer *offer, fw_bid own, fw_assignment *assignment) {
     const fw_preference preference = offer->planning->preference;
+    if (fw_patches_of(offer->graph, fw_anchor_of(offer)))
+        return false;
     const fw_bid library = fw_best_bid(offer, FW_CALLS_LIBRARY);
     const fw_bid layer = fw_best_bid(offer, FW_TAKES_LAYERS);
     if (layer.cost < fmin(own.cost, library.cost)) {

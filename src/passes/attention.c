@@ -108,7 +108,8 @@ static int find_second(const finder *in, int first, bool *follows) {
         if (!reads)
             continue;
         if (node->op == FW_MATMUL)
-            return open_uses == 1 && node->operands[0] >= first && follows[node->operands[0] - first]
+            return open_uses == 1 && node->operands[0] >= first &&
+                           follows[node->operands[0] - first]
                        ? number
                        : NONE;
         if (++count > MOST_NODES)
@@ -132,7 +133,8 @@ static bool is_pointwise_up_to(const finder *in, const pattern *found, const boo
 
 static bool is_worthwhile(const finder *in, const pattern *found, const fw_attention_shape *shape) {
     const fw_sizes sizes = in->planning->ranges.high;
-    const int64_t queries = fw_size_at(shape->queries, sizes), keys = fw_size_at(shape->keys, sizes);
+    const int64_t queries = fw_size_at(shape->queries, sizes),
+                  keys = fw_size_at(shape->keys, sizes);
     const bool is_lone = fw_size_is(shape->matrices, 1);
     if (!in->planning->target->is_gpu && in->planning->has_host &&
         (queries < FW_FEWEST_CPU_QUERIES || shape->dtype != FW_F32))
@@ -215,27 +217,29 @@ static int add_attention(const finder *in, fw_graph *graph, const fw_node *secon
                     (fw_size[]){fw_size_multiply(keys[1], keys[2]), fw_fixed(1), keys[2]},
                     fw_fixed(0)),
         second->operands[1], fw_add_cast(graph, in->renamed[found->logits], FW_F32)};
-    const int attention = fw_graph_add(
-        graph, (fw_node){FW_ATTENTION,
-                         at(in, factors[0])->dtype,
-                         {4, {extents[0], extents[1], fw_fixed(1), extents[2]}},
-                         {.weighting = found->weighting},
-                         FW_COUNT(operands),
-                         second->origin,
-                         operands});
+    const int attention =
+        fw_graph_add(graph, (fw_node){FW_ATTENTION,
+                                      at(in, factors[0])->dtype,
+                                      {4, {extents[0], extents[1], fw_fixed(1), extents[2]}},
+                                      {.weighting = found->weighting},
+                                      FW_COUNT(operands),
+                                      second->origin,
+                                      operands});
     return fw_add_cast(graph, fw_add_reshape(graph, attention, &second->shape), FW_F32);
 }
 
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     const finder *in = state;
     /* Attention's result has been rounded already. */
-    const bool rounds = node->op == FW_CAST && in->ending_at[at(in, number)->operands[0]] &&
-                        node->dtype == at(in, at(in, at(in, number)->operands[0])->operands[0])->dtype &&
-                        node->dtype != FW_F32;
-    return in->renamed[number] = in->is_first[number]    ? add_scores(graph, node)
-                                 : in->ending_at[number] ? add_attention(in, graph, node, in->ending_at[number])
-                                 : rounds                ? fw_node_at(graph, operands[0])->operands[0]
-                                                         : fw_graph_add(graph, *node);
+    const bool rounds =
+        node->op == FW_CAST && in->ending_at[at(in, number)->operands[0]] &&
+        node->dtype == at(in, at(in, at(in, number)->operands[0])->operands[0])->dtype &&
+        node->dtype != FW_F32;
+    return in->renamed[number] = in->is_first[number] ? add_scores(graph, node)
+                                 : in->ending_at[number]
+                                     ? add_attention(in, graph, node, in->ending_at[number])
+                                 : rounds ? fw_node_at(graph, operands[0])->operands[0]
+                                          : fw_graph_add(graph, *node);
 }
 
 const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,

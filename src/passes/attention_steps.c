@@ -57,7 +57,8 @@ void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending) {
         return;
     fw_group group = {.anchor = node};
     group.skeleton =
-        fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group}, FW_TAKES_ATTENTION).skeleton;
+        fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group}, FW_TAKES_ATTENTION)
+            .skeleton;
     if (!group.skeleton)
         fw_throw(FW_INVALID, "%s: this device has no kernel for its dtype and sizes",
                  fw_ops[fw_node_at(in->graph, node)->op].name);

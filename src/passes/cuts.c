@@ -1,5 +1,6 @@
 /* Marks the values that go to memory, though they could be computed where they are used. */
 #include "base/integer.h"
+#include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/partitioner.h"
 
@@ -11,8 +12,18 @@ enum {
      */
     CALLS_WORTH_STORING = 4,
     BROADCAST_WORTH_STORING = 16,
-    ELEMENTS_WORTH_STORING = 1 << 20
+    ELEMENTS_WORTH_STORING = 1 << 20,
+    PRODUCTS_BETWEEN_USES = 4
 };
+
+static int count_calls(const fw_program *program) {
+    int calls = 0;
+    for (int i = 0; i < program->values.count; i++) {
+        const fw_value *value = fw_value_at(program, i);
+        calls += value->kind == FW_VALUE_APPLY && fw_ops[value->op].class == FW_CLASS_LIBRARY;
+    }
+    return calls;
+}
 
 static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) {
     int operand = view->operands[0];
@@ -28,14 +39,37 @@ static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) 
             elements / BROADCAST_WORTH_STORING)
         return;
     const fw_program *program = fw_probe(in, operand);
-    int calls = 0;
-    for (int i = 0; i < program->values.count; i++) {
-        const fw_value *value = fw_value_at(program, i);
-        calls += value->kind == FW_VALUE_APPLY && fw_ops[value->op].class == FW_CLASS_LIBRARY;
-    }
     /* What follows a reduction is computed once a row already. */
-    if (calls >= CALLS_WORTH_STORING && !program->wanted.count)
+    if (count_calls(program) >= CALLS_WORTH_STORING && !program->wanted.count)
         in->facts[operand].cut = true;
+}
+
+/* A costly value that many layers use, such as a rotary embedding's sine, is computed once. */
+static void cut_what_layers_share(fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    const int count = graph->nodes.count, *uses = fw_count_uses(in->arena, graph);
+    /* The products ahead of a node; and of the first and the last that use it, through any views.
+     */
+    int *ahead = FW_NEW(in->arena, int, count + 1);
+    int *first = FW_NEW(in->arena, int, count), *last = FW_NEW(in->arena, int, count);
+    for (int number = 0; number < count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        ahead[number + 1] = ahead[number] + (fw_is_product(node->op) || node->op == FW_EXTERNAL);
+        for (int i = 0; uses[number] && node->op != FW_VIEW && i < node->operand_count; i++) {
+            const int used = fw_under_views(graph, node->operands[i]);
+            last[used] = ahead[number] + 1;
+            first[used] = first[used] ? first[used] : last[used];
+        }
+    }
+    for (int number = 0; number < count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (last[number] - first[number] >= PRODUCTS_BETWEEN_USES && fw_is_pointwise(node->op) &&
+            !in->facts[number].in_epilogue && !fw_is_empty(in, number) &&
+            fw_size_at(fw_shape_elements(&node->shape), in->schedule.ranges.low) <=
+                ELEMENTS_WORTH_STORING &&
+            count_calls(fw_probe(in, number)))
+            in->facts[number].cut = true;
+    }
 }
 
 /* A cross-entropy picks one element of each row that it reduces. The rows' kernel should fetch it,
@@ -59,6 +93,7 @@ static void cut_picks_from_reduced_rows(fw_partitioner *in) {
 
 void fw_cut_large_expressions(fw_partitioner *in) {
     cut_picks_from_reduced_rows(in);
+    cut_what_layers_share(in);
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */
     int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
     for (int number = 0; number < in->graph->nodes.count; number++) {

@@ -320,7 +320,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
         for (int i = 0;
              (fw_is_product(node->op) || fw_is_attention(node->op)) && i < node->operand_count;
              i++) {
-            int view = node->operands[i];
+            int view = fw_under_patches(graph, node->operands[i]);
             for (; fw_node_at(graph, view)->op == FW_VIEW;
                  view = fw_node_at(graph, view)->operands[0])
                 is_skipped[view] = true;

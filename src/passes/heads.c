@@ -42,7 +42,8 @@ static fw_size heads_in(const fw_graph *graph, const fw_node *view, const fw_nod
     const fw_node wanted = by_matrices(&stored);
     for (int axis = 0; axis < inverse.shape.rank; axis++)
         does &= fw_size_equal(inverse.shape.extents[axis], wanted.shape.extents[axis + skipped]) &&
-                fw_size_equal(inverse.attributes.strides[axis], wanted.attributes.strides[axis + skipped]);
+                fw_size_equal(inverse.attributes.strides[axis],
+                              wanted.attributes.strides[axis + skipped]);
     return does ? heads : fw_fixed(0);
 }
 
@@ -76,7 +77,8 @@ const fw_graph *fw_gather_heads(fw_arena *arena, const fw_graph *graph) {
         readers[fw_under_reshapes(graph, graph->outputs.items[i])]++;
     for (int number = 0; number < count; number++) {
         const fw_node *view = fw_node_at(graph, number);
-        const int result = view->op == FW_VIEW ? fw_under_reshapes(graph, view->operands[0]) : number;
+        const int result =
+            view->op == FW_VIEW ? fw_under_reshapes(graph, view->operands[0]) : number;
         if (result == number || !uses[number] || !has_heads(fw_node_at(graph, result)) ||
             in.view_of[result] || readers[result])
             continue;

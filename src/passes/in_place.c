@@ -52,9 +52,9 @@ static bool can_overwrite(const survey *in, int scatter) {
     bool can = !in->is_output[base];
     for (int i = 0; i < readers->count; i++) {
         const fw_op op = fw_node_at(in->graph, readers->items[i])->op;
-        can &=
-            readers->items[i] == scatter || (readers->items[i] < scatter && op != FW_WRITE &&
-                                             op != FW_SCATTER && !in->is_logit[readers->items[i]]);
+        can &= readers->items[i] == scatter ||
+               (readers->items[i] < scatter && op != FW_WRITE && op != FW_SCATTER &&
+                op != FW_PATCHES && !in->is_logit[readers->items[i]]);
     }
     return can;
 }

@@ -68,7 +68,8 @@ static bool find_steps(fw_arena *arena, const mover *in, fw_sizes sizes) {
     for (int number = 0; number < in->graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(in->graph, number);
         step *own = &in->steps[number];
-        if (uses[number] == 1 && node->op == FW_MATMUL && is_worth_moving(in->graph, node, sizes))
+        if (uses[number] == 1 && node->op == FW_MATMUL && !fw_patches_of(in->graph, node) &&
+            is_worth_moving(in->graph, node, sizes))
             own->product = node;
         for (int i = 0; i < node->operand_count && uses[number] == 1 && !own->product; i++)
             if (in->steps[node->operands[i]].product && is_linear_in(in->graph, node, i))

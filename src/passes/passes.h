@@ -19,6 +19,10 @@ const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,
 /* Has attention store its results in the order in which they are viewed. */
 const fw_graph *fw_gather_heads(fw_arena *arena, const fw_graph *graph);
 
+/* Makes matmuls of the convolutions that the TMA GEMM takes. */
+const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
+                                     const fw_planning *planning);
+
 const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                     fw_ints *followed);
 

@@ -141,12 +141,15 @@ static int padded(fw_graph *graph, const fw_node *pool, int operand, double fill
                       .origin = pool->origin};
     for (int axis = 0; axis < given.rank; axis++) {
         fw_window window = pool->attributes.windows[axis];
-        if (given.extents[axis].varying)
+        if (fw_pool_keeps(pool, fw_node_at(graph, operand), axis))
             continue;
-        int64_t reach =
-            (pool->shape.extents[axis].fixed - 1) * window.stride + fw_window_span(window);
+        const fw_size extent = given.extents[axis], windows = pool->shape.extents[axis];
+        const int64_t reach = (windows.fixed - 1) * window.stride + fw_window_span(window);
+        /* Where sizes vary, there is room for a last window that starts anywhere. */
         insert.shape.extents[axis].fixed =
-            fw_max(reach, given.extents[axis].fixed + window.padding);
+            extent.varying || windows.varying
+                ? extent.fixed + (int64_t)2 * window.padding + window.stride - 1
+                : fw_max(reach, extent.fixed + window.padding);
         insert.attributes.starts[axis] = fw_fixed(window.padding);
     }
     if (fw_shape_equal(&insert.shape, &given))

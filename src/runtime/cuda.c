@@ -119,12 +119,23 @@ fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes si
     const int type = map->rounds            ? FW_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                      : map->dtype == FW_F32 ? FW_CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                             : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    return fw_cuda_check(driver.cuTensorMapEncodeTiled(
-                             encoded, type, (unsigned)map->rank,
-                             (char *)buffer + fw_size_at(map->offset, sizes) * bytes, extents,
-                             strides + 1, box, steps, 0, FW_CU_TENSOR_MAP_SWIZZLE_128B,
-                             FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B, 0),
-                         "describe a matrix");
+    void *start = (char *)buffer + fw_size_at(map->offset, sizes) * bytes;
+    const int swizzle = FW_CU_TENSOR_MAP_SWIZZLE_128B,
+              promotion = FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+    int lower[FW_SPACE], upper[FW_SPACE];
+    for (int axis = 0; map->windows->size && axis < map->rank - 2; axis++) {
+        lower[axis] = -map->windows[axis].padding;
+        upper[axis] = fw_upper_corner(map->windows[axis]);
+        steps[axis + 1] = (unsigned)map->windows[axis].stride;
+    }
+    return fw_cuda_check(
+        map->windows->size
+            ? driver.cuTensorMapEncodeIm2col(encoded, type, (unsigned)map->rank, start, extents,
+                                             strides + 1, lower, upper, box[0], box[1], steps, 0,
+                                             swizzle, promotion, 0)
+            : driver.cuTensorMapEncodeTiled(encoded, type, (unsigned)map->rank, start, extents,
+                                            strides + 1, box, steps, 0, swizzle, promotion, 0),
+        "describe a matrix");
 }
 
 bool fw_cuda_is_capturing(void *stream) {

@@ -52,9 +52,17 @@ typedef struct fw_tensor_map {
     int rank;
     /* Along a line, whose stride is 1; of lines; and of matrices. */
     fw_size extents[FW_MOST_MAP_AXES], strides[FW_MOST_MAP_AXES - 1];
+    /* If the first has a size, the axes between the first and the last are a convolution's space.
+     * A box's lines are then one tap's channels, for a run of its windows. */
+    fw_window windows[FW_SPACE];
     int box_lines;
     bool rounds; /* floats, to TF32; the tensor cores would cut them */
 } fw_tensor_map;
+
+/* How far past an axis's last element the last window may start. */
+static inline int fw_upper_corner(fw_window window) {
+    return (int)(window.padding + 1 - fw_window_span(window));
+}
 
 static inline int fw_box_extent(const fw_tensor_map *map, int axis) {
     return axis == 0   ? FW_BOX_LINE_BYTES / fw_dtypes[map->dtype].bytes

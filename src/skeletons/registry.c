@@ -10,6 +10,7 @@
     X(fw_tma_gemm)           \
     X(fw_direct_convolution) \
     X(fw_implicit_gemm)      \
+    X(fw_depthwise)          \
     X(fw_gpu_attention)      \
     X(fw_cpu_attention)      \
     X(fw_row_network)        \

@@ -18,7 +18,8 @@ typedef enum fw_preference {
     FW_PREFER_TENSOR_CORES, /* for a direct convolution; a GEMM streams neither operand */
     FW_PREFER_NETWORKS,
     FW_PREFER_IMPLICIT_GEMM,
-    FW_PREFER_STREAMING /* of a GEMM's right operand */
+    FW_PREFER_STREAMING, /* of a GEMM's right operand */
+    FW_PREFER_CHANNELS_LAST
 } fw_preference;
 
 struct fw_library_call;

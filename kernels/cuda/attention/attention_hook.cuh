@@ -29,15 +29,15 @@ FW_INLINE void load(const fw_arguments *a, item own, fw_u32 note, operands *held
         const fw_place at = place_in_step(a, own, note, r);
 #define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
     held->field[r] = a->buffer[offset_of_##field(a, at)];
-#define LOAD_OF_ELEMENT(phase, field, type, buffer, is_vector)                                \
-    EACH_PAIR(FW_TILE_N) {                                                                    \
-        auto *pair = &held->field[r][j];                                                      \
-        if (is_vector)                                                                        \
-            *pair = *(decltype(pair))(a->buffer +                                             \
-                                      offset_of_##field(a, moved_by(a, at, 8 * j, 2)));       \
-        FW_UNROLL for (int lane = 0; lane < ((is_vector) ? 0 : 2); lane++) {                  \
+#define LOAD_OF_ELEMENT(phase, field, type, buffer, is_vector)                                     \
+    EACH_PAIR(FW_TILE_N) {                                                                         \
+        auto *pair = &held->field[r][j];                                                           \
+        if (is_vector)                                                                             \
+            *pair =                                                                                \
+                *(decltype(pair))(a->buffer + offset_of_##field(a, moved_by(a, at, 8 * j, 2)));    \
+        FW_UNROLL for (int lane = 0; lane < ((is_vector) ? 0 : 2); lane++) {                       \
             pair->lanes[lane] = a->buffer[offset_of_##field(a, moved_by(a, at, 8 * j + lane, 1))]; \
-        }                                                                                     \
+        }                                                                                          \
     }
         FW_ROW_LOADS(LOAD_OF_ROW)
         FW_ELEMENT_LOADS(LOAD_OF_ELEMENT)

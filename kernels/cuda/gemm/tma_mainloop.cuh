@@ -18,6 +18,12 @@
 /* Of the right operand, which a block asks of the L2 cache before the kernel ahead has ended. */
 #define PREFETCHED_BYTES (128 << 10)
 
+#ifdef FW_WINDOWS
+#include "tma_taps.cuh"
+#else
+#define among_taps(at) (at)
+#endif
+
 /* A stage is full when its bytes have come, and empty when each warp that reads it has arrived. */
 FW_INLINE fw_u32 full_barrier(ring at) {
     return at.address + FW_BARRIERS_OFFSET + STAGE_BARRIER_BYTES * at.stage;
@@ -35,13 +41,14 @@ FW_INLINE void init_stage(ring at) {
 typedef struct operand {
     const fw_encoded_map *map;
     int first_line, lines, matrix, sharers;
-    bool is_transposed;
+    bool is_transposed, is_left;
 } operand;
 
 FW_INLINE operand left_of(const fw_encoded_map *maps, job own) {
     return {maps,          own.row,
             FW_LEFT_LINES, FW_LEFT_IS_BATCHED ? own.matrix : 0,
-            FW_CLUSTER_N,  FW_LEFT_IS_TRANSPOSED};
+            FW_CLUSTER_N,  FW_LEFT_IS_TRANSPOSED,
+            true};
 }
 
 FW_INLINE operand right_of(const fw_encoded_map *maps, job own, int is_partners) {
@@ -65,17 +72,21 @@ template <typename Take> FW_INLINE void each_box(operand from, int step, Take ta
 
 FW_INLINE void load_step(operand from, int step, fw_u32 to, fw_u32 barrier) {
     each_box(from, step, [&](corner at, int offset) {
+#ifdef FW_WINDOWS
+        if (from.is_left)
+            return load_tap(to + offset, from.map, at, barrier, (1 << from.sharers) - 1);
+#endif
         if (from.sharers > 1)
-            multicast_box(to + offset, from.map, at, barrier, (1 << from.sharers) - 1);
+            multicast_box(to + offset, from.map, among_taps(at), barrier, (1 << from.sharers) - 1);
         else
-            load_box(to + offset, from.map, at, barrier);
+            load_box(to + offset, from.map, among_taps(at), barrier);
     });
 }
 
 FW_INLINE void prefetch_weights(operand right, int first, int end) {
     end = min(end, first + PREFETCHED_BYTES / (FW_TILE_N * FW_BOX_LINE_BYTES));
     FW_ROLLED for (int step = first; step < end; step++) {
-        each_box(right, step, [&](corner at, int) { prefetch_box(right.map, at); });
+        each_box(right, step, [&](corner at, int) { prefetch_box(right.map, among_taps(at)); });
     }
 }
 

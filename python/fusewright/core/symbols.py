@@ -16,6 +16,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 from fusewright.core.errors import NeedsConstantError
@@ -149,6 +150,8 @@ class Symbols:
             constant, rest = expression.as_coeff_Add()
             return sum(self.size_of(part, int(constant) * (part == rest)) for part in parts)
         if expression.is_Mul and all(part.is_integer for part in parts):
+            if expression.could_extract_minus_sign():
+                return product(map(self._without_remainder, parts))
             return product(map(self.size_of, parts))
         if expression.is_Pow and parts[1].is_Integer and parts[1] > 0:
             return product([self.size_of(parts[0])] * int(parts[1]))
@@ -157,6 +160,13 @@ class Symbols:
             self._facts.append(sympy.Eq(expression, chosen))
             return self.size_of(chosen)
         return self._derive(expression, offset)
+
+    def _without_remainder(self, expression: Any) -> Size:
+        """A size that is rounded up takes a remainder off, and must still grow with its symbols."""
+        if not (type(expression).__name__.endswith("Mod") and expression.args[1].is_Integer):
+            return self.size_of(expression)
+        whole, divisor = expression.args
+        return self.size_of(whole) - int(divisor) * self.size_of(FloorDiv(whole, divisor), 1)
 
     def size_of(self, expression: Any, offset: int = 0) -> Size:
         if expression not in self._sizes:

@@ -27,6 +27,8 @@ class TensorMap(NamedTuple):
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    # For each axis of a convolution's space: its stride, and its lower and upper corners.
+    windows: list[tuple[int, int, int]]
 
 
 class KernelStep(NamedTuple):
@@ -73,27 +75,31 @@ def _encoded(place: int, matrices: TensorMap) -> str:
     """As src/runtime/cuda.c does."""
     kind = "TFLOAT32" if matrices.rounds else {2: "UINT16", 4: "FLOAT32"}[matrices.element_bytes]
     strides = (stride * matrices.element_bytes for stride in matrices.strides)
+    if matrices.windows:
+        steps, lower, upper = zip(*matrices.windows, strict=True)
+        mode, steps = "Im2col", (1, *steps, 1)
+        arrays = f"const int lower[] = {_braced(lower)}, upper[] = {_braced(upper)}"
+        box = f"lower, upper, {matrices.box[0]}, {matrices.box[1]}"
+    else:
+        mode, steps = "Tiled", (1,) * len(matrices.box)
+        arrays, box = f"const cuuint32_t box[] = {_braced(matrices.box)}", "box"
     return (
-        f"{{ const cuuint64_t extents[] = {_braced(matrices.extents)}, "
-        f"strides[] = {_braced(strides)}; "
-        f"const cuuint32_t box[] = {_braced(matrices.box)}, steps[] = {_braced(1 for _ in matrices.box)}; "
+        f"{{ static decltype(&cuTensorMapEncode{mode}) encode; "
+        f'if (!encode && cudaGetDriverEntryPointByVersion("cuTensorMapEncode{mode}", '
+        "(void **)&encode, 12000, cudaEnableDefault)) return cudaGetLastError(); "
+        f"const cuuint64_t extents[] = {_braced(matrices.extents)}, "
+        f"strides[] = {_braced(strides)}; const cuuint32_t steps[] = {_braced(steps)}; {arrays}; "
         f"if (encode((CUtensorMap *)&maps.items[{place}], CU_TENSOR_MAP_DATA_TYPE_{kind}, "
-        f"{len(matrices.box)}, a.buffer{matrices.buffer} + {matrices.offset}, "
-        "extents, strides, box, steps, "
-        "CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, "
+        f"{len(steps)}, a.buffer{matrices.buffer} + {matrices.offset}, extents, strides, {box}, "
+        "steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, "
         "CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) "
         "return cudaErrorInvalidValue; }"
     )
 
 
 def _tensor_maps(step: KernelStep) -> list[str]:
-    return [
-        "static decltype(&cuTensorMapEncodeTiled) encode;",
-        'if (!encode && cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", '
-        "(void **)&encode, 12000, cudaEnableDefault)) return cudaGetLastError();",
-        "alignas(CUtensorMap) tensor_maps maps;",
-        *(_encoded(place, TensorMap(*fields)) for place, fields in enumerate(step.maps)),
-    ]
+    encoded = (_encoded(place, TensorMap(*fields)) for place, fields in enumerate(step.maps))
+    return ["alignas(CUtensorMap) tensor_maps maps;", *encoded]
 
 
 def _launched(place: int, launch: Launch, arguments: str, *, on_gpu: bool) -> list[str]:

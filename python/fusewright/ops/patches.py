@@ -8,7 +8,7 @@ import torch
 
 from fusewright.core.graph import working_dtype
 from fusewright.core.layouts import Layout
-from fusewright.core.sizes import product
+from fusewright.core.sizes import example, product
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
 from fusewright.ops.registry import Call
@@ -16,23 +16,22 @@ from fusewright.ops.registry import Call
 _HOPPER = 90
 # TMA reads lines that are whole vectors.
 _VECTOR_BYTES = 16
+_FEWEST_GATHERED_CHANNELS = 32
 
 
-def suits_a_gemm(call: Call, x: torch.Tensor, weight: torch.Tensor, *, rounds: bool) -> bool:
+def suits_a_gemm(call: Call, x: torch.Tensor, weight: torch.Tensor) -> bool:
     """For an unpadded convolution of one group, each of whose windows ends before the next.
 
-    Unless the channels are last, a 1x1 convolution would need its input and its result transposed,
-    and one in TF32 is the implicit GEMM's.
+    Its patches are copied, which pays with few channels. With many, the planner has TMA gather them.
     """
     gpu, weights = call.draws.gpu, layout_of(weight)
     depth = product(weights.shape[1:])
-    is_last = layout_of(x).strides[1] == call.layout.strides[1] == 1
-    is_half = x.dtype in (torch.float16, torch.bfloat16)
     return (
         bool(gpu and gpu.architecture == _HOPPER)
+        and x.dtype in (torch.float16, torch.bfloat16)
         and isinstance(depth, int)
         and depth * x.element_size() % _VECTOR_BYTES == 0
-        and ((is_half or rounds) if is_last else (is_half and depth != weights.shape[1]))
+        and example(weights.shape[1]) < min(depth, _FEWEST_GATHERED_CHANNELS)
     )
 
 
@@ -59,8 +58,7 @@ def multiply_patches(
     ]
     if bias is not None:
         operands.append(bias.node.strided(bias.layout.broadcast((1, m, outputs))))
-    attributes = "tf32 library_tf32" if x.dtype == torch.float32 else ""
-    sums = call.graph.add("matmul", working_dtype(x.dtype), (1, m, outputs), operands, attributes)
+    sums = call.graph.add("matmul", working_dtype(x.dtype), (1, m, outputs), operands)
     channels_first = [0, len(space) + 1, *range(1, len(space) + 1)]
     result = Array(
         sums.to(call.dtype), Layout.dense((batch, *space, outputs)).permuted(channels_first)

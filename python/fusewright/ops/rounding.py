@@ -18,7 +18,7 @@ from fusewright.ops.registry import Call, precision_of
 _HOPPER = 90
 # With fewer, cuDNN seldom rounds, and a trial is not worth its time and memory.
 _FEWEST_CHANNELS = 16
-_FEWEST_PRODUCTS = 1 << 27
+_FEWEST_PRODUCTS = 1 << 23
 # As FW_FEWEST_TF32_PRODUCTS.
 _FEWEST_MATMUL_PRODUCTS = 1 << 24
 # TF32 has no room for the second term.
@@ -77,6 +77,13 @@ def roundings_of_matmul(call: Call, addend: Any, left: torch.Tensor, right: torc
     return "library_tf32" if rows == 1 or products < _FEWEST_MATMUL_PRODUCTS else ""
 
 
+@functools.lru_cache(maxsize=256)
+def _cudnn_rounds(device: torch.device, x: _Layout, weight: _Layout, settings: Any) -> bool:
+    operands = _filled(x, _NEARLY_ONE, device), _filled(weight, 1, device)
+    sums = torch.convolution(*operands, None, *settings)[0, 0]
+    return bool(sums.any() & ~sums.frac().any())
+
+
 def eager_rounds_convolution(
     call: Call, x: torch.Tensor, weight: torch.Tensor, settings: Any
 ) -> bool:
@@ -95,11 +102,5 @@ def eager_rounds_convolution(
         or not memory.depend_on(torch._C._get_cudnn_enabled)
     ):
         return False
-    layouts = _layout(x), _layout(weight)
-
-    def trial() -> torch.Tensor:
-        operands = _filled(layouts[0], _NEARLY_ONE, device), _filled(layouts[1], 1, device)
-        sums: torch.Tensor = call.func(*operands, None, *settings)[0, 0]
-        return sums.any() & ~sums.frac().any()
-
-    return _try(device, trial)
+    constants = tuple(tuple(_now(each)) if isinstance(each, list) else each for each in settings)
+    return _try(device, lambda: _cudnn_rounds(device, _layout(x), _layout(weight), constants))

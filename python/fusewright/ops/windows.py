@@ -144,7 +144,7 @@ def convolution(
     arrays = [call.memory.array(operand) for operand in (x, weight, bias) if operand is not None]
     is_plain = is_fixed and groups == 1 and not transposed
     are_apart = all(w.span == w.size <= w.stride and not w.padding for w in windows)
-    if is_plain and are_apart and suits_a_gemm(call, x, weight, rounds=flags["tf32"]):
+    if is_plain and are_apart and suits_a_gemm(call, x, weight):
         addend = None if bias is None else arrays[2]
         return multiply_patches(call, arrays[0], arrays[1], addend, [w.stride for w in windows[2:]])
     operands = [node.strided(layout) for node, layout in arrays]
@@ -164,8 +164,10 @@ class _Pooling:
         _require(x.dim() - count in (1, 2) and layout_of(x).elements != 0)
         self.windows = windows_along(x.dim(), count, *settings)
         _require(all(2 * window.padding <= window.size for window in self.windows))
-        self.extents = dict(zip(self.space, _counts(self.given.shape[-count:]), strict=True))
-        _require(min(_counts(self.frame.shape[-count:])) > 0)
+        self.extents = dict(zip(self.space, self.given.shape[-count:], strict=True))
+        if not call.graph.is_polynomial:
+            _counts(self.given.shape[-count:])
+        _require(min(map(example, self.frame.shape[-count:])) > 0)
         self.operand = call.read(self.given, x, x.dtype).expand(self.given.node_shape)
 
     def pool(self, op: str, dtype: torch.dtype | None = None) -> Node:
@@ -173,17 +175,20 @@ class _Pooling:
         shape, operand = self.frame.node_shape, self.operand
         return self.call.graph.add(op, dtype or operand.dtype, shape, [operand], attributes)
 
+    def _integer(self, size: Size) -> Node:
+        return self.call.graph.size(size, torch.int64)
+
     def _taps(self, axis: int, *, with_padding: bool) -> Node | int:
         """How many elements each window along an axis averages."""
         window, extent = self.windows[axis], self.extents[axis]
         margin = window.padding * with_padding
-        [count] = _counts([self.frame.shape[axis]])
-        last_end = (count - 1) * window.stride - window.padding + window.size
-        if margin == window.padding and last_end <= extent + margin:
+        count = self.frame.shape[axis]
+        room = extent + margin - ((count - 1) * window.stride - window.padding + window.size)
+        if margin == window.padding and isinstance(room, int) and room >= 0:
             return window.size
         places = self.call.graph.add("iota", torch.int64, (count,))
         starts = places * window.stride - window.padding
-        taps = (starts + window.size).apply("minimum", extent + margin)
+        taps = (starts + window.size).apply("minimum", self._integer(extent + margin))
         taps = (taps - starts.apply("maximum", -margin)).to(self.operand.dtype)
         strides = tuple(int(other == axis) for other in range(len(self.windows)))
         return self.frame.read(Array(taps, Layout(self.frame.shape, strides)))
@@ -198,8 +203,8 @@ class _Pooling:
         found, steps = self.pool("max_pool_index", torch.int64), self.given.layout.strides
         place = found.like(0)
         for axis, extent in self.extents.items():
-            coordinate = found.apply("div", self.call.graph.size(steps[axis], torch.int64))
-            place = place * extent + coordinate.apply("fmod", extent)
+            coordinate = found.apply("div", self._integer(steps[axis]))
+            place = place * self._integer(extent) + coordinate.apply("fmod", self._integer(extent))
         return [self.frame.array(self.pool("max_pool")), self.frame.array(place)]
 
 
@@ -222,7 +227,7 @@ def _average_pool(
 ) -> Array:
     pooling = _Pooling(call, x, count, size, stride or size, padding, 1)
     # PyTorch refuses a volume smaller than its window, padding or not.
-    _require(count < 3 or all(n >= pooling.windows[a].size for a, n in pooling.extents.items()))
+    _require(count < 3 or all(x.shape[a] >= pooling.windows[a].size for a in pooling.space))
     return pooling.average(with_padding=with_padding, divisor=divisor)
 
 

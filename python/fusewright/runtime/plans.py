@@ -54,7 +54,8 @@ class Step(NamedTuple):
 class Preference(enum.IntEnum):
     """Who does a convolution or a matmul, as in src/skeletons/skeleton.h."""
 
-    FASTER, KERNELS, LIBRARY, TENSOR_CORES, NETWORKS, IMPLICIT_GEMM, STREAMING = range(7)
+    FASTER, KERNELS, LIBRARY, TENSOR_CORES = range(4)
+    NETWORKS, IMPLICIT_GEMM, STREAMING, CHANNELS_LAST = range(4, 8)
 
 
 def _kernel(name: str, origins: list[Origin], details: list[Any], sizes: Sizes) -> Kernel:

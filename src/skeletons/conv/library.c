@@ -55,7 +55,8 @@ static double time_of_cudnn(const fw_workload *work, bool allows_tf32) {
     if (conv->levels[0].windows[0].size > 1)
         time *= conv->transposed ? 3 : 1.6;
     if (conv->groups > 1 && conv->group_inputs == 1)
-        time = fmin(time, is_last ? 1.5 * copy : (work->products + 9 * outputs) / 1.8e12);
+        time = fmin(time, is_last ? fmax(1.5 * copy, work->products / 6e12)
+                                  : (work->products + 9 * outputs) / 1.8e12);
     return fmax(time, copy) / scale + rates->launch_time;
 }
 

@@ -147,7 +147,7 @@ static gemm cheapest_way(const fw_offer *offer) {
 static fw_match match(const fw_offer *offer) {
     const fw_node *matmul = fw_anchor_of(offer);
     const fw_target *target = offer->planning->target;
-    if (matmul->op != FW_MATMUL ||
+    if (matmul->op != FW_MATMUL || fw_patches_of(offer->graph, matmul) ||
         (fw_suits_tma_gemm(target, offer->graph, matmul, &offer->planning->ranges) &&
          !fw_is_exact_float32(offer->graph, matmul)))
         return (fw_match){0};

@@ -5,7 +5,9 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "lower/layout.h"
 #include "skeletons/gemm/epilogue.h"
+#include "skeletons/gemm/taps.h"
 
 enum {
     /* TMA's coordinates have 32 bits, and a tile may overhang. */
@@ -48,9 +50,7 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
                 (!has_lines || fw_is_at_most(extents[inner], strides[outer], ranges)) &&
                 (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES);
     for (int i = 0; i < map.rank - 1; i++)
-        fits &= is_whole_vectors(map.strides[i], map.dtype) &&
-                fw_is_at_most(none, map.strides[i], ranges) &&
-                fw_size_magnitude(map.strides[i], ranges) < INT64_C(1) << 36;
+        fits &= fw_suits_tma(map.strides[i], map.dtype, ranges);
     /* A group has a copy of an operand whose strides vary, which the library would not need. */
     fits &=
         node->op != FW_VIEW || !fw_viewed_operand(offer->graph, operand->node).strides[2].varying;
@@ -60,6 +60,8 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
 /* The tensor cores transpose half precision alone. */
 static factor factor_of(const fw_offer *offer, const fw_group *group, int side) {
     const fw_operand *operand = &group->operands.items[side];
+    if (fw_convolves_by_gemm(offer->graph, group))
+        return (factor){true, .map = fw_map_of_taps(offer->graph, group, side)};
     factor found = factor_along(offer, operand, 2 - side);
     if (found.fits || found.map.dtype == FW_F32)
         return found;
@@ -98,8 +100,9 @@ static fw_match match(const fw_offer *offer) {
     const char *reason =
         shape.n.varying || (shape.m.varying && shape.count.varying) ? FW_STAYS
             " when N varies, or both M and the number of matrices"
-        : shape.dtype == FW_F32 && !is_exact(offer) && !always_rounds(offer, &shape) ? FW_STAYS
-            " where that may use TF32 at some sizes alone"
+        : shape.dtype == FW_F32 && !is_exact(offer) &&
+                !fw_convolves_by_gemm(offer->graph, offer->group) && !always_rounds(offer, &shape)
+            ? FW_STAYS " where that may use TF32 at some sizes alone"
         : !factor_of(offer, offer->group, 0).fits || !factor_of(offer, offer->group, 1).fits
             ? FW_STAYS " unless its operands' lines start at multiples of 16 bytes, and in TF32 "
                        "run along K"
@@ -122,6 +125,10 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .is_exact = is_exact(offer),
                         .is_paired = offer->group->partner,
                         .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
+    if (fw_convolves_by_gemm(offer->graph, offer->group)) {
+        work.k = work.least_k = fw_depth_of_taps(offer->graph, offer->group);
+        work.taps = factor_of(offer, offer->group, 1).map.extents[2].fixed;
+    }
     work.may_round = !work.is_paired || fw_find_rounding(offer->graph, offer->group->partner) > 0;
     for (const fw_group *group = offer->group; group && work.product_count < FW_COUNT(work.n);
          group = group->sibling) {
@@ -163,7 +170,9 @@ static bool joins(const fw_offer *offer, const fw_group *other) {
     int products = 1, nodes = other->levels->nodes.count;
     for (const fw_group *group = offer->group; group; group = group->sibling, products++)
         nodes += group->levels->nodes.count;
-    return products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
+    return fw_patches_of(offer->graph, fw_anchor_of(offer)) ==
+               fw_patches_of(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
+           products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
            offer->group->level_count + other->level_count == 2 &&
            are_same(offer->group->operands.items, other->operands.items) &&
            is_exact(offer) ==
@@ -292,7 +301,9 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
     fw_append(source, "#define FW_MATRICES (%s)\n#define FW_M (%s)\n#define FW_K (%s)\n",
               fw_emit_size(source->arena, shape.count, "fw_u32"),
               fw_emit_size(source->arena, shape.m, "int"),
-              fw_emit_size(source->arena, shape.k, "int"));
+              fw_emit_size(source->arena, work->taps ? fw_fixed(work->k) : shape.k, "int"));
+    if (work->taps)
+        fw_define_taps(source, offer->graph, offer->group);
     bool moves_columns = offer->group->level_count == 1;
     for (int i = 0; i < work->product_count; i++)
         moves_columns &=

@@ -9,6 +9,7 @@
 typedef struct fw_tma_work {
     int64_t matrices, m, k;
     int64_t most_m, least_k; /* in the plan's ranges */
+    int64_t taps;            /* of a convolution, whose K is then whole steps for each; or 0 */
     int product_count;
     int64_t n[FW_MOST_TENSOR_MAPS - 1];
     int factor_bytes;

@@ -80,8 +80,9 @@ static double memory_time(const fw_target *target, const fw_tma_work *work,
     for (int i = 0; i < work->product_count; i++)
         n += (double)(work->n[i] << work->is_paired);
     const double line = (double)(work->k * work->factor_bytes);
-    const double others = (double)work->m * (line + n * (work->loaded_bytes + work->stored_bytes) /
-                                                        (1 + work->is_paired));
+    const double others =
+        (double)work->m * (line / (double)fw_max(work->taps, 1) +
+                           n * (work->loaded_bytes + work->stored_bytes) / (1 + work->is_paired));
     const double under_way =
         fmin(use.blocks, (double)(target->multiprocessors * tiling->resident_blocks)) *
         (double)(tiling->stages * (tiling->n + tiling->left_lines) * FW_BOX_LINE_BYTES);

@@ -30,7 +30,8 @@ fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_ranges ran
 static fw_match match(const fw_offer *offer) {
     const fw_node *matmul = fw_anchor_of(offer);
     const fw_preference preference = offer->planning->preference;
-    if (matmul->op != FW_MATMUL || offer->graph->is_polynomial ||
+    if (matmul->op != FW_MATMUL || fw_patches_of(offer->graph, matmul) ||
+        offer->graph->is_polynomial ||
         (preference != FW_PREFER_FASTER && preference != FW_PREFER_NETWORKS))
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, matmul);

@@ -1,0 +1,143 @@
+/* A depthwise convolution whose channels are last, with a pointwise epilogue.
+ *
+ * A thread has FW_VECTOR channels of a tile of positions, and keeps their weights and sums in
+ * registers, so it loads each input under the tile once. FW_LANES neighbours take neighbouring
+ * channels. */
+
+#define TAPS (FW_WINDOW_Y * FW_WINDOW_X)
+#define BLOCK_CHANNELS (FW_LANES * FW_VECTOR)
+#define TILES_IN(count, size) (((count) + (size)-1) / (size))
+#define SLICES TILES_IN(FW_CHANNELS, BLOCK_CHANNELS)
+#define TILES_Y TILES_IN(FW_OUTPUT_Y, FW_TILE_Y)
+#define TILES_X TILES_IN(FW_OUTPUT_X, FW_TILE_X)
+#define READ_Y ((FW_TILE_Y - 1) * FW_STRIDE_Y + (FW_WINDOW_Y - 1) * FW_DILATION_Y + 1)
+#define READ_X ((FW_TILE_X - 1) * FW_STRIDE_X + (FW_WINDOW_X - 1) * FW_DILATION_X + 1)
+
+#define EACH(i, count) FW_UNROLL for (int i = 0; i < (count); i++)
+#define EACH_LANE EACH(lane, FW_VECTOR)
+#define widen FW_EXPAND(fw_widen_, FW_FACTOR, )
+
+typedef FW_EXPAND(fw_stored_, FW_FACTOR, ) factor;
+typedef FW_VECTOR_OF(f32, FW_VECTOR) floats;
+typedef struct __align__(sizeof(factor) * FW_VECTOR) factors {
+    factor lanes[FW_VECTOR];
+}
+factors;
+
+typedef struct job {
+    fw_u32 sample, channel;
+    int y, x; /* of the tile's first position */
+} job;
+
+/* A channel's weights lie together, so the block transposes them through shared memory. */
+FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats *weights) {
+    __shared__ floats staged[TAPS][FW_LANES + 1];
+    EACH(turn, TILES_IN(TAPS * BLOCK_CHANNELS, FW_THREADS)) {
+        const fw_u32 i = min(turn * FW_THREADS + threadIdx.x, TAPS * BLOCK_CHANNELS - 1U);
+        const fw_u32 tap = i % TAPS, channel = min(first_channel + i / TAPS, FW_CHANNELS - 1U);
+        const factor weight = FW_WEIGHTS[(fw_i64)channel * FW_WEIGHT_GROUP_STRIDE +
+                                         (fw_i64)(tap / FW_WINDOW_X) * FW_WEIGHT_STRIDE_Y +
+                                         (fw_i64)(tap % FW_WINDOW_X) * FW_WEIGHT_STRIDE_X];
+        if (turn * FW_THREADS + threadIdx.x == i)
+            ((float *)staged[FW_FLIPS ? TAPS - 1 - tap : tap])[i / TAPS] = widen(weight);
+    }
+    __syncthreads();
+    EACH(tap, TAPS) {
+        weights[tap] = staged[tap][threadIdx.x % FW_LANES];
+    }
+}
+
+/* The compiler drops the loads that a stride or a dilation leaves unused. */
+FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, floats *sums) {
+    const int top = own.y * FW_STRIDE_Y - FW_PADDING_Y, left = own.x * FW_STRIDE_X - FW_PADDING_X;
+    const factor *corner = FW_INPUT + own.sample * FW_SAMPLE_STRIDE + own.channel +
+                           (fw_i64)top * FW_INPUT_STRIDE_Y + (fw_i64)left * FW_INPUT_STRIDE_X;
+    EACH(i, READ_Y) {
+        factors line[READ_X] = {};
+        EACH(j, READ_X) {
+            if ((fw_u32)(top + i) < FW_INPUT_Y && (fw_u32)(left + j) < FW_INPUT_X)
+                line[j] = *(const factors *)(corner + (fw_i64)i * FW_INPUT_STRIDE_Y +
+                                             (fw_i64)j * FW_INPUT_STRIDE_X);
+        }
+        EACH(y, FW_TILE_Y) {
+            const int reach = i - y * FW_STRIDE_Y, tap_y = reach / FW_DILATION_Y;
+            if (reach < 0 || reach % FW_DILATION_Y || tap_y >= FW_WINDOW_Y)
+                continue;
+            EACH(tap_x, FW_WINDOW_X) EACH(x, FW_TILE_X) EACH_LANE {
+                float *sum = &sums[y * FW_TILE_X + x].lanes[lane];
+                *sum = fmaf(widen(line[x * FW_STRIDE_X + tap_x * FW_DILATION_X].lanes[lane]),
+                            weights[tap_y * FW_WINDOW_X + tap_x].lanes[lane], *sum);
+            }
+        }
+    }
+}
+
+/* Positions past an edge repeat the last, and are not stored. */
+FW_INLINE fw_place place_of(job own, int r, int lane) {
+    const int y = own.y + r / FW_TILE_X, x = own.x + r % FW_TILE_X;
+    const fw_index line = (fw_index)own.sample * FW_OUTPUT_Y +
+                          (FW_OUTPUT_Y % FW_TILE_Y ? min(y, FW_OUTPUT_Y - 1) : y);
+    return {line * FW_OUTPUT_X + (FW_OUTPUT_X % FW_TILE_X ? min(x, FW_OUTPUT_X - 1) : x),
+            own.channel, (fw_index)lane, (fw_index)r, (fw_index)(r * FW_VECTOR + lane)};
+}
+
+/* No store comes between the loads, so a channel's own values are loaded and worked on once. */
+FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums) {
+    fw_tile tile;
+    EACH(r, FW_TILE_ROWS) {
+#define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
+    tile.field[r] = fw_widen_##type(a->buffer[offset_of_##field(a, place_of(own, r, 0))]);
+#define LOAD(phase, field, type, buffer, is_vector)                                                \
+    {                                                                                              \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                              \
+        vector loaded;                                                                             \
+        if (is_vector)                                                                             \
+            loaded = *(const vector *)(a->buffer + offset_of_##field(a, place_of(own, r, 0)));     \
+        EACH_LANE {                                                                                \
+            const fw_place at = place_of(own, r, lane);                                            \
+            tile.field[at.e] = fw_widen_##type((is_vector) ? loaded.lanes[lane]                    \
+                                                           : a->buffer[offset_of_##field(a, at)]); \
+        }                                                                                          \
+    }
+#define PIPE(field, is_partners, is_vector) tile.field[r * FW_VECTOR + lane] = sums[r].lanes[lane];
+        FW_ROW_LOADS(LOAD_OF_ROW)
+        FW_ELEMENT_LOADS(LOAD)
+        fw_map_row(0, a, &tile, place_of(own, r, 0));
+        EACH_LANE {
+            FW_ELEMENT_PIPES(PIPE)
+            fw_map_element(0, a, &tile, place_of(own, r, lane));
+        }
+    }
+    EACH(r, FW_TILE_ROWS) {
+#define STORE(phase, field, type, buffer, is_vector)                                     \
+    {                                                                                    \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                    \
+        vector stored;                                                                   \
+        EACH_LANE {                                                                      \
+            stored.lanes[lane] = fw_narrow_##type(tile.field[r * FW_VECTOR + lane]);     \
+        }                                                                                \
+        if (exists)                                                                      \
+            *(vector *)(a->buffer + offset_of_##field(a, place_of(own, r, 0))) = stored; \
+    }
+        const bool exists = (FW_OUTPUT_Y % FW_TILE_Y == 0 || own.y + r / FW_TILE_X < FW_OUTPUT_Y) &&
+                            (FW_OUTPUT_X % FW_TILE_X == 0 || own.x + r % FW_TILE_X < FW_OUTPUT_X);
+        FW_ELEMENT_STORES(STORE)
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
+    FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
+    const fw_arguments *a = &arguments;
+    const fw_u32 first_channel = blockIdx.x % SLICES * BLOCK_CHANNELS;
+    const fw_u32 tile = blockIdx.x / SLICES * (FW_THREADS / FW_LANES) + threadIdx.x / FW_LANES;
+    const job own = {tile / (TILES_Y * TILES_X), first_channel + threadIdx.x % FW_LANES * FW_VECTOR,
+                     (int)(tile / TILES_X % TILES_Y) * FW_TILE_Y,
+                     (int)(tile % TILES_X) * FW_TILE_X};
+    floats weights[TAPS], sums[FW_TILE_ROWS] = {};
+    await_previous_kernel();
+    load_weights(a, first_channel, weights);
+    if (own.sample >= FW_SAMPLES || own.channel >= FW_CHANNELS)
+        return;
+    convolve(a, own, weights, sums);
+    finish(a, own, sums);
+}

@@ -1,0 +1,18 @@
+/* What channels_last.c and patches.c share. */
+#ifndef FW_PASSES_CHANNELS_LAST_H
+#define FW_PASSES_CHANNELS_LAST_H
+
+#include "skeletons/skeleton.h"
+
+/* A view of the node with its second axis last, or with `undoes` the other way. A view of a view is
+ * made as one. */
+int fw_move_channels(fw_graph *graph, int node, bool undoes);
+
+/* Whether the TMA GEMM can take the convolution, once its channels are last. */
+bool fw_suits_patches(const fw_planning *planning, const fw_graph *graph,
+                      const fw_node *convolution);
+/* The convolution as a matmul. Its input is given, and its result is returned, channels last. */
+int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_node *convolution,
+                        int input);
+
+#endif

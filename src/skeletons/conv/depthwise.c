@@ -1,0 +1,217 @@
+/* The depthwise skeleton: tiling rules for kernels/cuda/conv/depthwise.cuh. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "skeletons/conv/workload.h"
+#include "skeletons/gemm/epilogue.h"
+
+enum {
+    Y = FW_SPACE - 2,
+    X = FW_SPACE - 1,
+    BLOCK = 128,
+    MOST_LANES = 64,
+    WIDEST_VECTOR = 4,
+    LONGEST_TILE = 8,
+    MOST_REGISTERS = 160,
+    OTHER_REGISTERS = 28,
+    /* These bound the time to compile: a thread's multiply-adds, and the places under its tile. */
+    MOST_PRODUCTS = 2500,
+    MOST_PLACES = 1024,
+    MOST_POSITIONS = 1 << 30
+};
+
+typedef struct tiling {
+    int64_t vector, y, x;
+    int64_t lanes, threads, resident_blocks;
+    double time;
+} tiling;
+
+static fw_match match(const fw_offer *offer) {
+    const fw_group *group = offer->group;
+    const fw_preference preference = offer->planning->preference;
+    if (fw_anchor_of(offer)->op != FW_CONVOLUTION || !offer->planning->target->is_gpu ||
+        fw_anchor_of(offer)->dtype != FW_F32 || group->levels->channels < 2 ||
+        group->level_count > 1 || group->levels->reduces || preference == FW_PREFER_TENSOR_CORES)
+        return (fw_match){0};
+    const fw_convolution conv = fw_convolution_of(offer->graph, group);
+    const fw_level *level = group->levels;
+    bool fits =
+        conv.group_inputs == 1 && conv.group_outputs == 1 && conv.input.channel == 1 &&
+        conv.input.extents[0] == 1 && fw_window_is_still(level->windows[0]) &&
+        fw_size_at(level->samples, offer->planning->ranges.high) * fw_level_positions(level) <=
+            MOST_POSITIONS &&
+        fw_max(conv.input.extents[Y], conv.input.extents[X]) <= MOST_POSITIONS;
+    for (int axis = Y; axis <= X; axis++)
+        fits &= (!conv.transposed || level->windows[axis].stride == 1) &&
+                level->extents[axis] * level->windows[axis].stride <= MOST_POSITIONS;
+    for (int i = 0; i < level->results.count; i++)
+        fits &= level->results.items[i].order == FW_CHANNELS_LAST;
+    return (fw_match){.fits = fits};
+}
+
+/* The most channels that one access of the input may take. */
+static int64_t widest_vector(const fw_workload *work) {
+    const fw_conv_operand *input = &work->conv->input;
+    const fw_node *owner = fw_node_at(work->graph, fw_buffer_owner(work->graph, input->node));
+    const int64_t factors[] = {
+        work->conv->levels->channels,
+        input->offset.fixed,
+        input->offset.varying,
+        input->outer.fixed,
+        input->outer.varying,
+        input->strides[Y],
+        input->strides[X],
+        owner->op == FW_INPUT ? owner->attributes.alignment / work->operand_bytes : 0};
+    int64_t vector = WIDEST_VECTOR;
+    for (int i = 0; i < FW_COUNT(factors); i++)
+        vector = fw_gcd(vector, factors[i]);
+    return vector;
+}
+
+static int64_t places_under(fw_window window, int64_t tile) {
+    return (tile - 1) * window.stride + fw_window_span(window);
+}
+
+/* Whole warps along the channels are best, if they waste few. */
+static int64_t choose_lanes(int64_t vectors) {
+    if (vectors % FW_WARP == 0)
+        return FW_WARP;
+    if (vectors % (FW_WARP / 2) == 0)
+        return FW_WARP / 2;
+    return fw_ceil_divide(vectors, fw_ceil_divide(vectors, MOST_LANES));
+}
+
+static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *next) {
+    const fw_level *level = work->conv->levels;
+    const int64_t outputs = next->y * next->x * next->vector;
+    const int64_t across = places_under(level->windows[X], next->x),
+                  down = places_under(level->windows[Y], next->y);
+    const int64_t read_across = fw_min(across, next->x * level->windows[X].size);
+    const int64_t loads = read_across * fw_min(down, next->y * level->windows[Y].size);
+    const int64_t registers = OTHER_REGISTERS + next->vector * (work->terms + 2 * read_across) +
+                              (int64_t)((double)outputs * (1 + loaded_bytes / 4));
+    next->time = INFINITY;
+    if (registers > MOST_REGISTERS || outputs * work->terms > MOST_PRODUCTS ||
+        across * down > MOST_PLACES)
+        return;
+    const int64_t vectors = level->channels / next->vector;
+    next->lanes = choose_lanes(vectors);
+    next->threads = BLOCK / next->lanes * next->lanes;
+    next->resident_blocks = registers <= 80 ? 5 : registers <= 112 ? 4 : 3;
+    const double tiles = work->samples * (double)(fw_ceil_divide(level->extents[Y], next->y) *
+                                                  fw_ceil_divide(level->extents[X], next->x));
+    const double blocks = ceil(tiles * (double)next->lanes / (double)next->threads) *
+                          (double)fw_ceil_divide(vectors, next->lanes);
+    /* A thread's instructions. A block has a warp for each of a multiprocessor's four schedulers.
+     */
+    const double instructions =
+        (double)outputs * ((double)work->terms + work->channel_ops[0] / 2) +
+        (double)(loads * (4 + next->vector) + 6 * next->y * next->x) +
+        (double)(work->terms * next->vector) * (1 + 12.0 * (double)next->lanes / BLOCK) + 150;
+    const double crowd = ceil(blocks / work->target->multiprocessors);
+    const double cycles =
+        instructions * fmax(1.25 * crowd, 2.5) + 1500 * ceil(crowd / (double)next->resident_blocks);
+    /* Narrow accesses keep too few bytes under way. */
+    const double streaming = (work->input_bytes + work->stored_bytes) / fw_bandwidth(work->target) *
+                             (1 + 0.6 / (double)(next->vector * work->operand_bytes));
+    next->time = 2e-6 + hypot(cycles / fw_gpu_of(work->target)->rates->clock, 0.8 * streaming);
+}
+
+static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
+    const fw_level *level = work->conv->levels;
+    const double loaded_bytes = fw_weigh_epilogue(offer->graph, offer->group).loaded_bytes;
+    tiling best = {.time = INFINITY};
+    const char *forced = getenv("FW_DW");
+    if (forced && *forced) {
+        int v, y, x, r;
+        sscanf(forced, "%d,%d,%d,%d", &v, &y, &x, &r);
+        best = (tiling){v, y, x};
+        time_tiling(work, loaded_bytes, &best);
+        best.resident_blocks = r;
+        best.time *= 1e-3;
+        return best;
+    }
+    for (int64_t vector = widest_vector(work); vector > 0; vector /= 2)
+        for (int64_t y = 1; y <= fw_min(level->extents[Y], LONGEST_TILE); y++)
+            for (int64_t x = 1; x <= fw_min(level->extents[X], LONGEST_TILE); x++) {
+                tiling next = {vector, y, x};
+                time_tiling(work, loaded_bytes, &next);
+                if (next.time < best.time)
+                    best = next;
+            }
+    return best;
+}
+
+static double cost(const fw_offer *offer) {
+    const fw_convolution conv = fw_convolution_of(offer->graph, offer->group);
+    const fw_workload work = fw_survey_convolution(offer, &conv);
+    return fw_time_with_rest(offer, &work, choose_tiling(offer, &work).time);
+}
+
+/* With a stride of 1, a transposed convolution is a plain one whose weights are flipped. */
+static void define_axis(fw_text *source, const fw_convolution *conv, int axis, int64_t tile) {
+    const fw_window window = conv->levels->windows[axis];
+    const struct {
+        const char *name;
+        int64_t value;
+    } numbers[] = {{"WINDOW", window.size},
+                   {"STRIDE", window.stride},
+                   {"DILATION", window.dilation},
+                   {"PADDING", conv->transposed ? fw_window_span(window) - 1 - window.padding
+                                                : window.padding},
+                   {"INPUT", conv->input.extents[axis]},
+                   {"OUTPUT", conv->levels->extents[axis]},
+                   {"TILE", tile},
+                   {"INPUT_STRIDE", conv->input.strides[axis]},
+                   {"WEIGHT_STRIDE", conv->weights.strides[axis]}};
+    for (int i = 0; i < FW_COUNT(numbers); i++)
+        fw_define(source, fw_format(source->arena, "%s_%c", numbers[i].name, axis == X ? 'X' : 'Y'),
+                  numbers[i].value);
+}
+
+static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
+                       fw_alignment *alignment) {
+    const fw_convolution conv = fw_convolution_of(offer->graph, offer->group);
+    const fw_workload work = fw_survey_convolution(offer, &conv);
+    const tiling chosen = choose_tiling(offer, &work);
+    const fw_level *level = conv.levels;
+    const fw_program *program = fw_lower_level(arena, &lowering, offer->group, 0);
+    fw_kernel kernel = fw_new_kernel("fw_depthwise");
+    fw_text source = fw_text_new(arena);
+    fw_append(&source, "#define FW_KERNEL %s\n#define FW_FACTOR %s\n", kernel.name,
+              fw_dtypes[fw_node_at(offer->graph, conv.input.node)->dtype].name);
+    fw_define(&source, "VECTOR", chosen.vector);
+    fw_define(&source, "CHUNK", chosen.vector);
+    fw_define(&source, "TILE_COLUMNS", chosen.vector);
+    fw_define(&source, "TILE_ROWS", chosen.y * chosen.x);
+    fw_define(&source, "LANES", chosen.lanes);
+    fw_define(&source, "THREADS", chosen.threads);
+    fw_define(&source, "RESIDENT_BLOCKS", chosen.resident_blocks);
+    fw_define(&source, "CHANNELS", level->channels);
+    fw_define(&source, "FLIPS", conv.transposed);
+    define_axis(&source, &conv, Y, chosen.y);
+    define_axis(&source, &conv, X, chosen.x);
+    kernel.parameters =
+        fw_emit_preamble(&source, &program, 1, true, fw_indexes_reach(&program->indexes));
+    fw_define_convolved(&source, &kernel.parameters, &conv);
+    fw_append(&source, "#define FW_SAMPLES (%s)\n", fw_emit_size(arena, level->samples, "fw_u32"));
+    const fw_usage usage = fw_find_usage(arena, program, true);
+    const fw_lanes lanes = {FW_COLUMN, chosen.vector, alignment};
+    const fw_hook_options options = {.lanes = lanes, .vector = lanes, .on_gpu = true, .level = ""};
+    fw_emit_hooks(&source, program, &usage, &kernel.parameters, &options);
+    fw_include(&source, "depthwise", true);
+    kernel.source = source.bytes;
+    kernel.computed = program->computed;
+
+    const int64_t tiles =
+        fw_ceil_divide(level->extents[Y], chosen.y) * fw_ceil_divide(level->extents[X], chosen.x);
+    const fw_count blocks = {fw_size_multiply(level->samples, fw_fixed(tiles)),
+                             chosen.threads / chosen.lanes,
+                             fw_ceil_divide(level->channels, chosen.lanes * chosen.vector), 1, 0};
+    FW_PUSH(arena, kernel.launches,
+            ((fw_launch){kernel.name, blocks, 1, .threads = (int)chosen.threads}));
+    return kernel;
+}
+
+const fw_skeleton fw_depthwise = {FW_TAKES_EPILOGUE, match, cost, .build = build};

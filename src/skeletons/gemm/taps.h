@@ -1,0 +1,18 @@
+/* The TMA GEMM's operands where its left one is a convolution's patches. Each step of K then has
+ * some channels of one tap. */
+#ifndef FW_SKELETONS_GEMM_TAPS_H
+#define FW_SKELETONS_GEMM_TAPS_H
+
+#include "skeletons/skeleton.h"
+
+static inline bool fw_convolves_by_gemm(const fw_graph *graph, const fw_group *group) {
+    return fw_patches_of(graph, fw_node_at(graph, group->anchor));
+}
+
+/* Of the input, or with a `side` of 1 the weights, of which each tap is a matrix. */
+fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int side);
+/* K, with each tap's channels padded to whole steps. */
+int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group);
+void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *group);
+
+#endif
