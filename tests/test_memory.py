@@ -28,13 +28,15 @@ def with_room(x):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_operands_of_attention_take_room_that_the_workspace_has(dtype, device):
+    """Heads as wide as these stay with PyTorch."""
+
     def model(x):
         q, k = with_room(x).chunk(2, -1)
         return F.scaled_dot_product_attention(q, k, q * k).relu()
 
     fused = fusewright.fuse(model)
     for batch, length in [(2, 16), (3, 40), (5, 27), *[(2, 16)] * 4]:
-        x = torch.randn(batch, 2, length, 32, device=device, dtype=dtype)
+        x = torch.randn(batch, 2, length, 640, device=device, dtype=dtype)
         assert check(model, fused, [x]).problem is None
     for plan in plans(fused):
         [step] = plan.externals.values()

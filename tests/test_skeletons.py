@@ -92,12 +92,12 @@ def test_no_register_spills(use, monkeypatch):
 
 
 def test_each_kernel_of_a_plan_first_waits_for_the_one_before():
-    """But for the TMA GEMM, which prefetches first. Its tests replay chains of products."""
+    """But for those that use TMA, and prefetch first. Their tests replay chains of kernels."""
     entries = [
         body
         for path in (ROOT / "kernels/cuda").rglob("*.cuh")
         for body in re.findall(r"FW_KERNEL\(.*\) {\n(.*)", path.read_text())
-        if path.parent.name != "mcmc"
+        if path.parent.name not in ("mcmc", "attention")
     ]
     assert {body.strip() for body in entries} == {"await_previous_kernel();"}
 

@@ -1,5 +1,6 @@
 /* Decides which values of a graph's symbols one plan serves. */
 #include "compile/steps.h"
+#include "passes/channels_last.h"
 
 enum {
     /* A plan serves a symbol's values from a power of this up to the next. */
@@ -49,8 +50,10 @@ static void require(fw_plan *plan, fw_size condition) {
 static bool has_rounding_gemm(const fw_graph *graph, const fw_plan *plan) {
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
-        if (fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges) &&
-            !fw_is_exact_float32(graph, node))
+        if (fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges)
+                ? !fw_is_exact_float32(graph, node)
+                : node->op == FW_CONVOLUTION &&
+                      fw_suits_patches(&plan->target, &plan->ranges, graph, node))
             return true;
     }
     return false;

@@ -161,7 +161,8 @@ static const char *draw_text(const emitter *in, const fw_value *draw) {
 
 static void emit_staged(const emitter *in, bool per_element) {
     fw_text loads = fw_text_new(in->arena), draws = fw_text_new(in->arena);
-    fw_text pipes = fw_text_new(in->arena), whole = fw_text_new(in->arena);
+    fw_text pipes = fw_text_new(in->arena), unshared = fw_text_new(in->arena);
+    fw_text shared = fw_text_new(in->arena); /* by all rows */
     for (int i = 0; i < in->program->values.count; i++) {
         const fw_value *value = fw_value_at(in->program, i);
         if (value->per_element != per_element || !is_staged(in, value))
@@ -174,26 +175,29 @@ static void emit_staged(const emitter *in, bool per_element) {
         for (int phase = 0; phase < in->program->phase_count; phase++) {
             if (!(in->usage->values[i].computed >> phase & 1))
                 continue;
-            if (value->kind == FW_VALUE_LOAD &&
-                fw_index_at(&in->program->indexes, value->index)->uses_row)
-                list_access(in, &whole, phase, field, value->node, value->index);
-            if (value->kind == FW_VALUE_LOAD)
+            if (value->kind == FW_VALUE_LOAD) {
+                const bool uses_row = fw_index_at(&in->program->indexes, value->index)->uses_row;
+                list_access(in, uses_row ? &unshared : &shared, phase, field, value->node,
+                            value->index);
                 list_access(in, &loads, phase, field, value->node, value->index);
-            else if (value->kind == FW_VALUE_PIPE)
+            } else if (value->kind == FW_VALUE_PIPE) {
                 fw_append(&pipes, " X(%s, %d, %d)", field, value->node,
                           is_a_run(in->program, &in->options->vector, value->index));
-            else
+            } else {
                 fw_append(&draws, " X(%d, %s, %s, %s, stream%d)", phase, field, dtype,
                           fw_ops[value->op].name,
                           fw_ints_find(&in->parameters->draws, value->node));
+            }
         }
     }
     const char *level = level_names[per_element];
     fw_append(in->out, "#define FW_%s_LOADS(X)%s\n#define FW_%s_DRAWS(X)%s\n", level, loads.bytes,
               level, draws.bytes);
     if (pipes.length)
-        fw_append(in->out, "#define FW_%s_PIPES(X)%s\n#define FW_UNSHARED_LOADS(X)%s\n", level,
-                  pipes.bytes, whole.bytes);
+        fw_append(in->out, "#define FW_%s_PIPES(X)%s\n", level, pipes.bytes);
+    if (per_element && in->options->on_gpu)
+        fw_append(in->out, "#define FW_SHARED_LOADS(X)%s\n#define FW_UNSHARED_LOADS(X)%s\n",
+                  shared.bytes, unshared.bytes);
 }
 
 /* In bytes. */

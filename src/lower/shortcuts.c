@@ -13,6 +13,17 @@ static bool is_arithmetic(const fw_value *value) {
            is_applied(value, FW_MUL);
 }
 
+/* Whether it widens a result of arithmetic that was rounded to the dtype. */
+static bool is_just_rounded(const fw_program *program, int number, fw_dtype dtype) {
+    const fw_value *value = fw_value_at(program, number);
+    if (!is_applied(value, FW_CAST))
+        return false;
+    const fw_value *half = fw_value_at(program, value->operands[0]);
+    return half->dtype == dtype &&
+           (half->kind == FW_VALUE_PIPE ||
+            (is_applied(half, FW_CAST) && is_arithmetic(fw_value_at(program, half->operands[0]))));
+}
+
 static bool is_rounded(const fw_program *program, int number) {
     const fw_value *value = fw_value_at(program, number);
     if (is_applied(value, FW_NEG))
@@ -20,7 +31,8 @@ static bool is_rounded(const fw_program *program, int number) {
     if (is_applied(value, FW_WHERE))
         return is_arithmetic(fw_value_at(program, value->operands[1])) &&
                is_arithmetic(fw_value_at(program, value->operands[2]));
-    return is_arithmetic(value);
+    return is_arithmetic(value) || is_just_rounded(program, number, FW_BF16) ||
+           is_just_rounded(program, number, FW_F16);
 }
 
 /* For a divisor of 1 + exp(x), where that exponential is quick, x; or else -1. */
@@ -76,16 +88,6 @@ static bool is_gelus_cubic(const fw_program *program, int number, int x) {
            fw_value_at(program, factors[0])->operands[1] == x;
 }
 
-static bool is_just_rounded(const fw_program *program, int number) {
-    const fw_value *value = fw_value_at(program, number);
-    if (!is_applied(value, FW_CAST))
-        return false;
-    const fw_value *half = fw_value_at(program, value->operands[0]);
-    return half->dtype == FW_BF16 &&
-           (half->kind == FW_VALUE_PIPE ||
-            (is_applied(half, FW_CAST) && is_arithmetic(fw_value_at(program, half->operands[0]))));
-}
-
 /* A GELU is x * 0.5 * (f(...) + 1). */
 static void find_gelu(const fw_program *program, fw_value *product) {
     const int x = beside(program, product->operands[0], FW_MUL, 0.5);
@@ -97,7 +99,7 @@ static void find_gelu(const fw_program *program, fw_value *product) {
     if (f->shortcut)
         return;
     if (is_applied(f, FW_ERF) && beside(program, f->operands[0], FW_MUL, M_SQRT1_2) == x)
-        gelu.shortcut = is_just_rounded(program, x) ? FW_ROUGH_GELU : FW_QUICK_GELU;
+        gelu.shortcut = is_just_rounded(program, x, FW_BF16) ? FW_ROUGH_GELU : FW_QUICK_GELU;
     else if (is_applied(f, FW_TANH) &&
              is_gelus_cubic(program, beside(program, f->operands[0], FW_MUL, sqrt(M_2_PI)), x))
         gelu.shortcut = FW_QUICK_TANH_GELU;

@@ -109,7 +109,7 @@ static bool reduces_alike(const fw_graph *graph, const fw_node *node) {
 
 static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *operands) {
     const bool is_first = !node->attributes.channels_last, has_input = has_twin(in, number);
-    const bool is_gemm = fw_suits_patches(in->planning, graph, node);
+    const bool is_gemm = fw_suits_patches(in->planning->target, &in->planning->ranges, graph, node);
     const bool is_grouped = node->attributes.groups > 1 && !node->attributes.transposed;
     const bool is_dense_last =
         !is_first ||
@@ -169,7 +169,7 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         if (node->op == FW_CONVOLUTION && in.uses[number] &&
-            fw_suits_patches(planning, graph, node)) {
+            fw_suits_patches(planning->target, &planning->ranges, graph, node)) {
             any = true;
             in.takes_first |= !node->attributes.channels_last;
         }

@@ -9,7 +9,7 @@
 int fw_move_channels(fw_graph *graph, int node, bool undoes);
 
 /* Whether the TMA GEMM can take the convolution, once its channels are last. */
-bool fw_suits_patches(const fw_planning *planning, const fw_graph *graph,
+bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw_graph *graph,
                       const fw_node *convolution);
 /* The convolution as a matmul. Its input is given, and its result is returned, channels last. */
 int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_node *convolution,

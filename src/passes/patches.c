@@ -1,5 +1,7 @@
 /* A convolution as a matmul of its patches and its weights. The patches are never stored: TMA
  * gathers a tap's channels for a run of positions from the input itself. */
+#include <stdlib.h>
+
 #include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/channels_last.h"
@@ -10,21 +12,21 @@ enum {
     LONGEST_SPAN = 15,
     MOST_POSITIONS = 1 << 30,
     /* With fewer, the direct kernel is faster. */
-    FEWEST_OUTPUTS = 16
+    FEWEST_OUTPUTS = 16,
+    MOST_STACKED_CHANNELS = 24
 };
 
-bool fw_suits_patches(const fw_planning *planning, const fw_graph *graph,
+bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw_graph *graph,
                       const fw_node *convolution) {
     const fw_attributes *attributes = &convolution->attributes;
     const fw_node *input = fw_node_at(graph, convolution->operands[0]);
     const int64_t rank = convolution->shape.rank, outputs = convolution->shape.extents[1].fixed;
     const int64_t longest = rank == FW_MAX_WINDOW_RANK ? LONGEST_SPAN : 8 * LONGEST_SPAN;
-    const int64_t elements =
-        fw_size_at(fw_shape_elements(&convolution->shape), planning->ranges.high);
+    const int64_t elements = fw_size_at(fw_shape_elements(&convolution->shape), ranges->high);
     bool suits =
-        fw_gpu_of(planning->target)->is_hopper && attributes->groups == 1 &&
-        !attributes->transposed && outputs >= FEWEST_OUTPUTS &&
-        elements / outputs <= MOST_POSITIONS && elements <= INT64_C(1) << 36 &&
+        fw_gpu_of(target)->is_hopper && attributes->groups == 1 && !attributes->transposed &&
+        outputs >= FEWEST_OUTPUTS && elements / outputs <= MOST_POSITIONS &&
+        elements <= INT64_C(1) << 36 &&
         fw_node_elements(graph, convolution->operands[1]).fixed <= MOST_POSITIONS / 64 * 8 &&
         (input->dtype == FW_F32 ? attributes->allows_tf32 : input->dtype != FW_F64);
     for (int axis = 2; axis < rank; axis++) {
@@ -41,8 +43,8 @@ static int64_t round_up(int64_t count, int64_t multiple) {
     return fw_ceil_divide(count, multiple) * multiple;
 }
 
-/* With zeros up to `shape`, and `before` of them ahead along the last axis but one. */
-static int pad(fw_graph *graph, int node, const fw_shape *shape, int64_t before) {
+/* With zeros up to `shape`, and `before` of them ahead along an axis. */
+static int pad(fw_graph *graph, int node, const fw_shape *shape, int64_t axis, int64_t before) {
     fw_node insert = *fw_node_at(graph, node);
     if (fw_shape_equal(&insert.shape, shape))
         return node;
@@ -50,14 +52,14 @@ static int pad(fw_graph *graph, int node, const fw_shape *shape, int64_t before)
         fw_add_view(graph, fw_add_constant(graph, &insert, 0), shape, NULL, fw_fixed(0));
     insert = (fw_node){FW_INSERT,          insert.dtype,  *shape,
                        .operand_count = 2, insert.origin, (int[]){zeros, node}};
-    insert.attributes.starts[shape->rank - 2] = fw_fixed(before);
+    insert.attributes.starts[axis] = fw_fixed(before);
     return fw_graph_add(graph, insert);
 }
 
 static int pad_last_axis(fw_graph *graph, int node, int64_t extent) {
     fw_shape shape = fw_node_at(graph, node)->shape;
     shape.extents[shape.rank - 1] = fw_fixed(extent);
-    return pad(graph, node, &shape, 0);
+    return pad(graph, node, &shape, 0, 0);
 }
 
 static int copy_of(fw_graph *graph, int node) {
@@ -86,9 +88,40 @@ typedef struct factors {
     fw_window windows[FW_MAX_WINDOW_RANK];
 } factors;
 
+/* For an image, `count` lines, each with the channels of the lines under its window. */
+static int stack_lines(fw_graph *graph, int node, fw_window window, int64_t count) {
+    const fw_operand from = fw_viewed_operand(graph, node);
+    const fw_size *extents = from.shape.extents, *strides = from.strides;
+    const fw_shape apart = {
+        5, {extents[0], fw_fixed(count), extents[2], fw_fixed(window.size), extents[3]}};
+    const fw_size steps[] = {strides[0], fw_size_multiply(strides[1], fw_fixed(window.stride)),
+                             strides[2], fw_size_multiply(strides[1], fw_fixed(window.dilation)),
+                             strides[3]};
+    return fw_add_reshape(graph, fw_add_view(graph, from.node, &apart, steps, from.offset),
+                          &(fw_shape){4,
+                                      {extents[0], fw_fixed(count), extents[2],
+                                       fw_fixed(window.size * extents[3].fixed)}});
+}
+
+/* With very few channels, a copy that is several times the image's size still pays. */
+static void fold_height(fw_graph *graph, factors *in) {
+    const fw_node *image = fw_node_at(graph, in->input);
+    const fw_window window = in->windows[1];
+    fw_shape shape = image->shape;
+    if (shape.rank != 4 || image->dtype == FW_F32 || window.size == 1 ||
+        window.size * shape.extents[3].fixed > MOST_STACKED_CHANNELS)
+        return;
+    const int64_t count = fw_count_windows(window, shape.extents[1].fixed);
+    shape.extents[1].fixed += (int64_t)2 * window.padding;
+    in->input = stack_lines(graph, pad(graph, in->input, &shape, 1, window.padding), window, count);
+    in->weights = stack_lines(graph, in->weights,
+                              (fw_window){.size = window.size, .stride = 1, .dilation = 1}, 1);
+    in->windows[1] = FW_STILL_WINDOW;
+}
+
 /* Each tap takes a whole step of the GEMM, however few channels it has. So with few, a window's
  * whole run along the last axis of space becomes one tap, over a padded copy of the input. */
-static void fold_last_axis(fw_graph *graph, factors *in, int64_t vector) {
+static bool fold_last_axis(fw_graph *graph, factors *in, int64_t vector) {
     fw_shape shape = fw_node_at(graph, in->input)->shape;
     const int64_t last = shape.rank - 1, given = shape.extents[last].fixed;
     const fw_window window = in->windows[last - 1];
@@ -97,11 +130,11 @@ static void fold_last_axis(fw_graph *graph, factors *in, int64_t vector) {
     if (window.dilation > 1 ||
         2 * fw_ceil_divide(run, step) > window.size * fw_ceil_divide(given, step) ||
         (given % vector == 0 && 2 * given > step / 2))
-        return;
+        return false;
     const int64_t extent = shape.extents[last - 1].fixed;
     shape.extents[last - 1] = fw_fixed(round_up(extent + (int64_t)2 * window.padding, vector));
     shape.extents[last] = fw_fixed(channels);
-    const int padded = copy_of(graph, pad(graph, in->input, &shape, window.padding));
+    const int padded = copy_of(graph, pad(graph, in->input, &shape, last - 1, window.padding));
     fw_size strides[FW_MAX_RANK];
     fw_shape_strides(&shape, strides);
     strides[last - 1].fixed *= window.stride;
@@ -115,6 +148,7 @@ static void fold_last_axis(fw_graph *graph, factors *in, int64_t vector) {
     shape.extents[last - 1] = fw_fixed(1);
     shape.extents[last] = fw_fixed(run);
     in->weights = fw_add_reshape(graph, in->weights, &shape);
+    return true;
 }
 
 static int add_patches(fw_graph *graph, const factors *in, const fw_shape *shape, int origin) {
@@ -141,11 +175,13 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
         result.extents[axis] = convolution->shape.extents[axis + 1];
     }
     result.extents[rank - 1] = fw_fixed(outputs);
-    fold_last_axis(graph, &in, vector);
+    if (!getenv("FW_NF"))
+        fold_height(graph, &in);
+    const bool is_copied = fold_last_axis(graph, &in, vector);
     const int64_t channels =
         round_up(fw_node_at(graph, in.input)->shape.extents[rank - 1].fixed, vector);
-    if (in.input == input)
-        in.input = in_lines(planning, graph, pad_last_axis(graph, input, channels));
+    if (!is_copied)
+        in.input = in_lines(planning, graph, pad_last_axis(graph, in.input, channels));
     in.weights = pad_last_axis(graph, in.weights, channels);
 
     const fw_size k = fw_fixed(fw_node_elements(graph, in.weights).fixed / outputs);

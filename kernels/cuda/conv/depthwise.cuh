@@ -1,11 +1,12 @@
 /* A depthwise convolution whose channels are last, with a pointwise epilogue.
  *
- * A thread has FW_VECTOR channels of a tile of positions, and keeps their weights and sums in
- * registers, so it loads each input under the tile once. FW_LANES neighbours take neighbouring
- * channels. */
+ * A thread has FW_VECTOR channels, and takes tile after tile of positions. It keeps the weights and
+ * a tile's sums in registers, so it loads each input under the tile once. FW_LANES neighbours take
+ * neighbouring channels. */
 
 #define TAPS (FW_WINDOW_Y * FW_WINDOW_X)
 #define BLOCK_CHANNELS (FW_LANES * FW_VECTOR)
+#define BLOCK_TILES (FW_THREADS / FW_LANES)
 #define TILES_IN(count, size) (((count) + (size)-1) / (size))
 #define SLICES TILES_IN(FW_CHANNELS, BLOCK_CHANNELS)
 #define TILES_Y TILES_IN(FW_OUTPUT_Y, FW_TILE_Y)
@@ -81,10 +82,6 @@ FW_INLINE fw_place place_of(job own, int r, int lane) {
             own.channel, (fw_index)lane, (fw_index)r, (fw_index)(r * FW_VECTOR + lane)};
 }
 
-/* No store comes between the loads, so a channel's own values are loaded and worked on once. */
-FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums) {
-    fw_tile tile;
-    EACH(r, FW_TILE_ROWS) {
 #define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
     tile.field[r] = fw_widen_##type(a->buffer[offset_of_##field(a, place_of(own, r, 0))]);
 #define LOAD(phase, field, type, buffer, is_vector)                                                \
@@ -99,9 +96,19 @@ FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums) {
                                                            : a->buffer[offset_of_##field(a, at)]); \
         }                                                                                          \
     }
+
+/* Every position has the same, so the compiler keeps them once, and works on them once. */
+FW_INLINE void load_channels_values(const fw_arguments *a, job own, fw_tile &tile) {
+    EACH(r, FW_TILE_ROWS) {
+        FW_SHARED_LOADS(LOAD)
+    }
+}
+
+FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_tile &tile) {
+    EACH(r, FW_TILE_ROWS) {
 #define PIPE(field, is_partners, is_vector) tile.field[r * FW_VECTOR + lane] = sums[r].lanes[lane];
         FW_ROW_LOADS(LOAD_OF_ROW)
-        FW_ELEMENT_LOADS(LOAD)
+        FW_UNSHARED_LOADS(LOAD)
         fw_map_row(0, a, &tile, place_of(own, r, 0));
         EACH_LANE {
             FW_ELEMENT_PIPES(PIPE)
@@ -127,17 +134,21 @@ FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums) {
 
 extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
+    await_previous_kernel();
     const fw_arguments *a = &arguments;
     const fw_u32 first_channel = blockIdx.x % SLICES * BLOCK_CHANNELS;
-    const fw_u32 tile = blockIdx.x / SLICES * (FW_THREADS / FW_LANES) + threadIdx.x / FW_LANES;
-    const job own = {tile / (TILES_Y * TILES_X), first_channel + threadIdx.x % FW_LANES * FW_VECTOR,
-                     (int)(tile / TILES_X % TILES_Y) * FW_TILE_Y,
-                     (int)(tile % TILES_X) * FW_TILE_X};
-    floats weights[TAPS], sums[FW_TILE_ROWS] = {};
-    await_previous_kernel();
+    const fw_u32 channel = first_channel + threadIdx.x % FW_LANES * FW_VECTOR;
+    floats weights[TAPS];
+    fw_tile tile;
+    load_channels_values(a, {0, channel < FW_CHANNELS ? channel : 0}, tile);
     load_weights(a, first_channel, weights);
-    if (own.sample >= FW_SAMPLES || own.channel >= FW_CHANNELS)
-        return;
-    convolve(a, own, weights, sums);
-    finish(a, own, sums);
+    FW_ROLLED for (fw_u32 i = blockIdx.x / SLICES * BLOCK_TILES + threadIdx.x / FW_LANES;
+                   i < FW_SAMPLES * TILES_Y * TILES_X && channel < FW_CHANNELS;
+                   i += gridDim.x / SLICES * BLOCK_TILES) {
+        const job own = {i / (TILES_Y * TILES_X), channel, (int)(i / TILES_X % TILES_Y) * FW_TILE_Y,
+                         (int)(i % TILES_X) * FW_TILE_X};
+        floats sums[FW_TILE_ROWS] = {};
+        convolve(a, own, weights, sums);
+        finish(a, own, sums, tile);
+    }
 }

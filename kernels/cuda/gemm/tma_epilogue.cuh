@@ -11,10 +11,8 @@ FW_INLINE fw_place in_lane(fw_place at, int lane) {
     return at;
 }
 
-FW_INLINE void load_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
 #define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
     tile->field[at.r] = fw_widen_##type(a->buffer[offset_of_##field(a, at)]);
-    FW_ROW_LOADS(LOAD_OF_ROW)
 #define LOAD(phase, field, type, buffer, is_vector)                                    \
     if (is_vector) {                                                                   \
         typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                  \
@@ -28,7 +26,13 @@ FW_INLINE void load_operands(const fw_arguments *a, fw_tile *tile, fw_place at) 
                 fw_widen_##type(a->buffer[offset_of_##field(a, in_lane(at, lane))]);   \
         }                                                                              \
     }
-    FW_ELEMENT_LOADS(LOAD)
+
+FW_INLINE void load_shared_operands(const fw_arguments *a, fw_tile *tile,
+                                    fw_place at){FW_SHARED_LOADS(LOAD)}
+
+FW_INLINE void load_own_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
+    FW_ROW_LOADS(LOAD_OF_ROW)
+    FW_UNSHARED_LOADS(LOAD)
 }
 
 /* A value may be the partner's, or that of a nearby column. `row` and `column` are in the part. */
@@ -60,7 +64,11 @@ FW_INLINE void store_results(const fw_arguments *a, const fw_tile *tile, fw_plac
     FW_ELEMENT_STORES(STORE)
 }
 
-#ifdef FW_POOL
+#ifndef FW_POOL
+constexpr bool IS_POOLED = false;
+#else
+constexpr bool IS_POOLED = true;
+
 /* Neighbouring threads hold the columns of one pool. */
 FW_INLINE void store_pool(const fw_arguments *a, const fw_tile *tile, fw_place at, bool is_live) {
     const fw_chunk terms = {is_live ? FW_VECTOR : 0, 1, 0, 1, 1};
@@ -78,24 +86,37 @@ FW_INLINE void store_pool(const fw_arguments *a, const fw_tile *tile, fw_place a
 template <typename Part, typename Rows, typename Wait>
 FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Rows row_in_tile,
                       Wait await_part) {
-    constexpr int in_a_row = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR,
-                  vectors = Part::ROWS * in_a_row;
-    constexpr int each = (vectors + Part::THREADS - 1) / Part::THREADS;
+#define ANY(...) || true
+    constexpr int all = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR;
+    constexpr int in_a_row = IS_POOLED || all * FW_VECTOR < FW_N ? all : FW_N / FW_VECTOR;
+    constexpr int vectors = Part::ROWS * in_a_row;
+    /* A thread that keeps to its columns loads their own values once, and works on them once. */
+    constexpr bool keeps_columns =
+        Part::THREADS % in_a_row == 0 ||
+        (!IS_POOLED && 2 * in_a_row <= Part::THREADS && (false FW_SHARED_LOADS(ANY)));
+    constexpr int threads = Part::THREADS - (keeps_columns ? Part::THREADS % in_a_row : 0);
+    constexpr int each = (vectors + threads - 1) / threads;
     constexpr int rounds = (each + FW_TILE_ROWS - 1) / FW_TILE_ROWS;
     constexpr int at_once = (each + rounds - 1) / rounds;
-    constexpr bool is_even = rounds * at_once * Part::THREADS == vectors;
+    constexpr bool is_even = rounds * at_once * threads == vectors;
+    const bool works = threads == Part::THREADS || thread < threads;
+    fw_tile tile;
+    EACH_VECTOR {
+        const int column = own.column + from.first_column + (fw_u32)thread % in_a_row * FW_VECTOR;
+        if (keeps_columns)
+            load_shared_operands(a, &tile,
+                                 {0, (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
+                                  (fw_index)(r * FW_VECTOR)});
+    }
     FW_ROLLED for (int round = 0; round < rounds; round++) {
-        fw_tile tile;
         fw_place places[at_once];
         int rows[at_once], columns[at_once];
         bool live[at_once];
         EACH_VECTOR {
-            const fw_u32 number = (round * at_once + r) * Part::THREADS + thread;
-            const bool is_inside = is_even || number < vectors;
+            const fw_u32 number = (round * at_once + r) * threads + thread;
+            const bool is_inside = works && (is_even || number < vectors);
             rows[r] = is_inside ? number / in_a_row : 0;
-            /* Where a thread keeps to its columns, the compiler computes their own values once. */
-            columns[r] =
-                (Part::THREADS % in_a_row ? number : (fw_u32)thread) % in_a_row * FW_VECTOR;
+            columns[r] = (keeps_columns ? (fw_u32)thread : number) % in_a_row * FW_VECTOR;
             const int within = row_in_tile(rows[r]), row = own.row + within;
             const int column = own.column + from.first_column + columns[r];
             const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
@@ -104,7 +125,9 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             places[r] = {has_row ? (fw_index)own.matrix * FW_M + row : 0,
                          (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
                          (fw_index)(r * FW_VECTOR)};
-            load_operands(a, &tile, places[r]);
+            if (!keeps_columns)
+                load_shared_operands(a, &tile, places[r]);
+            load_own_operands(a, &tile, places[r]);
         }
         if (round == 0)
             await_part();
@@ -144,9 +167,7 @@ FW_INLINE void prefetch_operands(const fw_arguments *a, job own, int thread) {
                     "prefetch.global.L2 [%0];" ::"l"(a->buffer + offset_of_##field(a, at))); \
         }                                                                                    \
     }
-#ifdef FW_UNSHARED_LOADS
     FW_UNSHARED_LOADS(PREFETCH)
-#endif
 }
 
 FW_INLINE void prefetch_bias(const fw_arguments *a, job own, int in_tile) {

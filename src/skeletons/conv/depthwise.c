@@ -206,9 +206,11 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
 
     const int64_t tiles =
         fw_ceil_divide(level->extents[Y], chosen.y) * fw_ceil_divide(level->extents[X], chosen.x);
-    const fw_count blocks = {fw_size_multiply(level->samples, fw_fixed(tiles)),
-                             chosen.threads / chosen.lanes,
-                             fw_ceil_divide(level->channels, chosen.lanes * chosen.vector), 1, 0};
+    const int64_t slices = fw_ceil_divide(level->channels, chosen.lanes * chosen.vector);
+    fw_count blocks = {fw_size_multiply(level->samples, fw_fixed(tiles)),
+                       chosen.threads / chosen.lanes, slices, 1, 0};
+    blocks.most =
+        fw_max(work.target->multiprocessors * chosen.resident_blocks / slices, 1) * slices;
     FW_PUSH(arena, kernel.launches,
             ((fw_launch){kernel.name, blocks, 1, .threads = (int)chosen.threads}));
     return kernel;

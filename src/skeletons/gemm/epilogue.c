@@ -22,7 +22,10 @@ static bool adds_bias(const fw_graph *graph, const fw_level *level) {
 int fw_find_rounding(const fw_graph *graph, const fw_group *group) {
     const fw_level *level = group->levels;
     const fw_ordered *nodes = level->nodes.items;
-    const int place = 1 + adds_bias(graph, level);
+    int place = 1 + adds_bias(graph, level);
+    while (place < level->nodes.count && fw_node_at(graph, nodes[place].node)->op == FW_VIEW &&
+           fw_node_at(graph, nodes[place].node)->operands[0] == nodes[place - 1].node)
+        place++;
     const fw_dtype dtype = fw_node_at(graph, group->operands.items[0].node)->dtype;
     const fw_node *cast = place < level->nodes.count ? fw_node_at(graph, nodes[place].node) : NULL;
     if (!cast || cast->op != FW_CAST || cast->dtype != dtype || dtype == FW_F32 ||

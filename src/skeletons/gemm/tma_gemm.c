@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "lower/layout.h"
 #include "skeletons/gemm/epilogue.h"
@@ -209,24 +210,23 @@ static int64_t choose_vector(const lowered_product *product) {
     return fw_gcd(product->group->levels->channels, FW_VECTOR_BYTES / bytes);
 }
 
-/* Loads of a column's own values are shared among a thread's vectors, if it keeps to its columns.
- */
+/* Loads of a column's own values are shared among a thread's vectors, but take registers too. */
 static int64_t vectors_at_once(const fw_program *program, int64_t vector,
                                const fw_tma_tiling *tiling) {
-    const bool keeps_columns = tiling->finishers * vector % tiling->n == 0;
-    int64_t bytes = 0;
-    bool loads = false;
+    int64_t bytes = 0, shared = 0;
     for (const fw_value *value = program->values.items;
          value < program->values.items + program->values.count; value++) {
         if (value->kind != FW_VALUE_LOAD || !value->per_element)
             continue;
-        loads = true;
-        if (!keeps_columns || fw_index_at(&program->indexes, value->index)->uses_row)
+        if (fw_index_at(&program->indexes, value->index)->uses_row)
             bytes += vector * fw_dtypes[value->dtype].bytes;
+        else
+            shared += vector;
     }
-    const int64_t wanted =
-        bytes ? tiling->loaded_bytes / bytes : (FEWEST_ELEMENTS << loads) / vector;
-    return fw_clamp(wanted, 1, MOST_VECTORS);
+    if (getenv("FW_TG") && *getenv("FW_TG"))
+        return getenv("FW_TG")[0] - '0';
+    const int64_t room = tiling->loaded_bytes - (shared > FEWEST_ELEMENTS ? shared : 0);
+    return fw_clamp(bytes ? room / bytes : FEWEST_ELEMENTS / vector, 1, MOST_VECTORS);
 }
 
 static void emit_bias(fw_text *source, const char *name, const fw_program *bias,

@@ -1,5 +1,7 @@
 /* Chooses the TMA GEMM's tiling, and lays out its shared memory. */
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include "skeletons/gemm/tma_gemm.h"
 
@@ -42,7 +44,8 @@ static int64_t handoff_bytes(const fw_tma_tiling *tiling) {
 /* Completes a tiling. Returns whether the kernel can have it. */
 static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_tiling *tiling) {
     const int64_t part_columns = tiling->n / tiling->column_passes;
-    tiling->rounds = tiling->is_persistent && work->may_round;
+    tiling->rounds =
+        tiling->is_persistent && work->may_round && tiling->n * 2 % FW_BOX_LINE_BYTES == 0;
     /* All threads get equally many registers, so wider tiles leave room for fewer. */
     tiling->finishers = tiling->n > 192 ? 96 : tiling->n > 128 ? 128 : 2 * tiling->m;
     if (work->is_exact && tiling->m > GROUP_ROWS)
@@ -114,6 +117,14 @@ static void consider_one_tile(const fw_target *target, const fw_tma_work *work, 
 
 fw_tma_tiling fw_tile_tma_gemm(const fw_target *target, const fw_tma_work *work) {
     fw_tma_tiling best = {.time = INFINITY};
+    if (getenv("FW_TG") && *getenv("FW_TG")) {
+        int v, n, f, c;
+        sscanf(getenv("FW_TG"), "%d,%d,%d,%d", &v, &n, &f, &c);
+        consider(target, work, (fw_tma_tiling){128, n, true, c, 1, 1, 1, 1, .resident_blocks = 1},
+                 &best);
+        best.finishers = f;
+        return best;
+    }
     for (int64_t n = WIDEST; n >= NARROWEST; n -= NARROWEST) {
         if (n >= WIDEST / 4)
             consider_persistent(target, work, n, &best);
