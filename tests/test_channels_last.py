@@ -133,9 +133,9 @@ def network():
     ).eval()
 
 
-@pytest.mark.parametrize("is_last", [False, True])
-def test_a_network_runs_with_its_channels_last_and_keeps_eagers_strides(is_last, device):
-    model, x = network().to(device, BF16), torch.randn(3, 3, 50, 61, device=device, dtype=BF16)
+@pytest.mark.parametrize(("is_last", "batch"), [(False, 1), (False, 3), (True, 3)])
+def test_a_network_runs_with_its_channels_last_and_keeps_eagers_strides(is_last, batch, device):
+    model, x = network().to(device, BF16), torch.randn(batch, 3, 50, 61, device=device, dtype=BF16)
     if is_last:
         model, x = placed(model, x.shape, device, BF16)
     names = names_of_kernels(model, x)
@@ -196,3 +196,13 @@ def test_tf32_is_used_where_eager_uses_it(is_last):
 def test_gradients(groups):
     layer = nn.Conv2d(32, 32, 3, padding=1, groups=groups)
     gradients_agree(*placed(normalized(layer), (2, 32, 9, 12), "cuda", BF16), strict=False)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_the_channels_move_for_a_network_and_not_for_a_lone_convolution(batch):
+    Plan.preference = Preference.FASTER
+    layers = [normalized(nn.Conv2d(64, 64, 3, padding=1)).to(BF16).eval() for _ in range(8)]
+    x = torch.randn(batch, 64, 20, 20, dtype=BF16)
+    assert names_of_kernels(nn.Sequential(*layers), x).count("fw_tma_gemm") == 8
+    lone = fusewright.explain(layers[0], x, target="sm_90")
+    assert "fw_tma_gemm" not in [kernel.name for kernel in lone.kernels]

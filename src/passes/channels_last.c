@@ -55,7 +55,11 @@ static bool has_twin(const mover *in, int number) {
 }
 
 /* For a view of some of the channels, or all. */
-static int slice_twin(const mover *in, fw_graph *graph, const fw_node *view, int operand) {
+static int slice_twin(const mover *in, fw_graph *graph, int number) {
+    const fw_node *view = fw_node_at(in->graph, number);
+    const int operand = fw_under_reshapes(in->graph, view->operands[0]);
+    if (in->twin_of[operand] == NO_TWIN)
+        return NO_TWIN;
     const fw_operand whole = fw_dense_operand(in->graph, operand);
     fw_size first;
     bool is_slice =
@@ -136,10 +140,10 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     int twin = NO_TWIN;
     if (in->uses[number] && op == FW_CONVOLUTION)
         twin = convolve(in, graph, number, node, operands);
+    else if (op == FW_VIEW)
+        twin = slice_twin(in, graph, number);
     else if (!has_twin(in, number))
         return fw_graph_add(graph, *node);
-    else if (op == FW_VIEW)
-        twin = slice_twin(in, graph, node, fw_node_at(in->graph, number)->operands[0]);
     else if (reduces_alike(graph, node))
         return reduce_twin(graph, node, moved_operand(in, graph, number, operands, 0));
     else if (fw_is_pointwise(op) || op == FW_INSERT || (fw_is_pool(op) && op != FW_MAX_POOL_INDEX))

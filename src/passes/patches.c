@@ -205,7 +205,7 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
     const fw_node matmul = {FW_MATMUL,
                             convolution->dtype,
                             product,
-                            {.allows_tf32 = rounds, .library_allows_tf32 = rounds},
+                            {.groups = 1, .allows_tf32 = rounds, .library_allows_tf32 = rounds},
                             convolution->operand_count,
                             convolution->origin,
                             operands};

@@ -8,7 +8,7 @@
 #include "skeletons/gemm/shape.h"
 
 /* Both sides of a layer must fit on chip, and every tile reads all its weights. */
-enum { MOST_ROUNDED_ROWS = 1 << 15, MOST_WIDTH = 1280, MOST_WEIGHTS = 1 << 19 };
+enum { MOST_WIDTH = 1280, MOST_WEIGHTS = 1 << 19 };
 
 static const fw_network_rules *rules_for(const fw_target *target) {
     return target->is_gpu ? &fw_gpu_network : &fw_cpu_network;
@@ -26,20 +26,18 @@ fw_layer_shape fw_shape_of_layer(const fw_graph *graph, int layer, fw_ranges ran
                             extents[1].fixed + extents[1].varying, fw_kernel_operand(graph, right)};
 }
 
-/* With TF32 allowed, a matmul that is alone or has many rows is quicker in the other kernels. */
+/* Alone and with TF32 allowed, a matmul is quicker in the library. So is a convolution's, which has
+ * groups, in the TMA GEMM. */
 static fw_match match(const fw_offer *offer) {
     const fw_node *matmul = fw_anchor_of(offer);
     const fw_preference preference = offer->planning->preference;
-    if (matmul->op != FW_MATMUL || fw_patches_of(offer->graph, matmul) ||
-        offer->graph->is_polynomial ||
+    if (matmul->op != FW_MATMUL || matmul->attributes.groups || offer->graph->is_polynomial ||
         (preference != FW_PREFER_FASTER && preference != FW_PREFER_NETWORKS))
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, matmul);
-    const bool is_tall = fw_size_at(shape.m, offer->planning->ranges.low) > MOST_ROUNDED_ROWS;
     return (fw_match){.fits = shape.dtype == FW_F32 && fw_size_is(shape.count, 1) &&
                               fw_gemm_varies_simply(&shape) &&
-                              !(offer->is_lone && matmul->attributes.library_allows_tf32) &&
-                              !(is_tall && matmul->attributes.allows_tf32)};
+                              !(offer->is_lone && matmul->attributes.library_allows_tf32)};
 }
 
 static double cost(const fw_offer *offer) {
