@@ -89,6 +89,7 @@ def test_weights_may_change_and_move(monkeypatch):
 
 @gpu
 def test_convolutions_are_captured_with_the_kernels(monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.LIBRARY)
     layers = [m for _ in range(5) for m in (nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.ReLU())]
     model = nn.Sequential(*layers).eval().to("cuda", torch.half, memory_format=torch.channels_last)
     inputs = torch.randn(CALLS, 1, 16, 16, 64, device="cuda").half().permute(0, 1, 4, 2, 3)

@@ -114,7 +114,10 @@ static bool reduces_alike(const fw_graph *graph, const fw_node *node) {
 static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *operands) {
     const bool is_first = !node->attributes.channels_last, has_input = has_twin(in, number);
     const bool is_gemm = fw_suits_patches(in->planning->target, &in->planning->ranges, graph, node);
-    const bool is_grouped = node->attributes.groups > 1 && !node->attributes.transposed;
+    /* In another layout, cuDNN might round float32 where eager's call does not. */
+    const fw_node *weights = fw_node_at(graph, operands[1]);
+    const bool is_grouped = node->attributes.groups > 1 && !node->attributes.transposed &&
+                            (weights->dtype != FW_F32 || fw_size_is(weights->shape.extents[1], 1));
     const bool is_dense_last =
         !is_first ||
         fw_is_reshape(graph, fw_node_at(graph, fw_move_channels(graph, operands[0], false)));
@@ -131,6 +134,7 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
         return NO_TWIN;
     operands[0] = fw_move_channels(graph, moved, true);
     node->attributes.channels_last = true;
+    node->attributes.library_allows_tf32 = false;
     return fw_move_channels(graph, fw_graph_add(graph, *node), false);
 }
 

@@ -13,7 +13,8 @@ enum {
     CALLS_WORTH_STORING = 4,
     BROADCAST_WORTH_STORING = 16,
     ELEMENTS_WORTH_STORING = 1 << 20,
-    PRODUCTS_BETWEEN_USES = 4
+    PRODUCTS_BETWEEN_USES = 4,
+    LOADS_WORTH_STORING = 4
 };
 
 static int count_calls(const fw_program *program) {
@@ -42,6 +43,24 @@ static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) 
     /* What follows a reduction is computed once a row already. */
     if (count_calls(program) >= CALLS_WORTH_STORING && !program->wanted.count)
         in->facts[operand].cut = true;
+}
+
+/* Each load under a transposing view is uncoalesced, so a pool's many are done before it. */
+static void cut_if_costly_to_transpose(fw_partitioner *in, const fw_node *view) {
+    const int operand = fw_under_reshapes(in->graph, view->operands[0]);
+    const fw_size elements = fw_shape_elements(&view->shape);
+    if (fw_size_at(elements, in->schedule.ranges.low) < ELEMENTS_WORTH_STORING / 8 ||
+        fw_if_fixed(view->attributes.strides[view->shape.rank - 1]) < FW_WARP ||
+        fw_size_is(view->shape.extents[view->shape.rank - 1], 1) ||
+        !fw_size_equal(elements, fw_node_elements(in->graph, operand)) ||
+        in->facts[operand].in_epilogue || !fw_is_pointwise(fw_node_at(in->graph, operand)->op))
+        return;
+    const fw_program *program = fw_probe(in, operand);
+    int loads = 0;
+    for (int i = 0; i < program->values.count; i++)
+        loads += fw_value_at(program, i)->kind == FW_VALUE_LOAD;
+    if (loads >= LOADS_WORTH_STORING && loads > 2 * program->loaded.count)
+        in->facts[operand].cut = in->facts[operand].stays_alone = true;
 }
 
 /* A costly value that many layers use, such as a rotary embedding's sine, is computed once. */
@@ -105,8 +124,10 @@ void fw_cut_large_expressions(fw_partitioner *in) {
             continue;
         for (int i = 0; i < node->operand_count; i++)
             sizes[number] += sizes[node->operands[i]];
-        if (node->op == FW_VIEW)
+        if (node->op == FW_VIEW) {
             cut_if_costly_to_broadcast(in, node);
+            cut_if_costly_to_transpose(in, node);
+        }
         if (sizes[number] <= 2 * MAX_EXPRESSION_BUFFERS || fw_widens(in->graph, node))
             continue;
         const fw_program *program = fw_probe(in, number);

@@ -134,7 +134,8 @@ static bool may_join(const fw_partitioner *in, const fw_step *step, int node, in
 
 /* Sublayers gain nothing by joining, and one might hold the other back to a later launch. */
 static bool are_better_apart(const fw_partitioner *in, const fw_step *step, int node) {
-    return (in->facts[node].near_layer || in->facts[*step->group.members.items].near_layer) &&
+    const fw_node_facts *first = &in->facts[*step->group.members.items];
+    return (in->facts[node].near_layer || first->near_layer || first->stays_alone) &&
            !fw_size_is(fw_node_elements(in->graph, node), 1);
 }
 

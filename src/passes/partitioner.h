@@ -8,6 +8,7 @@ typedef struct fw_node_facts {
     bool cut;
     bool in_epilogue;      /* of a product; or it follows from scores */
     bool near_layer;       /* a layer feeds it or takes it, so its step may become a sublayer */
+    bool stays_alone;      /* a user that joined its kernel would compute it again */
     const fw_group *group; /* of a product, that stores it */
     int computed_in;       /* the first step that computes it */
     int reads;             /* how many tensors of its size computing it reads */

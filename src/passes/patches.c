@@ -1,7 +1,5 @@
 /* A convolution as a matmul of its patches and its weights. The patches are never stored: TMA
  * gathers a tap's channels for a run of positions from the input itself. */
-#include <stdlib.h>
-
 #include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/channels_last.h"
@@ -11,7 +9,7 @@ enum {
     LONGEST_STRIDE = 8,
     LONGEST_SPAN = 15,
     MOST_POSITIONS = 1 << 30,
-    /* With fewer, the direct kernel is faster. */
+    /* With fewer, the direct kernel is faster, unless the image is one position. */
     FEWEST_OUTPUTS = 16,
     MOST_STACKED_CHANNELS = 24
 };
@@ -23,9 +21,12 @@ bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw
     const int64_t rank = convolution->shape.rank, outputs = convolution->shape.extents[1].fixed;
     const int64_t longest = rank == FW_MAX_WINDOW_RANK ? LONGEST_SPAN : 8 * LONGEST_SPAN;
     const int64_t elements = fw_size_at(fw_shape_elements(&convolution->shape), ranges->high);
+    const bool is_linear =
+        fw_size_equal(fw_shape_elements(&input->shape),
+                      fw_size_multiply(input->shape.extents[0], input->shape.extents[1]));
     bool suits =
         fw_gpu_of(target)->is_hopper && attributes->groups == 1 && !attributes->transposed &&
-        outputs >= FEWEST_OUTPUTS && elements / outputs <= MOST_POSITIONS &&
+        outputs >= (is_linear ? 2 : FEWEST_OUTPUTS) && elements / outputs <= MOST_POSITIONS &&
         elements <= INT64_C(1) << 36 &&
         fw_node_elements(graph, convolution->operands[1]).fixed <= MOST_POSITIONS / 64 * 8 &&
         (input->dtype == FW_F32 ? attributes->allows_tf32 : input->dtype != FW_F64);
@@ -175,8 +176,7 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
         result.extents[axis] = convolution->shape.extents[axis + 1];
     }
     result.extents[rank - 1] = fw_fixed(outputs);
-    if (!getenv("FW_NF"))
-        fold_height(graph, &in);
+    fold_height(graph, &in);
     const bool is_copied = fold_last_axis(graph, &in, vector);
     const int64_t channels =
         round_up(fw_node_at(graph, in.input)->shape.extents[rank - 1].fixed, vector);

@@ -20,10 +20,24 @@
 
 typedef FW_EXPAND(fw_stored_, FW_FACTOR, ) factor;
 typedef FW_VECTOR_OF(f32, FW_VECTOR) floats;
-typedef struct __align__(sizeof(factor) * FW_VECTOR) factors {
-    factor lanes[FW_VECTOR];
+
+/* Loaded as whole words. Halves would be unpacked under each load's predicate, and wait for it. */
+#define LOADED_BYTES (FW_VECTOR * (int)sizeof(factor))
+typedef struct __align__(LOADED_BYTES < 4 ? 4 : LOADED_BYTES) loaded_words {
+    fw_u32 words[TILES_IN(LOADED_BYTES, 4)];
 }
-factors;
+loaded_words;
+
+FW_INLINE loaded_words load_words(const factor *from) {
+    return LOADED_BYTES < 4 ? loaded_words{*(const unsigned short *)from}
+                            : *(const loaded_words *)from;
+}
+
+FW_INLINE float lane_of(loaded_words from, int lane) {
+    return sizeof(factor) == 4
+               ? __uint_as_float(from.words[lane % TILES_IN(LOADED_BYTES, 4)])
+               : widen((factor)(unsigned short)(from.words[lane / 2] >> lane % 2 * 16));
+}
 
 typedef struct job {
     fw_u32 sample, channel;
@@ -39,7 +53,8 @@ FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats 
         const factor weight = FW_WEIGHTS[(fw_i64)channel * FW_WEIGHT_GROUP_STRIDE +
                                          (fw_i64)(tap / FW_WINDOW_X) * FW_WEIGHT_STRIDE_Y +
                                          (fw_i64)(tap % FW_WINDOW_X) * FW_WEIGHT_STRIDE_X];
-        if (turn * FW_THREADS + threadIdx.x == i)
+        if ((turn + 1) * FW_THREADS <= TAPS * BLOCK_CHANNELS ||
+            turn * FW_THREADS + threadIdx.x == i)
             ((float *)staged[FW_FLIPS ? TAPS - 1 - tap : tap])[i / TAPS] = widen(weight);
     }
     __syncthreads();
@@ -54,11 +69,11 @@ FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, f
     const factor *corner = FW_INPUT + own.sample * FW_SAMPLE_STRIDE + own.channel +
                            (fw_i64)top * FW_INPUT_STRIDE_Y + (fw_i64)left * FW_INPUT_STRIDE_X;
     EACH(i, READ_Y) {
-        factors line[READ_X] = {};
+        loaded_words line[READ_X] = {};
         EACH(j, READ_X) {
             if ((fw_u32)(top + i) < FW_INPUT_Y && (fw_u32)(left + j) < FW_INPUT_X)
-                line[j] = *(const factors *)(corner + (fw_i64)i * FW_INPUT_STRIDE_Y +
-                                             (fw_i64)j * FW_INPUT_STRIDE_X);
+                line[j] = load_words(corner + (fw_i64)i * FW_INPUT_STRIDE_Y +
+                                     (fw_i64)j * FW_INPUT_STRIDE_X);
         }
         EACH(y, FW_TILE_Y) {
             const int reach = i - y * FW_STRIDE_Y, tap_y = reach / FW_DILATION_Y;
@@ -66,7 +81,7 @@ FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, f
                 continue;
             EACH(tap_x, FW_WINDOW_X) EACH(x, FW_TILE_X) EACH_LANE {
                 float *sum = &sums[y * FW_TILE_X + x].lanes[lane];
-                *sum = fmaf(widen(line[x * FW_STRIDE_X + tap_x * FW_DILATION_X].lanes[lane]),
+                *sum = fmaf(lane_of(line[x * FW_STRIDE_X + tap_x * FW_DILATION_X], lane),
                             weights[tap_y * FW_WINDOW_X + tap_x].lanes[lane], *sum);
             }
         }

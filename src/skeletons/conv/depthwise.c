@@ -13,8 +13,9 @@ enum {
     MOST_LANES = 64,
     WIDEST_VECTOR = 4,
     LONGEST_TILE = 8,
-    MOST_REGISTERS = 160,
+    MOST_REGISTERS = 176,
     OTHER_REGISTERS = 28,
+    CHANNELS_VALUES = 4, /* as a batch norm has */
     /* These bound the time to compile: a thread's multiply-adds, and the places under its tile. */
     MOST_PRODUCTS = 2500,
     MOST_PLACES = 1024,
@@ -89,7 +90,8 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
                   down = places_under(level->windows[Y], next->y);
     const int64_t read_across = fw_min(across, next->x * level->windows[X].size);
     const int64_t loads = read_across * fw_min(down, next->y * level->windows[Y].size);
-    const int64_t registers = OTHER_REGISTERS + next->vector * (work->terms + 2 * read_across) +
+    const int64_t registers = OTHER_REGISTERS +
+                              next->vector * (work->terms + 2 * read_across + CHANNELS_VALUES) +
                               (int64_t)((double)outputs * (1 + loaded_bytes / 4));
     next->time = INFINITY;
     if (registers > MOST_REGISTERS || outputs * work->terms > MOST_PRODUCTS ||
@@ -98,7 +100,7 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
     const int64_t vectors = level->channels / next->vector;
     next->lanes = choose_lanes(vectors);
     next->threads = BLOCK / next->lanes * next->lanes;
-    next->resident_blocks = registers <= 80 ? 5 : registers <= 112 ? 4 : 3;
+    next->resident_blocks = registers <= 76 ? 6 : registers <= 96 ? 5 : registers <= 130 ? 4 : 3;
     const double tiles = work->samples * (double)(fw_ceil_divide(level->extents[Y], next->y) *
                                                   fw_ceil_divide(level->extents[X], next->x));
     const double blocks = ceil(tiles * (double)next->lanes / (double)next->threads) *
@@ -128,7 +130,6 @@ static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
         sscanf(forced, "%d,%d,%d,%d", &v, &y, &x, &r);
         best = (tiling){v, y, x};
         time_tiling(work, loaded_bytes, &best);
-        best.resident_blocks = r;
         best.time *= 1e-3;
         return best;
     }

@@ -4,7 +4,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "lower/layout.h"
 #include "skeletons/gemm/epilogue.h"
@@ -210,23 +209,18 @@ static int64_t choose_vector(const lowered_product *product) {
     return fw_gcd(product->group->levels->channels, FW_VECTOR_BYTES / bytes);
 }
 
-/* Loads of a column's own values are shared among a thread's vectors, but take registers too. */
+/* Loads of a column's own values are shared among a thread's vectors. */
 static int64_t vectors_at_once(const fw_program *program, int64_t vector,
                                const fw_tma_tiling *tiling) {
-    int64_t bytes = 0, shared = 0;
+    int64_t bytes = 0;
     for (const fw_value *value = program->values.items;
          value < program->values.items + program->values.count; value++) {
-        if (value->kind != FW_VALUE_LOAD || !value->per_element)
-            continue;
-        if (fw_index_at(&program->indexes, value->index)->uses_row)
+        if (value->kind == FW_VALUE_LOAD && value->per_element &&
+            fw_index_at(&program->indexes, value->index)->uses_row)
             bytes += vector * fw_dtypes[value->dtype].bytes;
-        else
-            shared += vector;
     }
-    if (getenv("FW_TG") && *getenv("FW_TG"))
-        return getenv("FW_TG")[0] - '0';
-    const int64_t room = tiling->loaded_bytes - (shared > FEWEST_ELEMENTS ? shared : 0);
-    return fw_clamp(bytes ? room / bytes : FEWEST_ELEMENTS / vector, 1, MOST_VECTORS);
+    return fw_clamp(bytes ? tiling->loaded_bytes / bytes : FEWEST_ELEMENTS / vector, 1,
+                    MOST_VECTORS);
 }
 
 static void emit_bias(fw_text *source, const char *name, const fw_program *bias,

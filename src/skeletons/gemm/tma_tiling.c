@@ -1,7 +1,5 @@
 /* Chooses the TMA GEMM's tiling, and lays out its shared memory. */
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 #include "skeletons/gemm/tma_gemm.h"
 
@@ -117,14 +115,6 @@ static void consider_one_tile(const fw_target *target, const fw_tma_work *work, 
 
 fw_tma_tiling fw_tile_tma_gemm(const fw_target *target, const fw_tma_work *work) {
     fw_tma_tiling best = {.time = INFINITY};
-    if (getenv("FW_TG") && *getenv("FW_TG")) {
-        int v, n, f, c;
-        sscanf(getenv("FW_TG"), "%d,%d,%d,%d", &v, &n, &f, &c);
-        consider(target, work, (fw_tma_tiling){128, n, true, c, 1, 1, 1, 1, .resident_blocks = 1},
-                 &best);
-        best.finishers = f;
-        return best;
-    }
     for (int64_t n = WIDEST; n >= NARROWEST; n -= NARROWEST) {
         if (n >= WIDEST / 4)
             consider_persistent(target, work, n, &best);

@@ -20,6 +20,8 @@ static const double streaming = 1.42, uncached = 0.706, shallow_bytes = 0.175e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
 static const double each_vector = 0.108, each_op = 0.00466, each_loaded_byte = 0.014;
 static const double overlapped = 0.986, stalled = 0.5, last_tile = 1.28, one_tile = 0.579;
+/* What a persistent block's finishers spend on a tile before its first vector. */
+static const double each_tile = 0.4;
 /* The hand-off: for each column; and between the blocks that share K, once and for 1,024 sums. */
 static const double handing = 0.00528, meeting = 0.35, sending = 0.246;
 
@@ -104,8 +106,9 @@ double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
     double time = 0;
     if (tiling->is_persistent) {
         const double passes = (double)(tiling->row_passes * tiling->column_passes);
-        const double tile = blend(products + handing * (double)tiling->n, overlapped * epilogue) +
-                            stalled * epilogue * (1 - 1 / passes);
+        const double tile =
+            blend(products + handing * (double)tiling->n, each_tile + overlapped * epilogue) +
+            stalled * epilogue * (1 - 1 / passes);
         time = (use.waves - 1) * tile + products + last_tile * vectors / 256;
     } else {
         const double exchange =
