@@ -83,7 +83,9 @@ def attention_written_out():
     shape, length = (4, 16, 2048, 64), 2048
     shapes = shape, shape, shape, (16, length, length)
     inputs = [torch.randn(each, device=GPU, dtype=BF16) for each in shapes]
-    near = create_block_mask(lambda _b, _h, i, j: (i - j).abs() <= WINDOW, None, None, length, length)
+    near = create_block_mask(
+        lambda _b, _h, i, j: (i - j).abs() <= WINDOW, None, None, length, length
+    )
 
     def flex(q, k, v, bias):
         return flex_attention(q, k, v, lambda score, _b, h, i, j: score + bias[h, i, j], near)
@@ -98,7 +100,16 @@ def attention_written_out():
 
 
 def cpu_attention():
-    rows = [[f"CPU call, {torch.get_num_threads()} threads", "PyTorch", "fused", "vs PyTorch", "target", ""]]
+    rows = [
+        [
+            f"CPU call, {torch.get_num_threads()} threads",
+            "PyTorch",
+            "fused",
+            "vs PyTorch",
+            "target",
+            "",
+        ]
+    ]
     for shape in ((8, 12, 128, 64), (1, 12, 1024, 64)):
         for is_causal in (False, True):
             attend = functools.partial(F.scaled_dot_product_attention, is_causal=is_causal)

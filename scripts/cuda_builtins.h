@@ -32,6 +32,8 @@ size_t __cvta_generic_to_shared(const void *address);
 __attribute__((const)) bool __isGlobal(const void *address);
 void __syncwarp();
 void __syncthreads();
+int __syncthreads_or(int holds);
+int __ffs(int bits);
 unsigned __umulhi(unsigned a, unsigned b);
 float __int_as_float(int bits);
 unsigned __float_as_uint(float value);

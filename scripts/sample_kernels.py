@@ -61,8 +61,37 @@ def sample_sources():
     for target, rows in ((None, 32), ("sm_90", 32), ("sm_90", 1 << 16)):
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
         yield first_kernel(target, network, *operands)
+    yield from attention_sources()
+    yield from channels_last_sources()
     yield from sampler_sources()
     yield "sm_90", '#include "distance.cuh"\n'
+
+
+def attention_sources():
+    Plan.preference = Preference.FASTER
+    attend, x = torch.nn.functional.scaled_dot_product_attention, torch.empty(2, 2, 300, 64)
+    for target, q in ((None, x), ("sm_90", x), ("sm_90", x.half()), ("sm_90", x[:, :, :1].half())):
+        yield first_kernel(
+            target, attend, q, x.to(q), x.to(q), torch.empty(300, dtype=torch.bool)[None]
+        )
+
+    def backward(x, sums):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            x, x, x, x, x, sums, 0, True
+        )
+
+    for kernel in fusewright.explain(backward, x.half(), x[..., 0].clone(), target="sm_90").kernels[
+        -2:
+    ]:
+        yield "sm_90", kernel.source
+
+
+def channels_last_sources():
+    Plan.preference = Preference.CHANNELS_LAST
+    x = torch.empty(2, 9, 9, 64).half().movedim(-1, 1)
+    for inputs in (64, 1):
+        weight = torch.empty(64, 3, 3, inputs).half().movedim(-1, 1)
+        yield first_kernel("sm_90", torch.conv2d, x, weight, None, 1, 0, 1, 64 // inputs)
 
 
 def regression(point, x):

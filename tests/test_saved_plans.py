@@ -122,6 +122,17 @@ def test_wide_convolutions_go_to_blas(layer, space, device, plan):
         agrees(model, plan, x[:1])
 
 
+@pytest.mark.gpu
+def test_convolutions_in_half_precision(plan):
+    layers = nn.Conv2d(3, 32, 3, 2, 1), nn.Conv2d(32, 32, 5, groups=32), nn.Conv2d(32, 24, 3)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model = model.to("cuda", torch.half, memory_format=torch.channels_last)
+    x = torch.randn(3, 3, 30, 34, device="cuda", dtype=torch.half)
+    fusewright.export(model, x, plan)
+    agrees(model, plan, x)
+    agrees(model, plan, x[:1])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention(dtype, device, plan):
     def model(q, k, mask):

@@ -1,8 +1,6 @@
 #include "skeletons/attention/tiling.h"
 
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 enum {
     WARPGROUP = 128,
@@ -150,17 +148,6 @@ static void consider(const fw_target *target, const fw_attention_work *work,
 fw_attention_tiling fw_tile_attention(const fw_target *target, const fw_attention_work *work) {
     fw_attention_tiling best = {.time = INFINITY};
     const bool may_overlap = work->op == FW_ATTENTION && work->pieces == 1;
-    const char *forced = getenv(work->op == FW_ATTENTION      ? "FW_ATT"
-                                : work->op == FW_KEY_GRADIENT ? "FW_ATK"
-                                                              : "FW_ATQ");
-    if (forced && *forced) {
-        int g, n, s, r, o;
-        sscanf(forced, "%d,%d,%d,%d,%d", &g, &n, &s, &r, &o);
-        consider(target, work, (fw_attention_tiling){g, n, s, r, o}, &best);
-        if (isinf(best.time))
-            fw_throw(FW_INVALID, "no fit");
-        return best;
-    }
     /* Past 128 columns a step gains little, and a mask can skip less. */
     const int64_t widest = work->most_columns <= MOST_COLUMNS ? MOST_COLUMNS : MOST_COLUMNS / 2;
     for (int64_t n = FEWEST_COLUMNS; n <= widest; n += COLUMN_STEP)

@@ -1,7 +1,5 @@
 /* The depthwise skeleton: tiling rules for kernels/cuda/conv/depthwise.cuh. */
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 #include "skeletons/conv/workload.h"
 #include "skeletons/gemm/epilogue.h"
@@ -19,6 +17,7 @@ enum {
     /* These bound the time to compile: a thread's multiply-adds, and the places under its tile. */
     MOST_PRODUCTS = 2500,
     MOST_PLACES = 1024,
+    MOST_UNSPILLED_PLACES = 160,
     MOST_POSITIONS = 1 << 30
 };
 
@@ -105,15 +104,17 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
                                                   fw_ceil_divide(level->extents[X], next->x));
     const double blocks = ceil(tiles * (double)next->lanes / (double)next->threads) *
                           (double)fw_ceil_divide(vectors, next->lanes);
-    /* A thread's instructions. A block has a warp for each of a multiprocessor's four schedulers.
-     */
+    /* A thread's instructions. Each warp of a block has a scheduler of its own. */
     const double instructions =
         (double)outputs * ((double)work->terms + work->channel_ops[0] / 2) +
         (double)(loads * (4 + next->vector) + 6 * next->y * next->x) +
         (double)(work->terms * next->vector) * (1 + 12.0 * (double)next->lanes / BLOCK) + 150;
     const double crowd = ceil(blocks / work->target->multiprocessors);
-    const double cycles =
-        instructions * fmax(1.25 * crowd, 2.5) + 1500 * ceil(crowd / (double)next->resident_blocks);
+    const int64_t *extents = work->conv->input.extents;
+    const bool spills =
+        fw_min(across, extents[X]) * fw_min(down, extents[Y]) > MOST_UNSPILLED_PLACES;
+    const double cycles = (spills ? 1.25 : 1) * instructions * fmax(1.25 * crowd, 2.5) +
+                          1500 * ceil(crowd / (double)next->resident_blocks);
     /* Narrow accesses keep too few bytes under way. */
     const double streaming = (work->input_bytes + work->stored_bytes) / fw_bandwidth(work->target) *
                              (1 + 0.6 / (double)(next->vector * work->operand_bytes));
@@ -124,15 +125,6 @@ static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
     const fw_level *level = work->conv->levels;
     const double loaded_bytes = fw_weigh_epilogue(offer->graph, offer->group).loaded_bytes;
     tiling best = {.time = INFINITY};
-    const char *forced = getenv("FW_DW");
-    if (forced && *forced) {
-        int v, y, x, r;
-        sscanf(forced, "%d,%d,%d,%d", &v, &y, &x, &r);
-        best = (tiling){v, y, x};
-        time_tiling(work, loaded_bytes, &best);
-        best.time *= 1e-3;
-        return best;
-    }
     for (int64_t vector = widest_vector(work); vector > 0; vector /= 2)
         for (int64_t y = 1; y <= fw_min(level->extents[Y], LONGEST_TILE); y++)
             for (int64_t x = 1; x <= fw_min(level->extents[X], LONGEST_TILE); x++) {
