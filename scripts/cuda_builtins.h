@@ -19,7 +19,7 @@
 extern const struct fw_dimensions { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
 template <typename T> T __shfl_sync(unsigned mask, T value, int lane, int width);
-unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance);
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance);
 int __all_sync(unsigned mask, int holds);
 template <typename T> T __ldg(const T *address);
 int __any_sync(unsigned mask, int holds);

@@ -23,6 +23,10 @@ hopper = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
     reason="needs a Hopper GPU",
 )
+COMPILED_OR_ON_HOPPER = [
+    pytest.param("cpu", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=[pytest.mark.gpu, hopper]),
+]
 
 
 def compiles_cuda():

@@ -13,7 +13,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
-from support import INF, NAN, agree, gradients_agree, hopper, kernels, plans
+from support import COMPILED_OR_ON_HOPPER, INF, NAN, agree, gradients_agree, hopper, kernels, plans
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -24,12 +24,7 @@ def _in_kernels(monkeypatch):
     monkeypatch.setattr(Plan, "preference", Preference.CHANNELS_LAST)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("cpu", marks=pytest.mark.slow),
-        pytest.param("cuda", marks=[pytest.mark.gpu, hopper]),
-    ]
-)
+@pytest.fixture(params=COMPILED_OR_ON_HOPPER)
 def device(request):
     return torch.device(request.param)
 

@@ -11,7 +11,17 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
-from support import INF, NAN, Differentiated, agree, exactly, hopper, kernels, plans
+from support import (
+    COMPILED_OR_ON_HOPPER,
+    INF,
+    NAN,
+    Differentiated,
+    agree,
+    exactly,
+    hopper,
+    kernels,
+    plans,
+)
 
 BF16, F16, TF32 = torch.bfloat16, torch.float16, torch.float32
 LAST = torch.channels_last
@@ -25,12 +35,7 @@ def _in_kernels_with_tf32(monkeypatch):
     torch.set_float32_matmul_precision("highest")
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("cpu", marks=pytest.mark.slow),
-        pytest.param("cuda", marks=[pytest.mark.gpu, hopper]),
-    ]
-)
+@pytest.fixture(params=COMPILED_OR_ON_HOPPER)
 def device(request):
     return torch.device(request.param)
 

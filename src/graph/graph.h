@@ -182,6 +182,7 @@ static inline int64_t fw_window_span(fw_window window) {
 }
 
 static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
+    /* NOLINTNEXTLINE(*DivideZero): the verifier refuses a stride of 0 */
     return (extent + (int64_t)2 * window.padding - fw_window_span(window)) / window.stride + 1;
 }
 

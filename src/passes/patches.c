@@ -24,12 +24,11 @@ bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw
     const bool is_linear =
         fw_size_equal(fw_shape_elements(&input->shape),
                       fw_size_multiply(input->shape.extents[0], input->shape.extents[1]));
-    bool suits =
-        fw_gpu_of(target)->is_hopper && attributes->groups == 1 && !attributes->transposed &&
-        outputs >= (is_linear ? 2 : FEWEST_OUTPUTS) && elements / outputs <= MOST_POSITIONS &&
-        elements <= INT64_C(1) << 36 &&
-        fw_node_elements(graph, convolution->operands[1]).fixed <= MOST_POSITIONS / 64 * 8 &&
-        (input->dtype == FW_F32 ? attributes->allows_tf32 : input->dtype != FW_F64);
+    bool suits = fw_gpu_of(target)->is_hopper && attributes->groups == 1 &&
+                 !attributes->transposed && outputs >= (is_linear ? 2 : FEWEST_OUTPUTS) &&
+                 elements / outputs <= MOST_POSITIONS && elements <= INT64_C(1) << 36 &&
+                 fw_node_elements(graph, convolution->operands[1]).fixed <= MOST_POSITIONS / 8 &&
+                 (input->dtype == FW_F32 ? attributes->allows_tf32 : input->dtype != FW_F64);
     for (int axis = 2; axis < rank; axis++) {
         const fw_window window = attributes->windows[axis];
         const int64_t extent = fw_if_fixed(input->shape.extents[axis]);

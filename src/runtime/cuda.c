@@ -108,7 +108,7 @@ fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes si
                              fw_encoded_map *encoded) {
     const int bytes = fw_dtypes[map->dtype].bytes;
     unsigned long long extents[FW_MOST_MAP_AXES], strides[FW_MOST_MAP_AXES];
-    unsigned box[FW_MOST_MAP_AXES], steps[FW_MOST_MAP_AXES];
+    unsigned box[FW_MOST_MAP_AXES] = {0}, steps[FW_MOST_MAP_AXES];
     for (int axis = 0; axis < map->rank; axis++) {
         extents[axis] = (unsigned long long)fw_size_at(map->extents[axis], sizes);
         strides[axis] =
@@ -122,7 +122,7 @@ fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes si
     void *start = (char *)buffer + fw_size_at(map->offset, sizes) * bytes;
     const int swizzle = FW_CU_TENSOR_MAP_SWIZZLE_128B,
               promotion = FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-    int lower[FW_SPACE], upper[FW_SPACE];
+    int lower[FW_SPACE] = {0}, upper[FW_SPACE] = {0};
     for (int axis = 0; map->windows->size && axis < map->rank - 2; axis++) {
         lower[axis] = -map->windows[axis].padding;
         upper[axis] = fw_upper_corner(map->windows[axis]);

@@ -134,7 +134,8 @@ FW_INLINE void send_rows(const fw_arguments *a, item own, ring at, const softmax
                      "f"(second));
     };
     EACH_ROW {
-        const int row = row_in_tile(r), line = row / FW_SPLITS * FW_SPLITS + blockIdx.x % FW_SPLITS;
+        const int row = row_in_tile(r),
+                  line = row / FW_SPLITS * FW_SPLITS + (int)(blockIdx.x % FW_SPLITS);
         const fw_u32 theirs = address_in_block(
             at.address + FW_SPARE_OFFSET + line * SENT_FLOATS * 4, row % FW_SPLITS);
         if (!has_row(a, own, row))

@@ -32,7 +32,7 @@ _MOST_LINES = 1 << 24
 
 def named(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     given = dict(zip((spec.name for spec in op._schema.arguments), args, strict=False)) | kwargs
-    return given | {"bias": given.get("attn_mask", given.get("attn_bias"))}
+    return {**given, "bias": given.get("attn_mask", given.get("attn_bias"))}
 
 
 def _is_usual(op: OpOverload, given: dict[str, Any]) -> bool:

@@ -22,7 +22,7 @@ _FEWEST_GATHERED_CHANNELS = 32
 def suits_a_gemm(call: Call, x: torch.Tensor, weight: torch.Tensor) -> bool:
     """For an unpadded convolution of one group, each of whose windows ends before the next.
 
-    Its patches are copied, which pays with few channels. With many, the planner has TMA gather them.
+    Its patches are copied, which pays with few channels. With many, TMA gathers them.
     """
     gpu, weights = call.draws.gpu, layout_of(weight)
     depth = product(weights.shape[1:])

@@ -62,7 +62,7 @@ static fw_attention_work work_of(const fw_attention *in, int64_t sharing) {
         if (value->per_element && value->kind == FW_VALUE_APPLY && value->op != FW_CAST)
             work.ops += fw_op_cost(value->op);
         if (value->per_element && value->kind == FW_VALUE_LOAD)
-            work.registers += fw_max(fw_dtypes[value->dtype].bytes, 2) /
+            work.registers += (double)fw_max(fw_dtypes[value->dtype].bytes, 2) /
                               (fw_index_at(&hook->indexes, value->index)->uses_row ? 4.0 : 8.0);
     }
     return work;

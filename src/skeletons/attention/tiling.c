@@ -46,7 +46,7 @@ static void share_registers(const fw_attention_work *work, fw_attention_tiling *
         tiling->groups * WARPGROUP + (tiling->groups > 1 || is_split ? WARPGROUP : FW_WARP);
     tiling->loaders_registers = is_split ? 88 : 40;
     tiling->registers = tiling->groups > 1
-                            ? (3 * THIRD_OF_REGISTERS - tiling->loaders_registers) / 2
+                            ? ((int64_t)3 * THIRD_OF_REGISTERS - tiling->loaders_registers) / 2
                         : tiling->resident_blocks == 1 ? 255
                         : is_split                     ? 128
                                                        : THIRD_OF_REGISTERS;

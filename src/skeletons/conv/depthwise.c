@@ -124,7 +124,7 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
 static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
     const fw_level *level = work->conv->levels;
     const double loaded_bytes = fw_weigh_epilogue(offer->graph, offer->group).loaded_bytes;
-    tiling best = {.time = INFINITY};
+    tiling best = {1, 1, 1, 1, 1, 1, INFINITY};
     for (int64_t vector = widest_vector(work); vector > 0; vector /= 2)
         for (int64_t y = 1; y <= fw_min(level->extents[Y], LONGEST_TILE); y++)
             for (int64_t x = 1; x <= fw_min(level->extents[X], LONGEST_TILE); x++) {
