@@ -53,6 +53,8 @@ FW_INLINE void decay(float *sums, const softmax *rows) {
 }
 
 #if FW_OVERLAPS
+static_assert(FW_STAGES > 2, "a step keeps its values until the next one's have come");
+
 /* A step's softmax runs beside the product of the step before with its values. */
 FW_INLINE void take_steps(const fw_arguments *a, item own, fw_u32 queries, ring keys, ring *at,
                           softmax *rows, float *sums) {

@@ -182,35 +182,50 @@ FW_INLINE void each_box(const fw_arguments *a, item own, fw_u32 note, Take take)
     }
 }
 
-/* The stage's barrier waits for these copies too. */
-template <int which>
-FW_INLINE void copy_terms(const fw_arguments *a, item own, fw_u32 note, ring at) {
+/* Returns what finishes the copy, once the stage is free. A loader that splits has the terms in its
+ * registers by then. Otherwise the stage's barrier waits for them. */
+template <int which> FW_INLINE auto start_terms(const fw_arguments *a, item own, fw_u32 note) {
 #if BY_KEYS
+    constexpr int threads = IS_SPLIT ? WARPGROUP : WARP, turns = TILES_IN(FW_TILE_N, threads);
     const float *terms =
         (which ? FW_CENTERS : FW_LOGSUMEXPS) + (fw_i64)streamed_matrix(own, note) * FW_QUERIES;
-    constexpr int threads = IS_SPLIT ? WARPGROUP : WARP;
-    FW_UNROLL for (int first = 0; first < FW_TILE_N; first += threads) {
-        const int i = first + THREAD % threads, query = first_column(note) + i;
-        if (i < FW_TILE_N)
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
-                             at.address + terms_offset(at) + 4 * i),
-                         "l"(terms + min(query, FW_QUERIES - 1)), "r"(query < FW_QUERIES ? 4 : 0)
-                         : "memory");
+    const int first = first_column(note) + THREAD % threads;
+    float held[turns] = {};
+    FW_UNROLL for (int turn = 0; IS_SPLIT && turn < turns; turn++) {
+        if (first + turn * threads < FW_QUERIES)
+            held[turn] = terms[first + turn * threads];
     }
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(full_barrier(at))
-                 : "memory");
+    return [=](ring at) {
+        FW_UNROLL for (int turn = 0; turn < turns; turn++) {
+            const int i = turn * threads + THREAD % threads, query = first + turn * threads;
+            if (i < FW_TILE_N && IS_SPLIT)
+                ((float *)(at.start + terms_offset(at)))[i] = held[turn];
+            if (i < FW_TILE_N && !IS_SPLIT)
+                asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                                 at.address + terms_offset(at) + 4 * i),
+                             "l"(terms + min(query, FW_QUERIES - 1)),
+                             "r"(query < FW_QUERIES ? 4 : 0)
+                             : "memory");
+        }
+        if (!IS_SPLIT)
+            asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(full_barrier(at))
+                         : "memory");
+    };
+#else
+    return [](ring) {};
 #endif
 }
 
 template <int which>
 FW_INLINE void fill_stage(const fw_arguments *a, const fw_encoded_map *maps, item own, fw_u32 note,
                           ring *at) {
+    const auto copy_terms = start_terms<which>(a, own, note);
     const auto await_room = [&] {
         barrier_wait(empty_barrier(*at), at->parity ^ 1);
         if (THREAD % WARPGROUP == 0)
             *note_of(*at) = note;
         if (!(note & EMPTY))
-            copy_terms<which>(a, own, note, *at);
+            copy_terms(*at);
         __syncwarp();
     };
     if (note & EMPTY) {

@@ -73,7 +73,8 @@ static bool lay_out(const fw_target *target, const fw_attention_work *work,
     const int64_t slots = target->multiprocessors * tiling->resident_blocks;
     const int64_t steps = fw_ceil_divide(work->columns, tiling->n * tiling->splits) * work->repeats;
     /* A block with one short item leaves room for the kernels before and after it. */
-    const int64_t wanted = items > slots ? MOST_STAGES : fw_min(2 * steps, MOST_STAGES);
+    const int64_t fewest = 2 + tiling->overlaps;
+    const int64_t wanted = items > slots ? MOST_STAGES : fw_clamp(2 * steps, fewest, MOST_STAGES);
     tiling->own_buffers =
         1 + (work->pieces == 1 && items > slots && left - own_bytes >= 4 * tiling->stage_bytes);
     tiling->stages =
@@ -83,7 +84,7 @@ static bool lay_out(const fw_target *target, const fw_attention_work *work,
     tiling->barriers_offset = tiling->spare_offset + spare_bytes;
     tiling->shared_bytes = tiling->barriers_offset + tiling->stages * STAGE_BARRIER_BYTES;
     tiling->pairs_tiles = work->is_causal && items > slots && tiling->splits == 1;
-    return tiling->stages >= 2;
+    return tiling->stages >= fewest;
 }
 
 /* Of one step of all the warpgroups on a multiprocessor. These are cycles, fitted to an H200. */
