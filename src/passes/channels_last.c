@@ -172,7 +172,7 @@ static const fw_graph *move(fw_arena *arena, mover *in) {
 
 const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning) {
-    mover in = {planning, graph, fw_count_uses(arena, graph), false};
+    mover in = {planning, graph, fw_count_uses(arena, graph), .takes_first = false};
     bool any = false;
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
