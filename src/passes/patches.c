@@ -168,7 +168,7 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
                         int input) {
     const int64_t rank = convolution->shape.rank, outputs = convolution->shape.extents[1].fixed;
     const int64_t vector = FW_VECTOR_BYTES / fw_dtypes[fw_node_at(graph, input)->dtype].bytes;
-    factors in = {input, fw_move_channels(graph, convolution->operands[1], false)};
+    factors in = {input, .weights = fw_move_channels(graph, convolution->operands[1], false)};
     fw_shape result = convolution->shape;
     for (int axis = 1; axis < rank - 1; axis++) {
         in.windows[axis] = convolution->attributes.windows[axis + 1];

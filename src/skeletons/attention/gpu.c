@@ -56,7 +56,7 @@ static fw_attention_work work_of(const fw_attention *in, int64_t sharing) {
                               in->shape.width,
                               in->shape.value_width,
                               in->shape.dtype == FW_F32 ? 3 : 1,
-                              in->node->attributes.is_causal};
+                              .is_causal = in->node->attributes.is_causal};
     for (int i = 0; i < hook->values.count && (in->logits.mask || !in->logits.is_plain); i++) {
         const fw_value *value = fw_value_at(hook, i);
         if (value->per_element && value->kind == FW_VALUE_APPLY && value->op != FW_CAST)
@@ -203,7 +203,7 @@ static void add_launches(fw_attention *in, const fw_attention_work *work,
                          1,
                          {is_split ? (int)tiling->splits : 0, is_split},
                          (int)tiling->threads,
-                         (int)tiling->shared_bytes}));
+                         .shared_bytes = (int)tiling->shared_bytes}));
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,

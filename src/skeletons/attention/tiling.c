@@ -153,11 +153,12 @@ fw_attention_tiling fw_tile_attention(const fw_target *target, const fw_attentio
     const int64_t widest = work->most_columns <= MOST_COLUMNS ? MOST_COLUMNS : MOST_COLUMNS / 2;
     for (int64_t n = FEWEST_COLUMNS; n <= widest; n += COLUMN_STEP)
         for (int overlaps = may_overlap && work->most_columns > n; overlaps >= 0; overlaps--) {
-            consider(target, work, (fw_attention_tiling){2, n, 1, 1, overlaps}, &best);
+            consider(target, work, (fw_attention_tiling){2, n, 1, 1, .overlaps = overlaps}, &best);
             for (int64_t splits = 1; splits <= (work->op == FW_ATTENTION ? MOST_SPLITS : 1);
                  splits *= 2)
                 for (int64_t resident = 2; resident > 0; resident--)
-                    consider(target, work, (fw_attention_tiling){1, n, splits, resident, overlaps},
+                    consider(target, work,
+                             (fw_attention_tiling){1, n, splits, resident, .overlaps = overlaps},
                              &best);
         }
     return best;

@@ -128,7 +128,7 @@ static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
     for (int64_t vector = widest_vector(work); vector > 0; vector /= 2)
         for (int64_t y = 1; y <= fw_min(level->extents[Y], LONGEST_TILE); y++)
             for (int64_t x = 1; x <= fw_min(level->extents[X], LONGEST_TILE); x++) {
-                tiling next = {vector, y, x};
+                tiling next = {.vector = vector, y, x};
                 time_tiling(work, loaded_bytes, &next);
                 if (next.time < best.time)
                     best = next;
