@@ -46,14 +46,18 @@ static void require(fw_plan *plan, fw_size condition) {
         FW_PUSH(&plan->arena, plan->conditions, condition);
 }
 
-/* Exact float32 is bound by other things than its tiling. */
+/* Exact float32 is bound by other things than its tiling. A few convolutions whose channels are
+ * first stay that way, and so with other kernels. */
 static bool has_rounding_gemm(const fw_graph *graph, const fw_plan *plan) {
+    int convolutions = 0;
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
-        if (fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges)
-                ? !fw_is_exact_float32(graph, node)
-                : node->op == FW_CONVOLUTION &&
-                      fw_suits_patches(&plan->target, &plan->ranges, graph, node))
+        if (fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges) &&
+            !fw_is_exact_float32(graph, node))
+            return true;
+        if (node->op == FW_CONVOLUTION &&
+            fw_suits_patches(&plan->target, &plan->ranges, graph, node) &&
+            (node->attributes.channels_last || ++convolutions == FW_CONVOLUTIONS_FOR_A_COPY))
             return true;
     }
     return false;

@@ -9,7 +9,7 @@
 #include "lower/layout.h"
 #include "passes/passes.h"
 
-enum { NO_TWIN = 0, CONVOLUTIONS_FOR_A_COPY = 4 };
+enum { NO_TWIN = 0 };
 
 static int64_t moved_axis(int64_t axis, int64_t rank, bool undoes) {
     const int64_t last = rank - 1;
@@ -186,7 +186,8 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
     if (!any || (planning->preference != FW_PREFER_FASTER && !is_preferred))
         return graph;
     const fw_graph *moved = move(arena, &in);
-    if (!in.takes_first || is_preferred || CONVOLUTIONS_FOR_A_COPY * in.copies <= in.convolutions)
+    if (!in.takes_first || is_preferred ||
+        FW_CONVOLUTIONS_FOR_A_COPY * in.copies <= in.convolutions)
         return moved;
     in.takes_first = false;
     return move(arena, &in);

@@ -4,6 +4,9 @@
 
 #include "skeletons/skeleton.h"
 
+/* So many must gain from having their channels last, to pay for a transposing copy. */
+enum { FW_CONVOLUTIONS_FOR_A_COPY = 4 };
+
 /* A view of the node with its second axis last, or with `undoes` the other way. A view of a view is
  * made as one. */
 int fw_move_channels(fw_graph *graph, int node, bool undoes);
