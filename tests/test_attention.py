@@ -258,6 +258,48 @@ def test_nan_and_infinity(kind):
     attends(written_out(lambda scores: scores), q, k, v)
 
 
+@pytest.mark.parametrize("spelling", ["function", "filled", "added"])
+def test_nan_and_infinity_spread_from_blocks_that_are_masked(spelling, kind):
+    q, k, v = operands(kind, 520, batch=1, heads=6, width=32)
+    seen = torch.ones(520, 520, dtype=torch.bool, device=kind["device"]).tril(-130)
+    seen[:, 0] = spelling != "function"
+    bias = torch.zeros(6, 520, 520, **kind)
+    k[0, 0, 519, 3], v[0, 1, 515, 4], v[0, 2, 300, 5], q[0, 3, 2, 1] = NAN, NAN, INF, NAN
+    bias[4, 7, 510] = NAN
+    model = {
+        "function": lambda q, k, v, seen, bias: sdpa(q, k, v, seen),
+        "filled": written_out(lambda s, seen, bias: (s + bias).masked_fill(~seen, -INF)),
+        "added": written_out(lambda s, seen, bias: s + bias + torch.where(seen, 0, -INF).to(s)),
+    }[spelling]
+    fused = fusewright.fuse(model, strict=True)
+    result = fused(q, k, v, seen, bias)
+    assert attention_in(plans(fused))
+    expected = model(q.double(), k.double(), v.double(), seen, bias.double())
+    exactly(result.isnan(), expected.isnan())
+    torch.testing.assert_close(result.double(), expected, rtol=0.03, atol=0.03, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_nan_spreads_from_padding_and_through_the_gradient():
+    inputs = operands({"device": "cuda", "dtype": BF16}, 1024, batch=4, heads=12)
+    seen = torch.arange(1024, device="cuda").expand(4, 1, 1, -1) < 200
+    inputs[2][0, 1, 900, 5] = NAN
+    gradient = torch.randn_like(inputs[0])
+    gradient[1, 2, 3, 4] = NAN
+
+    def nans(model, dtype):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            result = model(*leaves, seen)
+        return [
+            x.isnan() for x in (result, *torch.autograd.grad(result, leaves, gradient.to(dtype)))
+        ]
+
+    fused = fusewright.fuse(sdpa, strict=True)
+    exactly(torch.stack(nans(fused, BF16)), torch.stack(nans(sdpa, torch.float64)))
+    assert all(setting(kernel, "SKIPS") for kernel in attention_in(plans(fused)))
+
+
 def test_huge_scores(kind):
     q, k, v = operands(kind, 150)
     fused = fusewright.fuse(sdpa, strict=True)
@@ -275,7 +317,7 @@ def test_float32_of_a_wide_range(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize("queries", [1, 5])
-def test_few_queries_read_the_filled_part_of_a_cache(queries, dtype):
+def test_few_queries_share_a_cache_and_one_reads_its_filled_part(queries, dtype):
     def model(q, k, v, places):
         seen = torch.arange(k.shape[2], device=q.device) <= places[:, None]
         return sdpa(q, k, v, seen, enable_gqa=True)
@@ -289,7 +331,7 @@ def test_few_queries_read_the_filled_part_of_a_cache(queries, dtype):
     assert check(model, fused, (q, k, v, places + 2995)).problem is None
     expected = fused(q, k, v, places)
     k[:, :, 300:] = v[:, :, 300:] = NAN
-    exactly(fused(q, k, v, places), expected)
+    exactly(fused(q, k, v, places), expected if queries == 1 else torch.full_like(expected, NAN))
 
 
 def test_lengths_that_change(kind):

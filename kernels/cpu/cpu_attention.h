@@ -98,6 +98,20 @@ static int is_masked_whole(const fw_arguments *a, block own) {
     return FW_HAS_MASK;
 }
 
+static int are_finite(matrix from, block own, int width) {
+    int all = 1;
+    for (int k = 0; k < own.keys; k++)
+        for (int d = 0; d < width; d++)
+            all &= fabsf(widen(from.start[(own.first_key + k) * from.pitch + d])) < FW_INFINITY;
+    return all;
+}
+
+/* A NaN or an infinity spreads even through a weight of zero. */
+static int may_skip(const fw_arguments *a, block own) {
+    return is_masked_whole(a, own) && are_finite(keys_of(a, own.matrix), own, FW_WIDTH) &&
+           are_finite(values_of(a, own.matrix), own, FW_VALUE_WIDTH);
+}
+
 static void make_logits(const fw_arguments *a, block own, line *scores) {
     for (int k = 0; k < own.keys; k++) {
         fw_tile0 tile;
@@ -200,10 +214,13 @@ static void run_task(const fw_arguments *a, fw_index task) {
     }
     const fw_index seen = own.first_query + own.queries;
     const fw_index end = FW_IS_CAUSAL && seen < FW_KEYS ? seen : FW_KEYS;
-    for (; own.first_key < end; own.first_key += KEYS) {
+    for (int has_taken = 0; own.first_key < end; own.first_key += KEYS) {
         own.keys = at_most(end - own.first_key, KEYS);
-        if (!is_masked_whole(a, own))
-            take_block(a, own, (const line *)queries, &rows, sums);
+        /* A query that is NaN spoils even a row that is masked whole. One block shows that. */
+        if ((has_taken || own.first_key + KEYS < end) && may_skip(a, own))
+            continue;
+        take_block(a, own, (const line *)queries, &rows, sums);
+        has_taken = 1;
     }
     store_results(a, own, &rows, (const line *)sums);
 }

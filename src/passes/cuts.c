@@ -49,7 +49,8 @@ static void cut_if_costly_to_broadcast(fw_partitioner *in, const fw_node *view) 
 static void cut_if_costly_to_transpose(fw_partitioner *in, const fw_node *view) {
     const int operand = fw_under_reshapes(in->graph, view->operands[0]);
     const fw_size elements = fw_shape_elements(&view->shape);
-    if (fw_size_at(elements, in->schedule.ranges.low) < ELEMENTS_WORTH_STORING / 8 ||
+    if (!view->shape.rank ||
+        fw_size_at(elements, in->schedule.ranges.low) < ELEMENTS_WORTH_STORING / 8 ||
         fw_if_fixed(view->attributes.strides[view->shape.rank - 1]) < FW_WARP ||
         fw_size_is(view->shape.extents[view->shape.rank - 1], 1) ||
         !fw_size_equal(elements, fw_node_elements(in->graph, operand)) ||

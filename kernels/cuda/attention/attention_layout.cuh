@@ -137,8 +137,11 @@ FW_INLINE ring await_stage(ring *at) {
     return own;
 }
 
+/* Where threads store a stage's terms and others load them, each reader arrives by itself. */
+#define RELEASED_TOGETHER (IS_SPLIT ? 1 : WARP)
+
 FW_INLINE void release_stage(ring at) {
     __syncwarp();
-    if (THREAD % WARP == 0)
+    if (THREAD % RELEASED_TOGETHER == 0)
         barrier_arrive(empty_barrier(at));
 }

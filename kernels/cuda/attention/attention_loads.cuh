@@ -143,11 +143,14 @@ FW_INLINE fw_u32 next_note(const fw_arguments *a, item own, walk *steps) {
 #if FW_HAS_MASK
     for (; !steps->live && steps->next < steps->end; steps->next += WARP * FW_SPLITS) {
         const int count = min(TILES_IN(steps->end - steps->next, FW_SPLITS), WARP);
+        const fw_u32 spoiled = masks::spoiled_steps(a, own, steps->next, count);
         const masks::survey found = masks::survey_steps(a, own, steps->next, count);
         const fw_u32 all = ~0U >> (WARP - count);
         /* A finite mask leaves weights in a row that has nothing else. */
-        const bool may_skip = !FW_MASK_IS_FAINT || found.live == all || masks::is_covered(a, own);
-        *steps = {steps->next, steps->end, steps->next, may_skip ? found.live : all, found.rough};
+        const bool may_skip =
+            FW_SKIPS && (!FW_MASK_IS_FAINT || found.live == all || masks::is_covered(a, own));
+        *steps = {steps->next, steps->end, steps->next, may_skip ? found.live | spoiled : all,
+                  found.rough};
     }
     if (!steps->live)
         return EMPTY;
@@ -282,6 +285,9 @@ FW_INLINE void stream_items(const fw_arguments *a, const fw_encoded_map *maps, r
     FW_ROLLED for (item own = first_item(a); is_item(a, own); own = next_item(a, own)) {
         walk steps = walk_of(a, own);
         fw_u32 note = next_note(a, own, &steps);
+        /* A query that is NaN spoils even a row that is masked whole. One step shows that. */
+        if (FW_HAS_MASK && !BY_KEYS && note & EMPTY && blockIdx.x % FW_SPLITS == 0)
+            note = ROUGH;
         if (note & EMPTY)
             fill_stage<0>(a, maps, own, EMPTY, &at);
         FW_ROLLED while (!(note & EMPTY)) {

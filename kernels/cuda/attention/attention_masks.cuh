@@ -40,29 +40,82 @@ typedef struct survey {
     fw_u32 live, rough;
 } survey;
 
-#if FW_HAS_TABLE
-/* A launch ahead of the main one leaves a byte for each step of each tile. FW_MASK_SHARING stacks
- * have the same mask. */
+/* A launch ahead of the main one leaves two kinds of byte. With FW_HAS_TABLE, there is one for each
+ * step of each tile; FW_MASK_SHARING stacks have the same mask. With FW_CHECKS_STEPS, one for each
+ * step of each stack follows, which tells whether it is spoiled. */
 #define STEPS (BLOCKS * STEP_SHARING)
+#define TABLE_ENTRIES (FW_HAS_TABLE ? (fw_u64)(STACKS / FW_MASK_SHARING) * TILES * STEPS : 0)
+
+#if FW_HAS_TABLE || FW_CHECKS_STEPS
+FW_INLINE int table_entry(const fw_arguments *a, fw_u32 tile, fw_u32 step) {
+    const item own = {0, tile / TILES * FW_MASK_SHARING, tile % TILES};
+    const fw_u32 found = look_at_step<FW_TABLE_THREADS / WARP>(a, own, step, THREAD / WARP);
+    int all = 0;
+    FW_UNROLL for (int flag = IS_LIVE; flag <= IS_UNCOVERED; flag *= 2) {
+        all |= __syncthreads_or((int)found & flag) ? flag : 0;
+    }
+    return all;
+}
+
+/* This thread's share of a block of lines, times zero. */
+template <int width>
+FW_INLINE float weightless_sum(const fw_arguments *a, matrix of, fw_u32 first) {
+    constexpr fw_u32 run = 16 / sizeof(stored), runs = width / run;
+    struct __align__(16) vector {
+        stored lanes[run];
+    };
+    float sum = 0;
+    FW_UNROLL for (fw_u32 i = 0; i < FW_TILE_N * runs; i += FW_TABLE_THREADS) {
+        const fw_u32 line = min(first + min((i + THREAD) / runs, FW_TILE_N - 1U), COLUMNS - 1U);
+        const vector read = ((const vector *)(of.start + line * of.pitch))[(i + THREAD) % runs];
+        FW_UNROLL for (fw_u32 lane = 0; lane < run; lane++) {
+            sum = fmaf(FW_EXPAND(fw_widen_, FW_DTYPE, )(read.lanes[lane]), 0, sum);
+        }
+    }
+    return sum;
+}
+
+/* A NaN or an infinity spreads even through a weight of zero, so its step must not be skipped. In
+ * the keys' pass, a query's center is finite only if its result and its gradient are. */
+FW_INLINE int is_spoiled(const fw_arguments *a, fw_u32 stack, fw_u32 step) {
+    const fw_u32 number = stack * FW_SHARING + step % STEP_SHARING;
+    const fw_u32 first = step / STEP_SHARING * FW_TILE_N;
+#if BY_KEYS
+    const fw_u32 query = min(first + THREAD % FW_TILE_N, COLUMNS - 1U);
+    const float sum = FW_CENTERS[(fw_i64)number * FW_QUERIES + query] * 0;
+#else
+    if (!FW_MASK_USES_ROW && __any_sync(~0U, look_at_step<1>(a, {0, stack}, step, 0) & IS_LIVE))
+        return 0;
+    const float sum = weightless_sum<FW_WIDTH>(a, keys_of(a, number), first) +
+                      weightless_sum<FW_VALUE_WIDTH>(a, values_of(a, number), first);
+#endif
+    return __syncthreads_or(sum != 0) != 0;
+}
 
 extern "C" __global__ void __launch_bounds__(FW_TABLE_THREADS) FW_TABLE_KERNEL(KERNEL_PARAMETERS) {
     const fw_arguments *a = &arguments;
-    const fw_u64 entries = (fw_u64)(STACKS / FW_MASK_SHARING) * TILES * STEPS;
+    const fw_u64 entries = TABLE_ENTRIES + (fw_u64)FW_CHECKS_STEPS * STACKS * STEPS;
     await_previous_kernel();
     FW_ROLLED for (fw_u64 entry = blockIdx.x; entry < entries; entry += gridDim.x) {
-        const fw_u32 tile = (fw_u32)(entry / STEPS);
-        const item own = {0, tile / TILES * FW_MASK_SHARING, tile % TILES};
-        const fw_u32 found =
-            look_at_step<FW_TABLE_THREADS / WARP>(a, own, entry % STEPS, THREAD / WARP);
-        int all = 0;
-        FW_UNROLL for (int flag = IS_LIVE; flag <= IS_UNCOVERED; flag *= 2) {
-            all |= __syncthreads_or((int)found & flag) ? flag : 0;
-        }
+        const bool is_check = FW_CHECKS_STEPS && (!FW_HAS_TABLE || entry >= TABLE_ENTRIES);
+        const fw_u32 line = (fw_u32)((entry - is_check * TABLE_ENTRIES) / STEPS);
+        const int found =
+            is_check ? is_spoiled(a, line, entry % STEPS) : table_entry(a, line, entry % STEPS);
         if (THREAD == 0)
-            a->partials[entry] = (char)all;
+            a->partials[entry] = (char)found;
     }
 }
+#endif
 
+/* A whole warp calls this and survey_steps. The steps are FW_SPLITS apart. */
+FW_INLINE fw_u32 spoiled_steps(const fw_arguments *a, item own, fw_u32 first, int count) {
+    const int lane = THREAD % WARP;
+    const char *entries = a->partials + TABLE_ENTRIES + (fw_u64)own.stack * STEPS;
+    return FW_CHECKS_STEPS ? __ballot_sync(~0U, lane < count && entries[first + lane * FW_SPLITS])
+                           : 0;
+}
+
+#if FW_HAS_TABLE
 FW_INLINE const char *entries_of(const fw_arguments *a, item own) {
     return a->partials + (fw_u64)(own.stack / FW_MASK_SHARING * TILES + own.tile) * STEPS;
 }
@@ -74,7 +127,6 @@ FW_INLINE bool is_covered(const fw_arguments *a, item own) {
     return false;
 }
 
-/* A whole warp calls this. The steps are FW_SPLITS apart. */
 FW_INLINE survey survey_steps(const fw_arguments *a, item own, fw_u32 first, int count) {
     const int lane = THREAD % WARP;
     const int found = lane < count ? entries_of(a, own)[first + lane * FW_SPLITS] : 0;

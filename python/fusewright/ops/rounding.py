@@ -25,6 +25,12 @@ _FEWEST_MATMUL_PRODUCTS = 1 << 24
 _NEARLY_ONE = 1 + 2.0**-13
 
 _precision = precision_of("conv")
+# The settings by which cuDNN's kernel is chosen.
+_CUDNN_CHOICES = (
+    torch._C._get_cudnn_benchmark,
+    torch._C._get_cudnn_deterministic,
+    torch._C._get_deterministic_algorithms,
+)
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
@@ -78,7 +84,9 @@ def roundings_of_matmul(call: Call, addend: Any, left: torch.Tensor, right: torc
 
 
 @functools.lru_cache(maxsize=256)
-def _cudnn_rounds(device: torch.device, x: _Layout, weight: _Layout, settings: Any) -> bool:
+def _cudnn_rounds(
+    device: torch.device, x: _Layout, weight: _Layout, settings: Any, _choices: Any
+) -> bool:
     operands = _filled(x, _NEARLY_ONE, device), _filled(weight, 1, device)
     sums = torch.convolution(*operands, None, *settings)[0, 0]
     return bool(sums.any() & ~sums.frac().any())
@@ -103,4 +111,7 @@ def eager_rounds_convolution(
     ):
         return False
     constants = tuple(tuple(_now(each)) if isinstance(each, list) else each for each in settings)
-    return _try(device, lambda: _cudnn_rounds(device, _layout(x), _layout(weight), constants))
+    choices = tuple(map(memory.depend_on, _CUDNN_CHOICES))
+    return _try(
+        device, lambda: _cudnn_rounds(device, _layout(x), _layout(weight), constants, choices)
+    )

@@ -7,6 +7,8 @@ enum {
      * makes a table, which pays from so many columns on. */
     MOST_SURVEYED = 1024,
     FEWEST_TABLED_COLUMNS = 384,
+    /* In a shorter kernel, skipping saves less than the launch that checks the steps. */
+    FEWEST_CYCLES_TO_SKIP = 20000,
     TABLE_THREADS = 512,
     TABLE_BLOCKS_EACH = 4,
     MOST_ROWS = 1 << 30
@@ -71,8 +73,9 @@ static fw_attention_work work_of(const fw_attention *in, int64_t sharing) {
 /* How the kernel learns what the mask does to each step. */
 typedef struct survey {
     bool has_mask, has_table;
-    int64_t rows;    /* of a tile, that may differ in their masks */
-    fw_size sharing; /* stacks in a row that have the same mask */
+    bool skips, checks_steps; /* the latter for NaN and infinities, before it skips them */
+    int64_t rows;             /* of a tile, that may differ in their masks */
+    fw_size sharing;          /* stacks in a row that have the same mask */
 } survey;
 
 static survey plan_survey(const fw_attention *in, const fw_attention_work *work,
@@ -90,6 +93,11 @@ static survey plan_survey(const fw_attention *in, const fw_attention_work *work,
     made.has_mask = logits->mask && work->most_columns > tiling->n &&
                     !(made.has_table && (is_large || work->columns < FEWEST_TABLED_COLUMNS));
     made.has_table &= made.has_mask;
+    /* A step of decoding reads only the filled part of its cache. */
+    const bool decodes = fw_size_is(in->shape.queries, 1) && in->node->op == FW_ATTENTION;
+    made.skips =
+        made.has_mask && (decodes || made.has_table || tiling->time >= FEWEST_CYCLES_TO_SKIP);
+    made.checks_steps = made.skips && !decodes;
     return made;
 }
 
@@ -150,6 +158,9 @@ static void emit_hooks(fw_attention *in, const char *name, const fw_program *pro
 static void emit_survey(fw_attention *in, const survey *masks, fw_alignment *alignment) {
     fw_text *source = &in->source;
     fw_define(source, "HAS_TABLE", masks->has_table);
+    fw_define(source, "SKIPS", masks->skips);
+    fw_define(source, "CHECKS_STEPS", masks->checks_steps);
+    fw_define(source, "MASK_USES_ROW", in->logits.uses_row);
     fw_define(source, "MASK_IS_FAINT", in->logits.is_faint);
     fw_define(source, "TABLE_THREADS", TABLE_THREADS);
     fw_define(source, "MASK_ROWS", masks->rows);
@@ -180,12 +191,14 @@ static void add_launches(fw_attention *in, const fw_attention_work *work,
     fw_arena *arena = in->source.arena;
     const int64_t multiprocessors = in->offer->planning->target->multiprocessors;
     const int64_t tiles = fw_ceil_divide(work->most_rows, tiling->groups * FW_GROUP_ROWS);
-    if (masks->has_table) {
+    if (masks->has_table || masks->checks_steps) {
         fw_size tables;
         fw_size_divide(stacks, masks->sharing, &tables);
+        const fw_size lines =
+            fw_size_add(fw_size_multiply(tables, fw_fixed(tiles * masks->has_table)),
+                        masks->checks_steps ? stacks : fw_fixed(0));
         in->kernel.scratch_bytes = fw_size_multiply(
-            tables,
-            fw_fixed(tiles * fw_ceil_divide(work->most_columns, tiling->n) * work->repeats));
+            lines, fw_fixed(fw_ceil_divide(work->most_columns, tiling->n) * work->repeats));
         FW_PUSH(
             arena, in->kernel.launches,
             ((fw_launch){fw_format(arena, "%s_masks", in->kernel.name),

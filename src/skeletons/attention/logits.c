@@ -69,6 +69,37 @@ static double factor_of(const study *in, const fw_value *value) {
     return factor > 0x1p-30 && factor < 0x1p30 ? factor : NAN;
 }
 
+static bool keeps_finite(fw_op op) {
+    return op == FW_SUB || op == FW_MUL || op == FW_NEG || op == FW_ABS || op == FW_TANH ||
+           op == FW_MAXIMUM || op == FW_MINIMUM;
+}
+
+/* Where finite scores make the value finite, or with `may_sink` minus infinity. */
+static const char *where_bounded(const study *in, int number, bool may_sink, int depth) {
+    const fw_value *value = fw_value_at(in->mask, number);
+    if (!fw_dtypes[value->dtype].floating || value->kind == FW_VALUE_PIPE)
+        return always;
+    if (value->kind == FW_VALUE_CONSTANT)
+        return isfinite(value->constant.real) || (may_sink && value->constant.real < 0) ? always
+                                                                                        : never;
+    const bool applies = value->kind == FW_VALUE_APPLY && depth > 0;
+    if (applies && !isnan(factor_of(in, value)))
+        return where_bounded(in, value->operands[0], may_sink, depth - 1);
+    const bool keeps_sign = value->op == FW_CAST || value->op == FW_ADD || value->op == FW_WHERE;
+    if (applies && (keeps_sign || (in->follows_scores[number] && keeps_finite(value->op)))) {
+        const char *all = always;
+        for (int i = 0; i < value->operand_count; i++)
+            all = both(in, all,
+                       where_bounded(in, value->operands[i], may_sink && keeps_sign, depth - 1));
+        return all;
+    }
+    if (in->follows_scores[number])
+        return never;
+    const char *name = result_for(in, number);
+    return both(in, joined(in, name, "<", "FW_INFINITY"),
+                may_sink ? always : joined(in, name, ">", "-FW_INFINITY"));
+}
+
 /* Where the value is 0, or for a `wanted` of minus infinity is masked, whatever the score. */
 static const char *where_is(const study *in, int number, double wanted, int depth) {
     const fw_value *value = fw_value_at(in->mask, number);
@@ -105,8 +136,15 @@ static const char *where_is(const study *in, int number, double wanted, int dept
         return where_is(in, operands[0], -INFINITY, depth);
     if (value->op != (wanted ? FW_ADD : FW_MUL))
         return never;
-    return either(in, where_is(in, operands[0], wanted, depth),
-                  where_is(in, operands[1], wanted, depth));
+    /* Such a mask does not hide a NaN in its other operand. */
+    const char *any = never;
+    for (int i = 0; i < 2; i++) {
+        const char *masks = where_is(in, operands[i], wanted, depth);
+        if (masks)
+            any = either(in, any,
+                         both(in, masks, where_bounded(in, operands[!i], wanted != 0, depth)));
+    }
+    return any;
 }
 
 /* Bounds the length of a condition. */
