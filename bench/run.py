@@ -7,7 +7,7 @@ wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-cal
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
 kernelbench-tf32 mcmc-many cpu-models cpu-saved-models attention attention-written-out
-cpu-attention
+cpu-attention decoding generate cpu-generate
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.
@@ -26,6 +26,7 @@ import torch
 import attention
 import convolution
 import cpu_models
+import decoding
 import fusewright
 import gemm
 import judge
@@ -189,9 +190,10 @@ GPU_SECTIONS |= {
     "memory": memory,
     "half-rows": half_rows,
 } | tma_gemm.GPU_SECTIONS
-GPU_SECTIONS |= attention.GPU_SECTIONS
+GPU_SECTIONS |= attention.GPU_SECTIONS | decoding.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
 SECTIONS |= convolution.CPU_SECTIONS | cpu_models.CPU_SECTIONS | attention.CPU_SECTIONS
+SECTIONS |= decoding.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
 SECTIONS |= saved_plans.CPU_SECTIONS | kernelbench.CPU_SECTIONS | judge_faults.CPU_SECTIONS
 

@@ -22,6 +22,7 @@ from support import (
     kernels,
     plans,
 )
+from tma_gemms import in_tma_gemms, randn, setting
 
 BF16, F16, TF32 = torch.bfloat16, torch.float16, torch.float32
 LAST = torch.channels_last
@@ -38,28 +39,6 @@ def _in_kernels_with_tf32(monkeypatch):
 @pytest.fixture(params=COMPILED_OR_ON_HOPPER)
 def device(request):
     return torch.device(request.param)
-
-
-def in_tma_gemms(model, *inputs):
-    """Checks the model on a GPU, and with none compiles it. Returns the GEMMs' sources."""
-    if inputs[0].is_cuda:
-        found = kernels(agree(model, *inputs))
-    else:
-        report = fusewright.explain(model, *inputs, target="sm_90")
-        assert not report.library
-        assert not report.fallbacks
-        found = report.kernels
-    sources = [kernel.source for kernel in found if kernel.name == "fw_tma_gemm"]
-    assert sources
-    return sources
-
-
-def setting(source, name):
-    return int(re.search(rf"#define FW_{name} (\d+)", source)[1])
-
-
-def randn(device, dtype, *shapes):
-    return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
 
 
 # Of a product, a value for each column, one for each row, and one for each element.

@@ -34,6 +34,7 @@ typedef fw_u64 fw_unsigned_index;
 
 #define FW_FAULT(kind) __atomic_store_n(a->fault, kind, __ATOMIC_RELAXED)
 #define FW_DIVISOR(divisor) ((divisor) ? (divisor) : (FW_FAULT(FW_DIVIDED_BY_ZERO), 1))
+#define fw_float_of_byte(byte, bias) ((float)(byte))
 #define FW_CHECKED(index, extent) \
     ((fw_u64)(index) < (fw_u64)(extent) ? (index) : (FW_FAULT(FW_INDEXED_OUTSIDE), 0))
 /* An index that failed its check has become 0, where it must not overwrite the caller's data. */

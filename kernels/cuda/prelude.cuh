@@ -31,14 +31,25 @@ FW_INLINE fw_index FW_DESCENDING(fw_index index) {
 
 #include "place.h"
 
-/* Every kernel of a plan starts with this. It may have been launched while the kernel ahead of it
- * still runs, and must touch no global memory until that has ended. It then lets the next kernel
- * be launched in turn. */
-FW_INLINE void await_previous_kernel() {
+/* The next kernel is launched once a thread of each block has called this, or has ended. */
+FW_INLINE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+/* Every kernel of a plan starts with this. It may have been launched while those ahead of it still
+ * run, and until they have ended it may touch global memory only to prefetch. */
+FW_INLINE void await_previous_kernel(bool admits_next = true) {
+#if __CUDA_ARCH__ >= 900
+#ifdef DEV_EARLY
+    if (admits_next)
+        admit_next_kernel();
+#endif
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+    if (admits_next)
+        admit_next_kernel();
 }
 
 #define FW_VECTOR_OF(type, count)                                                                 \
@@ -84,6 +95,11 @@ FW_INLINE fw_i64 fw_checked(fw_i64 index, fw_i64 extent) {
 #define FW_KEEP_LARGEST(place, value)                    \
     if (__float_as_uint(value) > __float_as_uint(place)) \
     atomicMax((fw_u32 *)&(place), __float_as_uint(value))
+
+/* The byte plus `bias` is not negative. This has four times the rate of a conversion. */
+FW_INLINE float fw_float_of_byte(int byte, int bias) {
+    return __uint_as_float((byte & 0xff) ^ (0x4b000000 | bias)) - (0x1p23F + (float)bias);
+}
 
 FW_INLINE float fw_widen_f16(fw_stored_f16 stored) {
     float held;

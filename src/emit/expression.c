@@ -125,6 +125,8 @@ static const char *cast_text(fw_arena *arena, fw_dtype from, fw_dtype to, const 
     const char *name = fw_dtypes[to].name;
     if (to == FW_BOOL)
         return fw_format(arena, "%s != 0", operand);
+    if ((from == FW_I8 || from == FW_U8) && fw_dtypes[to].held_as == FW_F32)
+        return fw_format(arena, "fw_float_of_byte(%s, %d)", operand, from == FW_I8 ? 128 : 0);
     if (fw_dtypes[to].held_as != to)
         return fw_format(arena, "fw_round_%s((fw_f32)%s)", name, operand);
     /* As in PyTorch, a float wraps into a narrow integer rather than saturating. */

@@ -304,10 +304,10 @@ static const char *value_text(const emitter *in, int number, int phase) {
  * harm unless it adds. */
 static void emit_scatter(const emitter *in, const fw_value *scatter, fw_text *body) {
     const fw_size length = fw_node_elements(in->program->graph, scatter->node);
-    const char *position = name_of(in, scatter->operands[0], 0, false);
+    const char *position = name_of(in, scatter->operands[0], 0, scatter->per_element);
     const char *place = fw_format(in->arena, "a->buffer%d[%s]",
                                   fw_ints_find(&in->parameters->buffers, scatter->node), position);
-    const char *value = name_of(in, scatter->operands[1], 0, false);
+    const char *value = name_of(in, scatter->operands[1], 0, scatter->per_element);
     const bool adds = scatter->constant.integer == FW_ADDS;
     if (adds && in->options->on_gpu && scatter->dtype != FW_I64)
         fw_throw(FW_INVALID, "scatter: a GPU adds integers alone");

@@ -2,6 +2,7 @@
 #ifndef FW_EMIT_PREAMBLE_H
 #define FW_EMIT_PREAMBLE_H
 
+#include "base/dev.h"
 #include "lower/program.h"
 
 /* The nodes behind the kernel's arguments, in their order. */

@@ -12,7 +12,8 @@ int fw_store_phase(const fw_program *program, const fw_store *store) {
 int fw_stored_value(const fw_program *program, const fw_store *store) {
     const fw_value *value = fw_value_at(program, store->value);
     bool rounds = value->kind == FW_VALUE_APPLY && value->op == FW_CAST &&
-                  fw_dtypes[value->dtype].held_as != value->dtype;
+                  fw_dtypes[value->dtype].held_as != value->dtype &&
+                  fw_dtypes[fw_value_at(program, value->operands[0])->dtype].floating;
     return rounds ? value->operands[0] : store->value;
 }
 
@@ -50,7 +51,7 @@ fw_usage fw_find_usage(fw_arena *arena, const fw_program *program, bool keeps_ro
     }
     for (int i = 0; i < program->values.count; i++)
         if (fw_value_at(program, i)->kind == FW_VALUE_SCATTER)
-            add_need(&needed[i], false, 1);
+            add_need(&needed[i], fw_value_at(program, i)->per_element, 1);
     uint64_t sweeps = 0;
     int *live_before = FW_NEW(arena, int, program->phase_count);
     for (int number = program->values.count - 1; number >= 0; number--) {

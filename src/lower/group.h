@@ -5,10 +5,10 @@
  * not listed, since lowering takes in every node that no earlier step stores. The epilogue is what
  * follows.
  *
- * A product reads its operands from memory, and its epilogue is listed in levels. Level 0 starts at
- * the product, and each later one at a pool of the level before. Within a level, positions are rows
- * and channels are columns: its nodes are pointwise, or reduce the channels. A matmul's rows are
- * its samples. Only the last level stores anything. */
+ * A product reads its operands from memory, unless it has prologues. Its epilogue is listed in
+ * levels. Level 0 starts at the product, and each later one at a pool of the level before. Within a
+ * level, positions are rows and channels are columns: its nodes are pointwise, or reduce the
+ * channels. A matmul's rows are its samples. Only the last level stores anything. */
 #ifndef FW_LOWER_GROUP_H
 #define FW_LOWER_GROUP_H
 
@@ -61,7 +61,9 @@ typedef struct fw_group {
     /* The partition may give these to a matmul whose skeleton keeps its tiles. */
     struct fw_group *sibling; /* the next product that the same kernel computes */
     struct fw_group *partner; /* a product whose epilogue this one's goes on from, as in a gate */
-    int64_t span;             /* if not 0, a result needs other columns of its own run of so many */
+    /* For each factor, NULL or the group that computes it inside the product's kernel. */
+    const struct fw_group *prologues[2];
+    int64_t span; /* if not 0, a result needs other columns of its own run of so many */
 
     const struct fw_network *network; /* if set, the group is made of other groups */
 } fw_group;

@@ -292,14 +292,13 @@ static int lower_node(lowerer *in, int node, int flat) {
 }
 
 /* The base and the readers of its old values count as loaded, so that they are stored first. */
-static void lower_scatter(lowerer *in, int member) {
+static void lower_scatter(lowerer *in, int member, int flat) {
     const fw_node *node = fw_node_at(in->graph, member);
-    const int row = fw_index_variable(in->indexes, FW_ROW);
     note_load(in, node->operands[FW_SCATTER_BASE]);
     for (int i = FW_SCATTER_OPERANDS; i < node->operand_count; i++)
         note_load(in, node->operands[i]);
-    const int position = lower_node(in, node->operands[FW_SCATTER_POSITIONS], row);
-    const int value = lower_node(in, node->operands[FW_SCATTER_VALUES], row);
+    const int position = lower_node(in, node->operands[FW_SCATTER_POSITIONS], flat);
+    const int value = lower_node(in, node->operands[FW_SCATTER_VALUES], flat);
     add_value(in, (fw_value){.kind = FW_VALUE_SCATTER,
                              .dtype = node->dtype,
                              .operand_count = 2,
@@ -318,7 +317,7 @@ fw_size fw_member_elements(const fw_graph *graph, int node) {
 static void lower_member(lowerer *in, int member) {
     const fw_node *node = fw_node_at(in->graph, member);
     if (node->op == FW_SCATTER) {
-        lower_scatter(in, member);
+        lower_scatter(in, member, fw_index_variable(in->indexes, FW_ROW));
         return;
     }
     fw_store store = {.node = member, .index = fw_index_variable(in->indexes, FW_ROW)};
@@ -389,9 +388,23 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
 
 static void lower_result(lowerer *in, const fw_ordered *result, int destination) {
     int index = fw_level_index(in->indexes, in->level, result->order);
+    if (fw_node_at(in->graph, result->node)->op == FW_SCATTER) {
+        lower_scatter(in, result->node, index);
+        return;
+    }
     fw_store store = {destination, index, lower_node(in, result->node, index),
                       result->order != FW_POSITIONS_ONLY};
     FW_PUSH(in->arena, in->program->stores, store);
+}
+
+static void note_operand(lowerer *in, const fw_group *product, int place) {
+    if (place >= FW_COUNT(product->prologues) || !product->prologues[place]) {
+        note_load(in, product->operands.items[place].node);
+        return;
+    }
+    const fw_ints *loaded = &fw_lower(in->arena, in->options, product->prologues[place])->loaded;
+    for (int i = 0; i < loaded->count; i++)
+        note_load(in, loaded->items[i]);
 }
 
 fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
@@ -404,7 +417,7 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
     in.partner = group->partner ? group->partner->levels : NULL;
     for (const fw_group *product = group; product && number == 0; product = product->partner)
         for (int i = 0; i < product->operands.count; i++)
-            note_load(&in, product->operands.items[i].node);
+            note_operand(&in, product, i);
     for (int i = 0; in.partner && i < in.partner->results.count; i++)
         lower_result(&in, &in.partner->results.items[i], in.partner->results.items[i].node);
     if (level == fw_last_level(group)) {

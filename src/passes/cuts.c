@@ -64,8 +64,9 @@ static void cut_if_costly_to_transpose(fw_partitioner *in, const fw_node *view) 
         in->facts[operand].cut = in->facts[operand].stays_alone = true;
 }
 
-/* A costly value that many layers use, such as a rotary embedding's sine, is computed once. */
-static void cut_what_layers_share(fw_partitioner *in) {
+/* A costly value that many layers use, such as a rotary embedding's sine, is computed once. It is
+ * stored in its turn, and so before the first product whose epilogue could use it. */
+static void cut_what_layers_share(fw_partitioner *in, bool *needed) {
     const fw_graph *graph = in->graph;
     const int count = graph->nodes.count, *uses = fw_count_uses(in->arena, graph);
     /* The products ahead of a node; and of the first and the last that use it, through any views.
@@ -87,8 +88,9 @@ static void cut_what_layers_share(fw_partitioner *in) {
             !in->facts[number].in_epilogue && !fw_is_empty(in, number) &&
             fw_size_at(fw_shape_elements(&node->shape), in->schedule.ranges.low) <=
                 ELEMENTS_WORTH_STORING &&
-            count_calls(fw_probe(in, number)))
-            in->facts[number].cut = true;
+            count_calls(fw_probe(in, number))) {
+            in->facts[number].cut = needed[number] = true;
+        }
     }
 }
 
@@ -111,9 +113,9 @@ static void cut_picks_from_reduced_rows(fw_partitioner *in) {
     }
 }
 
-void fw_cut_large_expressions(fw_partitioner *in) {
+void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
     cut_picks_from_reduced_rows(in);
-    cut_what_layers_share(in);
+    cut_what_layers_share(in, needed);
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */
     int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
     for (int number = 0; number < in->graph->nodes.count; number++) {

@@ -105,6 +105,12 @@ static int choose_anchor(const fw_partitioner *in, int node, const fw_program *a
     return anchor;
 }
 
+fw_program *fw_try_alone(fw_partitioner *in, int node, fw_group *group) {
+    group->anchor = choose_anchor(in, node, fw_probe(in, node));
+    FW_PUSH(in->arena, group->members, node);
+    return lower_at(in, in->trials, group, in->schedule.steps.count, fw_prefers_memory);
+}
+
 static void commit(fw_partitioner *in, int step, fw_group group, const fw_program *program) {
     in->schedule.steps.items[step].group = group;
     for (int i = 0; i < group.members.count; i++)
@@ -186,7 +192,7 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
     int anchor = choose_anchor(in, node, alone), earliest = (int)fw_max(alone->latest_step, 0);
     const fw_step *steps = in->schedule.steps.items;
     int home = in->facts[node].computed_in, trials = 0;
-    if (!changes_memory(in->graph, node) && !alone->wanted.count &&
+    if (fw_node_at(in->graph, node)->op != FW_WRITE && !alone->wanted.count &&
         fw_join_epilogue(in, alone->latest_step, node))
         return;
     if (home != UNKNOWN && may_join(in, &steps[home], node, anchor) && join(in, home, node, anchor))
@@ -384,9 +390,11 @@ static void check_scatters(const fw_partitioner *in) {
         for (int i = 0; i < step->reads.count; i++)
             if (is_overwritten[step->reads.items[i]])
                 fw_throw(FW_INVALID, "a kernel would read what a scatter has overwritten");
-        for (int i = 0; fw_scatters(in->graph, &step->group) && i < step->writes.count; i++)
-            is_overwritten[fw_node_at(in->graph, step->writes.items[i])
-                               ->operands[FW_SCATTER_BASE]] = true;
+        for (int i = 0; i < step->writes.count; i++) {
+            const fw_node *written = fw_node_at(in->graph, step->writes.items[i]);
+            if (written->op == FW_SCATTER)
+                is_overwritten[written->operands[FW_SCATTER_BASE]] = true;
+        }
     }
 }
 
@@ -423,7 +431,9 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
     fw_ints sample_sums = {0};
     note_layers(&in, needed, &sample_sums);
     fw_note_attention(&in);
-    fw_cut_large_expressions(&in);
+    fw_note_factors(&in);
+    fw_note_scatters(&in, needed);
+    fw_cut_large_expressions(&in, needed);
     place_all_but_writes(&in, needed, &sample_sums);
     fw_place_writes(&in, &writes);
     finish_kernels(&in, needed);

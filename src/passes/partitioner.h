@@ -6,9 +6,11 @@
 
 typedef struct fw_node_facts {
     bool cut;
-    bool in_epilogue;      /* of a product; or it follows from scores */
-    bool near_layer;       /* a layer feeds it or takes it, so its step may become a sublayer */
-    bool stays_alone;      /* a user that joined its kernel would compute it again */
+    bool in_epilogue;         /* of a product; or it follows from scores */
+    bool near_layer;          /* a layer feeds it or takes it, so its step may become a sublayer */
+    bool stays_alone;         /* a user that joined its kernel would compute it again */
+    bool is_more_than_factor; /* something other than a matmul reads it */
+    int uses;
     const fw_group *group; /* of a product, that stores it */
     int computed_in;       /* the first step that computes it */
     int reads;             /* how many tensors of its size computing it reads */
@@ -41,12 +43,16 @@ int fw_add_step(fw_partitioner *in, fw_step step);
 
 /* Lowers one node alone, with its reductions as loads. The result lasts until the next probe. */
 fw_program *fw_probe(fw_partitioner *in, int node);
+/* The group that would compute the node as the next step, and its program as a trial. */
+fw_program *fw_try_alone(fw_partitioner *in, int node, fw_group *group);
 /* Has some step store the node, and earlier ones all that it loads. */
 void fw_place(fw_partitioner *in, int root);
 /* Places all that a group would load, and returns its program as the next step. */
 const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group);
 void fw_place_group(fw_partitioner *in, fw_group group);
 
+void fw_note_factors(fw_partitioner *in);
+void fw_note_scatters(fw_partitioner *in, bool *needed);
 /* Places a product's group, or else adds to `pending` what must be placed before it. */
 void fw_try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending);
 /* Makes the node a further result of a product in that step, if there is one that can take it. */
@@ -60,7 +66,8 @@ void fw_note_attention(fw_partitioner *in);
 void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending);
 void fw_finish_attention(fw_partitioner *in, fw_step *step, const bool *needed);
 
-void fw_cut_large_expressions(fw_partitioner *in);
+/* It marks as needed what should be stored before the layers that share it. */
+void fw_cut_large_expressions(fw_partitioner *in, bool *needed);
 /* Places the writes, after everything that reads their inputs. */
 void fw_place_writes(fw_partitioner *in, const fw_ints *writes);
 

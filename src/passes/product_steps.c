@@ -3,13 +3,29 @@
  * - A product of the same left operand becomes a sibling, as the keys' does of the queries'.
  * - If it reads the first one's result, as in a gate, the two become partners in one epilogue.
  * - A node that reads nearby columns of a result, as a rotary embedding does, joins its epilogue.
+ *   So does a small scatter, such as the write to a cache.
+ * - A factor that nothing else reads, such as a norm's result, becomes a prologue.
  */
 #include <math.h>
 
 #include "base/integer.h"
+#include "graph/build.h"
 #include "passes/partitioner.h"
 
-enum { STEPS_LOOKED_BACK = 12, WIDEST_SPAN = 256, MOST_JOINED_VALUES = 48 };
+enum {
+    STEPS_LOOKED_BACK = 12,
+    WIDEST_SPAN = 256,
+    MOST_JOINED_VALUES = 48,
+    MOST_SCATTERED = 1 << 16
+};
+
+/* A failed check calls a function, and the tensor cores' work cannot overlap in a kernel that may.
+ */
+static bool prefers_memory(void *state, int node, int step) {
+    const fw_partitioner *in = state;
+    return (in->planning->target->is_gpu && fw_node_at(in->graph, node)->op == FW_CHECKED) ||
+           fw_prefers_memory(state, node, step);
+}
 
 /* What the levels of a product's group load or, with a policy, want. */
 static fw_ints reads_of(fw_partitioner *in, const fw_group *group, int step, fw_policy *policy) {
@@ -27,7 +43,7 @@ static fw_ints reads_of(fw_partitioner *in, const fw_group *group, int step, fw_
 }
 
 static fw_program *lower_alone(fw_partitioner *in, const fw_group *group, int step) {
-    const fw_lowering lowering = fw_lowering_at(in, step, fw_prefers_memory);
+    const fw_lowering lowering = fw_lowering_at(in, step, prefers_memory);
     fw_arena_clear(in->trials);
     return fw_lower_level(in->trials, &lowering, group, 0);
 }
@@ -77,8 +93,88 @@ static int join_step(fw_partitioner *in, const fw_group *group) {
     return -1;
 }
 
-void fw_try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending) {
-    const fw_ints wanted = reads_of(in, group, in->schedule.steps.count, fw_prefers_memory);
+/* An epilogue would store its elements one by one. */
+static bool is_small_scatter(const fw_partitioner *in, int node) {
+    return fw_node_at(in->graph, node)->attributes.value.integer == FW_REPLACES &&
+           fw_size_at(fw_member_elements(in->graph, node), in->schedule.ranges.low) <=
+               MOST_SCATTERED;
+}
+
+/* So that a scatter can join the product that gives its values, its checks are made first. */
+void fw_note_scatters(fw_partitioner *in, bool *needed) {
+    enum { OF_POSITIONS = 1, OF_PRODUCT = 2 };
+    const fw_graph *graph = in->graph;
+    int *kinds = FW_NEW(in->arena, int, graph->nodes.count);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        const fw_group *group = in->facts[number].group;
+        kinds[number] = group && group->skeleton->joins ? OF_PRODUCT : 0;
+        for (int i = 0;
+             !fw_is_always_loaded(node->op) && !fw_sweeps(node->op) && i < node->operand_count; i++)
+            kinds[number] |= kinds[node->operands[i]];
+    }
+    for (int number = graph->nodes.count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (node->op == FW_SCATTER && is_small_scatter(in, number) &&
+            kinds[node->operands[FW_SCATTER_VALUES]] & OF_PRODUCT)
+            kinds[node->operands[FW_SCATTER_POSITIONS]] |= OF_POSITIONS;
+        if (kinds[number] != OF_POSITIONS || fw_is_always_loaded(node->op))
+            continue;
+        if (node->op == FW_CHECKED)
+            in->facts[number].cut = needed[number] = true;
+        for (int i = 0; node->op != FW_CHECKED && i < node->operand_count; i++)
+            kinds[node->operands[i]] |= OF_POSITIONS;
+    }
+}
+
+void fw_note_factors(fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    const int *uses = fw_count_uses(in->arena, graph);
+    for (int i = 0; i < graph->outputs.count; i++)
+        in->facts[fw_under_views(graph, graph->outputs.items[i])].is_more_than_factor = true;
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        in->facts[number].uses = uses[number];
+        const bool has_effect = node->op == FW_WRITE || node->op == FW_EXTERNAL;
+        const bool reads =
+            (uses[number] || has_effect) && node->op != FW_VIEW && node->op != FW_MATMUL;
+        for (int i = 0; reads && i < node->operand_count; i++)
+            in->facts[fw_under_views(graph, node->operands[i])].is_more_than_factor = true;
+    }
+}
+
+/* Then no other kernel will store a step on the way, and the program is final. */
+static bool shares_no_work(const fw_partitioner *in, const fw_program *program, int factor) {
+    bool is_private = true;
+    for (const int *node = program->computed.items;
+         node < program->computed.items + program->computed.count; node++)
+        is_private &=
+            *node == factor || in->facts[*node].uses == 1 ||
+            !fw_size_equal(fw_node_elements(in->graph, *node), fw_node_elements(in->graph, factor));
+    return is_private;
+}
+
+static const fw_group *find_prologue(fw_partitioner *in, const fw_group *product, int side) {
+    const fw_operand *factor = &product->operands.items[side];
+    const fw_node_facts *facts = &in->facts[factor->node];
+    if (!product->skeleton->computes_factor || facts->cut || facts->is_more_than_factor ||
+        !fw_is_pointwise(fw_node_at(in->graph, factor->node)->op) ||
+        in->schedule.step_of[factor->node] != FW_NO_STEP)
+        return NULL;
+    fw_group prologue = {.rows = factor->shape.extents[1 + side]};
+    const fw_offer offer = {in->planning, in->graph, product,
+                            .program = fw_try_alone(in, factor->node, &prologue)};
+    return product->skeleton->computes_factor(&offer, side) &&
+                   (!side || shares_no_work(in, offer.program, factor->node))
+               ? fw_duplicate(in->arena, &prologue, sizeof prologue)
+               : NULL;
+}
+
+void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints *pending) {
+    fw_group own = *found, *group = &own;
+    for (int side = 0; side < FW_COUNT(own.prologues); side++)
+        own.prologues[side] = find_prologue(in, group, side);
+    const fw_ints wanted = reads_of(in, group, in->schedule.steps.count, prefers_memory);
     for (int i = 0; i < wanted.count; i++)
         FW_PUSH(in->arena, *pending, wanted.items[i]);
     if (wanted.count)
@@ -100,16 +196,26 @@ static bool is_light(fw_partitioner *in, int node) {
             (value->kind == FW_VALUE_APPLY && fw_ops[value->op].class == FW_CLASS_LIBRARY))
             return false;
     }
-    return program->values.count <= MOST_JOINED_VALUES;
+    const bool has_positions = fw_node_at(in->graph, node)->op == FW_SCATTER;
+    return program->values.count <= MOST_JOINED_VALUES << has_positions;
+}
+
+/* A scatter stays behind every external op, which may raise an error before its turn. */
+static bool may_scatter_in(const fw_partitioner *in, int step, int node) {
+    bool may = is_small_scatter(in, node);
+    for (; step < in->schedule.steps.count; step++)
+        may &= in->schedule.steps.items[step].kind != FW_STEP_EXTERNAL;
+    return may;
 }
 
 bool fw_join_epilogue(fw_partitioner *in, int step, int node) {
     fw_group *own = step < 0 ? NULL : &in->schedule.steps.items[step].group;
-    if (!own || own->level_count != 1 || !own->skeleton->joins || !is_light(in, node))
+    if (!own || own->level_count != 1 || !own->skeleton->joins || !is_light(in, node) ||
+        (fw_node_at(in->graph, node)->op == FW_SCATTER && !may_scatter_in(in, step, node)))
         return false;
     in->schedule.step_of[node] = step;
     for (; own; own = own->sibling) {
-        if (!fw_size_equal(fw_node_elements(in->graph, node),
+        if (!fw_size_equal(fw_member_elements(in->graph, node),
                            fw_node_elements(in->graph, own->anchor)))
             continue;
         fw_group changed = *own;

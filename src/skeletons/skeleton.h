@@ -77,6 +77,8 @@ typedef struct fw_skeleton {
     bool (*takes_addend)(const fw_planning *planning);
     /* For a skeleton that keeps its tiles on chip: whether another group can share the launch. */
     bool (*joins)(const fw_offer *offer, const fw_group *other);
+    /* Whether it would compute that factor of its product itself, by the offer's program. */
+    bool (*computes_factor)(const fw_offer *offer, int side);
 } fw_skeleton;
 
 typedef struct fw_bid {

@@ -2,35 +2,17 @@
  * namespace of its own. A thread takes FW_TILE_ROWS vectors at a time, and their loads issue
  * together. Places past an edge are moved to 0, and their results dropped. */
 
-#define EACH_VECTOR FW_UNROLL for (int r = 0; r < at_once; r++)
-#define EACH_LANE FW_UNROLL for (int lane = 0; lane < FW_VECTOR; lane++)
+#include "tma_operands.cuh"
 
-FW_INLINE fw_place in_lane(fw_place at, int lane) {
-    at.lane = lane;
-    at.e += lane;
-    return at;
+#define EACH_VECTOR FW_UNROLL for (int r = 0; r < at_once; r++)
+
+FW_INLINE void load_shared_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
+    constexpr int phase = 0;
+    FW_SHARED_LOADS(LOAD)
 }
 
-#define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
-    tile->field[at.r] = fw_widen_##type(a->buffer[offset_of_##field(a, at)]);
-#define LOAD(phase, field, type, buffer, is_vector)                                    \
-    if (is_vector) {                                                                   \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                  \
-        const vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at)); \
-        EACH_LANE {                                                                    \
-            tile->field[at.e + lane] = fw_widen_##type(loaded.lanes[lane]);            \
-        }                                                                              \
-    } else {                                                                           \
-        EACH_LANE {                                                                    \
-            tile->field[at.e + lane] =                                                 \
-                fw_widen_##type(a->buffer[offset_of_##field(a, in_lane(at, lane))]);   \
-        }                                                                              \
-    }
-
-FW_INLINE void load_shared_operands(const fw_arguments *a, fw_tile *tile,
-                                    fw_place at){FW_SHARED_LOADS(LOAD)}
-
 FW_INLINE void load_own_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
+    constexpr int phase = 0;
     FW_ROW_LOADS(LOAD_OF_ROW)
     FW_UNSHARED_LOADS(LOAD)
 }
@@ -135,6 +117,9 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             read_products(a, &tile, places[r], live[r], from, rows[r], columns[r]);
         }
         EACH_VECTOR {
+            /* A hook stores what it scatters itself. */
+            if (FW_SCATTERS && !live[r])
+                continue;
             fw_map_row(0, a, &tile, places[r]);
             EACH_LANE {
                 fw_map_element(0, a, &tile, in_lane(places[r], lane));
@@ -183,5 +168,6 @@ FW_INLINE float bias_at(const fw_arguments *a, job own, int in_tile) {
 }
 
 #undef FW_N
+#undef FW_SCATTERS
 #undef FW_TILE_ROWS
 #include "forget_hooks.h"

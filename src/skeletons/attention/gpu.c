@@ -22,6 +22,10 @@ static bool is_by_keys(const fw_attention *in) {
     return in->node->op == FW_KEY_GRADIENT;
 }
 
+static bool decodes(const fw_attention *in) {
+    return in->node->op == FW_ATTENTION && fw_size_is(in->shape.queries, 1);
+}
+
 /* A constant that divides a size, whatever its symbols are. */
 static int64_t constant_factor(fw_size size) {
     return fw_gcd(size.fixed, size.varying);
@@ -94,10 +98,9 @@ static survey plan_survey(const fw_attention *in, const fw_attention_work *work,
                     !(made.has_table && (is_large || work->columns < FEWEST_TABLED_COLUMNS));
     made.has_table &= made.has_mask;
     /* A step of decoding reads only the filled part of its cache. */
-    const bool decodes = fw_size_is(in->shape.queries, 1) && in->node->op == FW_ATTENTION;
     made.skips =
-        made.has_mask && (decodes || made.has_table || tiling->time >= FEWEST_CYCLES_TO_SKIP);
-    made.checks_steps = made.skips && !decodes;
+        made.has_mask && (decodes(in) || made.has_table || tiling->time >= FEWEST_CYCLES_TO_SKIP);
+    made.checks_steps = made.skips && !decodes(in);
     return made;
 }
 
@@ -236,6 +239,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     define_tiling(source, &tiling);
     define_pass(&in, &work);
     fw_define(source, "SHARING", sharing);
+    fw_define(source, "DECODES", decodes(&in) && fw_dev("ATT", 1));
     fw_define(source, "FILLS_BLOCKS", constant_factor(columns) % tiling.n == 0);
     fw_define(source, "HAS_ONE_BLOCK", work.most_columns <= tiling.n);
     fw_define(source, "HAS_MASK", masks.has_mask);
