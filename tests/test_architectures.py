@@ -210,6 +210,23 @@ def test_generate_takes_a_growing_cache_in_three_captures():
     assert stats(fused).captures == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_generate_gives_eagers_tokens_when_greedy_sampled_or_in_beams(cache, device):
+    model = build("llama", "AutoModelForCausalLM").to(device)
+    fused, ids = fuse(model, strict=True), torch.randint(3, 99, (2, 7), device=device)
+    for way in ({}, {"do_sample": True}, {"num_beams": 2}):
+        replies = []
+        for each, own in ((fused, {}), (model, {"disable_compile": True})):
+            torch.manual_seed(1)
+            replies.append(
+                each.generate(ids, max_new_tokens=6, cache_implementation=cache, **way, **own)
+            )
+        assert torch.equal(*replies)
+    assert fused.get_compiled_call(None) is fused.__call__
+    assert "_compiled_call" not in vars(model)
+
+
 def test_a_report_groups_equal_layers():
     reports = [explain(build("llama", num_hidden_layers=n), **text(2)) for n in (3, 6)]
     assert len(reports[1].kernels) > len(reports[0].kernels)

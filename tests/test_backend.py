@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusewright import FusionError, stats
+from fusewright import FusionError, fuse, stats
 from fusewright.backend import compile_graph
 
 close = torch.testing.assert_close
@@ -81,3 +81,12 @@ def test_a_branch_on_values_is_fused_on_both_sides(device):
     for x in (torch.ones(3, device=device), -torch.ones(3, device=device)):
         close(fused(x), model(x))
     assert [stats(graph).compiled for graph in graphs] == [1, 1, 1]
+
+
+def test_a_model_that_makes_a_module_is_fused_after_torch_compile_has_run():
+    x = torch.randn(5)
+    torch.compile(torch.neg, backend="eager")(x)
+    fused = fuse(lambda x: nn.Softmax(0)(x), strict=True)
+    for _ in range(2):
+        torch.testing.assert_close(fused(x), x.softmax(0))
+    assert stats(fused).captures == 1

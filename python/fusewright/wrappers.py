@@ -66,6 +66,10 @@ def _fused_class(model_class: type) -> type:
             "__getattr__": lambda self, name: getattr(self._fused_model, name),
             "__class__": property(lambda self: type(self._fused_model)),
         }
+        # With a static cache on a GPU, `generate` of transformers would hand each step to
+        # torch.compile, and keep the result on the model.
+        if hasattr(model_class, "get_compiled_call"):
+            members["get_compiled_call"] = lambda self, *_: self.__call__
         fused = type(model_class)(model_class.__name__, (model_class,), members)
         # Slots are descriptors written in C, so a call reaches the dispatcher with no Python frame.
         fused.__call__, fused.forward = fused._fused_call, fused._fused_forward

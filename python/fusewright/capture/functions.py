@@ -7,6 +7,7 @@ attributes.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -211,6 +212,7 @@ class Functions(TorchFunctionMode):
             _this_thread.mode = outer
 
     def rules(self) -> dict[Any, Rule]:
+        tracker = importlib.import_module("torch._dynamo.mutation_guard").GenerationTracker
         return {
             **dict.fromkeys(_MODE_TESTS, self._test_for_modes),
             checkpoint: self._checkpoint,
@@ -221,6 +223,8 @@ class Functions(TorchFunctionMode):
             _C._get_dispatch_mode: lambda call: call.answer(None),
             _C._functorch.unwrap_if_dead: lambda _: None,
             _C._dynamo.eval_frame.set_eval_frame: self._set_eval_frame,
+            # Once torch.compile has run, it notes every new module for its own use.
+            tracker.tag.__func__: lambda call: call.answer(None),
         }
 
     def _test_for_modes(self, call: PendingCall) -> None:
