@@ -4,7 +4,7 @@ import tempfile
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support", "tma_gemms")
+pytest.register_assert_rewrite("support", "products")
 
 # A cold cache, so that every kernel is compiled. Workers of one run inherit it.
 if "FUSEWRIGHT_TEST_CACHE" not in os.environ:

@@ -267,7 +267,7 @@ def test_nan_and_infinity_spread_from_blocks_that_are_masked(spelling, kind):
     k[0, 0, 519, 3], v[0, 1, 515, 4], v[0, 2, 300, 5], q[0, 3, 2, 1] = NAN, NAN, INF, NAN
     bias[4, 7, 510] = NAN
     model = {
-        "function": lambda q, k, v, seen, bias: sdpa(q, k, v, seen),
+        "function": lambda q, k, v, seen, bias: sdpa(q, k, v, torch.where(seen, 0, -INF).to(q)),
         "filled": written_out(lambda s, seen, bias: (s + bias).masked_fill(~seen, -INF)),
         "added": written_out(lambda s, seen, bias: s + bias + torch.where(seen, 0, -INF).to(s)),
     }[spelling]

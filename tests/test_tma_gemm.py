@@ -1,5 +1,6 @@
 """Products in half precision and TF32 on Hopper. `make sanitize-gpu` runs these."""
 
+import functools
 import random
 import re
 
@@ -11,6 +12,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
+from products import in_kernels, randn, setting
 from support import (
     COMPILED_OR_ON_HOPPER,
     INF,
@@ -22,10 +24,10 @@ from support import (
     kernels,
     plans,
 )
-from tma_gemms import in_tma_gemms, randn, setting
 
 BF16, F16, TF32 = torch.bfloat16, torch.float16, torch.float32
 LAST = torch.channels_last
+in_tma_gemms = functools.partial(in_kernels, "fw_tma_gemm")
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,8 @@ FW_INLINE void admit_next_kernel() {
 }
 
 /* Every kernel of a plan starts with this. It may have been launched while those ahead of it still
- * run, and until they have ended it may touch global memory only to prefetch. */
+ * run, and until they have ended it may only prefetch, or read inputs that the plan does not
+ * change. */
 FW_INLINE void await_previous_kernel(bool admits_next = true) {
 #if __CUDA_ARCH__ >= 900
 #ifdef DEV_EARLY

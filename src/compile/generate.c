@@ -115,6 +115,18 @@ static void add_draws(const generator *in) {
     }
 }
 
+/* Whatever ran before the plan may change its inputs. If a kernel reads those early, the plan's
+ * first launch waits for all of that. */
+static void guard_early_reads(fw_plan *plan) {
+    fw_launch *first = NULL;
+    for (fw_plan_step *step = plan->steps.items; step < plan->steps.items + plan->steps.count;
+         step++) {
+        first = first ? first : step->kernel.launches.items;
+        if (step->kernel.reads_early)
+            first->awaits = false;
+    }
+}
+
 void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedule,
                        const fw_library_calls *calls, fw_plan *plan) {
     const fw_graph *graph = schedule->graph;
@@ -140,6 +152,7 @@ void fw_generate_steps(const fw_pass_context *context, const fw_schedule *schedu
                             ? FW_NO_SCRATCH
                             : fw_add_scratch(&plan->arena, &plan->memory, bytes, number);
     }
+    guard_early_reads(plan);
 }
 
 void fw_note_expiries(fw_plan *plan) {

@@ -41,7 +41,7 @@ static fw_planning start_plan(compilation *in) {
                          calls_blas,
                          options->sizes,
                          calls_blas && plan->context ? fw_cudnn_scratch : NULL,
-                         plan->device};
+                         .device = plan->device};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */
@@ -65,13 +65,16 @@ static fw_grouping group_products(const fw_pass_context *context, const fw_graph
 static void compile(void *state) {
     compilation *in = state;
     fw_plan *plan = in->plan;
-    const fw_planning planning = start_plan(in);
+    fw_planning planning = start_plan(in);
     const fw_pass_context context = {&in->arena, in->scratch, &planning};
     const fw_graph *graph = planning.has_host
                                 ? in->graph
                                 : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
     graph = fw_put_channels_last(&in->arena, graph, &planning);
+    planning.has_row_cells = graph->is_polynomial;
+    if (planning.has_row_cells)
+        fw_keep_rows_in_cells(graph, planning.sizes, plan);
 
     /* A kernel's cost depends on its epilogue. So products are first grouped as if each had a
      * kernel, and again once some have gone to a library or a row network. */

@@ -23,6 +23,10 @@ static fw_cell close_cell(int64_t value) {
     return value > middle ? (fw_cell){middle + 1, power} : (fw_cell){power / 2 + 1, middle};
 }
 
+static fw_cell one_or_more(int64_t value) {
+    return value == 1 ? (fw_cell){1, 1} : (fw_cell){2, INT64_MAX};
+}
+
 static void narrow(fw_plan *plan, unsigned symbols, fw_sizes sizes, fw_cell (*cell_of)(int64_t)) {
     for (int symbol = 0; symbol < plan->symbol_count; symbol++) {
         int64_t *low = &plan->ranges.low.of[symbol], *high = &plan->ranges.high.of[symbol];
@@ -63,7 +67,19 @@ static bool has_rounding_gemm(const fw_graph *graph, const fw_plan *plan) {
     return false;
 }
 
-static void keep_rows_in_cells(const fw_graph *graph, fw_sizes sizes, fw_plan *plan) {
+/* The GEMV does more in one launch if it knows that it has one row. */
+static bool may_multiply_one_row(const fw_graph *graph, const fw_plan *plan) {
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (fw_suits_tma_gemm(&plan->target, graph, node, &plan->ranges) &&
+            node->shape.extents[1].varying &&
+            fw_size_at(node->shape.extents[1], plan->ranges.low) == 1)
+            return true;
+    }
+    return false;
+}
+
+void fw_keep_rows_in_cells(const fw_graph *graph, fw_sizes sizes, fw_plan *plan) {
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         const fw_size m = node->shape.extents[1];
@@ -127,9 +143,10 @@ void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_
     narrow(plan, graph->symbols, sizes, wide_cell);
     if (graph->is_polynomial) {
         check_nodes(graph, &plan->ranges);
-        keep_rows_in_cells(graph, sizes, plan);
     } else if (options->has_host && has_rounding_gemm(graph, plan)) {
         narrow(plan, graph->symbols, sizes, close_cell);
+    } else if (options->has_host && may_multiply_one_row(graph, plan)) {
+        narrow(plan, graph->symbols, sizes, one_or_more);
     }
     for (int i = 0; i < graph->conditions.count; i++) {
         const fw_size condition = graph->conditions.items[i];

@@ -20,6 +20,8 @@ void fw_build_kernels(fw_arena *arena, fw_plan *plan, bool is_inspected, fw_buil
 /* Sets the plan's ranges round these sizes, its conditions and its alignment. Throws unless the
  * graph is valid there. */
 void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_plan *plan);
+/* Has the plan require what fw_row_cell says of each matmul, those of convolutions too. */
+void fw_keep_rows_in_cells(const fw_graph *graph, fw_sizes sizes, fw_plan *plan);
 /* The symbols whose multiples of FW_ALIGNED_SIZE may have plans of their own. */
 unsigned fw_worth_aligning(const fw_graph *graph, const fw_ranges *ranges);
 

@@ -9,6 +9,14 @@ const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node) {
     return NULL;
 }
 
+bool fw_operands_equal(const fw_operand *a, const fw_operand *b) {
+    bool same = a->node == b->node && fw_size_equal(a->offset, b->offset) &&
+                fw_shape_equal(&a->shape, &b->shape);
+    for (int axis = 0; axis < a->shape.rank; axis++)
+        same &= fw_size_equal(a->strides[axis], b->strides[axis]);
+    return same;
+}
+
 fw_operand fw_dense_operand(const fw_graph *graph, int number) {
     fw_operand operand = {.node = number, .shape = fw_node_at(graph, number)->shape};
     fw_shape_strides(&operand.shape, operand.strides);

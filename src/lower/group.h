@@ -48,6 +48,12 @@ typedef struct fw_operand {
     fw_size strides[FW_MAX_RANK];
 } fw_operand;
 
+/* If it has columns, a result reads a product in other columns of its own run of so many. Those lie
+ * multiples of `fold` away. */
+typedef struct fw_span {
+    int64_t columns, fold;
+} fw_span;
+
 typedef struct fw_group {
     const struct fw_skeleton *skeleton; /* that builds its kernel */
     int anchor;
@@ -61,9 +67,11 @@ typedef struct fw_group {
     /* The partition may give these to a matmul whose skeleton keeps its tiles. */
     struct fw_group *sibling; /* the next product that the same kernel computes */
     struct fw_group *partner; /* a product whose epilogue this one's goes on from, as in a gate */
+    fw_span span;
     /* For each factor, NULL or the group that computes it inside the product's kernel. */
     const struct fw_group *prologues[2];
-    int64_t span; /* if not 0, a result needs other columns of its own run of so many */
+    int weight_bytes; /* of an element that the right factor's prologue converts */
+    bool is_prologue;
 
     const struct fw_network *network; /* if set, the group is made of other groups */
 } fw_group;
@@ -91,6 +99,7 @@ static inline bool fw_attends(const fw_graph *graph, const fw_group *group) {
 /* The entry of a node, or NULL. */
 const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node);
 
+bool fw_operands_equal(const fw_operand *a, const fw_operand *b);
 /* A view as strides over what it shows, and any other node as itself. */
 fw_operand fw_viewed_operand(const fw_graph *graph, int number);
 /* The same for a kernel, which takes no stride but the first that varies. */

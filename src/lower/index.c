@@ -275,20 +275,21 @@ int fw_index_guard(fw_indexes *indexes, int index, fw_size extent) {
     return single(indexes, (fw_term){FW_GUARD, index, one, extent, one});
 }
 
-bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, int64_t *value) {
+bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, fw_evaluated *found) {
     const fw_index *whole = fw_index_at(indexes, index);
-    *value = whole->offset.fixed;
+    *found = (fw_evaluated){.value = whole->offset.fixed};
     for (const fw_term *term = whole->terms; term < whole->terms + whole->term_count; term++) {
-        int64_t source = column;
+        fw_evaluated source = {.value = column};
         if (term->source == FW_ROW || term->divisor.varying || term->extent.varying ||
             term->scale.varying ||
             (term->source >= 0 && !fw_index_at_column(indexes, term->source, column, &source)))
             return false;
         const int64_t extent = term->extent.fixed;
-        *value +=
-            term->scale.fixed * (term->kind == FW_DIGIT ? source / term->divisor.fixed % extent
-                                 : source >= 0 && source < extent ? source
-                                                                  : 0);
+        const bool is_moved =
+            term->kind == FW_GUARD && (source.value < 0 || source.value >= extent);
+        found->is_arbitrary |= is_moved || source.is_arbitrary;
+        found->value +=
+            is_moved ? 0 : term->scale.fixed * (source.value / term->divisor.fixed % extent);
     }
     return !whole->offset.varying;
 }

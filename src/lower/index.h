@@ -58,8 +58,13 @@ bool fw_index_within(const fw_indexes *indexes, int index, fw_size extent);
 bool fw_index_outside(const fw_indexes *indexes, int index, fw_size extent);
 /* Whether a digit needs its modulo. */
 bool fw_term_wraps(const fw_indexes *indexes, const fw_term *term);
-/* Evaluates an index. Returns false if it depends on the row, or on a run-time size. */
-bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, int64_t *value);
+typedef struct fw_evaluated {
+    int64_t value;
+    bool is_arbitrary; /* a guard has moved it, so nothing depends on what is read there */
+} fw_evaluated;
+
+/* Returns false if the index depends on the row, or on a run-time size. */
+bool fw_index_at_column(const fw_indexes *indexes, int index, int64_t column, fw_evaluated *found);
 /* The largest magnitude that an index or its parts can reach; and that any can. */
 int64_t fw_index_reach(const fw_indexes *indexes, int index);
 int64_t fw_indexes_reach(const fw_indexes *indexes);

@@ -1,6 +1,7 @@
 #include "lower/program.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/integer.h"
 #include "lower/attention.h"
@@ -21,7 +22,7 @@ typedef struct lowerer {
     fw_table interned, lowered;
     int nested_reductions;
     fw_ints softmax_sums;
-    bool has_scores;
+    bool has_scores, is_prologue;
     int own_score; /* its index */
 } lowerer;
 
@@ -336,6 +337,9 @@ static void lower_member(lowerer *in, int member) {
         /* Walk in the order of what is computed, and transpose in the store. */
         store.value = lower_node(in, node->operands[0], store.index);
         store.index = fw_view_index(in->indexes, &inverse, store.index);
+    } else if (in->is_prologue) {
+        /* Its kernel is laid out for this work, even if some other has since come to store it. */
+        store.value = compute(in, member, store.index);
     } else {
         store.value = lower_node(in, member, store.index);
     }
@@ -381,6 +385,7 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
         indexes.rows = group->rows;
     lowerer in = start(arena, lowering, indexes);
     in.anchor = anchor;
+    in.is_prologue = group->is_prologue;
     for (int i = 0; i < group->members.count; i++)
         lower_member(&in, group->members.items[i]);
     return in.program;
@@ -447,27 +452,33 @@ fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const 
     return in.program;
 }
 
-static bool keeps_to_runs(fw_program *program, int64_t run) {
+/* It also finds the fold. */
+static bool keeps_to_runs(fw_program *program, fw_span *span) {
     fw_indexes *indexes = &program->indexes;
     const int row = fw_index_variable(indexes, FW_ROW);
+    const int64_t run = span->columns;
+    span->fold = run;
     for (int i = 0; i < program->values.count; i++) {
         if (fw_value_at(program, i)->kind != FW_VALUE_PIPE)
             continue;
-        const int read = fw_index_add(indexes, fw_value_at(program, i)->index, row,
-                                      fw_fixed(-indexes->columns.fixed));
-        for (int64_t column = 0, value = 0;
-             read != fw_index_variable(indexes, FW_COLUMN) && column < indexes->columns.fixed;
-             column++)
-            if (!fw_index_at_column(indexes, read, column, &value) || value < 0 ||
-                value / run != column / run)
+        const int index = fw_index_add(indexes, fw_value_at(program, i)->index, row,
+                                       fw_fixed(-indexes->columns.fixed));
+        for (int64_t column = 0;
+             index != fw_index_variable(indexes, FW_COLUMN) && column < indexes->columns.fixed;
+             column++) {
+            fw_evaluated read;
+            if (!fw_index_at_column(indexes, index, column, &read) || read.value < 0 ||
+                read.value / run != column / run)
                 return false;
+            span->fold = fw_gcd(span->fold, read.is_arbitrary ? 0 : llabs(read.value - column));
+        }
     }
     return true;
 }
 
-int64_t fw_find_span(fw_program *program, int64_t most) {
-    for (int64_t run = 1; run <= most; run++)
-        if (program->indexes.columns.fixed % run == 0 && keeps_to_runs(program, run))
-            return run;
-    return 0;
+fw_span fw_find_span(fw_program *program, int64_t most) {
+    for (fw_span span = {.columns = 1}; span.columns <= most; span.columns++)
+        if (program->indexes.columns.fixed % span.columns == 0 && keeps_to_runs(program, &span))
+            return span;
+    return (fw_span){0};
 }

@@ -100,9 +100,9 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
 fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const fw_node *attention,
                             bool by_keys);
 
-/* For a matmul's level: the shortest run of columns outside which no column reads a product. It is
- * 0 if there is none up to `most`, as where a row reads another. */
-int64_t fw_find_span(fw_program *program, int64_t most);
+/* For a matmul's level, the shortest. It has no columns if there is none up to `most`, as where a
+ * row reads another. */
+fw_span fw_find_span(fw_program *program, int64_t most);
 
 /* How many elements a kernel computes to store a node: for a scatter, only its values. */
 fw_size fw_member_elements(const fw_graph *graph, int node);

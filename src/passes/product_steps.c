@@ -51,7 +51,8 @@ static fw_program *lower_alone(fw_partitioner *in, const fw_group *group, int st
 /* Whether `changed` can take the place of one of the step's groups. If so, it does. */
 static bool replace(fw_partitioner *in, int step, fw_group *own, fw_group changed) {
     fw_program *program = lower_alone(in, &changed, step);
-    if (program->wanted.count || !(changed.span = fw_find_span(program, WIDEST_SPAN)))
+    changed.span = program->wanted.count ? (fw_span){0} : fw_find_span(program, WIDEST_SPAN);
+    if (!changed.span.columns)
         return false;
     const fw_group before = *own, *first = &in->schedule.steps.items[step].group;
     *own = changed;
@@ -154,26 +155,25 @@ static bool shares_no_work(const fw_partitioner *in, const fw_program *program, 
     return is_private;
 }
 
-static const fw_group *find_prologue(fw_partitioner *in, const fw_group *product, int side) {
+static void find_prologue(fw_partitioner *in, fw_group *product, int side) {
     const fw_operand *factor = &product->operands.items[side];
     const fw_node_facts *facts = &in->facts[factor->node];
-    if (!product->skeleton->computes_factor || facts->cut || facts->is_more_than_factor ||
+    if (!product->skeleton->takes_prologue || facts->cut || facts->is_more_than_factor ||
         !fw_is_pointwise(fw_node_at(in->graph, factor->node)->op) ||
         in->schedule.step_of[factor->node] != FW_NO_STEP)
-        return NULL;
-    fw_group prologue = {.rows = factor->shape.extents[1 + side]};
+        return;
+    fw_group prologue = {.rows = factor->shape.extents[1 + side], .is_prologue = true};
     const fw_offer offer = {in->planning, in->graph, product,
                             .program = fw_try_alone(in, factor->node, &prologue)};
-    return product->skeleton->computes_factor(&offer, side) &&
-                   (!side || shares_no_work(in, offer.program, factor->node))
-               ? fw_duplicate(in->arena, &prologue, sizeof prologue)
-               : NULL;
+    if ((!side || shares_no_work(in, offer.program, factor->node)) &&
+        product->skeleton->takes_prologue(&offer, side, &product->weight_bytes))
+        product->prologues[side] = fw_duplicate(in->arena, &prologue, sizeof prologue);
 }
 
 void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints *pending) {
     fw_group own = *found, *group = &own;
     for (int side = 0; side < FW_COUNT(own.prologues); side++)
-        own.prologues[side] = find_prologue(in, group, side);
+        find_prologue(in, group, side);
     const fw_ints wanted = reads_of(in, group, in->schedule.steps.count, prefers_memory);
     for (int i = 0; i < wanted.count; i++)
         FW_PUSH(in->arena, *pending, wanted.items[i]);

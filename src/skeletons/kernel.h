@@ -75,6 +75,7 @@ typedef struct fw_kernel {
     fw_parameters parameters;
     fw_ints computed; /* nodes */
     fw_size scratch_bytes;
+    bool reads_early; /* inputs that the plan does not change, before the kernel ahead has ended */
     FW_LIST(fw_tensor_map) maps;
 
     /* The leading launches run once. The others then run in order, once for each round. */

@@ -8,6 +8,7 @@
     X(fw_scan)               \
     X(fw_gemm)               \
     X(fw_tma_gemm)           \
+    X(fw_gemv)               \
     X(fw_direct_convolution) \
     X(fw_implicit_gemm)      \
     X(fw_depthwise)          \

@@ -35,6 +35,7 @@ typedef struct fw_planning {
     /* If C may call cuDNN: fw_cudnn_scratch, and the GPU to ask it about. */
     int64_t (*cudnn_scratch)(const struct fw_library_call *call, fw_sizes sizes, int gpu);
     int device;
+    bool has_row_cells; /* the plan serves only the M that fw_row_cell gives */
 } fw_planning;
 
 /* A group, as it is put to a skeleton. */
@@ -77,8 +78,9 @@ typedef struct fw_skeleton {
     bool (*takes_addend)(const fw_planning *planning);
     /* For a skeleton that keeps its tiles on chip: whether another group can share the launch. */
     bool (*joins)(const fw_offer *offer, const fw_group *other);
-    /* Whether it would compute that factor of its product itself, by the offer's program. */
-    bool (*computes_factor)(const fw_offer *offer, int side);
+    /* Whether it would compute that factor of its product itself, by the offer's program. If so,
+     * for the right one it sets the group's `weight_bytes`. */
+    bool (*takes_prologue)(const fw_offer *offer, int side, int *weight_bytes);
 } fw_skeleton;
 
 typedef struct fw_bid {

@@ -112,15 +112,3 @@ FW_INLINE void write_handed(destination to, const float *sums, const float *bias
     }
 }
 #endif
-
-/* A chunk of an operand that threads compute, where the tensor cores will read it. */
-#define STORE_CHUNK(address, values)                                                     \
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address),              \
-                 "r"(PACKED(values, 0)), "r"(PACKED(values, 2)), "r"(PACKED(values, 4)), \
-                 "r"(PACKED(values, 6)))
-#define PACKED(values, first) \
-    FW_EXPAND(fw_pack_, FW_FACTOR, )((values)[first], (values)[(first) + 1])
-
-FW_INLINE void clear_chunk(fw_u32 address) {
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address));
-}

@@ -2,7 +2,7 @@
  * namespace of its own. A thread takes FW_TILE_ROWS vectors at a time, and their loads issue
  * together. Places past an edge are moved to 0, and their results dropped. */
 
-#include "tma_operands.cuh"
+#include "operands.cuh"
 
 #define EACH_VECTOR FW_UNROLL for (int r = 0; r < at_once; r++)
 

@@ -6,7 +6,9 @@
  *
  * - A persistent block takes tile after tile, so each epilogue overlaps the next tile's products.
  * - For a small result, a block takes one tile. FW_SPLITS blocks of a cluster may share its K. */
+#include "tma_mainloop.cuh"
 
+#define TILES_IN(count, size) (((count) + (size)-1) / (size))
 #define COUNT_TILES(number, columns) +TILES_IN(columns, OWN_COLUMNS)
 #define PANELS_M ((fw_u32)TILES_IN(FW_M, FW_TILE_M * FW_CLUSTER_M))
 #define PANELS_N TILES_IN(0 FW_PRODUCTS(COUNT_TILES), FW_CLUSTER_N)
@@ -14,7 +16,7 @@
 #define PANELS_IN_A_BAND (16 / FW_CLUSTER_M)
 
 typedef struct tensor_maps {
-    fw_encoded_map items[!FW_COMPUTES_LEFT + FW_PRODUCT_COUNT + FW_IS_PAIRED];
+    fw_encoded_map items[1 + FW_PRODUCT_COUNT + FW_IS_PAIRED];
 } tensor_maps;
 
 /* A cluster takes an item, which is a panel of tiles. Those past the result's edges add nothing. */
@@ -59,9 +61,9 @@ FW_INLINE void prepare_loads(const fw_encoded_map *maps, job own, int first_step
     prefetch_map(maps);
     FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
         prefetch_map(right_of(maps, own, half).map);
+        if (own.first_own_row == 0)
+            prefetch_weights(right_of(maps, own, half), first_step, end_step);
     }
-    if (own.first_own_row == 0 || FW_RUNS_AHEAD)
-        run_ahead(maps, own, first_step, first_step + FW_LEAD_STEPS, end_step);
 }
 
 #if FW_IS_PERSISTENT

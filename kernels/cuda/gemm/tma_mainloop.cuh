@@ -3,27 +3,20 @@
  *
  * A stage has a step of K: 128 bytes of FW_LEFT_LINES rows, and of FW_TILE_N columns. If those are
  * fewer than 64 rows, the tensor cores read on into other memory, for results that are dropped.
- * In a cluster of two that multicasts, each block loads half of the operand that they share.
- *
- * With few rows, threads may compute either operand instead. A left one then lies outside the ring.
- * A right one's tensor map describes the weights that it is made from, and serves to prefetch. */
-#include "handoff.cuh"
+ * In a cluster of two that multicasts, each block loads half of the operand that they share. */
 #include "wgmma.cuh"
 
-#define TILES_IN(count, size) (((count) + (size)-1) / (size))
 #define TILE_K (FW_BOX_LINE_BYTES / (int)sizeof(FW_EXPAND(fw_stored_, FW_FACTOR, )))
 #define K_STEPS ((FW_K + TILE_K - 1) / TILE_K)
 #define PRODUCTS_IN_A_STEP 4
-#define LEFT_BYTES (FW_COMPUTES_LEFT ? 0 : FW_LEFT_LINES * FW_BOX_LINE_BYTES)
+#define LEFT_BYTES (FW_LEFT_LINES * FW_BOX_LINE_BYTES)
 #define LOADED_BYTES (LEFT_BYTES + FW_TILE_N * FW_BOX_LINE_BYTES)
 #define STAGE_BYTES (LOADED_BYTES << FW_IS_EXACT)
 #define STAGE_BARRIER_BYTES 24
 #define TRANSPOSED_BOX_BYTES (TILE_K * FW_BOX_LINE_BYTES)
 #define MULTICAST_BLOCKS (FW_CLUSTER_M * FW_CLUSTER_N)
-#define CHUNKS_IN_A_STEP (FW_BOX_LINE_BYTES / CHUNK_BYTES)
-#define MOST_OWN_STEPS TILES_IN(K_STEPS, FW_SPLITS)
-#define PROLOGUE_THREADS (2 * WARPGROUP)
-#define CONVERTING_ARRIVALS (FW_COMPUTES_RIGHT ? FW_TILE_N / FW_UNIT_LINES * WARP : 0)
+/* Of the right operand, which a block asks of the L2 cache before the kernel ahead has ended. */
+#define PREFETCHED_BYTES (128 << 10)
 
 #ifdef FW_WINDOWS
 #include "tma_taps.cuh"
@@ -41,12 +34,8 @@ FW_INLINE fw_u32 empty_barrier(ring at) {
 }
 
 FW_INLINE void init_stage(ring at) {
-    barrier_init(full_barrier(at), 1 + CONVERTING_ARRIVALS);
+    barrier_init(full_barrier(at), 1);
     barrier_init(empty_barrier(at), MULTICAST_BLOCKS * MULTIPLYING_THREADS / WARP);
-}
-
-FW_INLINE void sync_prologue(void) {
-    asm volatile("bar.sync 2, %0;" ::"n"(PROLOGUE_THREADS) : "memory");
 }
 
 typedef struct operand {
@@ -63,12 +52,8 @@ FW_INLINE operand left_of(const fw_encoded_map *maps, job own) {
 }
 
 FW_INLINE operand right_of(const fw_encoded_map *maps, job own, int is_partners) {
-    return {maps + !FW_COMPUTES_LEFT + own.product + is_partners,
-            own.column,
-            OWN_COLUMNS,
-            FW_RIGHT_IS_BATCHED ? own.matrix : 0,
-            FW_CLUSTER_M,
-            FW_RIGHT_IS_TRANSPOSED};
+    return {maps + 1 + own.product + is_partners, own.column,   OWN_COLUMNS,
+            FW_RIGHT_IS_BATCHED ? own.matrix : 0, FW_CLUSTER_M, FW_RIGHT_IS_TRANSPOSED};
 }
 
 /* Calls `take` with each box that this block fetches of a step, and its offset in shared memory. */
@@ -98,41 +83,23 @@ FW_INLINE void load_step(operand from, int step, fw_u32 to, fw_u32 barrier) {
     });
 }
 
-/* Into the L2 cache. The map of converted weights counts them in pairs of bytes. */
-FW_INLINE void prefetch_weights(const fw_encoded_map *maps, job own, int first, int end) {
-    const int first_box = TILES_IN(first * FW_WEIGHT_BYTES, 2),
-              end_box = TILES_IN(end * FW_WEIGHT_BYTES, 2);
-    FW_ROLLED for (int box = FW_COMPUTES_RIGHT ? first_box : first;
-                   box < (FW_COMPUTES_RIGHT ? end_box : end); box++) {
-        FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
-            const operand right = right_of(maps, own, half);
-            each_box(right, box, [&](corner at, int) { prefetch_box(right.map, among_taps(at)); });
-        }
+FW_INLINE void prefetch_weights(operand right, int first, int end) {
+    end = min(end, first + PREFETCHED_BYTES / (FW_TILE_N * FW_BOX_LINE_BYTES));
+    FW_ROLLED for (int step = first; step < end; step++) {
+        each_box(right, step, [&](corner at, int) { prefetch_box(right.map, among_taps(at)); });
     }
-}
-
-/* With FW_RUNS_AHEAD, the L2 cache is asked for weights FW_LEAD_STEPS before their turn. The next
- * kernel starts when the last have been asked for, and asks for its own. So memory is never idle.
- */
-FW_INLINE void run_ahead(const fw_encoded_map *maps, job own, int first, int until, int end) {
-    prefetch_weights(maps, own, first, min(until, end));
-    if (FW_RUNS_AHEAD && until >= end)
-        admit_next_kernel();
 }
 
 FW_INLINE void load_steps(const fw_encoded_map *maps, job own, int first, int end, ring *at) {
     FW_ROLLED for (int step = first; step < end; step++, advance(at)) {
         const fw_u32 to = at->address + at->stage * STAGE_BYTES;
         barrier_wait(empty_barrier(*at), at->parity ^ 1);
-        barrier_expect(full_barrier(*at), FW_COMPUTES_RIGHT ? LEFT_BYTES : LOADED_BYTES);
-        if (!FW_COMPUTES_LEFT)
-            load_step(left_of(maps, own), step, to, full_barrier(*at));
-        FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED && !FW_COMPUTES_RIGHT; half++) {
+        barrier_expect(full_barrier(*at), LOADED_BYTES);
+        load_step(left_of(maps, own), step, to, full_barrier(*at));
+        FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
             load_step(right_of(maps, own, half), step,
                       to + LEFT_BYTES + half * OWN_COLUMNS * FW_BOX_LINE_BYTES, full_barrier(*at));
         }
-        if (FW_RUNS_AHEAD && step + FW_LEAD_STEPS < end)
-            run_ahead(maps, own, step + FW_LEAD_STEPS, step + FW_LEAD_STEPS + 1, end);
     }
 }
 
@@ -164,17 +131,13 @@ template <int pending> FW_INLINE void await_products(float *sums) {
 
 /* Starts a step's products. The operands' addresses are in shared memory. */
 FW_INLINE void add_products(fw_u32 left_lines, fw_u32 right_lines, bool is_first, float *sums) {
-    const fw_u64 rows =
-        FW_COMPUTES_LEFT
-            ? matrix_descriptor(left_lines, FW_LEFT_PITCH * CHUNK_BYTES, 8 * CHUNK_BYTES)
-            : swizzled_descriptor(left_lines, TRANSPOSED_BOX_BYTES);
+    const fw_u64 rows = swizzled_descriptor(left_lines, TRANSPOSED_BOX_BYTES);
     const fw_u64 columns = swizzled_descriptor(right_lines, TRANSPOSED_BOX_BYTES);
     /* In the descriptors' units of 16 bytes. */
     const int deeper[] = {FW_BOX_LINE_BYTES / PRODUCTS_IN_A_STEP / 16,
                           TRANSPOSED_BOX_BYTES / PRODUCTS_IN_A_STEP / 16};
     FW_UNROLL for (int k = 0; k < PRODUCTS_IN_A_STEP; k++) {
-        fw_u64 left =
-            rows + k * (FW_COMPUTES_LEFT ? 2 * FW_LEFT_PITCH : deeper[FW_LEFT_IS_TRANSPOSED]);
+        fw_u64 left = rows + k * deeper[FW_LEFT_IS_TRANSPOSED];
         fw_u64 right = columns + k * deeper[FW_RIGHT_IS_TRANSPOSED];
         int adds = k > 0 || !is_first;
         ADD_PRODUCT(FW_TILE_N, FW_PRODUCT_SHAPE, FW_PRODUCT_OPTIONS, left, right, adds);
@@ -187,11 +150,9 @@ FW_INLINE void multiply_steps(ring *at, int group, int steps, float *sums) {
     FW_ROLLED for (int step = 0; step < steps; step++, before = *at, advance(at)) {
         barrier_wait(full_barrier(*at), at->parity);
         const fw_u32 stage = at->address + at->stage * STAGE_BYTES;
-        const fw_u32 left = FW_COMPUTES_LEFT ? at->address + FW_LEFT_OFFSET +
-                                                   step * FW_LEFT_PITCH * FW_BOX_LINE_BYTES
-                                             : stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES;
         fence_products(sums);
-        add_products(left, stage + LEFT_BYTES, step == 0, sums);
+        add_products(stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES, stage + LEFT_BYTES, step == 0,
+                     sums);
         products_commit();
         await_products<1>(sums);
         if (step > 0)

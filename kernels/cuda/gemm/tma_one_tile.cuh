@@ -42,23 +42,6 @@ FW_INLINE void send_sums(fw_u32 part_address, int split, const float *sums) {
     }
 }
 
-#if FW_COMPUTES_RIGHT
-/* The finishers convert the weights first. With a partner, half of them take that one's. */
-FW_INLINE void convert_weights(const fw_arguments *a, job own, ring stages, int first, int end,
-                               int warp) {
-    constexpr int warps = FW_FINISHERS / WARP >> FW_IS_PAIRED;
-#if FW_IS_PAIRED
-    if (warp >= warps)
-        return product0::partners_weights::convert<warps>(
-            a, own, stages, LEFT_BYTES + OWN_COLUMNS * FW_BOX_LINE_BYTES, first, end, warp - warps);
-#endif
-#define CONVERT(number, columns) \
-    if (own.product == (number)) \
-        product##number::own_weights::convert<warps>(a, own, stages, LEFT_BYTES, first, end, warp);
-    FW_PRODUCTS(CONVERT)
-}
-#endif
-
 extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     __launch_bounds__(THREADS_IN_A_BLOCK, FW_RESIDENT_BLOCKS)
         FW_KERNEL(const __grid_constant__ fw_arguments arguments,
@@ -77,22 +60,11 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     if (THREAD < FW_STAGES)
         barrier_init(split_barrier({at.start, at.address, threadIdx.x, 0}), FW_FINISHERS);
 #endif
-    if (!FW_RUNS_AHEAD && loads && is_elected())
+    if (loads && is_elected())
         prepare_loads(maps.items, own, first, end);
     __syncwarp();
     publish_barriers(FW_SPLITS);
-    if (FW_RUNS_AHEAD && loads && is_elected())
-        prepare_loads(maps.items, own, first, end);
-    __syncwarp();
-#if FW_COMPUTES_LEFT
-    if (THREAD < PROLOGUE_THREADS)
-        prologue::prefetch(a, first, end);
-#endif
-    await_previous_kernel(!FW_RUNS_AHEAD);
-#if FW_COMPUTES_LEFT
-    if (warp < PROLOGUE_THREADS / WARP)
-        prologue::compute(a, at, first, end);
-#endif
+    await_previous_kernel();
     if (warp < MULTIPLYING_THREADS / WARP) {
         float sums[ACCUMULATORS];
 #if FW_IS_EXACT
@@ -107,8 +79,6 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     } else if (!loads) {
 #if FW_IS_EXACT
         split_steps(at, end - first, THREAD - MULTIPLYING_THREADS);
-#elif FW_COMPUTES_RIGHT
-        convert_weights(a, own, at, first, end, warp - MULTIPLYING_THREADS / WARP);
 #endif
         finish(
             a, own, part<OWN_ROWS, FW_TILE_N, FW_FINISHERS>{shared + PART_OFFSET, 0},

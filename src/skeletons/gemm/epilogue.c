@@ -72,7 +72,7 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
         work.stored_bytes +=
             fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
     /* A result that joined later is taken to be a rotary embedding. */
-    work.ops += group->span > 1 ? 12 : 0;
+    work.ops += group->span.columns > 1 ? 12 : 0;
     work.is_bare = work.ops == 0 && group->level_count == 1;
     return work;
 }

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "skeletons/gemm/epilogue.h"
-#include "skeletons/gemm/prologues.h"
+#include "skeletons/gemm/shape.h"
 
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_MATMUL};
@@ -28,9 +28,6 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
         start += 1.9e-6;
         products *= 2.5;
     }
-    /* The library needs such weights converted first. */
-    if (fw_may_convert_weights(offer))
-        start += traffic;
     const double time = start + cbrt(products * products * products + traffic * traffic * traffic);
     const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, offer->whole);
     const double pass_bytes =

@@ -23,9 +23,10 @@ bool fw_suits_tma_gemm(const fw_target *target, const fw_graph *graph, const fw_
 
 fw_cell fw_row_cell(fw_size m, fw_sizes sizes) {
     const int64_t power = fw_power_of_two_at_least(fw_size_at(m, sizes));
-    return power <= FEW_ROWS   ? (fw_cell){1, FEW_ROWS}
-           : power > MANY_ROWS ? (fw_cell){MANY_ROWS + 1, FW_MAX_ELEMENTS}
-                               : (fw_cell){power / 2 + 1, power};
+    if (power > MANY_ROWS)
+        return (fw_cell){MANY_ROWS + 1, FW_MAX_ELEMENTS};
+    return power > FW_GEMV_ROWS && power <= FEW_ROWS ? (fw_cell){FW_GEMV_ROWS + 1, FEW_ROWS}
+                                                     : (fw_cell){power / 2 + 1, power};
 }
 
 fw_gemm_extents fw_tuned_extents(const fw_offer *offer) {
@@ -38,7 +39,7 @@ fw_gemm_extents fw_tuned_extents(const fw_offer *offer) {
     fw_gemm_extents extents = {fw_size_at(shape.count, usual), fw_size_at(shape.m, usual),
                                fw_size_at(shape.n, usual), fw_size_at(shape.k, usual),
                                fw_size_at(shape.m, planning->ranges.high)};
-    if (shape.m.varying && offer->graph->is_polynomial) {
+    if (shape.m.varying && planning->has_row_cells) {
         const fw_cell cell = fw_row_cell(shape.m, planning->sizes);
         extents.most_m = fw_min(extents.most_m, cell.high);
         extents.m =

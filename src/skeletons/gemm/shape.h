@@ -22,6 +22,14 @@ static inline bool fw_gemm_varies_simply(const fw_gemm_shape *shape) {
            !!shape->m.varying + !!shape->k.varying <= fw_size_is(shape->count, 1);
 }
 
+static inline bool fw_is_whole_vectors(fw_size elements, fw_dtype dtype) {
+    fw_size vectors;
+    return fw_size_divide(elements, fw_fixed(FW_VECTOR_BYTES / fw_dtypes[dtype].bytes), &vectors);
+}
+
+/* The GEMV takes up to so many rows. */
+enum { FW_GEMV_ROWS = 8 };
+
 #define FW_STAYS "a matrix product stays with the vendor's library"
 
 /* The sizes that a plan is tuned for, and the largest M that it serves. */

@@ -7,7 +7,6 @@
 
 #include "lower/layout.h"
 #include "skeletons/gemm/epilogue.h"
-#include "skeletons/gemm/prologues.h"
 #include "skeletons/gemm/taps.h"
 
 enum {
@@ -27,11 +26,6 @@ typedef struct factor {
     fw_tensor_map map; /* but for its buffer and its box */
 } factor;
 
-static bool is_whole_vectors(fw_size elements, fw_dtype dtype) {
-    fw_size vectors;
-    return fw_size_divide(elements, fw_fixed(FW_VECTOR_BYTES / fw_dtypes[dtype].bytes), &vectors);
-}
-
 /* `inner` is the axis along which the lines would run. */
 static factor factor_along(const fw_offer *offer, const fw_operand *operand, int inner) {
     const fw_ranges *ranges = &offer->planning->ranges;
@@ -47,7 +41,7 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
         .extents = {extents[inner], extents[outer], is_batched ? extents[0] : fw_fixed(1)},
         .strides = {has_lines ? strides[outer] : none, is_batched ? strides[0] : none}};
     bool fits = (fw_size_is(strides[inner], 1) || fw_size_is(extents[inner], 1)) &&
-                is_whole_vectors(map.offset, map.dtype) &&
+                fw_is_whole_vectors(map.offset, map.dtype) &&
                 (!has_lines || fw_is_at_most(extents[inner], strides[outer], ranges)) &&
                 (node->op != FW_INPUT || node->attributes.alignment == FW_VECTOR_BYTES);
     for (int i = 0; i < map.rank - 1; i++)
@@ -76,14 +70,14 @@ static factor factor_of(const fw_offer *offer, const fw_group *group, int side) 
 static bool always_rounds(const fw_offer *offer, const fw_gemm_shape *shape) {
     const fw_planning *planning = offer->planning;
     int64_t fewest = fw_size_at(shape->m, planning->ranges.low);
-    if (offer->graph->is_polynomial)
+    if (planning->has_row_cells)
         fewest = fw_max(fewest, fw_row_cell(shape->m, planning->sizes).low);
     const double products = (double)fewest * (double)shape->n.fixed *
                             (double)fw_size_at(shape->k, planning->ranges.low) *
                             (double)fw_size_at(shape->count, planning->ranges.low);
     const bool varies = shape->m.varying || shape->k.varying || shape->count.varying;
     return (!varies || (fewest >= FEWEST_TF32_ROWS && products >= FW_FEWEST_TF32_PRODUCTS)) &&
-           is_whole_vectors(shape->k, FW_F32);
+           fw_is_whole_vectors(shape->k, FW_F32);
 }
 
 static bool is_exact(const fw_offer *offer) {
@@ -125,8 +119,6 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .is_right_transposed = factor_of(offer, offer->group, 1).is_transposed,
                         .is_exact = is_exact(offer),
                         .is_paired = offer->group->partner,
-                        .computes_left = offer->group->prologues[0],
-                        .weight_bytes = offer->group->prologues[1] != NULL,
                         .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
     if (fw_convolves_by_gemm(offer->graph, offer->group)) {
         work.k = work.least_k = fw_depth_of_taps(offer->graph, offer->group);
@@ -136,7 +128,8 @@ static fw_tma_work work_of(const fw_offer *offer) {
     for (const fw_group *group = offer->group; group && work.product_count < FW_COUNT(work.n);
          group = group->sibling) {
         const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, group);
-        work.span *= group->span ? group->span / fw_gcd(work.span, group->span) : 1;
+        const int64_t span = fw_max(group->span.columns, 1);
+        work.span *= span / fw_gcd(work.span, span);
         work.n[work.product_count++] = group->levels->channels;
         work.may_round &= fw_find_rounding(offer->graph, group) > 0;
         work.ops = fmax(work.ops, epilogue.ops);
@@ -160,14 +153,6 @@ static double cost(const fw_offer *offer) {
            fw_time_left_to_do(offer, work.matrices * work.m * n);
 }
 
-static bool are_same(const fw_operand *a, const fw_operand *b) {
-    bool same = a->node == b->node && fw_size_equal(a->offset, b->offset) &&
-                fw_shape_equal(&a->shape, &b->shape);
-    for (int axis = 0; axis < a->shape.rank; axis++)
-        same &= fw_size_equal(a->strides[axis], b->strides[axis]);
-    return same;
-}
-
 static bool joins(const fw_offer *offer, const fw_group *other) {
     const factor own = factor_of(offer, offer->group, 1), theirs = factor_of(offer, other, 1);
     int products = 1, nodes = other->levels->nodes.count;
@@ -177,9 +162,7 @@ static bool joins(const fw_offer *offer, const fw_group *other) {
                fw_patches_of(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
            products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
            offer->group->level_count + other->level_count == 2 &&
-           are_same(offer->group->operands.items, other->operands.items) &&
-           !offer->group->prologues[0] == !other->prologues[0] &&
-           !offer->group->prologues[1] == !other->prologues[1] &&
+           fw_operands_equal(offer->group->operands.items, other->operands.items) &&
            is_exact(offer) ==
                fw_is_exact_float32(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
            own.is_transposed == theirs.is_transposed && own.is_batched == theirs.is_batched &&
@@ -190,7 +173,7 @@ static bool joins(const fw_offer *offer, const fw_group *other) {
 typedef struct lowered_product {
     const fw_group *group;
     fw_program *whole, *epilogue, *pool;
-    fw_program *biases[2], *weights[2]; /* its own, and its partner's */
+    fw_program *biases[2]; /* its own, and its partner's */
 } lowered_product;
 
 static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowering,
@@ -200,8 +183,6 @@ static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowerin
     made.biases[0] = rounds ? fw_lower_bias(arena, lowering, group) : NULL;
     made.biases[1] =
         rounds && group->partner ? fw_lower_bias(arena, lowering, group->partner) : NULL;
-    made.weights[0] = fw_lower_prologue(arena, lowering, group, 1);
-    made.weights[1] = fw_lower_prologue(arena, lowering, group->partner, 1);
     made.pool = group->level_count > 1 ? fw_lower_level(arena, lowering, group, 1) : NULL;
     return made;
 }
@@ -253,11 +234,8 @@ static void emit_product(fw_text *source, const lowered_product *product, int nu
                          const fw_tma_tiling *tiling, const fw_parameters *parameters,
                          fw_alignment *alignment) {
     const int64_t vector = choose_vector(product);
-    fw_append(source, "namespace product%d {\n", number);
+    fw_append(source, "namespace product%d {\n#undef FW_VECTOR\n", number);
     fw_define(source, "N", product->group->levels->channels);
-    fw_emit_prologue(source, "own_weights", product->weights[0], 1, parameters, alignment);
-    fw_emit_prologue(source, "partners_weights", product->weights[1], 1, parameters, alignment);
-    fw_append(source, "#undef FW_VECTOR\n");
     fw_define(source, "SCATTERS", scatters(product->epilogue));
     fw_define(source, "VECTOR", vector);
     fw_define(source, "TILE_ROWS", vectors_at_once(product->epilogue, vector, tiling));
@@ -291,12 +269,6 @@ static void define_tiling(fw_text *source, const fw_tma_tiling *tiling) {
     fw_define(source, "STAGES", tiling->stages);
     fw_define(source, "BARRIERS_OFFSET", tiling->barriers_offset);
     fw_define(source, "RESIDENT_BLOCKS", tiling->resident_blocks);
-    fw_define(source, "LEFT_PITCH", tiling->left_pitch);
-    fw_define(source, "LEFT_OFFSET", tiling->left_offset);
-    fw_define(source, "EXCHANGE_OFFSET", tiling->exchange_offset);
-    fw_define(source, "UNIT_LINES", tiling->unit_lines);
-    fw_define(source, "RUNS_AHEAD", tiling->runs_ahead);
-    fw_define(source, "LEAD_STEPS", tiling->lead_steps);
 }
 
 static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma_work *work) {
@@ -325,13 +297,10 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
     bool moves_columns = offer->group->level_count == 1;
     for (int i = 0; i < work->product_count; i++)
         moves_columns &=
-            !work->is_right_transposed || is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
+            !work->is_right_transposed || fw_is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
     fw_define(source, "MOVES_COLUMNS", moves_columns);
     fw_define(source, "IS_EXACT", work->is_exact);
     fw_define(source, "IS_PAIRED", work->is_paired);
-    fw_define(source, "COMPUTES_LEFT", work->computes_left);
-    fw_define(source, "COMPUTES_RIGHT", work->weight_bytes > 0);
-    fw_define(source, "WEIGHT_BYTES", work->weight_bytes);
     fw_define(source, "PRODUCT_COUNT", work->product_count);
     fw_append(source, "#define FW_PRODUCTS(X)");
     for (int i = 0; i < work->product_count; i++)
@@ -341,15 +310,12 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
 
 /* Blocks that share an operand each load a share of a box's lines. */
 static void add_map(fw_arena *arena, fw_kernel *kernel, const fw_offer *offer,
-                    const fw_group *group, int side, const fw_program *weights,
-                    const fw_tma_tiling *tiling) {
+                    const fw_group *group, int side, const fw_tma_tiling *tiling) {
     factor found = factor_of(offer, group, side);
     const int64_t lines = found.is_transposed ? FW_BOX_LINE_BYTES / fw_dtypes[found.map.dtype].bytes
                           : side              ? tiling->n >> (offer->group->partner != NULL)
                                               : tiling->left_lines;
     found.map.buffer = fw_ints_find(&kernel->parameters.buffers, group->operands.items[side].node);
-    if (weights)
-        found.map = fw_map_of_weights(weights, &kernel->parameters);
     found.map.box_lines = (int)(lines / (side ? tiling->cluster_m : tiling->cluster_n));
     found.map.rounds = found.map.dtype == FW_F32 && !is_exact(offer);
     FW_PUSH(arena, kernel->maps, found.map);
@@ -388,79 +354,46 @@ static fw_launch launch_of(const fw_offer *offer, const fw_tma_work *work,
                        .shared_bytes = (int)tiling->shared_bytes};
 }
 
-/* All the programs of a launch. */
-typedef struct lowered_launch {
-    FW_LIST(lowered_product) products;
-    const fw_program *left;
-    FW_LIST(const fw_program *) programs;
-    int64_t reach;
-    bool adds_bias;
-} lowered_launch;
-
-static void add_program(fw_arena *arena, lowered_launch *all, fw_kernel *kernel,
-                        const fw_program *program) {
-    if (!program)
-        return;
-    FW_PUSH(arena, all->programs, program); /* NOLINT(*-sizeof-expression): of pointers */
-    for (int i = 0; i < program->computed.count; i++)
-        FW_PUSH(arena, kernel->computed, program->computed.items[i]);
-    all->reach = fw_max(all->reach, fw_indexes_reach(&program->indexes));
-}
-
-static lowered_launch lower_launch(fw_arena *arena, const fw_lowering *lowering,
-                                   const fw_group *group, bool rounds, fw_kernel *kernel) {
-    lowered_launch all = {.left = fw_lower_prologue(arena, lowering, group, 0)};
-    add_program(arena, &all, kernel, all.left);
-    for (; group; group = group->sibling) {
-        const lowered_product product = lower_product(arena, lowering, group, rounds);
-        const fw_program *own[] = {product.whole, product.pool, product.weights[0],
-                                   product.weights[1]};
-        FW_PUSH(arena, all.products, product);
-        for (int i = 0; i < FW_COUNT(own); i++)
-            add_program(arena, &all, kernel, own[i]);
-        all.adds_bias |= product.biases[0] || product.biases[1];
-    }
-    return all;
-}
-
-/* The widest of the weights that the launch converts, or 0. */
-static int weight_bytes_of(fw_arena *arena, const fw_lowering *lowering, const fw_group *group) {
-    int64_t bytes = 0;
-    for (; group; group = group->sibling ? group->sibling : group->partner)
-        bytes = fw_max(bytes, fw_weight_bytes(fw_lower_prologue(arena, lowering, group, 1)));
-    return (int)bytes;
-}
-
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
                        fw_alignment *alignment) {
-    fw_tma_work work = work_of(offer);
-    work.weight_bytes = weight_bytes_of(arena, &lowering, offer->group);
+    const fw_tma_work work = work_of(offer);
     const fw_tma_tiling tiling = fw_tile_tma_gemm(offer->planning->target, &work);
     fw_kernel kernel = fw_new_kernel("fw_tma_gemm");
-    const lowered_launch all = lower_launch(arena, &lowering, offer->group, tiling.rounds, &kernel);
-    const lowered_product *products = all.products.items;
+    FW_LIST(lowered_product) products = {0};
+    FW_LIST(const fw_program *) programs = {0};
+    int64_t reach = 0;
+    bool adds_bias = false;
+    for (const fw_group *group = offer->group; group; group = group->sibling) {
+        const lowered_product product = lower_product(arena, &lowering, group, tiling.rounds);
+        FW_PUSH(arena, products, product);
+        FW_PUSH(arena, programs, product.whole); /* NOLINT(*-sizeof-expression): of pointers */
+        if (product.pool) {
+            FW_PUSH(arena, programs, product.pool); /* NOLINT(*-sizeof-expression): of pointers */
+            FW_PUSH(arena, kernel.computed, fw_level_source(fw_last_level(group)));
+        }
+        for (int i = 0; i < product.whole->computed.count; i++)
+            FW_PUSH(arena, kernel.computed, product.whole->computed.items[i]);
+        reach = fw_max(reach, fw_indexes_reach(&product.whole->indexes));
+        adds_bias |= product.biases[0] || product.biases[1];
+    }
 
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n#define FW_KERNEL %s\n", FW_FOR_ONE_ARCHITECTURE, kernel.name);
-    fw_define(&source, "CHUNK", all.left ? FW_PROLOGUE_VECTOR : choose_vector(products));
+    const int64_t vector = choose_vector(products.items);
+    fw_define(&source, "CHUNK", vector);
     fw_append(&source, "#define FW_TILE_COLUMNS FW_VECTOR\n");
-    kernel.parameters =
-        fw_emit_preamble(&source, all.programs.items, all.programs.count, true, all.reach);
+    kernel.parameters = fw_emit_preamble(&source, programs.items, programs.count, true, reach);
     define_tiling(&source, &tiling);
     define_operands(&source, offer, &work);
-    fw_define(&source, "ADDS_BIAS", all.adds_bias);
-    fw_include(&source, "tma_mainloop", true);
-    if (all.left)
-        fw_define(&source, "PROLOGUE_ROWS", fw_power_of_two_at_least(work.most_m));
-    else
-        add_map(arena, &kernel, offer, offer->group, 0, NULL, &tiling);
-    fw_emit_prologue(&source, "prologue", all.left, 0, &kernel.parameters, alignment);
-    for (int i = 0; i < all.products.count; i++) {
-        emit_product(&source, &products[i], i, &tiling, &kernel.parameters, alignment);
-        add_map(arena, &kernel, offer, products[i].group, 1, products[i].weights[0], &tiling);
+    fw_define(&source, "ADDS_BIAS", adds_bias);
+    fw_include(&source, "handoff", true);
+    add_map(arena, &kernel, offer, offer->group, 0, &tiling);
+    for (int i = 0; i < products.count; i++) {
+        emit_product(&source, &products.items[i], i, &tiling, &kernel.parameters, alignment);
+        add_map(arena, &kernel, offer, products.items[i].group, 1, &tiling);
     }
     if (work.is_paired)
-        add_map(arena, &kernel, offer, offer->group->partner, 1, products->weights[1], &tiling);
+        add_map(arena, &kernel, offer, offer->group->partner, 1, &tiling);
     if (work.is_exact)
         define_lines(&source, &kernel);
     fw_include(&source, "tma_gemm", true);
@@ -469,6 +402,4 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     return kernel;
 }
 
-const fw_skeleton fw_tma_gemm = {
-    FW_TAKES_EPILOGUE, match,          cost,
-    .build = build,    .joins = joins, .computes_factor = fw_computes_factor};
+const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE, match, cost, .build = build, .joins = joins};

@@ -18,9 +18,7 @@ typedef struct fw_tma_work {
                      */
     bool is_exact;  /* float32 that may not be rounded */
     bool is_paired; /* the one product has a partner, and each fills half of a tile */
-    bool computes_left;
-    int weight_bytes; /* of what a computed right factor is made from, or 0 */
-    int64_t span;     /* columns that the epilogue needs in one part */
+    int64_t span;   /* columns that the epilogue needs in one part */
     /* Of the epilogue, for each element. */
     double ops, loaded_bytes, stored_bytes;
 } fw_tma_work;
@@ -37,11 +35,7 @@ typedef struct fw_tma_tiling {
     int64_t finishers;    /* threads that run the epilogue */
     int64_t loaded_bytes; /* that each of them has registers to load at once */
     int64_t left_lines, stages, barriers_offset, shared_bytes, resident_blocks;
-    int64_t left_pitch, left_offset, exchange_offset; /* of a computed left factor */
-    int64_t unit_lines;                               /* of a computed right one */
-    bool runs_ahead;
-    int64_t lead_steps; /* that the L2 cache is asked for before the kernel ahead has ended */
-    double time;        /* infinite if no tiling fits */
+    double time; /* infinite if no tiling fits */
 } fw_tma_tiling;
 
 fw_tma_tiling fw_tile_tma_gemm(const fw_target *target, const fw_tma_work *work);

@@ -12,14 +12,7 @@ enum {
     MOST_SPLITS = 8,
     FEWEST_STAGES = 3,
     MOST_STAGES = 16,
-    BARRIER_BYTES = 24 * (MOST_STAGES + 2),
-    CONVERTERS = 256,
-    UNIT_BYTES = 32, /* across the lines of a converted unit */
-    /* A prologue's warps meet in the bytes after its rows, which the tensor cores also read. */
-    EXCHANGE_BYTES = 1024,
-    /* How far a block prefetches its weights; and all the blocks together, if they run ahead. */
-    LEAD_BYTES = 128 << 10,
-    ALL_LEAD_BYTES = 16 << 20
+    BARRIER_BYTES = 24 * (MOST_STAGES + 2)
 };
 
 int64_t fw_tma_steps(const fw_tma_work *work, int64_t k) {
@@ -35,8 +28,7 @@ int64_t fw_tma_column_tiles(const fw_tma_work *work, const fw_tma_tiling *tiling
 
 /* Exact floats are split in two. */
 static int64_t stage_bytes(const fw_tma_work *work, const fw_tma_tiling *tiling) {
-    return (!work->computes_left * tiling->left_lines + tiling->n) * FW_BOX_LINE_BYTES
-           << work->is_exact;
+    return (tiling->left_lines + tiling->n) * FW_BOX_LINE_BYTES << work->is_exact;
 }
 
 /* The parts that the epilogue is handed, and a bias for each multiplying warpgroup. */
@@ -45,33 +37,6 @@ static int64_t handoff_bytes(const fw_tma_tiling *tiling) {
         return fw_ceil_divide(tiling->left_lines, tiling->splits) * tiling->splits * tiling->n * 4;
     const int64_t elements = tiling->m * tiling->n / tiling->row_passes / tiling->column_passes;
     return tiling->rounds ? elements * 2 + tiling->m / GROUP_ROWS * tiling->n * 4 : elements * 4;
-}
-
-static void plan_prefetches(const fw_target *target, const fw_tma_work *work,
-                            fw_tma_tiling *tiling) {
-    const int64_t blocks = fw_min(fw_tma_column_tiles(work, tiling) * tiling->splits,
-                                  target->multiprocessors * tiling->resident_blocks);
-    const int64_t step_bytes =
-        tiling->n * FW_BOX_LINE_BYTES * (work->weight_bytes ? work->weight_bytes : 2) / 2;
-    tiling->runs_ahead = !tiling->is_persistent && work->m <= fw_dev("AHEADM", GROUP_ROWS) &&
-                         work->matrices == 1 && !work->taps;
-    tiling->lead_steps = fw_max(
-        (tiling->runs_ahead ? (fw_dev("LEAD", ALL_LEAD_BYTES >> 20) << 20) / blocks : LEAD_BYTES) /
-            step_bytes,
-        1);
-}
-
-/* A warp that converts must not get a whole turn of the ring ahead of the tensor cores. */
-static bool suits_prologues(const fw_tma_work *work, const fw_tma_tiling *tiling, int64_t steps) {
-    if ((work->computes_left || work->weight_bytes) &&
-        (tiling->is_persistent || tiling->m > GROUP_ROWS))
-        return false;
-    return !work->weight_bytes ||
-           ((tiling->n >> work->is_paired) % UNIT_BYTES == 0 &&
-            (tiling->resident_blocks == 1 || tiling->n <= WIDEST_EXACT) &&
-            tiling->stages >=
-                fw_min(steps,
-                       fw_ceil_divide(CONVERTERS / FW_WARP * tiling->unit_lines, tiling->n)));
 }
 
 /* Completes a tiling. Returns whether the kernel can have it. */
@@ -85,10 +50,6 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         return false;
     if (work->is_exact && tiling->resident_blocks == 1)
         tiling->finishers *= 2;
-    if (work->weight_bytes)
-        tiling->finishers = CONVERTERS;
-    tiling->unit_lines = UNIT_BYTES / fw_max(work->weight_bytes, 1);
-    tiling->left_pitch = work->computes_left ? work->most_m | 1 : 0;
     tiling->loaded_bytes = tiling->n > 192 ? 128 : tiling->n > 128 ? 96 : 64;
     const bool is_short = !tiling->is_persistent && !work->is_left_transposed;
     tiling->left_lines =
@@ -103,30 +64,20 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
     const int64_t room =
         fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - FW_RESERVED_SHARED_BYTES;
     const int64_t steps = fw_ceil_divide(fw_tma_steps(work, work->k), tiling->splits);
-    const int64_t left_bytes = steps * tiling->left_pitch * FW_BOX_LINE_BYTES;
-    const int64_t other_bytes =
-        handoff_bytes(tiling) + (left_bytes ? left_bytes + EXCHANGE_BYTES : 0);
-    const int64_t fitting = (room - BARRIER_BYTES - other_bytes) / stage_bytes(work, tiling);
-    plan_prefetches(target, work, tiling);
-    const int64_t most =
-        tiling->runs_ahead
-            ? fw_clamp((fw_dev("RING", 999) << 10) / stage_bytes(work, tiling),
-                       work->weight_bytes ? fw_max(256 / tiling->n, 3) : 3, MOST_STAGES)
-            : MOST_STAGES;
-    const int64_t wanted = tiling->is_persistent ? MOST_STAGES : fw_clamp(steps, 2, most);
+    const int64_t fitting =
+        (room - BARRIER_BYTES - handoff_bytes(tiling)) / stage_bytes(work, tiling);
+    const int64_t wanted = tiling->is_persistent ? MOST_STAGES : fw_clamp(steps, 2, MOST_STAGES);
     tiling->stages = fw_min(fitting, wanted);
     /* The tensor cores read 64 rows of the last stage, however few it holds. */
-    const int64_t ring_bytes = tiling->stages * stage_bytes(work, tiling);
-    const int64_t overrun = (tiling->m - tiling->left_lines - tiling->n) * FW_BOX_LINE_BYTES;
-    tiling->left_offset = ring_bytes + handoff_bytes(tiling);
-    tiling->exchange_offset = tiling->left_offset + left_bytes;
-    tiling->barriers_offset = ring_bytes + fw_max(other_bytes, left_bytes ? 0 : overrun);
+    tiling->barriers_offset =
+        fw_max(tiling->stages * stage_bytes(work, tiling) + handoff_bytes(tiling),
+               tiling->stages * stage_bytes(work, tiling) +
+                   (tiling->m - tiling->left_lines - tiling->n) * FW_BOX_LINE_BYTES);
     tiling->shared_bytes = tiling->barriers_offset + BARRIER_BYTES;
     /* A persistent block lays its last tile in the stages. */
     const int64_t tile_bytes = tiling->m * tiling->n * (tiling->rounds ? 2 : 4);
     return tiling->stages >= fw_min(wanted, FEWEST_STAGES) && tiling->shared_bytes <= room &&
-           (!tiling->is_persistent || tile_bytes <= ring_bytes) &&
-           suits_prologues(work, tiling, steps);
+           (!tiling->is_persistent || tile_bytes <= tiling->stages * stage_bytes(work, tiling));
 }
 
 static void consider(const fw_target *target, const fw_tma_work *work, fw_tma_tiling next,
@@ -134,16 +85,6 @@ static void consider(const fw_target *target, const fw_tma_work *work, fw_tma_ti
     if (!lay_out(target, work, &next))
         return;
     next.time = fw_time_tma_gemm(target, work, &next);
-    {
-        char key[64];
-        long n = 0;
-        for (int i = 0; i < work->product_count; i++)
-            n += work->n[i] << work->is_paired;
-        snprintf(key, sizeof key, "T%ldx%ld", n, (long)work->k);
-        long w = fw_dev(key, 0);
-        if (w == next.n * 100 + next.splits * 10 + next.resident_blocks && next.m == 64)
-            next.time /= 100;
-    }
     if (next.time < best->time)
         *best = next;
 }

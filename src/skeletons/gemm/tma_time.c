@@ -15,9 +15,6 @@ static const double packing = 0.319;
 static const double widest_step = 0.489, narrowest_step = 0.0359, heat = 0.237;
 /* For each KiB of a stage; and a load's latency. */
 static const double loading = 0.00619, fetching = 0.00751, splitting = 0.0314, latency = 0.586;
-static const double converting = 0.015;
-/* A prologue's wait for its operands, and its time for 1,024 of their elements. */
-static const double prologue_start = 0.6, prologue_rate = 0.05;
 /* These scale the memory's time. */
 static const double streaming = 1.42, uncached = 0.706, shallow_bytes = 0.175e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
@@ -71,10 +68,7 @@ static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, oc
     const double products = (double)tiling->m / 128 *
                                 (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
                                 (1 + heat * use.busy) +
-                            (work->is_exact       ? splitting
-                             : work->weight_bytes ? converting
-                                                  : 0) *
-                                kibibytes;
+                            work->is_exact * splitting * kibibytes;
     const bool refills = tiling->is_persistent || steps > (double)tiling->stages;
     return blend(
         blend(use.neighbours * blend(products, loading * kibibytes), fetching * fetched * use.load),
@@ -88,14 +82,13 @@ static double memory_time(const fw_target *target, const fw_tma_work *work,
     for (int i = 0; i < work->product_count; i++)
         n += (double)(work->n[i] << work->is_paired);
     const double line = (double)(work->k * work->factor_bytes);
-    const double weights = work->weight_bytes ? (double)(work->k * work->weight_bytes) : line;
     const double others =
         (double)work->m * (line / (double)fw_max(work->taps, 1) +
                            n * (work->loaded_bytes + work->stored_bytes) / (1 + work->is_paired));
     const double under_way =
         fmin(use.blocks, (double)(target->multiprocessors * tiling->resident_blocks)) *
         (double)(tiling->stages * (tiling->n + tiling->left_lines) * FW_BOX_LINE_BYTES);
-    return (double)work->matrices * (n * weights + uncached * others) / fw_bandwidth(target) * 1e6 *
+    return (double)work->matrices * (n * line + uncached * others) / fw_bandwidth(target) * 1e6 *
            streaming * (1 + shallow_bytes / under_way);
 }
 
@@ -120,11 +113,7 @@ double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
     } else {
         const double exchange =
             tiling->splits > 1 ? meeting + sending * sums / 1024 * use.neighbours : 0;
-        const double prologue = work->computes_left
-                                    ? prologue_start + prologue_rate * (double)(work->m * work->k) /
-                                                           1024 * use.neighbours
-                                    : 0;
-        time = use.waves * (prologue + products + one_tile * epilogue * use.neighbours + exchange) +
+        time = use.waves * (products + one_tile * epilogue * use.neighbours + exchange) +
                (use.waves - 1) * start;
     }
     /* A block that leaves room for one of the next kernel lets that start early. */

@@ -1,5 +1,6 @@
 """Products of few rows on Hopper, with their prologues and their writes to a cache."""
 
+import functools
 import random
 
 import pytest
@@ -8,16 +9,11 @@ import torch.nn.functional as F
 
 import fusewright
 from fusewright.checking.promise import check
-from fusewright.runtime.plans import Plan, Preference
+from products import in_kernels, randn, setting
 from support import COMPILED_OR_ON_HOPPER, INF, NAN, hopper, plans
-from tma_gemms import in_tma_gemms, randn, setting
 
-BF16, F16 = torch.bfloat16, torch.float16
-
-
-@pytest.fixture(autouse=True)
-def _in_kernels(monkeypatch):
-    monkeypatch.setattr(Plan, "preference", Preference.KERNELS)
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+in_gemvs = functools.partial(in_kernels, "fw_gemv")
 
 
 @pytest.fixture(params=COMPILED_OR_ON_HOPPER)
@@ -27,6 +23,25 @@ def device(request):
 
 def kernel_count(model, *inputs):
     return len(fusewright.explain(model, *inputs, target="sm_90").kernels)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(seed, device):
+    if device.type == "cpu" and seed > 2:
+        pytest.skip("the first seeds compile every dtype")
+    pick, dtype = random.Random(seed).choice, [BF16, F16, F32][seed % 3]
+    m, (n, k) = (
+        pick([1, 1, 2, 3, 5, 7]),
+        pick([(4099, 16), (1001, 272), (40, 2048), (9, 20_016), (9000, 576)]),
+    )
+    margin = pick([0, 8])
+
+    def model(x, weight, bias, rows):
+        y = F.linear(x[:, margin:], weight[:, margin:], bias)
+        return F.gelu(y) * rows, y + bias.flip(0)
+
+    x, weight, *rest = randn(device, dtype, (m, k + margin), (n, k + margin), n, (m, 1))
+    in_gemvs(model, x, weight * k**-0.5, *rest)
 
 
 def rms_norm_by_hand(x, weight, bias):
@@ -51,18 +66,16 @@ def test_a_norm_is_a_prologue(seed, device):
         pytest.skip("the first seeds compile every prologue")
     pick = random.Random(seed).choice
     prologue = list(PROLOGUES.values())[seed % len(PROLOGUES)]
-    m, k = pick(
-        [(1, 48), (1, 2048), (1, 8208), (2, 576), (3, 4096), (8, 2048), (13, 272), (32, 768)]
-    )
-    widths = [pick([8, 100, 520, 3000]) for _ in range(pick([1, 1, 3]))]
-    x, *rest = randn(device, pick([BF16, F16]), (m, k), k, k, *((n, k) for n in widths))
+    m, k = pick([(1, 272), (1, 2048), (1, 8176), (2, 576), (3, 768), (7, 1024), (5, 272)])
+    widths = [pick([250, 301, 520, 3000]) for _ in range(pick([1, 1, 3]))]
+    x, *rest = randn(device, pick([BF16, F16, F32]), (m, k), k, k, *((n, k) for n in widths))
 
     def model(x, weight, bias, *matrices):
         normed = prologue(x, weight, bias)
         return [F.linear(normed, matrix) for matrix in matrices]
 
     inputs = pick(DATA)(x), *rest
-    [source] = in_tma_gemms(model, *inputs)
+    [source] = in_gemvs(model, *inputs)
     assert setting(source, "COMPUTES_LEFT")
     assert kernel_count(model, *inputs) == 1
 
@@ -72,7 +85,7 @@ def test_a_norm_that_something_else_reads_is_stored(device):
         normed = F.layer_norm(x, x.shape[1:])
         return normed + F.linear(normed, weight)
 
-    [source] = in_tma_gemms(model, *randn(device, BF16, (2, 256), (256, 256)))
+    [source] = in_gemvs(model, *randn(device, BF16, (2, 256), (256, 256)))
     assert not setting(source, "COMPUTES_LEFT")
 
 
@@ -101,24 +114,29 @@ def test_int8_weights_are_read_as_int8(seed, device):
         pytest.skip("the first seeds compile every conversion")
     pick = random.Random(seed).choice
     model, dtype = list(CONVERSIONS.values())[seed % len(CONVERSIONS)], pick([BF16, F16])
-    m, (n, k) = pick([1, 1, 7, 32, 64]), pick([(1001, 272), (520, 2048), (64, 8208), (9000, 576)])
+    m, (n, k) = (
+        pick([1, 1, 7, 20, 32, 64]),
+        pick([(1001, 272), (520, 2048), (64, 8208), (9000, 576)]),
+    )
     inputs = randn(device, dtype, (m, k))[0], *quantised(device, dtype, n, k)
-    [source] = in_tma_gemms(model, *inputs)
-    assert setting(source, "WEIGHT_BYTES") == 1
+    [source] = in_gemvs(model, *inputs)
+    assert setting(source, "WEIGHT_VECTOR") == 16
     assert kernel_count(model, *inputs) == 1
 
 
-@pytest.mark.parametrize("stored", [torch.int8, torch.float16, torch.float32], ids=str)
-def test_a_norm_and_a_gate_of_converted_weights(stored, device):
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [(torch.int8, BF16), (F16, BF16), (F32, BF16), (torch.int8, F32)], ids=str
+)
+def test_a_norm_and_a_gate_of_converted_weights(stored, dtype, device):
     def model(x, both):
         normed = F.rms_norm(x, x.shape[1:], eps=1e-5) / 64
         gate, up = (F.linear(normed, weight.to(x.dtype)) for weight in both)
         return F.silu(gate) * up
 
-    both = (torch.randn(2, 1000, 1040, device=device) * 9).to(stored)
-    inputs = *randn(device, BF16, (3, 1040)), both
-    [source] = in_tma_gemms(model, *inputs)
-    assert all(setting(source, name) for name in ("IS_PAIRED", "COMPUTES_LEFT", "COMPUTES_RIGHT"))
+    both = (torch.randn(2, 1000, 1008, device=device) * 9).to(stored)
+    inputs = *randn(device, dtype, (3, 1008)), both
+    [source] = in_gemvs(model, *inputs)
+    assert setting(source, "IS_PAIRED")
     assert kernel_count(model, *inputs) == 1
 
 
@@ -128,13 +146,24 @@ def test_nan_and_infinity_keep_to_their_rows_and_columns(device):
 
     x, weight = *randn(device, BF16, (5, 528)), torch.randn(600, 528, device=device)
     x[1, 527], x[3, 0], weight[599, 520], weight[7, 64] = NAN, INF, NAN, -INF
-    [source] = in_tma_gemms(model, x, weight)
-    assert setting(source, "COMPUTES_LEFT") == setting(source, "COMPUTES_RIGHT") == 1
+    [source] = in_gemvs(model, x, weight)
+    assert (setting(source, "COMPUTES_LEFT"), setting(source, "WEIGHT_VECTOR")) == (1, 4)
 
 
 def rotated(x, cosines, sines):
     first, second = x.chunk(2, -1)
     return x * cosines + torch.cat([-second, first], -1) * sines
+
+
+@pytest.mark.parametrize(("width", "turned"), [(64, 64), (128, 128), (96, 96), (128, 32), (16, 8)])
+def test_a_rotary_embedding_is_an_epilogue(width, turned, device):
+    def model(x, weight, cosines, sines):
+        heads = F.linear(x, weight).unflatten(1, (-1, width))
+        return torch.cat([rotated(heads[..., :turned], cosines, sines), heads[..., turned:]], -1)
+
+    inputs = randn(device, BF16, (2, 272), (5 * width, 272), *[(2, 1, turned)] * 2)
+    in_gemvs(model, *inputs)
+    assert kernel_count(model, *inputs) == 1
 
 
 def layer(x, places, cosines, sines, keys, values, qkv, merge, gate, up, down):
@@ -164,7 +193,7 @@ def layers_inputs(device, batch, place):
 @pytest.mark.parametrize("batch", [1, 5])
 def test_a_layer_of_decoding_is_five_launches(batch, device):
     inputs = layers_inputs(device, batch, 333)
-    assert len(in_tma_gemms(layer, *inputs)) == 4
+    assert len(in_gemvs(layer, *inputs)) == 4
     kernels = fusewright.explain(layer, *inputs, target="sm_90").kernels
     # The first checks the place, once for all layers.
     assert sum(kernel.launches for kernel in kernels[1:]) == 5
@@ -178,8 +207,8 @@ def test_a_write_waits_for_what_reads_the_old_values(device):
         return before, cache * 2
 
     inputs = randn(device, BF16, (2, 64), (100, 64), (9, 100))
-    [source] = in_tma_gemms(model, *inputs, torch.tensor([7, 1], device=device))
-    assert setting(source, "PRODUCT_COUNT") == 1
+    [source] = in_gemvs(model, *inputs, torch.tensor([7, 1], device=device))
+    assert "FW_MAY_SCATTER" not in source
 
 
 @hopper
@@ -192,3 +221,38 @@ def test_steps_of_changing_batches_give_the_same_bits_when_replayed():
         first = fused(*inputs)
         assert all(torch.equal(fused(*inputs), first) for _ in range(20))
     assert all(len(plan.kernels) <= 8 for plan in plans(fused))
+
+
+def test_a_cache_is_written_in_the_epilogue_of_more_rows(device):
+    sources = in_kernels("fw_tma_gemm", layer, *layers_inputs(device, 20, 333))
+    assert "FW_MAY_SCATTER" in sources[0]
+
+
+@hopper
+@pytest.mark.gpu
+def test_weights_are_read_after_whatever_changes_them():
+    def model(x, weight):
+        for _ in range(3):
+            x = F.linear(x, weight).tanh()
+        return F.linear(x, weight.flip(0).cumsum(0) / 64)
+
+    x, weight = randn("cuda", BF16, (1, 4096), (4096, 4096))
+    fused, negate = fusewright.fuse(model, strict=True), fusewright.fuse(torch.Tensor.neg_)
+    assert check(model, fused, (x, weight.div_(64))).problem is None
+    layer_alone = fusewright.fuse(F.linear, strict=True)
+    results = [(layer_alone(x, negate(weight)), fused(x, negate(weight))) for _ in range(40)]
+    assert torch.equal(results[0][0], -layer_alone(x, weight))
+    assert all(all(map(torch.equal, pair, results[0])) for pair in results)
+
+
+@hopper
+@pytest.mark.gpu
+def test_rows_of_a_convolution_beside_two_sizes_that_change():
+    def model(images, weight, other):
+        return F.conv2d(images, weight).relu(), other.flatten().cumsum(0)
+
+    fused, [weight] = fusewright.fuse(model, strict=True), randn("cuda", BF16, (512, 512, 1, 1))
+    for batch, length in ((2, 3), (3, 5), (8, 9), (63, 11), (9, 12), (2, 9), (7, 9)):
+        images, other = randn("cuda", BF16, (batch, 512, 1, 1), (batch, length))
+        last = images.contiguous(memory_format=torch.channels_last)
+        assert check(model, fused, (last, weight, other.float())).problem is None

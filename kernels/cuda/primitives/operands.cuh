@@ -1,4 +1,4 @@
-/* How the TMA GEMM's hooks get their operands, a vector at a time. It is included after each set of
+/* How a product's hooks get their operands, a vector at a time. It is included after each set of
  * hooks. */
 
 #define EACH_LANE FW_UNROLL for (int lane = 0; lane < FW_VECTOR; lane++)

@@ -1,4 +1,4 @@
-"""What the tests of the TMA GEMM share."""
+"""What the tests of Hopper's products share."""
 
 import re
 
@@ -8,8 +8,8 @@ import fusewright
 from support import agree, kernels
 
 
-def in_tma_gemms(model, *inputs):
-    """Checks the model on a GPU, and with none compiles it. Returns the GEMMs' sources."""
+def in_kernels(name, model, *inputs):
+    """Checks the model on a GPU, and with none compiles it. Returns those kernels' sources."""
     if inputs[0].is_cuda:
         found = kernels(agree(model, *inputs))
     else:
@@ -17,7 +17,7 @@ def in_tma_gemms(model, *inputs):
         assert not report.library
         assert not report.fallbacks
         found = report.kernels
-    sources = [kernel.source for kernel in found if kernel.name == "fw_tma_gemm"]
+    sources = [kernel.source for kernel in found if kernel.name == name]
     assert sources
     return sources
 
