@@ -100,7 +100,14 @@ def _replies(sizes, device, dtype, tokens, ways):
     rows = [[f"generate, {tokens} tokens after {tokens}", "first call", "a token"]]
     for name, (wrap, options) in ways.items():
         generate = wrap(copy.deepcopy(model)).generate
-        call = functools.partial(generate, prompt, max_new_tokens=tokens, min_new_tokens=tokens, pad_token_id=0, **options)
+        call = functools.partial(
+            generate,
+            prompt,
+            max_new_tokens=tokens,
+            min_new_tokens=tokens,
+            pad_token_id=0,
+            **options,
+        )
         first, *later = (_seconds(call) for _ in range(4))
         rows.append([name, duration(first), duration(statistics.median(later) / tokens)])
     return rows

@@ -62,6 +62,7 @@ def sample_sources():
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
         yield first_kernel(target, network, *operands)
     yield from attention_sources()
+    yield from gemv_sources()
     yield from channels_last_sources()
     yield from sampler_sources()
     yield "sm_90", '#include "distance.cuh"\n'
@@ -84,6 +85,16 @@ def attention_sources():
         -2:
     ]:
         yield "sm_90", kernel.source
+
+
+def gemv_sources():
+    def gate(x, weights):
+        normed = torch.nn.functional.layer_norm(x, x.shape[1:])
+        return (normed @ weights[0].to(x).T).relu() * (normed @ weights[1].to(x).T)
+
+    x, weights = torch.empty(2, 272), torch.empty(2, 300, 272)
+    yield first_kernel("sm_90", gate, x.half(), weights.to(torch.int8))
+    yield first_kernel("sm_90", torch.nn.functional.linear, x, weights[0])
 
 
 def channels_last_sources():

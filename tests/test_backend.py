@@ -86,7 +86,12 @@ def test_a_branch_on_values_is_fused_on_both_sides(device):
 def test_a_model_that_makes_a_module_is_fused_after_torch_compile_has_run():
     x = torch.randn(5)
     torch.compile(torch.neg, backend="eager")(x)
-    fused = fuse(lambda x: nn.Softmax(0)(x), strict=True)
+
+    def model(x):
+        layer = nn.Softmax(0)
+        return layer(x)
+
+    fused = fuse(model, strict=True)
     for _ in range(2):
         torch.testing.assert_close(fused(x), x.softmax(0))
     assert stats(fused).captures == 1

@@ -66,7 +66,7 @@ def test_a_norm_is_a_prologue(seed, device):
         pytest.skip("the first seeds compile every prologue")
     pick = random.Random(seed).choice
     prologue = list(PROLOGUES.values())[seed % len(PROLOGUES)]
-    m, k = pick([(1, 272), (1, 2048), (1, 8176), (2, 576), (3, 768), (7, 1024), (5, 272)])
+    m, k = pick([(1, 272), (1, 2048), (1, 8176), (2, 576), (3, 768), (7, 512), (5, 272)])
     widths = [pick([250, 301, 520, 3000]) for _ in range(pick([1, 1, 3]))]
     x, *rest = randn(device, pick([BF16, F16, F32]), (m, k), k, k, *((n, k) for n in widths))
 
@@ -144,7 +144,7 @@ def test_nan_and_infinity_keep_to_their_rows_and_columns(device):
     def model(x, weight):
         return F.linear(x * 2, weight.to(x.dtype))
 
-    x, weight = *randn(device, BF16, (5, 528)), torch.randn(600, 528, device=device)
+    x, weight = *randn(device, BF16, (4, 528)), torch.randn(600, 528, device=device)
     x[1, 527], x[3, 0], weight[599, 520], weight[7, 64] = NAN, INF, NAN, -INF
     [source] = in_gemvs(model, x, weight)
     assert (setting(source, "COMPUTES_LEFT"), setting(source, "WEIGHT_VECTOR")) == (1, 4)

@@ -38,19 +38,18 @@ FW_INLINE void admit_next_kernel() {
 #endif
 }
 
-/* Every kernel of a plan starts with this. It may have been launched while those ahead of it still
- * run, and until they have ended it may only prefetch, or read inputs that the plan does not
- * change. */
-FW_INLINE void await_previous_kernel(bool admits_next = true) {
+/* A kernel may have been launched while those ahead of it still run. Until they have ended, it may
+ * only prefetch, or read inputs that the plan does not change. */
+FW_INLINE void await_kernels_ahead() {
 #if __CUDA_ARCH__ >= 900
-#ifdef DEV_EARLY
-    if (admits_next)
-        admit_next_kernel();
-#endif
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-    if (admits_next)
-        admit_next_kernel();
+}
+
+/* What a kernel starts with, unless it has a better time to admit the next. */
+FW_INLINE void await_previous_kernel() {
+    await_kernels_ahead();
+    admit_next_kernel();
 }
 
 #define FW_VECTOR_OF(type, count)                                                                 \

@@ -46,8 +46,6 @@ void fw_include(fw_text *source, const char *name, bool on_gpu) {
 void fw_emit_prelude(fw_text *out, const fw_needs *needs, bool on_gpu, int64_t reach) {
     if (on_gpu)
         fw_define(out, "WIDE_INDEX", reach > narrow_reach);
-    if (fw_dev("EARLY", 0))
-        fw_append(out, "#define DEV_EARLY\n");
     fw_include(out, "prelude", on_gpu);
     const bool(*calls)[FW_DTYPE_COUNT] = needs->calls;
     for (int op = 0; op < FW_OP_COUNT; op++)

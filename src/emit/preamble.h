@@ -2,7 +2,6 @@
 #ifndef FW_EMIT_PREAMBLE_H
 #define FW_EMIT_PREAMBLE_H
 
-#include "base/dev.h"
 #include "lower/program.h"
 
 /* The nodes behind the kernel's arguments, in their order. */

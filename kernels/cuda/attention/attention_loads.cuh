@@ -277,9 +277,6 @@ FW_INLINE void prepare_stream(const fw_arguments *a, const fw_encoded_map *maps)
         prefetch_stage<0>(a, maps, own, steps.next << NOTE_FLAGS);
         prefetch_stage<1>(a, maps, own, steps.next << NOTE_FLAGS);
     }
-    /* Memory has little to do meanwhile, and can fetch the next product's weights. */
-    if (FW_DECODES)
-        admit_next_kernel();
 }
 
 FW_INLINE void stream_items(const fw_arguments *a, const fw_encoded_map *maps, ring at) {

@@ -71,7 +71,7 @@ FW_INLINE void multiply_step(const fw_arguments *a, const Product *own, char *sh
 template <typename Product>
 FW_INLINE void start(const fw_arguments *a, Product *own, char *shared) {
     if (!FW_READS_EARLY)
-        await_previous_kernel(false);
+        await_kernels_ahead();
     own->prefetch_operands(a);
 #if FW_COMPUTES_LEFT
     prologue::prefetch(a);
@@ -81,9 +81,9 @@ FW_INLINE void start(const fw_arguments *a, Product *own, char *shared) {
             copy_weights(a, own, shared, turn);
         commit_copies();
     }
-    if (FW_STAGES == TURNS && DEV_ADMIT != 1 || DEV_ADMIT == 2)
+    if (FW_STAGES == TURNS)
         admit_next_kernel();
-    await_previous_kernel(DEV_ADMIT == 1);
+    await_kernels_ahead();
     FW_UNROLL for (int turn = 0; turn < FW_STAGES; turn++) {
         if (has_turn(turn))
             copy_left(a, shared, turn);

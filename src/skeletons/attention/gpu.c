@@ -239,7 +239,6 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     define_tiling(source, &tiling);
     define_pass(&in, &work);
     fw_define(source, "SHARING", sharing);
-    fw_define(source, "DECODES", decodes(&in) && fw_dev("ATT", 1));
     fw_define(source, "FILLS_BLOCKS", constant_factor(columns) % tiling.n == 0);
     fw_define(source, "HAS_ONE_BLOCK", work.most_columns <= tiling.n);
     fw_define(source, "HAS_MASK", masks.has_mask);

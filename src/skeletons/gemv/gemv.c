@@ -34,8 +34,7 @@ static bool has_lines(const fw_offer *offer, int side) {
 static fw_match match(const fw_offer *offer) {
     const fw_node *anchor = fw_anchor_of(offer);
     if (anchor->op != FW_MATMUL || !fw_gpu_of(offer->planning->target)->is_hopper ||
-        offer->planning->preference != FW_PREFER_FASTER || fw_patches_of(offer->graph, anchor) ||
-        !fw_dev("GEMV", 1))
+        offer->planning->preference != FW_PREFER_FASTER || fw_patches_of(offer->graph, anchor))
         return (fw_match){0};
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, anchor);
     const int64_t n = fw_if_fixed(shape.n), k = fw_if_fixed(shape.k);
@@ -45,13 +44,13 @@ static fw_match match(const fw_offer *offer) {
         fw_suits_tma_gemm(offer->planning->target, offer->graph, anchor, &offer->planning->ranges);
     const int64_t rows = has_cell ? fw_tuned_extents(offer).most_m
                                   : fw_size_at(shape.m, offer->planning->ranges.high);
-    return (fw_match){
-        .fits = fw_size_is(shape.count, 1) && n > 1 && k && k % DEPTH_MULTIPLE == 0 &&
-                fw_max(n, k) <= MOST_LINES &&
-                (is_half || (shape.dtype == FW_F32 && n * k >= FEWEST_EXACT_WEIGHTS)) &&
-                rows <= (is_half && fw_may_convert_weights(offer) ? MOST_CONVERTING_ROWS
-                                                                  : fw_dev("ROWS", FW_GEMV_ROWS)) &&
-                has_lines(offer, 0) && has_lines(offer, 1)};
+    return (fw_match){.fits =
+                          fw_size_is(shape.count, 1) && n > 1 && k && k % DEPTH_MULTIPLE == 0 &&
+                          fw_max(n, k) <= MOST_LINES &&
+                          (is_half || (shape.dtype == FW_F32 && n * k >= FEWEST_EXACT_WEIGHTS)) &&
+                          rows <= (is_half && fw_may_convert_weights(offer) ? MOST_CONVERTING_ROWS
+                                                                            : FW_GEMV_ROWS) &&
+                          has_lines(offer, 0) && has_lines(offer, 1)};
 }
 
 /* Products that could share a launch must all come here, so it has no term that parts them. */
@@ -183,7 +182,6 @@ static void define_layout(builder *in) {
     fw_define(source, "WARP_BYTES", tiling->warp_bytes);
     fw_define(source, "LEFT_OFFSET", tiling->left_offset);
     fw_define(source, "EXCHANGE_OFFSET", tiling->exchange_offset);
-    fw_append(source, "#define DEV_ADMIT %ld\n", fw_dev("ADMIT", 0));
     fw_include(source, "gemv_layout", true);
     fw_include(source, "gemv_sums", true);
 }
@@ -236,7 +234,6 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     }
     for (int i = 0; i < products.count; i++)
         emit_product(&in, &products.items[i], i);
-    in.kernel.reads_early &= fw_dev("READS", 1);
     fw_define(source, "READS_EARLY", in.kernel.reads_early);
     const int64_t tiles = list_products(&in);
     fw_include(source, "gemv", true);

@@ -4,9 +4,8 @@
 
 #include "skeletons/gemm/shape.h"
 
-/* A thread's vector of a left factor that is computed, and the most that the block's threads hold.
- */
-enum { FW_PROLOGUE_VECTOR = 8, FW_MOST_PROLOGUE_ELEMENTS = 8192 };
+/* A thread's vector of a left factor that is computed. */
+enum { FW_PROLOGUE_VECTOR = 8 };
 
 /* tiling.c */
 

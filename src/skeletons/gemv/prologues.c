@@ -5,6 +5,9 @@
 enum {
     /* Each block computes the left factor. With more columns, a launch ahead costs less. */
     MOST_COLUMNS = 1 << 15,
+    /* Elements of the left factor: what a block's threads hold, and what pays past two rows. */
+    MOST_HELD = 8192,
+    MOST_OF_MORE_ROWS = 4096,
     /* With fewer weights, a kernel on a side branch converts them at no cost. */
     FEWEST_CONVERTED = 1 << 16,
     MOST_VALUES = 48,
@@ -76,7 +79,7 @@ bool fw_gemv_takes_prologue(const fw_offer *offer, int side, int *weight_bytes) 
     if (!side) {
         const int64_t rows = fw_power_of_two_at_least(fw_tuned_extents(offer).most_m);
         const int64_t k = fw_power_of_two_at_least(shape.k.fixed);
-        return rows <= FW_GEMV_ROWS && rows * k <= fw_dev("LEFT", FW_MOST_PROLOGUE_ELEMENTS) &&
+        return rows <= FW_GEMV_ROWS && rows * k <= (rows <= 2 ? MOST_HELD : MOST_OF_MORE_ROWS) &&
                shape.n.fixed <= MOST_COLUMNS;
     }
     const int load = fw_may_convert_weights(offer) ? fw_find_weights(program) : -1;
