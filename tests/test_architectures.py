@@ -227,6 +227,29 @@ def test_generate_gives_eagers_tokens_when_greedy_sampled_or_in_beams(cache, dev
     assert "_compiled_call" not in vars(model)
 
 
+def test_a_position_past_the_end_of_a_cache_is_eagers_error():
+    model, ids = build("llama", "AutoModelForCausalLM"), torch.randint(3, 99, (1, 1))
+    for each in (model, fuse(model, strict=True)):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=3)
+        for _ in range(3):
+            each(input_ids=ids, past_key_values=cache)
+        with pytest.raises(IndexError):
+            each(input_ids=ids, past_key_values=cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_memory_stays_flat_over_many_replies(cache):
+    fused = fuse(build("llama", "AutoModelForCausalLM").cuda().bfloat16(), strict=True)
+    ids, held = torch.randint(3, 99, (1, 7), device="cuda"), []
+    for _ in range(2):
+        for _ in range(50):
+            fused.generate(ids, max_new_tokens=5, min_new_tokens=5, cache_implementation=cache)
+        gc.collect()
+        held.append((torch.cuda.memory_allocated(), stats(fused).captures))
+    assert held[1] <= held[0]
+
+
 def test_a_report_groups_equal_layers():
     reports = [explain(build("llama", num_hidden_layers=n), **text(2)) for n in (3, 6)]
     assert len(reports[1].kernels) > len(reports[0].kernels)

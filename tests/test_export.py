@@ -109,25 +109,26 @@ def test_an_export_for_a_gpu_compiles_and_is_judged(device, tmp_path):
 @needs_nvcc
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("product", "shapes", "encoder"),
+    ("product", "shapes", "mark"),
     [
-        ("linear({}, {})", "torch.randn(200, 256), torch.randn(520, 256)", "Tiled"),
+        ("linear({}, {})", "torch.randn(200, 256), torch.randn(520, 256)", "EncodeTiled"),
+        ("linear({}, {})", "torch.randn(1, 256), torch.randn(520, 256)", "fw_gemv"),
         (
             "conv2d({}.movedim(3, 1), {}.movedim(3, 1), None, 2, 1).movedim(1, 3)",
             "torch.randn(3, 20, 17, 64), torch.randn(48, 3, 3, 64)",
-            "Im2col",
+            "EncodeIm2col",
         ),
     ],
-    ids=["linear", "convolution"],
+    ids=["linear", "one row", "convolution"],
 )
-def test_an_export_encodes_its_tensor_maps(product, shapes, encoder, device, tmp_path):
+def test_an_export_launches_hoppers_products(product, shapes, mark, device, tmp_path):
     task, out = tmp_path / "task.py", str(tmp_path / "out.py")
     forward = f"torch.nn.functional.{product}.relu()".format("x.bfloat16()", "y.bfloat16()")
     task.write_text(task_source(forward, shapes))
     target = ["--target", "sm_90"] if device.type == "cpu" else []
     assert main(["export", str(task), "--candidate", out, "--device", device.type, *target]) == 0
     if device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0):
-        assert f"cuTensorMapEncode{encoder}" in Path(out).read_text()
+        assert mark in Path(out).read_text()
     entries = TaskFile.read(task, {}), Candidate.read(out, Origin())
     result = judge_on(device, Options()).judge(*entries, Stage.CORRECTNESS)
     assert result.compiled if device.type == "cpu" else passed(result), result.message

@@ -133,8 +133,8 @@ def test_a_norm_and_a_gate_of_converted_weights(stored, dtype, device):
         gate, up = (F.linear(normed, weight.to(x.dtype)) for weight in both)
         return F.silu(gate) * up
 
-    both = (torch.randn(2, 1000, 1008, device=device) * 9).to(stored)
-    inputs = *randn(device, dtype, (3, 1008)), both
+    both = (torch.randn(2, 1000, 496, device=device) * 9).to(stored)
+    inputs = *randn(device, dtype, (3, 496)), both
     [source] = in_gemvs(model, *inputs)
     assert setting(source, "IS_PAIRED")
     assert kernel_count(model, *inputs) == 1

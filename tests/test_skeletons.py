@@ -26,6 +26,10 @@ def in_halves(x, weight, residual):
     return multiplied(x.bfloat16(), weight.bfloat16()) + residual
 
 
+def normed_and_converted(x, weight):
+    return multiplied(F.rms_norm(x, x.shape[1:]).bfloat16(), weight.bfloat16())
+
+
 def convolved(x, weight):
     return F.conv2d(x, weight, padding=1).relu()
 
@@ -55,6 +59,8 @@ USES = {
         Preference.KERNELS,
     ),
     "exact TMA GEMM": ("fw_tma", multiplied, [(128, 768), (3072, 768)], Preference.KERNELS),
+    "GEMV": ("fw_gemv", normed_and_converted, [(1, 4096), (4096, 4096)], Preference.FASTER),
+    "exact GEMV": ("fw_gemv", multiplied, [(4, 4096), (4096, 4096)], Preference.FASTER),
     "direct convolution": (
         "fw_convolution",
         pooled,
@@ -92,12 +98,12 @@ def test_no_register_spills(use, monkeypatch):
 
 
 def test_each_kernel_of_a_plan_first_waits_for_the_one_before():
-    """But for those that use TMA, and prefetch first. Their tests replay chains of kernels."""
+    """But for those that fetch weights first. Their tests replay chains of kernels."""
     entries = [
         body
         for path in (ROOT / "kernels/cuda").rglob("*.cuh")
         for body in re.findall(r"FW_KERNEL\(.*\) {\n(.*)", path.read_text())
-        if path.parent.name not in ("mcmc", "attention")
+        if path.parent.name not in ("mcmc", "attention", "gemv")
     ]
     assert {body.strip() for body in entries} == {"await_previous_kernel();"}
 

@@ -35,7 +35,7 @@ typedef struct fw_launch {
     int splits;      /* along its y */
     int cluster[2];  /* blocks along x and y; zeros if there are no clusters */
     int threads, shared_bytes;
-    bool awaits;    /* the kernel starts with await_previous_kernel, and so may be launched early */
+    bool awaits;    /* the kernel waits for those ahead of it, and so may be launched early */
     void *function; /* once it is loaded */
 } fw_launch;
 
