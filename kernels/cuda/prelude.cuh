@@ -117,7 +117,8 @@ FW_INLINE float fw_widen_bf16(fw_stored_bf16 stored) {
     return __uint_as_float((fw_u32)stored << 16);
 }
 
-#if __CUDA_ARCH__ >= 800
+/* nvcc also reads the kernels for the host, with no architecture. */
+#if __CUDA_ARCH__ >= 800 || !defined(__CUDA_ARCH__)
 FW_INLINE fw_stored_bf16 fw_narrow_bf16(float held) {
     fw_stored_bf16 stored;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(held));

@@ -48,6 +48,12 @@ template <int count> FW_INLINE packed<count * FACTOR_BYTES> pack(const float *va
     return made;
 }
 
+/* The byte plus 128 becomes the low bits of 2^23. */
+FW_INLINE float float_of_int8(fw_u32 word, int byte) {
+    return __uint_as_float(__byte_perm(word ^ 0x80808080, 0x4b000000, 0x7440 + byte)) -
+           (0x1p23F + 128);
+}
+
 /* The copy arrives later. What does not exist becomes zeros. */
 FW_INLINE void copy_vector(char *to, const void *from, bool exists) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(

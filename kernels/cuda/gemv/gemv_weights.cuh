@@ -16,6 +16,7 @@ FW_INLINE factors convert(const fw_arguments *a, int line, int k, weights held) 
     const fw_u32 bits = held.words[byte / 4] >> byte % 4 * 8; \
     memcpy(&weight, &bits, sizeof weight);                    \
     tile->field[lane] = fw_widen_##type(weight);
+#define CAST(field, ...) tile->field[lane] = float_of_int8(held.words[lane / 4], lane % 4);
     constexpr int phase = 0;
     const bool exists = FILLS_STEPS || k < FW_K;
     const fw_place at = {(fw_index)line, (fw_index)(exists ? k : 0)};
@@ -25,6 +26,9 @@ FW_INLINE factors convert(const fw_arguments *a, int line, int k, weights held) 
     fw_map_row(phase, a, tile, at);
     EACH_LANE {
         FW_SOURCE(UNPACK)
+#ifdef FW_ELEMENT_PIPES
+        FW_ELEMENT_PIPES(CAST)
+#endif
         fw_map_element(phase, a, tile, in_lane(at, lane));
     }
     return exists ? pack<FW_VECTOR>(tile->out0) : factors{};

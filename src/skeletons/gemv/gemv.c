@@ -101,11 +101,26 @@ static const fw_program *add_program(builder *in, const fw_program *program) {
     return program;
 }
 
+/* The kernel makes floats of a word of int8 weights in half the instructions that hooks would. */
+static void pipe_casts(fw_program *program) {
+    const int number = fw_find_weights(program);
+    const fw_value *weights = fw_value_at(program, number);
+    for (int i = number + 1; weights->dtype == FW_I8 && i < program->values.count; i++) {
+        fw_value *value = &program->values.items[i];
+        if (value->kind == FW_VALUE_APPLY && value->op == FW_CAST && value->operands[0] == number &&
+            fw_dtypes[value->dtype].held_as == FW_F32)
+            *value = (fw_value){FW_VALUE_PIPE, .dtype = value->dtype, .index = weights->index,
+                                .per_element = true};
+    }
+}
+
 static const fw_program *lower_prologue(builder *in, const fw_group *product, int side) {
     if (!product || !product->prologues[side])
         return NULL;
     fw_program *program = fw_lower(in->source.arena, &in->lowering, product->prologues[side]);
     program->stores.items[0].node = FW_STAYS_ON_CHIP;
+    if (side)
+        pipe_casts(program);
     return add_program(in, program);
 }
 
