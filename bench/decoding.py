@@ -53,6 +53,8 @@ STEPS = {
     "Llama-3.1-8B's sizes": (shaped(128256, 4096, 14336, 32, 8, 32), 1),
 }
 WITH_PEER = list(STEPS)[-3:]
+# More, with their float64 twins, would not fit in 80 GB.
+AT_ONCE = 3
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
 SMOLLM = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
@@ -73,8 +75,8 @@ def _prepare(name):
 def decoding():
     rows = [["a step of decoding", "fused", "compile graph", "vs compile"]]
     names = list(STEPS)
-    for some in (names[:-3], names[-3:]):
-        for name, times in suite.measure_together(some, _prepare):
+    for first in range(0, len(names), AT_ONCE):
+        for name, times in suite.measure_together(names[first : first + AT_ONCE], _prepare):
             if isinstance(times, BaseException):
                 raise times
             peer = times.get("compile graph")

@@ -66,8 +66,8 @@ def test_a_norm_is_a_prologue(seed, device):
         pytest.skip("the first seeds compile every prologue")
     pick = random.Random(seed).choice
     prologue = list(PROLOGUES.values())[seed % len(PROLOGUES)]
-    m, k = pick([(1, 272), (1, 2048), (1, 8176), (2, 576), (3, 768), (7, 512), (5, 272)])
-    widths = [pick([250, 301, 520, 3000]) for _ in range(pick([1, 1, 3]))]
+    m, k = pick([(1, 272), (1, 2048), (1, 8176), (2, 576), (3, 496), (7, 512), (5, 272)])
+    widths = [pick([1050, 301, 520, 3000]) for _ in range(pick([1, 1, 3]))]
     x, *rest = randn(device, pick([BF16, F16, F32]), (m, k), k, k, *((n, k) for n in widths))
 
     def model(x, weight, bias, *matrices):
