@@ -14,7 +14,7 @@
 
 #include "lower/index.h"
 
-enum { FW_NO_ANCHOR = -1, FW_MAX_LEVELS = 5 };
+enum { FW_NO_ANCHOR = -1, FW_MAX_LEVELS = 5, FW_FACTORS = 2 };
 
 /* A matmul's epilogue may end in a second level: a bare pool of so many columns at a time. */
 enum { FW_POOLED_COLUMNS = 128 };
@@ -69,7 +69,7 @@ typedef struct fw_group {
     struct fw_group *partner; /* a product whose epilogue this one's goes on from, as in a gate */
     fw_span span;
     /* For each factor, NULL or the group that computes it inside the product's kernel. */
-    const struct fw_group *prologues[2];
+    const struct fw_group *prologues[FW_FACTORS];
     int weight_bytes; /* of an element that the right factor's prologue converts */
     bool is_prologue;
 

@@ -403,7 +403,7 @@ static void lower_result(lowerer *in, const fw_ordered *result, int destination)
 }
 
 static void note_operand(lowerer *in, const fw_group *product, int place) {
-    if (place >= FW_COUNT(product->prologues) || !product->prologues[place]) {
+    if (place >= FW_FACTORS || !product->prologues[place]) {
         note_load(in, product->operands.items[place].node);
         return;
     }

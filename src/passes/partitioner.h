@@ -54,7 +54,7 @@ void fw_place_group(fw_partitioner *in, fw_group group);
 void fw_note_factors(fw_partitioner *in);
 void fw_note_scatters(fw_partitioner *in, bool *needed);
 /* Places a product's group, or else adds to `pending` what must be placed before it. */
-void fw_try_to_place_product(fw_partitioner *in, const fw_group *group, fw_ints *pending);
+void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints *pending);
 /* Makes the node a further result of a product in that step, if there is one that can take it. */
 bool fw_join_epilogue(fw_partitioner *in, int step, int node);
 /* Drops the results that nothing came to load, and lists the step's members and what it reads. */

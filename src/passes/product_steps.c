@@ -172,7 +172,7 @@ static void find_prologue(fw_partitioner *in, fw_group *product, int side) {
 
 void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints *pending) {
     fw_group own = *found, *group = &own;
-    for (int side = 0; side < FW_COUNT(own.prologues); side++)
+    for (int side = 0; side < FW_FACTORS; side++)
         find_prologue(in, group, side);
     const fw_ints wanted = reads_of(in, group, in->schedule.steps.count, prefers_memory);
     for (int i = 0; i < wanted.count; i++)

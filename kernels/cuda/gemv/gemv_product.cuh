@@ -2,23 +2,25 @@
  * product's hooks, inside a namespace of its own. A thread finishes an element in each of
  * FW_TILE_ROWS rounds.
  *
- * A tile may be FW_PIECES pieces that lie FW_FOLD columns apart, as the two halves of a head do for
- * a rotary embedding. */
+ * A tile may be FW_PIECES pieces that lie FW_PIECE_PITCH columns apart, as the two halves of a head
+ * do for a rotary embedding. */
 #include "operands.cuh"
 
 #define PIECE (FW_TILE_N / FW_PIECES)
 #define EACH_ROUND FW_UNROLL for (int round = 0; round < FW_TILE_ROWS; round++)
 
-struct product {
+class product {
     int first;
     fw_tile held;
 
+  public:
     __device__ explicit product(int number) {
-        first = number * PIECE / FW_FOLD * FW_FOLD * FW_PIECES + number * PIECE % FW_FOLD;
+        first = number * PIECE / FW_PIECE_PITCH * FW_PIECE_PITCH * FW_PIECES +
+                number * PIECE % FW_PIECE_PITCH;
     }
 
     __device__ int column_of(int in_tile) const {
-        return first + in_tile / PIECE * FW_FOLD + in_tile % PIECE;
+        return first + in_tile / PIECE * FW_PIECE_PITCH + in_tile % PIECE;
     }
 
     __device__ int line_of(int group) const {
@@ -66,13 +68,13 @@ struct product {
 
     /* A read outside the tile is one whose value the hook drops. */
     template <typename Sums> __device__ void finish(const fw_arguments *a, Sums sum_at) {
-#define READ(field, is_partners, is_vector)                                             \
-    {                                                                                   \
-        const int shift = (int)(offset_of_##field(a, at) - at.row * FW_N - at.column);  \
-        const int in_tile =                                                             \
-            THREAD % FW_TILE_N + (FW_PIECES > 1 ? shift / FW_FOLD * PIECE : shift);     \
-        held.field[round] =                                                             \
-            sum_at((int)at.row, (in_tile & (FW_TILE_N - 1)) + (is_partners)*FW_TILE_N); \
+#define READ(field, is_partners, is_vector)                                                \
+    {                                                                                      \
+        const int shift = (int)(offset_of_##field(a, at) - at.row * FW_N - at.column);     \
+        const int in_tile =                                                                \
+            THREAD % FW_TILE_N + (FW_PIECES > 1 ? shift / FW_PIECE_PITCH * PIECE : shift); \
+        held.field[round] =                                                                \
+            sum_at((int)at.row, (in_tile & (FW_TILE_N - 1)) + (is_partners)*FW_TILE_N);    \
     }
 #define STORE(phase, field, type, buffer, is_vector) \
     a->buffer[offset_of_##field(a, at)] = fw_narrow_##type(held.field[round]);
@@ -91,6 +93,6 @@ struct product {
 };
 
 #undef FW_N
-#undef FW_FOLD
+#undef FW_PIECE_PITCH
 #undef FW_PIECES
 #include "forget_hooks.h"

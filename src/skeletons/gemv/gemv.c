@@ -66,8 +66,8 @@ static double cost(const fw_offer *offer) {
 
 static bool joins(const fw_offer *offer, const fw_group *other) {
     const fw_group *first = offer->group;
-    int products = 1, nodes = other->levels->nodes.count;
-    for (const fw_group *group = first; group; group = group->sibling, products++)
+    int products = 2, nodes = first->levels->nodes.count + other->levels->nodes.count;
+    for (const fw_group *group = first->sibling; group; group = group->sibling, products++)
         nodes += group->levels->nodes.count;
     return products <= MOST_PRODUCTS && nodes <= MOST_NODES &&
            fw_operands_equal(first->operands.items, other->operands.items) &&
@@ -171,7 +171,7 @@ static void emit_product(builder *in, const lowered_product *product, int number
         fw_append(&in->source, "namespace partners_weights = own_weights;\n");
     fw_define(&in->source, "N", group->levels->channels);
     fw_define(&in->source, "PIECES", pieces);
-    fw_define(&in->source, "FOLD", pieces > 1 ? group->span.fold : tiling->n);
+    fw_define(&in->source, "PIECE_PITCH", pieces > 1 ? group->span.fold : tiling->n);
     emit_hooks(in, product->epilogue, 1,
                fw_ceil_divide(tiling->most_m * tiling->n, tiling->warps * FW_WARP));
     fw_append(&in->source, "#include \"gemv_product.cuh\"\n}\n\n");
@@ -224,6 +224,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
                   fw_new_kernel("fw_gemv"),
                   .source = fw_text_new(arena)};
     in.lowering.two_pass = in.kernel.reads_early = true;
+    const fw_operand *left_factor = offer->group->operands.items;
     const fw_program *left = lower_prologue(&in, offer->group, 0);
     FW_LIST(lowered_product) products = {0};
     for (const fw_group *group = offer->group; group; group = group->sibling) {
@@ -245,7 +246,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         emit_hooks(&in, left, FW_PROLOGUE_VECTOR, in.tiling.prologue_vectors);
         fw_append(source, "#include \"gemv_prologue.cuh\"\n}\n");
     } else {
-        define_lines(&in, "LEFT", "LEFT_PITCH", offer->group->operands.items, 0);
+        define_lines(&in, "LEFT", "LEFT_PITCH", left_factor, 0);
     }
     for (int i = 0; i < products.count; i++)
         emit_product(&in, &products.items[i], i);
