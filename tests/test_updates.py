@@ -136,6 +136,23 @@ def test_random_orders_of_reads_and_updates(seed, device):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*depend on a tensor's values")
+@pytest.mark.usefixtures("_with_gradients")
+def test_the_gradient_of_a_filling_value_counts_each_place_once(device):
+    """PyTorch's formula takes the distinct indices, so their values decide a shape."""
+
+    def model(x, index, value):
+        return x.index_fill(0, index, value) * x
+
+    fused, x = fusewright.fuse(model), torch.randn(6, 3, device=device)
+    for places in ([0, 2, 5], [4, 4, 1]):
+        index, value = torch.tensor(places, device=device), x.new_ones((), requires_grad=True)
+        ours, eagers = (
+            torch.autograd.grad(f(x, index, value).sum(), value) for f in (fused, model)
+        )
+        torch.testing.assert_close(ours, eagers)
+
+
 def test_a_bad_index_raises_and_overwrites_nothing_else():
     x, index = torch.zeros(4, 3), torch.tensor([9])
     with pytest.raises(IndexError):

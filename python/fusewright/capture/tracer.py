@@ -47,6 +47,10 @@ _CHANGES_STATISTICS = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_upda
 _OVERWRITES = {"bernoulli_", "exponential_", "normal_", "random_", "uniform_"}
 _REPLACES_STORAGE = {"resize_", "resize_as_", "set_"}
 _VALUE_OPS = {"_local_scalar_dense": "`.item()`, `.tolist()` or a branch"}
+# Values decide what these return, which not every PyTorch's fakes know: they try them on zeros.
+_SHAPED_BY_VALUES = re.compile(
+    "_unique|_nested_tensor_from_mask|_to_sparse|_spdiags|_use_cudnn_ctc"
+)
 # The ops that raise on some values: a bad index, a singular matrix, a division by zero.
 _MAY_FAIL = re.compile(
     "assert|bernoulli|check|cholesky|cross_entropy|div|embedding|fmod|gather|index|linalg|loss|"
@@ -56,6 +60,13 @@ _MAY_FAIL = re.compile(
 
 def _name(func: OpOverload) -> str:
     return str(func.overloadpacket.__name__)
+
+
+def _dependence_on_values(func: OpOverload) -> UncapturableError:
+    return UncapturableError(
+        f"{_VALUE_OPS.get(_name(func), func)} makes the model depend on a tensor's values",
+        "keep the value in a tensor, as with torch.where, or move that out of the model",
+    )
 
 
 def _reads_only_layout(func: OpOverload) -> bool:
@@ -226,6 +237,8 @@ class Tracer(TorchDispatchMode):
         """With the errors, dtypes and strides that eager has."""
         memory, is_fused = self._memory, self._rules.translates(func)
         before = list(map(Form.of, changed))
+        if _SHAPED_BY_VALUES.match(_name(func)):
+            raise _dependence_on_values(func)
         try:
             returned = (
                 on_symbolic_fakes(func, args, kwargs, is_polynomial=memory.graph.is_polynomial)
@@ -233,10 +246,7 @@ class Tracer(TorchDispatchMode):
                 else func(*args, **kwargs)
             )
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            raise UncapturableError(
-                f"{_VALUE_OPS.get(_name(func), func)} makes the model depend on a tensor's values",
-                "keep the value in a tensor, as with torch.where, or move that out of the model",
-            ) from error
+            raise _dependence_on_values(func) from error
         except Exception as error:
             if not is_fused or any(map(_has_symbols, tensors_in((args, kwargs)))):
                 raise
