@@ -251,7 +251,7 @@ def test_a_deep_product_is_not_cut_into_chunks_too_small_for_the_gpu():
         ((4096, 4096), torch.float32, None, "on a CPU"),
         ((4096, 4096), torch.float32, "sm_80", "Hopper"),
         ((4096, 4096), torch.float64, "sm_90", "float64"),
-        ((1, 8192), torch.float32, "sm_90", "faster"),
+        ((1, 8191), torch.float32, "sm_90", "faster"),
     ],
 )
 def test_the_library_keeps_the_rest_and_explain_says_why(shape, dtype, target, reason):
