@@ -227,6 +227,20 @@ def test_generate_gives_eagers_tokens_when_greedy_sampled_or_in_beams(cache, dev
     assert "_compiled_call" not in vars(model)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_generate_with_a_sliding_window_counts_its_tokens_at_run_time(cache):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(**sizes, **heads, sliding_window=16)
+    model, ids = transformers.MistralForCausalLM(config).eval(), torch.randint(3, 99, (1, 7))
+    options = {"min_new_tokens": 30, "max_new_tokens": 30, "cache_implementation": cache}
+    fused = fuse(model)
+    assert torch.equal(fused.generate(ids, **options), model.generate(ids, **options))
+    assert not stats(fused).fallbacks
+    assert stats(fused).captures <= 7
+
+
 def test_a_position_past_the_end_of_a_cache_is_eagers_error():
     model, ids = build("llama", "AutoModelForCausalLM"), torch.randint(3, 99, (1, 1))
     for each in (model, fuse(model, strict=True)):

@@ -83,7 +83,7 @@ def test_other_threads_keep_the_original_model():
 
 
 def counts(self, x):
-    self.calls += 1
+    self.calls += 0.5
     return x * self.calls
 
 
@@ -113,9 +113,9 @@ def test_shapes_that_keep_changing_are_captured_as_calls_pay_for_them():
 def test_strict_raises_for_a_value_that_keeps_changing():
     fused, x = fuse(lambda x, step: (x, step), strict=True), torch.ones(1)
     for step in range(32):
-        assert fused(x, step)[1] == step
+        assert fused(x, step / 2)[1] == step / 2
     with pytest.raises(FusionError, match=r"`args\[1\]` keeps changing"):
-        fused(x, 32)
+        fused(x, 16.0)
 
 
 def test_an_obstacle_under_changing_state_is_not_tried_for_ever():

@@ -23,7 +23,8 @@ enum {
     TEST_FUNCTION,
     TEST_TENSOR,
     TEST_ARGUMENT,
-    TEST_ALIAS
+    TEST_ALIAS,
+    TEST_COUNT
 };
 enum { CONSTANT_OWNER = -1, ANY_LENGTH = -1, NOT_EMPTY = -2 };
 /* Registers 0 and 1 hold the call's arguments and keywords. Guard n fills the register n + 2. */
@@ -231,6 +232,8 @@ static bool passes(guard *own, PyObject *value, PyObject **registers, const fwpy
                value == PyList_GET_ITEM(call->bound, own->number);
     case TEST_ALIAS:
         return value == registers[own->number];
+    case TEST_COUNT:
+        return PyLong_CheckExact(value) && PyLong_AsSize_t(value) < (size_t)own->number;
     default:
         return false;
     }

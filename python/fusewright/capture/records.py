@@ -155,6 +155,11 @@ class Capture:
     recorded: Recorded | None
     # Whether an op that can fail on its values ran where the model would catch that.
     awaits_error: bool
+    # How many of the objects that the guards bind, at their end, are run-time sizes.
+    counters: int
+
+    def counts_in(self, bound: list[Any]) -> tuple[int, ...]:
+        return tuple(bound[len(bound) - self.counters :])
 
     @property
     def has_effects(self) -> bool:

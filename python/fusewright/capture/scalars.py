@@ -1,7 +1,7 @@
-"""Finds out which scalars eager rounds to half precision before it computes with them.
+"""What eager does to scalars that a tensor's dtype cannot hold.
 
-That differs by op, by operand, by device and by version. So the op is run on every half, with the
-scalar and with the rounded scalar.
+Which it rounds to half precision before it computes with them differs by op, by operand, by device
+and by version. So the op is run on every half, with the scalar and with the rounded scalar.
 """
 
 from __future__ import annotations
@@ -14,8 +14,17 @@ import torch
 from torch._ops import OpOverload
 
 from fusewright.core.eager import in_eager
+from fusewright.core.trees import tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
+_NARROW_RANGES = {
+    dtype: (int(info(dtype).min), int(info(dtype).max))
+    for info, dtypes in (
+        (torch.iinfo, (torch.uint8, torch.int8, torch.int16, torch.int32)),
+        (torch.finfo, (torch.float16,)),
+    )
+    for dtype in dtypes
+}
 # Stands for a scalar whose value is not known yet. No half holds it.
 _INEXACT = 0.7
 
@@ -24,6 +33,32 @@ class _Operand(enum.Enum):
     HALVES = enum.auto()
     # A tensor of rank 0 and of a wider dtype, on the CPU.
     SCALAR = enum.auto()
+
+
+def within_range(func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A scalar that varies with the sizes stays so only where a narrow dtype holds it. Past that,
+    eager wraps it, saturates it or raises, and a trial of the number tells which."""
+    symbols = torch.SymInt | torch.SymFloat
+    if not any(isinstance(x, symbols) for x in (*args, *kwargs.values())):
+        return args, kwargs
+    dtypes = {kwargs.get("dtype"), *(x.dtype for x in tensors_in((args, kwargs)))}
+    if func.overloadpacket.__name__.rstrip("_") in ("mul", "div"):
+        # These keep a scalar in float32, as the gradient of a large mean needs.
+        dtypes.discard(torch.float16)
+    ranges = [_NARROW_RANGES[dtype] for dtype in dtypes & _NARROW_RANGES.keys()]
+    is_scalar = {
+        spec.name: "number" in str(spec.type) or "Tensor" in str(spec.type)
+        for spec in func._schema.arguments
+    }
+
+    def kept(name: str, x: Any) -> Any:
+        if not (isinstance(x, symbols) and is_scalar[name]):
+            return x
+        if all(low <= x <= high for low, high in ranges):
+            return x
+        return int(x) if isinstance(x, torch.SymInt) else float(x)
+
+    return tuple(map(kept, is_scalar, args)), {name: kept(name, x) for name, x in kwargs.items()}
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:

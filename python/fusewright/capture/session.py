@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fusewright import _native, ops
 from fusewright.capture.checkpoints import Checkpoints
+from fusewright.capture.counters import StandIns, forms_of
 from fusewright.capture.functions import Functions, real_saving
 from fusewright.capture.gradients import Recorder, rehearse
 from fusewright.capture.head_start import HeadStart
@@ -29,8 +30,9 @@ from fusewright.capture.shapings import Forms, Shaping, with_batch, with_changes
 from fusewright.capture.tracer import Tracer
 from fusewright.core.errors import NeedsConstantError, NeedsGradientError, UncapturableError
 from fusewright.core.graph import Graph
-from fusewright.core.guards import Checklist
+from fusewright.core.guards import Checklist, Integer
 from fusewright.core.layouts import Layout
+from fusewright.core.sizes import Varying
 from fusewright.core.symbols import Symbols, plain_template
 from fusewright.core.targets import Gpu
 
@@ -69,6 +71,8 @@ class Request:
     # The forms of earlier calls. Until there are some, gradients take every size as a constant.
     history: tuple[Forms, ...] = ()
     may_be_polynomial: bool = True
+    # If there are any, their forms follow the tensors' in the history.
+    counters: tuple[Integer, ...] = ()
     # The tensors among the arguments, if they are wanted in another order than a call finds them.
     listed: list[torch.Tensor] | None = field(default=None, repr=False)
     head_start: HeadStart | None = None
@@ -104,6 +108,10 @@ class Request:
             Layout(tuple(x.shape), x.stride()) if is_plain(x) else _NO_FORM for x in self.tensors
         )
 
+    def forms_for(self, shaping: Shaping) -> Forms:
+        """With the counters' if the shaping has them."""
+        return (self.forms + forms_of(x.value for x in self.counters))[: len(shaping.layouts)]
+
     def _symbolic_shapings(self) -> list[Shaping]:
         if self.given:
             layouts = dict(zip(map(id, self.args), self.given.layouts, strict=True))
@@ -115,7 +123,10 @@ class Request:
         linear = with_batch(self.forms, batched)
         if not (self.history and self.may_be_polynomial):
             return [linear]
-        general = with_changes((self.forms, *self.history), batched)
+        now = self.forms + forms_of(x.value for x in self.counters)
+        general = with_changes((now, *self.history), batched + [False] * len(self.counters))
+        if self.counters:
+            return [general, linear]
         return [linear, general] if all(map(linear.fits, self.history)) else [general, linear]
 
     @functools.cached_property
@@ -152,9 +163,10 @@ def _quiet_stage() -> Iterator[None]:
 class _Trace:
     def __init__(self, request: Request, device: torch.device, shaping: Shaping, records: bool):
         self.request, self.shaping, symbolic = request, shaping, not shaping.is_constant
-        given, is_polynomial = shaping.sizes_in(request.forms), shaping.is_polynomial
+        given, is_polynomial = shaping.sizes_in(request.forms_for(shaping)), shaping.is_polynomial
+        self.counters = request.counters[: len(shaping.layouts) - len(request.tensors)]
         self.symbols = symbols = Symbols(given, is_polynomial=is_polynomial) if symbolic else None
-        self.state = State(request.args, request.kwargs, request.tensors)
+        self.state = State(request.args, request.kwargs, request.tensors, self.counters)
         self.settings = Settings(self.state, device)
         self.fake_mode = FakeTensorMode(shape_env=symbols.environment if symbols else None)
         self.memory = memory = Memory(
@@ -177,16 +189,19 @@ class _Trace:
         self.tracer = Tracer(memory, observer, draws, rules, records)
         # With gradients, the tensors that are saved would make every kernel another.
         self.tracer.head_start = None if records else request.head_start
+        values = symbols.values if symbols and self.counters else []
+        counts = [x.at(values)[0][0] for x in shaping.layouts[len(request.tensors) :]]
+        self.stand_ins = StandIns(request.args, self.counters, counts)
 
     def _call_model(self) -> Any:
         request, values = self.request, self.symbols.values if self.symbols else []
-        for tensor, layout in zip(request.tensors, self.shaping.layouts, strict=True):
+        for tensor, layout in zip(request.tensors, self.shaping.layouts, strict=False):
             if request.role != "call" or is_plain(tensor):
                 self.memory.add_input(tensor, layout.at(values)[:2])
         # The caller's hooks for saved tensors must see no fake.
         saving = self.recorder.recording() if self.recorder else real_saving()
         with self.fake_mode, saving, self.tracer, self.functions.running():
-            return self.observer.run(request.target, request.args, request.kwargs)
+            return self.observer.run(request.target, self.stand_ins.args, request.kwargs)
 
     def _template(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -226,6 +241,7 @@ class _Trace:
                 "the model would catch an op's error, and it also draws or writes in place",
                 "catch the error outside the fused code",
             )
+        self.state.bind_counters()
         return Capture(
             memory.graph.text(),
             memory.device,
@@ -242,11 +258,13 @@ class _Trace:
             tracer.origins,
             recorded,
             tracer.tried_line is not None,
+            len(self.counters),
         )
 
     def close(self) -> None:
         """Undoes the model's writes, and lets go of the arguments without a garbage collection."""
         self.observer.journal.undo()
+        self.stand_ins.remove()
         for part in (self.state, self.memory, self.observer, self):
             vars(part).clear()
 
@@ -254,19 +272,25 @@ class _Trace:
 def _attempt(
     request: Request, device: torch.device, shaping: Shaping, *, records: bool
 ) -> Capture | Refusal:
+    tensors = len(request.tensors)
+    if not any(isinstance(layout.shape[0], Varying) for layout in shaping.layouts[tensors:]):
+        shaping = Shaping(shaping.layouts[:tensors], shaping.is_polynomial)
     trace = _Trace(request, device, shaping, records)
     try:
         return trace.run()
     except OtherDeviceError as error:
         device = error.device
     except NeedsGradientError:
-        shaping, records = shaping if request.history else request.shapings[-1], True
+        shaping, records = (
+            shaping if request.history and not trace.counters else request.shapings[-1],
+            True,
+        )
     except Exception as error:
         equations = trace.symbols.equations() if trace.symbols and shaping.is_polynomial else []
         if not equations:
             return Refusal(error, trace.observer.line, trace.state.checklist())
         # The sizes that the model has left free may still vary.
-        shaping = shaping.tied(request.forms, equations)
+        shaping = shaping.tied(request.forms_for(shaping), equations)
     finally:
         trace.close()
     return _attempt(request, device, shaping, records=records)

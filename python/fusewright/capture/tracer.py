@@ -23,7 +23,7 @@ from fusewright.capture.memory import Memory
 from fusewright.capture.python.frames import source_line
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Changed, External, Fallback, Origin, Result, Viewed
-from fusewright.capture.scalars import round_scalars
+from fusewright.capture.scalars import round_scalars, within_range
 from fusewright.capture.trials import Form, Trials, as_in_eager, blank, with_eagers_unit_strides
 from fusewright.core.errors import (
     LibraryError,
@@ -183,7 +183,7 @@ class Tracer(TorchDispatchMode):
             raise UncapturableError(f"{func} keeps state of its own for the backward pass")
         elif name.startswith("cumprod") and args[0].requires_grad and torch.is_grad_enabled():
             raise UncapturableError(f"a trace of the gradient of {func} has a step for each column")
-        args, kwargs = memory.stand_ins((args, kwargs), {})
+        args, kwargs = within_range(func, *memory.stand_ins((args, kwargs), {}))
         changed = changed_operands(func, args, kwargs)
         if name == "_local_scalar_dense" and memory.storage(args[0]).known is not None:
             return memory.compute_known(func, args, kwargs)

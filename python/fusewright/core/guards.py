@@ -28,7 +28,11 @@ OWNER, ITEM, ATTRIBUTE, NAMESPACE, CELL, CONTENTS, CALL, APPLY = range(8)
 # TENSOR    A tensor has this fingerprint, so another tensor of the same layout will do.
 # ARGUMENT  It has the expected type, and is the tensor of that `number` among the arguments.
 # ALIAS     It is what the register of that `number` holds.
-SAME, ABSENT, TYPE, KEYS, LACKS, MEMBERS, FUNCTION, TENSOR, ARGUMENT, ALIAS = range(10)
+# COUNT     It is an integer, not negative, and under `number`. It was the expected one at capture.
+SAME, ABSENT, TYPE, KEYS, LACKS, MEMBERS, FUNCTION, TENSOR, ARGUMENT, ALIAS, COUNT = range(11)
+
+# An integer from here on is more likely a seed, a time or an address than a size.
+COUNT_LIMIT = 1 << 24
 
 CONSTANT_OWNER, ANY_LENGTH, NOT_EMPTY = -1, -1, -2
 # Guard n fills the register FIRST_REGISTER + n.
@@ -47,6 +51,26 @@ class Guard(NamedTuple):
     # The register that holds the owner.
     source: int = CONSTANT_OWNER
     number: int = ANY_LENGTH
+
+
+# A container's id, and a key.
+Slot = tuple[int, Any]
+
+
+class Integer(NamedTuple):
+    """One that a capture read from a dict, from an object's attributes or from its arguments."""
+
+    owner: Any
+    key: Any
+    # In this call, and in the one that was captured.
+    value: int
+    captured: int
+    # Whether the capture holds for other values too.
+    is_counter: bool
+
+    @property
+    def slot(self) -> Slot:
+        return id(self.owner), self.key
 
 
 def _name_of(constant: Any) -> str:
@@ -78,12 +102,55 @@ def path_to(guards: Sequence[Any], register: int) -> str:
 class Checklist:
     def __init__(self, guards: Iterable[Guard] = (), bound: Iterable[int] = ()) -> None:
         """The registers in `bound` hold what a plan reads, and what its effects change."""
-        self.guards = tuple(guards)
-        self.native = _native.checklist(self.guards, tuple(bound))
+        self.guards, self._bound = tuple(guards), tuple(bound)
+        self.native = _native.checklist(self.guards, self._bound)
+
+    def _is_replaceable(self, guard: Guard) -> bool:
+        """Whether it is an integer that something else can stand in for."""
+        if guard.fetch != ITEM or guard.source == CONSTANT_OWNER or type(guard.expected) is not int:
+            return False
+        # A class's members are reached by a function, and must not be written as a dict's are.
+        is_plain = (
+            guard.source < FIRST_REGISTER
+            or self.guards[guard.source - FIRST_REGISTER].fetch != APPLY
+        )
+        return is_plain and guard.test in (SAME, COUNT) and 0 <= guard.expected < COUNT_LIMIT
+
+    @functools.cached_property
+    def _lenient(self) -> tuple[list[Guard], Checklist]:
+        """The guards of integers, and a checklist that binds any value of each, and its owner."""
+        found = {n: guard for n, guard in enumerate(self.guards) if self._is_replaceable(guard)}
+        guards = (
+            guard._replace(test=COUNT, number=COUNT_LIMIT) if n in found else guard
+            for n, guard in enumerate(self.guards)
+        )
+        bound = [x for n, guard in found.items() for x in (guard.source, FIRST_REGISTER + n)]
+        return list(found.values()), Checklist(guards, bound)
+
+    def integers(self, args: Any, kwargs: Any, tensors: Any) -> dict[Slot, Integer] | None:
+        """None if anything else has changed."""
+        guards, lenient = self._lenient
+        if (bound := lenient.check(args, kwargs, tensors)) is None:
+            return None
+        owners, values = bound[len(tensors) :: 2], bound[len(tensors) + 1 :: 2]
+        found = (
+            Integer(owner, guard.key, value, guard.expected, guard.test == COUNT)
+            for guard, owner, value in zip(guards, owners, values, strict=True)
+            if type(owner) is dict or owner is args
+        )
+        return {each.slot: each for each in found}
+
+    def pinned(self, counts: Sequence[int]) -> Checklist:
+        """For just these values of the counters, which are the last that it binds."""
+        guards = list(self.guards)
+        for register, count in zip(self._bound[-len(counts) :], counts, strict=True):
+            place = register - FIRST_REGISTER
+            guards[place] = guards[place]._replace(test=SAME, expected=count)
+        return Checklist(guards, self._bound)
 
     def check(self, args: Any = (), kwargs: Any = None, tensors: Any = ()) -> list[Any] | None:
         """If all hold: the arguments' tensors, followed by what the guards bind."""
-        bound = _native.check_guards(self.native, args, kwargs or {}, tensors)
+        bound = _native.check_guards(self.native, args, {} if kwargs is None else kwargs, tensors)
         return None if isinstance(bound, int) else bound
 
     def difference(self, args: Any, kwargs: Any, tensors: Any) -> str | None:

@@ -25,6 +25,8 @@ from fusewright.core.layouts import Layout
 from fusewright.core.sizes import MAX_SYMBOLS, Size, Sizes, product, symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Python's integers have no bound, and a plan's sizes have.
+_TOO_LARGE = 1 << 62
 _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -84,7 +86,7 @@ class Conditions:
     def sizes_at(self, given: Sequence[int]) -> Sizes | None:
         """The values of all the symbols, or None if the model takes another path."""
         sizes: Sizes | None = self._function(*given[: len(self.given)])
-        return sizes
+        return sizes if sizes and max(sizes) < _TOO_LARGE else None
 
     def landmarks(self) -> set[int]:
         """The sizes at which the answer may change: near the facts' numbers and quotients."""
@@ -132,7 +134,7 @@ class Symbols:
     def _derive(self, atom: Any, offset: int) -> Size:
         """The symbol is the atom plus the offset, which is how the model first used it."""
         value = self._example(atom) + offset
-        if not self.is_polynomial or len(self.examples) == MAX_SYMBOLS:
+        if not self.is_polynomial or len(self.examples) == MAX_SYMBOLS or value >= _TOO_LARGE:
             raise NeedsConstantError
         if value < 2:
             self._facts.append(sympy.Eq(atom, value - offset))
@@ -172,6 +174,9 @@ class Symbols:
         if expression not in self._sizes:
             self._sizes[expression] = self._converted(expression, offset)
         return self._sizes[expression]
+
+    def assume(self, fact: Any) -> None:
+        self._facts.append(fact)
 
     def equations(self) -> list[Size]:
         """Polynomials that must be zero, since the model has tied or fixed some given symbols."""
@@ -233,6 +238,9 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 def _real(graph: Graph, symbols: Symbols, expression: Any) -> Node:
     if expression.is_Number:
         return graph.constant(float(expression), torch.float64)
+    if type(expression).__name__.endswith("TrueDiv") and not expression.args[1].is_nonzero:
+        # Python raises where a kernel would give an infinity.
+        symbols.assume(sympy.Ne(expression.args[1], 0))
     if fold := _FOLDS.get(type(expression).__name__):
         return functools.reduce(fold, [_real(graph, symbols, part) for part in expression.args])
     if not expression.is_integer:

@@ -23,14 +23,15 @@ from fusewright.capture.memory import alignment_of, is_plain
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.session import Request, Role, captures, compiling
 from fusewright.capture.settings import MODES
-from fusewright.capture.shapings import Forms, Shaping
+from fusewright.capture.shapings import Shaping
 from fusewright.core import guards
 from fusewright.core.errors import FallbackWarning, FusionError, UncapturableError
 from fusewright.core.guards import Checklist, Guard
 from fusewright.core.sizes import Sizes
 from fusewright.runtime.autograd import Backwards
 from fusewright.runtime.budget import ALLOWANCE, Budget
-from fusewright.runtime.calls import Call, Preparation
+from fusewright.runtime.calls import Call
+from fusewright.runtime.compiled import Compiled, with_counters, with_history
 from fusewright.runtime.ledger import Ledger
 from fusewright.runtime.parts import Parts
 from fusewright.runtime.plans import Plan
@@ -39,8 +40,8 @@ from fusewright.runtime.plans import Plan
 MAX_CAPTURES = 32
 # Signatures remembered; the oldest is forgotten first.
 MAX_SIGNATURES = 512
-# After so many captures in which changing sizes had to be constants, no more time goes on trying.
-_MOST_SETBACKS = 2
+# Each call tries those that are prepared for its layouts in turn, so few are for counters' values.
+_MOST_PINNED = 8
 
 _native.configure(
     torch.Tensor.__dlpack_c_exchange_api__,
@@ -54,68 +55,6 @@ _native.configure_profiler(
 )
 
 Item = TypeVar("Item")
-
-
-@dataclass
-class Compiled:
-    capture: Capture
-    # Of the call that was captured.
-    forms: Forms
-    strict: bool
-    ledger: Ledger
-    backwards: Backwards | None
-    # Whether the sizes that had changed could not be made run-time values.
-    is_setback: bool
-    plans: list[Plan] = field(default_factory=list)
-    preparations: dict[Plan, Preparation] = field(default_factory=dict)
-
-    def sizes_in(self, forms: Forms) -> Sizes | None:
-        """None if the capture does not hold for tensors of these forms."""
-        found = self.capture
-        if forms == self.forms:
-            return found.sizes
-        if not (found.conditions and found.shaping.fits(forms)):
-            return None
-        return found.conditions.sizes_at(found.shaping.sizes_in(forms))
-
-    def plan_for(self, sizes: Sizes) -> Plan:
-        if not any(plan.serves(sizes) for plan in self.plans):
-            plan = Plan(self.capture, sizes)
-            for external in plan.untranslated:
-                if self.strict and not external.is_supplied_draw:
-                    # A kernel may yet take it with constant sizes.
-                    error = ValueError if self.capture.conditions else FusionError
-                    raise error(
-                        f"cannot fuse {external.fallback}. Without strict=True, PyTorch runs it "
-                        "between kernels."
-                    )
-            self.ledger.note_plan(plan)
-            self.plans.append(plan)
-        return next(plan for plan in self.plans if plan.serves(sizes))
-
-    def call_at(self, sizes: Sizes, target: Callable[..., Any]) -> Call:
-        plan, found = self.plan_for(sizes), self.capture
-        if plan.externals and not (plan.kernels or plan.calls_from_c):
-            # PyTorch does it all, and is quicker about it when called as the model calls it.
-            return Call.in_pytorch(found.checklist, target)
-        if plan not in self.preparations:
-            self.preparations[plan] = Preparation(found, plan)
-        call = self.preparations[plan].call_at(sizes)
-        through = (
-            functools.partial(_run, call, self.backwards, found)
-            if self.backwards or found.replay
-            else None
-        )
-        if found.awaits_error:
-            return call._replace(through=through, instead=target)
-        return call._replace(through=through, diagnose=None if call.written else target)
-
-
-def _run(call: Call, backwards: Backwards | None, found: Capture, bound: list[Any]) -> Any:
-    results = backwards.run(call, bound) if backwards else _native.run(call, bound)
-    if found.replay:
-        return found.replay(results, bound)
-    return results[0] if found.returns_one else tuple(results)
 
 
 def obstacle() -> Refusal | None:
@@ -209,6 +148,7 @@ class Fuser:
         self.target, self.options, self._with_own_hooks = target, options, with_own_hooks
         self.compiled: dict[Hashable, tuple[Compiled, ...]] = {}
         self._calls: dict[Hashable, tuple[Call, ...]] = {}
+        self._counted: dict[Hashable, tuple[Call, ...]] = {}
         self._budget = Budget(options.allowance)
         spent = Guard(guards.CALL, guards.SAME, self._budget.is_spent, None, True)
         self._while_spent = Checklist([spent])
@@ -239,13 +179,23 @@ class Fuser:
     def _prepared(
         self, request: Request, key: Hashable, compiled: Compiled, sizes: Sizes, bound: list[Any]
     ) -> Any:
-        call = compiled.call_at(sizes, self.target)
+        counts = compiled.capture.counts_in(bound)
+        # binding/dispatcher.c cannot find such a call, since its guards admit any counts.
+        counted_key = key, compiled, counts
+        known = self._counted.get(counted_key)
+        call = known[0] if known else compiled.call_at(sizes, self.target)
         if not _native.admits(call, bound):
             error = UncapturableError(
                 "a tensor that the model changes in place shares memory with another", "clone it"
             )
             return self._fall_back(request, key, Refusal(error), self.target)
-        self._keep(key, call)
+        if not counts:
+            self._keep(key, call)
+        elif not known:
+            _remember(self._counted, counted_key, call)
+        elif len(self._calls.get(key, ())) < _MOST_PINNED:
+            pinned = call.guards.pinned(counts)
+            self._keep(key, call._replace(checklist=pinned.native, guards=pinned))
         return call, bound
 
     def _keep(self, key: Hashable, call: Call) -> None:
@@ -257,14 +207,10 @@ class Fuser:
     def _find(self, request: Request, key: Hashable) -> Any:
         """An earlier capture may hold at these sizes too."""
         for compiled in self.compiled.get(_signature(request), ()):
-            sizes = compiled.sizes_in(request.forms)
-            if (
-                sizes is not None
-                and (bound := request.check(compiled.capture.checklist)) is not None
-            ):
+            if match := compiled.match(request):
                 # The library may refuse these sizes, and take the graph with constant ones.
                 with contextlib.suppress(ValueError):
-                    return self._prepared(request, key, compiled, sizes, bound)
+                    return self._prepared(request, key, compiled, *match)
         return None
 
     def _change(self, request: Request, key: Hashable) -> str | None:
@@ -303,17 +249,9 @@ class Fuser:
 
     def _capture(self, request: Request, key: Hashable) -> Any:
         signature, is_new_state = _signature(request), key in self._calls
-        # Only a call with the same Python state says anything of which sizes can vary.
-        earlier = [
-            x
-            for x in self.compiled.get(signature, ())
-            if request.check(x.capture.checklist) is not None
-        ]
-        request = dataclasses.replace(
-            request,
-            history=tuple(x.forms for x in earlier if x.forms != request.forms),
-            may_be_polynomial=sum(x.is_setback for x in earlier) < _MOST_SETBACKS,
-        )
+        earlier = self.compiled.get(signature, ())
+        may_count = self.options.role == "call" and not self.options.is_part
+        request = (may_count and with_counters(request, earlier)) or with_history(request, earlier)
         outcome = capture_and_plan(
             request, functools.partial(self._compile, request), self.options.ledger
         )
@@ -322,7 +260,9 @@ class Fuser:
             instead = self._by_parts(self.options.allowance)
             return self._fall_back(request, key, outcome, instead, charge)
         found, compiled = outcome
-        self._budget.charge(may_recur=is_new_state or found.has_effects)
+        # Once its counters are run-time sizes, a model's changing state seldom asks for more.
+        is_counting = bool(found.counters or self._counted)
+        self._budget.charge(may_recur=(is_new_state or found.has_effects) and not is_counting)
         self.options.ledger.captures += self.options.role != "backward"
         _remember(self.compiled, signature, compiled)
         bound = request.check(found.checklist)
@@ -342,7 +282,13 @@ class Fuser:
         is_setback = bool(request.history) and not found.conditions
         is_setback |= request.shapings[0].is_polynomial and not found.shaping.is_polynomial
         compiled = Compiled(
-            found, request.forms, options.strict, options.ledger, backwards, is_setback
+            found,
+            request.forms_for(found.shaping),
+            options.strict,
+            options.ledger,
+            backwards,
+            is_setback and not request.counters,
+            bool(request.counters) and not found.counters,
         )
         compiled.plan_for(found.sizes)
         return compiled

@@ -22,7 +22,7 @@ from fusewright.capture.python import kinds
 from fusewright.capture.python.kinds import MISSING, is_constant
 from fusewright.capture.python.pure import OPERATORS
 from fusewright.core import guards
-from fusewright.core.errors import UncapturableError
+from fusewright.core.errors import NeedsConstantError, UncapturableError
 from fusewright.core.guards import ANY_LENGTH, CONSTANT_OWNER, FIRST_REGISTER, Checklist, Guard
 
 MAX_ITEMS = 10_000
@@ -66,8 +66,16 @@ def _array_state(given: Any) -> tuple[Any, ...]:
 
 
 class State:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Any]):
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: Sequence[Any],
+        counters: Sequence[guards.Integer] = (),
+    ) -> None:
         self._guards: list[list[Any]] = []
+        self._counts = {counter.slot: counter.value for counter in counters}
+        self._count_registers: dict[guards.Slot, int] = {}
         self._sources: dict[int, Source] = {}
         # Members of classes, which become sources only if the model comes to use them.
         self._dormant: dict[int, Any] = {}
@@ -106,7 +114,15 @@ class State:
     def follow(self, fetch: int, owner: Any, key: Any, value: Any) -> None:
         """Guards a value that is fetched from an outside object or from a constant."""
         kind = type(value)
-        if value is MISSING:
+        slot = id(owner.value if isinstance(owner, Source) else owner), key
+        if fetch == guards.ITEM and slot in self._counts:
+            self._count_registers[slot] = self._append(
+                fetch, guards.COUNT, owner, key, self._counts[slot], guards.COUNT_LIMIT
+            )
+        elif kind is torch.SymInt and self._counts:
+            # A counter has been reached in a way that no guard of it follows.
+            raise NeedsConstantError
+        elif value is MISSING:
             self._append(fetch, guards.ABSENT, owner, key, None)
         elif is_constant(value):
             self._append(fetch, guards.SAME, owner, key, value)
@@ -421,6 +437,12 @@ class State:
         source = self._sources.get(id(value))
         is_reached = source and source.register != CONSTANT_OWNER
         return guards.path_to(self._guards, source.register) if source and is_reached else ""
+
+    def bind_counters(self) -> None:
+        """They come last among the objects that a call is handed."""
+        if self._count_registers.keys() != self._counts.keys():
+            raise NeedsConstantError
+        self._bound += map(self._count_registers.__getitem__, self._counts)
 
     def checklist(self) -> Checklist:
         def finished(parts: list[Any]) -> Guard:
