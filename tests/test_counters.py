@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusewright import fuse, stats
-from support import captures, plans
+from fusewright.runtime.plans import Plan
+from support import captures, compiles_cuda, plans
 
 close = torch.testing.assert_close
 
@@ -36,6 +38,9 @@ def test_a_position_slices_a_cache(is_keyword, device):
     close(ours.cache, eagers.cache)
     assert stats(fused).captures == 3
     assert all(plan.workspace_bytes < ours.cache.nbytes // 4 for plan in plans(fused))
+    if compiles_cuda():
+        found = captures(fused)[-1].capture
+        assert "registers" in Plan(found, found.sizes, (90, 132, 2048)).kernels[0].notes
 
 
 class Counting(nn.Module):
@@ -150,3 +155,31 @@ def test_a_value_out_of_range_does_what_it_does_in_eager(model):
     fused, x = fuse(model, strict=True), torch.arange(9.0)
     for n in (2, 3, 4, 5, 6, 127, 128, 257, 100_000, 7):
         assert outcome(fused, x, n) == outcome(model, x, n), n
+
+
+def test_counters_that_moved_together_may_part_or_be_one():
+    def model(x, a, b):
+        a.n += 1
+        return x * a.n + b.n
+
+    fused, x = fuse(model, strict=True), torch.ones(1)
+    for first, second in [(3, 3), (4, 4), (5, 5), (6, 9), (8, 2), (7, None), (9, None), (4, 4)]:
+        a = SimpleNamespace(n=first)
+        b = a if second is None else SimpleNamespace(n=second)
+        assert fused(x, a, b).item() == first + 1 + (second or first + 1)
+        assert repr(a.n) == repr(first + 1)
+
+
+def test_a_capture_that_fails_leaves_the_count():
+    def model(x, state):
+        if state["n"] > 5:
+            raise KeyError("too many")
+        return x * state["n"]
+
+    fused, state = fuse(model), {}
+    for state["n"] in range(2, 6):
+        assert fused(torch.ones(1), state).item() == state["n"]
+    state["n"] = 6
+    with pytest.raises(KeyError):
+        fused(torch.ones(1), state)
+    assert type(state["n"]) is int
