@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusewright import fuse, stats
+from fusewright.capture.python.observer import Observer
 from fusewright.runtime.plans import Plan
 from support import captures, compiles_cuda, plans
 
@@ -90,9 +92,9 @@ OBSTINATE_STEPS = {
 
 def runs_as_eager(step, calls, **options):
     ours, x = Counting(step), torch.randn(24)
-    eagers, fused = copy.deepcopy(ours), fuse(ours, **options)
+    eagers, fused = copy.deepcopy(ours), fuse(Counting.forward, **options)
     for _ in range(calls):
-        close(fused(x), eagers(x))
+        close(fused(ours, x), eagers(x))
         assert repr((ours.count, ours.table, ours.log)) == repr(
             (eagers.count, eagers.table, eagers.log)
         )
@@ -149,6 +151,7 @@ def outcome(model, *args):
         lambda x, n: x.int().clamp(max=n * n),
         lambda x, n: x.half().fill_(n),
         lambda x, n: x * (1 / (n - 6)),
+        lambda x, n: x * ((n - 6) ** 2) ** -0.5,
     ],
 )
 def test_a_value_out_of_range_does_what_it_does_in_eager(model):
@@ -183,3 +186,28 @@ def test_a_capture_that_fails_leaves_the_count():
     with pytest.raises(KeyError):
         fused(torch.ones(1), state)
     assert type(state["n"]) is int
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize("write", [lambda n: n + 1, lambda n: 50], ids=["adds", "replaces"])
+def test_another_thread_changes_the_count_during_a_capture(write, is_argument, monkeypatch):
+    shared, seen, run = SimpleNamespace(n=0), [], Observer.run
+
+    def meddle():
+        seen.append(type(shared.n))
+        shared.n = write(shared.n)
+
+    def run_after_meddling(*args):
+        if shared.n == 4 if type(shared.n) is int else not seen:
+            worker = threading.Thread(target=meddle)
+            worker.start(), worker.join()
+        return run(*args)
+
+    monkeypatch.setattr(Observer, "run", run_after_meddling)
+    fused, x = fuse(lambda x, given: x * (given or shared).n), torch.ones(1)
+    for n in (2, 3, 4, 7, 8, 9):
+        shared.n = n
+        result = fused(x, shared if is_argument else None).item()
+        assert repr(shared.n) == repr(write(n) if n == 4 else n)
+        assert result == shared.n
+    assert is_argument or seen == [int]

@@ -83,7 +83,7 @@ def test_other_threads_keep_the_original_model():
 
 
 def counts(self, x):
-    self.calls += 0.5
+    self.calls += 1
     return x * self.calls
 
 

@@ -1,17 +1,20 @@
 """Counters: Python integers that keep changing between calls, such as a position in a cache.
 
-A capture takes each as a run-time size. Its form follows the tensors', as if it were the length of
-one more, so that it shares a symbol with the extents that move with it.
+A capture takes each as a run-time size. It is treated as the length of one more argument, a vector,
+so that it shares a symbol with the extents that move with it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.capture.shapings import Forms
+from fusewright.core.errors import NeedsConstantError
 from fusewright.core.guards import Integer, Slot
 from fusewright.core.layouts import Layout
+from fusewright.core.symbols import SYMBOLIC, hint_of
 
 # A flag has two values, and each is better off as a constant.
 _FEWEST_VALUES = 3
@@ -30,7 +33,8 @@ class Precedent(NamedTuple):
 
 
 def counters_in(precedents: Sequence[Precedent]) -> list[Integer]:
-    """Of the integers that the last one read. A model with effects may be the one that counts."""
+    """The integers that keep changing, of those that the last precedent read."""
+    # A model with effects probably advances the integer itself, so one change is enough.
     fewest = _FEWEST_VALUES - precedents[-1].has_effects
 
     def keeps_changing(slot: Slot, last: Integer) -> bool:
@@ -51,20 +55,30 @@ def history_of(precedents: Sequence[Precedent], counters: Sequence[Integer]) -> 
     )
 
 
-class StandIns:
-    """Puts symbols in the counters' places, for as long as a trace lasts."""
+@contextlib.contextmanager
+def standing_in(
+    args: tuple[Any, ...], counters: Sequence[Integer], symbols: Sequence[Any]
+) -> Iterator[list[Any]]:
+    """Puts the symbols in the counters' places, and gives the arguments for the trace.
 
-    def __init__(self, args: Any, counters: Sequence[Integer], symbols: Sequence[Any]) -> None:
-        self.args, self._placed = list(args), list[tuple[Integer, Any]]()
+    If another thread writes to such a place, its value stays, and the trace fails: the model may
+    have read that value, which no guard holds.
+    """
+    given, placed = list(args), list[tuple[Integer, Any]]()
+    try:
         for counter, symbol in zip(counters, symbols, strict=True):
             if counter.owner is args:
-                self.args[counter.key] = symbol
-            else:
+                given[counter.key] = symbol
+            elif counter.owner.get(counter.key) == counter.value:
                 counter.owner[counter.key] = symbol
-                self._placed.append((counter, symbol))
-
-    def remove(self) -> None:
-        """Another thread may have written since, and then its value stays."""
-        for counter, symbol in self._placed:
-            if counter.owner.get(counter.key) is symbol:
-                counter.owner[counter.key] = counter.value
+                placed.append((counter, symbol))
+            else:
+                raise NeedsConstantError
+        yield given
+    finally:
+        is_intact = all(x.owner.get(x.key) is symbol for x, symbol in placed)
+        for counter, _ in placed:
+            if isinstance(held := counter.owner.get(counter.key), SYMBOLIC):
+                counter.owner[counter.key] = hint_of(held)
+    if not is_intact:
+        raise NeedsConstantError

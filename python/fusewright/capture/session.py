@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fusewright import _native, ops
 from fusewright.capture.checkpoints import Checkpoints
-from fusewright.capture.counters import StandIns, forms_of
+from fusewright.capture.counters import forms_of, standing_in
 from fusewright.capture.functions import Functions, real_saving
 from fusewright.capture.gradients import Recorder, rehearse
 from fusewright.capture.head_start import HeadStart
@@ -32,7 +32,7 @@ from fusewright.core.errors import NeedsConstantError, NeedsGradientError, Uncap
 from fusewright.core.graph import Graph
 from fusewright.core.guards import Checklist, Integer
 from fusewright.core.layouts import Layout
-from fusewright.core.sizes import Varying
+from fusewright.core.sizes import Varying, at
 from fusewright.core.symbols import Symbols, plain_template
 from fusewright.core.targets import Gpu
 
@@ -108,9 +108,13 @@ class Request:
             Layout(tuple(x.shape), x.stride()) if is_plain(x) else _NO_FORM for x in self.tensors
         )
 
+    @functools.cached_property
+    def _forms_with_counters(self) -> Forms:
+        return self.forms + forms_of(x.value for x in self.counters)
+
     def forms_for(self, shaping: Shaping) -> Forms:
-        """With the counters' if the shaping has them."""
-        return (self.forms + forms_of(x.value for x in self.counters))[: len(shaping.layouts)]
+        """The tensors' forms, and the counters' if the shaping covers those."""
+        return self._forms_with_counters[: len(shaping.layouts)]
 
     def _symbolic_shapings(self) -> list[Shaping]:
         if self.given:
@@ -123,8 +127,8 @@ class Request:
         linear = with_batch(self.forms, batched)
         if not (self.history and self.may_be_polynomial):
             return [linear]
-        now = self.forms + forms_of(x.value for x in self.counters)
-        general = with_changes((now, *self.history), batched + [False] * len(self.counters))
+        batched += [False] * len(self.counters)
+        general = with_changes((self._forms_with_counters, *self.history), batched)
         if self.counters:
             return [general, linear]
         return [linear, general] if all(map(linear.fits, self.history)) else [general, linear]
@@ -189,11 +193,8 @@ class _Trace:
         self.tracer = Tracer(memory, observer, draws, rules, records)
         # With gradients, the tensors that are saved would make every kernel another.
         self.tracer.head_start = None if records else request.head_start
-        values = symbols.values if symbols and self.counters else []
-        counts = [x.at(values)[0][0] for x in shaping.layouts[len(request.tensors) :]]
-        self.stand_ins = StandIns(request.args, self.counters, counts)
 
-    def _call_model(self) -> Any:
+    def _call_model(self, args: list[Any]) -> Any:
         request, values = self.request, self.symbols.values if self.symbols else []
         for tensor, layout in zip(request.tensors, self.shaping.layouts, strict=False):
             if request.role != "call" or is_plain(tensor):
@@ -201,7 +202,7 @@ class _Trace:
         # The caller's hooks for saved tensors must see no fake.
         saving = self.recorder.recording() if self.recorder else real_saving()
         with self.fake_mode, saving, self.tracer, self.functions.running():
-            return self.observer.run(request.target, self.stand_ins.args, request.kwargs)
+            return self.observer.run(request.target, args, request.kwargs)
 
     def _template(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -215,10 +216,19 @@ class _Trace:
         return self.memory.output(leaf)
 
     def run(self) -> Capture:
+        values = self.symbols.values if self.symbols else []
+        counts = [at(x.shape[0], values) for x in self.shaping.layouts[len(self.request.tensors) :]]
+        with standing_in(self.request.args, self.counters, counts) as args:
+            try:
+                return self._trace(args)
+            finally:
+                self.observer.journal.undo()
+
+    def _trace(self, args: list[Any]) -> Capture:
         memory, tracer, recorded = self.memory, self.tracer, None
         with _quiet_stage():
             try:
-                returned = self._call_model()
+                returned = self._call_model(args)
             finally:
                 self.settings.restore()
             describer = Describer(self.state, memory.real_of)
@@ -262,9 +272,7 @@ class _Trace:
         )
 
     def close(self) -> None:
-        """Undoes the model's writes, and lets go of the arguments without a garbage collection."""
-        self.observer.journal.undo()
-        self.stand_ins.remove()
+        """Lets go of the arguments without a garbage collection."""
         for part in (self.state, self.memory, self.observer, self):
             vars(part).clear()
 
@@ -272,6 +280,7 @@ class _Trace:
 def _attempt(
     request: Request, device: torch.device, shaping: Shaping, *, records: bool
 ) -> Capture | Refusal:
+    # Counters that have all become constants are guarded as any other integer is.
     tensors = len(request.tensors)
     if not any(isinstance(layout.shape[0], Varying) for layout in shaping.layouts[tensors:]):
         shaping = Shaping(shaping.layouts[:tensors], shaping.is_polynomial)
@@ -281,10 +290,8 @@ def _attempt(
     except OtherDeviceError as error:
         device = error.device
     except NeedsGradientError:
-        shaping, records = (
-            shaping if request.history and not trace.counters else request.shapings[-1],
-            True,
-        )
+        may_vary = request.history and not trace.counters
+        shaping, records = shaping if may_vary else request.shapings[-1], True
     except Exception as error:
         equations = trace.symbols.equations() if trace.symbols and shaping.is_polynomial else []
         if not equations:

@@ -58,7 +58,7 @@ Slot = tuple[int, Any]
 
 
 class Integer(NamedTuple):
-    """One that a capture read from a dict, from an object's attributes or from its arguments."""
+    """An argument that a capture read, or an attribute or a dict's item within one."""
 
     owner: Any
     key: Any
@@ -106,15 +106,17 @@ class Checklist:
         self.native = _native.checklist(self.guards, self._bound)
 
     def _is_replaceable(self, guard: Guard) -> bool:
-        """Whether it is an integer that something else can stand in for."""
-        if guard.fetch != ITEM or guard.source == CONSTANT_OWNER or type(guard.expected) is not int:
+        """Whether it is an integer in the arguments, in whose place a trace may put a symbol.
+
+        Other threads may be reading whatever else the model reaches.
+        """
+        if guard.fetch != ITEM or guard.test not in (SAME, COUNT):
             return False
-        # A class's members are reached by a function, and must not be written as a dict's are.
-        is_plain = (
-            guard.source < FIRST_REGISTER
-            or self.guards[guard.source - FIRST_REGISTER].fetch != APPLY
-        )
-        return is_plain and guard.test in (SAME, COUNT) and 0 <= guard.expected < COUNT_LIMIT
+        if type(guard.expected) is not int or not 0 <= guard.expected < COUNT_LIMIT:
+            return False
+        while guard.source >= FIRST_REGISTER and guard.fetch in (ITEM, NAMESPACE):
+            guard = self.guards[guard.source - FIRST_REGISTER]
+        return guard.source in (ARGUMENTS, KEYWORDS)
 
     @functools.cached_property
     def _lenient(self) -> tuple[list[Guard], Checklist]:
@@ -150,7 +152,7 @@ class Checklist:
 
     def check(self, args: Any = (), kwargs: Any = None, tensors: Any = ()) -> list[Any] | None:
         """If all hold: the arguments' tensors, followed by what the guards bind."""
-        bound = _native.check_guards(self.native, args, {} if kwargs is None else kwargs, tensors)
+        bound = _native.check_guards(self.native, args, kwargs or {}, tensors)
         return None if isinstance(bound, int) else bound
 
     def difference(self, args: Any, kwargs: Any, tensors: Any) -> str | None:

@@ -35,6 +35,8 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
     "FloatPow": lambda base, exponent: base.apply("pow", exponent),
     "ToFloat": operator.add,  # of one argument, so nothing is added
 }
+# The operand at whose zero Python may raise, where a kernel would give an infinity.
+_DIVISORS = {"IntTrueDiv": 1, "FloatTrueDiv": 1, "FloatPow": 0}
 # PyTorch's C++ code for these functions needs sizes as numbers, and their twins in Python do not.
 _HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell"}
 
@@ -238,10 +240,10 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 def _real(graph: Graph, symbols: Symbols, expression: Any) -> Node:
     if expression.is_Number:
         return graph.constant(float(expression), torch.float64)
-    if type(expression).__name__.endswith("TrueDiv") and not expression.args[1].is_nonzero:
-        # Python raises where a kernel would give an infinity.
-        symbols.assume(sympy.Ne(expression.args[1], 0))
-    if fold := _FOLDS.get(type(expression).__name__):
+    name = type(expression).__name__
+    if name in _DIVISORS and not (divisor := expression.args[_DIVISORS[name]]).is_nonzero:
+        symbols.assume(sympy.Ne(divisor, 0))
+    if fold := _FOLDS.get(name):
         return functools.reduce(fold, [_real(graph, symbols, part) for part in expression.args])
     if not expression.is_integer:
         raise NeedsConstantError
