@@ -99,6 +99,29 @@ def attention_written_out():
     return rows
 
 
+def causal_written_out(q, k, v):
+    places = torch.arange(q.shape[2], device=q.device)
+    scores = q @ k.mT / math.sqrt(q.shape[3])
+    return scores.masked_fill(places > places[:, None], -math.inf).softmax(-1) @ v
+
+
+def attention_written_out_gradient():
+    rows = [["written out, both passes, device", "eager", "compile", "fused", "vs compile"]]
+    for dtype in (BF16, F32):
+        inputs = [torch.randn(SHAPES[1][0], device=GPU, dtype=dtype) for _ in range(4)]
+        fused = fusewright.fuse(causal_written_out, strict=True)
+        check_last_head(causal_written_out, fused, inputs)
+        models = {
+            "eager": causal_written_out,
+            "compile": torch.compile(causal_written_out),
+            "fused": fused,
+        }
+        steps = {name: functools.partial(with_gradients, each) for name, each in models.items()}
+        times = timing.device_times(runners(inputs, **steps), GPU)
+        rows.append([*row(str(dtype), times, *steps), f"{times['compile'] / times['fused']:.2f}x"])
+    return rows
+
+
 def cpu_attention():
     rows = [
         [
@@ -121,5 +144,9 @@ def cpu_attention():
     return rows
 
 
-GPU_SECTIONS = {"attention": attention, "attention-written-out": attention_written_out}
+GPU_SECTIONS = {
+    "attention": attention,
+    "attention-written-out": attention_written_out,
+    "attention-written-out-gradient": attention_written_out_gradient,
+}
 CPU_SECTIONS = {"cpu-attention": cpu_attention}

@@ -61,12 +61,14 @@ typedef struct fw_attributes {
     int32_t groups, transposed;            /* convolution */
     /* Products: whether our kernels, and the library, may round float32 factors to TF32. */
     int32_t allows_tf32, library_allows_tf32;
-    int16_t channels_last;        /* convolution: the order in which the library gives its result */
-    int16_t allows_cudnn;         /* convolution: eager would take cuDNN's first choice of kernel */
-    int32_t weighting, is_causal; /* attention */
+    int16_t channels_last; /* convolution: the order in which the library gives its result */
+    int16_t allows_cudnn;  /* convolution: eager would take cuDNN's first choice of kernel */
+    int32_t weighting;     /* attention */
+    int16_t is_causal;     /* attention */
     /* These are the planner's notes, and have no text form. */
-    int16_t is_layer; /* matmul: a row network computes it */
-    int16_t callee;   /* external: an fw_callee */
+    int16_t keeps_peaks; /* attention: its companion has all rows' peaks, and then their totals */
+    int16_t is_layer;    /* matmul: a row network computes it */
+    int16_t callee;      /* external: an fw_callee */
 } fw_attributes;
 
 typedef struct fw_node {
@@ -122,8 +124,33 @@ enum { FW_SCATTER_BASE, FW_SCATTER_VALUES, FW_SCATTER_POSITIONS, FW_SCATTER_OPER
  * any order; but for a sum of floats, which a CPU alone takes, and in order. */
 typedef enum fw_combination { FW_REPLACES, FW_ADDS, FW_KEEPS_LARGEST } fw_combination;
 
-/* Attention's operands. Its gradients have the last three too. */
-enum { FW_QUERIES, FW_KEYS, FW_VALUES, FW_LOGITS, FW_GRADIENTS, FW_LOGSUMEXPS, FW_CENTERS };
+/* Attention has the first four operands, and its gradients seven. Where a model has written those
+ * out, the planner adds the last two: the weights, and the scores' gradient. Both are pointwise in
+ * the scores and in the weights' gradient. An operand that is then not needed has rank 0. */
+enum {
+    FW_QUERIES,
+    FW_KEYS,
+    FW_VALUES,
+    FW_LOGITS,
+    FW_GRADIENTS,
+    FW_LOGSUMEXPS,
+    FW_CENTERS,
+    FW_WEIGHTS,
+    FW_SLOPES,
+    FW_ATTENTION_OPERANDS
+};
+
+/* The `value` of a scores node. The planner alone makes the second. */
+typedef enum fw_product_of { FW_QUERIES_AND_KEYS, FW_GRADIENTS_AND_VALUES } fw_product_of;
+
+/* Whether attention's hook computes the operand, which so is never stored. */
+static inline bool fw_is_hooked(int place) {
+    return place == FW_LOGITS || place >= FW_WEIGHTS;
+}
+
+static inline bool fw_has_hooked_slopes(const fw_node *attention) {
+    return attention->operand_count > FW_SLOPES;
+}
 
 /* What a run of views shows, or the node itself if it is no view. */
 static inline int fw_under_views(const fw_graph *graph, int node) {

@@ -227,8 +227,9 @@ static void read_node(reader *in) {
         FW_PUSH(in->graph->arena, in->operands, read_reference(in));
     node.operands = in->operands.items;
     node.operand_count = in->operands.count;
-    if (node.op == FW_SCATTER && node.operand_count > FW_SCATTER_OPERANDS)
-        fw_throw(FW_INVALID, "scatter: wrong number of operands");
+    if ((node.op == FW_SCATTER && node.operand_count > FW_SCATTER_OPERANDS) ||
+        (fw_is_attention(node.op) && fw_has_hooked_slopes(&node)))
+        fw_throw(FW_INVALID, "%s: wrong number of operands", fw_ops[node.op].name);
     read_attributes(in, &node);
     if (retired == FW_RETIRED_CHOICE)
         accept_word(in, "tf32");

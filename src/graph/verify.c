@@ -320,6 +320,9 @@ static bool holds_matrices(const fw_node *node, const fw_shape *stack, fw_size *
 }
 
 static void verify_attention(const fw_graph *graph, const fw_node *node) {
+    require(node->op == FW_ATTENTION || node->operand_count == FW_WEIGHTS ||
+                node->operand_count == FW_ATTENTION_OPERANDS,
+            node, "wrong number of operands");
     const fw_size *queries = operand(graph, node, FW_QUERIES)->shape.extents;
     const fw_size *values = operand(graph, node, FW_VALUES)->shape.extents;
     const fw_shape shapes[] = {[FW_QUERIES] = {3, {queries[0], queries[1], queries[2]}},
@@ -331,7 +334,10 @@ static void verify_attention(const fw_graph *graph, const fw_node *node) {
                                [FW_CENTERS] = {2, {queries[0], queries[1]}}};
     for (int i = 0; i < node->operand_count; i++) {
         const fw_node *given = operand(graph, node, i);
-        const fw_size elements = fw_shape_elements(&shapes[i]);
+        if (fw_has_hooked_slopes(node) && (i == FW_LOGSUMEXPS || i == FW_CENTERS) &&
+            !given->shape.rank)
+            continue;
+        const fw_size elements = fw_shape_elements(&shapes[fw_is_hooked(i) ? FW_LOGITS : i]);
         const bool is_flat = i == FW_LOGITS || i >= FW_LOGSUMEXPS;
         require(fw_dtypes[node->dtype].floating && given->dtype == (is_flat ? FW_F32 : node->dtype),
                 node, "the operands' dtypes disagree");
@@ -347,7 +353,7 @@ static void verify_attention(const fw_graph *graph, const fw_node *node) {
     require(holds_matrices(node, &shapes[like], &sharing) &&
                 (like == FW_KEYS || sharing.fixed == 1),
             node, "the result's shape is [batch,lines,heads,width]");
-    require(node->op == FW_ATTENTION || node->attributes.weighting != FW_AS_GIVEN, node,
+    require(node->operand_count != FW_WEIGHTS || node->attributes.weighting != FW_AS_GIVEN, node,
             "only a softmax has a gradient");
     verify_in_memory(graph, node);
 }
@@ -357,11 +363,12 @@ static void verify_companion(const fw_graph *graph, const fw_node *node) {
     require(first->op == FW_ATTENTION || first->op == FW_KEY_GRADIENT, node,
             "only attention and a key_gradient have one");
     const fw_size *queries = operand(graph, first, FW_QUERIES)->shape.extents;
+    const fw_size rows = fw_size_multiply(queries[0], queries[1]);
     fw_size own, theirs;
     require(first->op == FW_ATTENTION
                 ? node->dtype == FW_F32 && node->shape.rank < 4 &&
                       fw_size_equal(fw_shape_elements(&node->shape),
-                                    fw_size_multiply(queries[0], queries[1]))
+                                    first->attributes.keeps_peaks ? fw_size_add(rows, rows) : rows)
                 : node->dtype == first->dtype &&
                       holds_matrices(node, &operand(graph, first, FW_VALUES)->shape, &own) &&
                       holds_matrices(first, &operand(graph, first, FW_KEYS)->shape, &theirs) &&

@@ -22,7 +22,7 @@ typedef struct lowerer {
     fw_table interned, lowered;
     int nested_reductions;
     fw_ints softmax_sums;
-    bool has_scores, is_prologue;
+    bool has_scores, is_prologue, takes_shortcuts;
     int own_score; /* its index */
 } lowerer;
 
@@ -60,7 +60,7 @@ static int apply(lowerer *in, fw_op op, fw_dtype dtype, int a, int b, int c) {
                       .dtype = dtype,
                       .operand_count = fw_ops[op].arity,
                       .operands = {a, b, c}};
-    if (in->level && dtype == FW_F32)
+    if (in->takes_shortcuts && dtype == FW_F32)
         fw_take_shortcut(in->program, &in->softmax_sums, &value);
     if (op == FW_EXP && dtype == FW_F32 && fw_is_half_below_its_peak(in->program, a))
         value.shortcut = FW_QUICK_EXP;
@@ -217,6 +217,7 @@ static int compute(lowerer *in, int number, int flat) {
             fw_throw(FW_INVALID, "attention: a logit may depend on its own score alone");
         return add_value(in, (fw_value){.kind = FW_VALUE_PIPE,
                                         .dtype = FW_F32,
+                                        .node = (int)node->attributes.value.integer,
                                         .index = fw_index_variable(in->indexes, FW_COLUMN),
                                         .per_element = true});
     case FW_IOTA:
@@ -419,6 +420,7 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
     on_chip.two_pass = true;
     lowerer in = start(arena, &on_chip, fw_level_indexes(arena, level, lowering->ranges));
     in.level = level;
+    in.takes_shortcuts = true;
     in.partner = group->partner ? group->partner->levels : NULL;
     for (const fw_group *product = group; product && number == 0; product = product->partner)
         for (int i = 0; i < product->operands.count; i++)
@@ -443,12 +445,19 @@ fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const 
                                     by_keys ? shape.queries : shape.keys, shape.matrices,
                                     .interned.arena = arena});
     for (int place = 0; place < attention->operand_count; place++)
-        if (place != FW_LOGITS)
+        if (!fw_is_hooked(place) && fw_node_at(in.graph, attention->operands[place])->shape.rank)
             note_load(&in, fw_stored_operand(arena, in.graph, lowering->ranges, attention, place));
     in.has_scores = true;
     in.own_score = fw_index_in_matrices(in.indexes, by_keys);
-    const int logits = lower_node(&in, attention->operands[FW_LOGITS], in.own_score);
-    FW_PUSH(arena, in.program->stores, ((fw_store){FW_STAYS_ON_CHIP, in.own_score, logits, true}));
+    for (int place = 0; place < attention->operand_count; place++) {
+        if (!fw_is_hooked(place))
+            continue;
+        const int value = lower_node(&in, attention->operands[place], in.own_score);
+        FW_PUSH(arena, in.program->stores,
+                ((fw_store){FW_STAYS_ON_CHIP, in.own_score, value, true}));
+        /* The logits alone must have the bits that they had in the forward pass. */
+        in.takes_shortcuts = true;
+    }
     return in.program;
 }
 

@@ -19,8 +19,8 @@ typedef enum fw_value_kind {
     FW_VALUE_LOAD,    /* of `node` at `index` */
     FW_VALUE_GATHER,  /* of `node` at its operand */
     FW_VALUE_SCATTER, /* stores its second operand into `node`, at its first, by `constant` */
-    FW_VALUE_PIPE,    /* a score, or what an epilogue's level starts at; with a `node` of 1, its
-                         partner */
+    FW_VALUE_PIPE,    /* a score, or what an epilogue's level starts at; with a `node` of 1, the
+                         weight's gradient or the level's partner */
     FW_VALUE_DRAW,    /* of `node` at `index` */
     FW_VALUE_APPLY,
     FW_VALUE_REDUCE
@@ -95,8 +95,8 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
 fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
                            int number);
 
-/* The way from a score to its logit. Rows are queries, or else keys. It counts attention's other
- * operands as loaded. */
+/* The way from a score to its logit, and perhaps on to its weight and its slope. Rows are queries,
+ * or else keys. It counts attention's other operands as loaded. */
 fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const fw_node *attention,
                             bool by_keys);
 

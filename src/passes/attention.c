@@ -1,172 +1,21 @@
-/* Finds attention that a model has written out: a matmul whose result, after pointwise ops and
- * perhaps a softmax along its rows, is the left operand of a second matmul and nothing else. */
-#include "lower/attention.h"
-
-#include <math.h>
-
+/* Puts attention's nodes in the place of the patterns that attention_search.h finds. */
 #include "graph/build.h"
-#include "lower/layout.h"
-#include "passes/passes.h"
+#include "passes/attention_search.h"
 
-enum {
-    NONE = -1,
-    /* How far the second matmul may lie from the first, and how many nodes may lie on the way. */
-    REACH = 1024,
-    MOST_NODES = 96,
-    /* Two products of fewer columns, or of one matrix, are more often a network's layers. */
-    FEWEST_PLAIN_KEYS = 64,
-    FEWEST_LONE_LINES = 512
-};
+typedef struct rewriter {
+    const fw_graph *old;
+    fw_graph *graph;
+    const fw_attention_part *parts;
+    /* For each old node that has been reached, the new one. */
+    int *renamed, reached;
+    /* What stands for an old node in a gradient's hook, plus 1. */
+    int *hooked;
+    /* For a pattern's scores, the new node that attends, plus 1. */
+    int *attentions;
+} rewriter;
 
-typedef struct pattern {
-    int first, logits;
-    fw_weighting weighting;
-} pattern;
-
-typedef struct finder {
-    fw_arena *arena;
-    const fw_planning *planning;
-    const fw_graph *graph;
-    const int *uses;
-    pattern **ending_at; /* for a second matmul */
-    bool *is_first;
-    int *renamed;
-} finder;
-
-static const fw_node *at(const finder *in, int number) {
-    return fw_node_at(in->graph, number);
-}
-
-/* An operand of the node under any reshapes, if that has the op. */
-static int operand_of(const finder *in, int number, fw_op op, int place) {
-    const fw_node *node = number == NONE ? NULL : at(in, fw_under_reshapes(in->graph, number));
-    return node && node->op == op ? node->operands[place] : NONE;
-}
-
-static bool is_constant(const finder *in, int number, double value) {
-    return number != NONE && at(in, number)->op == FW_CONSTANT &&
-           at(in, number)->attributes.value.real == value;
-}
-
-/* What a view spreads along each row of the scores, or NONE. */
-static int spread_by(const finder *in, int number, const fw_node *first) {
-    const fw_size *extents = first->shape.extents;
-    fw_indexes indexes = {in->arena, in->planning->ranges, fw_size_multiply(extents[0], extents[1]),
-                          extents[2], .interned.arena = in->arena};
-    const int row = fw_index_variable(&indexes, FW_ROW);
-    int flat = fw_index_add(&indexes, fw_index_variable(&indexes, FW_COLUMN), row, extents[2]);
-    for (; number != NONE && at(in, number)->op == FW_VIEW; number = at(in, number)->operands[0])
-        flat = fw_view_index(&indexes, at(in, number), flat);
-    return flat == row ? number : NONE;
-}
-
-/* Whether the node reduces each row of the logits. */
-static bool reduces(const finder *in, int number, fw_op op, int logits, const fw_node *first) {
-    return operand_of(in, number, op, 0) == logits &&
-           at(in, fw_under_reshapes(in->graph, number))->attributes.axes ==
-               INT64_C(1) << (at(in, logits)->shape.rank - 1) &&
-           fw_size_equal(at(in, logits)->shape.extents[at(in, logits)->shape.rank - 1],
-                         first->shape.extents[2]);
-}
-
-/* As python/fusewright/ops/reductions.py writes one. It may have been rounded since. */
-static bool find_softmax(const finder *in, int weights, pattern *found) {
-    const fw_node *first = at(in, found->first);
-    for (int inner; (inner = operand_of(in, weights, FW_CAST, 0)) != NONE &&
-                    fw_dtypes[at(in, weights)->dtype].floating;)
-        weights = inner;
-    const int is_masked = spread_by(in, operand_of(in, weights, FW_WHERE, 0), first);
-    const bool is_safe = is_constant(in, operand_of(in, weights, FW_WHERE, 1), 0) &&
-                         is_constant(in, operand_of(in, is_masked, FW_EQ, 1), -INFINITY);
-    if (is_safe)
-        weights = operand_of(in, weights, FW_WHERE, 2);
-    const int shifted = operand_of(in, operand_of(in, weights, FW_MUL, 0), FW_EXP, 0);
-    const int share = spread_by(in, operand_of(in, weights, FW_MUL, 1), first);
-    const int logits = operand_of(in, shifted, FW_SUB, 0);
-    const int peak = spread_by(in, operand_of(in, shifted, FW_SUB, 1), first);
-    if (logits == NONE || at(in, logits)->dtype != FW_F32 || !at(in, logits)->shape.rank ||
-        !reduces(in, peak, FW_PEAK, logits, first) ||
-        !is_constant(in, operand_of(in, share, FW_DIV, 0), 1) ||
-        !reduces(in, operand_of(in, share, FW_DIV, 1), FW_SUM_EXP, logits, first) ||
-        (is_safe && !reduces(in, operand_of(in, is_masked, FW_EQ, 0), FW_PEAK, logits, first)))
-        return false;
-    found->logits = logits;
-    found->weighting = is_safe ? FW_SAFE_SOFTMAX : FW_SOFTMAX;
-    return true;
-}
-
-/* Marks what follows from the first matmul, up to the next that reads any of it. Returns that if it
- * is the one way out. */
-static int find_second(const finder *in, int first, bool *follows) {
-    int open_uses = in->uses[first], count = 0;
-    follows[0] = true;
-    for (int number = first + 1; number < fw_min(first + REACH, in->graph->nodes.count); number++) {
-        const fw_node *node = at(in, number);
-        int reads = 0;
-        for (int i = 0; i < node->operand_count && in->uses[number]; i++)
-            reads += node->operands[i] >= first && follows[node->operands[i] - first];
-        if (!reads)
-            continue;
-        if (node->op == FW_MATMUL)
-            return open_uses == 1 && node->operands[0] >= first &&
-                           follows[node->operands[0] - first]
-                       ? number
-                       : NONE;
-        if (++count > MOST_NODES)
-            return NONE;
-        follows[number - first] = true;
-        open_uses += in->uses[number] - reads;
-    }
-    return NONE;
-}
-
-/* Whether each logit is computed from its own score alone. */
-static bool is_pointwise_up_to(const finder *in, const pattern *found, const bool *follows) {
-    for (int number = found->first + 1; number <= found->logits; number++) {
-        const fw_node *node = at(in, number);
-        const bool is_simple = fw_is_pointwise(node->op) && node->op != FW_CHECKED;
-        if (follows[number - found->first] && !is_simple && !fw_is_reshape(in->graph, node))
-            return false;
-    }
-    return found->logits >= found->first && follows[found->logits - found->first];
-}
-
-static bool is_worthwhile(const finder *in, const pattern *found, const fw_attention_shape *shape) {
-    const fw_sizes sizes = in->planning->ranges.high;
-    const int64_t queries = fw_size_at(shape->queries, sizes),
-                  keys = fw_size_at(shape->keys, sizes);
-    const bool is_lone = fw_size_is(shape->matrices, 1);
-    if (!in->planning->target->is_gpu && in->planning->has_host &&
-        (queries < FW_FEWEST_CPU_QUERIES || shape->dtype != FW_F32))
-        return false;
-    if (found->weighting == FW_AS_GIVEN)
-        return !is_lone && keys >= FEWEST_PLAIN_KEYS;
-    return !is_lone || fw_min(queries, keys) >= FEWEST_LONE_LINES;
-}
-
-static void try_from(finder *in, int first) {
-    bool follows[REACH] = {false};
-    const int second = find_second(in, first, follows);
-    if (second == NONE || at(in, second)->operand_count > 2 || in->ending_at[second])
-        return;
-    const fw_node *weights = at(in, at(in, second)->operands[0]);
-    const fw_node *queries = at(in, at(in, first)->operands[0]);
-    const fw_size *extents = at(in, first)->shape.extents;
-    const fw_attention_shape shape = {extents[0],
-                                      extents[1],
-                                      extents[2],
-                                      fw_if_fixed(queries->shape.extents[2]),
-                                      fw_if_fixed(at(in, second)->shape.extents[2]),
-                                      queries->dtype};
-    if (!fw_shape_equal(&weights->shape, &at(in, first)->shape) || weights->dtype != shape.dtype ||
-        fw_size_is(shape.keys, 1) || !fw_has_attention_kernel(in->planning, &shape))
-        return;
-    pattern found = {first, at(in, second)->operands[0], FW_AS_GIVEN};
-    find_softmax(in, found.logits, &found);
-    if (!is_pointwise_up_to(in, &found, follows) || !is_worthwhile(in, &found, &shape))
-        return;
-    in->is_first[first] = true;
-    in->ending_at[second] = fw_duplicate(in->arena, &found, sizeof found);
+static const fw_node *at(const rewriter *in, int number) {
+    return fw_node_at(in->old, number);
 }
 
 /* A factor without the constant that it was multiplied by, which goes to `scale`. So the kernel may
@@ -205,58 +54,187 @@ static int add_scores(fw_graph *graph, const fw_node *matmul) {
                                      : scores;
 }
 
-static int add_attention(const finder *in, fw_graph *graph, const fw_node *second,
-                         const pattern *found) {
-    const int *factors = at(in, found->first)->operands;
-    const fw_size *keys = at(in, factors[1])->shape.extents, *extents = second->shape.extents;
+static int add_mixes(fw_graph *graph, const fw_node *matmul) {
+    return fw_graph_add(graph, (fw_node){FW_SCORES, FW_F32, matmul->shape,
+                                         .attributes.value.integer = FW_GRADIENTS_AND_VALUES,
+                                         .origin = matmul->origin});
+}
+
+static int transposed_if(fw_graph *graph, int number, bool is_transposed) {
+    const fw_size *extents = fw_node_at(graph, number)->shape.extents;
+    if (!is_transposed)
+        return number;
+    return fw_add_view(
+        graph, number, &(fw_shape){3, {extents[0], extents[2], extents[1]}},
+        (fw_size[]){fw_size_multiply(extents[1], extents[2]), fw_fixed(1), extents[2]},
+        fw_fixed(0));
+}
+
+static int hooked(rewriter *in, int number);
+
+static int add_factor(rewriter *in, fw_factor factor) {
+    return transposed_if(in->graph, hooked(in, factor.node), factor.is_transposed);
+}
+
+static int add_unscaled(rewriter *in, fw_factor factor, double *scale) {
+    return transposed_if(in->graph, unscaled(in->graph, hooked(in, factor.node), scale),
+                         factor.is_transposed);
+}
+
+/* The node has a matrix like that of `like` for each of its own. */
+static int add_matrices(fw_graph *graph, fw_node node, int like) {
+    const fw_node *model = fw_node_at(graph, like);
+    const fw_size *extents = model->shape.extents;
+    node.dtype = model->dtype;
+    node.shape = (fw_shape){4, {extents[0], extents[1], fw_fixed(1), extents[2]}};
+    return fw_graph_add(graph, node);
+}
+
+/* Returns the forward pass, and gives its operands. */
+static fw_node forward_of(rewriter *in, const fw_pattern *found, fw_factor values, int *operands) {
     double scale = 1;
-    const int operands[] = {
-        unscaled(graph, in->renamed[factors[0]], &scale),
-        fw_add_view(graph, unscaled(graph, in->renamed[factors[1]], &scale),
-                    &(fw_shape){3, {keys[0], keys[2], keys[1]}},
-                    (fw_size[]){fw_size_multiply(keys[1], keys[2]), fw_fixed(1), keys[2]},
-                    fw_fixed(0)),
-        second->operands[1], fw_add_cast(graph, in->renamed[found->logits], FW_F32)};
-    const int attention =
-        fw_graph_add(graph, (fw_node){FW_ATTENTION,
-                                      at(in, factors[0])->dtype,
-                                      {4, {extents[0], extents[1], fw_fixed(1), extents[2]}},
-                                      {.weighting = found->weighting},
-                                      FW_COUNT(operands),
-                                      second->origin,
-                                      operands});
-    return fw_add_cast(graph, fw_add_reshape(graph, attention, &second->shape), FW_F32);
+    operands[FW_QUERIES] = add_unscaled(in, found->queries, &scale);
+    operands[FW_KEYS] = add_unscaled(in, found->keys, &scale);
+    operands[FW_VALUES] = add_factor(in, values);
+    const bool has_softmax = found->softmax.weighting != FW_AS_GIVEN;
+    const int logits =
+        has_softmax || found->weights == FW_ABSENT ? found->softmax.logits : found->weights;
+    operands[FW_LOGITS] = fw_add_cast(in->graph, hooked(in, logits), FW_F32);
+    const fw_size *extents = at(in, found->scores)->shape.extents;
+    const fw_node *mixed = fw_node_at(in->graph, operands[FW_VALUES]);
+    return (fw_node){FW_ATTENTION,
+                     mixed->dtype,
+                     {4, {extents[0], extents[1], fw_fixed(1), mixed->shape.extents[2]}},
+                     {.weighting = found->softmax.weighting,
+                      .keeps_peaks = (int16_t)(found->centers != FW_ABSENT)},
+                     FW_LOGITS + 1,
+                     at(in, found->scores)->origin,
+                     operands};
+}
+
+/* The first call for a pattern decides which view of the values is read. */
+static int attend(rewriter *in, const fw_pattern *found, fw_factor values, int origin) {
+    if (!in->attentions[found->scores]) {
+        int operands[FW_LOGITS + 1];
+        fw_node attention = forward_of(in, found, values, operands);
+        attention.origin = origin;
+        in->attentions[found->scores] = fw_graph_add(in->graph, attention) + 1;
+    }
+    return in->attentions[found->scores] - 1;
+}
+
+/* The rows' peaks and totals come from the forward pass. A center is also the product of the row's
+ * result with its gradient. */
+static int add_row_sums(rewriter *in, const fw_pattern *found, int number) {
+    fw_graph *graph = in->graph;
+    const fw_node *old = at(in, number);
+    const int attention = attend(in, found, found->values, at(in, found->scores)->origin);
+    if (number == found->centers) {
+        const int gradients = fw_add_cast(graph, add_factor(in, found->gradients), FW_F32);
+        const fw_node model = *fw_node_at(graph, gradients);
+        const int result =
+            fw_add_cast(graph, fw_add_reshape(graph, attention, &model.shape), FW_F32);
+        const int terms = fw_add_like(graph, &model, FW_MUL, gradients, result);
+        return fw_add_reshape(graph, fw_add_reduction(graph, FW_SUM, terms, 1 << 2, old->origin),
+                              &old->shape);
+    }
+    const fw_size *extents = at(in, found->scores)->shape.extents;
+    const fw_node both = {.dtype = FW_F32,
+                          .shape = {3, {fw_fixed(2), extents[0], extents[1]}},
+                          .origin = old->origin};
+    fw_size strides[FW_MAX_RANK];
+    fw_shape_strides(&old->shape, strides);
+    return fw_add_view(
+        graph, fw_add_like(graph, &both, FW_COMPANION, attention, 0), &old->shape, strides,
+        number == found->softmax.peak ? fw_fixed(0) : fw_shape_elements(&old->shape));
+}
+
+/* The values' gradient may come before the nodes that its kernel's hook needs. So those are made
+ * when they are asked for. */
+static int hooked(rewriter *in, int number) {
+    const fw_attention_part *part = &in->parts[number];
+    fw_node node = *at(in, number);
+    const bool is_inside = part->pattern && !part->is_exit;
+    if (number < in->reached && (!is_inside || node.op == FW_MATMUL))
+        return in->renamed[number];
+    if (in->hooked[number])
+        return in->hooked[number] - 1;
+    int operands[3];
+    for (int i = 0; i < node.operand_count && !fw_is_reduce(node.op); i++)
+        operands[i] = hooked(in, node.operands[i]);
+    node.operands = operands;
+    const int made = fw_is_reduce(node.op)             ? add_row_sums(in, part->pattern, number)
+                     : node.op != FW_MATMUL            ? fw_graph_add(in->graph, node)
+                     : number == part->pattern->scores ? add_scores(in->graph, &node)
+                                                       : add_mixes(in->graph, &node);
+    in->hooked[number] = made + 1;
+    return made;
+}
+
+static int add_gradient(rewriter *in, const fw_pattern *found, fw_exit_kind kind, int origin) {
+    fw_graph *graph = in->graph;
+    int operands[FW_ATTENTION_OPERANDS];
+    fw_node node = forward_of(in, found, found->values, operands);
+    const int absent = fw_add_constant(graph, at(in, found->scores), 0);
+    operands[FW_GRADIENTS] = add_factor(in, found->gradients);
+    operands[FW_LOGSUMEXPS] = absent;
+    operands[FW_CENTERS] = found->centers == FW_ABSENT ? absent : hooked(in, found->centers);
+    operands[FW_SLOPES] = fw_add_cast(graph, hooked(in, found->slopes), FW_F32);
+    operands[FW_WEIGHTS] = found->weights == FW_ABSENT
+                               ? operands[FW_SLOPES]
+                               : fw_add_cast(graph, hooked(in, found->weights), FW_F32);
+    const bool is_of_queries = kind == FW_GIVES_QUERY_GRADIENT;
+    node.op = is_of_queries ? FW_QUERY_GRADIENT : FW_KEY_GRADIENT;
+    node.operand_count = FW_ATTENTION_OPERANDS;
+    node.origin = origin;
+    node.attributes = (fw_attributes){.weighting = found->softmax.weighting, .value.real = 1};
+    add_unscaled(in, is_of_queries ? found->keys : found->queries, &node.attributes.value.real);
+    const int gradient = add_matrices(graph, node, operands[is_of_queries ? FW_QUERIES : FW_KEYS]);
+    if (kind != FW_GIVES_VALUE_GRADIENT)
+        return gradient;
+    return add_matrices(
+        graph, (fw_node){FW_COMPANION, .operand_count = 1, .origin = origin, .operands = &gradient},
+        operands[FW_VALUES]);
+}
+
+static int add_exit(rewriter *in, int number) {
+    const fw_attention_part *part = &in->parts[number];
+    const fw_node *old = at(in, number);
+    const fw_factor other = {old->operands[!part->is_transposed], part->is_transposed};
+    const int made = part->kind == FW_GIVES_RESULT
+                         ? attend(in, part->pattern, other, old->origin)
+                         : add_gradient(in, part->pattern, part->kind, old->origin);
+    const fw_size *extents = fw_node_at(in->graph, made)->shape.extents;
+    const int stack =
+        fw_add_reshape(in->graph, made, &(fw_shape){3, {extents[0], extents[1], extents[3]}});
+    return fw_add_cast(in->graph, transposed_if(in->graph, stack, part->is_transposed), FW_F32);
 }
 
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
-    const finder *in = state;
+    rewriter *in = state;
+    const fw_attention_part *part = &in->parts[number];
+    in->graph = graph;
+    in->reached = number;
     /* Attention's result has been rounded already. */
     const bool rounds =
-        node->op == FW_CAST && in->ending_at[at(in, number)->operands[0]] &&
+        node->op == FW_CAST && in->parts[at(in, number)->operands[0]].is_exit &&
         node->dtype == at(in, at(in, at(in, number)->operands[0])->operands[0])->dtype &&
         node->dtype != FW_F32;
-    return in->renamed[number] = in->is_first[number] ? add_scores(graph, node)
-                                 : in->ending_at[number]
-                                     ? add_attention(in, graph, node, in->ending_at[number])
+    return in->renamed[number] = part->is_exit                            ? add_exit(in, number)
+                                 : part->pattern && node->op == FW_MATMUL ? hooked(in, number)
                                  : rounds ? fw_node_at(graph, operands[0])->operands[0]
                                           : fw_graph_add(graph, *node);
 }
 
 const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,
                                   const fw_planning *planning) {
+    const fw_attention_part *parts = planning->preference <= FW_PREFER_KERNELS
+                                         ? fw_search_attention(arena, graph, planning)
+                                         : NULL;
+    if (!parts)
+        return graph;
     const int count = graph->nodes.count;
-    finder in = {arena,
-                 planning,
-                 graph,
-                 fw_count_uses(arena, graph),
-                 FW_NEW(arena, pattern *, count), /* NOLINT(*-sizeof-expression): of pointers */
-                 FW_NEW(arena, bool, count),
-                 FW_NEW(arena, int, count)};
-    bool any = false;
-    for (int number = 0; number < count && planning->preference <= FW_PREFER_KERNELS; number++) {
-        if (at(&in, number)->op == FW_MATMUL && in.uses[number] && !in.ending_at[number])
-            try_from(&in, number);
-        any |= in.is_first[number];
-    }
-    return any ? fw_rebuild(arena, graph, rewrite, &in, NULL) : graph;
+    rewriter in = {graph, .parts = parts, .renamed = FW_NEW(arena, int, count),
+                   .hooked = FW_NEW(arena, int, count), .attentions = FW_NEW(arena, int, count)};
+    return fw_rebuild(arena, graph, rewrite, &in, NULL);
 }

@@ -27,8 +27,8 @@ void fw_note_attention(fw_partitioner *in) {
         fw_node_facts *facts = &in->facts[number];
         if (node->op == FW_COMPANION)
             in->facts[node->operands[0]].companion = number;
-        if (fw_is_attention(node->op))
-            is_hooked[node->operands[FW_LOGITS]] = true;
+        for (int i = 0; fw_is_attention(node->op) && i < node->operand_count; i++)
+            is_hooked[node->operands[i]] |= fw_is_hooked(i);
         if (!is_hooked[number] || facts->in_epilogue || fw_sweeps(node->op) ||
             fw_is_always_loaded(node->op))
             continue;

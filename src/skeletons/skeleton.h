@@ -110,7 +110,8 @@ bool fw_map_reduce_accepts(const fw_program *program);
 /* What a row network may keep on chip for each sample. */
 int64_t fw_most_sample_bytes(const fw_target *target);
 
-bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_shape *shape);
+bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_shape *shape,
+                             bool has_gradients);
 /* With fewer, most lanes of a CPU's kernel for attention are idle. */
 enum { FW_FEWEST_CPU_QUERIES = 12 };
 

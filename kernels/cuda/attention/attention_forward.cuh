@@ -29,7 +29,7 @@ FW_INLINE void weigh(float *scores, float factor, softmax *rows) {
         rows->peaks[r] = peak;
     }
     float slope = factor * LOG2_E;
-    if (__any_sync(~0U, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > LARGE_LOGIT)) {
+    if (FW_KEEPS_PEAKS || __any_sync(~0U, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > LARGE_LOGIT)) {
         EACH_ROW EACH_PAIR(FW_TILE_N) EACH_LANE {
             scores[SLOT] = scores[SLOT] * factor - bases[r];
         }
@@ -118,9 +118,17 @@ FW_INLINE float share_of(float total) {
     return !FW_HAS_SOFTMAX ? 1 : FW_IS_SAFE && total == 0 ? 0 : fw_quick_share(1, total);
 }
 
-FW_INLINE void store_logsumexp(const fw_arguments *a, fw_place at, float peak, float total) {
+/* A logsumexp is what PyTorch's function saves. It loses the total beside a huge peak, as in a row
+ * that a finite number masks whole, which a softmax that is written out does not. */
+FW_INLINE void store_companion(const fw_arguments *a, fw_place at, float peak, float total) {
 #ifdef FW_COMPANIONS
-    FW_COMPANIONS[(fw_i64)at.matrix * FW_QUERIES + at.row] = total == 0 ? 0 : peak + logf(total);
+    float *own = FW_COMPANIONS + (fw_i64)at.matrix * FW_QUERIES + at.row;
+    if (FW_KEEPS_PEAKS) {
+        own[0] = peak;
+        own[(fw_i64)FW_MATRICES * FW_QUERIES] = total;
+    } else {
+        own[0] = total == 0 ? 0 : peak + logf(total);
+    }
 #endif
 }
 
@@ -178,7 +186,7 @@ FW_INLINE void store_rows(const fw_arguments *a, item own, ring at, const softma
         store_pair(line_at(results_of(a, (fw_u32)place.matrix), place) + column,
                    mixed[0] * share_of(total), mixed[1] * share_of(total));
         if (column == 0)
-            store_logsumexp(a, place, peak, total);
+            store_companion(a, place, peak, total);
     }
 }
 #else
@@ -190,7 +198,7 @@ FW_INLINE void store_rows(const fw_arguments *a, item own, ring at, const softma
         store_row<FW_VALUE_WIDTH>(line_at(results_of(a, (fw_u32)place.matrix), place), exists, sums,
                                   r, share_of(rows->totals[r]));
         if (exists && FIRST_OF_PAIRS == 0)
-            store_logsumexp(a, place, rows->peaks[r], rows->totals[r]);
+            store_companion(a, place, rows->peaks[r], rows->totals[r]);
     }
 }
 #endif

@@ -1,5 +1,6 @@
-/* Applies the hook that turns scores into logits. It is included after that hook, inside a
- * namespace of its own. */
+/* Applies the hook that turns scores into logits. With FW_HOOKS_SLOPES it turns them into weights,
+ * and those weights' gradients into the scores'. It is included after that hook, inside a namespace
+ * of its own. */
 #ifdef FW_PHASES
 /* What the hook loads. It stays narrow while the scores are being multiplied. */
 typedef struct operands {
@@ -45,7 +46,7 @@ FW_INLINE void load(const fw_arguments *a, item own, fw_u32 note, operands *held
 }
 
 FW_INLINE void apply(const fw_arguments *a, item own, fw_u32 note, const operands *held,
-                     float *scores) {
+                     float *scores, float *slopes) {
     EACH_ROW {
         const fw_place first = place_in_step(a, own, note, r);
         fw_tile tile;
@@ -59,13 +60,18 @@ FW_INLINE void apply(const fw_arguments *a, item own, fw_u32 note, const operand
             at.lane = lane;
 #define WIDEN(phase, field, type, buffer, is_vector) \
     tile.field[0] = fw_widen_##type(held->field[r][j].lanes[lane]);
-#define PIPE(field, is_partners, is_vector) tile.field[0] = scores[SLOT];
+#define PIPE(field, is_partners, is_vector) tile.field[0] = ((is_partners) ? slopes : scores)[SLOT];
             FW_ELEMENT_LOADS(WIDEN)
 #ifdef FW_ELEMENT_PIPES
             FW_ELEMENT_PIPES(PIPE)
 #endif
             fw_map_element(0, a, &tile, at);
+#if FW_HOOKS_SLOPES
+            scores[SLOT] = tile.out1[0];
+            slopes[SLOT] = tile.out2[0];
+#else
             scores[SLOT] = tile.out0[0];
+#endif
         }
     }
 }
@@ -76,7 +82,7 @@ typedef struct operands {
 FW_INLINE void load(const fw_arguments *a, item own, fw_u32 note, operands *held) {}
 
 FW_INLINE void apply(const fw_arguments *a, item own, fw_u32 note, const operands *held,
-                     float *scores) {}
+                     float *scores, float *slopes) {}
 #endif
 
 #include "forget_hooks.h"

@@ -125,7 +125,10 @@ FW_INLINE fw_u32 *note_of(ring at) {
     return (fw_u32 *)(at.start + FW_BARRIERS_OFFSET + STAGE_BARRIER_BYTES * at.stage + 16);
 }
 
-/* In the keys' pass, a stage also has a float for each of its queries. */
+/* In the keys' pass, a stage also has a float for each of its queries, unless the hook loads them.
+ */
+#define HAS_TERMS (BY_KEYS && !FW_HOOKS_SLOPES)
+
 FW_INLINE int terms_offset(ring at) {
     return FW_SPARE_OFFSET + (int)at.stage * FW_TILE_N * 4;
 }
@@ -138,7 +141,7 @@ FW_INLINE ring await_stage(ring *at) {
 }
 
 /* Where threads store a stage's terms and others load them, each reader arrives by itself. */
-#define RELEASED_TOGETHER (IS_SPLIT ? 1 : WARP)
+#define RELEASED_TOGETHER (IS_SPLIT || HAS_TERMS ? 1 : WARP)
 
 FW_INLINE void release_stage(ring at) {
     __syncwarp();

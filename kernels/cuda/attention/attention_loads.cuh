@@ -188,7 +188,7 @@ FW_INLINE void each_box(const fw_arguments *a, item own, fw_u32 note, Take take)
 /* Returns what finishes the copy, once the stage is free. A loader that splits has the terms in its
  * registers by then. Otherwise the stage's barrier waits for them. */
 template <int which> FW_INLINE auto start_terms(const fw_arguments *a, item own, fw_u32 note) {
-#if BY_KEYS
+#if HAS_TERMS
     constexpr int threads = IS_SPLIT ? WARPGROUP : WARP, turns = TILES_IN(FW_TILE_N, threads);
     const float *terms =
         (which ? FW_CENTERS : FW_LOGSUMEXPS) + (fw_i64)streamed_matrix(own, note) * FW_QUERIES;

@@ -66,7 +66,8 @@ template <int pending, int count> FW_INLINE void await_products(float *sums) {
     pin<count>(sums);
 }
 
-/* Starts the product of a warpgroup's own tile with the transpose of a stage. */
+/* Starts the product of a warpgroup's own tile with the transpose of a stage. Every pass adds a
+ * score's pieces in the same order. */
 template <int width, int columns = FW_TILE_N>
 FW_INLINE void start_scores(fw_u32 own_tile, ring stage, float *sums) {
     const fw_u64 rows = swizzled_descriptor(own_tile, 0);
@@ -75,10 +76,11 @@ FW_INLINE void start_scores(fw_u32 own_tile, ring stage, float *sums) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     EACH_PRODUCT FW_UNROLL for (int k = 0; k < width; k += 16, adds = 1) {
         const int box = k / BOX_COLUMNS * FW_BOX_LINE_BYTES, within = k % BOX_COLUMNS * 2;
+        const int own = BY_KEYS ? RIGHT_PIECE : LEFT_PIECE,
+                  other = BY_KEYS ? LEFT_PIECE : RIGHT_PIECE;
         fw_u64 left =
-            rows + (LEFT_PIECE * PIECE_BYTES(GROUP_ROWS, width) + box * GROUP_ROWS + within) / 16;
-        fw_u64 right =
-            lines + (RIGHT_PIECE * PIECE_BYTES(columns, width) + box * columns + within) / 16;
+            rows + (own * PIECE_BYTES(GROUP_ROWS, width) + box * GROUP_ROWS + within) / 16;
+        fw_u64 right = lines + (other * PIECE_BYTES(columns, width) + box * columns + within) / 16;
 #define OF_TILES(count) \
     IF_COLUMNS(count, ADD_PRODUCT(count, FW_PRODUCT_SHAPE, "1, 1, 0, 0", left, right, adds))
         EACH_COUNT(OF_TILES)

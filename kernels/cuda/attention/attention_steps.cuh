@@ -23,7 +23,7 @@ FW_INLINE void mask_edges(const fw_arguments *a, item own, fw_u32 note, float *s
             const bool is_before = FW_IS_CAUSAL && BY_KEYS && 8 * j + lane < low;
             const bool is_after = !(BY_KEYS && FW_FILLS_BLOCKS) && 8 * j + lane > high;
             if (is_before || is_after)
-                scores[SLOT] = FW_HAS_SOFTMAX ? -FW_INFINITY : 0;
+                scores[SLOT] = FW_HAS_SOFTMAX && !FW_HOOKS_SLOPES ? -FW_INFINITY : 0;
         }
     }
 }
@@ -38,7 +38,7 @@ FW_INLINE float await_logits(const fw_arguments *a, item own, fw_u32 note, float
         hook::load(a, own, note, &held);
     await_products<pending, SCORES>(scores);
     if (is_hooked)
-        hook::apply(a, own, note, &held, scores);
+        hook::apply(a, own, note, &held, scores, nullptr);
     mask_edges(a, own, note, scores);
     return is_hooked ? 1 : FW_SCALE;
 }

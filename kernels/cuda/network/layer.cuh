@@ -9,6 +9,7 @@
 #define WARPS (FW_BLOCK / WARP)
 #define MOST_PRODUCTS 8
 #define MOST_AHEAD 8
+#define MOST_SHALLOW_TERMS 8
 #define TF32_BITS 0xffffe000U
 /* A low part is scaled, so that TF32 holds a subnormal one. */
 #define LOW_FACTOR 8192.0F
@@ -163,6 +164,33 @@ FW_INLINE void sum_columns(batch_tile own, layer shape, station at, coming_weigh
     }
 }
 
+FW_INLINE int row_of(station at, int sum) {
+    return at.first_row + sum / 4 * 8 + (int)(threadIdx.x % 4 * 2) + sum % 2;
+}
+
+/* Split operands cost a few roundings however short the sum, which is more than eager loses in so
+ * few terms. So these are added in plain float32. */
+FW_INLINE void sum_shallow_columns(batch_tile own, layer shape, station at, coming_weights *coming,
+                                   running_sums *sums) {
+    const weight_run held = coming->runs[0];
+    if (shape.of.result.width > columns_at_once(shape))
+        coming->runs[0] = load_weights(shape, {at.column + columns_at_once(shape), 0, 0}, 0, 0);
+    FW_UNROLL for (int first = 0; first < shape.of.left.width; first += 4) {
+        weight_run weights;
+        FW_UNROLL for (int i = 0; i < 8; i++) {
+            weights.of[i / 4][i % 4] = __shfl_sync(~0U, held.of[i / 4][i % 4], first / 4, 4);
+        }
+        FW_UNROLL for (int i = 0; i < 4 * shape.products; i++) {
+            const four_floats given =
+                *(const four_floats *)(row_in(own, shape.of.left, row_of(at, i)) + first);
+            float *sum = &sums->large[i / 4][i % 4];
+            FW_UNROLL for (int k = 0; k < 4 && first + k < shape.of.left.width; k++) {
+                *sum = fmaf(given.lanes[k], weights.of[i / 2 % 2][k], *sum);
+            }
+        }
+    }
+}
+
 #if FW_IS_WIDE
 #include "wide_layer.cuh"
 #else
@@ -179,10 +207,6 @@ FW_INLINE void add_splits(layer shape, station at, float *totals) {
             totals[i] = split ? totals[i] + next.lanes[i] : next.lanes[i];
         }
     }
-}
-
-FW_INLINE int row_of(station at, int sum) {
-    return at.first_row + sum / 4 * 8 + (int)(threadIdx.x % 4 * 2) + sum % 2;
 }
 
 /* Splitting turns an infinity into NaN, so a thread with any sum that is not finite starts again in
@@ -241,14 +265,18 @@ FW_INLINE void multiply(batch_tile own, layer shape, coming_weights *coming) {
     FW_ROLLED for (int first = 0; first < padded; first += columns_at_once(shape)) {
         const bool has_work = padded % columns_at_once(shape) == 0 || at.column < padded;
         running_sums sums = {{{0}}, {{0}}};
-        if (FW_IS_WIDE && shape.products == MOST_PRODUCTS)
+        const bool is_shallow = shape.of.left.width <= MOST_SHALLOW_TERMS;
+        if (is_shallow)
+            sum_shallow_columns(own, shape, at, coming, &sums);
+        else if (FW_IS_WIDE && shape.products == MOST_PRODUCTS)
             sum_wide_columns(own, shape, at, coming, &sums);
         else if (has_work)
             sum_columns(own, shape, at, coming, &sums);
         if (shape.depth_splits > 1)
             add_splits(shape, at, sums.large[0]);
         if (has_work) {
-            mend_sums(own, shape, at, &sums);
+            if (!is_shallow)
+                mend_sums(own, shape, at, &sums);
             FW_UNROLL for (int i = 0; i < 2 * shape.products; i++) {
                 const float *both = sums.large[i / 2] + i % 2;
                 store_pair(own, shape, at, row_of(at, i / 2 * 4 + i % 2), both[0], both[2]);

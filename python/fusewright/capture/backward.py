@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from fusewright.capture.checkpoints import Region
 from fusewright.capture.functions import stand_in
+from fusewright.capture.recipes import Recipe
 from fusewright.capture.segments import Edge
 from fusewright.capture.tapes import Slot
 from fusewright.core.errors import UncapturableError
@@ -30,7 +30,7 @@ class Saved:
         self.form = tensor.shape, tensor.dtype, tensor.device
         # From then on: its place among all that is saved, or how it is made again.
         self.number = -1
-        self.recipe: tuple[Region, Slot] | None = None
+        self.recipe: tuple[Recipe, Slot] | None = None
 
 
 @dataclass
@@ -57,10 +57,10 @@ def unpack(saved: Saved) -> torch.Tensor:
     if saved.number in run.saved:
         return run.saved[saved.number]
     if saved.recipe and all(each.number in run.saved for each in saved.recipe[0].given.values()):
-        region, slot = saved.recipe
-        if id(region) not in run.replayed:
-            run.replayed[id(region)] = region.replay(unpack)
-        return run.replayed[id(region)][slot.number]
+        recipe, slot = saved.recipe
+        if id(recipe) not in run.replayed:
+            run.replayed[id(recipe)] = recipe.replay(unpack)
+        return run.replayed[id(recipe)][slot.number]
     # The node lies behind a cut. It has no gradient, and so does not read this.
     shape, dtype, device = saved.form
     return torch.empty((), dtype=dtype, device=device).expand(shape)

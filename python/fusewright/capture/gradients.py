@@ -26,6 +26,7 @@ from fusewright.capture.memory import Memory
 from fusewright.capture.python.kinds import is_constant
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Recorded, Segment, Viewed
+from fusewright.capture.scores import Scores
 from fusewright.capture.tapes import Tape
 from fusewright.core.errors import NeedsConstantError, UncapturableError
 from fusewright.core.layouts import Layout
@@ -72,9 +73,11 @@ def _saved_by(node: Any) -> list[Saved]:
 
 
 class Recorder:
-    def __init__(self, memory: Memory, observer: Observer, symbols: Symbols | None) -> None:
+    def __init__(
+        self, memory: Memory, observer: Observer, symbols: Symbols | None, scores: Scores | None
+    ) -> None:
         self._memory, self._state, self._symbols = memory, observer.state, symbols
-        self._observer = observer
+        self._observer, self._scores = observer, scores
         self._saved: list[weakref.ref[Saved]] = []
         # Those that are in autograd's graph, by the keys of their edges.
         self._saved_at: weakref.WeakValueDictionary[tuple[int, int], Saved] = (
@@ -106,8 +109,8 @@ class Recorder:
     def _pack(self, tensor: torch.Tensor) -> Saved:
         saved: Saved = self._observer.unobserved(self._keep, tensor)
         with torch._C.DisableTorchFunction():
-            if (region := self.checkpoints.region) and (slot := region.slot_of(tensor)):
-                saved.recipe = region, slot
+            if (writer := self.checkpoints.writer) and (slot := writer.slot_of(tensor)):
+                saved.recipe = writer.recipe, slot
             elif tensor.grad_fn is not None:
                 self._saved_at[segments.key_of((tensor.grad_fn, tensor.output_nr))] = saved
         return saved
@@ -169,7 +172,10 @@ class Recorder:
             return [], None
         edges = [get_gradient_edge(returned[place]) for place in places]
         bucket_bytes = memory.depend_on(_bucket_bytes)
-        cuts = segments.bucket_cuts(edges, bucket_bytes, self._saved_at) if bucket_bytes else []
+        if self._scores:
+            self._scores.drop_saved(self._living(), returned, self._keep)
+        stored = {key: saved for key, saved in self._saved_at.items() if not saved.recipe}
+        cuts = segments.bucket_cuts(edges, bucket_bytes, stored) if bucket_bytes else []
         # A saved tensor stands for each cut, as a further output that the caller does not see.
         at_cuts = [self._saved_at[segments.key_of(edge)] for edge in cuts]
         edges += [GradientEdge(*edge) for edge in cuts]

@@ -25,6 +25,7 @@ from fusewright.capture.memory import Memory, OtherDeviceError, is_plain
 from fusewright.capture.python.state import State
 from fusewright.capture.records import Capture, Refusal
 from fusewright.capture.replay import Describer
+from fusewright.capture.scores import Scores
 from fusewright.capture.settings import Settings
 from fusewright.capture.shapings import Forms, Shaping, with_batch, with_changes
 from fusewright.capture.tracer import Tracer
@@ -184,13 +185,15 @@ class _Trace:
         rules = _RULES.get(request.role, ops.FOR_PLANS)
         self.functions = Functions(memory, self.settings, rules.functions, symbolic=symbolic)
         self.observer = observer = self.functions.observer
-        self.recorder = Recorder(memory, observer, symbols) if records else None
+        gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
+        scores = Scores.for_device(memory, gpu) if records and request.role == "call" else None
+        self.recorder = Recorder(memory, observer, symbols, scores) if records else None
         self.functions.checkpoint = (
             self.recorder.checkpoints if self.recorder else Checkpoints(observer, None)
         )
-        gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
         draws = ops.Draws(memory.graph, request.rng, gpu)
         self.tracer = Tracer(memory, observer, draws, rules, records)
+        self.tracer.listener = scores.notice if scores else None
         # With gradients, the tensors that are saved would make every kernel another.
         self.tracer.head_start = None if records else request.head_start
 

@@ -87,7 +87,7 @@ def changed_operands(func: OpOverload, args: Any, kwargs: Any) -> list[torch.Ten
 
 
 @functools.cache
-def _is_pointwise(func: OpOverload) -> bool:
+def is_pointwise(func: OpOverload) -> bool:
     packet = func.overloadpacket
     return any(torch.Tag.pointwise in getattr(packet, name).tags for name in packet.overloads())
 
@@ -149,6 +149,8 @@ class Tracer(TorchDispatchMode):
         self.origins: list[Origin] = []
         self.draws_any = False
         self.head_start: HeadStart | None = None
+        # Is told of each call, with its results.
+        self.listener: Callable[[OpOverload, Any, Any, Any], None] | None = None
         # The line of an op that can fail on its values, where the model would catch that.
         self.tried_line: str | None = None
         self._memory, self._observer, self._draws, self._rules = memory, observer, draws, rules
@@ -204,6 +206,8 @@ class Tracer(TorchDispatchMode):
             if self.head_start and (gpu := self._draws.gpu):
                 self.head_start.notice(self.origins[-1], gpu, lambda: self._graph_up_to(args))
             self._record(func, args, kwargs, returned, changed)
+        if self.listener:
+            self.listener(func, args, kwargs, returned)
         return returned
 
     def _by_formula(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -294,7 +298,7 @@ class Tracer(TorchDispatchMode):
     def _is_cast_on_the_way_out(self, func: OpOverload, args: Any, kwargs: Any) -> bool:
         """Traces a pointwise op whose `out=` has a dtype of its own, which plays no part in it."""
         out = kwargs.get("out")
-        if out is None or not self._rules.translates(func) or not _is_pointwise(func):
+        if out is None or not self._rules.translates(func) or not is_pointwise(func):
             return False
         if all(x.dtype == out.dtype for x in tensors_in(args)) or _widens_floats(args, out):
             return False
@@ -347,13 +351,13 @@ class Tracer(TorchDispatchMode):
             translate = self._rules.find(func)
             if self._records and _name(func).startswith("_thnn_fused"):
                 raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
-            if _is_pointwise(func) and _widens_floats(args, kwargs.get("out")):
+            if is_pointwise(func) and _widens_floats(args, kwargs.get("out")):
                 raise UnsupportedError("its `out=` is wider than its operands")
             ops.attention.check(func, args, kwargs, self._draws.gpu)
             memory.check_native(operands[_reads_only_layout(func) :], outputs)
             *given, rounded = (
                 round_scalars(func, args, kwargs, outputs[0])
-                if _is_pointwise(func)
+                if is_pointwise(func)
                 else (args, kwargs, set())
             )
             call = ops.Call(func, memory, self._draws, outputs, self._rules.has_pytorch, rounded)

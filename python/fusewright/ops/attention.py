@@ -21,7 +21,7 @@ from fusewright.ops.registry import Call, translates
 _KINDS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 KERNELS = [f"_scaled_dot_product_{kind}" for kind in _KINDS]
 
-_HOPPER = 90
+HOPPER = 90
 # As in src/skeletons/attention/attention.c.
 _WIDTH_STEP, _WIDEST, _WIDEST_WITH_GRADIENT = 8, 256, 128
 # As FW_FEWEST_CPU_QUERIES.
@@ -52,6 +52,10 @@ def _is_usual(op: OpOverload, given: dict[str, Any]) -> bool:
     )
 
 
+def _is_taken(width: Size, widest: int) -> bool:
+    return isinstance(width, int) and width <= widest and not width % _WIDTH_STEP
+
+
 def _obstacle(op: OpOverload, given: dict[str, Any], gpu: Gpu | None) -> str | None:
     query, bias = given["query"], given["bias"]
     widths = [layout_of(given[name]).shape[-1] for name in ("query", "value")]
@@ -60,19 +64,26 @@ def _obstacle(op: OpOverload, given: dict[str, Any], gpu: Gpu | None) -> str | N
     widest = _WIDEST_WITH_GRADIENT if gpu and has_gradient else _WIDEST
     if given.get("dropout_p"):
         return "with dropout, whose draws only that kernel can make"
-    if gpu and gpu.architecture != _HOPPER:
+    if gpu and gpu.architecture != HOPPER:
         return "on a GPU other than Hopper"
     if not _is_usual(op, given) or isinstance(given.get("scale"), torch.SymFloat):
         return "when it is empty, or its shapes are unusual"
     if query.dtype not in (torch.float32, *(torch.float16, torch.bfloat16) * bool(gpu)):
         return f"in {query.dtype}"
-    if not all(isinstance(n, int) and n <= widest and not n % _WIDTH_STEP for n in widths):
+    if not all(_is_taken(width, widest) for width in widths):
         return f"unless its heads' width is a multiple of {_WIDTH_STEP}, and at most {widest}"
     if gpu and bias is not None and bias.requires_grad:
         return "when its mask needs a gradient"
     if not gpu and (is_backward or example(layout_of(query).shape[2]) < _FEWEST_CPU_QUERIES):
         return "on a CPU, for its gradient or for few queries"
     return None
+
+
+def suits_gradient_kernel(queries: torch.Tensor) -> bool:
+    width = layout_of(queries).shape[-1]
+    return queries.dtype in (torch.float32, torch.float16, torch.bfloat16) and _is_taken(
+        width, _WIDEST_WITH_GRADIENT
+    )
 
 
 def check(op: OpOverload, args: Any, kwargs: Any, gpu: Gpu | None) -> None:

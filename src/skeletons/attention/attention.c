@@ -2,15 +2,17 @@
 
 enum { WIDTH_STEP = 8, WIDEST = 256, WIDEST_WITH_GRADIENT = 128, MOST_LINES = 1 << 30 };
 
-bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_shape *shape) {
+bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_shape *shape,
+                             bool has_gradients) {
     const fw_sizes most = planning->ranges.high;
     const double rows =
         (double)fw_size_at(shape->matrices, most) * (double)fw_size_at(shape->queries, most);
-    return (!planning->target->is_gpu || fw_gpu_of(planning->target)->is_hopper) &&
+    return (planning->target->is_gpu ? fw_gpu_of(planning->target)->is_hopper : !has_gradients) &&
            shape->dtype != FW_F64 && shape->width && shape->value_width &&
            (shape->width | shape->value_width) % WIDTH_STEP == 0 &&
-           fw_max(shape->width, shape->value_width) <= WIDEST && rows <= 0x1p40 &&
-           fw_size_at(shape->matrices, most) <= MOST_LINES &&
+           fw_max(shape->width, shape->value_width) <=
+               (has_gradients ? WIDEST_WITH_GRADIENT : WIDEST) &&
+           rows <= 0x1p40 && fw_size_at(shape->matrices, most) <= MOST_LINES &&
            fw_size_at(shape->queries, most) <= MOST_LINES &&
            fw_size_at(shape->keys, most) <= MOST_LINES;
 }
@@ -18,10 +20,8 @@ bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_sha
 fw_match fw_match_attention(const fw_offer *offer) {
     const fw_node *node = fw_anchor_of(offer);
     const fw_attention_shape shape = fw_attention_shape_of(offer->graph, node);
-    const bool has_gradient = offer->planning->target->is_gpu &&
-                              fw_max(shape.width, shape.value_width) <= WIDEST_WITH_GRADIENT;
-    return (fw_match){.fits = fw_has_attention_kernel(offer->planning, &shape) &&
-                              (node->op == FW_ATTENTION || has_gradient)};
+    return (fw_match){
+        .fits = fw_has_attention_kernel(offer->planning, &shape, node->op != FW_ATTENTION)};
 }
 
 double fw_cost_of_attention(const fw_offer *offer) {

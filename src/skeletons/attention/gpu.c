@@ -131,6 +131,8 @@ static void define_pass(fw_attention *in, const fw_attention_work *work) {
     fw_append(source, "#define FW_FACTOR %s\n#define FW_PRODUCT_SHAPE \"k16.f32.%s.%s\"\n", factor,
               factor, factor);
     fw_append(source, "#define FW_SCALE ((float)%#.9g)\n", in->logits.scale);
+    fw_define(source, "KEEPS_PEAKS", in->node->attributes.keeps_peaks);
+    fw_define(source, "HOOKS_SLOPES", fw_has_hooked_slopes(in->node));
     if (in->node->op == FW_ATTENTION)
         return;
     fw_append(source, "#define FW_SLOPE %s\n",
@@ -139,11 +141,12 @@ static void define_pass(fw_attention *in, const fw_attention_work *work) {
                   &(fw_value){.dtype = FW_F32, .constant.real = in->node->attributes.value.real}));
     fw_define(source, "HAS_COMPANION", in->offer->group->members.count > 1);
     for (int place = FW_LOGSUMEXPS; place <= FW_CENTERS; place++)
-        fw_define_pointer(source, place == FW_CENTERS ? "CENTERS" : "LOGSUMEXPS",
-                          &in->kernel.parameters,
-                          fw_stored_operand(source->arena, in->offer->graph,
-                                            in->offer->planning->ranges, in->node, place),
-                          fw_fixed(0));
+        if (fw_node_at(in->offer->graph, in->node->operands[place])->shape.rank)
+            fw_define_pointer(source, place == FW_CENTERS ? "CENTERS" : "LOGSUMEXPS",
+                              &in->kernel.parameters,
+                              fw_stored_operand(source->arena, in->offer->graph,
+                                                in->offer->planning->ranges, in->node, place),
+                              fw_fixed(0));
 }
 
 static void emit_hooks(fw_attention *in, const char *name, const fw_program *program,

@@ -192,12 +192,19 @@ static void note_index(fw_logits *found, const fw_indexes *indexes, int number) 
     }
 }
 
-static void find_conditions(study *in, fw_logits *found, bool has_softmax) {
+static void find_conditions(study *in, fw_logits *found, const fw_node *attention) {
     const int result = found->hook->stores.items[0].value;
+    const bool has_softmax = attention->attributes.weighting != FW_AS_GIVEN;
+    const bool has_slopes = fw_has_hooked_slopes(attention);
     in->mask->stores.count = in->mask->stores.capacity = 0;
-    found->is_masked = where_is(in, result, has_softmax ? -INFINITY : 0, DEEPEST);
+    /* Without a softmax, nothing says that a score with no weight has no slope. */
+    found->is_masked = has_slopes && !has_softmax
+                           ? never
+                           : where_is(in, result, has_softmax ? -INFINITY : 0, DEEPEST);
     found->scale = 1;
-    found->is_plain = has_softmax ? where_plain(in, result, &found->scale) : never;
+    const bool is_always_hooked = has_slopes || attention->attributes.keeps_peaks;
+    found->is_plain =
+        has_softmax && !is_always_hooked ? where_plain(in, result, &found->scale) : never;
     /* A condition that came to nothing may have asked for results all the same. */
     for (int i = 0; i < in->mask->stores.count; i++) {
         const char *name = fw_format(in->arena, ".out%d[", i);
@@ -269,10 +276,10 @@ fw_logits fw_study_logits(fw_arena *arena, const fw_lowering *lowering, const fw
     in.highest_masked =
         has_softmax && !by_keys && !attention->attributes.is_causal ? lowest_half : -INFINITY;
     in.is_faint = &found.is_faint;
-    find_conditions(&in, &found, has_softmax);
+    find_conditions(&in, &found, attention);
     in.trusts_floats = !found.is_masked;
     if (in.trusts_floats)
-        find_conditions(&in, &found, has_softmax);
+        find_conditions(&in, &found, attention);
     survey_mask(&in, &found);
     return found;
 }

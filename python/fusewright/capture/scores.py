@@ -1,0 +1,163 @@
+"""Keeps autograd from saving the scores and weights of attention that a model has written out.
+
+The backward pass makes them again from the queries and the keys. The planner then finds all of
+attention's gradient in one graph (src/passes/attention_search.h), and stores none of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from fusewright import ops
+from fusewright.capture.backward import Saved
+from fusewright.capture.memory import Memory
+from fusewright.capture.recipes import RecipeWriter, storage_of
+from fusewright.capture.tapes import identity_of
+from fusewright.capture.tracer import changed_operands, is_pointwise
+from fusewright.core.layouts import Layout
+from fusewright.core.storage import Array
+from fusewright.core.targets import Gpu
+from fusewright.core.trees import map_leaves, tensors_in
+
+_SOFTMAXES = {"_softmax", "_safe_softmax"}
+# These have no tag that says so.
+_POINTWISE = {"_to_copy", "masked_fill", "masked_fill_", "tril", "tril_", "triu", "triu_"}
+
+
+class _Read(NamedTuple):
+    """A tensor, and what it held when a call read it."""
+
+    tensor: torch.Tensor
+    array: Array
+
+
+class Scores:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        # What may be attention, by the storages that follow from its first product.
+        self._writers: dict[Any, RecipeWriter] = {}
+        self._complete: list[RecipeWriter] = []
+        self._copies: dict[Any, Saved] = {}
+
+    @staticmethod
+    def for_device(memory: Memory, gpu: Gpu | None) -> Scores | None:
+        """None where no kernel would take the gradient."""
+        return Scores(memory) if gpu and gpu.architecture == ops.attention.HOPPER else None
+
+    def _read(self, tensor: torch.Tensor) -> _Read:
+        return _Read(tensor, self._memory.array(tensor))
+
+    def _write(self, writer: RecipeWriter, call: tuple[Any, Any, Any], made: list[Any]) -> None:
+        templates = map_leaves(writer.template, call[1:])
+        writer.recipe.calls.append((call[0], *templates, list(map(writer.add, made))))
+        for storage in map(storage_of, made):
+            writer.own_storages.add(storage)
+            self._writers[storage] = writer
+
+    def _give_up(self, writer: RecipeWriter) -> None:
+        self._complete = [other for other in self._complete if other is not writer]
+        for storage in writer.own_storages:
+            self._writers.pop(storage, None)
+
+    def notice(self, func: OpOverload, args: Any, kwargs: Any, returned: Any) -> None:
+        """Sees each call once it is traced."""
+        name, read, made = (
+            func.overloadpacket.__name__,
+            tensors_in((args, kwargs)),
+            tensors_in(returned),
+        )
+        writers = {id(x): x for tensor in read if (x := self._writers.get(storage_of(tensor)))}
+        if not writers:
+            if name in ("bmm", "baddbmm") and self._may_begin(*args):
+                self._write(RecipeWriter(self._read), (func, args, kwargs), made)
+            return
+        writer, *others = writers.values()
+        foreign = [x for x in read if not writer.owns(x)]
+        is_view = all(map(writer.owns, made)) and not func._schema.is_mutable
+        is_simple = is_view or is_pointwise(func) or name in _POINTWISE | _SOFTMAXES
+        if name == "bmm" and len(foreign) == 1 and not others and writer not in self._complete:
+            self._complete.append(writer)
+        elif (
+            is_simple
+            and not others
+            and torch.Tag.nondeterministic_seeded not in func.tags
+            and all(map(writer.owns, changed_operands(func, args, kwargs)))
+            and all(self._can_give(writer, tensor) for tensor in foreign)
+            and all(map(self._memory.is_native, made))
+        ):
+            self._write(writer, (func, args, kwargs), made)
+        else:
+            for each in writers.values():
+                self._give_up(each)
+
+    def _is_known(self, tensor: torch.Tensor) -> bool:
+        return not tensor.dim() and self._memory.storage(tensor).known is not None
+
+    def _can_give(self, writer: RecipeWriter, tensor: torch.Tensor) -> bool:
+        """A recipe has one value for each tensor, and gives it no gradient."""
+        earlier = (
+            x for x in writer.recipe.given.values() if identity_of(x.tensor) == identity_of(tensor)
+        )
+        return (
+            not tensor.requires_grad
+            and (self._memory.is_native(tensor) or self._is_known(tensor))
+            and all(read.array.node is self._memory.array(tensor).node for read in earlier)
+        )
+
+    def _may_begin(self, *operands: torch.Tensor) -> bool:
+        *addends, queries, keys = operands
+        return (
+            (queries.requires_grad or keys.requires_grad)
+            and not any(x.requires_grad for x in addends)
+            and ops.attention.suits_gradient_kernel(queries)
+            and all(map(self._memory.is_native, operands))
+        )
+
+    def _copy(self, read: _Read, keep: Callable[[torch.Tensor], Saved]) -> Saved:
+        """Eager does not save this, and so lets the user change it before the backward pass."""
+        (shape, strides, offset), memory = read.array.layout, self._memory
+        key = read.array.node.number, read.array.layout
+        if not memory.is_native(read.tensor):
+            return keep(read.tensor)
+        if key not in self._copies:
+            moves = [stride != 0 for stride in strides]
+            own = tuple(size if does else 1 for size, does in zip(shape, moves, strict=True))
+            with memory.untraced():
+                sizes = [
+                    size if does else 1 for size, does in zip(read.tensor.shape, moves, strict=True)
+                ]
+                copy = torch.empty(sizes, dtype=read.tensor.dtype, device=read.tensor.device)
+                whole = copy.expand(read.tensor.shape)
+            memory.assign(copy, Array(read.array.node, Layout(own, strides, offset)))
+            self._copies[key] = keep(whole)
+        return self._copies[key]
+
+    def drop_saved(
+        self,
+        living: Iterable[Saved],
+        returned: Iterable[Any],
+        keep: Callable[[torch.Tensor], Saved],
+    ) -> None:
+        """Gives recipes to the saved tensors that can do with one."""
+        for tensor in tensors_in(list(returned)):
+            if writer := self._writers.get(storage_of(tensor)):
+                self._give_up(writer)
+        tensors = [(x, x.tensor) for x in living if x.tensor is not None and not x.recipe]
+        kept = {(identity_of(x), self._memory.array(x).node.number): saved for saved, x in tensors}
+        for writer in self._complete:
+            slots = [(saved, writer.slot_of(x)) for saved, x in tensors if writer.owns(x)]
+            if not slots or not all(slot for _, slot in slots):
+                continue
+            given = writer.recipe.given
+            for number, read in given.items():
+                same = kept.get((identity_of(read.tensor), read.array.node.number))
+                given[number] = same or self._copy(read, keep)
+            for saved, slot in slots:
+                assert slot
+                saved.recipe = writer.recipe, slot
+        # These would keep alive the parts of autograd's graph that no result needs.
+        self._writers, self._complete, self._copies = {}, [], {}
