@@ -332,7 +332,7 @@ def test_a_training_step_of_what_is_written_out(autocast):
         step(x)
     error = (before - model.weight) / 1e3 - exact.weight.grad
     assert error.norm() < (2e-2 if autocast else 2e-6) * exact.weight.grad.norm()
-    assert has_hooked_slopes(attention_in(plans(step)))
+    assert has_hooked_slopes(attention_in(plans(step._whole)))
 
 
 @pytest.mark.gpu

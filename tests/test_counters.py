@@ -12,6 +12,7 @@ from torch import nn
 
 from fusewright import fuse, stats
 from fusewright.capture.python.observer import Observer
+from fusewright.core.sizes import at
 from fusewright.runtime.plans import Plan
 from support import captures, compiles_cuda, plans
 
@@ -39,7 +40,9 @@ def test_a_position_slices_a_cache(is_keyword, device):
         close(fused(x, start=start) if is_keyword else fused(x, start), eagers(x, start))
     close(ours.cache, eagers.cache)
     assert stats(fused).captures == 3
-    assert all(plan.workspace_bytes < ours.cache.nbytes // 4 for plan in plans(fused))
+    for plan in plans(fused):
+        own = [x for x in plan.buffers if x.kind != "input"]
+        assert all(at(x.elements, (60,) * 8) < ours.cache.numel() // 4 for x in own)
     if compiles_cuda():
         found = captures(fused)[-1].capture
         assert "registers" in Plan(found, found.sizes, (90, 132, 2048)).kernels[0].notes

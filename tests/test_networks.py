@@ -192,3 +192,10 @@ def test_a_cuda_graph_replays_the_closing_sums():
         inputs[0].normal_()
         graph.replay()
         exactly(loss, fused(*inputs)[0])
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(37, 3, 9), (5, 8, 300), (20_000, 5, 200)])
+def test_a_short_sum_has_the_error_of_plain_float32(rows, depth, width, device):
+    left, right = torch.randn(rows, depth), torch.randn(depth, width)
+    exact = left.double() @ right.double()
+    assert (multiplied(left, right, device) - exact).norm() < 1.2 * (left @ right - exact).norm()

@@ -139,6 +139,19 @@ def test_losses(kind, device):
     agree_each(table, *torch.rand(2, 11, 24, device=device))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_cross_entropy_of_many_classes_picks_with_no_second_sweep(dtype, device):
+    def loss(logits, classes):
+        """As under autocast on a GPU."""
+        return F.nll_loss(logits.log_softmax(1).to(dtype), classes, reduction="none")
+
+    logits = torch.randn(40, 5000, device=device, dtype=torch.bfloat16)
+    classes = torch.randint(5000, (40,), device=device)
+    fused = fusewright.fuse(loss, strict=True)
+    torch.testing.assert_close(fused(logits, classes), loss(logits, classes), rtol=2**-7, atol=0)
+    assert any("fw_guard_position" in kernel.source for kernel in kernels(fused))
+
+
 def test_reductions_over_the_same_axes_share_a_kernel(device):
     def block(x, residual):
         total = x + residual

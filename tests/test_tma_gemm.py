@@ -165,6 +165,37 @@ def test_a_rotary_embedding_is_an_epilogue(turn, length, width, device):
     assert len(fusewright.explain(model, *inputs, target="sm_90").kernels) == 1
 
 
+def loss_of_head(x, weight, bias, classes):
+    return F.cross_entropy(F.linear(x, weight, bias), classes, reduction="none")
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, TF32])
+@pytest.mark.parametrize(("rows", "classes"), [(70, 2052), (3001, 5000)])
+def test_a_cross_entropys_sums_are_taken_beside_its_logits(rows, classes, dtype, device):
+    x, weight, bias = randn(device, dtype, (rows, 256), (classes, 256), (classes,))
+    inputs = x, weight, bias, torch.randint(classes, (rows,), device=device)
+    [source] = in_tma_gemms(loss_of_head, *inputs)
+    assert setting(source, "POOLS_SOFTMAX")
+
+
+@pytest.mark.gpu
+@hopper
+def test_a_cross_entropy_of_masked_huge_and_odd_logits():
+    x, weight, bias = randn("cuda", BF16, (300, 64), (4096, 64), (4096,))
+    classes = torch.randint(1000, (300,), device="cuda")
+    x[3, 0], x[5, 1] = NAN, INF
+    fused = fusewright.fuse(loss_of_head, strict=True)
+    for odd in (
+        bias,
+        bias.index_fill(0, torch.arange(1000, 3000, device="cuda"), -INF),
+        bias - 1e9,
+    ):
+        torch.testing.assert_close(
+            fused(x, weight, odd, classes), loss_of_head(x, weight, odd, classes), equal_nan=True
+        )
+    assert setting(kernels(fused)[0].source, "POOLS_SOFTMAX")
+
+
 def test_a_norms_input_is_stored_once_and_in_half_precision():
     def model(x, weight):
         return F.rms_norm(x + F.linear(x, weight), x.shape[1:])

@@ -136,6 +136,23 @@ def test_random_orders_of_reads_and_updates(seed, device):
     )
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_slices_that_a_product_reads_are_assigned_in_place(seed, device):
+    source = random.Random(seed)
+    starts, reads_old = [source.randrange(48) for _ in range(source.randint(1, 3))], seed % 2
+
+    def model(x, _, values):
+        totals = [x.sum(1)] * reads_old
+        for number, start in enumerate(starts):
+            x[number % 2 :, start : start + 2] = values[number % 2 :, number : number + 2]
+            totals.append(values @ x[:, : start + 2].mT)
+        return totals
+
+    assert any(
+        "FW_MAY_SCATTER" in x.source for x in kernels(same_effects(model, *operands(device)))
+    )
+
+
 @pytest.mark.filterwarnings("ignore:.*depend on a tensor's values")
 @pytest.mark.usefixtures("_with_gradients")
 def test_the_gradient_of_a_filling_value_counts_each_place_once(device):

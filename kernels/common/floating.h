@@ -108,7 +108,8 @@ FW_INLINE FW_STATE FW_METHOD(_merge)(FW_STATE a, FW_STATE b) {
     /* The larger part is the base, whichever side it is on. */
     int swap = (b.count > a.count) | ((b.count == a.count) & (b.center < a.center));
     FW_SCALAR base = swap ? b.center : a.center, gap = (swap ? a.center : b.center) - base;
-    FW_SCALAR most = swap ? b.count : a.count, fewest = swap ? a.count : b.count;
+    FW_SCALAR most = b.count > a.count ? b.count : a.count,
+              fewest = b.count > a.count ? a.count : b.count;
     FW_SCALAR count = most + fewest, step = gap * (fewest / (count > 0 ? count : 1));
     FW_STATE both = {count, base + step, (a.spread + b.spread) + step * gap * most};
     return both;

@@ -58,6 +58,7 @@ static fw_grouping group_products(const fw_pass_context *context, const fw_graph
     made.graph = fw_order_scatters(context->arena, made.graph, &made.products);
     fw_find_epilogues(context, &made);
     fw_pool_reductions(context, &made);
+    fw_pool_softmaxes(context, &made);
     fw_expand_pools(context, &made);
     return made;
 }
@@ -71,6 +72,7 @@ static void compile(void *state) {
                                 ? in->graph
                                 : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
+    graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
     graph = fw_put_channels_last(&in->arena, graph, &planning);
     planning.has_row_cells = graph->is_polynomial;
     if (planning.has_row_cells)

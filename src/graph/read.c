@@ -200,7 +200,7 @@ static fw_retired read_op(reader *in, fw_node *node) {
     while (!accept_word(in, fw_ops[node->op].name))
         if (++node->op == FW_OP_COUNT)
             fw_throw(FW_INVALID, "unknown op");
-    if (node->op == FW_PATCHES)
+    if (node->op == FW_PATCHES || node->op == FW_SOFTMAX_POOL)
         fw_throw(FW_INVALID, "unknown op");
     return FW_NOT_RETIRED;
 }

@@ -8,7 +8,7 @@
  * A product reads its operands from memory, unless it has prologues. Its epilogue is listed in
  * levels. Level 0 starts at the product, and each later one at a pool of the level before. Within a
  * level, positions are rows and channels are columns: its nodes are pointwise, or reduce the
- * channels. A matmul's rows are its samples. Only the last level stores anything. */
+ * channels. A matmul's rows are its samples. The last level lists all that is stored. */
 #ifndef FW_LOWER_GROUP_H
 #define FW_LOWER_GROUP_H
 
@@ -16,7 +16,8 @@
 
 enum { FW_NO_ANCHOR = -1, FW_MAX_LEVELS = 5, FW_FACTORS = 2 };
 
-/* A matmul's epilogue may end in a second level: a bare pool of so many columns at a time. */
+/* A matmul's epilogue may end in a second level: a bare pool of so many columns at a time. Beside
+ * a softmax's pool, the first level may store results too. */
 enum { FW_POOLED_COLUMNS = 128 };
 
 /* How a node's elements lie. With one channel, every node is one value a position. */
@@ -89,6 +90,10 @@ static inline const fw_level *fw_last_level(const fw_group *group) {
 /* Whether the group's members are scatters. Then all are. */
 static inline bool fw_scatters(const fw_graph *graph, const fw_group *group) {
     return group->members.count && fw_node_at(graph, group->members.items[0])->op == FW_SCATTER;
+}
+
+static inline bool fw_pools_softmax(const fw_graph *graph, const fw_group *group) {
+    return fw_node_at(graph, fw_level_source(fw_last_level(group)))->op == FW_SOFTMAX_POOL;
 }
 
 static inline bool fw_attends(const fw_graph *graph, const fw_group *group) {

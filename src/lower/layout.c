@@ -150,3 +150,10 @@ int fw_under_reshapes(const fw_graph *graph, int node) {
         node = fw_node_at(graph, node)->operands[0];
     return node;
 }
+
+int fw_under_widenings(const fw_graph *graph, int node) {
+    node = fw_under_reshapes(graph, node);
+    while (fw_widens(graph, fw_node_at(graph, node)))
+        node = fw_under_reshapes(graph, fw_node_at(graph, node)->operands[0]);
+    return node;
+}

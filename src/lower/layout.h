@@ -35,6 +35,15 @@ bool fw_suits_tma(fw_size elements, fw_dtype dtype, const fw_ranges *ranges);
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node);
 /* What a run of such views shows, or the node itself. */
 int fw_under_reshapes(const fw_graph *graph, int node);
+
+/* Such a node is never worth storing: its operand holds the same values in fewer bytes. */
+static inline bool fw_widens(const fw_graph *graph, const fw_node *node) {
+    return node->op == FW_CAST && fw_dtypes[node->dtype].bytes >
+                                      fw_dtypes[fw_node_at(graph, node->operands[0])->dtype].bytes;
+}
+
+/* What a run of reshapes and of such casts shows. */
+int fw_under_widenings(const fw_graph *graph, int node);
 /* Whether a node is a view that only reorders axes; if so, stores the view that undoes it. */
 bool fw_invert_view(const fw_graph *graph, const fw_node *node, fw_node *inverse);
 /* Whether two reductions combine the same elements of operands of one size. */

@@ -427,13 +427,15 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
             note_operand(&in, product, i);
     for (int i = 0; in.partner && i < in.partner->results.count; i++)
         lower_result(&in, &in.partner->results.items[i], in.partner->results.items[i].node);
-    if (level == fw_last_level(group)) {
-        for (int i = 0; i < level->results.count; i++)
-            lower_result(&in, &level->results.items[i], level->results.items[i].node);
-    } else {
+    const fw_level *last = fw_last_level(group);
+    if (level != last) {
         int pooled = fw_node_at(in.graph, fw_level_source(level + 1))->operands[0];
         lower_result(&in, fw_find_ordered(&level->nodes, pooled), FW_STAYS_ON_CHIP);
     }
+    for (const fw_ordered *result = last->results.items;
+         result < last->results.items + last->results.count; result++)
+        if (level == (fw_find_ordered(&group->levels->nodes, result->node) ? group->levels : last))
+            lower_result(&in, result, result->node);
     return in.program;
 }
 

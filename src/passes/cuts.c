@@ -14,7 +14,8 @@ enum {
     BROADCAST_WORTH_STORING = 16,
     ELEMENTS_WORTH_STORING = 1 << 20,
     PRODUCTS_BETWEEN_USES = 4,
-    LOADS_WORTH_STORING = 4
+    LOADS_WORTH_STORING = 4,
+    GATHERS_WORTH_STORING = 8
 };
 
 static int count_calls(const fw_program *program) {
@@ -102,10 +103,7 @@ static void cut_picks_from_reduced_rows(fw_partitioner *in) {
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         if (node->op == FW_PEAK) {
-            int table = fw_under_reshapes(graph, node->operands[0]);
-            while (fw_widens(graph, fw_node_at(graph, table)))
-                table = fw_under_reshapes(graph, fw_node_at(graph, table)->operands[0]);
-            rows[table] = fw_node_elements(graph, number);
+            rows[fw_under_widenings(graph, node->operands[0])] = fw_node_elements(graph, number);
         } else if (node->op == FW_GATHER) {
             in->facts[number].cut |=
                 fw_size_equal(rows[node->operands[0]], fw_node_elements(graph, number));
@@ -113,9 +111,41 @@ static void cut_picks_from_reduced_rows(fw_partitioner *in) {
     }
 }
 
+/* A large value that takes many gathers, as a pool's gradient does, is stored if it is used again.
+ */
+static void cut_what_gathers_much(fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    /* Counted as in a tree, which is an upper bound. */
+    int *gathers = FW_NEW(in->arena, int, graph->nodes.count);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        gathers[number] = node->op == FW_GATHER;
+        if (!(fw_is_pointwise(node->op) || node->op == FW_VIEW) || in->facts[number].in_epilogue)
+            continue;
+        for (int i = 0; i < node->operand_count; i++)
+            gathers[number] =
+                (int)fw_min(gathers[number] + gathers[node->operands[i]], GATHERS_WORTH_STORING);
+        const int stored = fw_under_widenings(graph, number);
+        if (gathers[number] < GATHERS_WORTH_STORING || in->facts[number].uses < 2 ||
+            !fw_dtypes[node->dtype].floating || !fw_is_pointwise(fw_node_at(graph, stored)->op) ||
+            fw_size_at(fw_shape_elements(&node->shape), in->schedule.ranges.low) <
+                ELEMENTS_WORTH_STORING)
+            continue;
+        const fw_program *program = fw_probe(in, stored);
+        gathers[number] = 0;
+        for (int i = 0; i < program->values.count; i++)
+            gathers[number] += fw_value_at(program, i)->kind == FW_VALUE_GATHER;
+        if (gathers[number] >= GATHERS_WORTH_STORING) {
+            in->facts[stored].cut = in->facts[stored].stays_alone = true;
+            gathers[number] = 0;
+        }
+    }
+}
+
 void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
     cut_picks_from_reduced_rows(in);
     cut_what_layers_share(in, needed);
+    cut_what_gathers_much(in);
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */
     int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
     for (int number = 0; number < in->graph->nodes.count; number++) {

@@ -1,24 +1,28 @@
 /* An epilogue can pool, and no other group can. So reductions become pools where an epilogue would
  * take them, and the pools that none takes become other nodes. */
 #include "graph/build.h"
+#include "lower/layout.h"
 #include "passes/passes.h"
 #include "passes/pools.h"
 
 /* A reduction over space leaves a GPU's thread this many elements, and a CPU this many in all. */
 enum { ELEMENTS_FOR_A_THREAD = 16, ELEMENTS_FOR_A_CPU = 1 << 15 };
+enum { FEWEST_POOLED_CLASSES = 2048 };
 
 typedef struct rewriting {
     const fw_planning *planning;
     const fw_graph *graph;
-    const fw_group **follows; /* for a reduction that is the only user of a group */
+    const fw_group **follows; /* for a reduction that is to be cut, the group that it reduces */
     bool *expands;
-    bool changed;
+    bool changed, are_softmaxes;
 } rewriting;
 
 static int split_reduction(const rewriting *in, fw_graph *graph, int number, const fw_node *node) {
     const fw_group *group = in->follows[number];
     const fw_target *target = in->planning->target;
     const fw_level *level = fw_last_level(group);
+    if (in->are_softmaxes)
+        return fw_split_row_softmax(graph, node, group->levels, in->planning->ranges);
     if (fw_node_at(in->graph, group->anchor)->op == FW_MATMUL)
         return fw_split_row_reduction(graph, node, group->levels, in->planning->ranges);
     const int64_t threads = (int64_t)target->multiprocessors * target->threads_per_multiprocessor;
@@ -41,7 +45,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
 static rewriting start(const fw_pass_context *context, const fw_graph *graph) {
     return (rewriting){context->planning, graph,
                        FW_NEW(context->arena, const fw_group *, graph->nodes.count),
-                       FW_NEW(context->arena, bool, graph->nodes.count), false};
+                       FW_NEW(context->arena, bool, graph->nodes.count), .changed = false};
 }
 
 /* Returns whether the graph changed, in which case its groups have been found again. */
@@ -87,6 +91,48 @@ void fw_pool_reductions(const fw_pass_context *context, fw_grouping *grouping) {
     }
     fw_grouping pooled = *grouping;
     if (apply(context, &pass, &pooled) && count_levels(&pooled) > count_levels(grouping))
+        *grouping = pooled;
+}
+
+static bool takes_all_softmax_pools(fw_arena *arena, const fw_grouping *grouping) {
+    const fw_graph *graph = grouping->graph;
+    const int *uses = fw_count_uses(arena, graph);
+    int left = 0;
+    for (int number = 0; number < graph->nodes.count; number++)
+        left += uses[number] && fw_node_at(graph, number)->op == FW_SOFTMAX_POOL;
+    for (int i = 0; i < grouping->groups.count; i++)
+        left -= fw_pools_softmax(graph, &grouping->groups.items[i].group);
+    return left == 0;
+}
+
+/* A cross-entropy picks from its logits, and reads them whole only for their softmax's sums. */
+void fw_pool_softmaxes(const fw_pass_context *context, fw_grouping *grouping) {
+    const fw_graph *graph = grouping->graph;
+    if (!context->planning->target->is_gpu)
+        return;
+    rewriting pass = start(context, graph);
+    pass.are_softmaxes = true;
+    const fw_group **group_of = FW_NEW(context->arena, const fw_group *, graph->nodes.count);
+    bool *is_picked = FW_NEW(context->arena, bool, graph->nodes.count);
+    for (int i = 0; i < grouping->groups.count; i++) {
+        const fw_group *group = &grouping->groups.items[i].group;
+        if (group->level_count == 1 && fw_node_at(graph, group->anchor)->op == FW_MATMUL &&
+            group->levels->channels >= FEWEST_POOLED_CLASSES)
+            for (int r = 0; r < group->levels->results.count; r++)
+                group_of[group->levels->results.items[r].node] = group;
+    }
+    for (int number = 0; number < graph->nodes.count; number++)
+        if (fw_node_at(graph, number)->op == FW_GATHER)
+            is_picked[fw_node_at(graph, number)->operands[0]] = true;
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if ((node->op != FW_PEAK && node->op != FW_SUM_EXP) || node->dtype != FW_F32)
+            continue;
+        const int logits = fw_under_widenings(graph, node->operands[0]);
+        pass.follows[number] = is_picked[logits] ? group_of[logits] : NULL;
+    }
+    fw_grouping pooled = *grouping;
+    if (apply(context, &pass, &pooled) && takes_all_softmax_pools(context->arena, &pooled))
         *grouping = pooled;
 }
 

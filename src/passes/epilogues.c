@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "base/integer.h"
+#include "base/vertex_cut.h"
 #include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/products.h"
@@ -85,6 +86,18 @@ static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) 
     return false;
 }
 
+/* The places in the level of the operands of its node at `place`. */
+static fw_ints inner_operands(const walker *in, const fw_level *level, int place) {
+    const fw_node *node = fw_node_at(in->graph, level->nodes.items[place].node);
+    fw_ints places = {0};
+    for (int o = 0; o < node->operand_count && place > 0; o++) {
+        const fw_ordered *operand = fw_find_ordered(&level->nodes, node->operands[o]);
+        if (operand)
+            FW_PUSH(in->arena, places, (int)(operand - level->nodes.items));
+    }
+    return places;
+}
+
 /* Lists the nodes that something outside uses. A view gives way to what it views, unless memory
  * must hold the view itself; if a product then reads it too, both are stored. Returns how many such
  * uses there are. */
@@ -98,14 +111,12 @@ static int find_results(const walker *in, fw_level *level) {
         const fw_node *node = fw_node_at(in->graph, nodes[i].node);
         const bool gives_way = node->op == FW_VIEW && !in->in_memory[nodes[i].node];
         const bool passes_on = gives_way || in->is_skipped[nodes[i].node];
+        const fw_ints operands = inner_operands(in, level, i);
         total += outside[i];
         needed[i] |= outside[i] > 0;
-        for (int o = 0; o < node->operand_count && i > 0; o++) {
-            const fw_ordered *operand = fw_find_ordered(&level->nodes, node->operands[o]);
-            if (operand) {
-                outside[operand - nodes]--;
-                needed[operand - nodes] |= passes_on && needed[i];
-            }
+        for (int o = 0; o < operands.count; o++) {
+            outside[operands.items[o]]--;
+            needed[operands.items[o]] |= passes_on && needed[i];
         }
         if (needed[i] && !gives_way)
             FW_PUSH(in->arena, level->results, nodes[i]);
@@ -113,68 +124,70 @@ static int find_results(const walker *in, fw_level *level) {
     return total;
 }
 
-static int64_t stored_bytes(const walker *in, fw_level *level) {
-    level->results = (fw_ordered_list){0};
-    find_results(in, level);
-    int64_t bytes = 0;
-    for (const fw_ordered *next = level->results.items;
-         next < level->results.items + level->results.count; next++)
-        bytes += (next->order == FW_POSITIONS_ONLY ? 1 : level->channels) *
-                 fw_dtypes[fw_node_at(in->graph, next->node)->dtype].bytes;
-    return bytes;
+static int64_t stored_bytes(const walker *in, const fw_level *level, fw_ordered node) {
+    return (node.order == FW_POSITIONS_ONLY ? 1 : level->channels) *
+           fw_dtypes[fw_node_at(in->graph, node.node)->dtype].bytes;
 }
 
-/* Whether the level's node at this place could be left to the kernels that use it. */
-static bool may_leave(const walker *in, const fw_level *level, int place) {
-    const int number = level->nodes.items[place].node;
-    bool may = !in->in_memory[number] && !in->is_table[number] &&
-               !fw_is_reduce(fw_node_at(in->graph, number)->op);
-    for (int i = place + 1; i < level->nodes.count && may; i++) {
-        const fw_node *user = fw_node_at(in->graph, level->nodes.items[i].node);
-        for (int o = 0; o < user->operand_count; o++)
-            may &= user->operands[o] != number;
+/* The level's nodes, each with what storing it would add. Its results are the sinks. No other
+ * kernel can compute a reduction again. */
+static const fw_vertex *vertices_of(const walker *in, const fw_level *level) {
+    fw_vertex *vertices = FW_NEW(in->arena, fw_vertex, level->nodes.count);
+    for (int i = 0; i < level->nodes.count; i++) {
+        const fw_ordered own = level->nodes.items[i];
+        const fw_op op = fw_node_at(in->graph, own.node)->op;
+        fw_vertex *vertex = &vertices[i];
+        vertex->is_source = i == 0 || fw_is_reduce(op);
+        vertex->is_sink = fw_find_ordered(&level->results, own.node);
+        vertex->predecessors = inner_operands(in, level, i);
+        if (!vertex->is_sink || !(in->in_memory[own.node] || in->is_table[own.node]))
+            vertex->cost = op == FW_VIEW ? FW_UNCUTTABLE : stored_bytes(in, level, own);
     }
-    return may;
+    return vertices;
 }
 
-/* Leaves out the last ops where that stores fewer bytes, as with the widening and the squares that
- * a norm starts with. */
-static void trim_level(const walker *in, fw_level *level) {
-    fw_level trial = *level;
-    int64_t fewest = stored_bytes(in, level), now = fewest;
-    for (int place = level->nodes.count - 1; place > 0 && fewest > 2 * level->channels; place--) {
-        if (!may_leave(in, &trial, place))
-            continue;
-        fw_level shorter = trial;
-        shorter.nodes = (fw_ordered_list){0};
-        for (int i = 0; i < trial.nodes.count; i++)
-            if (i != place)
-                FW_PUSH(in->arena, shorter.nodes, trial.nodes.items[i]);
-        const int64_t bytes = stored_bytes(in, &shorter);
-        if (bytes > now)
-            continue;
-        trial = shorter;
-        now = bytes;
-        if (bytes < fewest) {
-            *level = shorter;
-            fewest = bytes;
-        }
+/* Stores the fewest bytes from which other kernels can compute what they use. So it stores no
+ * widening that a norm starts with, and for an activation's gradient only the activation's input.
+ * The level keeps what leads to its results, and to the node `pooled`. */
+static void trim_level(const walker *in, fw_level *level, int pooled) {
+    const int count = level->nodes.count;
+    const fw_vertex *vertices = vertices_of(in, level);
+    const bool *is_cut = fw_find_vertex_cut(in->arena, vertices, count);
+    int64_t saved = 0;
+    for (int i = 0; i < count; i++)
+        saved += (vertices[i].is_sink - is_cut[i]) * vertices[i].cost;
+    if (saved <= 0)
+        return;
+    const fw_ordered *nodes = level->nodes.items;
+    bool *stays = FW_NEW(in->arena, bool, count);
+    level->nodes = level->results = (fw_ordered_list){0};
+    for (int i = count - 1; i >= 0; i--) {
+        if (is_cut[i] || !vertices[i].cost)
+            FW_PUSH(in->arena, level->results, nodes[i]);
+        stays[i] |= is_cut[i] || !vertices[i].cost || nodes[i].node == pooled;
+        for (int o = 0; stays[i] && o < vertices[i].predecessors.count; o++)
+            stays[vertices[i].predecessors.items[o]] = true;
     }
+    for (int i = 0; i < count; i++)
+        if (stays[i])
+            FW_PUSH(in->arena, level->nodes, nodes[i]);
 }
 
-/* Fills a level from its source on. Returns the one node outside that uses it, or -1. */
+/* Fills a level from its source on. Returns the node outside that the epilogue may go on with, or
+ * -1: its one user, or a softmax's pool beside others. */
 static int grow_level(walker *in, fw_level *level) {
     fw_indexes indexes = fw_level_indexes(in->arena, level, in->ranges);
     int user = -1;
     for (int number = fw_level_source(level) + 1; number < in->end; number++)
-        if (in->uses[number] && visit(in, &indexes, level, number) && user < 0)
+        if (in->uses[number] && visit(in, &indexes, level, number) &&
+            (user < 0 || fw_node_at(in->graph, number)->op == FW_SOFTMAX_POOL))
             user = number;
-    const bool has_one_user = find_results(in, level) == 1 && user >= 0;
-    const fw_op op = has_one_user ? fw_node_at(in->graph, user)->op : FW_COPY;
-    if (fw_is_reduce(op) || fw_is_pool(op))
+    const int uses = find_results(in, level);
+    const fw_op op = user >= 0 ? fw_node_at(in->graph, user)->op : FW_COPY;
+    if (uses == 1 && op != FW_SOFTMAX_POOL && (fw_is_reduce(op) || fw_is_pool(op)))
         return user;
-    trim_level(in, level);
-    return -1;
+    trim_level(in, level, op == FW_SOFTMAX_POOL ? fw_node_at(in->graph, user)->operands[0] : -1);
+    return op == FW_SOFTMAX_POOL ? user : -1;
 }
 
 /* Whether a node pools the level's positions, and no channels; if so, starts the next level. */
@@ -213,7 +226,8 @@ static void take_pool_of_columns(const walker *in, fw_found_group *found) {
     const fw_node *pool = fw_node_at(in->graph, found->sole_user);
     const fw_level *first = found->group.levels;
     const fw_window window = pool->attributes.windows[1];
-    int64_t tiles = fw_ceil_divide(first->channels, FW_POOLED_COLUMNS);
+    const bool is_softmax = pool->op == FW_SOFTMAX_POOL;
+    int64_t tiles = fw_ceil_divide(first->channels, FW_POOLED_COLUMNS) << is_softmax;
     if (!fw_is_pool(pool->op) || pool->op == FW_MAX_POOL_INDEX ||
         !fw_shape_equal(&pool->shape, &(fw_shape){2, {first->samples, fw_fixed(tiles)}}) ||
         !fw_shape_equal(&fw_node_at(in->graph, pool->operands[0])->shape,
@@ -226,6 +240,8 @@ static void take_pool_of_columns(const walker *in, fw_found_group *found) {
     fw_ordered pooled = {found->sole_user, tiles > 1 ? FW_CHANNELS_LAST : FW_POSITIONS_ONLY};
     FW_PUSH(in->arena, next->nodes, pooled);
     FW_PUSH(in->arena, next->results, pooled);
+    for (int i = 0; is_softmax && i < first->results.count; i++)
+        FW_PUSH(in->arena, next->results, first->results.items[i]);
     found->sole_user = -1;
 }
 

@@ -12,6 +12,7 @@ enum {
      * size. */
     READS_WORTH_STORING = 3,
     MAX_JOIN_TRIALS = 12,
+    FEWEST_ELEMENTS_OF_A_LEAF = 1 << 19,
     UNKNOWN = -1
 };
 
@@ -360,10 +361,37 @@ static void note_layers(fw_partitioner *in, bool *needed, fw_ints *sample_sums) 
     }
 }
 
+/* Writes come last. The large products and sums that lead to nothing else, as the gradients of
+ * weights do, are placed in their turn. So their operands are still cached, and die early. */
+static bool *find_leaves(const fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    const int count = graph->nodes.count;
+    bool *leads_on = FW_NEW(in->arena, bool, count), *is_leaf = FW_NEW(in->arena, bool, count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        leads_on[graph->outputs.items[i]] = true;
+    for (int number = count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        const fw_node_facts *facts = &in->facts[number];
+        const bool is_step =
+            node->op == FW_EXTERNAL ||
+            (facts->uses && (fw_is_product(node->op) || fw_is_attention(node->op)));
+        for (int i = 0; i < node->operand_count; i++)
+            leads_on[node->operands[i]] |= leads_on[number] || is_step;
+        const int read = facts->group ? facts->group->operands.items[0].node
+                         : fw_is_reduce(node->op) && !facts->in_epilogue ? node->operands[0]
+                                                                         : -1;
+        is_leaf[number] = read >= 0 && facts->uses && !leads_on[number] && !facts->near_layer &&
+                          fw_size_at(fw_node_elements(graph, read), in->schedule.ranges.low) >=
+                              FEWEST_ELEMENTS_OF_A_LEAF;
+    }
+    return is_leaf;
+}
+
 /* A network's scalar outputs wait for all its sums over samples, and so can share a sublayer. */
 static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints *sample_sums) {
     const fw_graph *graph = in->graph;
     const fw_ints *outputs = &graph->outputs;
+    const bool *is_leaf = find_leaves(in);
     for (int i = 0; i < outputs->count; i++)
         needed[outputs->items[i]] |= !in->facts[outputs->items[i]].near_layer ||
                                      !fw_size_is(fw_node_elements(graph, outputs->items[i]), 1);
@@ -371,7 +399,7 @@ static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints
         fw_op op = fw_node_at(graph, number)->op;
         if (fw_ops[op].class == FW_CLASS_HOST)
             place_host_node(in, number);
-        else if (needed[number] && op != FW_WRITE)
+        else if ((needed[number] && op != FW_WRITE) || is_leaf[number])
             fw_place(in, number);
     }
     for (int i = 0; i < sample_sums->count; i++)

@@ -2,6 +2,7 @@
 #ifndef FW_PASSES_PARTITIONER_H
 #define FW_PASSES_PARTITIONER_H
 
+#include "lower/layout.h"
 #include "passes/passes.h"
 
 typedef struct fw_node_facts {
@@ -27,12 +28,6 @@ typedef struct fw_partitioner {
 
 static inline bool fw_is_empty(const fw_partitioner *in, int node) {
     return fw_size_is(fw_node_elements(in->graph, node), 0);
-}
-
-/* Such a node is never worth storing: its operand holds the same values in fewer bytes. */
-static inline bool fw_widens(const fw_graph *graph, const fw_node *node) {
-    return node->op == FW_CAST && fw_dtypes[node->dtype].bytes >
-                                      fw_dtypes[fw_node_at(graph, node->operands[0])->dtype].bytes;
 }
 
 /* As in fw_lowering. */

@@ -19,6 +19,9 @@ const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,
 /* Has attention store its results in the order in which they are viewed. */
 const fw_graph *fw_gather_heads(fw_arena *arena, const fw_graph *graph);
 
+/* Makes scatters of the assignments to slices that would cost a copy of a whole input. */
+const fw_graph *fw_scatter_slices(fw_arena *arena, const fw_graph *graph, fw_ranges ranges);
+
 /* Makes matmuls of the convolutions that the TMA GEMM takes. */
 const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning);

@@ -118,17 +118,50 @@ int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level
     return pool_then_reduce(graph, reduction, &own, axes, pool);
 }
 
+/* With so many results for each window. */
+static fw_node pool_of_columns(const fw_level *level, int64_t results) {
+    return (fw_node){
+        .shape = {2,
+                  {level->samples,
+                   fw_fixed(results * fw_ceil_divide(level->channels, FW_POOLED_COLUMNS))}},
+        .attributes.windows = {FW_STILL_WINDOW, {FW_POOLED_COLUMNS, FW_POOLED_COLUMNS, 0, 1}}};
+}
+
 int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
                            fw_ranges ranges) {
     const fw_shape own = {2, {level->samples, fw_fixed(level->channels)}};
     int64_t axes = kind_of(reduction->op) ? reduced_axes(graph, reduction, &own, ranges.high) : -1;
-    if (axes < 2)
+    return axes < 2 ? -1
+                    : pool_then_reduce(graph, reduction, &own, axes, pool_of_columns(level, 1));
+}
+
+int fw_split_row_softmax(fw_graph *graph, const fw_node *reduction, const fw_level *level,
+                         fw_ranges ranges) {
+    enum { COLUMNS = 1 << 1 };
+    const fw_shape own = {2, {level->samples, fw_fixed(level->channels)}};
+    if (reduced_axes(graph, reduction, &own, ranges.high) != COLUMNS)
         return -1;
-    fw_node pool = {
-        .shape = {2,
-                  {level->samples, fw_fixed(fw_ceil_divide(level->channels, FW_POOLED_COLUMNS))}},
-        .attributes.windows = {FW_STILL_WINDOW, {FW_POOLED_COLUMNS, FW_POOLED_COLUMNS, 0, 1}}};
-    return pool_then_reduce(graph, reduction, &own, axes, pool);
+    const int terms = fw_add_reshape(graph, reduction->operands[0], &own);
+    fw_node pool = pool_of_columns(level, 2), each = pool_of_columns(level, 1);
+    pool.op = FW_SOFTMAX_POOL;
+    pool.dtype = each.dtype = reduction->dtype;
+    pool.origin = each.origin = reduction->origin;
+    pool.operand_count = 1;
+    pool.operands = &terms;
+    const int pairs = fw_graph_add(graph, pool);
+    const fw_size strides[FW_MAX_RANK] = {pool.shape.extents[1], fw_fixed(2)};
+    const int peaks = fw_add_view(graph, pairs, &each.shape, strides, fw_fixed(0));
+    int result = fw_add_reduction(graph, FW_AMAX, peaks, COLUMNS, each.origin);
+    if (reduction->op == FW_SUM_EXP) {
+        const int peak = fw_add_view(graph, result, &each.shape,
+                                     (fw_size[]){fw_fixed(1), fw_fixed(0)}, fw_fixed(0));
+        const int decays =
+            fw_add_like(graph, &each, FW_EXP, fw_add_like(graph, &each, FW_SUB, peaks, peak), 0);
+        const int sums = fw_add_view(graph, pairs, &each.shape, strides, fw_fixed(1));
+        result = fw_add_reduction(graph, FW_SUM, fw_add_like(graph, &each, FW_MUL, sums, decays),
+                                  COLUMNS, each.origin);
+    }
+    return fw_add_reshape(graph, result, &reduction->shape);
 }
 
 /* The operand, with `filler` wherever a window reaches past it. */

@@ -13,6 +13,10 @@ int fw_split_reduction(fw_graph *graph, const fw_node *reduction, const fw_level
 int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_level *level,
                            fw_ranges ranges);
 
+/* A `peak` or a `sum_exp` of such columns, from a softmax_pool. Returns -1 if it reduces others. */
+int fw_split_row_softmax(fw_graph *graph, const fw_node *reduction, const fw_level *level,
+                         fw_ranges ranges);
+
 /* A pool as views and pointwise ops, or as a view and a reduction. */
 int fw_expand_pool(fw_graph *graph, const fw_node *pool);
 

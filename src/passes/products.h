@@ -26,7 +26,7 @@ typedef struct fw_found_group {
     fw_group group; /* its skeleton is NULL if none takes it */
     fw_group whole; /* all that could follow the product, cost aside */
     fw_bid bid;
-    int sole_user; /* the one node outside that uses the group, or -1 */
+    int sole_user; /* the node outside that its epilogue might go on with, or -1 */
 } fw_found_group;
 
 typedef FW_LIST(fw_found_group) fw_found_groups;
@@ -62,6 +62,8 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping);
 
 /* Cuts a reduction that follows a group into a pool, which joins the epilogue, and the rest. */
 void fw_pool_reductions(const fw_pass_context *context, fw_grouping *grouping);
+/* The same for a cross-entropy's softmax, whose logits are stored as well. */
+void fw_pool_softmaxes(const fw_pass_context *context, fw_grouping *grouping);
 /* Rewrites the pools that no epilogue takes as views, pointwise ops and reductions. */
 void fw_expand_pools(const fw_pass_context *context, fw_grouping *grouping);
 

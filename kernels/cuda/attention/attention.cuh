@@ -29,7 +29,7 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     if (THREAD < FW_STAGES) {
         const ring at = {first.start, first.address, threadIdx.x, 0};
         barrier_init(full_barrier(at), IS_SPLIT ? WARPGROUP : 1);
-        barrier_init(empty_barrier(at), FW_GROUPS * WARPGROUP / RELEASED_TOGETHER);
+        barrier_init(empty_barrier(at), FW_GROUPS * WARPGROUP);
     }
     publish_barriers(FW_SPLITS);
     const int group = __shfl_sync(~0U, THREAD / WARPGROUP, 0, WARP);

@@ -140,11 +140,7 @@ FW_INLINE ring await_stage(ring *at) {
     return own;
 }
 
-/* Where threads store a stage's terms and others load them, each reader arrives by itself. */
-#define RELEASED_TOGETHER (IS_SPLIT || HAS_TERMS ? 1 : WARP)
-
+/* Each thread has read the stage's note, and arrives by itself. */
 FW_INLINE void release_stage(ring at) {
-    __syncwarp();
-    if (THREAD % RELEASED_TOGETHER == 0)
-        barrier_arrive(empty_barrier(at));
+    barrier_arrive(empty_barrier(at));
 }

@@ -51,15 +51,49 @@ constexpr bool IS_POOLED = false;
 #else
 constexpr bool IS_POOLED = true;
 
+#define MERGE(type, state) FW_BUTTERFLY(type, state, FW_POOLED_COLUMNS / FW_VECTOR, 1)
+#define TERMS(is_live) (fw_chunk{(is_live) ? FW_VECTOR : 0, 1, 0, 1, 1})
+
 /* Neighbouring threads hold the columns of one pool. */
-FW_INLINE void store_pool(const fw_arguments *a, const fw_tile *tile, fw_place at, bool is_live) {
-    const fw_chunk terms = {is_live ? FW_VECTOR : 0, 1, 0, 1, 1};
-    FW_POOL state = FW_EXPAND(, FW_POOL, _of)(tile->out0 + at.e, terms);
-#define MERGE(type) FW_BUTTERFLY(type, state, FW_POOLED_COLUMNS / FW_VECTOR, 1)
-    MERGE(FW_POOL)
-    const int pools = (FW_N + FW_POOLED_COLUMNS - 1) / FW_POOLED_COLUMNS;
-    if (is_live && at.column % FW_POOLED_COLUMNS == 0)
-        FW_POOLS[(fw_i64)at.row * pools + at.column / FW_POOLED_COLUMNS] = FW_POOLED(state);
+#if FW_POOLS_SOFTMAX
+typedef FW_VECTOR_OF(f32, 2) pooled;
+
+/* The peak is shared first, which spares the merges their exponentials. */
+FW_INLINE pooled pool_of(const float *terms, bool is_live) {
+    float peak = fw_largest_f32_of(terms, TERMS(true)), sum = 0;
+    peak = is_live ? peak : -FW_INFINITY;
+    MERGE(fw_largest_f32, peak)
+    EACH_LANE {
+        sum += fw_decay_f32(terms[lane] - fw_exponentials_f32_shift(peak));
+    }
+    sum = is_live ? sum : 0;
+    MERGE(fw_sum_f32, sum)
+    return {{peak, sum}};
+}
+#else
+typedef float pooled;
+
+FW_INLINE pooled pool_of(const float *terms, bool is_live) {
+    FW_POOL state = FW_EXPAND(, FW_POOL, _of)(terms, TERMS(is_live));
+    MERGE(FW_POOL, state)
+    return FW_POOLED(state);
+}
+#endif
+
+/* No store comes between the vectors' shuffles, so that those overlap. */
+template <int at_once>
+FW_INLINE void store_pools(const fw_arguments *a, const fw_tile *tile, const fw_place *places,
+                           const bool *live) {
+    constexpr int in_a_row = (FW_N + FW_POOLED_COLUMNS - 1) / FW_POOLED_COLUMNS;
+    pooled pools[at_once];
+    EACH_VECTOR {
+        pools[r] = pool_of(tile->out0 + places[r].e, live[r]);
+    }
+    EACH_VECTOR {
+        if (live[r] && places[r].column % FW_POOLED_COLUMNS == 0)
+            ((pooled *)FW_POOLS)[(fw_i64)places[r].row * in_a_row +
+                                 places[r].column / FW_POOLED_COLUMNS] = pools[r];
+    }
 }
 #endif
 
@@ -124,15 +158,13 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             EACH_LANE {
                 fw_map_element(0, a, &tile, in_lane(places[r], lane));
             }
-#ifdef FW_POOL
-            store_pool(a, &tile, places[r], live[r]);
-#endif
         }
-#ifndef FW_POOL
         EACH_VECTOR {
             if (live[r])
                 store_results(a, &tile, places[r]);
         }
+#ifdef FW_POOL
+        store_pools<at_once>(a, &tile, places, live);
 #endif
     }
 }

@@ -38,14 +38,33 @@ FW_INLINE void clear(int phase, states *all) {
     }
 }
 
+/* A thread's rows have equally many terms. Told so, the compiler divides once for all of them. */
+template <typename State>
+FW_INLINE State counted_as(State own, State first, decltype(sizeof(State::count))) {
+    own.count = first.count;
+    return own;
+}
+
+template <typename State> FW_INLINE State counted_as(State own, State, int) {
+    return own;
+}
+
 FW_INLINE void merge(int phase, states *total, const states *more) {
+    const states before = *total;
+#define COUNTED(of, number) counted_as((of).state##number[r], (of).state##number[0], sizeof(int))
 #define MERGE(at_phase, number, type) \
     if (phase == (at_phase))          \
-        total->state##number[r] = type##_merge(total->state##number[r], more->state##number[r]);
+        total->state##number[r] = type##_merge(COUNTED(before, number), COUNTED(*more, number));
     EACH_ROW {
         FW_REDUCERS(MERGE)
     }
 }
+
+/* A chunk is sized for the phase that loads most. A first one that loads little, as a batch norm's
+ * does, takes two at once. */
+#define COUNT_FIRST_LOAD(at_phase, ...) +((at_phase) == 0)
+#define FIRST_CHUNKS \
+    (FW_MERGES_APART && (0 FW_UNSHARED_LOADS(COUNT_FIRST_LOAD)) * UNROLL <= 4 ? 2 : 1)
 
 /* A long sweep sums in two levels, FW_FLUSH chunks at a time, to keep its rounding error small. */
 FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const worker *self,
@@ -64,16 +83,23 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
     /* A cluster sweeps to and fro, since the L2 cache has what came last. */
     const bool goes_back = FW_IS_CLUSTER && phase % 2;
     const fw_index both_ends = 2 * chunk + (whole_chunks - 1 - chunk) / FW_SPLITS * FW_SPLITS;
-#pragma unroll 1
-    for (fw_u32 done = 1; chunk < whole_chunks; chunk += FW_SPLITS, done++) {
-        map_chunk(phase, a, tile, self, (goes_back ? both_ends - chunk : chunk) * CHUNK_COLUMNS,
-                  true, &found);
-        merge(phase, total, &found);
+    fw_u32 done = 0;
+    const auto take_chunks = [&](int count) {
+        FW_UNROLL for (int i = 0; i < count; i++, chunk += FW_SPLITS) {
+            map_chunk(phase, a, tile, self, (goes_back ? both_ends - chunk : chunk) * CHUNK_COLUMNS,
+                      true, &found);
+            merge(phase, total, &found);
+        }
+        done += count;
         if (FW_FLUSH && (done & (FW_FLUSH - 1)) == 0) {
             merge(phase, &older, total);
             clear(phase, total);
         }
-    }
+    };
+    FW_ROLLED while (FIRST_CHUNKS > 1 && phase == 0 &&
+                     chunk + (FIRST_CHUNKS - 1) * FW_SPLITS < whole_chunks)
+        take_chunks(FIRST_CHUNKS);
+    FW_ROLLED while (chunk < whole_chunks) take_chunks(1);
     if (chunk == whole_chunks && FW_COLUMNS % CHUNK_COLUMNS != 0) {
         map_chunk(phase, a, tile, self, chunk * CHUNK_COLUMNS, false, &found);
         merge(phase, total, &found);
@@ -82,8 +108,9 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
         merge(phase, total, &older);
 }
 
-/* Gives every lane of a row the merge of all its lanes' states. */
-FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
+/* Gives every lane of a row, or only those of its first warp, the merge of all its lanes' states.
+ */
+FW_INLINE void merge_lanes(int phase, const worker *self, states *total, bool for_all) {
 #define WITHIN_WARPS(at_phase, number, type)                                 \
     if (phase == (at_phase)) {                                               \
         FW_BUTTERFLY(type, total->state##number[r], WARP_LANES, LANE_STRIDE) \
@@ -100,6 +127,9 @@ FW_INLINE void merge_lanes(int phase, const worker *self, states *total) {
         if (place_in_warp == 0)                                                                 \
             shared[warp * SLOTS] = total->state##number[r];                                     \
         __syncthreads();                                                                        \
+    }                                                                                           \
+    if (phase == (at_phase) && (for_all || warp == 0)) {                                        \
+        const type *shared = (const type *)exchange + self->slot;                               \
         type state = shared[place_in_warp % ROW_WARPS * SLOTS];                                 \
         FW_UNROLL for (int next = WARP_LANES; next < ROW_WARPS; next += WARP_LANES) {           \
             state = type##_merge(state, shared[(next + place_in_warp) * SLOTS]);                \
@@ -166,25 +196,38 @@ FW_INLINE void gather_partials(int phase, const fw_arguments *a, const worker *s
     }
 }
 
-/* A warp merges all the partial states of one row, and leaves the result in the first split's. */
+#if FW_MERGES_APART
+/* FW_MERGERS threads merge all the partial states of one row, and leave the result in the first
+ * split's. Each has so few that their loads issue together. */
 FW_INLINE void merge_splits(int phase, const fw_arguments *a) {
-    const fw_u64 place = (fw_u64)blockIdx.x * (FW_BLOCK / WARP) + threadIdx.x / WARP;
-    if (place >= FW_ROWS)
-        return;
-#define MERGE_SPLITS(at_phase, number, type)                                           \
-    if (phase == (at_phase)) {                                                         \
-        type *const partials = FW_PARTIALS(number, type) + place;                      \
-        type state = type##_none();                                                    \
-        _Pragma("unroll 4") for (fw_u32 split = threadIdx.x % WARP; split < FW_SPLITS; \
-                                 split += WARP) {                                      \
-            state = type##_merge(state, partials[(fw_u64)split * FW_ROWS]);            \
-        }                                                                              \
-        FW_BUTTERFLY(type, state, WARP, 1)                                             \
-        if (threadIdx.x % WARP == 0)                                                   \
-            *partials = state;                                                         \
+    constexpr fw_u32 turns = (FW_SPLITS + FW_MERGERS - 1) / FW_MERGERS, warps = FW_MERGERS / WARP;
+    __shared__ states of_warps[FW_BLOCK / WARP];
+    const fw_u32 lane = threadIdx.x % FW_MERGERS, warp = threadIdx.x / WARP;
+    const fw_u64 row = (fw_u64)blockIdx.x * (FW_BLOCK / FW_MERGERS) + threadIdx.x / FW_MERGERS;
+#define MERGE_SPLITS(at_phase, number, type)                                                       \
+    if (phase == (at_phase)) {                                                                     \
+        type *const partials = FW_PARTIALS(number, type) + (row < FW_ROWS ? row : 0);              \
+        type own[turns];                                                                           \
+        FW_UNROLL for (fw_u32 turn = 0, split = lane; turn < turns; turn++, split += FW_MERGERS) { \
+            own[turn] = row < FW_ROWS && split < FW_SPLITS ? partials[(fw_u64)split * FW_ROWS]     \
+                                                           : type##_none();                        \
+        }                                                                                          \
+        type state = own[0];                                                                       \
+        FW_UNROLL for (fw_u32 turn = 1; turn < turns; turn++) {                                    \
+            state = type##_merge(state, own[turn]);                                                \
+        }                                                                                          \
+        FW_BUTTERFLY(type, state, WARP, 1)                                                         \
+        if (threadIdx.x % WARP == 0)                                                               \
+            of_warps[warp].state##number[0] = state;                                               \
+        __syncthreads();                                                                           \
+        state = of_warps[warp - warp % warps + lane % warps].state##number[0];                     \
+        FW_BUTTERFLY(type, state, warps, 1)                                                        \
+        if (lane == 0 && row < FW_ROWS)                                                            \
+            *partials = state;                                                                     \
     }
     FW_REDUCERS(MERGE_SPLITS)
 }
+#endif
 
 FW_INLINE void fetch_merged(int phase, const fw_arguments *a, const worker *self, states *total) {
 #define FETCH_MERGED(at_phase, number, type) \
@@ -211,7 +254,7 @@ FW_INLINE bool run_phase(int phase, const fw_arguments *a, fw_tile *tile, const 
     else
         sweep(phase, a, tile, self, &total);
     if (!is_merged)
-        merge_lanes(phase, self, &total);
+        merge_lanes(phase, self, &total, !HAS_LAUNCHES || swept_before);
     if (phase < FW_LAST_PHASE)
         merge_blocks(phase, &total);
     if (HAS_LAUNCHES && !swept_before) {
@@ -242,10 +285,12 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
 extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
     await_previous_kernel();
     const fw_arguments *a = &arguments;
-    if (FW_MERGES_APART && a->launch % 2) {
+#if FW_MERGES_APART
+    if (a->launch % 2) {
         merge_splits((int)LAUNCHED_PHASE, a);
         return;
     }
+#endif
     const worker self = start_worker(arguments);
 #if FW_SHORTENS
     if (FW_COLUMNS <= CHUNK_COLUMNS / 4)

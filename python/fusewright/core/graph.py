@@ -60,7 +60,12 @@ class Node:
         return term if isinstance(term, Node) else self.graph.constant(term, self.dtype)
 
     def to(self, dtype: torch.dtype) -> Node:
-        return self if dtype == self.dtype else self.graph.pointwise("cast", dtype, [self])
+        if dtype == self.dtype:
+            return self
+        cast = self.graph.pointwise("cast", dtype, [self])
+        if pick := self.graph.pickers.get(self.number):
+            self.graph.pickers[cast.number] = lambda columns: pick(columns).to(dtype)
+        return cast
 
     def select(self, chosen: Term, otherwise: Term) -> Node:
         """Of a bool node: `chosen` where it holds. One of the two must be a node."""

@@ -2,6 +2,9 @@
 
 /* After a product these are nearly always a GELU's, whose shortcut saves on the ops round them. */
 enum { OPS_OF_ERF = 6, OPS_OF_TANH = 2 };
+/* A softmax's pool mostly waits for its shuffles. */
+enum { OPS_OF_SOFTMAX_POOL = 40 };
+enum { MOST_RECOMPUTED = 48 };
 
 static const fw_node *under_casts(const fw_graph *graph, int number) {
     while (fw_node_at(graph, number)->op == FW_CAST)
@@ -54,11 +57,34 @@ static int loaded_bytes(const fw_graph *graph, int operand, fw_size elements) {
     return is_whole ? fw_dtypes[node->dtype].bytes : 0;
 }
 
+/* Beside half precision, floats are seldom stored. An epilogue computes them from what is, as it
+ * does an activation's slope. */
+static void weigh_operand(const fw_graph *graph, int number, fw_size elements, fw_ints *seen,
+                          fw_epilogue_work *work) {
+    const fw_node *node = fw_node_at(graph, number);
+    if (fw_ints_find(seen, number) >= 0)
+        return;
+    const bool has_room = seen->count < seen->capacity;
+    if (has_room)
+        seen->items[seen->count++] = number;
+    if (!has_room || !fw_is_pointwise(node->op) || node->op == FW_CAST || node->dtype != FW_F32 ||
+        !fw_size_equal(fw_shape_elements(&node->shape), elements)) {
+        work->loaded_bytes += loaded_bytes(graph, number, elements);
+        return;
+    }
+    work->ops += fw_op_cost(node->op);
+    for (int o = 0; o < node->operand_count; o++)
+        weigh_operand(graph, node->operands[o], elements, seen, work);
+}
+
 fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group) {
     const fw_level *level = group->levels;
     const fw_size elements = fw_node_elements(graph, group->anchor);
     const int rounding = fw_find_rounding(graph, group);
-    fw_epilogue_work work = {0};
+    const bool is_half = fw_node_at(graph, group->operands.items[0].node)->dtype != FW_F32;
+    int recomputed[MOST_RECOMPUTED];
+    fw_ints seen = {recomputed, 0, is_half ? MOST_RECOMPUTED : 0};
+    fw_epilogue_work work = {.ops = fw_pools_softmax(graph, group) ? OPS_OF_SOFTMAX_POOL : 0};
     for (int i = 1 + (rounding ? rounding : adds_bias(graph, level)); i < level->nodes.count; i++) {
         const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
         work.ops += node->op == FW_ERF    ? OPS_OF_ERF
@@ -66,9 +92,10 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
                                           : fw_op_cost(node->op);
         for (int o = 0; o < node->operand_count; o++)
             if (!fw_find_ordered(&level->nodes, node->operands[o]))
-                work.loaded_bytes += loaded_bytes(graph, node->operands[o], elements);
+                weigh_operand(graph, node->operands[o], elements, &seen, &work);
     }
-    for (int i = 0; i < level->results.count && group->level_count == 1; i++)
+    const bool stores = group->level_count == 1 || fw_pools_softmax(graph, group);
+    for (int i = 0; stores && i < level->results.count; i++)
         work.stored_bytes +=
             fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
     /* A result that joined later is taken to be a rotary embedding. */

@@ -168,7 +168,7 @@ static double cost(const fw_offer *offer) {
     gemm work = gemm_of(offer);
     bool is_small = (double)fw_size_at(work.m, ranges.low) * (double)work.n < SMALL_RESULT;
     if (fw_size_at(work.k, ranges.high) > (is_small ? MOST_K_IF_SMALL : MOST_K) ||
-        work.n > MOST_N || work.n < 2)
+        work.n > MOST_N || work.n < 2 || fw_pools_softmax(offer->graph, offer->group))
         return INFINITY;
     work = cheapest_way(offer);
     /* The smallest batch, since a kernel gains as the batch grows. */

@@ -17,7 +17,8 @@ enum {
     MOST_BUFFERS = 64,
     /* What a thread of the epilogue takes at once. */
     MOST_VECTORS = 8,
-    FEWEST_ELEMENTS = 16
+    FEWEST_ELEMENTS = 16,
+    POOLED_ELEMENTS = 32
 };
 
 /* An operand as TMA sees it: lines of adjacent elements. */
@@ -190,16 +191,19 @@ static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowerin
 /* A vector of the widest result fills 16 bytes, so that a warp's store covers whole sectors. */
 static int64_t choose_vector(const lowered_product *product) {
     int64_t bytes = 2;
-    for (int i = 0; i < product->epilogue->stores.count && !product->pool; i++) {
+    /* A pool's terms come first, and stay on chip. */
+    for (int i = product->pool != NULL; i < product->epilogue->stores.count; i++) {
         const int value = product->epilogue->stores.items[i].value;
         bytes = fw_max(bytes, fw_dtypes[fw_value_at(product->epilogue, value)->dtype].bytes);
     }
-    return fw_gcd(product->group->levels->channels, FW_VECTOR_BYTES / bytes);
+    return fw_gcd(product->group->levels->channels,
+                  FW_VECTOR_BYTES / (product->pool ? fw_min(bytes, 4) : bytes));
 }
 
 /* Loads of a column's own values are shared among a thread's vectors. */
-static int64_t vectors_at_once(const fw_program *program, int64_t vector,
+static int64_t vectors_at_once(const lowered_product *product, int64_t vector,
                                const fw_tma_tiling *tiling) {
+    const fw_program *program = product->epilogue;
     int64_t bytes = 0;
     for (const fw_value *value = program->values.items;
          value < program->values.items + program->values.count; value++) {
@@ -207,8 +211,8 @@ static int64_t vectors_at_once(const fw_program *program, int64_t vector,
             fw_index_at(&program->indexes, value->index)->uses_row)
             bytes += vector * fw_dtypes[value->dtype].bytes;
     }
-    return fw_clamp(bytes ? tiling->loaded_bytes / bytes : FEWEST_ELEMENTS / vector, 1,
-                    MOST_VECTORS);
+    const int64_t elements = product->pool ? POOLED_ELEMENTS : FEWEST_ELEMENTS;
+    return fw_clamp(bytes ? tiling->loaded_bytes / bytes : elements / vector, 1, MOST_VECTORS);
 }
 
 static void emit_bias(fw_text *source, const char *name, const fw_program *bias,
@@ -238,12 +242,13 @@ static void emit_product(fw_text *source, const lowered_product *product, int nu
     fw_define(source, "N", product->group->levels->channels);
     fw_define(source, "SCATTERS", scatters(product->epilogue));
     fw_define(source, "VECTOR", vector);
-    fw_define(source, "TILE_ROWS", vectors_at_once(product->epilogue, vector, tiling));
+    fw_define(source, "TILE_ROWS", vectors_at_once(product, vector, tiling));
     emit_bias(source, "own_bias", product->biases[0], parameters, alignment);
     emit_bias(source, "partners_bias", product->biases[1], parameters, alignment);
     if (product->pool) {
         const int pool = fw_level_source(fw_last_level(product->group));
         fw_define(source, "POOLED_COLUMNS", FW_POOLED_COLUMNS);
+        fw_define(source, "POOLS_SOFTMAX", fw_pools_softmax(product->pool->graph, product->group));
         fw_define_pool(source, fw_node_at(product->pool->graph, pool));
         fw_define_pointer(source, "POOLS", parameters, pool, fw_fixed(0));
     }

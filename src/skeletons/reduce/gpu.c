@@ -21,6 +21,7 @@ enum {
     FEW_SPLITS_A_LANE = 2,
     /* Whole waves, whether a multiprocessor has room for two blocks or three. */
     BLOCKS_A_MULTIPROCESSOR = 6,
+    STATES_OF_A_MERGER = 4,
     WAVES = 4,
     MANY_VECTORS = 8192,
     /* Serial sums longer than this go in two levels. */
@@ -277,8 +278,9 @@ static void merge_apart(plan *in, int64_t chunks, int64_t multiprocessors) {
     if (in->survey->sweep_count < 2 || tiling->splits <= FEW_SPLITS_A_LANE * in->lanes)
         return;
     const int64_t filling = BLOCKS_A_MULTIPROCESSOR * multiprocessors / blocks_in_a_split(in);
-    tiling->merges_apart = true;
     tiling->splits = fw_max(tiling->splits, fw_min(filling, chunks / CHUNKS_IN_A_SPLIT));
+    tiling->mergers = fw_clamp(fw_power_of_two_at_least(tiling->splits) / STATES_OF_A_MERGER,
+                               FW_WARP, tiling->block_threads);
 }
 
 fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source) {
@@ -322,7 +324,9 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
               tiling->keeps_row && survey->columns < survey->most_columns && in.lanes > 1 &&
                   in.unroll % 4 == 0);
     fw_define(source, "IS_CLUSTER", tiling->is_cluster);
-    fw_define(source, "MERGES_APART", tiling->merges_apart);
+    fw_define(source, "MERGES_APART", tiling->mergers > 0);
+    if (tiling->mergers)
+        fw_define(source, "MERGERS", tiling->mergers);
     fw_define(source, "BLOCK", tiling->block_threads);
     fw_define(source, "LANES", in.lanes);
     fw_define(source, "GROUPS", tiling->groups);

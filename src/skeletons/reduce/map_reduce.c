@@ -140,12 +140,13 @@ static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_program *p
         .threads = (int)tiling->block_threads};
     const fw_launch merging = {
         .entry = kernel->name,
-        .blocks = fw_count_tiles(program->indexes.rows, tiling->block_threads / FW_WARP),
+        .blocks = fw_count_tiles(program->indexes.rows,
+                                 tiling->block_threads / fw_max(tiling->mergers, 1)),
         .splits = 1,
         .threads = launch.threads};
     for (int phase = 1; by_phases && phase < program->phase_count; phase++) {
         FW_PUSH(arena, kernel->launches, launch);
-        if (tiling->merges_apart)
+        if (tiling->mergers)
             FW_PUSH(arena, kernel->launches, merging);
     }
     /* A last phase that sweeps no columns has one value to make for each row. */

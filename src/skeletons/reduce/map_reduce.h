@@ -34,8 +34,9 @@ typedef struct fw_tiling {
     int64_t period; /* see fw_lanes */
     int64_t chunk;  /* elements of a row that a lane reduces at once */
     int64_t splits;
-    bool is_cluster;   /* the splits run together, in one launch */
-    bool merges_apart; /* a launch of its own merges the splits' states after each phase */
+    bool is_cluster; /* the splits run together, in one launch */
+    /* If a launch of its own merges the splits' states after each phase, its threads for a row. */
+    int64_t mergers;
     int64_t tile_rows, tile_columns;
     /* Rows are dealt out in spans of `groups` runs of `gap` rows. A block takes `block_rows` rows
      * from each run of its span. */
