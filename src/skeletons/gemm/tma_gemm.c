@@ -13,6 +13,7 @@ enum {
     /* TMA's coordinates have 32 bits, and a tile may overhang. */
     MOST_LINES = 1 << 30,
     FEWEST_TF32_ROWS = 32,
+    SECTOR_BYTES = 32,
     /* Each product of a launch brings its own. */
     MOST_BUFFERS = 64,
     /* What a thread of the epilogue takes at once. */
@@ -106,6 +107,13 @@ static fw_match match(const fw_offer *offer) {
     return (fw_match){!reason, reason};
 }
 
+static bool straddles_sectors(const fw_offer *offer, int side) {
+    const fw_tensor_map map = factor_of(offer, offer->group, side).map;
+    const int64_t sector = SECTOR_BYTES / fw_dtypes[map.dtype].bytes;
+    return !fw_convolves_by_gemm(offer->graph, offer->group) &&
+           (map.strides[0].fixed % sector || map.offset.fixed % sector);
+}
+
 static fw_tma_work work_of(const fw_offer *offer) {
     const fw_planning *planning = offer->planning;
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
@@ -118,6 +126,7 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .factor_bytes = fw_dtypes[shape.dtype].bytes,
                         .is_left_transposed = factor_of(offer, offer->group, 0).is_transposed,
                         .is_right_transposed = factor_of(offer, offer->group, 1).is_transposed,
+                        .straddles = {straddles_sectors(offer, 0), straddles_sectors(offer, 1)},
                         .is_exact = is_exact(offer),
                         .is_paired = offer->group->partner,
                         .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};

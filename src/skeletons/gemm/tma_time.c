@@ -15,6 +15,9 @@ static const double packing = 0.319;
 static const double widest_step = 0.489, narrowest_step = 0.0359, heat = 0.237;
 /* For each KiB of a stage; and a load's latency. */
 static const double loading = 0.00619, fetching = 0.00751, splitting = 0.0314, latency = 0.586;
+/* For each KiB of lines that start inside a sector, which TMA is slow to fetch. A launch hides that
+ * in its first steps. */
+static const double straddling = 0.0225, hidden_steps = 2.5;
 /* These scale the memory's time. */
 static const double streaming = 1.42, uncached = 0.706, shallow_bytes = 0.175e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
@@ -64,14 +67,18 @@ static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, oc
                         double steps) {
     const double n = (double)tiling->n, rows = (double)fw_min(tiling->left_lines, work->m);
     const double kibibytes = ((double)tiling->left_lines + n) / 8;
-    const double fetched = (rows / (double)tiling->cluster_n + n / (double)tiling->cluster_m) / 8;
+    const double left = rows / (double)tiling->cluster_n / 8,
+                 right = n / (double)tiling->cluster_m / 8;
+    const double straddled = (work->straddles[0] * left + work->straddles[1] * right) *
+                             (tiling->is_persistent ? 1 : 1 - hidden_steps / steps);
+    const double loads = fmax(loading * kibibytes, straddling * straddled);
     const double products = (double)tiling->m / 128 *
                                 (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
                                 (1 + heat * use.busy) +
                             work->is_exact * splitting * kibibytes;
     const bool refills = tiling->is_persistent || steps > (double)tiling->stages;
     return blend(
-        blend(use.neighbours * blend(products, loading * kibibytes), fetching * fetched * use.load),
+        blend(use.neighbours * blend(products, loads), fetching * (left + right) * use.load),
         refills * latency / (double)(tiling->stages - 1));
 }
 
