@@ -165,6 +165,25 @@ def test_a_rotary_embedding_is_an_epilogue(turn, length, width, device):
     assert len(fusewright.explain(model, *inputs, target="sm_90").kernels) == 1
 
 
+@pytest.mark.parametrize("count", [(), (3,)])
+@pytest.mark.parametrize("turns_left", [False, True])
+def test_tf32_factors_that_do_not_run_along_k_are_copied(turns_left, count, device):
+    left, right = randn(device, TF32, (*count, 1024, 1024), (*count, 1024, 520))
+    in_tma_gemms(lambda x, y: (x @ y).relu(), left.mT if turns_left else left, right)
+
+
+def test_such_a_copy_is_made_only_for_an_epilogue_that_saves_more():
+    Plan.preference = Preference.FASTER
+
+    def library_calls(model, rows):
+        inputs = torch.empty(rows, 768), torch.empty(768, 3072)
+        return len(fusewright.explain(model, *inputs, target="sm_90").library)
+
+    assert library_calls(lambda x, y: F.gelu(x @ y), 8192) == 0
+    assert library_calls(lambda x, y: F.gelu(x @ y), 512) == 1
+    assert library_calls(torch.mm, 8192) == 1
+
+
 def loss_of_head(x, weight, bias, classes):
     return F.cross_entropy(F.linear(x, weight, bias), classes, reduction="none")
 
@@ -361,6 +380,7 @@ def test_float32_weights_under_autocast_with_gradients(rows):
     ],
 )
 def test_what_tma_cannot_read_stays_with_the_library(dtype, make, reason):
+    Plan.preference = Preference.FASTER
     inputs = make(torch.empty(1024, 1024, dtype=dtype))
     [call] = fusewright.explain(torch.mm, *inputs, target="sm_90").library
     assert reason in call.reason

@@ -73,6 +73,7 @@ static void compile(void *state) {
                                 : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
     graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
+    graph = fw_turn_tf32_factors(&in->arena, graph, &planning);
     graph = fw_put_channels_last(&in->arena, graph, &planning);
     planning.has_row_cells = graph->is_polynomial;
     if (planning.has_row_cells)
