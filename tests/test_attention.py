@@ -299,15 +299,23 @@ def test_a_bias_may_change_before_the_backward_pass_and_the_second_derivative(de
 
 
 @pytest.mark.usefixtures("remakes_scores")
-@pytest.mark.parametrize("name", ["returned", "penalised", "learnt bias", "changed bias"])
+@pytest.mark.parametrize(
+    "name", ["returned", "penalised", "learnt bias", "changed bias", "turned bias"]
+)
 def test_gradients_where_the_scores_have_other_uses(name, device):
     def model(q, k, v, bias):
         offset = bias if name == "learnt bias" else bias.detach().clone()
         scores = q @ k.mT / 4 + offset
         if name == "changed bias":
             scores = scores + offset.mul_(2)
+        if name == "turned bias":
+            offset.t_()
         weights = causal(scores).softmax(-1)
-        extra = {"returned": weights, "penalised": scores.square().mean()}
+        extra = {
+            "returned": weights,
+            "penalised": scores.square().mean(),
+            "turned bias": v.mT @ offset,
+        }
         return weights @ v, extra.get(name)
 
     inputs = *operands({"device": device}, 90, width=16), torch.randn(90, 90, device=device)

@@ -14,17 +14,18 @@ typedef struct edge {
 /* Edges 2 i and 2 i + 1 are each other's reverse. */
 typedef struct network {
     fw_arena *arena;
-    FW_LIST(edge) edges;
+    edge *edges;
+    int edge_count;
     fw_ints *into;
     bool *is_seen;
     int source;
 } network;
 
 static void connect(network *in, int from, int to, int64_t capacity) {
-    FW_PUSH(in->arena, in->into[to], in->edges.count);
-    FW_PUSH(in->arena, in->edges, ((edge){from, capacity}));
-    FW_PUSH(in->arena, in->into[from], in->edges.count);
-    FW_PUSH(in->arena, in->edges, ((edge){to, 0}));
+    FW_PUSH(in->arena, in->into[to], in->edge_count);
+    in->edges[in->edge_count++] = (edge){from, capacity};
+    FW_PUSH(in->arena, in->into[from], in->edge_count);
+    in->edges[in->edge_count++] = (edge){to, 0};
 }
 
 /* Sends up to `most` from the source to a point, along one path. Returns how much. */
@@ -34,13 +35,13 @@ static int64_t augment(network *in, int point, int64_t most) {
     in->is_seen[point] = true;
     for (int i = 0; i < in->into[point].count; i++) {
         const int number = in->into[point].items[i];
-        edge *way = &in->edges.items[number];
+        edge *way = &in->edges[number];
         const int64_t sent = way->room && !in->is_seen[way->from]
                                  ? augment(in, way->from, fw_min(most, way->room))
                                  : 0;
         if (sent) {
             way->room -= sent;
-            in->edges.items[number ^ 1].room += sent;
+            in->edges[number ^ 1].room += sent;
             return sent;
         }
     }
@@ -49,8 +50,11 @@ static int64_t augment(network *in, int point, int64_t most) {
 
 const bool *fw_find_vertex_cut(fw_arena *arena, const fw_vertex *vertices, int count) {
     const int points = 2 * count + 2, sink = points - 1;
-    network in = {arena, .into = FW_NEW(arena, fw_ints, points), FW_NEW(arena, bool, points),
-                  sink - 1};
+    int most_connections = 3 * count;
+    for (int i = 0; i < count; i++)
+        most_connections += vertices[i].predecessors.count;
+    network in = {arena, FW_NEW(arena, edge, 2 * most_connections),
+                  .into = FW_NEW(arena, fw_ints, points), FW_NEW(arena, bool, points), sink - 1};
     for (int i = 0; i < count; i++) {
         connect(&in, i, count + i, vertices[i].cost);
         if (vertices[i].is_source)

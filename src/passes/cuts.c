@@ -112,42 +112,34 @@ static void cut_picks_from_reduced_rows(fw_partitioner *in) {
 }
 
 /* A large value that takes many gathers, as a pool's gradient does, is stored if it is used again.
- */
-static void cut_what_gathers_much(fw_partitioner *in) {
-    const fw_graph *graph = in->graph;
-    /* Counted as in a tree, which is an upper bound. */
-    int *gathers = FW_NEW(in->arena, int, graph->nodes.count);
-    for (int number = 0; number < graph->nodes.count; number++) {
-        const fw_node *node = fw_node_at(graph, number);
-        gathers[number] = node->op == FW_GATHER;
-        if (!(fw_is_pointwise(node->op) || node->op == FW_VIEW) || in->facts[number].in_epilogue)
-            continue;
-        for (int i = 0; i < node->operand_count; i++)
-            gathers[number] =
-                (int)fw_min(gathers[number] + gathers[node->operands[i]], GATHERS_WORTH_STORING);
-        const int stored = fw_under_widenings(graph, number);
-        if (gathers[number] < GATHERS_WORTH_STORING || in->facts[number].uses < 2 ||
-            !fw_dtypes[node->dtype].floating || !fw_is_pointwise(fw_node_at(graph, stored)->op) ||
-            fw_size_at(fw_shape_elements(&node->shape), in->schedule.ranges.low) <
-                ELEMENTS_WORTH_STORING)
-            continue;
-        const fw_program *program = fw_probe(in, stored);
-        gathers[number] = 0;
-        for (int i = 0; i < program->values.count; i++)
-            gathers[number] += fw_value_at(program, i)->kind == FW_VALUE_GATHER;
-        if (gathers[number] >= GATHERS_WORTH_STORING) {
-            in->facts[stored].cut = in->facts[stored].stays_alone = true;
-            gathers[number] = 0;
-        }
-    }
+ * `gathers` has an upper bound for each node so far. */
+static void cut_if_it_gathers_much(fw_partitioner *in, int number, int *gathers) {
+    const fw_node *node = fw_node_at(in->graph, number);
+    gathers[number] = node->op == FW_GATHER;
+    for (int i = 0; i < node->operand_count; i++)
+        gathers[number] =
+            (int)fw_min(gathers[number] + gathers[node->operands[i]], GATHERS_WORTH_STORING);
+    const int stored = fw_under_widenings(in->graph, number);
+    if (gathers[number] < GATHERS_WORTH_STORING || in->facts[number].uses < 2 ||
+        !fw_dtypes[node->dtype].floating || !fw_is_pointwise(fw_node_at(in->graph, stored)->op) ||
+        fw_size_at(fw_shape_elements(&node->shape), in->schedule.ranges.low) <
+            ELEMENTS_WORTH_STORING)
+        return;
+    const fw_program *program = fw_probe(in, stored);
+    int count = 0;
+    for (int i = 0; i < program->values.count; i++)
+        count += fw_value_at(program, i)->kind == FW_VALUE_GATHER;
+    if (count >= GATHERS_WORTH_STORING)
+        in->facts[stored].cut = in->facts[stored].stays_alone = true;
+    gathers[number] = in->facts[stored].cut ? 0 : count;
 }
 
 void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
     cut_picks_from_reduced_rows(in);
     cut_what_layers_share(in, needed);
-    cut_what_gathers_much(in);
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */
     int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
+    int *gathers = FW_NEW(in->arena, int, in->graph->nodes.count);
     for (int number = 0; number < in->graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(in->graph, number);
         sizes[number] = 1;
@@ -157,6 +149,7 @@ void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
             continue;
         for (int i = 0; i < node->operand_count; i++)
             sizes[number] += sizes[node->operands[i]];
+        cut_if_it_gathers_much(in, number, gathers);
         if (node->op == FW_VIEW) {
             cut_if_costly_to_broadcast(in, node);
             cut_if_costly_to_transpose(in, node);

@@ -47,10 +47,10 @@ static fw_node window_of(const fw_graph *graph, const fw_node *insert) {
 /* What the write stores a part of in the same place, or -1. */
 static int contents_of(const fw_graph *graph, const fw_node *write) {
     const fw_node *window = fw_node_at(graph, write->operands[1]);
-    return window->op == FW_VIEW &&
-                   !memcmp(&window->attributes, &write->attributes, sizeof write->attributes)
-               ? window->operands[0]
-               : -1;
+    const fw_attributes *from = &window->attributes, *to = &write->attributes;
+    const bool is_same_place = window->op == FW_VIEW && fw_size_equal(from->offset, to->offset) &&
+                               memcmp(from->strides, to->strides, sizeof to->strides) == 0;
+    return is_same_place ? window->operands[0] : -1;
 }
 
 static bool is_stored_by_one_of(fw_arena *arena, const fw_graph *graph, int insert,

@@ -17,8 +17,8 @@ static int64_t cost_of(const fw_vertex *vertices, unsigned set) {
             cost += vertices[i].cost;
         else if (is_reached && vertices[i].is_sink)
             return -1;
-        else
-            reached |= (unsigned)is_reached << i;
+        else if (is_reached)
+            reached |= 1U << i;
     }
     return cost;
 }
@@ -34,7 +34,7 @@ static void check_graph(void *arena) {
     const bool *is_cut = fw_find_vertex_cut(arena, vertices, COUNT);
     unsigned found = 0;
     for (int i = 0; i < COUNT; i++)
-        found |= (unsigned)is_cut[i] << i;
+        found |= is_cut[i] ? 1U << i : 0;
     const int64_t least = cost_of(vertices, found);
     CHECK(least >= 0);
     for (unsigned set = 0; set < 1U << COUNT; set++)

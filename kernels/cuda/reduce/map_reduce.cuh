@@ -38,7 +38,8 @@ FW_INLINE void clear(int phase, states *all) {
     }
 }
 
-/* A thread's rows have equally many terms. Told so, the compiler divides once for all of them. */
+/* A thread's rows have equally many terms. Told so, the compiler divides once for all of them. The
+ * last parameter prefers the first overload, for a state that has a count. */
 template <typename State>
 FW_INLINE State counted_as(State own, State first, decltype(sizeof(State::count))) {
     own.count = first.count;
@@ -99,7 +100,9 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
     FW_ROLLED while (FIRST_CHUNKS > 1 && phase == 0 &&
                      chunk + (FIRST_CHUNKS - 1) * FW_SPLITS < whole_chunks)
         take_chunks(FIRST_CHUNKS);
-    FW_ROLLED while (chunk < whole_chunks) take_chunks(1);
+    FW_ROLLED while (chunk < whole_chunks) {
+        take_chunks(1);
+    }
     if (chunk == whole_chunks && FW_COLUMNS % CHUNK_COLUMNS != 0) {
         map_chunk(phase, a, tile, self, chunk * CHUNK_COLUMNS, false, &found);
         merge(phase, total, &found);
@@ -108,8 +111,7 @@ FW_INLINE void sweep(int phase, const fw_arguments *a, fw_tile *tile, const work
         merge(phase, total, &older);
 }
 
-/* Gives every lane of a row, or only those of its first warp, the merge of all its lanes' states.
- */
+/* Gives the merge of a row's lanes' states to all of them, or only to those of its first warp. */
 FW_INLINE void merge_lanes(int phase, const worker *self, states *total, bool for_all) {
 #define WITHIN_WARPS(at_phase, number, type)                                 \
     if (phase == (at_phase)) {                                               \

@@ -13,7 +13,7 @@ from fusewright.core.trees import map_leaves, tensors_in
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    return identity_of(tensor)[0]
+    return tensor.untyped_storage()._cdata
 
 
 @dataclass(eq=False)

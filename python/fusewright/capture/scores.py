@@ -29,7 +29,7 @@ _POINTWISE = {"_to_copy", "masked_fill", "masked_fill_", "tril", "tril_", "triu"
 
 
 class _Read(NamedTuple):
-    """A tensor, and what it held when a call read it."""
+    """An alias of a tensor, and what that held when a call read it."""
 
     tensor: torch.Tensor
     array: Array
@@ -49,11 +49,12 @@ class Scores:
         return Scores(memory) if gpu and gpu.architecture == ops.attention.HOPPER else None
 
     def _read(self, tensor: torch.Tensor) -> _Read:
-        return _Read(tensor, self._memory.array(tensor))
+        with self._memory.untraced():
+            return _Read(tensor.detach(), self._memory.array(tensor))
 
     def _write(self, writer: RecipeWriter, call: tuple[Any, Any, Any], made: list[Any]) -> None:
-        templates = map_leaves(writer.template, call[1:])
-        writer.recipe.calls.append((call[0], *templates, list(map(writer.add, made))))
+        args, kwargs = map_leaves(writer.template, call[1:])
+        writer.recipe.calls.append((call[0], args, kwargs, list(map(writer.add, made))))
         for storage in map(storage_of, made):
             writer.own_storages.add(storage)
             self._writers[storage] = writer
