@@ -1,6 +1,7 @@
 """Attention, as PyTorch's function and written out, against float64."""
 
 import copy
+import itertools
 import math
 import random
 import re
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusewright
 from fusewright.capture.scores import Scores
@@ -320,6 +322,50 @@ def test_gradients_where_the_scores_have_other_uses(name, device):
 
     inputs = *operands({"device": device}, 90, width=16), torch.randn(90, 90, device=device)
     assert not fusewright.stats(gradients_agree(model, *inputs, strict=False)).fallbacks
+
+
+@pytest.mark.usefixtures("remakes_scores")
+@pytest.mark.parametrize("second_output", [False, True])
+@pytest.mark.parametrize(("start", "end"), itertools.combinations(range(5), 2))
+def test_a_checkpoint_round_any_part_of_what_is_written_out(start, end, second_output, device):
+    def model(q, k, v):
+        steps = [lambda x: x @ k.mT, lambda x: x.tanh(), lambda x: x.softmax(-1), lambda x: x @ v]
+
+        def run(x, first, last):
+            for step in steps[first:last]:
+                x = step(x)
+            return x
+
+        given = q / 4
+        inside = checkpoint(run, run(given, 0, start), start, end, use_reentrant=False)
+        return run(inside, end, len(steps)), given if second_output else None
+
+    gradients_agree(model, *operands({"device": device}, 70, width=16), strict=False)
+
+
+NOTED = []
+
+
+@torch.library.custom_op("attention_tests::note", mutates_args=())
+def note(x: torch.Tensor) -> None:
+    NOTED.append(x.shape)
+
+
+note.register_fake(lambda x: None)
+
+
+@pytest.mark.usefixtures("remakes_scores")
+@pytest.mark.filterwarnings("ignore::fusewright.FallbackWarning")
+@torch.enable_grad()
+def test_an_effect_on_the_scores_is_not_repeated_by_the_backward_pass(device):
+    def noted(scores):
+        note(scores.detach())
+        return scores
+
+    NOTED.clear()
+    inputs = [x.requires_grad_() for x in operands({"device": device}, 70, width=16)]
+    fusewright.fuse(written_out(noted))(*inputs).sum().backward()
+    assert len(NOTED) == 1
 
 
 @pytest.mark.gpu

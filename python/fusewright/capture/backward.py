@@ -32,6 +32,12 @@ class Saved:
         self.number = -1
         self.recipe: tuple[Recipe, Slot] | None = None
 
+    def numbers(self) -> set[int]:
+        """Of the stored tensors that it is, or is made from. A recipe may start from another's."""
+        if not self.recipe:
+            return {self.number}
+        return {number for each in self.recipe[0].given.values() for number in each.numbers()}
+
 
 @dataclass
 class _Run:
@@ -56,7 +62,7 @@ def unpack(saved: Saved) -> torch.Tensor:
     run: _Run = _this_thread.run
     if saved.number in run.saved:
         return run.saved[saved.number]
-    if saved.recipe and all(each.number in run.saved for each in saved.recipe[0].given.values()):
+    if saved.recipe and saved.numbers() <= run.saved.keys():
         recipe, slot = saved.recipe
         if id(recipe) not in run.replayed:
             run.replayed[id(recipe)] = recipe.replay(unpack)

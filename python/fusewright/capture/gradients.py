@@ -218,8 +218,7 @@ class Recorder:
         """The saved tensors that each part reads. A write through a view does not show its own."""
 
         def numbers(held: Iterable[Saved]) -> set[int]:
-            given = (x.recipe[0].given.values() if x.recipe else [x] for x in held)
-            return {saved.number for each in given for saved in each}
+            return {number for saved in held for number in saved.numbers()}
 
         own = [[saved for node in part.nodes for saved in _saved_by(node)] for part in parts]
         shown = {id(saved) for held in own for saved in held}

@@ -76,6 +76,9 @@ class Scores:
             if name in ("bmm", "baddbmm") and self._may_begin(*args):
                 self._write(RecipeWriter(self._read), (func, args, kwargs), made)
             return
+        # A recipe needs nothing of such a call, and must not have its effects again.
+        if not made and not func._schema.is_mutable:
+            return
         writer, *others = writers.values()
         foreign = [x for x in read if not writer.owns(x)]
         is_view = all(map(writer.owns, made)) and not func._schema.is_mutable
