@@ -326,7 +326,7 @@ def test_gradients_where_the_scores_have_other_uses(name, device):
 
 @pytest.mark.usefixtures("remakes_scores")
 @pytest.mark.parametrize("second_output", [False, True])
-@pytest.mark.parametrize(("start", "end"), itertools.combinations(range(5), 2))
+@pytest.mark.parametrize(("start", "end"), list(itertools.combinations(range(5), 2)))
 def test_a_checkpoint_round_any_part_of_what_is_written_out(start, end, second_output, device):
     def model(q, k, v):
         steps = [lambda x: x @ k.mT, lambda x: x.tanh(), lambda x: x.softmax(-1), lambda x: x @ v]

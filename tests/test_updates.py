@@ -170,6 +170,22 @@ def test_the_gradient_of_a_filling_value_counts_each_place_once(device):
         torch.testing.assert_close(ours, eagers)
 
 
+@pytest.mark.parametrize("by_slice", [False, True])
+@pytest.mark.parametrize("fails", [lambda t, i: t[i], lambda t, i: t.long() // (i - 9)])
+def test_an_earlier_error_leaves_a_cache_as_it_was(fails, by_slice):
+    def model(first, cache, table, index, values):
+        places = torch.arange(3, 5)
+        first[:, places] = values
+        found = fails(table, index)
+        cache[:, slice(3, 5) if by_slice else places] = values
+        return values @ cache[:, :5].mT, found * 2
+
+    fused, cache = fusewright.fuse(model, strict=True), torch.zeros(2, 50, 8)
+    with pytest.raises((IndexError, RuntimeError)):
+        fused(cache.clone(), cache, torch.ones(4), torch.tensor([9]), torch.ones(2, 2, 8))
+    assert not cache.any()
+
+
 def test_a_bad_index_raises_and_overwrites_nothing_else():
     x, index = torch.zeros(4, 3), torch.tensor([9])
     with pytest.raises(IndexError):

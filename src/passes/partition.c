@@ -198,10 +198,12 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
         return;
     if (home != UNKNOWN && may_join(in, &steps[home], node, anchor) && join(in, home, node, anchor))
         return;
-    /* A scatter stays behind every external op, which may raise an error before its turn. */
+    /* A scatter stays behind every external op, and on a CPU behind every step but other scatters.
+     * Those may raise an error before its turn. */
     for (int step = earliest;
          fw_node_at(in->graph, node)->op == FW_SCATTER && step < in->schedule.steps.count; step++)
-        if (steps[step].kind == FW_STEP_EXTERNAL)
+        if (steps[step].kind == FW_STEP_EXTERNAL ||
+            (!in->planning->target->is_gpu && !fw_scatters(in->graph, &steps[step].group)))
             earliest = step;
     for (int step = in->schedule.steps.count - 1; step >= earliest && trials < MAX_JOIN_TRIALS;
          step--)
@@ -387,6 +389,31 @@ static bool *find_leaves(const fw_partitioner *in) {
     return is_leaf;
 }
 
+static bool may_fail(const fw_graph *graph, const fw_node *node) {
+    const bool divides = node->op == FW_DIV || node->op == FW_FLOOR_DIV ||
+                         node->op == FW_REMAINDER || node->op == FW_FMOD;
+    return node->op == FW_CHECKED || (divides && !fw_dtypes[node->dtype].floating &&
+                                      fw_node_at(graph, node->operands[1])->op != FW_CONSTANT);
+}
+
+/* On a CPU a bad value raises an error, after which a later scatter must not have changed an input.
+ * So a check that the next such scatter does not depend on is made in its turn. */
+static void note_checks_before_scatters(fw_partitioner *in, bool *needed) {
+    const fw_graph *graph = in->graph;
+    int *leads_to = FW_NEW(in->arena, int, graph->nodes.count), next = 0;
+    for (int number = graph->nodes.count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (node->op == FW_SCATTER &&
+            fw_node_at(graph, fw_buffer_owner(graph, number))->op == FW_INPUT)
+            leads_to[number] = next = number;
+        for (int i = 0; next && leads_to[number] == next && i < node->operand_count; i++)
+            leads_to[node->operands[i]] = next;
+        if (leads_to[number] != next && in->facts[number].uses && may_fail(graph, node) &&
+            !in->facts[number].in_epilogue)
+            in->facts[number].cut = needed[number] = true;
+    }
+}
+
 /* A network's scalar outputs wait for all its sums over samples, and so can share a sublayer. */
 static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints *sample_sums) {
     const fw_graph *graph = in->graph;
@@ -461,6 +488,8 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
     fw_note_attention(&in);
     fw_note_factors(&in);
     fw_note_scatters(&in, needed);
+    if (!planning->target->is_gpu)
+        note_checks_before_scatters(&in, needed);
     fw_cut_large_expressions(&in, needed);
     place_all_but_writes(&in, needed, &sample_sums);
     fw_place_writes(&in, &writes);
