@@ -38,6 +38,13 @@ int fw_view_index(fw_indexes *indexes, const fw_node *view, int flat) {
     return index;
 }
 
+int fw_index_under_views(fw_indexes *indexes, const fw_graph *graph, int node, int flat) {
+    for (const fw_node *view = fw_node_at(graph, node); view->op == FW_VIEW;
+         view = fw_node_at(graph, view->operands[0]))
+        flat = fw_view_index(indexes, view, flat);
+    return flat;
+}
+
 /* The kept or the reduced axes of a reduction's operand, as a view of it. */
 static fw_node axes_view(const fw_graph *graph, const fw_node *reduction, bool reduced) {
     const fw_shape *whole = &fw_node_at(graph, reduction->operands[0])->shape;

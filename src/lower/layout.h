@@ -8,6 +8,8 @@
 void fw_coordinates(fw_indexes *indexes, const fw_shape *shape, int flat, int *coordinates);
 /* The element of its operand that element `flat` of a view, or of a write, addresses. */
 int fw_view_index(fw_indexes *indexes, const fw_node *view, int flat);
+/* The same through a run of views: where element `flat` of the node lies in fw_under_views. */
+int fw_index_under_views(fw_indexes *indexes, const fw_graph *graph, int node, int flat);
 /* The element of its operand that a reduction reads for result `flat` at the current column. */
 int fw_reduced_index(fw_indexes *indexes, const fw_graph *graph, const fw_node *reduction,
                      int flat);

@@ -91,7 +91,8 @@ static int add_matrices(fw_graph *graph, fw_node node, int like) {
 }
 
 /* Returns the forward pass, and gives its operands. */
-static fw_node forward_of(rewriter *in, const fw_pattern *found, fw_factor values, int *operands) {
+static fw_node forward_of(rewriter *in, const fw_pattern *found, fw_factor values, int origin,
+                          int *operands) {
     double scale = 1;
     operands[FW_QUERIES] = add_unscaled(in, found->queries, &scale);
     operands[FW_KEYS] = add_unscaled(in, found->keys, &scale);
@@ -108,7 +109,7 @@ static fw_node forward_of(rewriter *in, const fw_pattern *found, fw_factor value
                      {.weighting = found->softmax.weighting,
                       .keeps_peaks = (int16_t)(found->centers != FW_ABSENT)},
                      FW_LOGITS + 1,
-                     at(in, found->scores)->origin,
+                     origin,
                      operands};
 }
 
@@ -116,8 +117,7 @@ static fw_node forward_of(rewriter *in, const fw_pattern *found, fw_factor value
 static int attend(rewriter *in, const fw_pattern *found, fw_factor values, int origin) {
     if (!in->attentions[found->scores]) {
         int operands[FW_LOGITS + 1];
-        fw_node attention = forward_of(in, found, values, operands);
-        attention.origin = origin;
+        const fw_node attention = forward_of(in, found, values, origin, operands);
         in->attentions[found->scores] = fw_graph_add(in->graph, attention) + 1;
     }
     return in->attentions[found->scores] - 1;
@@ -174,7 +174,7 @@ static int hooked(rewriter *in, int number) {
 static int add_gradient(rewriter *in, const fw_pattern *found, fw_exit_kind kind, int origin) {
     fw_graph *graph = in->graph;
     int operands[FW_ATTENTION_OPERANDS];
-    fw_node node = forward_of(in, found, found->values, operands);
+    fw_node node = forward_of(in, found, found->values, origin, operands);
     const int absent = fw_add_constant(graph, at(in, found->scores), 0);
     operands[FW_GRADIENTS] = add_factor(in, found->gradients);
     operands[FW_LOGSUMEXPS] = absent;
@@ -186,7 +186,6 @@ static int add_gradient(rewriter *in, const fw_pattern *found, fw_exit_kind kind
     const bool is_of_queries = kind == FW_GIVES_QUERY_GRADIENT;
     node.op = is_of_queries ? FW_QUERY_GRADIENT : FW_KEY_GRADIENT;
     node.operand_count = FW_ATTENTION_OPERANDS;
-    node.origin = origin;
     node.attributes = (fw_attributes){.weighting = found->softmax.weighting, .value.real = 1};
     add_unscaled(in, is_of_queries ? found->keys : found->queries, &node.attributes.value.real);
     const int gradient = add_matrices(graph, node, operands[is_of_queries ? FW_QUERIES : FW_KEYS]);

@@ -85,11 +85,8 @@ static fw_shape shape_of(const searcher *in, fw_factor factor) {
 
 /* Where the factor's elements lie in the node under its views. */
 static int index_under(const searcher *in, fw_indexes *indexes, fw_factor factor) {
-    int flat = fw_index_in_matrices(indexes, factor.is_transposed);
-    for (const fw_node *view = at(in, factor.node); view->op == FW_VIEW;
-         view = at(in, view->operands[0]))
-        flat = fw_view_index(indexes, view, flat);
-    return flat;
+    return fw_index_under_views(indexes, in->graph, factor.node,
+                                fw_index_in_matrices(indexes, factor.is_transposed));
 }
 
 static bool are_same(const searcher *in, fw_factor a, fw_factor b) {

@@ -21,14 +21,16 @@ static bool is_constant(const fw_stack *in, int number, double value) {
 
 /* What a view spreads along each row, or FW_ABSENT. */
 static int spread_by(const fw_stack *in, int number) {
+    if (number == FW_ABSENT)
+        return FW_ABSENT;
     fw_indexes indexes = {in->arena, in->ranges, fw_size_multiply(in->extents[0], in->extents[1]),
                           in->extents[2], .interned.arena = in->arena};
     const int row = fw_index_variable(&indexes, FW_ROW);
-    int flat = fw_index_add(&indexes, fw_index_variable(&indexes, FW_COLUMN), row, in->extents[2]);
-    for (; number != FW_ABSENT && at(in, number)->op == FW_VIEW;
-         number = at(in, number)->operands[0])
-        flat = fw_view_index(&indexes, at(in, number), flat);
-    return flat == row ? number : FW_ABSENT;
+    const int flat =
+        fw_index_add(&indexes, fw_index_variable(&indexes, FW_COLUMN), row, in->extents[2]);
+    return fw_index_under_views(&indexes, in->graph, number, flat) == row
+               ? fw_under_views(in->graph, number)
+               : FW_ABSENT;
 }
 
 int fw_terms_of_rows(const fw_stack *stack, int number, fw_op op) {
