@@ -31,9 +31,9 @@ static unsigned to_half(half_format format, double value) {
     const unsigned infinite = (unsigned)(2 * format.bias + 1) << format.fraction_bits;
     if (isnan(value))
         return 0x7fff;
-    const int exponent = (int)fmax(logb(value), 1 - format.bias);
-    if (isinf(value) || exponent > format.bias)
+    if (logb(value) > format.bias)
         return sign | infinite;
+    const int exponent = (int)fmax(logb(value), 1 - format.bias);
     const unsigned whole = (unsigned)nearbyint(ldexp(fabs(value), format.fraction_bits - exponent));
     return sign | (((unsigned)(exponent + format.bias - 1) << format.fraction_bits) + whole);
 }
