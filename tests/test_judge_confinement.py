@@ -85,6 +85,35 @@ def test_its_own_folder_and_installed_files_are_in_reach():
     )
 
 
+def test_a_project_on_the_path_shows_its_modules_alone(tmp_path):
+    for name in ("helper.py", "package/__init__.py", "package/part.py", "private/notes.txt"):
+        (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "project" / name).touch()
+    source = trying(
+        "import importlib, sys",
+        "importlib.invalidate_caches()",
+        "import helper, package.part",
+        "subprocess.run([sys.executable, '-c', 'import helper, package.part'], check=True)",
+        *(
+            f"refused(lambda: os.listdir({str(tmp_path / name)!r}))"
+            for name in ("project", "project/private")
+        ),
+    )
+    (tmp_path / "task.py").write_text(TANH)
+    (tmp_path / "kernel.py").write_text(source)
+    path = os.pathsep.join([str(tmp_path / "project"), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-m", "fusewright", "judge", "task.py", "kernel.py", "--no-compile"]
+    done = subprocess.run(
+        [*command, "--device", "cpu"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path.rstrip(os.pathsep)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_what_is_hidden_stays_so_among_installed_files(tmp_path):
     for name in ("lib/module.py", "work/results.db", "work/task.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import hashlib
 import os
 import shutil
 import site
@@ -75,6 +77,10 @@ def _is_importable(path: Path) -> bool:
     return is_module or os.path.exists(path / "__init__.py")
 
 
+def _modules_in(folder: Path) -> list[Path]:
+    return list(filter(_is_importable, folder.glob("*")))
+
+
 def _python() -> Iterator[Grant]:
     """Of a folder on the path that is no installation, such as a project's, only the modules."""
     installed = [sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages()]
@@ -85,7 +91,7 @@ def _python() -> Iterator[Grant]:
             yield entry, Access.READ
         elif entry.is_dir():
             yield entry, Access.LIST
-            yield from ((path, Access.READ) for path in entry.iterdir() if _is_importable(path))
+            yield from ((path, Access.READ) for path in _modules_in(entry))
 
 
 def _without(hidden: list[Path], path: Path, access: Access) -> Iterator[Grant]:
@@ -115,12 +121,44 @@ def _grants(cell: Cell) -> Iterator[Grant]:
     yield from ((Path(path), Access.READ) for path in cell.task_files)
     # CUDA names its threads, and the profiler starts the process that does so.
     yield Path("/proc" if cell.for_profiler else "/proc/self"), Access.WRITE
-    # The profiled process lists these, to confine itself further.
-    yield from ((Path(path), Access.LIST) for path in ("/etc", "/dev") if cell.for_profiler)
+    yield from ((Path(path), Access.LIST) for path in ("/etc", "/dev"))
     yield Path(cell.folder), Access.OWN
+
+
+def _can_list(folder: str) -> bool:
+    try:
+        os.scandir(folder).close()
+    except PermissionError:
+        return False
+    return True
+
+
+def _link_modules(modules: dict[str, list[Path]], folder: str) -> None:
+    """Imports list each folder on the path. One that is closed gives way to a folder of links."""
+    links = []
+    for entry in (entry for entry in modules if not _can_list(entry)):
+        own = Path(folder, "modules", hashlib.sha256(os.fsencode(entry)).hexdigest()[:16])
+        own.mkdir(parents=True, exist_ok=True)
+        for module in modules[entry]:
+            with contextlib.suppress(FileExistsError):
+                (own / module.name).symlink_to(module)
+        sys.path[sys.path.index(entry)] = str(own)
+        links.append(str(own))
+    if links:
+        given = filter(None, [os.environ.get("PYTHONPATH")])
+        os.environ["PYTHONPATH"] = os.pathsep.join([*links, *given])
 
 
 def enter(cell: Cell) -> None:
     """Confines this thread, and all that it starts."""
-    grants = [(os.fsencode(path), int(access)) for path, access in _grants(cell)]
+    folders = filter(os.path.isdir, filter(os.path.isabs, sys.path))
+    modules = {entry: _modules_in(Path(entry)) for entry in folders}
+    # The right to list a folder extends to all below it. So only the profiler has it, whose
+    # process lists those folders to confine itself further, before it imports the candidate.
+    grants = [
+        (os.fsencode(path), int(access))
+        for path, access in _grants(cell)
+        if cell.for_profiler or access != Access.LIST
+    ]
     _native.confine(grants, cell.for_profiler)
+    _link_modules(modules, cell.folder)
