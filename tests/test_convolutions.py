@@ -197,6 +197,21 @@ def test_nan_and_infinity_reach_just_their_windows(device):
     torch.testing.assert_close(result.cpu(), expected.float(), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"stride": 2, "padding": 1}, {"stride": (1, 3), "dilation": 2, "groups": 2}]
+)
+def test_a_weight_that_is_not_finite_reaches_just_what_it_multiplies(settings):
+    def model(x, weight):
+        return F.conv_transpose2d(x, weight, **settings)
+
+    x, weight = randn("cpu", (2, 4, 5, 19), (4, 3, 3, 4))
+    weight[0, 0, 0, 0], weight[1, 1, 2, 3], weight[3, 2, 1, 0] = NAN, INF, -INF
+    expected = model(x.double(), weight.double())
+    assert expected[:, :3].isfinite().any((0, 2, 3)).all()
+    result = fusewright.fuse(model, strict=True)(x, weight)
+    torch.testing.assert_close(result, expected.float(), equal_nan=True)
+
+
 def test_quick_exponentials_keep_their_range(device):
     x = torch.tensor([-200, -100, -88.5, -87.5, -20, 0, 20, 88, 89, 200], device=device)
     tails = (torch.exp, torch.sigmoid, F.silu, F.mish)
