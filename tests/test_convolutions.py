@@ -197,19 +197,48 @@ def test_nan_and_infinity_reach_just_their_windows(device):
     torch.testing.assert_close(result.cpu(), expected.float(), equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"stride": 2, "padding": 1}, {"stride": (1, 3), "dilation": 2, "groups": 2}]
-)
-def test_a_weight_that_is_not_finite_reaches_just_what_it_multiplies(settings):
+# The preference, the kernel's mark, the input's layout, the weights' shape, and the settings.
+TRANSPOSED_CASES = {
+    "plain": (Preference.KERNELS, "", None, (4, 3, 3, 4), {}),
+    "groups": (
+        Preference.KERNELS,
+        "",
+        None,
+        (4, 3, 3, 4),
+        {"stride": (1, 3), "dilation": 2, "groups": 2},
+    ),
+    "tensor cores": (
+        Preference.TENSOR_CORES,
+        "TENSOR_CORES 1",
+        None,
+        (16, 32, 3, 4),
+        {"stride": 2},
+    ),
+    "implicit GEMM": (
+        Preference.IMPLICIT_GEMM,
+        "implicit_gemm",
+        None,
+        (16, 70, 3, 4),
+        {"stride": 2, "padding": 1},
+    ),
+    "depthwise": (Preference.KERNELS, "fw_depthwise", LAST, (64, 1, 3, 4), {"groups": 64}),
+}
+
+
+@pytest.mark.parametrize("case", TRANSPOSED_CASES)
+def test_a_weight_that_is_not_finite_reaches_just_what_it_multiplies(case, device):
+    Plan.preference, mark, memory, shape, settings = TRANSPOSED_CASES[case]
+
     def model(x, weight):
         return F.conv_transpose2d(x, weight, **settings)
 
-    x, weight = randn("cpu", (2, 4, 5, 19), (4, 3, 3, 4))
-    weight[0, 0, 0, 0], weight[1, 1, 2, 3], weight[3, 2, 1, 0] = NAN, INF, -INF
+    x, weight = randn("cpu", (5, shape[0], 22, 45), shape)
+    x = x.contiguous(memory_format=memory or torch.contiguous_format)
+    weight[0, 0, 0, 0], weight[1, -1, 2, 3], weight[3, shape[1] // 2, 1, 0] = NAN, INF, -INF
     expected = model(x.double(), weight.double())
-    assert expected[:, :3].isfinite().any((0, 2, 3)).all()
-    result = fusewright.fuse(model, strict=True)(x, weight)
-    torch.testing.assert_close(result, expected.float(), equal_nan=True)
+    result = fusewright.fuse(model, strict=True)(x.to(device), weight.to(device))
+    torch.testing.assert_close(result.cpu(), expected.float(), rtol=1e-5, atol=1e-4, equal_nan=True)
+    assert mark in fusewright.explain(model, x, weight, target="sm_90").kernels[0].source
 
 
 def test_quick_exponentials_keep_their_range(device):

@@ -30,6 +30,8 @@ FW_INLINE fw_place OWN(place_of)(const worker *self, corner origin, int r, int c
 #if FW_LEVEL == 0
 FW_INLINE void OWN(fill)(const fw_arguments *a, const worker *self, corner origin, scalar *piped) {
     convolve(self, origin, piped);
+    if (FW_IS_TRANSPOSED)
+        drop_padding(a, self, origin, piped);
 }
 #else
 FW_INLINE fw_signed_index OWN(corner_below)(corner origin, int axis, int tap) {

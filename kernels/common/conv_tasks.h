@@ -4,6 +4,7 @@
  * before for the positions that its windows cover, a tile at a time, and level 0 convolves. The
  * positions of a tile lie at constant offsets from its corner. A tile that would overhang the last
  * level, or the channels, is moved back; some results are then stored twice, with the same bits. */
+#include "conv_padding.h"
 
 #define FW_FUSED_ADD FW_EXPAND(fw_fma_, FW_SUM_TYPE, )
 #define FW_WIDEN FW_EXPAND(fw_widen_, FW_OPERAND_TYPE, )
@@ -45,12 +46,14 @@ typedef struct worker {
     int repeated; /* channels at the front that another lane has too */
     const operand *input;
     const void *weights;
+    int has_odd_weight; /* one that is not finite; kept for a transposed convolution on a GPU */
 } worker;
 
 /* Generated: these three, and offset_in_level<n>(axis, position in the tile). */
 FW_INLINE tap_axis taps_along(int axis);
 FW_INLINE level_axis level_along(int level, int axis);
 FW_INLINE task_axis tasks_along(int axis);
+FW_INLINE fw_signed_index offset_in_level0(int axis, int r);
 /* The last level's. */
 FW_INLINE void compute_and_store(const fw_arguments *a, const worker *self, corner origin);
 
@@ -85,6 +88,24 @@ FW_INLINE fw_signed_index weight_offset(fw_index channel, int input_channel) {
                     within = (fw_signed_index)(channel % FW_GROUP_OUTPUTS);
     return FW_WEIGHT_GROUP_STRIDE * group + FW_WEIGHT_OUTPUT_STRIDE * within +
            FW_WEIGHT_INPUT_STRIDE * input_channel;
+}
+
+FW_INLINE fw_signed_index tap_offset(fw_u32 tap) {
+    const fw_signed_index deep = taps_along(0).weight_stride, high = taps_along(1).weight_stride,
+                          wide = taps_along(2).weight_stride;
+    /* The last two terms vanish for dense weights. */
+    return (fw_signed_index)tap * wide +
+           (fw_signed_index)(tap / FW_TAPS_WIDE) * (high - FW_TAPS_WIDE * wide) +
+           (fw_signed_index)(tap / FW_TAPS_WIDE / FW_TAPS_HIGH) * (deep - FW_TAPS_HIGH * high);
+}
+
+/* Of the element `e` of the tile of level 0 at `origin`. */
+FW_INLINE scalar resum(const fw_arguments *a, const worker *self, corner origin, int e) {
+    fw_signed_index place[3];
+    FW_UNROLL for (int axis = 0; axis < 3; axis++) {
+        place[axis] = origin.at[axis] + offset_in_level0(axis, e % FW_POSITIONS);
+    }
+    return sum_within_input(a, self->sample, self->first_channel + e / FW_POSITIONS, place);
 }
 
 FW_INLINE fw_index first_channel_of(fw_index tile) {

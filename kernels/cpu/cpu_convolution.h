@@ -41,7 +41,7 @@ typedef struct gathered {
     FW_FIELD scalar copies[TERMS][row_length];
     const row_scalar *rows[TERMS];
     term terms[TERMS];
-    int row_count, term_count, has_padding;
+    int row_count, term_count;
 } gathered;
 
 FW_INLINE CONTRACTED void multiply_channels(const gathered *all, const operand *weights,
@@ -98,7 +98,6 @@ FW_INLINE void gather_rows(gathered *all, const operand *line, fw_index start, f
         low++;
     while (low < high && !fw_inside(start + (high - 1) * FW_INPUT_STEP, wide.extent))
         high--;
-    all->has_padding |= high - low < length;
     /* Many channels are copied even so, since in place they may all fall in one set of the cache.
      */
     if (high - low == length && FW_INPUT_STEP * wide.input_stride == 1 &&
@@ -167,7 +166,7 @@ FW_INLINE void gather_line(gathered *all, const operand *line, fw_index output,
 static __attribute__((noinline)) void gather(gathered *all, const operand *input, corner origin) {
     const tap_axis deep = taps_along(0), high = taps_along(1);
     const int phase[] = {phase_of(deep, origin.at[0]), phase_of(high, origin.at[1])};
-    all->row_count = all->term_count = all->has_padding = 0;
+    all->row_count = all->term_count = 0;
     for (int d = 0; d < FW_TAPS_DEEP; d++) {
         for (int h = 0; h < FW_TAPS_HIGH; h++) {
             if (!meets(deep, phase[0], d) || !meets(high, phase[1], h))
@@ -182,54 +181,37 @@ static __attribute__((noinline)) void gather(gathered *all, const operand *input
     }
 }
 
-/* One channel's sum at a tile's position `r`, of the taps that meet the input. */
-static scalar sum_within_input(const operand *input, const operand *weights, corner origin, int r) {
-    scalar sum = 0;
-    for (int number = 0; number < FW_TAPS_DEEP * FW_TAPS_HIGH * FW_TAPS_WIDE; number++) {
-        fw_signed_index from = 0, weight = 0;
-        int counts = 1;
-        for (int axis = 2, rest = number; axis >= 0; rest /= taps_along(axis--).taps) {
-            const tap_axis along = taps_along(axis);
-            const int phase = phase_of(along, origin.at[axis]), tap = rest % along.taps;
-            const fw_signed_index at = first_input(along, origin.at[axis]) +
-                                       input_offset(along, phase, tap) +
-                                       (axis == 2 ? r * FW_INPUT_STEP : 0);
-            counts &= meets(along, phase, tap) && fw_inside(at, along.extent);
-            from += at * along.input_stride;
-            weight += tap * along.weight_stride;
-        }
-        for (fw_index c = 0; counts && c < FW_GROUP_INPUTS; c++)
-            sum += FW_WIDEN(input[from + c * FW_CHANNEL_STRIDE]) *
-                   FW_WIDEN(weights[weight + c * FW_WEIGHT_INPUT_STRIDE]);
-    }
-    return sum;
-}
-
-/* A transposed convolution has no terms outside its input. The zeros that stand for them make a NaN
- * of a weight that is not finite, so a NaN is summed again without them. */
-static __attribute__((noinline)) void drop_padding(const operand *input, const operand *weights,
-                                                   corner origin, scalar *sums) {
-    int has_nan = 0;
-    for (int i = 0; i < FW_TILE_CHANNELS * FW_POSITIONS; i++)
-        has_nan |= sums[i] != sums[i];
-    for (int i = 0; has_nan && i < FW_TILE_CHANNELS * FW_POSITIONS; i++)
-        if (sums[i] != sums[i])
-            sums[i] = sum_within_input(
-                input, weights + (fw_index)(i / FW_POSITIONS) * FW_WEIGHT_OUTPUT_STRIDE, origin,
-                i % FW_POSITIONS);
-}
-
 FW_INLINE void convolve(const worker *self, corner origin, scalar *sums) {
     gathered terms;
     for (fw_index group = 0; group < FW_TILE_GROUPS; group++) {
-        const operand *input = self->input + group * FW_GROUP_INPUTS * FW_CHANNEL_STRIDE;
-        const operand *weights = (const operand *)self->weights +
-                                 weight_offset(self->first_channel + group * FW_GROUP_OUTPUTS, 0);
-        scalar *own = sums + group * FW_TILE_CHANNELS * FW_POSITIONS;
-        gather(&terms, input, origin);
-        multiply(&terms, weights, own);
-        if (FW_IS_TRANSPOSED && terms.has_padding)
-            drop_padding(input, weights, origin, own);
+        gather(&terms, self->input + group * FW_GROUP_INPUTS * FW_CHANNEL_STRIDE, origin);
+        multiply(&terms,
+                 (const operand *)self->weights +
+                     weight_offset(self->first_channel + group * FW_GROUP_OUTPUTS, 0),
+                 sums + group * FW_TILE_CHANNELS * FW_POSITIONS);
+    }
+}
+
+static int has_odd_weight(const worker *self, fw_index channel) {
+    int is_odd = 0;
+    for (int input = 0; input < FW_GROUP_INPUTS; input++)
+        for (fw_u32 tap = 0; tap < TERMS / FW_GROUP_INPUTS; tap++)
+            is_odd |= !is_finite(FW_WIDEN(
+                ((const operand *)self->weights)[weight_offset(channel, input) + tap_offset(tap)]));
+    return is_odd;
+}
+
+static __attribute__((noinline)) void drop_padding(const fw_arguments *a, const worker *self,
+                                                   corner origin, scalar *sums) {
+    const int count = FW_TILE_GROUPS * FW_TILE_CHANNELS * FW_POSITIONS;
+    int has_nan = 0;
+    _Pragma("omp simd reduction(|:has_nan)") for (int e = 0; e < count; e++) {
+        has_nan |= sums[e] != sums[e];
+    }
+    for (int first = 0; has_nan && first < count; first += FW_POSITIONS) {
+        const int is_odd = has_odd_weight(self, self->first_channel + first / FW_POSITIONS);
+        for (int e = first; is_odd && e < first + FW_POSITIONS; e++)
+            sums[e] = sums[e] != sums[e] ? resum(a, self, origin, e) : sums[e];
     }
 }
 
@@ -239,7 +221,7 @@ static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_i
     /* A copy, which the compiler knows that no store changes. */
     const fw_arguments arguments = *shared, *a = &arguments;
     for (fw_index number = first; number < end; number++) {
-        worker self = {0, first_channel_of(number % FW_PASSES), 0, 0, FW_WEIGHTS};
+        worker self = {0, first_channel_of(number % FW_PASSES), 0, 0, FW_WEIGHTS, 0};
         run_task(a, &self, number / FW_PASSES);
     }
 }

@@ -77,15 +77,6 @@ FW_INLINE fw_index tile_of(fw_index channel_pass, int lane) {
     return lesser((fw_signed_index)channel_pass * FW_LANES + lane, FW_TILES - 1);
 }
 
-FW_INLINE fw_signed_index tap_offset(fw_u32 tap) {
-    const fw_signed_index deep = taps_along(0).weight_stride, high = taps_along(1).weight_stride,
-                          wide = taps_along(2).weight_stride;
-    /* The last two terms vanish for dense weights. */
-    return (fw_signed_index)tap * wide +
-           (fw_signed_index)(tap / FW_TAPS_WIDE) * (high - FW_TAPS_WIDE * wide) +
-           (fw_signed_index)(tap / FW_TAPS_WIDE / FW_TAPS_HIGH) * (deep - FW_TAPS_HIGH * high);
-}
-
 /* Each gives the rest of a turn's steps, and stage_weights. */
 #if FW_ON_TENSOR_CORES
 #include "tensor_products.cuh"
@@ -155,6 +146,12 @@ FW_INLINE void convolve(const worker *self, corner origin, scalar *sums) {
     }
 }
 
+FW_INLINE void drop_padding(const fw_arguments *a, const worker *self, corner origin,
+                            scalar *sums) {
+    if (__builtin_expect(self->has_odd_weight, 0))
+        REPLACE_NANS(sums, FW_TILE_CHANNELS * FW_POSITIONS, resum(a, self, origin, e))
+}
+
 extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
     FW_KERNEL(fw_arguments arguments) {
     await_previous_kernel();
@@ -165,8 +162,9 @@ extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_RESIDENT_BLOCKS)
     extern __shared__ weight_vector staged[];
     const int lane = (int)(threadIdx.x % WARP / LANE_STRIDE % FW_LANES);
     const fw_index tile = tile_of(channel_pass, lane), first_channel = first_channel_of(tile);
-    worker self = {0, first_channel, 0, 0, stage_weights(a, channel_pass, lane, staged)};
-    __syncthreads();
+    worker self = {0, first_channel};
+    self.weights = stage_weights(a, channel_pass, lane, staged, &self.has_odd_weight);
+    self.has_odd_weight = __syncthreads_or(FW_IS_TRANSPOSED && self.has_odd_weight);
 
     if (FW_LANES > FW_TILES && lane >= FW_TILES)
         self.repeated = FW_TILE_CHANNELS;

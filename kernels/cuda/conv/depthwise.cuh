@@ -3,6 +3,7 @@
  * A thread has FW_VECTOR channels, and takes tile after tile of positions. It keeps the weights and
  * a tile's sums in registers, so it loads each input under the tile once. FW_LANES neighbours take
  * neighbouring channels. */
+#include "conv_padding.h"
 
 #define TAPS (FW_WINDOW_Y * FW_WINDOW_X)
 #define BLOCK_CHANNELS (FW_LANES * FW_VECTOR)
@@ -16,9 +17,9 @@
 
 #define EACH(i, count) FW_UNROLL for (int i = 0; i < (count); i++)
 #define EACH_LANE EACH(lane, FW_VECTOR)
-#define widen FW_EXPAND(fw_widen_, FW_FACTOR, )
+#define widen FW_EXPAND(fw_widen_, FW_OPERAND_TYPE, )
 
-typedef FW_EXPAND(fw_stored_, FW_FACTOR, ) factor;
+typedef FW_EXPAND(fw_stored_, FW_OPERAND_TYPE, ) factor;
 typedef FW_VECTOR_OF(f32, FW_VECTOR) floats;
 
 /* Loaded as whole words. Halves would be unpacked under each load's predicate, and wait for it. */
@@ -55,7 +56,7 @@ FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats 
                                          (fw_i64)(tap % FW_WINDOW_X) * FW_WEIGHT_STRIDE_X];
         if ((turn + 1) * FW_THREADS <= TAPS * BLOCK_CHANNELS ||
             turn * FW_THREADS + threadIdx.x == i)
-            ((float *)staged[FW_FLIPS ? TAPS - 1 - tap : tap])[i / TAPS] = widen(weight);
+            ((float *)staged[FW_IS_TRANSPOSED ? TAPS - 1 - tap : tap])[i / TAPS] = widen(weight);
     }
     __syncthreads();
     EACH(tap, TAPS) {
@@ -86,6 +87,12 @@ FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, f
             }
         }
     }
+}
+
+FW_INLINE float resum(const fw_arguments *a, job own, int e) {
+    const int r = e / FW_VECTOR;
+    const fw_signed_index place[] = {0, own.y + r / FW_TILE_X, own.x + r % FW_TILE_X};
+    return sum_within_input(a, own.sample, own.channel + e % FW_VECTOR, place);
 }
 
 /* Positions past an edge repeat the last, and are not stored. */
@@ -157,6 +164,10 @@ extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
     fw_tile tile;
     load_channels_values(a, {0, channel < FW_CHANNELS ? channel : 0}, tile);
     load_weights(a, first_channel, weights);
+    bool has_odd_weight = false;
+    EACH(tap, TAPS) EACH_LANE {
+        has_odd_weight |= FW_IS_TRANSPOSED && !is_finite(weights[tap].lanes[lane]);
+    }
     FW_ROLLED for (fw_u32 i = blockIdx.x / SLICES * BLOCK_TILES + threadIdx.x / FW_LANES;
                    i < FW_SAMPLES * TILES_Y * TILES_X && channel < FW_CHANNELS;
                    i += gridDim.x / SLICES * BLOCK_TILES) {
@@ -164,6 +175,8 @@ extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
                          (int)(i % TILES_X) * FW_TILE_X};
         floats sums[FW_TILE_ROWS] = {};
         convolve(a, own, weights, sums);
+        if (__builtin_expect(has_odd_weight, 0))
+            REPLACE_NANS((float *)sums, FW_TILE_ROWS * FW_VECTOR, resum(a, own, e))
         finish(a, own, sums, tile);
     }
 }

@@ -1,5 +1,6 @@
 /* The implicit-GEMM skeleton's epilogue (implicit_gemm.cuh). A warp's threads take neighbouring
  * positions, and the warps take the channels in turn. */
+#include "conv_padding.h"
 
 #define EPILOGUE_WARPS 8
 /* In floats. The L2 cache takes a store to a part of a sector many times more slowly. */
@@ -89,11 +90,34 @@ FW_INLINE void run_epilogue(const fw_arguments *a, tile_place own, int warp, con
     }
 }
 
+/* Each thread mends the sums that its epilogue then reads. */
+FW_INLINE void drop_padding(const fw_arguments *a, tile_place own, int warp, char *sums) {
+    const fw_index height = axis_of(HIGH).output_extent, width = axis_of(WIDE).output_extent;
+    FW_ROLLED for (int i = 0; i < FW_TILE_ROWS * TILE_CHANNELS / EPILOGUE_WARPS; i++) {
+        const position next = position_of(own, warp, i % FW_TILE_ROWS);
+        const int line = i / FW_TILE_ROWS * EPILOGUE_WARPS + warp;
+        const int channel = own.channel_tile * TILE_CHANNELS + line;
+        const fw_signed_index place[] = {(fw_signed_index)(next.in_channel / width / height),
+                                         (fw_signed_index)(next.in_channel / width % height),
+                                         (fw_signed_index)(next.in_channel % width)};
+        float *sum = (float *)(sums + next.sum_offset) + (fw_i64)line * FW_SUMS_PITCH;
+        if (next.is_live && channel < FW_OUTPUTS && *sum != *sum)
+            *sum = sum_within_input(a, own.sample, channel, place);
+    }
+}
+
 FW_INLINE void run_epilogues(const fw_arguments *a, ring at) {
+    bool has_odd_weight = false;
+    FW_ROLLED for (fw_u32 i = threadIdx.x % WARP; FW_IS_TRANSPOSED && i < gridDim.x; i += WARP) {
+        has_odd_weight |= odd_weight_flags(a)[i];
+    }
+    has_odd_weight = FW_IS_TRANSPOSED && __any_sync(~0U, has_odd_weight);
     const int warp = __shfl_sync(~0U, (int)(threadIdx.x / WARP % EPILOGUE_WARPS), 0, WARP);
     fw_u32 parity = 1;
     EACH_TILE {
         barrier_wait(barrier_at(at, SUMS_READY), parity ^= 1);
+        if (__builtin_expect(has_odd_weight, 0))
+            drop_padding(a, tile_of(item, turn), warp, at.start + SUMS_OFFSET);
         run_epilogue(a, tile_of(item, turn), warp, at.start + SUMS_OFFSET);
         barrier_arrive(barrier_at(at, SUMS_TAKEN));
     }

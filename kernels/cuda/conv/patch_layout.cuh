@@ -128,3 +128,8 @@ FW_INLINE fw_u32 empty_barrier(ring at) {
 FW_INLINE fw_u32 stage_offset(ring at) {
     return FW_KEPT_WEIGHT_BYTES + at.stage * FW_STAGE_BYTES;
 }
+
+/* After the packed weights, each block says whether it has packed one that is not finite. */
+FW_INLINE int *odd_weight_flags(const fw_arguments *a) {
+    return (int *)(a->partials + (fw_i64)CHANNEL_TILES * WEIGHT_ROWS * ROW_BYTES);
+}

@@ -43,6 +43,7 @@ FW_INLINE int take_digit(fw_u32 *number, fw_u32 base) {
 FW_INLINE void pack_weights(const fw_arguments *a) {
     const fw_u32 in_tap = TAP_BYTES / QUAD_BYTES,
                  count = CHANNEL_TILES * WEIGHT_ROWS * axis_of(WIDE).taps * GROUPS * in_tap;
+    int has_odd = 0;
     for (fw_u32 number = blockIdx.x * FW_BLOCK + threadIdx.x; number < count;
          number += gridDim.x * FW_BLOCK) {
         fw_u32 rest = number;
@@ -58,11 +59,17 @@ FW_INLINE void pack_weights(const fw_arguments *a) {
             values.lanes[i] =
                 load_or_zero(FW_WEIGHTS + offset + (fw_i64)(input + i) * FW_WEIGHT_INPUT_STRIDE,
                              output < FW_OUTPUTS && input + i < FW_INPUTS);
+            has_odd |= !is_finite(rounded(values.lanes[i]));
         }
         store_parts(values,
                     a->partials + (fw_u64)(number / in_tap) * FW_PARTS * TAP_BYTES +
                         number % in_tap * QUAD_BYTES,
                     TAP_BYTES);
+    }
+    if (FW_IS_TRANSPOSED) {
+        has_odd = __syncthreads_or(has_odd);
+        if (threadIdx.x == 0)
+            odd_weight_flags(a)[blockIdx.x] = has_odd;
     }
 }
 

@@ -19,7 +19,7 @@ typedef struct turn_operands {
 /* Returns where a lane's weights start. Neighbouring threads read along the terms, as the weights
  * usually lie. */
 FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index channel_pass,
-                                             int own_lane, weight_vector *staged) {
+                                             int own_lane, weight_vector *staged, int *has_odd) {
     const fw_u32 terms = FW_GROUP_INPUTS * TAPS;
     FW_ROLLED for (fw_u32 i = threadIdx.x; i < FW_LANES * FW_FETCHES * terms; i += FW_BLOCK) {
         const fw_u32 term = i % terms, v = i / terms % FW_FETCHES, lane = i / terms / FW_FETCHES;
@@ -33,6 +33,7 @@ FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index cha
             const bool is_padding =
                 FW_TILE_CHANNELS % FW_WEIGHT_VECTOR != 0 && c >= FW_TILE_CHANNELS;
             loaded.lanes[k] = is_padding ? 0 : FW_WIDEN(weights[c * FW_WEIGHT_OUTPUT_STRIDE]);
+            *has_odd |= !is_finite(loaded.lanes[k]);
         }
         staged[term * FW_TAP_STRIDE + v * FW_LANES + lane] = loaded;
     }

@@ -96,7 +96,7 @@ enum { staged_at_once = 16 / FW_FETCHES };
 
 /* Returns where a thread's weights start. Thread 4 n + k holds column n's for input channel k. */
 FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index channel_pass, int lane,
-                                             weight_vector *staged) {
+                                             weight_vector *staged, int *has_odd) {
     const int column = (int)(threadIdx.x % WARP / FW_LANES);
     const operand *own =
         FW_WEIGHTS +
@@ -109,8 +109,9 @@ FW_INLINE const weight_vector *stage_weights(const fw_arguments *a, fw_index cha
             own + tap_offset(term % TAPS) + (fw_i64)input * FW_WEIGHT_INPUT_STRIDE;
         FW_UNROLL for (int v = 0; v < FW_FETCHES; v++) {
             const operand *weight = weights + (fw_i64)2 * v * FW_WEIGHT_OUTPUT_STRIDE;
-            staged[term * FW_TAP_STRIDE + v * WARP] =
-                split(FW_WIDEN(load_or_zero(weight, input < FW_GROUP_INPUTS)));
+            const float value = FW_WIDEN(load_or_zero(weight, input < FW_GROUP_INPUTS));
+            staged[term * FW_TAP_STRIDE + v * WARP] = split(value);
+            *has_odd |= !is_finite(value);
         }
     }
     return staged;

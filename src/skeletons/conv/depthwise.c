@@ -172,8 +172,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const fw_program *program = fw_lower_level(arena, &lowering, offer->group, 0);
     fw_kernel kernel = fw_new_kernel("fw_depthwise");
     fw_text source = fw_text_new(arena);
-    fw_append(&source, "#define FW_KERNEL %s\n#define FW_FACTOR %s\n", kernel.name,
-              fw_dtypes[fw_node_at(offer->graph, conv.input.node)->dtype].name);
+    fw_append(&source, "#define FW_KERNEL %s\n", kernel.name);
     fw_define(&source, "VECTOR", chosen.vector);
     fw_define(&source, "CHUNK", chosen.vector);
     fw_define(&source, "TILE_COLUMNS", chosen.vector);
@@ -182,7 +181,6 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     fw_define(&source, "THREADS", chosen.threads);
     fw_define(&source, "RESIDENT_BLOCKS", chosen.resident_blocks);
     fw_define(&source, "CHANNELS", level->channels);
-    fw_define(&source, "FLIPS", conv.transposed);
     define_axis(&source, &conv, Y, chosen.y);
     define_axis(&source, &conv, X, chosen.x);
     kernel.parameters =

@@ -54,15 +54,9 @@ static int64_t reach_of(const builder *in, fw_ranges ranges, fw_size tasks) {
 
 static void define_convolution(const builder *in, fw_size tasks) {
     const fw_convolution *conv = in->conv;
-    const fw_graph *graph = in->work->graph;
     fw_text *out = in->out;
-    fw_append(out, "#define FW_OPERAND_TYPE %s\n#define FW_SUM_TYPE %s\n",
-              fw_dtypes[fw_node_at(graph, conv->input.node)->dtype].name,
-              fw_dtypes[fw_node_at(graph, fw_level_source(conv->levels))->dtype].name);
     fw_define_convolved(out, &in->parameters, conv);
     fw_append(out, "#define FW_TASKS (%s)\n", fw_emit_size(in->arena, tasks, "fw_index"));
-    fw_define(out, "GROUP_INPUTS", conv->group_inputs);
-    fw_define(out, "GROUP_OUTPUTS", conv->group_outputs);
     fw_define(out, "TAPS_DEEP", in->axes[0].taps.count);
     fw_define(out, "TAPS_HIGH", in->axes[1].taps.count);
     fw_define(out, "TAPS_WIDE", in->axes[2].taps.count);

@@ -112,7 +112,6 @@ static void configure(const fw_workload *work, const fw_direct_tiling *tiling,
     const fw_direct_axis *wide = &axes[FW_SPACE - 1];
     int64_t step = input_step(work->conv, tiling, wide);
     fw_define(source, "INPUT_STEP", step);
-    fw_define(source, "IS_TRANSPOSED", work->conv->transposed);
     fw_define(source, "ROW_SLACK", row_slack(wide, step));
     fw_define(source, "TILE_GROUPS", tiling->tile_groups);
     kernel->elements = work->conv->levels[0].samples;

@@ -145,7 +145,8 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
                               .shared_bytes = (int)tiling.shared_bytes};
     FW_PUSH(arena, kernel.launches, launch);
     FW_PUSH(arena, kernel.launches, launch);
-    kernel.scratch_bytes = fw_fixed(tiling.weight_bytes * tiling.channel_tiles);
+    /* After the weights comes a flag from each block. */
+    kernel.scratch_bytes = fw_fixed(tiling.weight_bytes * tiling.channel_tiles + 4 * tiling.blocks);
     return kernel;
 }
 

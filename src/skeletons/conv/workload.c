@@ -24,6 +24,8 @@ fw_convolution fw_convolution_of(const fw_graph *graph, const fw_group *group) {
                             .group_inputs = operands[0].shape.extents[1].fixed / attributes->groups,
                             .group_outputs = group->levels[0].channels / attributes->groups,
                             .transposed = attributes->transposed,
+                            .operand_dtype = fw_node_at(graph, operands[0].node)->dtype,
+                            .sum_dtype = fw_node_at(graph, group->anchor)->dtype,
                             .level_count = group->level_count,
                             .levels = group->levels};
 }
@@ -60,8 +62,7 @@ fw_workload fw_survey_convolution(const fw_offer *offer, const fw_convolution *c
                         .graph = graph,
                         .conv = conv,
                         .samples = (double)fw_size_at(first->samples, sizes),
-                        .operand_bytes =
-                            fw_dtypes[fw_node_at(graph, conv->input.node)->dtype].bytes,
+                        .operand_bytes = fw_dtypes[conv->operand_dtype].bytes,
                         .sum_bytes = fw_dtypes[convolution->dtype].bytes,
                         .terms = conv->group_inputs,
                         .input_bytes = bytes_of(graph, convolution->operands[0], sizes)};
@@ -121,4 +122,22 @@ void fw_define_convolved(fw_text *source, const fw_parameters *parameters,
               outer * (conv->transposed ? conv->group_inputs : conv->group_outputs));
     fw_define(source, "WEIGHT_OUTPUT_STRIDE", conv->transposed ? inner : outer);
     fw_define(source, "WEIGHT_INPUT_STRIDE", conv->transposed ? outer : inner);
+    fw_define(source, "GROUP_INPUTS", conv->group_inputs);
+    fw_define(source, "GROUP_OUTPUTS", conv->group_outputs);
+    fw_define(source, "IS_TRANSPOSED", conv->transposed);
+    fw_append(source, "#define FW_OPERAND_TYPE %s\n#define FW_SUM_TYPE %s\n",
+              fw_dtypes[conv->operand_dtype].name, fw_dtypes[conv->sum_dtype].name);
+    fw_append(source, "#define FW_TRANSPOSED_AXES {");
+    for (int axis = 0; axis < FW_SPACE; axis++) {
+        const fw_window window = conv->levels->windows[axis];
+        const int64_t fields[] = {window.size,
+                                  window.stride,
+                                  window.padding,
+                                  window.dilation,
+                                  conv->input.extents[axis],
+                                  conv->input.strides[axis],
+                                  conv->weights.strides[axis]};
+        fw_append(source, "%s,", fw_emit_braced(source->arena, fields, FW_COUNT(fields)));
+    }
+    fw_append(source, "}\n");
 }

@@ -15,6 +15,7 @@ typedef struct fw_convolution {
     fw_conv_operand input, weights;
     int64_t groups, group_inputs, group_outputs; /* PyTorch's groups, and the channels of each */
     bool transposed;
+    fw_dtype operand_dtype, sum_dtype;
     int level_count;
     const fw_level *levels;
 } fw_convolution;
@@ -54,7 +55,8 @@ typedef struct fw_taps {
 } fw_taps;
 
 fw_taps fw_taps_of(const fw_convolution *conv, int axis);
-/* Defines the addresses of the input and the weights, and their strides between channels. */
+/* Defines the dtypes, the addresses of the input and the weights, their strides between channels,
+ * and what kernels/common/conv_padding.h reads. */
 void fw_define_convolved(fw_text *source, const fw_parameters *parameters,
                          const fw_convolution *conv);
 
