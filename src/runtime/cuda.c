@@ -121,7 +121,7 @@ fw_status fw_cuda_encode_map(const fw_tensor_map *map, void *buffer, fw_sizes si
                                             : FW_CU_TENSOR_MAP_DATA_TYPE_UINT16;
     void *start = (char *)buffer + fw_size_at(map->offset, sizes) * bytes;
     const int swizzle = FW_CU_TENSOR_MAP_SWIZZLE_128B,
-              promotion = FW_CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+              promotion = FW_CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     int lower[FW_SPACE] = {0}, upper[FW_SPACE] = {0};
     for (int axis = 0; map->windows->size && axis < map->rank - 2; axis++) {
         lower[axis] = -map->windows[axis].padding;

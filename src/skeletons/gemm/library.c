@@ -4,6 +4,10 @@
 #include "skeletons/gemm/epilogue.h"
 #include "skeletons/gemm/shape.h"
 
+/* So many bytes stay in the L2 cache: a result until the next pass, or a small plan's weights from
+ * call to call. */
+enum { CACHED_BYTES = 40 << 20, SECTOR_BYTES = 32 };
+
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_MATMUL};
 }
@@ -15,9 +19,14 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
     const fw_gemm_extents at = fw_tuned_extents(offer);
     const double bytes = fw_dtypes[fw_gemm_shape_of(offer->graph, fw_anchor_of(offer)).dtype].bytes;
     const double count = (double)at.count, m = (double)at.m, n = (double)at.n, k = (double)at.k;
-    const double traffic = 1.25 * count * (m * k + n * k + m * n) * bytes / fw_bandwidth(target);
-    double start = 2.5e-6 + 0.4e-6 * log2(fmax(k * bytes / 256, 1));
-    double products = count * m * n * (k + 156) / (3.2e12 * target->multiprocessors);
+    const bool is_cached =
+        bytes == 2 && offer->product_count * count * n * k * bytes <= CACHED_BYTES;
+    const double traffic =
+        (is_cached ? 0.83 : 1.25) * count * (m * k + n * k + m * n) * bytes / fw_bandwidth(target);
+    /* Its loads too are slower where lines start inside a sector. */
+    const double straddling = fmod(k * bytes, SECTOR_BYTES) > 0 ? 1.37 : 1;
+    double start = 2e-6 + 0.42e-6 * log2(fmax(k * bytes / 256, 1));
+    double products = straddling * count * m * n * (k + 156) / (3.16e12 * target->multiprocessors);
     if (fw_is_exact_float32(offer->graph, fw_anchor_of(offer))) {
         /* One row goes at the memory's rate, a few at half of it, and more in tiles of 64. */
         start = m < 2 ? 1.5e-6 : m < 16 ? 5e-6 : 10e-6;
@@ -25,14 +34,15 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
                    : m < 16 ? 1.6 * traffic
                             : fmax(m, 64) * n * k / (0.11e12 * target->multiprocessors);
     } else if (bytes > 2) {
-        start += 1.9e-6;
+        start += 2.4e-6;
         products *= 2.5;
     }
     const double time = start + cbrt(products * products * products + traffic * traffic * traffic);
     const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, offer->whole);
     const double pass_bytes =
         count * m * n * (bytes + epilogue.loaded_bytes + epilogue.stored_bytes);
-    return epilogue.is_bare ? time : time + 1.2e-6 + 0.8 * pass_bytes / fw_bandwidth(target);
+    const double pass = (pass_bytes <= CACHED_BYTES ? 0.61 : 1) * pass_bytes / fw_bandwidth(target);
+    return epilogue.is_bare ? time : time + 1.3e-6 + pass;
 }
 
 /* Of float32, and at the library's best, so that a doubt goes to it. An epilogue costs a further

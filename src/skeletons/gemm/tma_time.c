@@ -1,5 +1,4 @@
-/* A model of the TMA GEMM's time. Its constants are microseconds. They are fitted to an H200, which
- * differs from an H100 in its memory's bandwidth alone. */
+/* A model of the TMA GEMM's time. Its constants are microseconds. They are fitted to an H100. */
 #include <math.h>
 
 #include "skeletons/gemm/tma_gemm.h"
@@ -8,25 +7,26 @@
 static const double share_in_large_clusters = 110.0 / 132;
 
 /* A launch; and what it loses if it cannot begin beside the kernel ahead. */
-static const double start = 1.46, late_start = 0.49;
+static const double start = 1.41, late_start = 0.54;
 /* Blocks that could share a multiprocessor often do, while others have none. */
-static const double packing = 0.319;
+static const double packing = 0.416;
 /* A step of 128 rows, and the share by which a busy GPU's clock falls. */
-static const double widest_step = 0.489, narrowest_step = 0.0359, heat = 0.237;
+static const double widest_step = 0.385, narrowest_step = 0.0566, heat = 0.689;
 /* For each KiB of a stage; and a load's latency. */
-static const double loading = 0.00619, fetching = 0.00751, splitting = 0.0314, latency = 0.586;
-/* For each KiB of lines that start inside a sector, which TMA is slow to fetch. A launch hides that
- * in its first steps. */
-static const double straddling = 0.0225, hidden_steps = 2.5;
+static const double loading = 0.00278, fetching = 0.0101, splitting = 0.0314, latency = 0.495;
+/* For each KiB of lines that start inside a sector, which TMA is slow to fetch: in each form of the
+ * kernel, and as further work for the L2 cache. A launch hides some in its first steps. */
+static const double straddling = 0.0124, straddling_if_persistent = 0.00968, fetched_again = 1.32;
+static const double hidden_steps = 1.26;
 /* These scale the memory's time. */
-static const double streaming = 1.42, uncached = 0.706, shallow_bytes = 0.175e6;
+static const double streaming = 1.17, uncached = 0.908, shallow_bytes = 0.151e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
-static const double each_vector = 0.108, each_op = 0.00466, each_loaded_byte = 0.014;
-static const double overlapped = 0.986, stalled = 0.5, last_tile = 1.28, one_tile = 0.579;
+static const double each_vector = 0.0513, each_op = 0.00731, each_loaded_byte = 0.0253;
+static const double overlapped = 0.938, stalled = 0.511, last_tile = 1.54, one_tile = 0.658;
 /* What a persistent block's finishers spend on a tile before its first vector. */
-static const double each_tile = 0.4;
+static const double each_tile = 1;
 /* The hand-off: for each column; and between the blocks that share K, once and for 1,024 sums. */
-static const double handing = 0.00528, meeting = 0.35, sending = 0.246;
+static const double handing = 0.0028, meeting = 0.495, sending = 0.178;
 
 /* Limits that are close to each other slow each other down. */
 static double blend(double a, double b) {
@@ -69,17 +69,19 @@ static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, oc
     const double kibibytes = ((double)tiling->left_lines + n) / 8;
     const double left = rows / (double)tiling->cluster_n / 8,
                  right = n / (double)tiling->cluster_m / 8;
-    const double straddled = (work->straddles[0] * left + work->straddles[1] * right) *
-                             (tiling->is_persistent ? 1 : 1 - hidden_steps / steps);
-    const double loads = fmax(loading * kibibytes, straddling * straddled);
+    const double straddled = work->straddles[0] * left + work->straddles[1] * right;
+    const double loads =
+        fmax(loading * kibibytes,
+             straddled * (tiling->is_persistent ? straddling_if_persistent
+                                                : straddling * (1 - hidden_steps / steps)));
+    const double fetched = left + right + fetched_again * straddled;
     const double products = (double)tiling->m / 128 *
                                 (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
                                 (1 + heat * use.busy) +
                             work->is_exact * splitting * kibibytes;
     const bool refills = tiling->is_persistent || steps > (double)tiling->stages;
-    return blend(
-        blend(use.neighbours * blend(products, loads), fetching * (left + right) * use.load),
-        refills * latency / (double)(tiling->stages - 1));
+    return blend(blend(use.neighbours * blend(products, loads), fetching * fetched * use.load),
+                 refills * latency / (double)(tiling->stages - 1));
 }
 
 /* Weights come from memory, and the more of them are asked for at once, the faster. */
