@@ -15,6 +15,7 @@ from fusewright.checking.promise import EAGER_FACTOR, EPSILONS
 # These are listed and counted, but are no mismatches. The second is a difference no larger than
 # a few roundings of the operands make in eager's own result.
 EAGER_IS_WRONG, ILL_CONDITIONED = EXCUSES = "eager is wrong", "ill-conditioned"
+NOT_FINITE = "NaN or infinity"
 
 
 class Case(NamedTuple):
@@ -161,11 +162,11 @@ def _value_fault(ours, eager, exact, scale, is_elementwise):
     ours, eager, exact = map(_wide, (ours, eager, exact))
     differs = ~_is_same(ours, eager)
     is_odd = differs & ~(ours.isfinite() & eager.isfinite())
-    is_right = _is_same(ours, rounded) | torch.isclose(
-        ours, exact, EPSILONS * limits.eps, limits.tiny
-    )
-    if (is_odd & ~is_right).any():
-        return "NaN or infinity"
+    are_finite = ours.isfinite() & exact.isfinite()
+    if (is_odd & ~(_is_same(ours, rounded) | are_finite)).any():
+        return NOT_FINITE
+    # Where eager alone is not finite, ours is held to the bound as if eager had no error.
+    eager = torch.where(is_odd & are_finite, exact, eager)
     kept = ours.isfinite() & eager.isfinite()
     exact = torch.where(exact.isfinite(), exact, eager)
     parts = [(ours - exact) * differs, eager - exact, exact]
@@ -207,10 +208,20 @@ def _fault(case, ours, eager):
     # Where values cancel, the promise reaches to the inputs' norm.
     sizes = [_wide(x).nan_to_num(0, 0, 0).norm().item() for x in _tensors((case.args, case.kwargs))]
     scale = 1 if case.is_elementwise else min(max(sizes, default=1), 100)
-    faults = [
-        _value_fault(*pair, exact, scale, case.is_elementwise)
-        for pair, exact in zip(pairs, _exact_values(case, eager), strict=True)
-    ]
+
+    def faults_beside(reference):
+        exacts = zip(pairs, _exact_values(reference, eager), strict=True)
+        return [
+            _value_fault(*pair, x.to(pair[0].device), scale, case.is_elementwise)
+            for pair, x in exacts
+        ]
+
+    faults = faults_beside(case)
+    # In float64 too, cuDNN spreads what is not finite as its algorithm happens to.
+    if NOT_FINITE in faults and pairs[0][0].is_cuda and not isinstance(case.model, nn.Module):
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (case.args, case.kwargs))
+        on_a_cpu = faults_beside(case._replace(args=args, kwargs=kwargs))
+        faults = [b if a == NOT_FINITE else a for a, b in zip(faults, on_a_cpu, strict=True)]
     return next(filter(None, sorted(faults, key=lambda fault: fault == EAGER_IS_WRONG)), None)
 
 
