@@ -17,7 +17,7 @@ from torch import nn
 import fusewright
 from common import CPU, against, checked, row, runners
 from fusewright.checking import timing
-from suite_cases import F32, MINILM, SMALL_GPT, Case, bert, plain, vision, vit
+from suite_cases import F32, MINILM, SMALL_GPT, VIT, Case, bert, plain, vision
 
 SMALL_DECODER = {"vocabulary": 8192, "width": 512, "hidden": 1536, "heads": 8, "kv_heads": 2}
 
@@ -40,7 +40,7 @@ MODELS = {
     "minilm-b8": (bert(64, **MINILM), 8),
     "bert": (bert(128), 1),
     "vit-tiny": (vit_tiny, 1),
-    "vit": (vit, 1),
+    "vit": (VIT, 1),
     "smallgpt": (plain("gpt", **SMALL_GPT), 2),
     "decoder": (plain("decoder", **SMALL_DECODER, depth=6), 1),
     "resnet50": (vision("resnet50"), 1),

@@ -7,9 +7,10 @@ wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-cal
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
 kernelbench-tf32 mcmc-many cpu-models cpu-saved-models attention attention-written-out
-cpu-attention decoding generate cpu-generate
+cpu-attention decoding generate cpu-generate unet
 
-A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*'. The suite
+A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*', or else
+timm/MODEL/BATCH. The suite
 needs transformers, timm and torchvision, and with --no-compile it leaves torch.compile out.
 The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
 kernelbench-page reads a sweep's results from RESULTS, by default fusewright.db.
@@ -189,6 +190,7 @@ GPU_SECTIONS |= {
     "lengths": lengths,
     "memory": memory,
     "half-rows": half_rows,
+    "unet": functools.partial(suite, ["unet"]),
 } | tma_gemm.GPU_SECTIONS
 GPU_SECTIONS |= attention.GPU_SECTIONS | decoding.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}

@@ -18,7 +18,7 @@ import torch
 import fusewright
 from common import GPU, against, checked, row
 from fusewright.checking import timing
-from suite_cases import CASES, F32
+from suite_cases import F32, case_named
 
 # The columns of the table. A peer's graph is a peer too. Ours is shown only to explain our calls.
 PEERS = ["eager", "eager graph", "compile", "compile graph"]
@@ -84,7 +84,7 @@ def keep_for_timing(calls, inputs):
 
 def _prepare(name, with_compile):
     warnings.simplefilter("error", fusewright.FallbackWarning)
-    case = CASES[name]
+    case = case_named(name)
     torch.set_grad_enabled(case.trains)
     arguments = *case.load(GPU), with_compile
     keep_for_timing(_steps(case, *arguments) if case.trains else _calls(*arguments), arguments[1])
@@ -125,7 +125,7 @@ def suite(names, *, with_compile=True):
             rows.append(row(name, times, *columns))
             if with_compile:
                 ratios.append(min(times[peer] for peer in PEERS) / times["fused"])
-                rows[-1] += against(ratios[-1], CASES[name].target)
+                rows[-1] += against(ratios[-1], case_named(name).target)
             print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     if len(ratios) == len(names) > 1:
         mean = f"{statistics.geometric_mean(ratios):.2f}x"

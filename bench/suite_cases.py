@@ -67,10 +67,14 @@ def bert(tokens, **sizes):
     return build
 
 
-def vit(batch):
-    import timm
+def from_timm(name):
+    def build(batch):
+        import timm
 
-    return timm.create_model("vit_base_patch16_224"), [torch.randn(batch, 3, 224, 224)]
+        model = timm.create_model(name)
+        return model, [torch.randn(batch, *model.default_cfg["input_size"])]
+
+    return build
 
 
 def encoder(batch):
@@ -101,14 +105,15 @@ def plain(name, **sizes):
     return build
 
 
+VIT = from_timm("vit_base_patch16_224")
 CASES = {
     "minilm-f32-b1": Case(bert(32, **MINILM), 1, F32, 2.2),
     "bert-bf16-b1": Case(bert(128), 1, BF16, 1.6),
     "bert-bf16-b64": Case(bert(128), 64, BF16, 1.25),
     "bert-f32-b64": Case(bert(128), 64, F32, 2.8),
-    "vit-bf16-b1": Case(vit, 1, BF16, 1.6),
-    "vit-bf16-b64": Case(vit, 64, BF16, 1.35),
-    "vit-f32-b64": Case(vit, 64, F32, 2.8),
+    "vit-bf16-b1": Case(VIT, 1, BF16, 1.6),
+    "vit-bf16-b64": Case(VIT, 64, BF16, 1.35),
+    "vit-f32-b64": Case(VIT, 64, F32, 2.8),
     "encoder-bf16-b64": Case(encoder, 64, BF16, 1.25),
     "gpt-bf16-b8": Case(plain("gpt"), 8, BF16, 1.25),
     "decoder-bf16-b1": Case(plain("decoder"), 1, BF16, 1.35),
@@ -125,5 +130,14 @@ CASES = {
 }
 
 
+def case_named(name):
+    """One of the suite, the U-Net, or timm/MODEL/BATCH."""
+    if name.startswith("timm/"):
+        _, model, batch = name.split("/")
+        return Case(from_timm(model), int(batch), BF16, 0.95, channels_last=True)
+    return Case(plain("unet"), 16, torch.float16, 1.4) if name == "unet" else CASES[name]
+
+
 def matching(patterns):
-    return [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns)]
+    own = [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns)]
+    return own + [name for name in patterns if name.startswith("timm/")]
