@@ -100,9 +100,16 @@ def gemv_sources():
 def channels_last_sources():
     Plan.preference = Preference.CHANNELS_LAST
     x = torch.empty(2, 9, 9, 64).half().movedim(-1, 1)
-    for inputs in (64, 1):
+    many = torch.empty(512, 9, 9, 64).half().movedim(-1, 1)
+
+    def normed(x, weight):
+        y = torch.conv2d(x, weight, groups=64 // weight.shape[1]).relu()
+        return torch.nn.functional.batch_norm(y, None, None, training=True)
+
+    for images, inputs in ((x, 64), (many, 8), (x, 1)):
         weight = torch.empty(64, 3, 3, inputs).half().movedim(-1, 1)
-        yield first_kernel("sm_90", torch.conv2d, x, weight, None, 1, 0, 1, 64 // inputs)
+        found = fusewright.explain(normed, images, weight, target="sm_90").kernels
+        yield "sm_90", next(kernel.source for kernel in found if kernel.launches > 1)
 
 
 def regression(point, x):

@@ -145,3 +145,13 @@ def backward_plans(fused):
         for each in part.fused.values()
     ]
     return [plan for each in passes for plan in plans(each)]
+
+
+def kernels_on_hopper(model, *inputs):
+    """Checks the model on a GPU, and with none compiles it."""
+    if inputs[0].is_cuda:
+        return kernels(agree(model, *inputs))
+    report = fusewright.explain(model, *inputs, target="sm_90")
+    assert not report.library
+    assert not report.fallbacks
+    return report.kernels

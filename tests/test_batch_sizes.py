@@ -188,3 +188,12 @@ def test_a_step_follows_eager_through_batch_sizes(device):
         theirs.step()
     close(model.state_dict(), twin.state_dict(), check_dtype=False, rtol=1e-4, atol=1e-6)
     assert len(plans(step._whole)) == 2
+
+
+@pytest.mark.parametrize(
+    ("batch", "is_wide"), [(64, False), (126, False), (129, True), (500, True)]
+)
+def test_only_the_batches_that_need_wide_indexes_get_them(batch, is_wide):
+    x = torch.empty(1, 1 << 24).expand(batch, -1)
+    [kernel] = fusewright.explain(lambda x: x.sin(), x, target="sm_90").kernels
+    assert f"FW_WIDE_INDEX {is_wide:d}" in kernel.source

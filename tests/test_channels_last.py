@@ -13,7 +13,16 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
-from support import COMPILED_OR_ON_HOPPER, INF, NAN, agree, gradients_agree, hopper, kernels, plans
+from support import (
+    COMPILED_OR_ON_HOPPER,
+    INF,
+    NAN,
+    gradients_agree,
+    hopper,
+    kernels,
+    kernels_on_hopper,
+    plans,
+)
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -30,13 +39,7 @@ def device(request):
 
 
 def names_of_kernels(model, *inputs):
-    """Checks the model on a GPU, and with none compiles it."""
-    if inputs[0].is_cuda:
-        return [kernel.name for kernel in kernels(agree(model, *inputs))]
-    report = fusewright.explain(model, *inputs, target="sm_90")
-    assert not report.library
-    assert not report.fallbacks
-    return [kernel.name for kernel in report.kernels]
+    return [kernel.name for kernel in kernels_on_hopper(model, *inputs)]
 
 
 def channels_last(x):
@@ -93,6 +96,48 @@ def test_random_depthwise_convolutions(seed, device):
     shape = (draw.choice((1, 3)), channels, *extents)
     model, x = placed(normalized(layer), shape, device, (BF16, F16, F32)[seed % 3])
     assert names_of_kernels(model, x)[-1] == "fw_depthwise"
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_grouped_convolutions(seed, device):
+    draw = random.Random(seed)
+    rank, groups = draw.choice((1, 2, 2, 3)), draw.choice((4, 12, 20))
+    inputs, outputs = draw.choice(((2, 2), (4, 8), (8, 4), (24, 24), (16, 40), (72, 136), (64, 64)))
+    settings, extents = random_geometry(draw, rank, 5 if rank < 3 else 3)
+    layer = CONVOLUTIONS[rank](
+        groups * inputs, groups * max(outputs, 4), *settings, groups, seed % 3 > 0
+    )
+    shape = (draw.choice((1, 2, 5, 40)), groups * inputs, *extents)
+    model, x = placed(normalized(layer), shape, device, (BF16, F16)[seed % 2])
+    assert "fw_tma_gemm" in names_of_kernels(model, x)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_transposed_convolutions(seed, device):
+    draw = random.Random(seed)
+    rank, groups = draw.choice((1, 2, 2, 3)), draw.choice((1, 1, 4))
+    sizes = [1 if seed % 4 == 3 else draw.randint(1, 4) for _ in range(rank)]
+    paddings, extents = (
+        [draw.randrange(n) for n in sizes],
+        [draw.randint(5, 90 // rank**2) for _ in sizes],
+    )
+    layer = getattr(nn, f"ConvTranspose{rank}d")(
+        draw.choice((32, 64, 160)),
+        draw.choice((32, 96, 160)),
+        sizes,
+        1,
+        paddings,
+        0,
+        groups,
+        dilation=1 + seed % 5 // 4,
+    )
+    model, x = placed(
+        normalized(layer),
+        (draw.choice((1, 3, 40)), layer.in_channels, *extents),
+        device,
+        (BF16, F16)[seed % 2],
+    )
+    assert "fw_tma_gemm" in names_of_kernels(model, x)
 
 
 class Residual(nn.Module):
@@ -152,7 +197,9 @@ def test_one_plan_serves_every_batch():
 
 @hopper
 @pytest.mark.gpu
-@pytest.mark.parametrize(("inputs", "groups"), [(3, 1), (24, 1), (72, 1), (24, 24)])
+@pytest.mark.parametrize(
+    ("inputs", "groups"), [(3, 1), (24, 1), (72, 1), (24, 24), (24, 6), (72, 3)]
+)
 def test_nan_and_infinity_reach_just_the_windows_over_them(inputs, groups):
     layer = nn.Conv2d(inputs, 24, 3, 2, 1, groups=groups)
     model, x = placed(layer, (3, inputs, 11, 13), "cuda", BF16)
@@ -162,6 +209,25 @@ def test_nan_and_infinity_reach_just_the_windows_over_them(inputs, groups):
     torch.testing.assert_close(
         actual.double().cpu(), expected, rtol=0.02, atol=0.02, equal_nan=True
     )
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [2, 150])
+@pytest.mark.parametrize(
+    ("kind", "groups"), [(nn.Conv2d, 8), (nn.ConvTranspose2d, 1), (nn.ConvTranspose2d, 4)]
+)
+def test_what_is_not_finite_reaches_just_the_sums_that_have_it(kind, groups, batch):
+    model, x = placed(kind(96, 96, 3, padding=1, groups=groups), (batch, 96, 13, 15), "cuda", BF16)
+    x[0, 0, 0, 0], x[1, -1, -1, -1], x[-1, 30, 4, 6] = NAN, INF, -INF
+    model.weight.data[5, 1, 0, 0], model.weight.data[70, 2, 2, 1] = INF, NAN
+    with torch.no_grad():
+        fused = fusewright.fuse(model, strict=True)
+        actual, expected = fused(x), model.double().cpu()(x.double().cpu().contiguous())
+    torch.testing.assert_close(
+        actual.double().cpu(), expected, rtol=0.02, atol=0.02, equal_nan=True
+    )
+    assert kernels(fused)[-1].name == "fw_tma_gemm"
 
 
 @hopper
@@ -201,3 +267,86 @@ def test_the_channels_move_for_a_network_and_not_for_a_lone_convolution(batch):
     assert names_of_kernels(nn.Sequential(*layers), x).count("fw_tma_gemm") == 8
     lone = fusewright.explain(layers[0], x, target="sm_90")
     assert "fw_tma_gemm" not in [kernel.name for kernel in lone.kernels]
+
+
+class Excitation(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x * x.mean((2, 3), keepdim=True).sigmoid())
+
+
+@pytest.mark.parametrize(("side", "is_stored"), [(9, True), (27, False)])
+def test_an_excitation_of_large_images_scales_the_weights(side, is_stored, device):
+    model, x = placed(Excitation(48, 24, 1), (3, 48, side, side), device, BF16)
+    assert names_of_kernels(model, x)[-1] == "fw_tma_gemm"
+    product = fusewright.explain(model, x, target="sm_90").kernels[-1]
+    assert ("FW_RIGHT_IS_BATCHED 0" in product.source) == is_stored
+
+
+class Dense(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm2d(16 * n), nn.ReLU(), nn.Conv2d(16 * n, 16, 1))
+            for n in range(1, count + 1)
+        )
+
+    def forward(self, x):
+        images = [x]
+        for layer in self.layers:
+            images.append(layer(torch.cat(images, 1)))
+        return torch.cat(images, 1)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_dense_network(is_last, device):
+    model, x = placed(Dense(22), (8, 16, 20, 21), device, BF16)
+    if not is_last:
+        model, x = model.to(memory_format=torch.contiguous_format), x.contiguous()
+    assert names_of_kernels(model, x).count("fw_tma_gemm") >= 22
+
+
+VIEWS = {
+    "space": lambda y: y[:, :, 1:, ::2],
+    "channels and space": lambda y: y[:, 8:24, 2:-1],
+    "shuffled": lambda y: y.unflatten(1, (4, -1)).transpose(1, 2).flatten(1, 2),
+    "transposed": lambda y: y.mT,
+    "flipped": lambda y: y.flip(1, 3),
+    "pixels shuffled": lambda y: F.pixel_shuffle(y, 2),
+    "pixels unshuffled": lambda y: F.pixel_unshuffle(y, 2),
+    "tokens": lambda y: y.flatten(2).mT.softmax(-1).mT.reshape(y.shape),
+    "mixed up": lambda y: y.reshape(len(y), 16, 20, 12),
+    "samples": lambda y: y[1:],
+    "one channel": lambda y: y * y[:, 3:4],
+    "columns' means": lambda y: y - y.mean(2, keepdim=True),
+    "groups' peaks": lambda y: y.unflatten(1, (8, 4)).amax(2),
+    "upsampled": lambda y: F.interpolate(y, scale_factor=(2, 4)),
+    "group norm": lambda y: F.group_norm(y, 8),
+    "instance norm": F.instance_norm,
+}
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_between_convolutions(name, is_last, device):
+    def model(x, first, second):
+        y = VIEWS[name](F.conv2d(x, first).relu()).tanh()
+        return y, F.conv2d(y, second[:, : y.shape[1]])
+
+    shapes = (3, 16, 12, 14), (32, 16, 3, 3), (16, 128, 3, 3)
+    inputs = [torch.randn(shape, device=device, dtype=BF16) / 4 for shape in shapes]
+    assert "fw_tma_gemm" in names_of_kernels(
+        model, *(map(channels_last, inputs) if is_last else inputs)
+    )
+
+
+def test_a_scale_that_is_rounded_to_integers_stays_with_the_images(device):
+    def model(x, scale, weight):
+        return F.conv2d((x * scale).to(torch.int8).to(x.dtype), weight)
+
+    shapes = (3, 32, 27, 27), (3, 32, 1, 1), (16, 32, 1, 1)
+    inputs = [channels_last(torch.randn(shape, device=device, dtype=BF16) * 2) for shape in shapes]
+    assert "fw_tma_gemm" in names_of_kernels(model, *inputs)
+    assert (
+        "FW_RIGHT_IS_BATCHED 0"
+        in fusewright.explain(model, *inputs, target="sm_90").kernels[-1].source
+    )

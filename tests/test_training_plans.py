@@ -40,6 +40,11 @@ class Classifier(nn.Module):
         return F.cross_entropy(self.head(x), classes)
 
 
+class Stem(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).float().square().mean()
+
+
 def planned_step(model, *inputs):
     step = fusewright.train_step(model, torch.optim.AdamW(model.parameters()))
     step._arrange()
@@ -68,15 +73,49 @@ def test_a_layers_gradients_die_before_the_next_layers_are_made():
     assert at(deep, ()) - at(shallow, ()) < 4 * 1.2 * saved
 
 
-def test_a_pools_gradient_is_gathered_once_for_a_batch_norm():
-    class Stem(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x).float().square().mean()
-
+def test_a_max_pools_gradient_gathers_nothing():
     model = Stem(nn.Conv2d(8, 32, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
     plan = planned_step(model, torch.randn(16, 8, 64, 64))
-    [kernel] = [x for x in plan.kernels if "aten.max_pool2d_with_indices_backward" in x.ops]
+    sources = [x.source for x in plan.kernels if "aten.max_pool2d_with_indices_backward" in x.ops]
+    assert sources
+    assert not any("fw_guard_position" in source for source in sources)
+
+
+def test_an_average_pools_gradient_is_gathered_once_for_a_batch_norm():
+    model = Stem(nn.Conv2d(8, 32, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.AvgPool2d(3, 1, 1))
+    plan = planned_step(model, torch.randn(16, 8, 64, 64))
+    [kernel] = [x for x in plan.kernels if "aten.avg_pool2d_backward" in x.ops]
     assert kernel.name.startswith("fw_map")
+
+
+def test_the_update_takes_no_more_launches_for_more_layers():
+    def updates(depth):
+        kernels = planned_step(Classifier(depth), *batch()).kernels
+        return sum("aten.addcdiv_" in kernel.ops or "aten.sqrt" in kernel.ops for kernel in kernels)
+
+    assert 0 < updates(2) == updates(10) <= 6
+
+
+@pytest.mark.gpu
+def test_more_parameters_of_one_size_than_a_launch_has_arguments_for():
+    class Scales(nn.Module):
+        def __init__(self, scales):
+            super().__init__()
+            self.scales = nn.ParameterList(scales)
+
+        def forward(self, x):
+            return sum((x[: len(scale)] * scale).sin().sum() for scale in self.scales)
+
+    model = Scales(torch.randn(size, device="cuda") for size in [33, 4096, 33] * 60)
+    twin, x = copy.deepcopy(model), torch.randn(4096, device="cuda")
+    step = fusewright.train_step(model, torch.optim.AdamW(model.parameters(), 0.01), strict=True)
+    optimizer = torch.optim.AdamW(twin.parameters(), 0.01)
+    for _ in range(5):
+        step(x)
+        optimizer.zero_grad()
+        twin(x).backward()
+        optimizer.step()
+    torch.testing.assert_close(list(model.scales), list(twin.scales), rtol=0, atol=1e-4)
 
 
 @pytest.mark.gpu

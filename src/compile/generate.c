@@ -43,17 +43,21 @@ static fw_kernel kept_kernel(fw_arena *arena, const fw_kernel *kernel) {
     return kept;
 }
 
+fw_kernel fw_build_step(const fw_pass_context *context, const fw_schedule *schedule,
+                        const fw_step *step, fw_alignment *alignment) {
+    const fw_offer offer = {context->planning, schedule->graph, .group = &step->group};
+    const fw_lowering lowering = {.graph = schedule->graph,
+                                  .ranges = schedule->ranges,
+                                  .step_of = schedule->step_of,
+                                  .step = step->number};
+    fw_arena_clear(context->scratch);
+    return step->group.skeleton->build(context->scratch, &offer, lowering, alignment);
+}
+
 static void add_kernel(const generator *in, const fw_step *scheduled, fw_plan_step *step) {
     fw_plan *plan = in->plan;
     const fw_graph *graph = in->schedule->graph;
-    const fw_offer offer = {in->context->planning, graph, .group = &scheduled->group};
-    const fw_lowering lowering = {.graph = graph,
-                                  .ranges = in->schedule->ranges,
-                                  .step_of = in->schedule->step_of,
-                                  .step = scheduled->number};
-    fw_arena_clear(in->context->scratch);
-    const fw_kernel kernel =
-        scheduled->group.skeleton->build(in->context->scratch, &offer, lowering, &plan->alignment);
+    const fw_kernel kernel = fw_build_step(in->context, in->schedule, scheduled, &plan->alignment);
     step->kernel = kept_kernel(&plan->arena, &kernel);
     step->buffers = buffers_of(plan, &kernel.parameters.buffers);
     for (int i = 0; i < kernel.parameters.draws.count; i++)

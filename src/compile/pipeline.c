@@ -60,6 +60,7 @@ static fw_grouping group_products(const fw_pass_context *context, const fw_graph
     fw_pool_reductions(context, &made);
     fw_pool_softmaxes(context, &made);
     fw_expand_pools(context, &made);
+    fw_find_statistics(context, &made);
     return made;
 }
 
@@ -74,7 +75,10 @@ static void compile(void *state) {
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
     graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
     graph = fw_turn_tf32_factors(&in->arena, graph, &planning);
+    graph = fw_hoist_products(&in->arena, graph);
     graph = fw_put_channels_last(&in->arena, graph, &planning);
+    graph = fw_scale_weights(&in->arena, graph, &planning);
+    graph = fw_split_group_moments(&in->arena, graph, planning.target);
     planning.has_row_cells = graph->is_polynomial;
     if (planning.has_row_cells)
         fw_keep_rows_in_cells(graph, planning.sizes, plan);
@@ -89,6 +93,7 @@ static void compile(void *state) {
     fw_schedule schedule = fw_partition(&in->arena, in->scratch, &grouping, &planning);
     schedule =
         fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);
+    fw_join_repeats(&context, &schedule, &plan->alignment);
     plan->memory = fw_number_buffers(&plan->arena, &schedule);
     fw_generate_steps(&context, &schedule, &grouping.calls, plan);
     fw_place_buffers(&in->arena, &plan->memory, plan->ranges, in->options->lends_workspace);

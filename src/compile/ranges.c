@@ -135,6 +135,19 @@ unsigned fw_worth_aligning(const fw_graph *graph, const fw_ranges *ranges) {
     return worth;
 }
 
+/* Indexes of 64 bits are slower, so the batch sizes that need none get a plan of their own. */
+static void part_at_wide_indexes(const fw_graph *graph, fw_sizes sizes, fw_plan *plan) {
+    int64_t largest = 1;
+    for (int number = 0; number < graph->nodes.count; number++)
+        largest = fw_max(largest, fw_node_elements(graph, number).varying);
+    /* The bound on an index may be a sample too high. */
+    const int64_t most = INT32_MAX / largest - 1;
+    if (sizes.of[0] <= most)
+        plan->ranges.high.of[0] = fw_min(plan->ranges.high.of[0], most);
+    else
+        plan->ranges.low.of[0] = fw_max(plan->ranges.low.of[0], most + 1);
+}
+
 /* A saved plan keeps to wide ranges, since it may have to serve them with no compiler at hand. */
 void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_plan *plan) {
     const fw_sizes sizes = options->sizes;
@@ -148,6 +161,8 @@ void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_
     } else if (options->has_host && may_multiply_one_row(graph, plan)) {
         narrow(plan, graph->symbols, sizes, one_or_more);
     }
+    if (options->has_host && plan->target.is_gpu && !graph->is_polynomial && graph->symbols)
+        part_at_wide_indexes(graph, sizes, plan);
     for (int i = 0; i < graph->conditions.count; i++) {
         const fw_size condition = graph->conditions.items[i];
         if (fw_size_at(condition, sizes) < 0)

@@ -25,4 +25,11 @@ void fw_keep_rows_in_cells(const fw_graph *graph, fw_sizes sizes, fw_plan *plan)
 /* The symbols whose multiples of FW_ALIGNED_SIZE may have plans of their own. */
 unsigned fw_worth_aligning(const fw_graph *graph, const fw_ranges *ranges);
 
+/* A step's kernel, which lasts until the context's scratch is cleared. */
+fw_kernel fw_build_step(const fw_pass_context *context, const fw_schedule *schedule,
+                        const fw_step *step, fw_alignment *alignment);
+/* On a GPU, has the writes to inputs whose kernels are the same share launches. */
+void fw_join_repeats(const fw_pass_context *context, fw_schedule *schedule,
+                     fw_alignment *alignment);
+
 #endif

@@ -75,6 +75,8 @@ static void add_parameters(fw_arena *arena, fw_parameters *parameters, const fw_
     for (int i = 0; i < program->stores.count; i++)
         if (program->stores.items[i].node != FW_STAYS_ON_CHIP)
             fw_ints_include(arena, &parameters->buffers, program->stores.items[i].node);
+    for (int i = 0; i < program->repeated_buffers.count; i++)
+        FW_PUSH(arena, parameters->buffers, program->repeated_buffers.items[i]);
 }
 
 static void emit_arguments(fw_text *out, const fw_graph *graph, const fw_parameters *parameters) {

@@ -2,21 +2,43 @@
 
 #include <string.h>
 
+/* Its operands are those of the new graph, and are also given in `operands`. */
+static fw_node renamed_node(fw_arena *arena, const fw_node *old, const int *renamed,
+                            int **operands) {
+    fw_node node = *old;
+    node.operands = *operands = FW_NEW(arena, int, node.operand_count);
+    for (int i = 0; i < node.operand_count; i++)
+        (*operands)[i] = renamed[old->operands[i]];
+    return node;
+}
+
+static void add_outputs(fw_graph *rebuilt, const fw_graph *graph, const int *renamed) {
+    for (int i = 0; i < graph->outputs.count; i++)
+        fw_graph_add_output(rebuilt, renamed[graph->outputs.items[i]]);
+}
+
+fw_graph *fw_reorder(fw_arena *arena, const fw_graph *graph, const bool *goes_first) {
+    fw_graph *rebuilt = fw_graph_new(arena);
+    int *renamed = FW_NEW(arena, int, graph->nodes.count), *operands = NULL;
+    for (int round = 0; round < 2; round++)
+        for (int number = 0; number < graph->nodes.count; number++)
+            if (goes_first[number] == !round)
+                renamed[number] = fw_graph_add(
+                    rebuilt, renamed_node(arena, fw_node_at(graph, number), renamed, &operands));
+    add_outputs(rebuilt, graph, renamed);
+    return rebuilt;
+}
+
 fw_graph *fw_rebuild(fw_arena *arena, const fw_graph *graph, fw_rewrite rewrite, void *state,
                      fw_ints *followed) {
     fw_graph *rebuilt = fw_graph_new(arena);
     fw_graph_reserve(rebuilt, 2 * graph->nodes.count);
-    int *renamed = FW_NEW(arena, int, graph->nodes.count);
+    int *renamed = FW_NEW(arena, int, graph->nodes.count), *operands = NULL;
     for (int number = 0; number < graph->nodes.count; number++) {
-        fw_node node = *fw_node_at(graph, number);
-        int *operands = FW_NEW(arena, int, node.operand_count);
-        for (int i = 0; i < node.operand_count; i++)
-            operands[i] = renamed[node.operands[i]];
-        node.operands = operands;
+        fw_node node = renamed_node(arena, fw_node_at(graph, number), renamed, &operands);
         renamed[number] = rewrite(state, rebuilt, number, &node, operands);
     }
-    for (int i = 0; i < graph->outputs.count; i++)
-        fw_graph_add_output(rebuilt, renamed[graph->outputs.items[i]]);
+    add_outputs(rebuilt, graph, renamed);
     for (int i = 0; followed && i < followed->count; i++)
         if (followed->items[i] != FW_DROPPED)
             followed->items[i] = renamed[followed->items[i]];

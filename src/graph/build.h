@@ -14,6 +14,9 @@ typedef int (*fw_rewrite)(void *state, fw_graph *graph, int number, fw_node *nod
 fw_graph *fw_rebuild(fw_arena *arena, const fw_graph *graph, fw_rewrite rewrite, void *state,
                      fw_ints *followed);
 
+/* Copies a graph with some nodes ahead of the rest. Their operands must be among them. */
+fw_graph *fw_reorder(fw_arena *arena, const fw_graph *graph, const bool *goes_first);
+
 /* For each node, how often an output, an effect or a node that those need names it. */
 int *fw_count_uses(fw_arena *arena, const fw_graph *graph);
 

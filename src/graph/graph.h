@@ -58,7 +58,7 @@ typedef struct fw_attributes {
      * turn. */
     int64_t width, threads;
     fw_window windows[FW_MAX_WINDOW_RANK]; /* convolution, pool: one an axis */
-    int32_t groups, transposed;            /* convolution */
+    int32_t groups, transposed;            /* convolution, patches */
     /* Products: whether our kernels, and the library, may round float32 factors to TF32. */
     int32_t allows_tf32, library_allows_tf32;
     int16_t channels_last; /* convolution: the order in which the library gives its result */
@@ -215,7 +215,12 @@ static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
 
 /* The planner alone makes patches, as a matmul's left operand, and they have no text form. Their
  * operand has its channels last. A row is a window, in which each tap's channels are padded to
- * whole vectors. Returns NULL for any other node. */
+ * whole vectors. If they are `transposed`, the padding stands for no terms.
+ *
+ * With several groups, each `width` of them form a band. A band's columns of the matmul read its
+ * channels alone, and its weights are zeros between its groups.
+ *
+ * Returns NULL for any other node. */
 static inline const fw_node *fw_patches_of(const fw_graph *graph, const fw_node *matmul) {
     const fw_node *left = matmul->op == FW_MATMUL ? fw_node_at(graph, matmul->operands[0]) : NULL;
     return left && left->op == FW_PATCHES ? left : NULL;

@@ -55,16 +55,31 @@ typedef struct fw_span {
     int64_t columns, fold;
 } fw_span;
 
+/* Sums, or moments, of each channel of a node in a product's epilogue. Its positions lie in runs,
+ * which are reduced apart. */
+typedef struct fw_statistics {
+    int terms;
+    fw_size runs, rows; /* how many runs, and the positions in each */
+    bool keeps_moments;
+    fw_ints nodes; /* the reductions, which the product's step stores; or none */
+} fw_statistics;
+
 typedef struct fw_group {
     const struct fw_skeleton *skeleton; /* that builds its kernel */
     int anchor;
     fw_ints members; /* the nodes that it stores */
     fw_size rows;    /* if set, and there is no anchor, the members' elements lie in so many rows */
+    int64_t
+        adjacent_rows; /* if set, a row's elements are so far apart, and other rows' lie between */
+
+    /* Its kernel does the same work again on these, a set like its own buffers at a time. */
+    fw_ints repeated_buffers;
 
     /* If the anchor is a product. */
     FW_LIST(fw_operand) operands;
     int level_count;
     fw_level *levels;
+    fw_statistics statistics;
     /* The partition may give these to a matmul whose skeleton keeps its tiles. */
     struct fw_group *sibling; /* the next product that the same kernel computes */
     struct fw_group *partner; /* a product whose epilogue this one's goes on from, as in a gate */

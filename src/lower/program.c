@@ -23,6 +23,7 @@ typedef struct lowerer {
     int nested_reductions;
     fw_ints softmax_sums;
     bool has_scores, is_prologue, takes_shortcuts;
+    int64_t adjacent_rows;
     int own_score; /* its index */
 } lowerer;
 
@@ -316,6 +317,22 @@ fw_size fw_member_elements(const fw_graph *graph, int node) {
                             member->op == FW_SCATTER ? member->operands[FW_SCATTER_VALUES] : node);
 }
 
+/* Of the current element, in a group that has rows and no anchor. */
+static int index_among_rows(lowerer *in) {
+    fw_indexes *indexes = in->indexes;
+    const int row = fw_index_variable(indexes, FW_ROW),
+              column = fw_index_variable(indexes, FW_COLUMN);
+    if (!in->adjacent_rows)
+        return fw_index_add(indexes, column, row, indexes->columns);
+    const fw_size adjacent = fw_fixed(in->adjacent_rows);
+    fw_size runs;
+    fw_size_divide(indexes->rows, adjacent, &runs);
+    const int within = fw_index_add(indexes, fw_index_digit(indexes, row, fw_fixed(1), adjacent),
+                                    column, adjacent);
+    return fw_index_add(indexes, within, fw_index_digit(indexes, row, adjacent, runs),
+                        fw_size_multiply(indexes->columns, adjacent));
+}
+
 static void lower_member(lowerer *in, int member) {
     const fw_node *node = fw_node_at(in->graph, member);
     if (node->op == FW_SCATTER) {
@@ -327,8 +344,7 @@ static void lower_member(lowerer *in, int member) {
     if (store.per_element && in->anchor)
         store.index = fw_reduced_index(in->indexes, in->graph, in->anchor, store.index);
     else if (store.per_element)
-        store.index = fw_index_add(in->indexes, fw_index_variable(in->indexes, FW_COLUMN),
-                                   store.index, in->indexes->columns);
+        store.index = index_among_rows(in);
     fw_node inverse;
     if (node->op == FW_WRITE) {
         store.node = node->operands[0];
@@ -387,6 +403,8 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
     lowerer in = start(arena, lowering, indexes);
     in.anchor = anchor;
     in.is_prologue = group->is_prologue;
+    in.program->repeated_buffers = group->repeated_buffers;
+    in.adjacent_rows = group->adjacent_rows;
     for (int i = 0; i < group->members.count; i++)
         lower_member(&in, group->members.items[i]);
     return in.program;
@@ -425,6 +443,9 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
     for (const fw_group *product = group; product && number == 0; product = product->partner)
         for (int i = 0; i < product->operands.count; i++)
             note_operand(&in, product, i);
+    if (group->statistics.nodes.count)
+        lower_result(&in, &(fw_ordered){group->statistics.terms, FW_CHANNELS_LAST},
+                     FW_STAYS_ON_CHIP);
     for (int i = 0; in.partner && i < in.partner->results.count; i++)
         lower_result(&in, &in.partner->results.items[i], in.partner->results.items[i].node);
     const fw_level *last = fw_last_level(group);

@@ -68,12 +68,13 @@ typedef struct fw_program {
     FW_LIST(fw_value) values; /* operands before users */
     FW_LIST(fw_store) stores;
     int phase_count;
-    fw_direction scan; /* along the columns; backwards between two flips */
-    fw_ints computed;  /* nodes that the program computes */
-    fw_ints loaded;    /* nodes that it loads */
-    fw_ints wanted;    /* those of them that no earlier step stores */
-    int latest_step;   /* the latest step that it depends on */
-    int size;          /* how many times a node was lowered */
+    fw_direction scan;        /* along the columns; backwards between two flips */
+    fw_ints computed;         /* nodes that the program computes */
+    fw_ints loaded;           /* nodes that it loads */
+    fw_ints wanted;           /* those of them that no earlier step stores */
+    fw_ints repeated_buffers; /* as in fw_group */
+    int latest_step;          /* the latest step that it depends on */
+    int size;                 /* how many times a node was lowered */
 } fw_program;
 
 typedef struct fw_lowering {
@@ -91,7 +92,8 @@ typedef struct fw_lowering {
 
 fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_group *group);
 
-/* One level of a product's epilogue. */
+/* One level of a product's epilogue. Its first store has the terms of its pool or its statistics.
+ */
 fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,
                            int number);
 

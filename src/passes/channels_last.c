@@ -11,108 +11,44 @@
 
 enum { NO_TWIN = 0 };
 
-static int64_t moved_axis(int64_t axis, int64_t rank, bool undoes) {
-    const int64_t last = rank - 1;
-    return !axis ? 0 : undoes ? (axis == 1 ? last : axis - 1) : (axis == last ? 1 : axis + 1);
-}
-
-int fw_move_channels(fw_graph *graph, int node, bool undoes) {
-    const fw_operand given = fw_viewed_operand(graph, node);
-    fw_operand moved = given;
-    for (int64_t axis = 0; axis < given.shape.rank; axis++) {
-        const int64_t from = moved_axis(axis, given.shape.rank, undoes);
-        moved.shape.extents[axis] = given.shape.extents[from];
-        moved.strides[axis] = given.strides[from];
-    }
-    return fw_add_view(graph, given.node, &moved.shape, moved.strides, given.offset);
-}
-
 typedef struct mover {
     const fw_planning *planning;
     const fw_graph *graph;
     const int *uses;
     bool takes_first; /* convolutions whose channels are first */
-    int *twin_of;
+    fw_twin *twin_of;
+    bool *lies_last; /* the model itself keeps the node so, after a convolution */
     int convolutions, copies;
 } mover;
 
-/* An operand of the old node, with its channels last. */
-static int moved_operand(const mover *in, fw_graph *graph, int number, const int *operands,
-                         int place) {
-    const int twin = in->twin_of[fw_node_at(in->graph, number)->operands[place]];
-    return twin ? twin
-           : fw_node_at(graph, operands[place])->shape.rank
-               ? fw_move_channels(graph, operands[place], false)
-               : operands[place];
+/* An operand of the old node, with its channels last. The move passes under a cast, since it may
+ * undo a view there. */
+static int moved_operand(const mover *in, fw_graph *graph, int number, int operand,
+                         int channel_axes) {
+    const fw_node node = *fw_node_at(graph, operand);
+    if (in->twin_of[number].channel_axes == channel_axes)
+        return in->twin_of[number].node;
+    if (!node.shape.rank)
+        return operand;
+    if (node.op == FW_CAST && fw_node_at(graph, node.operands[0])->op == FW_VIEW)
+        return fw_add_twin(graph, &node, channel_axes,
+                           (int[]){fw_view_as_twin(graph, node.operands[0], channel_axes)});
+    return fw_view_as_twin(graph, operand, channel_axes);
 }
 
-static bool has_twin(const mover *in, int number) {
+/* That of its first operand that has one. */
+static fw_twin operands_twin(const mover *in, int number) {
     const fw_node *node = fw_node_at(in->graph, number);
-    bool has = false;
     for (int i = 0; i < node->operand_count; i++)
-        has |= in->twin_of[node->operands[i]] != NO_TWIN;
-    return has;
-}
-
-/* For a view of some of the channels, or all. */
-static int slice_twin(const mover *in, fw_graph *graph, int number) {
-    const fw_node *view = fw_node_at(in->graph, number);
-    const int operand = fw_under_reshapes(in->graph, view->operands[0]);
-    if (in->twin_of[operand] == NO_TWIN)
-        return NO_TWIN;
-    const fw_operand whole = fw_dense_operand(in->graph, operand);
-    fw_size first;
-    bool is_slice =
-        view->shape.rank == whole.shape.rank &&
-        fw_size_divide(view->attributes.offset, whole.strides[1], &first) && !first.varying &&
-        first.fixed + fw_if_fixed(view->shape.extents[1]) <= whole.shape.extents[1].fixed;
-    for (int axis = 0; is_slice && axis < whole.shape.rank; axis++)
-        is_slice =
-            (axis == 1 || fw_size_equal(view->shape.extents[axis], whole.shape.extents[axis])) &&
-            (fw_size_is(view->shape.extents[axis], 1) ||
-             fw_size_equal(view->attributes.strides[axis], whole.strides[axis]));
-    if (!is_slice)
-        return NO_TWIN;
-    fw_operand twin = fw_viewed_operand(graph, in->twin_of[operand]);
-    const int64_t last = twin.shape.rank - 1;
-    twin.shape.extents[last] = view->shape.extents[1];
-    return fw_add_view(graph, twin.node, &twin.shape, twin.strides,
-                       fw_size_add(twin.offset, fw_size_multiply(first, twin.strides[last])));
-}
-
-/* The same op on operands whose channels are last. */
-static int add_twin(const mover *in, fw_graph *graph, int number, const fw_node *node) {
-    fw_node twin = *node;
-    int operands[3];
-    for (int i = 0; i < node->operand_count; i++)
-        operands[i] = moved_operand(in, graph, number, node->operands, i);
-    twin.operands = operands;
-    for (int64_t axis = 0; axis < node->shape.rank; axis++) {
-        const int64_t from = moved_axis(axis, node->shape.rank, false);
-        twin.shape.extents[axis] = node->shape.extents[from];
-        twin.attributes.starts[axis] = node->attributes.starts[from];
-        twin.attributes.windows[axis] = node->attributes.windows[from];
-    }
-    return fw_graph_add(graph, twin);
-}
-
-static int reduce_twin(fw_graph *graph, const fw_node *node, int twin) {
-    const int64_t rank = fw_node_at(graph, twin)->shape.rank;
-    int64_t axes = 0;
-    for (int64_t axis = 0; axis < rank; axis++)
-        axes |= (node->attributes.axes >> moved_axis(axis, rank, false) & 1) << axis;
-    return fw_add_reduction(graph, node->op, twin, axes, node->origin);
-}
-
-/* Whether its result has the same order of axes, wherever the channels are. */
-static bool reduces_alike(const fw_graph *graph, const fw_node *node) {
-    const int64_t space = (INT64_C(1) << fw_node_at(graph, node->operands[0])->shape.rank) - 4;
-    return fw_is_reduce(node->op) && node->dtype != FW_I64 &&
-           ((node->attributes.axes & 2) || (node->attributes.axes & space) == space);
+        if (in->twin_of[node->operands[i]].channel_axes)
+            return in->twin_of[node->operands[i]];
+    return (fw_twin){0};
 }
 
 static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *operands) {
-    const bool is_first = !node->attributes.channels_last, has_input = has_twin(in, number);
+    const int input = fw_node_at(in->graph, number)->operands[0];
+    const bool is_first = !node->attributes.channels_last,
+               has_input = in->twin_of[input].channel_axes;
     const bool is_gemm = fw_suits_patches(in->planning->target, &in->planning->ranges, graph, node);
     /* In another layout, cuDNN might round float32 where eager's call does not. */
     const fw_node *weights = fw_node_at(graph, operands[1]);
@@ -127,7 +63,7 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
     }
     in->convolutions += is_first;
     in->copies += !has_input && !is_dense_last;
-    const int moved = moved_operand(in, graph, number, operands, 0);
+    const int moved = moved_operand(in, graph, input, operands[0], 1);
     if (is_gemm)
         return fw_multiply_patches(in->planning, graph, node, moved);
     if (!is_first)
@@ -138,35 +74,65 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
     return fw_move_channels(graph, fw_graph_add(graph, *node), false);
 }
 
+/* Where a model moves its channels first, as CUDA's group norm has it do, they may stay last. */
+static int rewrite_view(const mover *in, fw_graph *graph, int number, const fw_node *view) {
+    const int operand = fw_node_at(in->graph, number)->operands[0];
+    const fw_twin given = in->twin_of[operand].channel_axes
+                              ? in->twin_of[operand]
+                              : in->twin_of[fw_under_reshapes(in->graph, operand)];
+    int channel_axes = 0,
+        made = given.channel_axes ? fw_view_through_twin(graph, view, given, &channel_axes) : -1;
+    if (made < 0) {
+        made = fw_graph_add(graph, *view);
+        channel_axes = in->lies_last[operand] && view->shape.rank > 3 &&
+                       !fw_is_reshape(graph, view) &&
+                       fw_is_reshape(graph, fw_node_at(graph, fw_view_as_twin(graph, made, 1)));
+    }
+    if (channel_axes)
+        in->twin_of[number] = (fw_twin){fw_view_as_twin(graph, made, channel_axes), channel_axes};
+    return made;
+}
+
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     mover *in = state;
     const fw_op op = node->op;
-    int twin = NO_TWIN;
-    if (in->uses[number] && op == FW_CONVOLUTION)
-        twin = convolve(in, graph, number, node, operands);
-    else if (op == FW_VIEW)
-        twin = slice_twin(in, graph, number);
-    else if (!has_twin(in, number))
-        return fw_graph_add(graph, *node);
-    else if (reduces_alike(graph, node))
-        return reduce_twin(graph, node, moved_operand(in, graph, number, operands, 0));
-    else if (fw_is_pointwise(op) || op == FW_INSERT || (fw_is_pool(op) && op != FW_MAX_POOL_INDEX))
-        twin = add_twin(in, graph, number, node);
-    in->copies += op == FW_EXTERNAL;
-    if (twin == NO_TWIN)
+    const int *given = fw_node_at(in->graph, number)->operands;
+    const bool keeps_places =
+        fw_is_pointwise(op) || op == FW_INSERT || (fw_is_pool(op) && op != FW_MAX_POOL_INDEX);
+    fw_twin twin = operands_twin(in, number);
+    for (int i = 0; (keeps_places || op == FW_VIEW) && i < node->operand_count; i++)
+        in->lies_last[number] |= in->lies_last[given[i]];
+    if (op == FW_VIEW)
+        return rewrite_view(in, graph, number, node);
+    if (op == FW_CONVOLUTION && in->uses[number]) {
+        in->lies_last[number] = node->attributes.channels_last;
+        twin = (fw_twin){convolve(in, graph, number, node, operands), 1};
+    } else if (twin.channel_axes && keeps_places) {
+        int moved[3];
+        for (int i = 0; i < node->operand_count; i++)
+            moved[i] = moved_operand(in, graph, given[i], operands[i], twin.channel_axes);
+        twin.node = fw_add_twin(graph, node, twin.channel_axes, moved);
+    } else {
+        const int reduced =
+            twin.channel_axes && fw_is_reduce(op) ? fw_reduce_twin(graph, node, twin) : -1;
+        in->copies += twin.channel_axes && op == FW_EXTERNAL;
+        return reduced >= 0 ? reduced : fw_graph_add(graph, *node);
+    }
+    if (twin.node == NO_TWIN)
         return fw_graph_add(graph, *node);
     /* A model that has its channels last views the convolution that way itself. */
-    if (op != FW_CONVOLUTION || !fw_node_at(in->graph, number)->attributes.channels_last)
+    if (op != FW_CONVOLUTION || !in->lies_last[number])
         in->twin_of[number] = twin;
-    return fw_move_channels(graph, twin, true);
+    return fw_view_of_twin(graph, twin);
 }
 
 static const fw_graph *move(fw_arena *arena, mover *in) {
-    in->twin_of = FW_NEW(arena, int, in->graph->nodes.count);
+    in->twin_of = FW_NEW(arena, fw_twin, in->graph->nodes.count);
+    in->lies_last = FW_NEW(arena, bool, in->graph->nodes.count);
     const fw_graph *moved = fw_rebuild(arena, in->graph, rewrite, in, NULL);
     for (int i = 0; i < in->graph->outputs.count; i++)
         in->copies +=
-            in->twin_of[fw_under_views(in->graph, in->graph->outputs.items[i])] != NO_TWIN;
+            in->twin_of[fw_under_views(in->graph, in->graph->outputs.items[i])].channel_axes > 0;
     return moved;
 }
 

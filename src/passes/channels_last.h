@@ -2,14 +2,11 @@
 #ifndef FW_PASSES_CHANNELS_LAST_H
 #define FW_PASSES_CHANNELS_LAST_H
 
+#include "passes/twins.h"
 #include "skeletons/skeleton.h"
 
 /* So many must gain from having their channels last, to pay for a transposing copy. */
 enum { FW_CONVOLUTIONS_FOR_A_COPY = 4 };
-
-/* A view of the node with its second axis last, or with `undoes` the other way. A view of a view is
- * made as one. */
-int fw_move_channels(fw_graph *graph, int node, bool undoes);
 
 /* Whether the TMA GEMM can take the convolution, once its channels are last. */
 bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw_graph *graph,

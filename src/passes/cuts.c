@@ -15,7 +15,8 @@ enum {
     ELEMENTS_WORTH_STORING = 1 << 20,
     PRODUCTS_BETWEEN_USES = 4,
     LOADS_WORTH_STORING = 4,
-    GATHERS_WORTH_STORING = 8
+    GATHERS_WORTH_STORING = 8,
+    JOINS_WORTH_STORING = 3
 };
 
 static int count_calls(const fw_program *program) {
@@ -134,7 +135,21 @@ static void cut_if_it_gathers_much(fw_partitioner *in, int number, int *gathers)
     gathers[number] = in->facts[stored].cut ? 0 : count;
 }
 
+/* A `cat` that is a piece of several others is made once. */
+static void cut_shared_joins(fw_partitioner *in) {
+    int *joins = FW_NEW(in->arena, int, in->graph->nodes.count);
+    for (int number = 0; number < in->graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(in->graph, number);
+        if (node->op != FW_INSERT || !in->facts[number].uses)
+            continue;
+        const int piece = fw_under_reshapes(in->graph, node->operands[1]);
+        if (fw_node_at(in->graph, piece)->op == FW_INSERT && ++joins[piece] == JOINS_WORTH_STORING)
+            in->facts[piece].cut = true;
+    }
+}
+
 void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
+    cut_shared_joins(in);
     cut_picks_from_reduced_rows(in);
     cut_what_layers_share(in, needed);
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */

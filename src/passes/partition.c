@@ -341,6 +341,11 @@ static void note_product(fw_partitioner *in, const fw_group *group) {
         in->facts[results->items[i].node].cut = true;
         in->facts[results->items[i].node].group = group;
     }
+    for (int i = 0; i < group->statistics.nodes.count; i++) {
+        fw_node_facts *facts = &in->facts[group->statistics.nodes.items[i]];
+        facts->cut = facts->in_epilogue = true;
+        facts->group = group;
+    }
 }
 
 /* Layers are placed in their order, so that a sublayer computes each operand before any other does.

@@ -26,9 +26,20 @@ const fw_graph *fw_scatter_slices(fw_arena *arena, const fw_graph *graph, fw_ran
 const fw_graph *fw_turn_tf32_factors(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning);
 
+/* Moves the matmuls that depend on no convolution ahead of those, whose epilogues can then read
+ * them. */
+const fw_graph *fw_hoist_products(fw_arena *arena, const fw_graph *graph);
+
 /* Makes matmuls of the convolutions that the TMA GEMM takes. */
 const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning);
+
+/* Moves a scale of each sample's channels from a product's images to its weights. */
+const fw_graph *fw_scale_weights(fw_arena *arena, const fw_graph *graph,
+                                 const fw_planning *planning);
+/* On a GPU, makes a group norm's moments from its channels', if those are last. */
+const fw_graph *fw_split_group_moments(fw_arena *arena, const fw_graph *graph,
+                                       const fw_target *target);
 
 const fw_graph *fw_move_matmul_sums(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                     fw_ints *followed);

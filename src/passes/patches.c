@@ -9,10 +9,53 @@ enum {
     LONGEST_STRIDE = 8,
     LONGEST_SPAN = 15,
     MOST_POSITIONS = 1 << 30,
-    /* With fewer, the direct kernel is faster, unless the image is one position. */
+    /* With fewer, the direct kernel is faster, unless the image is one position or its sums are too
+       long. */
     FEWEST_OUTPUTS = 16,
-    MOST_STACKED_CHANNELS = 24
+    MOST_DIRECT_TERMS = 1024,
+    MOST_STACKED_CHANNELS = 24,
+    /* Each tap of a transposed convolution takes a whole step, however few channels it has. */
+    FEWEST_TRANSPOSED_INPUTS = 32,
+    /* Of a tile: its rows; and its columns at least, at most, and in an epilogue's vector. */
+    TILE_ROWS = 128,
+    NARROWEST_TILE = 64,
+    WIDEST_TILE = 256,
+    COLUMN_VECTOR = 8
 };
+
+static int64_t round_up(int64_t count, int64_t multiple) {
+    return fw_ceil_divide(count, multiple) * multiple;
+}
+
+/* With a stride of 1, a transposed convolution is a plain one whose weights are flipped. */
+static fw_window plain_window(const fw_node *convolution, int axis) {
+    fw_window window = convolution->attributes.windows[axis];
+    if (convolution->attributes.transposed)
+        window.padding = (int32_t)(fw_window_span(window) - 1 - window.padding);
+    return window;
+}
+
+/* The groups in a band with which the kernel loads the least; or 0 if no band suits it. */
+static int64_t choose_band(const fw_graph *graph, const fw_node *convolution) {
+    const fw_node *input = fw_node_at(graph, convolution->operands[0]);
+    const int64_t groups = convolution->attributes.groups;
+    const int64_t line = input->shape.extents[1].fixed / groups * fw_dtypes[input->dtype].bytes;
+    const int64_t outputs = convolution->shape.extents[1].fixed / groups;
+    int64_t best = groups == 1, least = INT64_MAX;
+    if (groups == 1 || input->shape.extents[1].fixed == groups || groups * line % FW_VECTOR_BYTES)
+        return best;
+    for (int64_t band = 1; band <= groups && band * outputs <= WIDEST_TILE; band++) {
+        const int64_t loads = fw_ceil_divide(groups, band) *
+                              fw_ceil_divide(band * line, FW_BOX_LINE_BYTES) *
+                              (TILE_ROWS + fw_max(band * outputs, NARROWEST_TILE));
+        if (band * line % FW_VECTOR_BYTES == 0 && band * outputs % COLUMN_VECTOR == 0 &&
+            loads < least) {
+            best = band;
+            least = loads;
+        }
+    }
+    return best;
+}
 
 bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw_graph *graph,
                       const fw_node *convolution) {
@@ -24,23 +67,25 @@ bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw
     const bool is_linear =
         fw_size_equal(fw_shape_elements(&input->shape),
                       fw_size_multiply(input->shape.extents[0], input->shape.extents[1]));
-    bool suits = fw_gpu_of(target)->is_hopper && attributes->groups == 1 &&
-                 !attributes->transposed && outputs >= (is_linear ? 2 : FEWEST_OUTPUTS) &&
-                 elements / outputs <= MOST_POSITIONS && elements <= INT64_C(1) << 36 &&
-                 fw_node_elements(graph, convolution->operands[1]).fixed <= MOST_POSITIONS / 8 &&
-                 (input->dtype == FW_F32 ? attributes->allows_tf32 : input->dtype != FW_F64);
+    const bool is_deep =
+        fw_node_elements(graph, convolution->operands[1]).fixed > outputs * MOST_DIRECT_TERMS;
+    bool suits =
+        fw_gpu_of(target)->is_hopper && choose_band(graph, convolution) &&
+        (!attributes->transposed || input->shape.extents[1].fixed >= FEWEST_TRANSPOSED_INPUTS) &&
+        outputs >= (is_linear || is_deep ? 2 : FEWEST_OUTPUTS) &&
+        elements / outputs <= MOST_POSITIONS && elements <= INT64_C(1) << 36 &&
+        fw_node_elements(graph, convolution->operands[1]).fixed <= MOST_POSITIONS / 8 &&
+        (input->dtype == FW_F32 ? attributes->allows_tf32 : input->dtype != FW_F64);
     for (int axis = 2; axis < rank; axis++) {
-        const fw_window window = attributes->windows[axis];
+        const fw_window window = plain_window(convolution, axis);
         const int64_t extent = fw_if_fixed(input->shape.extents[axis]);
-        suits &= extent && extent <= MOST_POSITIONS && window.stride <= LONGEST_STRIDE &&
-                 fw_window_span(window) <= longest && window.padding <= longest &&
+        suits &= extent && extent <= MOST_POSITIONS &&
+                 window.stride <= (attributes->transposed ? 1 : LONGEST_STRIDE) &&
+                 window.padding >= 0 && fw_window_span(window) <= longest &&
+                 window.padding <= longest &&
                  fw_size_is(convolution->shape.extents[axis], fw_count_windows(window, extent));
     }
     return suits;
-}
-
-static int64_t round_up(int64_t count, int64_t multiple) {
-    return fw_ceil_divide(count, multiple) * multiple;
 }
 
 /* With zeros up to `shape`, and `before` of them ahead along an axis. */
@@ -86,7 +131,67 @@ static int in_lines(const fw_planning *planning, fw_graph *graph, int node) {
 typedef struct factors {
     int input, weights; /* channels last */
     fw_window windows[FW_MAX_WINDOW_RANK];
+    int64_t groups, band;
+    bool is_transposed;
 } factors;
+
+/* The weights of the plain convolution that a transposed one equals, with their channels last. */
+static int flip_weights(fw_graph *graph, const fw_node *convolution) {
+    const fw_operand given = fw_viewed_operand(graph, convolution->operands[1]);
+    const int64_t rank = given.shape.rank, groups = convolution->attributes.groups;
+    const fw_size inputs = fw_fixed(given.shape.extents[0].fixed / groups);
+    /* The groups get an axis of their own, ahead of the outputs. */
+    fw_operand apart = given;
+    apart.shape.extents[0] = fw_fixed(groups);
+    apart.strides[0] = fw_size_multiply(inputs, given.strides[0]);
+    apart.shape.extents[apart.shape.rank++] = inputs;
+    apart.strides[rank] = given.strides[0];
+    fw_shape joined = {rank, {convolution->shape.extents[1]}};
+    for (int axis = 2; axis <= rank; axis++)
+        joined.extents[axis - 1] = apart.shape.extents[axis];
+    for (int axis = 2; axis < rank; axis++) {
+        apart.offset = fw_size_add(
+            apart.offset,
+            fw_size_multiply(given.strides[axis], fw_fixed(given.shape.extents[axis].fixed - 1)));
+        apart.strides[axis] = fw_size_subtract(fw_fixed(0), given.strides[axis]);
+    }
+    return fw_add_reshape(
+        graph, fw_add_view(graph, given.node, &apart.shape, apart.strides, apart.offset), &joined);
+}
+
+static int add_iota(fw_graph *graph, int64_t count, int origin) {
+    return fw_graph_add(graph,
+                        (fw_node){FW_IOTA, FW_I64, {1, {fw_fixed(count)}}, .origin = origin});
+}
+
+/* Gives each output a weight for every channel of its band, which is 0 outside its own group. */
+static int spread_over_bands(fw_graph *graph, const factors *in) {
+    const fw_node weights = *fw_node_at(graph, in->weights);
+    fw_shape spread = weights.shape;
+    const fw_size outputs = spread.extents[0], inputs = spread.extents[spread.rank - 1];
+    const int64_t line = fw_node_elements(graph, in->weights).fixed / outputs.fixed;
+    const fw_shape apart = {4,
+                            {outputs, fw_fixed(line / inputs.fixed), fw_fixed(in->band), inputs}};
+    const fw_size none = fw_fixed(0), one = fw_fixed(1);
+    const int numbers = add_iota(graph, outputs.fixed, weights.origin);
+    const fw_node integers = *fw_node_at(graph, numbers);
+    const int groups =
+        fw_add_like(graph, &integers, FW_DIV, numbers,
+                    fw_add_constant(graph, &integers, (double)outputs.fixed / (double)in->groups));
+    const int places = fw_add_like(graph, &integers, FW_FMOD, groups,
+                                   fw_add_constant(graph, &integers, (double)in->band));
+    const int compared[] = {
+        fw_add_view(graph, places, &apart, (fw_size[]){one, none, none, none}, none),
+        fw_add_view(graph, add_iota(graph, in->band, weights.origin), &apart,
+                    (fw_size[]){none, none, one, none}, none)};
+    const int choices[] = {fw_add_pointwise(graph, FW_EQ, FW_BOOL, compared),
+                           fw_add_view(graph, in->weights, &apart,
+                                       (fw_size[]){fw_fixed(line), inputs, none, one}, none),
+                           fw_add_constant(graph, &weights, 0)};
+    spread.extents[spread.rank - 1].fixed *= in->band;
+    return fw_add_reshape(graph, fw_add_pointwise(graph, FW_WHERE, weights.dtype, choices),
+                          &spread);
+}
 
 /* For an image, `count` lines, each with the channels of the lines under its window. */
 static int stack_lines(fw_graph *graph, int node, fw_window window, int64_t count) {
@@ -154,46 +259,77 @@ static bool fold_last_axis(fw_graph *graph, factors *in, int64_t vector) {
 static int add_patches(fw_graph *graph, const factors *in, const fw_shape *shape, int origin) {
     const fw_node *input = fw_node_at(graph, in->input);
     fw_node patches = {FW_PATCHES, input->dtype, *shape, .operand_count = 1, origin, &in->input};
-    bool is_input = fw_size_equal(fw_shape_elements(shape), fw_shape_elements(&input->shape)) &&
+    patches.attributes.groups = (int32_t)in->groups;
+    patches.attributes.width = in->band;
+    bool is_input = in->groups == 1 &&
+                    fw_size_equal(fw_shape_elements(shape), fw_shape_elements(&input->shape)) &&
                     fw_size_equal(shape->extents[2], input->shape.extents[input->shape.rank - 1]) &&
                     (input->op != FW_VIEW || fw_is_reshape(graph, input));
     for (int axis = 1; axis < input->shape.rank - 1; axis++) {
         patches.attributes.windows[axis] = in->windows[axis];
+        patches.attributes.transposed |= in->is_transposed && in->windows[axis].padding;
         is_input &= fw_window_is_still(in->windows[axis]);
     }
     return is_input ? fw_add_reshape(graph, in->input, shape) : fw_graph_add(graph, patches);
+}
+
+/* As a matmul's right operand. A plain product of half precision also reads them along N. */
+static int as_factor(const fw_planning *planning, fw_graph *graph, int weights, bool is_plain) {
+    const fw_node node = *fw_node_at(graph, weights);
+    const fw_size n = node.shape.extents[0], none = fw_fixed(0), one = fw_fixed(1);
+    const fw_size k = fw_fixed(fw_shape_elements(&node.shape).fixed / n.fixed);
+    const fw_shape shape = {3, {one, k, n}};
+    const fw_operand given = fw_viewed_operand(graph, fw_under_reshapes(graph, weights));
+    const int64_t last = given.shape.rank - 1;
+    if (is_plain && node.dtype != FW_F32 && last > 0 &&
+        fw_size_equal(given.shape.extents[last], k) && fw_size_equal(given.strides[last], n) &&
+        fw_size_equal(given.shape.extents[1], n) && fw_size_is(given.strides[1], 1) &&
+        fw_suits_tma(n, node.dtype, &planning->ranges)) {
+        const int lines = fw_add_view(graph, given.node, &(fw_shape){2, {k, n}},
+                                      (fw_size[]){n, one}, given.offset);
+        return fw_add_reshape(graph, in_lines(planning, graph, lines), &shape);
+    }
+    const int lines =
+        in_lines(planning, graph, fw_add_reshape(graph, weights, &(fw_shape){2, {n, k}}));
+    return fw_add_view(graph, lines, &shape, (fw_size[]){none, one, k}, none);
 }
 
 int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_node *convolution,
                         int input) {
     const int64_t rank = convolution->shape.rank, outputs = convolution->shape.extents[1].fixed;
     const int64_t vector = FW_VECTOR_BYTES / fw_dtypes[fw_node_at(graph, input)->dtype].bytes;
-    factors in = {input, .weights = fw_move_channels(graph, convolution->operands[1], false)};
+    factors in = {input, .groups = convolution->attributes.groups,
+                  .band = choose_band(graph, convolution),
+                  .is_transposed = convolution->attributes.transposed};
+    in.weights = in.is_transposed ? flip_weights(graph, convolution)
+                                  : fw_move_channels(graph, convolution->operands[1], false);
     fw_shape result = convolution->shape;
     for (int axis = 1; axis < rank - 1; axis++) {
-        in.windows[axis] = convolution->attributes.windows[axis + 1];
+        in.windows[axis] = plain_window(convolution, axis + 1);
         result.extents[axis] = convolution->shape.extents[axis + 1];
     }
     result.extents[rank - 1] = fw_fixed(outputs);
-    fold_height(graph, &in);
-    const bool is_copied = fold_last_axis(graph, &in, vector);
+    const bool may_fold = in.groups == 1 && !in.is_transposed;
+    if (may_fold)
+        fold_height(graph, &in);
+    const bool is_copied = may_fold && fold_last_axis(graph, &in, vector);
     const int64_t channels =
         round_up(fw_node_at(graph, in.input)->shape.extents[rank - 1].fixed, vector);
     if (!is_copied)
         in.input = in_lines(planning, graph, pad_last_axis(graph, in.input, channels));
-    in.weights = pad_last_axis(graph, in.weights, channels);
+    if (in.groups == 1)
+        in.weights = pad_last_axis(graph, in.weights, channels);
+    else if (in.band > 1)
+        in.weights = spread_over_bands(graph, &in);
 
     const fw_size k = fw_fixed(fw_node_elements(graph, in.weights).fixed / outputs);
     fw_size m;
     fw_size_divide(fw_shape_elements(&result), fw_fixed(outputs), &m);
     const fw_shape product = {3, {fw_fixed(1), m, fw_fixed(outputs)}};
-    const int lines = in_lines(
-        planning, graph, fw_add_reshape(graph, in.weights, &(fw_shape){2, {fw_fixed(outputs), k}}));
-    int operands[] = {
-        add_patches(graph, &in, &(fw_shape){3, {fw_fixed(1), m, k}}, convolution->origin),
-        fw_add_view(graph, lines, &(fw_shape){3, {fw_fixed(1), k, fw_fixed(outputs)}},
-                    (fw_size[]){fw_fixed(0), fw_fixed(1), k}, fw_fixed(0)),
-        0};
+    int operands[3] = {
+        add_patches(graph, &in, &(fw_shape){3, {fw_fixed(1), m, k}}, convolution->origin)};
+    operands[1] =
+        as_factor(planning, graph, in.weights, fw_node_at(graph, operands[0])->op != FW_PATCHES);
     if (convolution->operand_count > 2) {
         const fw_operand bias = fw_viewed_operand(graph, convolution->operands[2]);
         operands[2] =

@@ -185,6 +185,8 @@ void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints 
     const fw_ordered_list *results = &fw_last_level(group)->results;
     for (int i = 0; i < results->count; i++)
         in->schedule.step_of[results->items[i].node] = step;
+    for (int i = 0; i < group->statistics.nodes.count; i++)
+        in->schedule.step_of[group->statistics.nodes.items[i]] = step;
 }
 
 /* An epilogue has few threads, so it takes in no long or costly work. */
@@ -239,6 +241,8 @@ static void keep_needed(fw_partitioner *in, fw_group *group, const bool *needed,
             FW_PUSH(in->arena, *members, results->items[i].node);
         }
     *results = kept;
+    for (int i = 0; i < group->statistics.nodes.count; i++)
+        FW_PUSH(in->arena, *members, group->statistics.nodes.items[i]);
 }
 
 void fw_finish_products(fw_partitioner *in, fw_step *step, const bool *needed) {

@@ -67,4 +67,9 @@ void fw_pool_softmaxes(const fw_pass_context *context, fw_grouping *grouping);
 /* Rewrites the pools that no epilogue takes as views, pointwise ops and reductions. */
 void fw_expand_pools(const fw_pass_context *context, fw_grouping *grouping);
 
+/* statistics.c */
+
+/* It comes last, since groups that are found again have none. */
+void fw_find_statistics(const fw_pass_context *context, fw_grouping *grouping);
+
 #endif

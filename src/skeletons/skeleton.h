@@ -81,6 +81,7 @@ typedef struct fw_skeleton {
     /* Whether it would compute that factor of its product itself, by the offer's program. If so,
      * for the right one it sets the group's `weight_bytes`. */
     bool (*takes_prologue)(const fw_offer *offer, int side, int *weight_bytes);
+    bool takes_statistics; /* its cost then includes them */
 } fw_skeleton;
 
 typedef struct fw_bid {

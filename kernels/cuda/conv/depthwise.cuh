@@ -104,6 +104,11 @@ FW_INLINE fw_place place_of(job own, int r, int lane) {
             own.channel, (fw_index)lane, (fw_index)r, (fw_index)(r * FW_VECTOR + lane)};
 }
 
+FW_INLINE bool exists(job own, int r) {
+    return (FW_OUTPUT_Y % FW_TILE_Y == 0 || own.y + r / FW_TILE_X < FW_OUTPUT_Y) &&
+           (FW_OUTPUT_X % FW_TILE_X == 0 || own.x + r % FW_TILE_X < FW_OUTPUT_X);
+}
+
 #define LOAD_OF_ROW(phase, field, type, buffer, is_vector) \
     tile.field[r] = fw_widen_##type(a->buffer[offset_of_##field(a, place_of(own, r, 0))]);
 #define LOAD(phase, field, type, buffer, is_vector)                                                \
@@ -145,14 +150,51 @@ FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_til
         EACH_LANE {                                                                      \
             stored.lanes[lane] = fw_narrow_##type(tile.field[r * FW_VECTOR + lane]);     \
         }                                                                                \
-        if (exists)                                                                      \
+        if (exists(own, r))                                                              \
             *(vector *)(a->buffer + offset_of_##field(a, place_of(own, r, 0))) = stored; \
     }
-        const bool exists = (FW_OUTPUT_Y % FW_TILE_Y == 0 || own.y + r / FW_TILE_X < FW_OUTPUT_Y) &&
-                            (FW_OUTPUT_X % FW_TILE_X == 0 || own.x + r % FW_TILE_X < FW_OUTPUT_X);
         FW_ELEMENT_STORES(STORE)
     }
 }
+
+#ifdef FW_STATISTICS
+/* Each tile has a line of partial states. */
+FW_INLINE fw_u32 first_line(const fw_arguments *a, fw_u32 run) {
+    return run * (FW_RUN_ROWS / (FW_OUTPUT_Y * FW_OUTPUT_X)) * TILES_Y * TILES_X;
+}
+
+FW_INLINE fw_u32 end_line(const fw_arguments *a, fw_u32 run) {
+    return first_line(a, run + 1);
+}
+
+FW_INLINE int terms_in(const fw_arguments *a, fw_u32 run, fw_u32 line) {
+    return min(FW_TILE_Y, FW_OUTPUT_Y - (int)(line / TILES_X % TILES_Y) * FW_TILE_Y) *
+           min(FW_TILE_X, FW_OUTPUT_X - (int)(line % TILES_X) * FW_TILE_X);
+}
+
+#include "statistics.cuh"
+
+FW_INLINE void take_statistics(const fw_arguments *a, job own, fw_u32 line, const fw_tile &tile) {
+#define TERM(r)                          \
+    FW_EXPAND(fw_widen_, FW_TERM_TYPE, ) \
+    (FW_EXPAND(fw_narrow_, FW_TERM_TYPE, )(tile.out0[(r)*FW_VECTOR + lane]))
+    EACH_LANE {
+        running total = {TERM(0), 0, 0};
+        EACH(r, FW_TILE_ROWS) {
+            if (exists(own, r))
+                add_term(&total, TERM(r));
+        }
+        save_statistic(a, line, own.channel + lane, total, terms_in(a, 0, line));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(FW_MERGING_THREADS)
+    fw_merge_statistics(const __grid_constant__ fw_arguments arguments) {
+    merge_statistics(&arguments);
+}
+#else
+#define take_statistics(...)
+#endif
 
 extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
@@ -178,5 +220,6 @@ extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
         if (__builtin_expect(has_odd_weight, 0))
             REPLACE_NANS((float *)sums, FW_TILE_ROWS * FW_VECTOR, resum(a, own, e))
         finish(a, own, sums, tile);
+        take_statistics(a, own, i, tile);
     }
 }

@@ -32,6 +32,15 @@ typedef struct job {
     int first_own_row, first_own_column;
 } job;
 
+/* From one tile's first column to the next's. A band of a grouped convolution may not fill a tile.
+ */
+#define COLUMN_STEP (FW_BAND ? FW_BAND : OWN_COLUMNS)
+
+FW_INLINE bool owns_column(job own, int column, int columns) {
+    return column >= own.first_own_column && column < columns &&
+           (!FW_BAND || column < own.column + FW_BAND);
+}
+
 /* Chunks of a row are permuted, so that neither the writers nor the readers meet in a bank. */
 FW_INLINE int handed_offset(int row, int column, int columns) {
     const int byte = column * (int)sizeof(handed), pattern = FW_ROUNDS ? row % 8 : row % 4 * 2;

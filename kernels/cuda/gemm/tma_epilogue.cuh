@@ -137,7 +137,7 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
             const int column = own.column + from.first_column + columns[r];
             const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
                                  row >= own.first_own_row && row < FW_M;
-            live[r] = has_row && column >= own.first_own_column && column < FW_N;
+            live[r] = has_row && owns_column(own, column, FW_N);
             places[r] = {has_row ? (fw_index)own.matrix * FW_M + row : 0,
                          (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
                          (fw_index)(r * FW_VECTOR)};
@@ -148,6 +148,11 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
         if (round == 0)
             await_part();
         EACH_VECTOR {
+#if FW_HANDS_BACK
+            /* It would read a place that another thread is about to write. */
+            if (!live[r])
+                continue;
+#endif
             read_products(a, &tile, places[r], live[r], from, rows[r], columns[r]);
         }
         EACH_VECTOR {
@@ -166,7 +171,16 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
 #ifdef FW_POOL
         store_pools<at_once>(a, &tile, places, live);
 #endif
+#ifdef FW_STATISTICS
+        EACH_VECTOR {
+            if (FW_HANDS_BACK && live[r])
+                hand_back<FW_VECTOR>(from, rows[r], columns[r], tile.out0 + places[r].e);
+        }
+#endif
     }
+#ifdef FW_STATISTICS
+    take_statistics(a, own, from, thread, own.row + row_in_tile(0));
+#endif
 }
 
 /* Has the L2 cache fetch what a later tile's epilogue will load, as the few threads that run it

@@ -9,7 +9,7 @@
 #include "tma_mainloop.cuh"
 
 #define TILES_IN(count, size) (((count) + (size)-1) / (size))
-#define COUNT_TILES(number, columns) +TILES_IN(columns, OWN_COLUMNS)
+#define COUNT_TILES(number, columns) +TILES_IN(columns, COLUMN_STEP)
 #define PANELS_M ((fw_u32)TILES_IN(FW_M, FW_TILE_M * FW_CLUSTER_M))
 #define PANELS_N TILES_IN(0 FW_PRODUCTS(COUNT_TILES), FW_CLUSTER_N)
 /* The rows of a band run together, and so share the right operand in the L2 cache. */
@@ -27,7 +27,7 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
     const fw_u32 height = min(PANELS_M - first, (fw_u32)PANELS_IN_A_BAND);
     const fw_u32 row = (first + within % height) * FW_CLUSTER_M + blockIdx.x % FW_CLUSTER_M;
     const fw_u32 column = within / height * FW_CLUSTER_N + blockIdx.x % FW_CLUSTER_N;
-    job own = {0, (int)matrix, (int)row * FW_TILE_M, (int)column * OWN_COLUMNS};
+    job own = {0, (int)matrix, (int)row * FW_TILE_M, (int)column * COLUMN_STEP};
 #define PASS_PRODUCT(number, columns)                                                            \
     if ((number) + 1 < FW_PRODUCT_COUNT && own.product == (number) && own.column >= (columns)) { \
         own.product++;                                                                           \
@@ -36,8 +36,12 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
     FW_PRODUCTS(PASS_PRODUCT)
     own.first_own_row = own.row;
     own.first_own_column = own.column;
+#ifdef FW_STATISTICS
+    const int last_row = (FW_M - 1) / FW_TILE_M * FW_TILE_M;
+#else
     /* A box starts at a whole vector of a line. */
     const int last_row = FW_LEFT_IS_TRANSPOSED ? (FW_M - FW_TILE_M + 7) & ~7 : FW_M - FW_TILE_M;
+#endif
     own.row = min(own.row, max(last_row, 0));
 #define MOVE_BACK(number, columns)                   \
     if (FW_MOVES_COLUMNS && own.product == (number)) \
@@ -65,6 +69,20 @@ FW_INLINE void prepare_loads(const fw_encoded_map *maps, job own, int first_step
             prefetch_weights(right_of(maps, own, half), first_step, end_step);
     }
 }
+
+#ifdef FW_GROUP_INPUTS
+#include "tma_stray_terms.cuh"
+#else
+#define drop_stray_terms(...)
+#endif
+
+#ifdef FW_STATISTICS
+extern "C" __global__ void __launch_bounds__(FW_MERGING_THREADS)
+    fw_merge_statistics(const __grid_constant__ fw_arguments arguments,
+                        const __grid_constant__ tensor_maps) {
+    merge_statistics(&arguments);
+}
+#endif
 
 #if FW_IS_PERSISTENT
 #include "tma_persistent.cuh"

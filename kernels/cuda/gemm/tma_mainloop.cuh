@@ -45,10 +45,8 @@ typedef struct operand {
 } operand;
 
 FW_INLINE operand left_of(const fw_encoded_map *maps, job own) {
-    return {maps,          own.row,
-            FW_LEFT_LINES, FW_LEFT_IS_BATCHED ? own.matrix : 0,
-            FW_CLUSTER_N,  FW_LEFT_IS_TRANSPOSED,
-            true};
+    const int matrix = FW_BAND ? own.column / COLUMN_STEP : FW_LEFT_IS_BATCHED ? own.matrix : 0;
+    return {maps, own.row, FW_LEFT_LINES, matrix, FW_CLUSTER_N, FW_LEFT_IS_TRANSPOSED, true};
 }
 
 FW_INLINE operand right_of(const fw_encoded_map *maps, job own, int is_partners) {

@@ -72,6 +72,7 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
         redo_unbounded(a, own, first, end, sums);
 #else
         multiply_steps(&at, warp / 4, end - first, sums);
+        drop_stray_terms(a, own, first, end, sums);
 #endif
         send_sums(at.address + PART_OFFSET, split, sums);
         __syncwarp();

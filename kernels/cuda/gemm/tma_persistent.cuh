@@ -39,6 +39,7 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
     fw_u32 item = FIRST_ITEM, parity = 0;
     FW_ROLLED for (;; item += CLUSTERS) {
         multiply_steps(&at, group, K_STEPS, sums);
+        drop_stray_terms(a, job_of(a, item), 0, K_STEPS, sums);
         if (item + CLUSTERS >= ITEMS)
             break;
         FW_UNROLL for (int pass = 0; pass < PASSES; pass++, parity ^= 1) {

@@ -283,6 +283,19 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
     FW_PHASES(RUN)
 }
 
+#ifdef FW_FIRST_REPEATED
+/* Each row of blocks has a set of buffers of its own, which it puts in the place of the first. */
+extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(const __grid_constant__ fw_arguments all) {
+    await_previous_kernel();
+    fw_arguments arguments = all;
+    const fw_u64 *const first = (const fw_u64 *)&all.buffer0;
+    const long words = (const fw_u64 *)&all.FW_FIRST_REPEATED - first;
+    FW_UNROLL for (int i = 0; i < words; i++) {
+        memcpy((fw_u64 *)&arguments.buffer0 + i, first + blockIdx.y * words + i, sizeof *first);
+    }
+    run_phases(&arguments, start_worker(arguments), UNROLL);
+}
+#else
 /* A row as long as the batch has copies of the code with fewer steps, for the small batches. */
 extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
     await_previous_kernel();
@@ -303,3 +316,4 @@ extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(fw_arguments arguments) {
 #endif
         run_phases(a, self, UNROLL);
 }
+#endif

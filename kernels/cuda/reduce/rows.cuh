@@ -103,7 +103,7 @@ FW_INLINE void map_rows(int phase, const fw_arguments *a, fw_tile *tile, const w
     }
     EACH_GROUP {
         fw_place at = place_of(self, group, 0, 0);
-        if (self->live[group] && self->lane == 0 && blockIdx.y == 0) {
+        if (self->live[group] && self->lane == 0 && (FW_SPLITS == 1 || blockIdx.y == 0)) {
             FW_ROW_STORES(STORE)
         }
     }

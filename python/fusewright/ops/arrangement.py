@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from fusewright.core.storage import Array
 from fusewright.core.symbols import SYMBOLIC, node_of, size_of
 from fusewright.ops.frame import Frame
 from fusewright.ops.registry import Call, translates
+
+_BUNDLE = 4
 
 
 def _converted(call: Call, source: Any) -> Array:
@@ -48,6 +51,21 @@ def coordinate(graph: Graph, frame: Frame, axis: int) -> Node:
     return frame.read(Array(counts, Layout(shape, steps)))
 
 
+def repeated(array: Array, order: tuple[int, ...], repeats: Sequence[int]) -> Array:
+    """Each element so many times along each axis. It is a view, so kernels read it in vectors."""
+    shape: list[Size] = []
+    strides: list[Size] = []
+    for axis in order:
+        shape.append(array.shape[axis])
+        strides.append(array.layout.strides[axis])
+        if repeats[axis] > 1:
+            shape.append(repeats[axis])
+            strides.append(0)
+    frame = Frame(tuple(n * times for n, times in zip(array.shape, repeats, strict=True)), order)
+    node = array.node.view(Layout(tuple(shape), tuple(strides), array.layout.offset))
+    return frame.array(node.strided(Layout.dense(frame.node_shape)))
+
+
 def _coordinate(call: Call, axis: int) -> Node:
     return coordinate(call.graph, call.frame, axis)
 
@@ -79,9 +97,10 @@ translates("tril")(lambda call, x, diagonal: _triangle(call, x, diagonal, upper=
 translates("triu")(lambda call, x, diagonal: _triangle(call, x, diagonal, upper=True))
 
 
-def _assembled(call: Call, fill: Any, pieces: list[tuple[Array, dict[int, Size]]]) -> Array:
-    """The output as `fill`, with each piece inserted at its starts."""
-    frame = call.frame
+def _assembled(
+    call: Call, frame: Frame, fill: Any, pieces: list[tuple[Array, dict[int, Size]]]
+) -> Array:
+    """The frame as `fill`, with each piece inserted at its starts."""
     whole = call.read(frame, fill, call.dtype).to(call.dtype).expand(frame.node_shape)
     for piece, starts in pieces:
         node = piece.dense(frame.order).to(call.dtype)
@@ -89,26 +108,43 @@ def _assembled(call: Call, fill: Any, pieces: list[tuple[Array, dict[int, Size]]
     return frame.array(whole)
 
 
-def _joined(call: Call, arrays: list[Array], axis: int) -> Array:
-    axis %= len(call.frame.shape)
+def _joined(call: Call, frame: Frame, arrays: list[Array], axis: int) -> Array:
     start: Size = 0
     pieces = []
     for array in arrays:
-        if array.layout.elements != 0:
-            pieces.append((array, {axis: start}))
-            start += array.shape[axis]
-    return _assembled(call, 0, pieces)
+        pieces.append((array, {axis: start}))
+        start += array.shape[axis]
+    return _assembled(call, frame, 0, pieces)
+
+
+def _bundled(call: Call, arrays: list[Array], axis: int) -> Array:
+    shape = list(call.frame.shape)
+    shape[axis] = sum((array.shape[axis] for array in arrays[1:]), arrays[0].shape[axis])
+    return _joined(call, Frame(tuple(shape), call.frame.order), arrays, axis)
+
+
+def _concatenated(call: Call, arrays: list[Array], axis: int) -> Array:
+    """A dense network joins ever more images, and a kernel's work grows with their number. So they
+    go in bundles, which later joins share."""
+    frame, axis = call.frame, axis % len(call.frame.shape)
+    arrays = [array for array in arrays if array.layout.elements != 0]
+    loose: list[Array] = []
+    while call.draws.gpu and len(frame.shape) > 3 and len(arrays) > _BUNDLE:
+        starts = range(0, len(arrays) - _BUNDLE + 1, _BUNDLE)
+        loose = arrays[len(starts) * _BUNDLE :] + loose
+        arrays = [_bundled(call, arrays[n : n + _BUNDLE], axis) for n in starts]
+    return _joined(call, frame, arrays + loose, axis)
 
 
 @translates("cat")
 def cat(call: Call, tensors: list[torch.Tensor], axis: int) -> Array:
-    return _joined(call, [call.memory.array(tensor) for tensor in tensors], axis)
+    return _concatenated(call, [call.memory.array(tensor) for tensor in tensors], axis)
 
 
 @translates("stack")
 def stack(call: Call, tensors: list[torch.Tensor], axis: int) -> Array:
     arrays = [call.memory.array(tensor.unsqueeze(axis)) for tensor in tensors]
-    return _joined(call, arrays, axis)
+    return _concatenated(call, arrays, axis)
 
 
 @translates("constant_pad_nd")
@@ -125,7 +161,7 @@ def pad(call: Call, x: torch.Tensor, widths: list[Any], value: Any) -> Array:
         if example(length) < 0:
             raise UnsupportedError("it crops more than the tensor has")
         layout, starts[axis] = layout.sliced(axis, cut_before, length), before + cut_before
-    return _assembled(call, value, [(Array(node, layout), starts)])
+    return _assembled(call, call.frame, value, [(Array(node, layout), starts)])
 
 
 @translates("flip")

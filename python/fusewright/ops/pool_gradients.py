@@ -12,23 +12,31 @@ import torch
 
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Node
+from fusewright.core.sizes import product
 from fusewright.core.storage import Array
-from fusewright.ops.arrangement import coordinate
+from fusewright.ops.arrangement import coordinate, repeated
+from fusewright.ops.frame import Frame
 from fusewright.ops.indexing import picked
 from fusewright.ops.registry import Call, translates
 from fusewright.ops.windows import Window, windows_along
 
 _MOST_WINDOWS = 27
+_INDEX_DTYPES = torch.int16, torch.int32, torch.int64
 
-# From each axis's position, the coordinates of one window, and its gradient: what the element gets.
-Share = Callable[[list[Node], list[Node], Node], Node]
+# From the coordinates of one window, and its gradient: what the element gets.
+Share = Callable[[list[Node], Node], Node]
+
+
+def _overlaps(windows: list[Window]) -> list[int]:
+    overlaps = [-(-window.span // window.stride) for window in windows]
+    if math.prod(overlaps) > _MOST_WINDOWS:
+        raise UnsupportedError("its windows overlap too much")
+    return overlaps
 
 
 def _gathered(call: Call, gradient: torch.Tensor, windows: list[Window], share: Share) -> Array:
     frame, given = call.frame, call.memory.array(gradient)
-    overlaps = [-(-window.span // window.stride) for window in windows]
-    if math.prod(overlaps) > _MOST_WINDOWS:
-        raise UnsupportedError("its windows overlap too much")
+    overlaps = _overlaps(windows)
     places = [coordinate(call.graph, frame, axis) for axis in range(len(windows))]
     total = call.read(frame, 0, call.dtype)
     for steps in itertools.product(*map(range, overlaps)):
@@ -41,38 +49,64 @@ def _gathered(call: Call, gradient: torch.Tensor, windows: list[Window], share: 
             is_held &= (holder >= 0) & (holder < call.graph.size(count, torch.int64))
             is_held &= place + window.padding - holder * window.stride < window.span
             holders.append(holder)
-        total += is_held.select(
-            share(places, holders, call.widen(picked(frame, given, holders))), 0
-        )
+        total += is_held.select(share(holders, call.widen(picked(frame, given, holders))), 0)
     return frame.array(total)
+
+
+def _holders(frame: Frame, pooled: Array, windows: list[Window], filler: int) -> list[Node]:
+    """For each window that may hold an element, its value there, or `filler` if there is none."""
+    overlaps = _overlaps(windows)
+    counts = [
+        overlap + (extent - 1 + window.padding) // window.stride
+        if isinstance(extent, int)
+        else extent
+        for extent, window, overlap in zip(frame.shape, windows, overlaps, strict=True)
+    ]
+    padded = Frame(tuple(counts), frame.order)
+    piece = pooled.dense(frame.order)
+    whole = piece.like(filler).expand(padded.node_shape)
+    whole = whole.insert(piece, [overlaps[axis] - 1 for axis in frame.order], is_join=True)
+    stored = padded.array(whole.graph.pointwise("copy", whole.dtype, [whole]))
+    node, layout = repeated(stored, frame.order, [window.stride for window in windows])
+    found = []
+    for steps in itertools.product(*map(range, overlaps)):
+        part = layout
+        for axis, (window, step) in enumerate(zip(windows, steps, strict=True)):
+            part = part.sliced(axis, window.padding + step * window.stride, frame.shape[axis])
+        found.append(frame.read(Array(node, part)))
+    return found[::-1]
 
 
 def _of_max_pool(count: int, call: Call, gradient: Any, x: Any, *settings: Any) -> Array:
     size, stride, padding, dilation, _, indices = settings
-
-    def share(places: list[Node], holders: list[Node], value: Node) -> Node:
-        own = places[-count]
-        for place, extent in zip(places[1 - count :], call.frame.shape[1 - count :], strict=True):
-            own = own * call.graph.size(extent, torch.int64) + place
-        return (
-            picked(call.frame, call.memory.array(indices), holders)
-            .apply("eq", own)
-            .select(value, 0)
+    frame, space = call.frame, call.frame.shape[-count:]
+    windows = windows_along(x.dim(), count, size, stride or size, padding, dilation)
+    own = coordinate(call.graph, frame, -count)
+    for axis in range(1 - count, 0):
+        own = own * call.graph.size(frame.shape[axis], torch.int64) + coordinate(
+            call.graph, frame, axis
         )
+    places = call.memory.array(indices)
+    if not isinstance(positions := product(space), int):
 
-    return _gathered(
-        call,
-        gradient,
-        windows_along(x.dim(), count, size, stride or size, padding, dilation),
-        share,
-    )
+        def share(holders: list[Node], value: Node) -> Node:
+            return picked(frame, places, holders).apply("eq", own).select(value, 0)
+
+        return _gathered(call, gradient, windows, share)
+    dtype = next(each for each in _INDEX_DTYPES if positions <= torch.iinfo(each).max)
+    pooled = Frame(places.shape, frame.order)
+    places, total = pooled.array(pooled.read(places).to(dtype)), call.read(frame, 0, call.dtype)
+    values = _holders(frame, call.memory.array(gradient), windows, 0)
+    for place, value in zip(_holders(frame, places, windows, -1), values, strict=True):
+        total += place.apply("eq", own.to(dtype)).select(call.widen(value), 0)
+    return frame.array(total)
 
 
 def _of_average_pool(count: int, call: Call, gradient: Any, x: Any, *settings: Any) -> Array:
     size, stride, padding, _, with_padding, divisor = settings
     windows = windows_along(x.dim(), count, size, stride or size, padding, 1)
 
-    def share(_places: list[Node], holders: list[Node], value: Node) -> Node:
+    def share(holders: list[Node], value: Node) -> Node:
         taps = holders[0].like(divisor or 1)
         for axis in () if divisor else range(-count, 0):
             window, margin = windows[axis], windows[axis].padding * with_padding

@@ -14,7 +14,7 @@ from fusewright.core.graph import Graph, Node, working_dtype
 from fusewright.core.sizes import Size
 from fusewright.core.storage import Array
 from fusewright.core.symbols import size_of
-from fusewright.ops.arrangement import coordinate
+from fusewright.ops.arrangement import coordinate, repeated
 from fusewright.ops.frame import Frame, Reduction
 from fusewright.ops.indexing import picked
 from fusewright.ops.registry import Call, translates
@@ -84,9 +84,18 @@ def _axes(
     return axes
 
 
+def _repeats(axis: Axis) -> int:
+    """How often an axis repeats each input, if that is a power of two, whose ratio is exact."""
+    times = round(1 / axis.ratio) if axis.mode != "linear" and axis.ratio else 0
+    is_exact = times.bit_count() == 1 and times * (axis.ratio or 0) == 1
+    return times if is_exact and axis.wanted == axis.given * times else 0
+
+
 def _upsample(mode: str, call: Call, x: torch.Tensor, sizes: Any, *rest: Any) -> Array:
     frame, table, dtype = call.frame, call.memory.array(x), working_dtype(call.dtype)
     axes = _axes(mode, call, x.shape[2:], sizes, *rest)
+    if all(repeats := list(map(_repeats, axes))):
+        return repeated(table, frame.order, [1, 1, *repeats])
     places = [coordinate(call.graph, frame, axis) for axis in range(x.dim())]
     taps = [axis.taps(place, dtype) for axis, place in zip(axes, places[2:], strict=True)]
 

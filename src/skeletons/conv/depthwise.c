@@ -3,6 +3,7 @@
 
 #include "skeletons/conv/workload.h"
 #include "skeletons/gemm/epilogue.h"
+#include "skeletons/statistics.h"
 
 enum {
     Y = FW_SPACE - 2,
@@ -24,7 +25,7 @@ enum {
 typedef struct tiling {
     int64_t vector, y, x;
     int64_t lanes, threads, resident_blocks;
-    double time;
+    double time, tiles;
 } tiling;
 
 static fw_match match(const fw_offer *offer) {
@@ -119,12 +120,13 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
     const double streaming = (work->input_bytes + work->stored_bytes) / fw_bandwidth(work->target) *
                              (1 + 0.6 / (double)(next->vector * work->operand_bytes));
     next->time = 2e-6 + hypot(cycles / fw_gpu_of(work->target)->rates->clock, 0.8 * streaming);
+    next->tiles = tiles;
 }
 
 static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
     const fw_level *level = work->conv->levels;
     const double loaded_bytes = fw_weigh_epilogue(offer->graph, offer->group).loaded_bytes;
-    tiling best = {1, 1, 1, 1, 1, 1, INFINITY};
+    tiling best = {1, 1, 1, 1, 1, 1, .time = INFINITY};
     for (int64_t vector = widest_vector(work); vector > 0; vector /= 2)
         for (int64_t y = 1; y <= fw_min(level->extents[Y], LONGEST_TILE); y++)
             for (int64_t x = 1; x <= fw_min(level->extents[X], LONGEST_TILE); x++) {
@@ -139,7 +141,13 @@ static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
 static double cost(const fw_offer *offer) {
     const fw_convolution conv = fw_convolution_of(offer->graph, offer->group);
     const fw_workload work = fw_survey_convolution(offer, &conv);
-    return fw_time_with_rest(offer, &work, choose_tiling(offer, &work).time);
+    const fw_statistics *statistics = &offer->group->statistics;
+    /* A run must be made of whole samples. */
+    if (statistics->nodes.count && !fw_size_is(statistics->runs, 1) &&
+        !fw_size_is(statistics->rows, fw_level_positions(conv.levels)))
+        return INFINITY;
+    const tiling chosen = choose_tiling(offer, &work);
+    return fw_time_with_rest(offer, &work, chosen.time) + fw_time_to_merge(offer, chosen.tiles);
 }
 
 /* With a stride of 1, a transposed convolution is a plain one whose weights are flipped. */
@@ -183,16 +191,16 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     fw_define(&source, "CHANNELS", level->channels);
     define_axis(&source, &conv, Y, chosen.y);
     define_axis(&source, &conv, X, chosen.x);
+    const fw_program *programs[] = {program,
+                                    fw_lower_statistics(arena, offer->graph, offer->group)};
     kernel.parameters =
-        fw_emit_preamble(&source, &program, 1, true, fw_indexes_reach(&program->indexes));
+        fw_emit_preamble(&source, programs, 2, true, fw_indexes_reach(&program->indexes));
     fw_define_convolved(&source, &kernel.parameters, &conv);
     fw_append(&source, "#define FW_SAMPLES (%s)\n", fw_emit_size(arena, level->samples, "fw_u32"));
     const fw_usage usage = fw_find_usage(arena, program, true);
     const fw_lanes lanes = {FW_COLUMN, chosen.vector, alignment};
     const fw_hook_options options = {.lanes = lanes, .vector = lanes, .on_gpu = true, .level = ""};
     fw_emit_hooks(&source, program, &usage, &kernel.parameters, &options);
-    fw_include(&source, "depthwise", true);
-    kernel.source = source.bytes;
     kernel.computed = program->computed;
 
     const int64_t tiles =
@@ -204,7 +212,17 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         fw_max(work.target->multiprocessors * chosen.resident_blocks / slices, 1) * slices;
     FW_PUSH(arena, kernel.launches,
             ((fw_launch){kernel.name, blocks, 1, .threads = (int)chosen.threads}));
+    if (offer->group->statistics.nodes.count) {
+        const fw_size runs = offer->group->statistics.runs;
+        const int64_t lines = tiles * (fw_size_is(runs, 1) ? (int64_t)work.samples : 1);
+        FW_PUSH(arena, kernel.launches, fw_define_statistics(&source, offer, &kernel, lines));
+        kernel.scratch_bytes =
+            fw_size_multiply(blocks.items, fw_fixed(fw_statistics_line_bytes(offer->group)));
+    }
+    fw_include(&source, "depthwise", true);
+    kernel.source = source.bytes;
     return kernel;
 }
 
-const fw_skeleton fw_depthwise = {FW_TAKES_EPILOGUE, match, cost, .build = build};
+const fw_skeleton fw_depthwise = {FW_TAKES_EPILOGUE, match, cost, .build = build,
+                                  .takes_statistics = true};

@@ -140,6 +140,7 @@ fw_program *fw_lower_bias(fw_arena *arena, const fw_lowering *lowering, const fw
     fw_group start = with_own_levels(arena, group);
     start.level_count = 1;
     start.partner = NULL;
+    start.statistics = (fw_statistics){0};
     start.levels->nodes.count = 2;
     start.levels->results = (fw_ordered_list){&start.levels->nodes.items[1], 1, 1};
     fw_program *program = fw_lower_level(arena, lowering, &start, 0);

@@ -19,14 +19,16 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
     const fw_gemm_extents at = fw_tuned_extents(offer);
     const double bytes = fw_dtypes[fw_gemm_shape_of(offer->graph, fw_anchor_of(offer)).dtype].bytes;
     const double count = (double)at.count, m = (double)at.m, n = (double)at.n, k = (double)at.k;
+    const double activations = count * m * (k + n) * bytes, weights = count * n * k * bytes;
     const bool is_cached =
-        bytes == 2 && offer->product_count * count * n * k * bytes <= CACHED_BYTES;
+        bytes == 2 && activations + offer->product_count * weights <= CACHED_BYTES;
     const double traffic =
-        (is_cached ? 0.83 : 1.25) * count * (m * k + n * k + m * n) * bytes / fw_bandwidth(target);
+        (is_cached ? 0.83 : 1.25) * (activations + weights) / fw_bandwidth(target);
     /* Its loads too are slower where lines start inside a sector. */
     const double straddling = fmod(k * bytes, SECTOR_BYTES) > 0 ? 1.37 : 1;
     double start = 2e-6 + 0.42e-6 * log2(fmax(k * bytes / 256, 1));
-    double products = straddling * count * m * n * (k + 156) / (3.16e12 * target->multiprocessors);
+    double products =
+        straddling * count * m * fmax(n, 64) * (k + 156) / (3.16e12 * target->multiprocessors);
     if (fw_is_exact_float32(offer->graph, fw_anchor_of(offer))) {
         /* One row goes at the memory's rate, a few at half of it, and more in tiles of 64. */
         start = m < 2 ? 1.5e-6 : m < 16 ? 5e-6 : 10e-6;

@@ -1,7 +1,17 @@
 #include "skeletons/gemm/taps.h"
 
-static const fw_window *windows_of(const fw_graph *graph, const fw_group *group) {
-    return fw_patches_of(graph, fw_node_at(graph, group->anchor))->attributes.windows;
+static const fw_attributes *attributes_of(const fw_graph *graph, const fw_group *group) {
+    return &fw_patches_of(graph, fw_node_at(graph, group->anchor))->attributes;
+}
+
+int64_t fw_band_columns(const fw_graph *graph, const fw_group *group) {
+    const fw_attributes *patches = attributes_of(graph, group);
+    return patches->groups > 1 ? group->levels->channels / patches->groups * patches->width : 0;
+}
+
+bool fw_has_stray_terms(const fw_graph *graph, const fw_group *group) {
+    return fw_convolves_by_gemm(graph, group) &&
+           (attributes_of(graph, group)->groups > 1 || attributes_of(graph, group)->transposed);
 }
 
 /* A map lists its axes from the innermost on. */
@@ -15,7 +25,7 @@ static fw_tensor_map map_of_input(const fw_graph *graph, const fw_group *group) 
         if (place && !fw_size_is(map.extents[place], 1))
             map.strides[place - 1] = input->strides[axis];
         if (place && axis)
-            map.windows[place - 1] = windows_of(graph, group)[axis];
+            map.windows[place - 1] = attributes_of(graph, group)->windows[axis];
     }
     return map;
 }
@@ -30,7 +40,8 @@ fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int s
     return side ? (fw_tensor_map){.dtype = input.dtype,
                                   .offset = weights->offset,
                                   .rank = 3,
-                                  .extents = {input.extents[0], extents[2], fw_fixed(taps)},
+                                  .extents = {fw_fixed(extents[1].fixed / taps), extents[2],
+                                              fw_fixed(taps)},
                                   .strides = {weights->strides[2],
                                               fw_fixed(extents[1].fixed / taps)}}
                 : input;
@@ -42,17 +53,42 @@ int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group) {
     return weights.extents[2].fixed * fw_ceil_divide(weights.extents[0].fixed, step) * step;
 }
 
-void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *group) {
-    const fw_tensor_map input = map_of_input(graph, group);
+/* What tma_stray_terms.cuh reads the operands by. */
+static void define_terms(fw_text *source, const fw_graph *graph, const fw_group *group,
+                         const fw_parameters *parameters) {
+    const fw_attributes *patches = attributes_of(graph, group);
+    const fw_operand *input = group->operands.items, *weights = input + 1;
+    fw_define(source, "IS_TRANSPOSED", patches->transposed);
+    fw_define(source, "OUTPUTS", group->levels->channels);
+    fw_define(source, "GROUP_OUTPUTS", group->levels->channels / patches->groups);
+    fw_define(source, "GROUP_INPUTS",
+              input->shape.extents[input->shape.rank - 1].fixed / patches->groups);
+    fw_define_pointer(source, "INPUT", parameters, input->node, input->offset);
+    fw_define_pointer(source, "WEIGHTS", parameters, weights->node, weights->offset);
+    fw_append(source, "#define FW_SAMPLE_STRIDE (%s)\n#define FW_WEIGHT_STRIDE (%s)\n",
+              fw_emit_size(source->arena, input->strides[0], "fw_i64"),
+              fw_emit_size(source->arena, weights->strides[2], "fw_i64"));
+}
+
+void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *group,
+                    const fw_parameters *parameters) {
+    const fw_tensor_map input = map_of_input(graph, group),
+                        weights = fw_map_of_taps(graph, group, 1);
+    fw_define(source, "TAPS", weights.extents[2].fixed);
+    fw_define(source, "TAP_CHANNELS", weights.extents[0].fixed);
     fw_define(source, "TAP_STEPS",
-              fw_ceil_divide(input.extents[0].fixed, fw_box_extent(&input, 0)));
+              fw_ceil_divide(weights.extents[0].fixed, fw_box_extent(&input, 0)));
     fw_define(source, "SPACE", input.rank - 2);
     fw_append(source, "#define FW_WINDOWS(X)");
     for (int axis = 0; axis < input.rank - 2; axis++) {
         const fw_window window = input.windows[axis];
-        fw_append(source, " X(%d, %d, %d, %d, %d, %d)", axis,
-                  (int)fw_count_windows(window, input.extents[axis + 1].fixed), window.size,
-                  window.stride, window.padding, window.dilation);
+        const int extent = (int)input.extents[axis + 1].fixed;
+        fw_append(source, " X(%d, %d, %d, %d, %d, %d, %d, %s)", axis,
+                  (int)fw_count_windows(window, extent), window.size, window.stride, window.padding,
+                  window.dilation, extent,
+                  fw_emit_size(source->arena, input.strides[axis], "fw_i64"));
     }
     fw_append(source, "\n");
+    if (fw_has_stray_terms(graph, group))
+        define_terms(source, graph, group, parameters);
 }

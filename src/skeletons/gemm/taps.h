@@ -13,6 +13,11 @@ static inline bool fw_convolves_by_gemm(const fw_graph *graph, const fw_group *g
 fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int side);
 /* K, with each tap's channels padded to whole steps. */
 int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group);
-void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *group);
+/* The columns of a band of groups, of which a tile takes one; or 0 if there is one group. */
+int64_t fw_band_columns(const fw_graph *graph, const fw_group *group);
+/* Whether the tensor cores multiply zeros for terms that the convolution does not have. */
+bool fw_has_stray_terms(const fw_graph *graph, const fw_group *group);
+void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *group,
+                    const fw_parameters *parameters);
 
 #endif

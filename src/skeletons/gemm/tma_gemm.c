@@ -8,6 +8,7 @@
 #include "lower/layout.h"
 #include "skeletons/gemm/epilogue.h"
 #include "skeletons/gemm/taps.h"
+#include "skeletons/statistics.h"
 
 enum {
     /* TMA's coordinates have 32 bits, and a tile may overhang. */
@@ -19,7 +20,11 @@ enum {
     /* What a thread of the epilogue takes at once. */
     MOST_VECTORS = 8,
     FEWEST_ELEMENTS = 16,
-    POOLED_ELEMENTS = 32
+    POOLED_ELEMENTS = 32,
+    /* As in tma_statistics.cuh. */
+    SLAB_ROWS = 64,
+    OPS_OF_STATISTICS = 4,
+    OPS_IF_HANDED_BACK = 16
 };
 
 /* An operand as TMA sees it: lines of adjacent elements. */
@@ -133,8 +138,13 @@ static fw_tma_work work_of(const fw_offer *offer) {
     if (fw_convolves_by_gemm(offer->graph, offer->group)) {
         work.k = work.least_k = fw_depth_of_taps(offer->graph, offer->group);
         work.taps = factor_of(offer, offer->group, 1).map.extents[2].fixed;
+        work.band = fw_band_columns(offer->graph, offer->group);
     }
     work.may_round = !work.is_paired || fw_find_rounding(offer->graph, offer->group->partner) > 0;
+    const fw_statistics *statistics = &offer->group->statistics;
+    work.has_statistics = statistics->nodes.count;
+    work.may_round &=
+        !work.has_statistics || fw_node_at(offer->graph, statistics->terms)->dtype == shape.dtype;
     for (const fw_group *group = offer->group; group && work.product_count < FW_COUNT(work.n);
          group = group->sibling) {
         const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, group);
@@ -142,7 +152,9 @@ static fw_tma_work work_of(const fw_offer *offer) {
         work.span *= span / fw_gcd(work.span, span);
         work.n[work.product_count++] = group->levels->channels;
         work.may_round &= fw_find_rounding(offer->graph, group) > 0;
-        work.ops = fmax(work.ops, epilogue.ops);
+        work.ops = fmax(work.ops, epilogue.ops + (!work.has_statistics ? 0
+                                                  : epilogue.is_bare   ? OPS_OF_STATISTICS
+                                                                       : OPS_IF_HANDED_BACK));
         work.loaded_bytes = fmax(work.loaded_bytes, epilogue.loaded_bytes);
         work.stored_bytes = fmax(work.stored_bytes, epilogue.stored_bytes);
     }
@@ -159,8 +171,17 @@ static double cost(const fw_offer *offer) {
         (double)rows * (double)n > 0x1p36 || (offer->group->level_count > 1 && n % 4))
         return INFINITY;
     const fw_tma_work work = work_of(offer);
+    if ((work.has_statistics && (work.is_exact || !fw_size_is(shape.count, 1))) ||
+        (work.band && offer->group->level_count > 1))
+        return INFINITY;
     return fw_tile_tma_gemm(offer->planning->target, &work).time +
+           fw_time_to_merge(offer, (double)work.m / SLAB_ROWS) +
            fw_time_left_to_do(offer, work.matrices * work.m * n);
+}
+
+static bool needs_own_launch(const fw_graph *graph, const fw_group *group) {
+    return group->level_count > 1 || group->statistics.nodes.count ||
+           fw_has_stray_terms(graph, group);
 }
 
 static bool joins(const fw_offer *offer, const fw_group *other) {
@@ -171,7 +192,8 @@ static bool joins(const fw_offer *offer, const fw_group *other) {
     return fw_patches_of(offer->graph, fw_anchor_of(offer)) ==
                fw_patches_of(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
            products < FW_MOST_TENSOR_MAPS && nodes <= MOST_BUFFERS &&
-           offer->group->level_count + other->level_count == 2 &&
+           !needs_own_launch(offer->graph, offer->group) &&
+           !needs_own_launch(offer->graph, other) &&
            fw_operands_equal(offer->group->operands.items, other->operands.items) &&
            is_exact(offer) ==
                fw_is_exact_float32(offer->graph, fw_node_at(offer->graph, other->anchor)) &&
@@ -285,7 +307,8 @@ static void define_tiling(fw_text *source, const fw_tma_tiling *tiling) {
     fw_define(source, "RESIDENT_BLOCKS", tiling->resident_blocks);
 }
 
-static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma_work *work) {
+static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma_work *work,
+                            const fw_parameters *parameters) {
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
     const char *type = fw_dtypes[shape.dtype].name;
     fw_append(source, "#define FW_FACTOR %s\n", type);
@@ -307,8 +330,9 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
               fw_emit_size(source->arena, shape.m, "int"),
               fw_emit_size(source->arena, work->taps ? fw_fixed(work->k) : shape.k, "int"));
     if (work->taps)
-        fw_define_taps(source, offer->graph, offer->group);
-    bool moves_columns = offer->group->level_count == 1;
+        fw_define_taps(source, offer->graph, offer->group, parameters);
+    fw_define(source, "BAND", work->band);
+    bool moves_columns = offer->group->level_count == 1 && !work->band;
     for (int i = 0; i < work->product_count; i++)
         moves_columns &=
             !work->is_right_transposed || fw_is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
@@ -368,6 +392,23 @@ static fw_launch launch_of(const fw_offer *offer, const fw_tma_work *work,
                        .shared_bytes = (int)tiling->shared_bytes};
 }
 
+/* Returns the launch that merges them. */
+static fw_launch add_statistics(fw_text *source, const fw_offer *offer, const fw_program *epilogue,
+                                fw_kernel *kernel) {
+    const fw_statistics *statistics = &offer->group->statistics;
+    const int64_t line = fw_statistics_line_bytes(offer->group);
+    const int64_t rows = fw_size_at(statistics->rows, fw_usual_sizes(offer->planning->ranges));
+    const fw_launch merging =
+        fw_define_statistics(source, offer, kernel, fw_ceil_divide(rows, SLAB_ROWS));
+    fw_define(source, "HANDS_BACK",
+              fw_value_at(epilogue, epilogue->stores.items->value)->kind != FW_VALUE_PIPE);
+    fw_include(source, "tma_statistics", true);
+    kernel->scratch_bytes = fw_size_add(
+        fw_size_multiply(offer->group->levels->samples, fw_fixed(fw_ceil_divide(line, SLAB_ROWS))),
+        fw_size_multiply(statistics->runs, fw_fixed(line)));
+    return merging;
+}
+
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
                        fw_alignment *alignment) {
     const fw_tma_work work = work_of(offer);
@@ -390,6 +431,8 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         reach = fw_max(reach, fw_indexes_reach(&product.whole->indexes));
         adds_bias |= product.biases[0] || product.biases[1];
     }
+    /* NOLINTNEXTLINE(*-sizeof-expression): of pointers */
+    FW_PUSH(arena, programs, fw_lower_statistics(arena, offer->graph, offer->group));
 
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n#define FW_KERNEL %s\n", FW_FOR_ONE_ARCHITECTURE, kernel.name);
@@ -398,9 +441,13 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     fw_append(&source, "#define FW_TILE_COLUMNS FW_VECTOR\n");
     kernel.parameters = fw_emit_preamble(&source, programs.items, programs.count, true, reach);
     define_tiling(&source, &tiling);
-    define_operands(&source, offer, &work);
+    define_operands(&source, offer, &work, &kernel.parameters);
     fw_define(&source, "ADDS_BIAS", adds_bias);
     fw_include(&source, "handoff", true);
+    FW_PUSH(arena, kernel.launches, launch_of(offer, &work, &tiling, kernel.name));
+    if (work.has_statistics)
+        FW_PUSH(arena, kernel.launches,
+                add_statistics(&source, offer, products.items->epilogue, &kernel));
     add_map(arena, &kernel, offer, offer->group, 0, &tiling);
     for (int i = 0; i < products.count; i++) {
         emit_product(&source, &products.items[i], i, &tiling, &kernel.parameters, alignment);
@@ -412,8 +459,8 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         define_lines(&source, &kernel);
     fw_include(&source, "tma_gemm", true);
     kernel.source = source.bytes;
-    FW_PUSH(arena, kernel.launches, launch_of(offer, &work, &tiling, kernel.name));
     return kernel;
 }
 
-const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE, match, cost, .build = build, .joins = joins};
+const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE, match,          cost,
+                                 .build = build,    .joins = joins, .takes_statistics = true};

@@ -22,7 +22,7 @@ int64_t fw_tma_steps(const fw_tma_work *work, int64_t k) {
 int64_t fw_tma_column_tiles(const fw_tma_work *work, const fw_tma_tiling *tiling) {
     int64_t tiles = 0;
     for (int i = 0; i < work->product_count; i++)
-        tiles += fw_ceil_divide(work->n[i] << work->is_paired, tiling->n);
+        tiles += fw_ceil_divide(work->n[i] << work->is_paired, work->band ? work->band : tiling->n);
     return tiles;
 }
 
@@ -60,6 +60,10 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         (work->is_exact && (tiling->is_persistent || tiling->n > WIDEST_EXACT)) ||
         (work->is_right_transposed && (tiling->n >> work->is_paired) % TRANSPOSED_LINES) ||
         tiling->splits > fw_tma_steps(work, work->least_k))
+        return false;
+    /* Each band has a left operand of its own. Statistics need whole slabs in a part. */
+    if ((work->band && (tiling->n < work->band || tiling->cluster_n > 1 || work->span > 1)) ||
+        (work->has_statistics && (tiling->splits > 1 || tiling->row_passes > 1 || work->span > 1)))
         return false;
     const int64_t room =
         fw_gpu_of(target)->shared_bytes / tiling->resident_blocks - FW_RESERVED_SHARED_BYTES;

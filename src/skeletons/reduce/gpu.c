@@ -24,6 +24,7 @@ enum {
     STATES_OF_A_MERGER = 4,
     WAVES = 4,
     MANY_VECTORS = 8192,
+    FEWEST_SLOTS = 8, /* of vectors, which fill a line of the cache */
     /* Serial sums longer than this go in two levels. */
     MOST_ADDITIONS = 16,
     SHORT_CHAIN = 8,
@@ -67,13 +68,30 @@ int64_t fw_choose_vector(const fw_survey *survey, bool along_rows) {
     return lanes.period;
 }
 
+/* The bytes that an element loads from memory. A sliding window's loads mostly hit the L1 cache. */
+static double loaded_traffic(const fw_survey *survey) {
+    const fw_program *program = survey->program;
+    double total = 0;
+    for (int n = 0; n < program->loaded.count; n++) {
+        const int node = program->loaded.items[n];
+        const double bytes = (double)fw_size_at(fw_node_elements(program->graph, node),
+                                                program->indexes.ranges.low) *
+                             fw_dtypes[fw_node_at(program->graph, node)->dtype].bytes;
+        double traffic = 0;
+        for (const fw_access *access = survey->accesses.items;
+             access < survey->accesses.items + survey->accesses.count; access++)
+            traffic += access->is_load && access->node == node ? access->traffic : 0;
+        total += survey->reduces ? traffic : fmin(traffic, round(bytes / (double)survey->rows));
+    }
+    return total;
+}
+
 /* How many vectors a thread should take at once to have `bytes` in flight. */
 static int64_t vectors_at_once(const plan *in, int64_t bytes) {
-    double traffic = 0;
+    const double traffic = loaded_traffic(in->survey);
     int64_t held = 0;
     for (int i = 0; i < in->survey->accesses.count; i++) {
         const fw_access *access = &in->survey->accesses.items[i];
-        traffic += access->is_load ? access->traffic : 0;
         held += access->is_load ? fw_max(access->bytes, 4) : 0;
     }
     int64_t vector = in->tiling.vector;
@@ -250,6 +268,12 @@ static void tile_outer(plan *in) {
     /* Longer runs of memory are faster, once there are rows enough to go without many lanes. */
     int64_t slots =
         fw_min(fw_power_of_two_at_least(vectors), vectors >= MANY_VECTORS ? BLOCK / 2 : FW_WARP);
+    /* Where the rows are too short to split among blocks, narrower blocks fill the GPU. */
+    while (slots > FEWEST_SLOTS && tiling->vector >= 4 && survey->reducer_count &&
+           vectors * (BLOCK / slots) < in->machine_threads / WAVES &&
+           survey->columns >= BLOCK / slots * in->unroll * 2 &&
+           survey->columns < BLOCK / slots * in->unroll * CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
+        slots /= 2;
     while (in->lanes * slots < tiling->block_threads && in->lanes * in->unroll < survey->columns &&
            vectors * in->lanes < WAVES * in->machine_threads)
         in->lanes *= 2;
@@ -260,12 +284,15 @@ static int64_t blocks_in_a_split(const plan *in) {
     return fw_ceil_divide(in->survey->rows, in->tiling.block_rows * in->tiling.groups);
 }
 
-static int64_t choose_splits(const plan *in, int64_t chunks) {
+static int64_t choose_splits(const plan *in, int64_t chunks, int64_t multiprocessors) {
     const fw_tiling *tiling = &in->tiling;
     int64_t blocks = blocks_in_a_split(in);
     int64_t resident = in->machine_threads / tiling->block_threads;
-    if (!in->survey->reducer_count || blocks >= resident ||
-        chunks < (int64_t)CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
+    /* With nothing to merge, they fill the GPU in even shares. */
+    if (!in->survey->reducer_count && chunks > 1)
+        return fw_ceil_divide(chunks, fw_ceil_divide(chunks * fw_max(blocks, 1),
+                                                     BLOCKS_A_MULTIPROCESSOR * multiprocessors));
+    if (blocks >= resident || chunks < (int64_t)CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
         return 1;
     int64_t splits = fw_min(WAVES * resident / blocks, chunks / CHUNKS_IN_A_SPLIT);
     return fw_min(splits, MAX_SPLITS_A_LANE * in->lanes);
@@ -281,6 +308,16 @@ static void merge_apart(plan *in, int64_t chunks, int64_t multiprocessors) {
     tiling->splits = fw_max(tiling->splits, fw_min(filling, chunks / CHUNKS_IN_A_SPLIT));
     tiling->mergers = fw_clamp(fw_power_of_two_at_least(tiling->splits) / STATES_OF_A_MERGER,
                                FW_WARP, tiling->block_threads);
+}
+
+/* Long rows that are swept again stream best in many short-lived blocks. */
+static void shorten_splits(plan *in, int64_t chunks) {
+    fw_tiling *tiling = &in->tiling;
+    if (in->survey->sweep_count < 2 || tiling->is_cluster || tiling->splits < 2 ||
+        in->lanes < BLOCK || chunks < tiling->splits * CHUNKS_IN_A_SPLIT * CHUNKS_IN_A_SPLIT)
+        return;
+    tiling->mergers = tiling->block_threads;
+    tiling->splits = fw_min(chunks / CHUNKS_IN_A_SPLIT, MAX_SPLITS_A_LANE * tiling->mergers);
 }
 
 fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_text *source) {
@@ -313,11 +350,14 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     int64_t chunk_columns = tiling->chunk * in.lanes;
     tiling->keeps_row =
         survey->most_columns <= chunk_columns * (tiling->is_cluster ? in.cluster : 1);
-    tiling->splits =
-        tiling->is_cluster ? in.cluster : choose_splits(&in, survey->columns / chunk_columns);
+    tiling->splits = tiling->is_cluster ? in.cluster
+                                        : choose_splits(&in, survey->columns / chunk_columns,
+                                                        target->multiprocessors);
 
     if (tiling->along_rows)
         merge_apart(&in, survey->columns / chunk_columns, target->multiprocessors);
+    else
+        shorten_splits(&in, survey->columns / chunk_columns);
 
     int64_t additions = fw_ceil_divide(survey->most_columns, chunk_columns * tiling->splits);
     fw_define(source, "SHORTENS",

@@ -188,6 +188,9 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     fw_emit_hooks(&source, program, &usage, &parameters, &options);
     if (!target->is_gpu)
         fw_emit_prefetches(&source, &survey, &tiling, &parameters);
+    const int own_buffers = parameters.buffers.count - group->repeated_buffers.count;
+    if (group->repeated_buffers.count)
+        fw_append(&source, "#define FW_FIRST_REPEATED buffer%d\n", own_buffers);
     fw_include(&source, file, target->is_gpu);
 
     fw_kernel kernel = fw_new_kernel(name);
@@ -197,6 +200,8 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     kernel.cost = combines_values(program) ? 0 : element_cost(program);
     kernel.elements = fw_size_multiply(program->indexes.rows, program->indexes.columns);
     add_launches(arena, &kernel, program, &usage, &tiling);
+    if (group->repeated_buffers.count)
+        kernel.launches.items->splits = parameters.buffers.count / own_buffers;
     return kernel;
 }
 
@@ -216,8 +221,11 @@ static fw_match match(const fw_offer *offer) {
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
                        fw_alignment *alignment) {
-    fw_tiler *tile = offer->planning->target->is_gpu ? fw_tile_for_gpu : fw_tile_for_cpu;
-    return fw_build_rows(arena, offer, lowering, alignment, tile, "map_reduce");
+    if (!offer->planning->target->is_gpu)
+        return fw_build_rows(arena, offer, lowering, alignment, fw_tile_for_cpu, "map_reduce");
+    const fw_group swept = fw_choose_sweep(arena, &lowering, offer->group);
+    const fw_offer own = {offer->planning, offer->graph, .group = &swept};
+    return fw_build_rows(arena, &own, lowering, alignment, fw_tile_for_gpu, "map_reduce");
 }
 
 const fw_skeleton fw_map_reduce = {FW_TAKES_PROLOGUE, match, fw_cost_of_rows, .build = build};

@@ -54,6 +54,9 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
                         fw_alignment *alignment, fw_tiler *tile, const char *file);
 double fw_cost_of_rows(const fw_offer *offer);
 
+/* The group, perhaps with rows that are its channels, if it is pointwise work. */
+fw_group fw_choose_sweep(fw_arena *arena, const fw_lowering *lowering, const fw_group *group);
+
 /* The widest vector that divides the extent and that half of the contiguous traffic can use. */
 int64_t fw_choose_vector(const fw_survey *survey, bool along_rows);
 /* The longest run of lanes over which the program's indexes step evenly. */
