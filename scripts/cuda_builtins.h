@@ -18,7 +18,7 @@
 
 extern const struct fw_dimensions { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
-template <typename T> T __shfl_sync(unsigned mask, T value, int lane, int width);
+template <typename T> T __shfl_sync(unsigned mask, T value, int lane, int width = 32);
 template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance);
 int __all_sync(unsigned mask, int holds);
 template <typename T> T __ldg(const T *address);
@@ -30,7 +30,8 @@ template <typename T> T min(T a, T b);
 template <typename T> T max(T a, T b);
 size_t __cvta_generic_to_shared(const void *address);
 __attribute__((const)) bool __isGlobal(const void *address);
-void __syncwarp();
+unsigned __activemask();
+void __syncwarp(unsigned mask = ~0U);
 void __syncthreads();
 int __syncthreads_or(int holds);
 int __ffs(int bits);

@@ -31,7 +31,11 @@ FW_INLINE void hand_back(Part to, int row, int column, const float *terms) {
         run written;
         FW_UNROLL for (int i = 0; i < at_once; i++) {
             const auto rounded = FW_EXPAND(fw_narrow_, FW_TERM_TYPE, )(terms[first + i]);
-            written.lanes[i] = FW_ROUNDS ? rounded : FW_EXPAND(fw_widen_, FW_TERM_TYPE, )(rounded);
+#if FW_ROUNDS
+            written.lanes[i] = rounded;
+#else
+            written.lanes[i] = FW_EXPAND(fw_widen_, FW_TERM_TYPE, )(rounded);
+#endif
         }
         *(run *)(to.start + handed_offset(row, column + first, Part::COLUMNS)) = written;
     }
