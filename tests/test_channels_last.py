@@ -339,6 +339,37 @@ def test_views_between_convolutions(name, is_last, device):
     )
 
 
+def as_images(tokens, height):
+    return tokens.mT.unflatten(2, (height, -1)).contiguous()
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_of_tokens_that_were_made_images(name, device):
+    def model(x, first, second):
+        y = VIEWS[name](as_images(F.linear(x, first), 10)).tanh()
+        return y, F.conv2d(y, second[:, : y.shape[1]])
+
+    shapes = (3, 120, 64), (32, 64), (16, 128, 3, 3)
+    inputs = [torch.randn(shape, device=device, dtype=BF16) / 4 for shape in shapes]
+    assert names_of_kernels(model, *inputs).count("fw_tma_gemm") == 2
+
+
+def test_pooled_tokens_are_never_transposed(device):
+    def model(x, stem, skip, weight):
+        tokens = F.conv2d(x, stem).flatten(2).mT
+        tokens = F.layer_norm(tokens, (64,))
+        pooled = F.max_pool2d(as_images(F.linear(tokens, skip), 28), 3, 2, 1).flatten(2).mT
+        return F.linear(F.layer_norm(pooled + 1, (128,)), weight)
+
+    shapes = (8, 32, 28, 28), (64, 32, 1, 1), (128, 64), (64, 128)
+    x, *weights = [torch.randn(shape, device=device, dtype=BF16) / 4 for shape in shapes]
+    assert names_of_kernels(model, channels_last(x), *weights).count("fw_tma_gemm") == 3
+    found = fusewright.explain(model, channels_last(x), *weights, target="sm_90").kernels
+    norms = [kernel.source for kernel in found if "aten.native_layer_norm" in kernel.ops]
+    assert len(norms) == 2
+    assert all("FW_ALONG_ROWS 0" in source and "FW_VECTOR 8" in source for source in norms)
+
+
 def test_a_scale_that_is_rounded_to_integers_stays_with_the_images(device):
     def model(x, scale, weight):
         return F.conv2d((x * scale).to(torch.int8).to(x.dtype), weight)

@@ -17,7 +17,6 @@ typedef struct mover {
     const int *uses;
     bool takes_first; /* convolutions whose channels are first */
     fw_twin *twin_of;
-    bool *lies_last; /* the model itself keeps the node so, after a convolution */
     int convolutions, copies;
 } mover;
 
@@ -74,18 +73,19 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
     return fw_move_channels(graph, fw_graph_add(graph, *node), false);
 }
 
-/* Where a model moves its channels first, as CUDA's group norm has it do, they may stay last. */
+/* Where a model moves its channels first, for CUDA's group norm or to pool its tokens, they may
+ * stay last. */
 static int rewrite_view(const mover *in, fw_graph *graph, int number, const fw_node *view) {
     const int operand = fw_node_at(in->graph, number)->operands[0];
     const fw_twin given = in->twin_of[operand].channel_axes
                               ? in->twin_of[operand]
                               : in->twin_of[fw_under_reshapes(in->graph, operand)];
+    const bool is_made = fw_node_at(in->graph, fw_under_views(in->graph, operand))->op != FW_INPUT;
     int channel_axes = 0,
         made = given.channel_axes ? fw_view_through_twin(graph, view, given, &channel_axes) : -1;
     if (made < 0) {
         made = fw_graph_add(graph, *view);
-        channel_axes = in->lies_last[operand] && view->shape.rank > 3 &&
-                       !fw_is_reshape(graph, view) &&
+        channel_axes = is_made && view->shape.rank > 3 && !fw_is_reshape(graph, view) &&
                        fw_is_reshape(graph, fw_node_at(graph, fw_view_as_twin(graph, made, 1)));
     }
     if (channel_axes)
@@ -100,12 +100,10 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     const bool keeps_places =
         fw_is_pointwise(op) || op == FW_INSERT || (fw_is_pool(op) && op != FW_MAX_POOL_INDEX);
     fw_twin twin = operands_twin(in, number);
-    for (int i = 0; (keeps_places || op == FW_VIEW) && i < node->operand_count; i++)
-        in->lies_last[number] |= in->lies_last[given[i]];
+    const bool lies_last = op == FW_CONVOLUTION && node->attributes.channels_last;
     if (op == FW_VIEW)
         return rewrite_view(in, graph, number, node);
     if (op == FW_CONVOLUTION && in->uses[number]) {
-        in->lies_last[number] = node->attributes.channels_last;
         twin = (fw_twin){convolve(in, graph, number, node, operands), 1};
     } else if (twin.channel_axes && keeps_places) {
         int moved[3];
@@ -121,14 +119,13 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     if (twin.node == NO_TWIN)
         return fw_graph_add(graph, *node);
     /* A model that has its channels last views the convolution that way itself. */
-    if (op != FW_CONVOLUTION || !in->lies_last[number])
+    if (!lies_last)
         in->twin_of[number] = twin;
     return fw_view_of_twin(graph, twin);
 }
 
 static const fw_graph *move(fw_arena *arena, mover *in) {
     in->twin_of = FW_NEW(arena, fw_twin, in->graph->nodes.count);
-    in->lies_last = FW_NEW(arena, bool, in->graph->nodes.count);
     const fw_graph *moved = fw_rebuild(arena, in->graph, rewrite, in, NULL);
     for (int i = 0; i < in->graph->outputs.count; i++)
         in->copies +=
