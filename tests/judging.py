@@ -84,6 +84,7 @@ def made_up(candidate, runtime=None, spread=0.0, **fields):
     result.hardware, result.files = "A card", {"task.py": task_source("x"), "candidate.py": "pass"}
     if runtime:
         result.status, result.correctness, result.message = "correct", True, None
-        result.runtime, result.runtime_stats = runtime, {"spread": spread}
+        result.runtime = runtime
+        result.runtime_stats = {"spread": spread, "min": runtime, "max": runtime + 2 * spread}
         result.eager_runtime, result.speedup = 8.0, 8 / runtime
     return dataclasses.replace(result, **fields)

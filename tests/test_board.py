@@ -27,6 +27,7 @@ def test_ties_share_a_rank_and_wrong_kernels_have_none():
     results = made_up("wrong"), made_up("c", 1.05), made_up("b", 1.02), made_up("a", 1)
     assert ranks(*results) == [("a", 1), ("b", 1), ("c", 3), ("wrong", None)]
     assert ranks(made_up("a", 1, spread=0.3), made_up("b", 1.1)) == [("a", 1), ("b", 1)]
+    assert ranks(made_up("a", 1), made_up("b", 90, spread=200)) == [("a", 1), ("b", 2)]
 
 
 def test_judging_a_source_again_gains_nothing():

@@ -57,8 +57,10 @@ def _representative(results: list[Result]) -> Result:
 
 
 def are_tied(leader: Result, other: Result) -> bool:
-    spreads = (leader.runtime_stats["spread"] + other.runtime_stats["spread"]) / 2
-    return other.runtime - leader.runtime <= max(LEAST_NOISE * leader.runtime, spreads)
+    fast, slow = leader.runtime_stats, other.runtime_stats
+    # A wide spread excuses nothing if every trial of the one beat every trial of the other.
+    noise = (fast["spread"] + slow["spread"]) / 2 if slow["min"] <= fast["max"] else 0
+    return other.runtime - leader.runtime <= max(LEAST_NOISE * leader.runtime, noise)
 
 
 def _standings(attempts: list[Result]) -> list[Standing]:
