@@ -85,6 +85,17 @@ def test_random_convolutions(seed, device):
     assert takers(model, x, weight / 8) == ["fw_depthwise" if is_depthwise else "fw_tma_gemm"]
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("mean", [100, 3000])
+def test_moments_of_channels_with_a_large_mean(dtype, mean, device):
+    def model(x, weight, bias):
+        return F.conv2d(x, weight, bias).float().var((0, 2, 3))
+
+    x, weight = images(device, dtype, (48, 64, 30, 30), (256, 64, 1, 1))
+    bias = torch.full((256,), mean, device=device, dtype=dtype)
+    assert takers(model, x, weight / 8, bias) == ["fw_tma_gemm"]
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(40, 30), (333, 768), (9000, 1000)])
 def test_the_sums_of_a_products_columns(rows, columns, device):
     def model(x, weight, gate):

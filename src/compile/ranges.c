@@ -17,10 +17,11 @@ static fw_cell wide_cell(int64_t value) {
     return (fw_cell){power, power * RANGE - 1};
 }
 
-/* These end at a power of two, or at three times one. */
+/* Four of these lie between a power of two and the next. */
 static fw_cell close_cell(int64_t value) {
-    const int64_t power = fw_power_of_two_at_least(value), middle = power / 2 + power / 4;
-    return value > middle ? (fw_cell){middle + 1, power} : (fw_cell){power / 2 + 1, middle};
+    const int64_t width = fw_max(fw_power_of_two_at_least(value) / 8, 1);
+    const int64_t high = fw_ceil_divide(value, width) * width;
+    return (fw_cell){high - width + 1, high};
 }
 
 static fw_cell one_or_more(int64_t value) {

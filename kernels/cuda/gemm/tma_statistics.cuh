@@ -59,8 +59,8 @@ FW_INLINE void add_product(float *sums, const fw_u32 *left, fw_u32 first, fw_u32
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(first), "r"(second));
 }
 
-/* On the tensor cores: the columns times ones, and times themselves. A float holds those squares
- * with far less error than half precision has made, so they need no shift. */
+/* On the tensor cores: the columns times ones, and times themselves. Moments come here in
+ * bfloat16 alone, whose rounding far exceeds the error of squares that have no shift. */
 template <typename Part>
 FW_INLINE running add_rows(Part from, int top, int begin, int end, int column) {
     const int lane = THREAD % WARP;

@@ -143,8 +143,10 @@ static fw_tma_work work_of(const fw_offer *offer) {
     work.may_round = !work.is_paired || fw_find_rounding(offer->graph, offer->group->partner) > 0;
     const fw_statistics *statistics = &offer->group->statistics;
     work.has_statistics = statistics->nodes.count;
-    work.may_round &=
-        !work.has_statistics || fw_node_at(offer->graph, statistics->terms)->dtype == shape.dtype;
+    /* Rounded terms are squared with no shift, which is exact enough for bfloat16 alone. */
+    work.may_round &= !work.has_statistics ||
+                      (fw_node_at(offer->graph, statistics->terms)->dtype == shape.dtype &&
+                       (shape.dtype == FW_BF16 || !statistics->keeps_moments));
     for (const fw_group *group = offer->group; group && work.product_count < FW_COUNT(work.n);
          group = group->sibling) {
         const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, group);
