@@ -88,10 +88,16 @@ FW_EXTREMES(f64)
 #define fw_exp_f64 FW_MATH(exp)
 #define fw_decay_f64 fw_exp_f64
 #define fw_quick_ratio fw_divide_f32
-#define fw_quick_gelu(x) ((x)*0.5F * (FW_MATH(erff)((x)*0.707106781F) + 1))
+#define FW_GELUS_ERF(x) FW_MATH(erff)((x)*0.707106781F)
+#define FW_GELUS_TANH(x) FW_MATH(tanhf)(((x) + (x) * (x) * (x)*0.044715F) * 0.797884561F)
+#define fw_quick_gelu(x) ((x)*0.5F * (FW_GELUS_ERF(x) + 1))
 #define fw_rough_gelu fw_quick_gelu
-#define fw_quick_tanh_gelu(x) \
-    ((x)*0.5F * (FW_MATH(tanhf)(((x) + (x) * (x) * (x)*0.044715F) * 0.797884561F) + 1))
+#define fw_quick_tanh_gelu(x) ((x)*0.5F * (FW_GELUS_TANH(x) + 1))
+#define fw_quick_gelu_slope(x) \
+    ((FW_GELUS_ERF(x) + 1) * 0.5F + (x) * (fw_exp_f32((x) * (x) * -0.5F) * 0.398942280F))
+#define fw_quick_tanh_gelu_slope(x)                                                         \
+    ((FW_GELUS_TANH(x) + 1) * 0.5F + (x)*0.5F * (1 - FW_GELUS_TANH(x) * FW_GELUS_TANH(x)) * \
+                                         (((x) * (x)*0.134145F + 1) * 0.797884561F))
 #define fw_quick_share fw_divide_f32
 #define fw_quick_sigmoid(a, x) ((a) / (fw_power_of_two((x)*1.442695041F) + 1))
 

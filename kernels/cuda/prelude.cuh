@@ -193,19 +193,23 @@ FW_INLINE float fw_divide_f32(float a, float b) {
 #define fw_exp_f32 expf
 #define fw_exp_f64 exp
 
+/* It flushes subnormals. */
+FW_INLINE float fw_power_of_two(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
 /* exp(x) for a term of a sum whose largest term is 1. The approximation's relative error grows
  * with -x, but more slowly than the term shrinks. */
 FW_INLINE float fw_decay_f32(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041F));
-    return power;
+    return fw_power_of_two(x * 1.442695041F);
 }
 #define fw_decay_f64 exp
 
 /* Squaring reaches the subnormals, which the instruction would flush. */
 FW_INLINE float fw_quick_exp(float x) {
-    float root;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x * 0.7213475204F));
+    const float root = fw_power_of_two(x * 0.7213475204F);
     return root * root;
 }
 
@@ -217,8 +221,7 @@ FW_INLINE float fw_quick_share(float a, float sum) {
 
 /* a / (1 + exp(x)). The quarters keep the reciprocal from being flushed before exp(x) overflows. */
 FW_INLINE float fw_quick_sigmoid(float a, float x) {
-    float quarter;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(quarter) : "f"(fmaf(x, 1.442695041F, -2)));
+    const float quarter = fw_power_of_two(fmaf(x, 1.442695041F, -2));
     return a * fw_quick_share(0.25F, quarter + 0.25F);
 }
 
@@ -227,38 +230,52 @@ FW_INLINE float fw_quick_ratio(float a, float b) {
     return a * fw_quick_share(0.25F, 0.25F * b);
 }
 
-/* x times the normal distribution at x. The terms are those of a polynomial in |x| that is fitted
- * to the tail's logarithm, and falls without bound. */
-FW_INLINE float fw_gelu_by(float x, const float *terms, int count) {
-    float sum = terms[0], tail;
+/* The normal distribution at x. The terms are those of a polynomial in |x| that is fitted to the
+ * tail's logarithm, and falls without bound. */
+FW_INLINE float fw_distribution_by(float x, const float *terms, int count) {
+    float sum = terms[0];
     FW_UNROLL for (int i = 1; i < count; i++) {
         sum = fmaf(sum, fabsf(x), terms[i]);
     }
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(sum));
-    return x * (x < 0 ? tail : 1 - tail);
+    const float tail = fw_power_of_two(sum);
+    return x < 0 ? tail : 1 - tail;
 }
 
-/* The distribution is within 2^-23. */
-FW_INLINE float fw_quick_gelu(float x) {
+/* It is within 2^-23. */
+FW_INLINE float fw_quick_distribution(float x) {
     const float terms[] = {-9.96915725e-7F, 1.74144173e-5F, -8.47486621e-5F,
                            -3.68324598e-4F, 7.33952794e-3F, -0.0526635947F,
                            -0.459162575F,   -1.15110918F,   -1};
-    return fw_gelu_by(x, terms, sizeof terms / sizeof *terms);
+    return fw_distribution_by(x, terms, sizeof terms / sizeof *terms);
 }
 
-/* It is within 2^-17, and down to -4.5 within 2^-9 of itself. */
+FW_INLINE float fw_quick_gelu(float x) {
+    return x * fw_quick_distribution(x);
+}
+
+FW_INLINE float fw_quick_gelu_slope(float x) {
+    return fmaf(x * 0.398942280F, fw_power_of_two(x * x * -0.721347520F), fw_quick_distribution(x));
+}
+
+/* The distribution is within 2^-17, and down to -4.5 within 2^-9 of itself. */
 FW_INLINE float fw_rough_gelu(float x) {
     const float terms[] = {-3.72650854e-4F, 6.47019457e-3F, -0.0507749757F,
                            -0.460477042F,   -1.1508565F,    -1};
-    return fw_gelu_by(x, terms, sizeof terms / sizeof *terms);
+    return x * fw_distribution_by(x, terms, sizeof terms / sizeof *terms);
+}
+
+/* The tanh form's factor on x, written as a sigmoid. */
+FW_INLINE float fw_tanh_distribution(float x) {
+    return fw_quick_share(1, 1 + fw_power_of_two(x * fmaf(x * x, -0.102943240F, -2.30220820F)));
 }
 
 FW_INLINE float fw_quick_tanh_gelu(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;"
-        : "=f"(power)
-        : "f"(x * fmaf(x * x, -0.102943240F, -2.30220820F)));
-    return fw_quick_share(x, 1 + power);
+    return x * fw_tanh_distribution(x);
+}
+
+FW_INLINE float fw_quick_tanh_gelu_slope(float x) {
+    const float share = fw_tanh_distribution(x);
+    return fmaf(x * fmaf(-share, share, share), fmaf(x * x, 0.214064449F, 1.59576912F), share);
 }
 
 /* The steps of sqrtf for zero or a number of ordinary size, without its branch for the others. */

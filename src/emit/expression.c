@@ -146,7 +146,9 @@ const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype
                                  [FW_QUICK_SHARE] = "fw_quick_share($0, $1)",
                                  [FW_QUICK_GELU] = "fw_quick_gelu($0)",
                                  [FW_ROUGH_GELU] = "fw_rough_gelu($0)",
-                                 [FW_QUICK_TANH_GELU] = "fw_quick_tanh_gelu($0)"};
+                                 [FW_QUICK_TANH_GELU] = "fw_quick_tanh_gelu($0)",
+                                 [FW_QUICK_GELU_SLOPE] = "fw_quick_gelu_slope($0)",
+                                 [FW_QUICK_TANH_GELU_SLOPE] = "fw_quick_tanh_gelu_slope($0)"};
     fw_text text = fw_text_new(arena);
     for (const char *form = forms[value->shortcut]; *form; form++) {
         if (*form != '$') {

@@ -33,9 +33,11 @@ typedef enum fw_shortcut {
     FW_QUICK_SIGMOID, /* a / (1 + exp(b)), with such an exponent */
     FW_QUICK_RATIO, /* a / (b * c + k), where b is such an exponential and k an ordinary constant */
     FW_QUICK_SHARE, /* a / b, where b is a softmax's sum and so from 1 to a few thousand */
-    FW_QUICK_GELU,  /* these three are of a, and their op is the erf or the tanh */
+    FW_QUICK_GELU,  /* these five are of a, and their op is the erf or the tanh */
     FW_ROUGH_GELU,  /* of a value that has just been rounded to bfloat16 */
-    FW_QUICK_TANH_GELU
+    FW_QUICK_TANH_GELU,
+    FW_QUICK_GELU_SLOPE,
+    FW_QUICK_TANH_GELU_SLOPE
 } fw_shortcut;
 
 typedef struct fw_value {

@@ -60,58 +60,78 @@ static bool is_exponential_plus_constant(const fw_program *program, int divisor)
            constant->kind == FW_VALUE_CONSTANT && fabs(constant->constant.real) >= 1;
 }
 
-/* The first operand of a value that applies `op` to it and a constant, or NONE. */
-static int beside(const fw_program *program, int number, fw_op op, double constant) {
-    const fw_value *value = number == NONE ? NULL : fw_value_at(program, number);
-    if (!value || !is_applied(value, op))
-        return NONE;
-    const fw_value *second = fw_value_at(program, value->operands[1]);
-    return second->kind == FW_VALUE_CONSTANT && (float)second->constant.real == (float)constant
-               ? value->operands[0]
-               : NONE;
-}
+/* An expression in one unknown, which FW_INPUT stands for. */
+typedef struct pattern {
+    fw_op op;
+    const struct pattern *operands[2];
+    double constant;
+} pattern;
 
-static bool is_of(const fw_program *program, int number, fw_op op, int operand) {
-    return number != NONE && is_applied(fw_value_at(program, number), op) &&
-           fw_value_at(program, number)->operands[0] == operand;
-}
+#define APPLY(op, ...) (&(const pattern){op, {__VA_ARGS__}})
+#define X APPLY(FW_INPUT, NULL)
+#define NUMBER(value) (&(const pattern){FW_CONSTANT, .constant = (value)})
+#define TIMES(a, b) APPLY(FW_MUL, a, b)
+#define SCALED(a, factor) TIMES(a, NUMBER(factor))
+#define PLUS_ONE(a) APPLY(FW_ADD, a, NUMBER(1))
 
-/* Whether it is x + 0.044715 * x * x * x. */
-static bool is_gelus_cubic(const fw_program *program, int number, int x) {
-    if (!is_of(program, number, FW_ADD, x))
+/* A GELU and its slope, as PyTorch writes them. */
+#define ROOT_OF_2_BY_PI (M_SQRT2 * M_2_SQRTPI / 2)
+#define ERF APPLY(FW_ERF, SCALED(X, M_SQRT1_2))
+#define DENSITY SCALED(APPLY(FW_EXP, SCALED(TIMES(X, X), -0.5)), ROOT_OF_2_BY_PI / 2)
+#define CUBIC APPLY(FW_ADD, X, SCALED(TIMES(TIMES(X, X), X), 0.044715))
+#define TANH APPLY(FW_TANH, SCALED(CUBIC, ROOT_OF_2_BY_PI))
+#define CUBICS_SLOPE SCALED(PLUS_ONE(SCALED(TIMES(X, X), 3 * 0.044715)), ROOT_OF_2_BY_PI)
+#define HALF_X_BY_TANHS_SLOPE TIMES(SCALED(X, 0.5), APPLY(FW_SUB, NUMBER(1), TIMES(TANH, TANH)))
+
+static const struct {
+    fw_shortcut shortcut;
+    fw_op op;
+    const pattern *form;
+} gelus[] = {
+    {FW_QUICK_GELU, FW_ERF, TIMES(SCALED(X, 0.5), PLUS_ONE(ERF))},
+    {FW_QUICK_TANH_GELU, FW_TANH, TIMES(SCALED(X, 0.5), PLUS_ONE(TANH))},
+    {FW_QUICK_GELU_SLOPE, FW_ERF, APPLY(FW_ADD, SCALED(PLUS_ONE(ERF), 0.5), TIMES(X, DENSITY))},
+    {FW_QUICK_TANH_GELU_SLOPE, FW_TANH,
+     APPLY(FW_ADD, SCALED(PLUS_ONE(TANH), 0.5), TIMES(HALF_X_BY_TANHS_SLOPE, CUBICS_SLOPE))}};
+
+/* `x` is the unknown, or NONE until that is first met. */
+static bool matches(const fw_program *program, const fw_value *value, const pattern *form, int *x) {
+    if (form->op == FW_CONSTANT)
+        return value->kind == FW_VALUE_CONSTANT &&
+               (float)value->constant.real == (float)form->constant;
+    /* Any other shortcut has changed what its op means. */
+    if (!is_applied(value, form->op) || (value->shortcut && value->shortcut != FW_QUICK_EXP))
         return false;
-    const int cube = beside(program, fw_value_at(program, number)->operands[1], FW_MUL, 0.044715);
-    if (cube == NONE || !is_applied(fw_value_at(program, cube), FW_MUL))
-        return false;
-    const int *factors = fw_value_at(program, cube)->operands;
-    return factors[1] == x && is_of(program, factors[0], FW_MUL, x) &&
-           fw_value_at(program, factors[0])->operands[1] == x;
+    for (int i = 0; i < value->operand_count; i++) {
+        const int operand = value->operands[i];
+        if (form->operands[i]->op == FW_INPUT && *x == NONE)
+            *x = operand;
+        if (form->operands[i]->op == FW_INPUT
+                ? operand != *x
+                : !matches(program, fw_value_at(program, operand), form->operands[i], x))
+            return false;
+    }
+    return true;
 }
 
-/* A GELU is x * 0.5 * (f(...) + 1). */
-static void find_gelu(const fw_program *program, fw_value *product) {
-    const int x = beside(program, product->operands[0], FW_MUL, 0.5);
-    const int squashed = beside(program, product->operands[1], FW_ADD, 1);
-    if (x == NONE || squashed == NONE)
+static void find_gelu(const fw_program *program, fw_value *value) {
+    for (int i = 0; i < FW_COUNT(gelus); i++) {
+        int x = NONE;
+        if (!matches(program, value, gelus[i].form, &x))
+            continue;
+        *value = (fw_value){FW_VALUE_APPLY,     gelus[i].op,     FW_F32,
+                            .operand_count = 1, .operands = {x}, .shortcut = gelus[i].shortcut};
+        if (value->shortcut == FW_QUICK_GELU && is_just_rounded(program, x, FW_BF16))
+            value->shortcut = FW_ROUGH_GELU;
         return;
-    const fw_value *f = fw_value_at(program, squashed);
-    fw_value gelu = {FW_VALUE_APPLY, f->op, FW_F32, .operand_count = 1, .operands = {x}};
-    if (f->shortcut)
-        return;
-    if (is_applied(f, FW_ERF) && beside(program, f->operands[0], FW_MUL, M_SQRT1_2) == x)
-        gelu.shortcut = is_just_rounded(program, x, FW_BF16) ? FW_ROUGH_GELU : FW_QUICK_GELU;
-    else if (is_applied(f, FW_TANH) &&
-             is_gelus_cubic(program, beside(program, f->operands[0], FW_MUL, sqrt(M_2_PI)), x))
-        gelu.shortcut = FW_QUICK_TANH_GELU;
-    if (gelu.shortcut)
-        *product = gelu;
+    }
 }
 
 void fw_take_shortcut(const fw_program *program, const fw_ints *softmax_sums, fw_value *value) {
     const int a = value->operands[0], b = value->operands[1];
     if (value->op == FW_EXP && is_rounded(program, a)) {
         value->shortcut = FW_QUICK_EXP;
-    } else if (value->op == FW_MUL) {
+    } else if (value->op == FW_MUL || value->op == FW_ADD) {
         find_gelu(program, value);
     } else if (value->op == FW_DIV && exponent_in(program, b) >= 0) {
         value->operands[1] = exponent_in(program, b);

@@ -47,7 +47,7 @@ FW_INLINE void find_slopes(const fw_arguments *a, item own, fw_u32 note, ring fi
     EACH_PAIR(FW_TILE_N) EACH_ROW EACH_LANE {
         const float gap =
             fmaf(weights[SLOT], factor, -term_at(sums->logsumexps, first, r, j, lane));
-        weights[SLOT] = power_of_two(gap * LOG2_E);
+        weights[SLOT] = fw_power_of_two(gap * LOG2_E);
     }
     pin<SCORES>(weights);
     /* This returns at once. Its loop keeps the assembler from moving the next wait ahead. */

@@ -25,7 +25,7 @@ FW_INLINE void weigh(float *scores, float factor, softmax *rows) {
         peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, 1));
         peak = fmaxf(rows->peaks[r], fmaxf(peak, __shfl_xor_sync(~0U, peak, 2)) * factor);
         bases[r] = peak == -FW_INFINITY ? 0 : peak;
-        rows->decays[r] = power_of_two((rows->peaks[r] - bases[r]) * LOG2_E);
+        rows->decays[r] = fw_power_of_two((rows->peaks[r] - bases[r]) * LOG2_E);
         rows->peaks[r] = peak;
     }
     float slope = factor * LOG2_E;
@@ -39,7 +39,7 @@ FW_INLINE void weigh(float *scores, float factor, softmax *rows) {
     EACH_ROW {
         float totals[] = {rows->totals[r] * rows->decays[r], -0.F};
         EACH_PAIR(FW_TILE_N) EACH_LANE {
-            scores[SLOT] = power_of_two(fmaf(scores[SLOT], slope, bases[r] * -LOG2_E));
+            scores[SLOT] = fw_power_of_two(fmaf(scores[SLOT], slope, bases[r] * -LOG2_E));
             totals[lane] += scores[SLOT];
         }
         rows->totals[r] = totals[0] + totals[1];
@@ -176,7 +176,7 @@ FW_INLINE void store_rows(const fw_arguments *a, item own, ring at, const softma
         }
         FW_UNROLL for (int split = 0; split < FW_SPLITS; split++) {
             const float gap = parts[split][FW_VALUE_WIDTH] - (peak == -FW_INFINITY ? 0 : peak);
-            const float weight = FW_HAS_SOFTMAX ? power_of_two(gap * LOG2_E) : 1;
+            const float weight = FW_HAS_SOFTMAX ? fw_power_of_two(gap * LOG2_E) : 1;
             total = fmaf(weight, parts[split][FW_VALUE_WIDTH + 1], total);
             EACH_LANE {
                 mixed[lane] = fmaf(weight, parts[split][column + lane], mixed[lane]);

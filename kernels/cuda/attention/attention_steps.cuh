@@ -1,11 +1,5 @@
 /* What attention's passes share: the way from a step's scores to its logits, and the stores. */
 
-FW_INLINE float power_of_two(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-    return power;
-}
-
 /* Removes the columns past the end, and those that a causal mask hides. */
 FW_INLINE void mask_edges(const fw_arguments *a, item own, fw_u32 note, float *scores) {
     const int first = first_column(note), last = first + FW_TILE_N - 1;

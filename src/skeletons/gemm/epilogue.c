@@ -47,6 +47,10 @@ int fw_find_rounding(const fw_graph *graph, const fw_group *group) {
     return place;
 }
 
+static int ops_of(fw_op op) {
+    return op == FW_ERF ? OPS_OF_ERF : op == FW_TANH ? OPS_OF_TANH : fw_op_cost(op);
+}
+
 /* The bytes of an element of what an operand is read from, or 0 if it is broadcast. */
 static int loaded_bytes(const fw_graph *graph, int operand, fw_size elements) {
     const fw_node *node = under_casts(graph, operand);
@@ -72,7 +76,7 @@ static void weigh_operand(const fw_graph *graph, int number, fw_size elements, f
         work->loaded_bytes += loaded_bytes(graph, number, elements);
         return;
     }
-    work->ops += fw_op_cost(node->op);
+    work->ops += ops_of(node->op);
     for (int o = 0; o < node->operand_count; o++)
         weigh_operand(graph, node->operands[o], elements, seen, work);
 }
@@ -87,9 +91,7 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
     fw_epilogue_work work = {.ops = fw_pools_softmax(graph, group) ? OPS_OF_SOFTMAX_POOL : 0};
     for (int i = 1 + (rounding ? rounding : adds_bias(graph, level)); i < level->nodes.count; i++) {
         const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
-        work.ops += node->op == FW_ERF    ? OPS_OF_ERF
-                    : node->op == FW_TANH ? OPS_OF_TANH
-                                          : fw_op_cost(node->op);
+        work.ops += ops_of(node->op);
         for (int o = 0; o < node->operand_count; o++)
             if (!fw_find_ordered(&level->nodes, node->operands[o]))
                 weigh_operand(graph, node->operands[o], elements, &seen, &work);

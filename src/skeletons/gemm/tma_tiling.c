@@ -44,13 +44,14 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
     const int64_t part_columns = tiling->n / tiling->column_passes;
     tiling->rounds =
         tiling->is_persistent && work->may_round && tiling->n * 2 % FW_BOX_LINE_BYTES == 0;
-    /* All threads get equally many registers, so wider tiles leave room for fewer. */
-    tiling->finishers = tiling->n > 192 ? 96 : tiling->n > 128 ? 128 : 2 * tiling->m;
+    /* All threads get equally many registers, so wider tiles leave room for fewer warpgroups. The
+     * loader's warp counts towards those. */
+    tiling->finishers = tiling->n > 192 ? 96 : tiling->n > 128 ? 224 : 2 * tiling->m;
     if (work->is_exact && tiling->m > GROUP_ROWS)
         return false;
     if (work->is_exact && tiling->resident_blocks == 1)
         tiling->finishers *= 2;
-    tiling->loaded_bytes = tiling->n > 192 ? 128 : tiling->n > 128 ? 96 : 64;
+    tiling->loaded_bytes = tiling->n > 128 ? 128 : 64;
     const bool is_short = !tiling->is_persistent && !work->is_left_transposed;
     tiling->left_lines =
         is_short ? fw_min(tiling->m, fw_ceil_divide(work->most_m, 8) * 8) : tiling->m;
