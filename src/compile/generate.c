@@ -49,7 +49,8 @@ fw_kernel fw_build_step(const fw_pass_context *context, const fw_schedule *sched
     const fw_lowering lowering = {.graph = schedule->graph,
                                   .ranges = schedule->ranges,
                                   .step_of = schedule->step_of,
-                                  .step = step->number};
+                                  .step = step->number,
+                                  .homes = schedule->homes};
     fw_arena_clear(context->scratch);
     return step->group.skeleton->build(context->scratch, &offer, lowering, alignment);
 }

@@ -90,6 +90,7 @@ static void compile(void *state) {
     if (fw_assign_products(&context, &grouping, &assignments))
         grouping = group_products(&context, graph, &assignments);
 
+    fw_place_pieces(&context, &grouping);
     fw_schedule schedule = fw_partition(&in->arena, in->scratch, &grouping, &planning);
     schedule =
         fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);

@@ -58,13 +58,15 @@ fw_laid_matrices fw_lay_matrices(fw_arena *arena, const fw_graph *graph, fw_rang
     return best;
 }
 
-fw_laid_matrices fw_lay_result(const fw_graph *graph, int number, int64_t sharing) {
+fw_laid_matrices fw_lay_result(const fw_graph *graph, int number, fw_home home, int64_t sharing) {
     const fw_shape *shape = &fw_node_at(graph, number)->shape;
     const fw_size heads = shape->extents[2], each = fw_fixed(sharing);
-    fw_size strides[FW_MAX_RANK];
-    fw_shape_strides(shape, strides);
+    fw_operand stored = fw_dense_operand(graph, number);
+    fw_move_home(home, &stored);
+    const fw_size *strides = stored.strides;
     return (fw_laid_matrices){
         .node = number,
+        .offset = stored.offset,
         .pitch = strides[1],
         .digits = {{each, heads, strides[2]},
                    {fw_size_multiply(each, heads), shape->extents[0], strides[0]}}};

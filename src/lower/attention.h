@@ -2,7 +2,7 @@
 #ifndef FW_LOWER_ATTENTION_H
 #define FW_LOWER_ATTENTION_H
 
-#include "lower/index.h"
+#include "lower/home.h"
 
 typedef struct fw_attention_shape {
     fw_size matrices, queries, keys;
@@ -29,7 +29,7 @@ typedef struct fw_laid_matrices {
 fw_laid_matrices fw_lay_matrices(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                                  int number);
 /* The same for a result, of which so many matrices of queries share each matrix. */
-fw_laid_matrices fw_lay_result(const fw_graph *graph, int number, int64_t sharing);
+fw_laid_matrices fw_lay_result(const fw_graph *graph, int number, fw_home home, int64_t sharing);
 
 /* The node that must be in memory for an operand other than the logits. */
 int fw_stored_operand(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,

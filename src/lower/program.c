@@ -90,8 +90,20 @@ static void note_load(lowerer *in, int node) {
         fw_ints_include(in->arena, &in->program->wanted, node);
 }
 
+static int index_at_home(lowerer *in, int node, int flat) {
+    return fw_index_at_home(in->indexes, fw_home_of(in->options->homes, node),
+                            fw_node_elements(in->graph, node), flat);
+}
+
+static void add_store(lowerer *in, fw_store store) {
+    if (store.node != FW_STAYS_ON_CHIP)
+        store.index = index_at_home(in, store.node, store.index);
+    FW_PUSH(in->arena, in->program->stores, store);
+}
+
 static int load(lowerer *in, int node, int flat) {
     note_load(in, node);
+    flat = index_at_home(in, node, flat);
     fw_dtype dtype = fw_node_at(in->graph, node)->dtype;
     return add_indexed(in, (fw_value){.kind = FW_VALUE_LOAD, .dtype = dtype, .node = node}, flat);
 }
@@ -361,7 +373,7 @@ static void lower_member(lowerer *in, int member) {
         store.value = lower_node(in, member, store.index);
     }
     FW_PUSH(in->arena, in->program->computed, member);
-    FW_PUSH(in->arena, in->program->stores, store);
+    add_store(in, store);
 }
 
 bool fw_fits_anchor(const fw_graph *graph, int anchor, int node) {
@@ -418,7 +430,7 @@ static void lower_result(lowerer *in, const fw_ordered *result, int destination)
     }
     fw_store store = {destination, index, lower_node(in, result->node, index),
                       result->order != FW_POSITIONS_ONLY};
-    FW_PUSH(in->arena, in->program->stores, store);
+    add_store(in, store);
 }
 
 static void note_operand(lowerer *in, const fw_group *product, int place) {

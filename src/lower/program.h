@@ -8,7 +8,7 @@
 
 #include <limits.h>
 
-#include "lower/group.h"
+#include "lower/home.h"
 
 enum { FW_STAYS_ON_CHIP = -1, FW_BEFORE_ALL_STEPS = -1, FW_NO_STEP = INT_MAX };
 
@@ -90,6 +90,7 @@ typedef struct fw_lowering {
     void *state;
     /* The rows stay on chip, so two plain reductions are cheaper than one with a tuple state. */
     bool two_pass;
+    const fw_home *homes; /* as for fw_home_of */
 } fw_lowering;
 
 fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_group *group);

@@ -11,11 +11,12 @@ enum {
     MOST_LINGERING_BYTES = 4 << 20
 };
 
-static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_graph *graph,
+static fw_buffer *buffer_for(fw_arena *arena, fw_memory *memory, const fw_schedule *schedule,
                              int number) {
-    const int owner = fw_buffer_owner(graph, number);
+    const fw_graph *graph = schedule->graph;
+    const int owner = fw_home_of(schedule->homes, fw_buffer_owner(graph, number)).owner;
     if (owner != number) {
-        buffer_for(arena, memory, graph, owner);
+        buffer_for(arena, memory, schedule, owner);
         memory->buffer_of[number] = memory->buffer_of[owner];
     }
     if (memory->buffer_of[number] == NO_BUFFER) {
@@ -51,17 +52,18 @@ fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule) {
     for (int node = 0; node < graph->nodes.count; node++)
         memory.buffer_of[node] = NO_BUFFER;
     for (int i = 0; i < graph->inputs.count; i++)
-        record_use(buffer_for(arena, &memory, graph, graph->inputs.items[i]), FW_NO_STEP, true);
+        record_use(buffer_for(arena, &memory, schedule, graph->inputs.items[i]), FW_NO_STEP, true);
     for (int i = 0; i < graph->outputs.count; i++)
-        record_use(buffer_for(arena, &memory, graph, graph->outputs.items[i]), FW_NO_STEP, true);
+        record_use(buffer_for(arena, &memory, schedule, graph->outputs.items[i]), FW_NO_STEP, true);
     for (int number = 0; number < schedule->steps.count; number++) {
         const fw_step *step = &schedule->steps.items[number];
         bool by_host = step->kind == FW_STEP_EXTERNAL &&
                        fw_node_at(graph, step->node)->attributes.callee != FW_LIBRARY;
         for (int i = 0; i < step->reads.count; i++)
-            record_use(buffer_for(arena, &memory, graph, step->reads.items[i]), number, by_host);
+            record_use(buffer_for(arena, &memory, schedule, step->reads.items[i]), number, by_host);
         for (int i = 0; i < step->writes.count; i++)
-            record_use(buffer_for(arena, &memory, graph, step->writes.items[i]), number, by_host);
+            record_use(buffer_for(arena, &memory, schedule, step->writes.items[i]), number,
+                       by_host);
     }
     return memory;
 }

@@ -146,17 +146,19 @@ static bool waits_for_kernels(const fw_step *step) {
 fw_schedule fw_gather_networks(fw_arena *arena, fw_arena *scratch, const fw_schedule *schedule,
                                const fw_target *target, const fw_skeleton *skeleton) {
     int count = schedule->steps.count;
-    fw_gatherer in = {.arena = arena,
-                      .scratch = scratch,
-                      .schedule = schedule,
-                      .lowering = {.graph = schedule->graph,
-                                   .ranges = schedule->ranges,
-                                   .step_of = schedule->step_of},
-                      .most_sample_bytes = fw_most_sample_bytes(target),
-                      .skeleton = skeleton,
-                      .members = FW_NEW(arena, fw_member, count),
-                      .in_memory = FW_NEW(arena, bool, schedule->graph->nodes.count),
-                      .gathered = {schedule->graph, schedule->ranges, {0}, schedule->step_of}};
+    fw_gatherer in = {
+        .arena = arena,
+        .scratch = scratch,
+        .schedule = schedule,
+        .lowering = {.graph = schedule->graph,
+                     .ranges = schedule->ranges,
+                     .step_of = schedule->step_of,
+                     .homes = schedule->homes},
+        .most_sample_bytes = fw_most_sample_bytes(target),
+        .skeleton = skeleton,
+        .members = FW_NEW(arena, fw_member, count),
+        .in_memory = FW_NEW(arena, bool, schedule->graph->nodes.count),
+        .gathered = {schedule->graph, schedule->ranges, {0}, schedule->step_of, schedule->homes}};
     for (int number = 0; number < count; number++) {
         const fw_step *step = &schedule->steps.items[number];
         in.members[number] = (fw_member){.sublayer = {step->group, number}, .step = step};

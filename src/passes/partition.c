@@ -23,8 +23,8 @@ static bool is_cut(void *state, int node, int step) {
 }
 
 fw_lowering fw_lowering_at(fw_partitioner *in, int step, fw_policy *policy) {
-    return (fw_lowering){in->graph, in->schedule.ranges, in->schedule.step_of, step, policy, in,
-                         false};
+    return (fw_lowering){in->graph, in->schedule.ranges,        in->schedule.step_of, step, policy,
+                         in,        .homes = in->schedule.homes};
 }
 
 static fw_program *lower_at(fw_partitioner *in, fw_arena *arena, const fw_group *group, int step,
@@ -227,6 +227,18 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
         FW_PUSH(in->arena, *pending, program->wanted.items[i]);
 }
 
+/* A cat that its parts fill has no step of its own. */
+static void try_to_place_cat(fw_partitioner *in, int cat, fw_ints *pending) {
+    const fw_ints *parts = &in->facts[cat].parts;
+    int latest = 0;
+    for (int i = parts->count - 1; i >= 0; i--) {
+        latest = (int)fw_max(latest, in->schedule.step_of[parts->items[i]]);
+        if (in->schedule.step_of[parts->items[i]] == FW_NO_STEP)
+            FW_PUSH(in->arena, *pending, parts->items[i]);
+    }
+    in->schedule.step_of[cat] = latest;
+}
+
 void fw_place(fw_partitioner *in, int root) {
     fw_ints pending = {0};
     FW_PUSH(in->arena, pending, root);
@@ -234,6 +246,8 @@ void fw_place(fw_partitioner *in, int root) {
         int node = pending.items[pending.count - 1];
         if (in->schedule.step_of[node] != FW_NO_STEP || fw_is_empty(in, node))
             pending.count--;
+        else if (in->facts[node].parts.count)
+            try_to_place_cat(in, node, &pending);
         else if (in->facts[node].group)
             fw_try_to_place_product(in, in->facts[node].group, &pending);
         else if (fw_is_attention(fw_node_at(in->graph, node)->op) ||
@@ -291,6 +305,9 @@ static fw_ints reads_of_layer(fw_partitioner *in, const fw_step *step) {
 /* Drops the stores that nothing came to load, and records each kernel's skeleton and what it reads
  * and writes. */
 static void finish_kernels(fw_partitioner *in, bool *needed) {
+    for (int cat = 0; cat < in->graph->nodes.count; cat++)
+        for (int i = 0; i < in->facts[cat].parts.count; i++)
+            needed[in->facts[cat].parts.items[i]] |= in->schedule.step_of[cat] != FW_NO_STEP;
     for (int number = in->schedule.steps.count - 1; number >= 0; number--) {
         fw_step *step = &in->schedule.steps.items[number];
         fw_ints *members = &step->group.members;
@@ -467,7 +484,7 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
                          &scratch[1],
                          graph,
                          planning,
-                         {.graph = graph, .ranges = planning->ranges},
+                         {.graph = graph, .ranges = planning->ranges, .homes = grouping->homes},
                          FW_NEW(arena, fw_node_facts, count)};
     in.schedule.step_of = FW_NEW(arena, int, count);
     bool *needed = FW_NEW(arena, bool, count);
@@ -476,6 +493,8 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
         const fw_node *node = fw_node_at(graph, number);
         in.schedule.step_of[number] = node->op == FW_INPUT ? FW_BEFORE_ALL_STEPS : FW_NO_STEP;
         in.facts[number] = (fw_node_facts){.computed_in = UNKNOWN, .reads = UNKNOWN};
+        in.facts[number].parts = grouping->parts ? grouping->parts[number] : (fw_ints){0};
+        in.facts[number].cut = in.facts[number].parts.count;
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             needed[node->operands[i]] = true;
         const int scatter = node->op == FW_WRITE ? fw_scatter_of_write(graph, node) : -1;

@@ -71,6 +71,7 @@ typedef struct fw_schedule {
     fw_ranges ranges;
     FW_LIST(fw_step) steps;
     int *step_of; /* for each node, the step that stores it */
+    const fw_home *homes;
 } fw_schedule;
 
 /* Decides which nodes go to memory, and makes groups of those that are in none yet. Trials live in

@@ -38,6 +38,10 @@ typedef struct fw_grouping {
     fw_found_groups groups;
     fw_library_calls calls;
     const fw_skeleton *network; /* if any product is a layer, the skeleton that it was given to */
+    /* For each node, if the graph has any cats: its home; and the nodes that fill a cat, if nothing
+     * is to copy them there. */
+    fw_home *homes;
+    fw_ints *parts;
 } fw_grouping;
 
 /* assign.c */
@@ -69,7 +73,12 @@ void fw_expand_pools(const fw_pass_context *context, fw_grouping *grouping);
 
 /* statistics.c */
 
-/* It comes last, since groups that are found again have none. */
+/* No pass after it may find the groups again, since those would have none. */
 void fw_find_statistics(const fw_pass_context *context, fw_grouping *grouping);
+
+/* cats.c */
+
+/* Gives the pieces of large cats their homes, and moves the groups' operands there. */
+void fw_place_pieces(const fw_pass_context *context, fw_grouping *grouping);
 
 #endif

@@ -82,6 +82,7 @@ typedef struct fw_skeleton {
      * for the right one it sets the group's `weight_bytes`. */
     bool (*takes_prologue)(const fw_offer *offer, int side, int *weight_bytes);
     bool takes_statistics; /* its cost then includes them */
+    bool stores_anywhere;  /* by the hooks' offsets, and so at a result's home */
 } fw_skeleton;
 
 typedef struct fw_bid {

@@ -37,7 +37,8 @@ fw_attention fw_start_attention(fw_arena *arena, const fw_offer *offer, const fw
                        fw_attention_shape_of(offer->graph, node),
                        .logits = fw_study_logits(arena, lowering, node, by_keys),
                        .kernel = fw_new_kernel(fw_format(arena, "fw_%s", fw_ops[node->op].name)),
-                       .source = fw_text_new(arena)};
+                       .source = fw_text_new(arena),
+                       .homes = lowering->homes};
     for (int place = 0; place < fw_min(node->operand_count, FW_COUNT(in.operands)); place++)
         if (place != FW_LOGITS)
             in.operands[place] =
@@ -122,7 +123,8 @@ void fw_emit_matrices(fw_attention *in, int64_t result_sharing) {
         emit_matrix(in, "gradients", &in->operands[FW_GRADIENTS]);
     for (int i = 0; i < (in->node->op == FW_KEY_GRADIENT ? results->count : 1); i++) {
         const fw_laid_matrices laid =
-            fw_lay_result(in->offer->graph, results->items[i], result_sharing);
+            fw_lay_result(in->offer->graph, results->items[i],
+                          fw_home_of(in->homes, results->items[i]), result_sharing);
         emit_matrix(in, i ? "companions" : "results", &laid);
     }
 }

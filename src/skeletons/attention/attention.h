@@ -14,6 +14,7 @@ typedef struct fw_attention {
     fw_logits logits;
     fw_kernel kernel;
     fw_text source;
+    const fw_home *homes;
 } fw_attention;
 
 /* With `by_keys`, the hooks' rows are keys. */

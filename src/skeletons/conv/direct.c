@@ -218,4 +218,5 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     return kernel;
 }
 
-const fw_skeleton fw_direct_convolution = {FW_TAKES_EPILOGUE, match, cost, .build = build};
+const fw_skeleton fw_direct_convolution = {FW_TAKES_EPILOGUE, match, cost, .build = build,
+                                           .stores_anywhere = true};

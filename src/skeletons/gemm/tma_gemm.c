@@ -464,5 +464,6 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     return kernel;
 }
 
-const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE, match,          cost,
-                                 .build = build,    .joins = joins, .takes_statistics = true};
+const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE,      match,          cost,
+                                 .build = build,         .joins = joins, .takes_statistics = true,
+                                 .stores_anywhere = true};
