@@ -140,6 +140,46 @@ def test_random_transposed_convolutions(seed, device):
     assert "fw_tma_gemm" in names_of_kernels(model, x)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_random_strided_transposed_convolutions(seed, device):
+    draw = random.Random(seed)
+    rank = draw.choice((1, 2, 2, 3))
+    strides = [draw.choice((2, 2, 3)), *(draw.choice((1, 2, 2)) for _ in range(rank - 1))]
+    sizes = [stride + draw.choice((0, 1, 2, 3)) for stride in strides]
+    paddings = [
+        draw.randint(0, (n - stride + 1) // 2) for n, stride in zip(sizes, strides, strict=True)
+    ]
+    # Most results are whole strides long.
+    extras = [
+        (2 * pad - n) % stride if pad and seed % 4 else 0
+        for pad, n, stride in zip(paddings, sizes, strides, strict=True)
+    ]
+    layer = getattr(nn, f"ConvTranspose{rank}d")(
+        draw.choice((32, 72, 160)), draw.choice((20, 64, 264)), sizes, strides, paddings, extras
+    )
+    extents = [draw.randint(3, 60 // rank**2) for _ in sizes]
+    shape = (draw.choice((1, 3, 40)), layer.in_channels, *extents)
+    model, x = placed(normalized(layer), shape, device, (BF16, F16)[seed % 2])
+    assert "fw_tma_gemm" in names_of_kernels(model, x)
+
+
+@pytest.mark.parametrize("settings", [(2, 2), (4, 2, 1), (3, 2, 1, 1)])
+def test_a_strided_transposed_convolution_stores_its_epilogue_in_place(settings, device):
+    layer = nn.ConvTranspose2d(64, 48, *settings)
+    model, x = placed(normalized(layer), (5, 64, 9, 14), device, BF16)
+    assert names_of_kernels(model, x)[-1] == "fw_tma_gemm"
+
+
+def test_an_epilogue_follows_windows_back_to_their_places(device):
+    def model(x, weight, skipped):
+        windows = F.linear(x, weight).view(-1, 2, 3, 7, 7, 96)
+        return windows.transpose(2, 3).reshape(skipped.shape) + skipped
+
+    shapes = (12, 6 * 49, 96), (96, 96), (12, 14, 21, 96)
+    inputs = [torch.randn(shape, device=device, dtype=BF16) for shape in shapes]
+    assert names_of_kernels(model, *inputs) == ["fw_tma_gemm"]
+
+
 class Residual(nn.Module):
     def __init__(self, *layers):
         super().__init__()
@@ -215,10 +255,12 @@ def test_nan_and_infinity_reach_just_the_windows_over_them(inputs, groups):
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [2, 150])
 @pytest.mark.parametrize(
-    ("kind", "groups"), [(nn.Conv2d, 8), (nn.ConvTranspose2d, 1), (nn.ConvTranspose2d, 4)]
+    ("kind", "groups", "stride"),
+    [(nn.Conv2d, 8, 1), *((nn.ConvTranspose2d, *x) for x in ((1, 1), (4, 1), (1, 2)))],
 )
-def test_what_is_not_finite_reaches_just_the_sums_that_have_it(kind, groups, batch):
-    model, x = placed(kind(96, 96, 3, padding=1, groups=groups), (batch, 96, 13, 15), "cuda", BF16)
+def test_what_is_not_finite_reaches_just_the_sums_that_have_it(kind, groups, stride, batch):
+    layer = kind(96, 96, 3, stride, 1, groups=groups)
+    model, x = placed(layer, (batch, 96, 13, 15), "cuda", BF16)
     x[0, 0, 0, 0], x[1, -1, -1, -1], x[-1, 30, 4, 6] = NAN, INF, -INF
     model.weight.data[5, 1, 0, 0], model.weight.data[70, 2, 2, 1] = INF, NAN
     with torch.no_grad():
@@ -227,7 +269,7 @@ def test_what_is_not_finite_reaches_just_the_sums_that_have_it(kind, groups, bat
     torch.testing.assert_close(
         actual.double().cpu(), expected, rtol=0.02, atol=0.02, equal_nan=True
     )
-    assert kernels(fused)[-1].name == "fw_tma_gemm"
+    assert "fw_tma_gemm" in [kernel.name for kernel in kernels(fused)]
 
 
 @hopper

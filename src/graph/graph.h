@@ -215,7 +215,9 @@ static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
 
 /* The planner alone makes patches, as a matmul's left operand, and they have no text form. Their
  * operand has its channels last. A row is a window, in which each tap's channels are padded to
- * whole vectors. If they are `transposed`, the padding stands for no terms.
+ * whole vectors. If they are `transposed`, the padding stands for no terms. `starts` counts the
+ * windows along each axis. Where `strides` exceed 1, the input's elements lie so far apart under a
+ * window, with no terms between. Each matrix then has the windows of one phase.
  *
  * With several groups, each `width` of them form a band. A band's columns of the matmul read its
  * channels alone, and its weights are zeros between its groups.

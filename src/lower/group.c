@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "lower/layout.h"
+
 const fw_ordered *fw_find_ordered(const fw_ordered_list *list, int node) {
     for (int i = 0; i < list->count; i++)
         if (list->items[i].node == node)
@@ -93,6 +95,9 @@ int fw_level_index(fw_indexes *indexes, const fw_level *level, fw_order order) {
         return row;
     if (order == FW_CHANNELS_LAST)
         return fw_index_add(indexes, column, row, fw_fixed(level->channels));
+    if (order == FW_SHUFFLED)
+        return fw_view_index(indexes, level->unshuffle,
+                             fw_level_index(indexes, level, FW_CHANNELS_LAST));
     fw_size positions = fw_fixed(fw_level_positions(level));
     int position = fw_index_digit(indexes, row, fw_fixed(1), positions);
     int sample = fw_index_digit(indexes, row, positions, level->samples);

@@ -21,7 +21,12 @@ enum { FW_NO_ANCHOR = -1, FW_MAX_LEVELS = 5, FW_FACTORS = 2 };
 enum { FW_POOLED_COLUMNS = 128 };
 
 /* How a node's elements lie. With one channel, every node is one value a position. */
-typedef enum fw_order { FW_CHANNELS_FIRST, FW_CHANNELS_LAST, FW_POSITIONS_ONLY } fw_order;
+typedef enum fw_order {
+    FW_CHANNELS_FIRST,
+    FW_CHANNELS_LAST,
+    FW_POSITIONS_ONLY,
+    FW_SHUFFLED /* by the level's `unshuffle` */
+} fw_order;
 
 typedef struct fw_ordered {
     int node;
@@ -39,6 +44,9 @@ typedef struct fw_level {
     fw_ordered_list nodes;   /* the product or the pool, then what depends on it */
     fw_ordered_list results; /* what the next level pools, or what the last stores */
     bool reduces;
+    /* If a matmul's epilogue follows a view that reorders whole vectors: the view that undoes it.
+     */
+    const fw_node *unshuffle;
 } fw_level;
 
 /* An array as strides over a node that is in memory. */

@@ -215,7 +215,11 @@ static int lower_pointwise(lowerer *in, const fw_node *node, int flat) {
 static int compute(lowerer *in, int number, int flat) {
     const fw_node *node = fw_node_at(in->graph, number);
     const bool is_partner = in->partner && number == fw_level_source(in->partner);
-    if (is_partner || (in->level && number == fw_level_source(in->level)))
+    const bool is_source = in->level && number == fw_level_source(in->level);
+    /* The tile holds it in the product's own order. */
+    if (is_source && in->level->nodes.items->order == FW_SHUFFLED)
+        flat = fw_level_index(in->indexes, in->level, FW_CHANNELS_LAST);
+    if (is_partner || is_source)
         return add_indexed(
             in, (fw_value){.kind = FW_VALUE_PIPE, .dtype = node->dtype, .node = is_partner}, flat);
     switch (node->op) {

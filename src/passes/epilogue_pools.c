@@ -117,7 +117,7 @@ void fw_pool_softmaxes(const fw_pass_context *context, fw_grouping *grouping) {
     for (int i = 0; i < grouping->groups.count; i++) {
         const fw_group *group = &grouping->groups.items[i].group;
         if (group->level_count == 1 && fw_node_at(graph, group->anchor)->op == FW_MATMUL &&
-            group->levels->channels >= FEWEST_POOLED_CLASSES)
+            group->levels->channels >= FEWEST_POOLED_CLASSES && !group->levels->unshuffle)
             for (int r = 0; r < group->levels->results.count; r++)
                 group_of[group->levels->results.items[r].node] = group;
     }

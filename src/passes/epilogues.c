@@ -13,6 +13,8 @@
 
 /* How far past its product an epilogue may reach, and how many nodes a level may have. */
 enum { REACH = 1024, MAX_NODES_IN_A_LEVEL = 160 };
+/* The TMA GEMM alone stores a shuffled result, in vectors. Fewer rows may be the GEMV's. */
+enum { SHUFFLED_VECTOR = 8, FEWEST_SHUFFLED_ROWS = 256 };
 
 typedef struct walker {
     fw_arena *arena;
@@ -24,7 +26,7 @@ typedef struct walker {
     const bool *is_table;   /* a product or a gather reads it from memory */
     const bool *taken;      /* by later groups, or by attention */
     int start, end;
-    bool may_reduce;
+    bool may_reduce, may_shuffle;
     bool *too_late; /* for the group to read, counted from `start` */
 } walker;
 
@@ -33,6 +35,16 @@ static bool has_order(fw_indexes *indexes, const fw_node *node, fw_order order) 
                                                : fw_size_multiply(indexes->rows, indexes->columns);
     return fw_size_equal(fw_shape_elements(&node->shape), count) &&
            (order == FW_POSITIONS_ONLY || !fw_size_is(indexes->columns, 1));
+}
+
+/* Has the level follow the view, if that is the first to reorder it. */
+static void follow_shuffle(const walker *in, fw_level *level, const fw_node *view) {
+    fw_node inverse;
+    if (level->unshuffle || !fw_invert_view(in->graph, view, &inverse) || inverse.shape.rank < 2)
+        return;
+    const int64_t last = inverse.shape.rank - 1, run = fw_if_fixed(inverse.shape.extents[last]);
+    if (run && run % SHUFFLED_VECTOR == 0 && fw_size_is(inverse.attributes.strides[last], 1))
+        level->unshuffle = fw_duplicate(in->arena, &inverse, sizeof inverse);
 }
 
 /* The order in which a node holds its level's positions, given that of its operands; or -1. */
@@ -49,7 +61,8 @@ static int order_of(const walker *in, fw_indexes *indexes, const fw_level *level
                    ? FW_POSITIONS_ONLY
                    : -1;
     }
-    for (fw_order order = 0; node->op == FW_VIEW && order <= FW_POSITIONS_ONLY; order++)
+    const fw_order last = level->unshuffle ? FW_SHUFFLED : FW_POSITIONS_ONLY;
+    for (fw_order order = 0; node->op == FW_VIEW && order <= last; order++)
         if (has_order(indexes, node, order) &&
             fw_view_index(indexes, node, fw_level_index(indexes, level, order)) == source)
             return (int)order;
@@ -75,6 +88,8 @@ static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) 
                (given && inside && !are_alike(indexes, level, given->order, inside->order));
         given = inside ? inside : given;
     }
+    if (given && !late && in->may_shuffle)
+        follow_shuffle(in, level, node);
     int order = given && !late && level->nodes.count < MAX_NODES_IN_A_LEVEL
                     ? order_of(in, indexes, level, node, given->order)
                     : -1;
@@ -183,6 +198,7 @@ static int grow_level(walker *in, fw_level *level) {
             (user < 0 || fw_node_at(in->graph, number)->op == FW_SOFTMAX_POOL))
             user = number;
     const int uses = find_results(in, level);
+    user = level->unshuffle ? -1 : user;
     const fw_op op = user >= 0 ? fw_node_at(in->graph, user)->op : FW_COPY;
     if (uses == 1 && op != FW_SOFTMAX_POOL && (fw_is_reduce(op) || fw_is_pool(op)))
         return user;
@@ -274,6 +290,22 @@ static fw_found_group walk(walker in, bool may_reduce) {
     }
 }
 
+static bool could_shuffle(const walker *in, const fw_target *target) {
+    const fw_node *product = fw_node_at(in->graph, in->start);
+    const int64_t rows = fw_size_at(product->shape.extents[1], in->ranges.low);
+    return fw_suits_tma_gemm(target, in->graph, product, &in->ranges) &&
+           (fw_patches_of(in->graph, product) ||
+            (rows >= FEWEST_SHUFFLED_ROWS &&
+             fw_node_at(in->graph, product->operands[0])->dtype != FW_F32));
+}
+
+static bool shuffles_in_vain(const fw_level *level) {
+    bool stores = false;
+    for (int i = 0; i < level->results.count; i++)
+        stores |= level->results.items[i].order == FW_SHUFFLED;
+    return level->unshuffle && !stores;
+}
+
 static bool reduces_channels(const fw_group *group) {
     bool reduces = false;
     for (int i = 0; i < group->level_count; i++)
@@ -284,7 +316,12 @@ static bool reduces_channels(const fw_group *group) {
 /* Tries the longest epilogue and its first levels, with reductions over the channels and without.
  */
 static fw_found_group cheapest(const walker *in, const fw_planning *planning) {
-    fw_found_group longest = walk(*in, true), best = longest;
+    walker shuffling = *in;
+    shuffling.may_shuffle = could_shuffle(in, planning->target);
+    fw_found_group longest = walk(shuffling, true);
+    if (shuffles_in_vain(longest.group.levels))
+        longest = walk(*in, true);
+    fw_found_group best = longest;
     fw_offer offer = {.planning = planning, .graph = in->graph, .whole = &longest.group};
     best.bid.cost = INFINITY;
     for (int variant = 0; variant <= reduces_channels(&longest.group); variant++) {
@@ -319,6 +356,8 @@ static void keep_group(fw_arena *arena, fw_group *group) {
         keep_list(arena, &group->levels[i].nodes);
         keep_list(arena, &group->levels[i].results);
     }
+    if (group->levels->unshuffle)
+        group->levels->unshuffle = fw_duplicate(arena, group->levels->unshuffle, sizeof(fw_node));
 }
 
 void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {

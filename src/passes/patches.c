@@ -27,12 +27,30 @@ static int64_t round_up(int64_t count, int64_t multiple) {
     return fw_ceil_divide(count, multiple) * multiple;
 }
 
-/* With a stride of 1, a transposed convolution is a plain one whose weights are flipped. */
+/* A transposed convolution is a plain one whose weights are flipped, over an input whose elements
+ * are its stride apart. */
 static fw_window plain_window(const fw_node *convolution, int axis) {
     fw_window window = convolution->attributes.windows[axis];
-    if (convolution->attributes.transposed)
+    if (convolution->attributes.transposed) {
         window.padding = (int32_t)(fw_window_span(window) - 1 - window.padding);
+        window.stride = 1;
+    }
     return window;
+}
+
+static int64_t phases_along(const fw_node *convolution, int axis) {
+    return convolution->attributes.transposed ? convolution->attributes.windows[axis].stride : 1;
+}
+
+/* Whether TMA can walk the windows along an axis. Each phase must have a tap. */
+static bool has_windows(const fw_node *convolution, int axis, int64_t extent) {
+    const fw_window window = plain_window(convolution, axis);
+    const int64_t phases = phases_along(convolution, axis);
+    const int64_t outputs = fw_if_fixed(convolution->shape.extents[axis]);
+    if (phases == 1)
+        return outputs == fw_count_windows(window, extent);
+    return convolution->attributes.groups == 1 && window.dilation == 1 && window.size >= phases &&
+           outputs && fw_ceil_divide(outputs, phases) <= extent + window.padding / phases * 2;
 }
 
 /* The groups in a band with which the kernel loads the least; or 0 if no band suits it. */
@@ -80,10 +98,9 @@ bool fw_suits_patches(const fw_target *target, const fw_ranges *ranges, const fw
         const fw_window window = plain_window(convolution, axis);
         const int64_t extent = fw_if_fixed(input->shape.extents[axis]);
         suits &= extent && extent <= MOST_POSITIONS &&
-                 window.stride <= (attributes->transposed ? 1 : LONGEST_STRIDE) &&
-                 window.padding >= 0 && fw_window_span(window) <= longest &&
-                 window.padding <= longest &&
-                 fw_size_is(convolution->shape.extents[axis], fw_count_windows(window, extent));
+                 attributes->windows[axis].stride <= LONGEST_STRIDE && window.padding >= 0 &&
+                 fw_window_span(window) <= longest && window.padding <= longest &&
+                 has_windows(convolution, axis, extent);
     }
     return suits;
 }
@@ -131,6 +148,7 @@ static int in_lines(const fw_planning *planning, fw_graph *graph, int node) {
 typedef struct factors {
     int input, weights; /* channels last */
     fw_window windows[FW_MAX_WINDOW_RANK];
+    int64_t phases[FW_MAX_WINDOW_RANK], counts[FW_MAX_WINDOW_RANK]; /* the latter of windows */
     int64_t groups, band;
     bool is_transposed;
 } factors;
@@ -267,6 +285,8 @@ static int add_patches(fw_graph *graph, const factors *in, const fw_shape *shape
                     (input->op != FW_VIEW || fw_is_reshape(graph, input));
     for (int axis = 1; axis < input->shape.rank - 1; axis++) {
         patches.attributes.windows[axis] = in->windows[axis];
+        patches.attributes.strides[axis] = fw_fixed(in->phases[axis]);
+        patches.attributes.starts[axis] = fw_fixed(in->counts[axis]);
         patches.attributes.transposed |= in->is_transposed && in->windows[axis].padding;
         is_input &= fw_window_is_still(in->windows[axis]);
     }
@@ -274,11 +294,12 @@ static int add_patches(fw_graph *graph, const factors *in, const fw_shape *shape
 }
 
 /* As a matmul's right operand. A plain product of half precision also reads them along N. */
-static int as_factor(const fw_planning *planning, fw_graph *graph, int weights, bool is_plain) {
+static int as_factor(const fw_planning *planning, fw_graph *graph, int weights, int64_t phases,
+                     bool is_plain) {
     const fw_node node = *fw_node_at(graph, weights);
     const fw_size n = node.shape.extents[0], none = fw_fixed(0), one = fw_fixed(1);
     const fw_size k = fw_fixed(fw_shape_elements(&node.shape).fixed / n.fixed);
-    const fw_shape shape = {3, {one, k, n}};
+    const fw_shape shape = {3, {fw_fixed(phases), k, n}};
     const fw_operand given = fw_viewed_operand(graph, fw_under_reshapes(graph, weights));
     const int64_t last = given.shape.rank - 1;
     if (is_plain && node.dtype != FW_F32 && last > 0 &&
@@ -294,6 +315,30 @@ static int as_factor(const fw_planning *planning, fw_graph *graph, int weights, 
     return fw_add_view(graph, lines, &shape, (fw_size[]){none, one, k}, none);
 }
 
+/* Puts the phases' outputs in their places, and drops those that lie past the result's edges. */
+static int interleave(fw_graph *graph, const factors *in, int product, const fw_shape *result) {
+    const fw_shape given = fw_node_at(graph, product)->shape;
+    const int64_t last = result->rank - 1;
+    fw_shape apart = {2 * last, {result->extents[0]}}, whole = *result;
+    fw_size strides[FW_MAX_RANK], window = given.extents[2];
+    fw_size phase = fw_size_multiply(given.extents[1], window);
+    apart.extents[2 * last - 1] = window;
+    strides[2 * last - 1] = fw_fixed(1);
+    for (int64_t axis = last - 1; axis > 0; axis--) {
+        apart.extents[2 * axis - 1] = fw_fixed(in->counts[axis]);
+        apart.extents[2 * axis] = fw_fixed(in->phases[axis]);
+        strides[2 * axis - 1] = window;
+        strides[2 * axis] = phase;
+        window = fw_size_multiply(window, apart.extents[2 * axis - 1]);
+        phase = fw_size_multiply(phase, apart.extents[2 * axis]);
+        whole.extents[axis] = fw_fixed(in->counts[axis] * in->phases[axis]);
+    }
+    strides[0] = window;
+    const int joined = fw_add_view(graph, product, &apart, strides, fw_fixed(0));
+    fw_shape_strides(&whole, strides);
+    return fw_add_view(graph, joined, result, strides, fw_fixed(0));
+}
+
 int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_node *convolution,
                         int input) {
     const int64_t rank = convolution->shape.rank, outputs = convolution->shape.extents[1].fixed;
@@ -304,9 +349,15 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
     in.weights = in.is_transposed ? flip_weights(graph, convolution)
                                   : fw_move_channels(graph, convolution->operands[1], false);
     fw_shape result = convolution->shape;
+    fw_size m = result.extents[0];
+    int64_t phases = 1;
     for (int axis = 1; axis < rank - 1; axis++) {
         in.windows[axis] = plain_window(convolution, axis + 1);
         result.extents[axis] = convolution->shape.extents[axis + 1];
+        in.phases[axis] = phases_along(convolution, axis + 1);
+        in.counts[axis] = fw_ceil_divide(result.extents[axis].fixed, in.phases[axis]);
+        m = fw_size_multiply(m, fw_fixed(in.counts[axis]));
+        phases *= in.phases[axis];
     }
     result.extents[rank - 1] = fw_fixed(outputs);
     const bool may_fold = in.groups == 1 && !in.is_transposed;
@@ -323,13 +374,11 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
         in.weights = spread_over_bands(graph, &in);
 
     const fw_size k = fw_fixed(fw_node_elements(graph, in.weights).fixed / outputs);
-    fw_size m;
-    fw_size_divide(fw_shape_elements(&result), fw_fixed(outputs), &m);
-    const fw_shape product = {3, {fw_fixed(1), m, fw_fixed(outputs)}};
+    const fw_shape product = {3, {fw_fixed(phases), m, fw_fixed(outputs)}};
     int operands[3] = {
-        add_patches(graph, &in, &(fw_shape){3, {fw_fixed(1), m, k}}, convolution->origin)};
-    operands[1] =
-        as_factor(planning, graph, in.weights, fw_node_at(graph, operands[0])->op != FW_PATCHES);
+        add_patches(graph, &in, &(fw_shape){3, {fw_fixed(phases), m, k}}, convolution->origin)};
+    operands[1] = as_factor(planning, graph, in.weights, phases,
+                            fw_node_at(graph, operands[0])->op != FW_PATCHES);
     if (convolution->operand_count > 2) {
         const fw_operand bias = fw_viewed_operand(graph, convolution->operands[2]);
         operands[2] =
@@ -344,5 +393,7 @@ int fw_multiply_patches(const fw_planning *planning, fw_graph *graph, const fw_n
                             convolution->operand_count,
                             convolution->origin,
                             operands};
-    return fw_add_reshape(graph, fw_graph_add(graph, matmul), &result);
+    const int multiplied = fw_graph_add(graph, matmul);
+    return phases > 1 ? interleave(graph, &in, multiplied, &result)
+                      : fw_add_reshape(graph, multiplied, &result);
 }

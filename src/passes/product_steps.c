@@ -65,6 +65,7 @@ static bool become_partner(fw_partitioner *in, int step, const fw_group *group) 
     fw_group *first = &in->schedule.steps.items[step].group, paired = *group;
     paired.partner = fw_duplicate(in->arena, first, sizeof *first);
     return !first->sibling && first->levels->channels == group->levels->channels &&
+           !first->levels->unshuffle && !group->levels->unshuffle &&
            replace(in, step, first, paired);
 }
 
@@ -217,8 +218,8 @@ bool fw_join_epilogue(fw_partitioner *in, int step, int node) {
         return false;
     in->schedule.step_of[node] = step;
     for (; own; own = own->sibling) {
-        if (!fw_size_equal(fw_member_elements(in->graph, node),
-                           fw_node_elements(in->graph, own->anchor)))
+        if (own->levels->unshuffle || !fw_size_equal(fw_member_elements(in->graph, node),
+                                                     fw_node_elements(in->graph, own->anchor)))
             continue;
         fw_group changed = *own;
         changed.levels = fw_duplicate(in->arena, own->levels, sizeof *own->levels);

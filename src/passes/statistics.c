@@ -92,7 +92,7 @@ void fw_find_statistics(const fw_pass_context *context, fw_grouping *grouping) {
         fw_group *group = &grouping->groups.items[i].group;
         const fw_ordered_list *nodes = &group->levels->nodes;
         if (!group->skeleton || !group->skeleton->takes_statistics || group->level_count > 1 ||
-            group->levels->channels < 2)
+            group->levels->channels < 2 || group->levels->unshuffle)
             continue;
         for (int n = 0; n < nodes->count; n++)
             if (nodes->items[n].order == FW_CHANNELS_LAST || fw_level_positions(group->levels) == 1)

@@ -7,7 +7,6 @@
 #include "wgmma.cuh"
 
 #define TILE_K (FW_BOX_LINE_BYTES / (int)sizeof(FW_EXPAND(fw_stored_, FW_FACTOR, )))
-#define K_STEPS ((FW_K + TILE_K - 1) / TILE_K)
 #define PRODUCTS_IN_A_STEP 4
 #define LEFT_BYTES (FW_LEFT_LINES * FW_BOX_LINE_BYTES)
 #define LOADED_BYTES (LEFT_BYTES + FW_TILE_N * FW_BOX_LINE_BYTES)
@@ -22,6 +21,10 @@
 #include "tma_taps.cuh"
 #else
 #define among_taps(at) (at)
+
+FW_INLINE int steps_of(const fw_arguments *a, job) {
+    return (FW_K + TILE_K - 1) / TILE_K;
+}
 #endif
 
 /* A stage is full when its bytes have come, and empty when each warp that reads it has arrived. */

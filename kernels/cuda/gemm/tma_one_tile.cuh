@@ -53,7 +53,8 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
               split = (int)(blockIdx.x % FW_SPLITS);
     const bool loads = warp == THREADS_IN_A_BLOCK / WARP - 1;
     const job own = job_of(a, blockIdx.x / FW_SPLITS);
-    const int first = split * K_STEPS / FW_SPLITS, end = (split + 1) * K_STEPS / FW_SPLITS;
+    const int steps = steps_of(a, own);
+    const int first = split * steps / FW_SPLITS, end = (split + 1) * steps / FW_SPLITS;
     if (THREAD < FW_STAGES)
         init_stage({at.start, at.address, threadIdx.x, 0});
 #if FW_IS_EXACT

@@ -38,8 +38,9 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
     float sums[ACCUMULATORS];
     fw_u32 item = FIRST_ITEM, parity = 0;
     FW_ROLLED for (;; item += CLUSTERS) {
-        multiply_steps(&at, group, K_STEPS, sums);
-        drop_stray_terms(a, job_of(a, item), 0, K_STEPS, sums);
+        const int steps = steps_of(a, job_of(a, item));
+        multiply_steps(&at, group, steps, sums);
+        drop_stray_terms(a, job_of(a, item), 0, steps, sums);
         if (item + CLUSTERS >= ITEMS)
             break;
         FW_UNROLL for (int pass = 0; pass < PASSES; pass++, parity ^= 1) {
@@ -112,10 +113,12 @@ FW_INLINE void finish_tiles(const fw_arguments *a, ring at) {
 }
 
 FW_INLINE void load_tiles(const fw_arguments *a, const fw_encoded_map *maps, ring at) {
-    prepare_loads(maps, job_of(a, FIRST_ITEM), 0, K_STEPS);
+    const job first = job_of(a, FIRST_ITEM);
+    prepare_loads(maps, first, 0, steps_of(a, first));
     await_previous_kernel();
     FW_ROLLED for (fw_u32 item = FIRST_ITEM; item < ITEMS; item += CLUSTERS) {
-        load_steps(maps, job_of(a, item), 0, K_STEPS, &at);
+        const job own = job_of(a, item);
+        load_steps(maps, own, 0, steps_of(a, own), &at);
     }
     await_last_readers(at);
 }

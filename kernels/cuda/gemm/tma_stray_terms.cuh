@@ -7,27 +7,27 @@ typedef FW_EXPAND(fw_stored_, FW_FACTOR, ) factor;
 #define widen_factor FW_EXPAND(fw_widen_, FW_FACTOR, )
 
 /* Of the terms in the steps from `first` up to `end`. */
-FW_INLINE float sum_own_terms(const fw_arguments *a, fw_u32 row, fw_u32 column, int first,
-                              int end) {
-    const fw_u32 group = column / FW_GROUP_OUTPUTS;
+FW_INLINE float sum_own_terms(const fw_arguments *a, fw_u32 phase, fw_u32 row, fw_u32 column,
+                              int first, int end) {
+    const fw_u32 group = column / FW_GROUP_OUTPUTS, terms = count_taps(phase) * FW_GROUP_INPUTS;
     float sum = 0;
-    FW_ROLLED for (fw_u32 term = 0; term < FW_TAPS * FW_GROUP_INPUTS && sum == sum; term++) {
+    FW_ROLLED for (fw_u32 term = 0; term < terms && sum == sum; term++) {
         const fw_u32 channel = group * FW_GROUP_INPUTS + term % FW_GROUP_INPUTS;
-        fw_u32 tap = term / FW_GROUP_INPUTS, window = row;
-        const fw_u32 within = channel % FW_TAP_CHANNELS;
-        const int step = (int)(tap * FW_TAP_STEPS + within / TILE_K);
-        const float weight =
-            widen_factor(FW_WEIGHTS[column * FW_WEIGHT_STRIDE + tap * FW_TAP_CHANNELS + within]);
+        const fw_u32 place = term / FW_GROUP_INPUTS, within = channel % FW_TAP_CHANNELS;
+        const tap own = tap_of(phase, place);
+        const int step = (int)(place * FW_TAP_STEPS + within / TILE_K);
+        const float weight = widen_factor(
+            FW_WEIGHTS[column * FW_WEIGHT_STRIDE + own.number * FW_TAP_CHANNELS + within]);
+        fw_u32 window = row;
         fw_i64 offset = channel;
         bool is_inside = true;
-#define FIND_INPUT(axis, windows, size, stride, padding, dilation, extent, input_stride)  \
-    {                                                                                     \
-        const int at =                                                                    \
-            (int)(window % (windows) * (stride) + tap % (size) * (dilation)) - (padding); \
-        is_inside &= (fw_u32)at < (extent);                                               \
-        offset += at * (input_stride);                                                    \
-        window /= (windows);                                                              \
-        tap /= (size);                                                                    \
+#define FIND_INPUT(axis, windows, size, stride, padding, dilation, phases, extent, input_stride) \
+    {                                                                                            \
+        const int at =                                                                           \
+            (int)(window % (windows) * (stride)) + own.offsets[axis] - (padding) / (phases);     \
+        is_inside &= (fw_u32)at < (extent);                                                      \
+        offset += at * (input_stride);                                                           \
+        window /= (windows);                                                                     \
     }
         FW_WINDOWS(FIND_INPUT)
         if (step >= first && step < end && (is_inside || !FW_IS_TRANSPOSED))
@@ -51,8 +51,9 @@ FW_INLINE void drop_stray_terms(const fw_arguments *a, job own, int first, int e
     FW_ROLLED for (int e = 0; e < ACCUMULATORS; e++) {
         const int row = top + e / 2 % 2 * 8,
                   column = own.column + e / 4 * 8 + THREAD % 4 * 2 + e % 2;
-        const float again =
-            row < FW_M && column < FW_OUTPUTS ? sum_own_terms(a, row, column, first, end) : 0;
+        const float again = row < FW_M && column < FW_OUTPUTS
+                                ? sum_own_terms(a, PHASE_OF(own), row, column, first, end)
+                                : 0;
         FW_UNROLL for (int i = 0; i < ACCUMULATORS; i++) {
             sums[i] = i == e && sums[i] != sums[i] ? again : sums[i];
         }

@@ -1,7 +1,58 @@
 /* The TMA GEMM as a convolution. A row of the left operand is a window, and FW_TAP_STEPS steps of K
  * in a row take the channels of one tap. TMA walks from window to window, and puts zeros for the
  * padding. FW_WINDOWS lists the axes of space, from the innermost on. Each band of groups has
- * FW_TAP_CHANNELS channels, and counts as a matrix. */
+ * FW_TAP_CHANNELS channels, and counts as a matrix.
+ *
+ * So does each phase of a strided transposed convolution: the outputs that have one remainder by
+ * the stride. Its window lies over an input with gaps, and it takes only the taps that miss those.
+ */
+
+#define PHASE_OF(at) (FW_IS_BATCHED ? (fw_u32)(at).matrix : 0)
+
+/* Along one axis, a phase's taps are every so many from the first. */
+typedef struct phase_taps {
+    fw_u32 residue, first, count;
+} phase_taps;
+
+FW_INLINE phase_taps take_residue(fw_u32 *phase, fw_u32 size, fw_u32 padding, fw_u32 phases) {
+    const fw_u32 residue = *phase % phases, first = (padding + phases - residue) % phases;
+    *phase /= phases;
+    return {residue, first, size % phases ? (size - first + phases - 1) / phases : size / phases};
+}
+
+FW_INLINE int count_taps(fw_u32 phase) {
+#define TIMES_TAPS(axis, windows, size, stride, padding, dilation, phases, ...) \
+    count *= take_residue(&phase, size, padding, phases).count;
+    fw_u32 count = 1;
+    FW_WINDOWS(TIMES_TAPS)
+    return (int)count;
+}
+
+typedef struct tap {
+    int number;                /* among the weights' */
+    unsigned short offsets[3]; /* from a window's corner */
+} tap;
+
+FW_INLINE tap tap_of(fw_u32 phase, fw_u32 place) {
+    tap found = {};
+    int inner_taps = 1;
+#define FIND_TAP(axis, windows, size, stride, padding, dilation, phases, ...)                     \
+    {                                                                                             \
+        const phase_taps along = take_residue(&phase, size, padding, phases);                     \
+        const fw_u32 k = along.first + place % along.count * (phases);                            \
+        found.offsets[axis] =                                                                     \
+            (unsigned short)((along.residue + k * (dilation) - (padding) % (phases)) / (phases)); \
+        found.number += (int)k * inner_taps;                                                      \
+        inner_taps *= (size);                                                                     \
+        place /= along.count;                                                                     \
+    }
+    FW_WINDOWS(FIND_TAP)
+    return found;
+}
+
+FW_INLINE int steps_of(const fw_arguments *a, job own) {
+    return count_taps(PHASE_OF(own)) * FW_TAP_STEPS;
+}
 
 #if FW_SPACE == 1
 #define TAP_OPERANDS "3d", "%3, %4, %7", "%8"
@@ -14,24 +65,23 @@
     "cp.async.bulk.tensor." rank                                                                   \
     ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" multicast " [%0], [%1, {" corner \
     "}], [%2], {" offsets "}" blocks ";"
-#define COPY_TAP(...)                                                                          \
-    asm volatile(TAP_COPY(__VA_ARGS__)::"r"(to), "l"(map), "r"(barrier), "r"(channel),         \
-                 "r"(starts[0]), "r"(starts[1]), "r"(starts[2]), "r"(window), "h"(offsets[0]), \
-                 "h"(offsets[1]), "h"(offsets[2]), "h"(blocks)                                 \
+#define COPY_TAP(...)                                                                              \
+    asm volatile(TAP_COPY(__VA_ARGS__)::"r"(to), "l"(map), "r"(barrier), "r"(channel),             \
+                 "r"(starts[0]), "r"(starts[1]), "r"(starts[2]), "r"(window), "h"(own.offsets[0]), \
+                 "h"(own.offsets[1]), "h"(own.offsets[2]), "h"(blocks)                             \
                  : "memory")
 
 /* As multicast_box, but that a single bit in `blocks` stands for this block. */
 FW_INLINE void load_tap(fw_u32 to, const fw_encoded_map *map, corner at, fw_u32 barrier,
                         unsigned short blocks) {
-    fw_u32 window = at.outer, tap = (fw_u32)at.inner / (FW_TAP_STEPS * TILE_K);
-    const int channel = at.matrix * FW_TAP_CHANNELS + at.inner % (FW_TAP_STEPS * TILE_K);
+    fw_u32 window = at.outer;
+    const tap own = tap_of(PHASE_OF(at), (fw_u32)at.inner / (FW_TAP_STEPS * TILE_K));
+    const int channel =
+        (FW_BAND ? at.matrix * FW_TAP_CHANNELS : 0) + at.inner % (FW_TAP_STEPS * TILE_K);
     int starts[3] = {};
-    unsigned short offsets[3] = {};
-#define TAKE_AXIS(axis, windows, size, stride, padding, dilation, ...) \
-    starts[axis] = (int)(window % (windows)) * (stride) - (padding);   \
-    offsets[axis] = (unsigned short)(tap % (size) * (dilation));       \
-    window /= (windows);                                               \
-    tap /= (size);
+#define TAKE_AXIS(axis, windows, size, stride, padding, dilation, phases, ...)  \
+    starts[axis] = (int)(window % (windows)) * (stride) - (padding) / (phases); \
+    window /= (windows);
     FW_WINDOWS(TAKE_AXIS)
     if (blocks > 1)
         COPY_TAP(TAP_OPERANDS, ".multicast::cluster", ", %11");
@@ -41,5 +91,7 @@ FW_INLINE void load_tap(fw_u32 to, const fw_encoded_map *map, corner at, fw_u32 
 
 /* The weights have a matrix for each tap. */
 FW_INLINE corner among_taps(corner at) {
-    return {at.inner % (FW_TAP_STEPS * TILE_K), at.outer, at.inner / (FW_TAP_STEPS * TILE_K)};
+    const int place = at.inner / (FW_TAP_STEPS * TILE_K);
+    return {at.inner % (FW_TAP_STEPS * TILE_K), at.outer,
+            FW_IS_BATCHED ? tap_of(at.matrix, place).number : place};
 }

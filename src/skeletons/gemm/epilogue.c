@@ -4,7 +4,7 @@
 enum { OPS_OF_ERF = 6, OPS_OF_TANH = 2 };
 /* A softmax's pool mostly waits for its shuffles. */
 enum { OPS_OF_SOFTMAX_POOL = 40 };
-enum { MOST_RECOMPUTED = 48 };
+enum { OPS_OF_SHUFFLE = 3, MOST_RECOMPUTED = 48 };
 
 static const fw_node *under_casts(const fw_graph *graph, int number) {
     while (fw_node_at(graph, number)->op == FW_CAST)
@@ -102,6 +102,7 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
             fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
     /* A result that joined later is taken to be a rotary embedding. */
     work.ops += group->span.columns > 1 ? 12 : 0;
+    work.ops += level->unshuffle ? OPS_OF_SHUFFLE : 0;
     work.is_bare = work.ops == 0 && group->level_count == 1;
     return work;
 }

@@ -14,6 +14,23 @@ bool fw_has_stray_terms(const fw_graph *graph, const fw_group *group) {
            (attributes_of(graph, group)->groups > 1 || attributes_of(graph, group)->transposed);
 }
 
+/* The taps of a window, and the fewest that any phase has. */
+static int64_t count_taps(const fw_graph *graph, const fw_group *group, bool of_a_phase) {
+    const fw_attributes *patches = attributes_of(graph, group);
+    int64_t taps = 1;
+    for (int axis = 1; axis < group->operands.items->shape.rank - 1; axis++)
+        taps *= patches->windows[axis].size / (of_a_phase ? patches->strides[axis].fixed : 1);
+    return taps;
+}
+
+/* A map takes from a window only where the first starts, and how many there are. */
+static fw_window window_for_map(const fw_attributes *patches, int axis, int64_t extent) {
+    const int32_t phases = (int32_t)patches->strides[axis].fixed;
+    const int32_t padding = patches->windows[axis].padding / phases;
+    const int32_t size = (int32_t)(extent - patches->starts[axis].fixed) + 2 * padding + 1;
+    return phases > 1 ? (fw_window){size, 1, padding, 1} : patches->windows[axis];
+}
+
 /* A map lists its axes from the innermost on. */
 static fw_tensor_map map_of_input(const fw_graph *graph, const fw_group *group) {
     const fw_operand *input = group->operands.items;
@@ -25,7 +42,8 @@ static fw_tensor_map map_of_input(const fw_graph *graph, const fw_group *group) 
         if (place && !fw_size_is(map.extents[place], 1))
             map.strides[place - 1] = input->strides[axis];
         if (place && axis)
-            map.windows[place - 1] = attributes_of(graph, group)->windows[axis];
+            map.windows[place - 1] =
+                window_for_map(attributes_of(graph, group), axis, map.extents[place].fixed);
     }
     return map;
 }
@@ -33,9 +51,7 @@ static fw_tensor_map map_of_input(const fw_graph *graph, const fw_group *group) 
 fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int side) {
     const fw_tensor_map input = map_of_input(graph, group);
     const fw_operand *weights = &group->operands.items[1];
-    int64_t taps = 1;
-    for (int axis = 0; axis < input.rank - 2; axis++)
-        taps *= input.windows[axis].size;
+    const int64_t taps = count_taps(graph, group, false);
     const fw_size *extents = weights->shape.extents;
     return side ? (fw_tensor_map){.dtype = input.dtype,
                                   .offset = weights->offset,
@@ -47,10 +63,11 @@ fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int s
                 : input;
 }
 
-int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group) {
+int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group, bool of_a_phase) {
     const fw_tensor_map weights = fw_map_of_taps(graph, group, 1);
     const int64_t step = fw_box_extent(&weights, 0);
-    return weights.extents[2].fixed * fw_ceil_divide(weights.extents[0].fixed, step) * step;
+    return count_taps(graph, group, of_a_phase) * fw_ceil_divide(weights.extents[0].fixed, step) *
+           step;
 }
 
 /* What tma_stray_terms.cuh reads the operands by. */
@@ -74,18 +91,19 @@ void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *grou
                     const fw_parameters *parameters) {
     const fw_tensor_map input = map_of_input(graph, group),
                         weights = fw_map_of_taps(graph, group, 1);
-    fw_define(source, "TAPS", weights.extents[2].fixed);
+    const fw_attributes *patches = attributes_of(graph, group);
     fw_define(source, "TAP_CHANNELS", weights.extents[0].fixed);
     fw_define(source, "TAP_STEPS",
               fw_ceil_divide(weights.extents[0].fixed, fw_box_extent(&input, 0)));
     fw_define(source, "SPACE", input.rank - 2);
     fw_append(source, "#define FW_WINDOWS(X)");
     for (int axis = 0; axis < input.rank - 2; axis++) {
-        const fw_window window = input.windows[axis];
-        const int extent = (int)input.extents[axis + 1].fixed;
-        fw_append(source, " X(%d, %d, %d, %d, %d, %d, %d, %s)", axis,
-                  (int)fw_count_windows(window, extent), window.size, window.stride, window.padding,
-                  window.dilation, extent,
+        const int own = input.rank - 2 - axis;
+        const fw_window window = patches->windows[own];
+        fw_append(source, " X(%d, %d, %d, %d, %d, %d, %d, %d, %s)", axis,
+                  (int)patches->starts[own].fixed, window.size, window.stride, window.padding,
+                  window.dilation, (int)patches->strides[own].fixed,
+                  (int)input.extents[axis + 1].fixed,
                   fw_emit_size(source->arena, input.strides[axis], "fw_i64"));
     }
     fw_append(source, "\n");

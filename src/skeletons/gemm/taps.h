@@ -11,8 +11,8 @@ static inline bool fw_convolves_by_gemm(const fw_graph *graph, const fw_group *g
 
 /* Of the input, or with a `side` of 1 the weights, of which each tap is a matrix. */
 fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int side);
-/* K, with each tap's channels padded to whole steps. */
-int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group);
+/* K, with each tap's channels padded to whole steps; or the least that one phase has of it. */
+int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group, bool of_a_phase);
 /* The columns of a band of groups, of which a tile takes one; or 0 if there is one group. */
 int64_t fw_band_columns(const fw_graph *graph, const fw_group *group);
 /* Whether the tensor cores multiply zeros for terms that the convolution does not have. */

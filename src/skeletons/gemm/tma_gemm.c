@@ -63,7 +63,10 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
 static factor factor_of(const fw_offer *offer, const fw_group *group, int side) {
     const fw_operand *operand = &group->operands.items[side];
     if (fw_convolves_by_gemm(offer->graph, group))
-        return (factor){true, .map = fw_map_of_taps(offer->graph, group, side)};
+        return (factor){
+            true,
+            .is_batched = !fw_size_is(fw_node_at(offer->graph, group->anchor)->shape.extents[0], 1),
+            .map = fw_map_of_taps(offer->graph, group, side)};
     factor found = factor_along(offer, operand, 2 - side);
     if (found.fits || found.map.dtype == FW_F32)
         return found;
@@ -136,7 +139,8 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .is_paired = offer->group->partner,
                         .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
     if (fw_convolves_by_gemm(offer->graph, offer->group)) {
-        work.k = work.least_k = fw_depth_of_taps(offer->graph, offer->group);
+        work.k = fw_depth_of_taps(offer->graph, offer->group, false) / work.matrices;
+        work.least_k = fw_depth_of_taps(offer->graph, offer->group, true);
         work.taps = factor_of(offer, offer->group, 1).map.extents[2].fixed;
         work.band = fw_band_columns(offer->graph, offer->group);
     }
@@ -330,7 +334,7 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
     fw_append(source, "#define FW_MATRICES (%s)\n#define FW_M (%s)\n#define FW_K (%s)\n",
               fw_emit_size(source->arena, shape.count, "fw_u32"),
               fw_emit_size(source->arena, shape.m, "int"),
-              fw_emit_size(source->arena, work->taps ? fw_fixed(work->k) : shape.k, "int"));
+              fw_emit_size(source->arena, shape.k, "int"));
     if (work->taps)
         fw_define_taps(source, offer->graph, offer->group, parameters);
     fw_define(source, "BAND", work->band);
