@@ -199,3 +199,49 @@ def test_moments_of_long_rows_in_many_blocks():
     x = torch.randn(8, 24, 2048, 1026, device="cuda") + 5
     [kernel] = kernels(agree(lambda x: F.batch_norm(x, None, None, training=True), x))
     assert "FW_MERGES_APART 1" in kernel.source
+
+
+NORMS = {
+    "layer": nn.LayerNorm,
+    "rms": nn.RMSNorm,
+    "no bias": lambda width: nn.LayerNorm(width, bias=False),
+}
+
+
+class Normed(nn.Module):
+    def __init__(self, norm, width):
+        super().__init__()
+        self.norm, self.bias = norm, nn.Parameter(torch.randn(width))
+
+    def forward(self, x):
+        return self.norm(x + self.bias)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_norms_gradients_take_one_pass(seed, device):
+    draw = random.Random(seed)
+    width = (64, 100, 333, 384, 768, 1024, 1030, 4096)[seed % 8]
+    rows = (
+        width if width == 1024 else (1 << 19) // width + draw.choice((1, 900, 40_000 * 64 // width))
+    )
+    model = Normed(list(NORMS.values())[seed % 3](width), width).to(device, (F32, BF16)[seed % 2])
+    x = torch.randn(rows, width, device=device, dtype=model.bias.dtype)
+    if x.is_cuda:
+        gradients_agree(model, x)
+    report = fusewright.explain(model, x.requires_grad_(), target="sm_90", backward=True).backward
+    [kernel] = [each for each in report.kernels if "reduce" in each.name]
+    assert "FW_COLUMN_SUMS" in kernel.source
+    assert " 0 bytes spill stores" in kernel.notes
+
+
+@hopper
+@pytest.mark.gpu
+def test_one_plan_sums_the_columns_of_any_batch():
+    def model(x):
+        y = x - x.mean(1, keepdim=True)
+        return y, y.sum(0), (x * y).sum(0)
+
+    fused = fusewright.fuse(model, strict=True)
+    for rows in (4096, 32_767, 5001):
+        assert check(model, fused, [torch.randn(rows, 256, device="cuda")]).problem is None
+    assert ["FW_COLUMN_SUMS" in kernel.source for kernel in kernels(fused)] == [True]

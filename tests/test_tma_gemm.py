@@ -396,3 +396,22 @@ def test_sines_that_layers_share_are_computed_once():
     inputs = *randn("cpu", BF16, (64, 128), (128, 128)), torch.randn(128)
     report = fusewright.explain(model, *inputs, target="sm_90")
     assert sum(any("sin" in op for op in kernel.ops) for kernel in report.kernels) == 1
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_gelus_slope_in_an_epilogue_has_float32s_accuracy(approximate):
+    def slope(x, weight, bias, given):
+        return torch.ops.aten.gelu_backward(
+            F.linear(x, weight, bias), given, approximate=approximate
+        )
+
+    given = torch.linspace(-12, 12, 1 << 16, device="cuda").view(128, -1)
+    given[0, :4] = torch.tensor([1e15, -1e15, float("inf"), float("nan")])
+    zeros, ones = torch.zeros(512, 512, device="cuda"), torch.ones(512, device="cuda")
+    inputs = zeros[:128], zeros, ones, given
+    fused = fusewright.fuse(slope, strict=True)
+    exact = slope(*(x.double() for x in inputs))
+    torch.testing.assert_close(fused(*inputs).double(), exact, rtol=0, atol=1.5e-6, equal_nan=True)
+    assert "gelu_slope(" in kernels(fused)[0].source

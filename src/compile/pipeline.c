@@ -74,6 +74,7 @@ static void compile(void *state) {
                                 : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
     graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
+    graph = fw_chunk_logits(&in->arena, graph, planning.ranges);
     graph = fw_turn_tf32_factors(&in->arena, graph, &planning);
     graph = fw_hoist_products(&in->arena, graph);
     graph = fw_put_channels_last(&in->arena, graph, &planning);

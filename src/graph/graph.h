@@ -143,6 +143,10 @@ enum {
 /* The `value` of a scores node. The planner alone makes the second. */
 typedef enum fw_product_of { FW_QUERIES_AND_KEYS, FW_GRADIENTS_AND_VALUES } fw_product_of;
 
+/* The `value` of a copy that the planner wants stored in its turn, so that what it is computed from
+ * dies early. */
+enum { FW_PROMPT = 1 };
+
 /* Whether attention's hook computes the operand, which so is never stored. */
 static inline bool fw_is_hooked(int place) {
     return place == FW_LOGITS || place >= FW_WEIGHTS;

@@ -64,9 +64,13 @@ typedef struct fw_span {
 } fw_span;
 
 /* Sums, or moments, of each channel of a node in a product's epilogue. Its positions lie in runs,
- * which are reduced apart. */
+ * which are reduced apart.
+ *
+ * A group that reduces rows may have sums of their columns. Those are among its members. Each has
+ * terms of its own, in one run. */
 typedef struct fw_statistics {
     int terms;
+    int64_t columns;
     fw_size runs, rows; /* how many runs, and the positions in each */
     bool keeps_moments;
     fw_ints nodes; /* the reductions, which the product's step stores; or none */
@@ -83,11 +87,12 @@ typedef struct fw_group {
     /* Its kernel does the same work again on these, a set like its own buffers at a time. */
     fw_ints repeated_buffers;
 
+    fw_statistics statistics;
+
     /* If the anchor is a product. */
     FW_LIST(fw_operand) operands;
     int level_count;
     fw_level *levels;
-    fw_statistics statistics;
     /* The partition may give these to a matmul whose skeleton keeps its tiles. */
     struct fw_group *sibling; /* the next product that the same kernel computes */
     struct fw_group *partner; /* a product whose epilogue this one's goes on from, as in a gate */

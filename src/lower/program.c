@@ -386,6 +386,13 @@ bool fw_fits_anchor(const fw_graph *graph, int anchor, int node) {
            fw_size_equal(elements, fw_node_elements(graph, fw_node_at(graph, anchor)->operands[0]));
 }
 
+/* The skeleton adds up the terms. */
+static void lower_column_sum(lowerer *in, int member) {
+    const int index = index_among_rows(in);
+    const int terms = lower_node(in, fw_node_at(in->graph, member)->operands[0], index);
+    add_store(in, (fw_store){FW_STAYS_ON_CHIP, index, terms, true});
+}
+
 static lowerer start(fw_arena *arena, const fw_lowering *lowering, fw_indexes indexes) {
     fw_program *program = FW_NEW(arena, fw_program, 1);
     program->graph = lowering->graph;
@@ -422,7 +429,10 @@ fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_grou
     in.program->repeated_buffers = group->repeated_buffers;
     in.adjacent_rows = group->adjacent_rows;
     for (int i = 0; i < group->members.count; i++)
-        lower_member(&in, group->members.items[i]);
+        if (fw_ints_find(&group->statistics.nodes, group->members.items[i]) >= 0)
+            lower_column_sum(&in, group->members.items[i]);
+        else
+            lower_member(&in, group->members.items[i]);
     return in.program;
 }
 

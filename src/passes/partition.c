@@ -109,7 +109,7 @@ static int choose_anchor(const fw_partitioner *in, int node, const fw_program *a
 fw_program *fw_try_alone(fw_partitioner *in, int node, fw_group *group) {
     group->anchor = choose_anchor(in, node, fw_probe(in, node));
     FW_PUSH(in->arena, group->members, node);
-    return lower_at(in, in->trials, group, in->schedule.steps.count, fw_prefers_memory);
+    return fw_try_in_step(in, group, in->schedule.steps.count);
 }
 
 static void commit(fw_partitioner *in, int step, fw_group group, const fw_program *program) {
@@ -121,6 +121,17 @@ static void commit(fw_partitioner *in, int step, fw_group group, const fw_progra
         if (facts->computed_in == UNKNOWN)
             facts->computed_in = step;
     }
+}
+
+fw_program *fw_try_in_step(fw_partitioner *in, const fw_group *group, int step) {
+    return lower_at(in, in->trials, group, step, fw_prefers_memory);
+}
+
+bool fw_commit_if_it_fits(fw_partitioner *in, int step, fw_group group, const fw_program *program) {
+    if (program->wanted.count || program->latest_step >= step || !fw_map_reduce_accepts(program))
+        return false;
+    commit(in, step, group, program);
+    return true;
 }
 
 static bool may_join(const fw_partitioner *in, const fw_step *step, int node, int anchor) {
@@ -151,11 +162,7 @@ static bool join(fw_partitioner *in, int step, int node, int anchor) {
     if (group.anchor == FW_NO_ANCHOR)
         group.anchor = anchor;
     FW_PUSH(in->arena, group.members, node);
-    const fw_program *program = lower_at(in, in->trials, &group, step, fw_prefers_memory);
-    if (program->wanted.count || program->latest_step >= step || !fw_map_reduce_accepts(program))
-        return false;
-    commit(in, step, group, program);
-    return true;
+    return fw_commit_if_it_fits(in, step, group, fw_try_in_step(in, &group, step));
 }
 
 int fw_add_step(fw_partitioner *in, fw_step step) {
@@ -189,6 +196,8 @@ static void try_to_place_layer(fw_partitioner *in, int layer, fw_ints *pending) 
 
 /* Places the node, or else adds to `pending` what must be placed before it. */
 static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
+    if (fw_join_rows(in, node))
+        return;
     const fw_program *alone = fw_probe(in, node);
     int anchor = choose_anchor(in, node, alone), earliest = (int)fw_max(alone->latest_step, 0);
     const fw_step *steps = in->schedule.steps.items;
@@ -214,8 +223,7 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
         }
     fw_group group = {.anchor = anchor};
     FW_PUSH(in->arena, group.members, node);
-    const fw_program *program =
-        lower_at(in, in->trials, &group, in->schedule.steps.count, fw_prefers_memory);
+    const fw_program *program = fw_try_in_step(in, &group, in->schedule.steps.count);
     if (!program->wanted.count) {
         commit(in, fw_add_step(in, (fw_step){.kind = FW_STEP_KERNEL}), group, program);
         return;
@@ -262,8 +270,7 @@ void fw_place(fw_partitioner *in, int root) {
 
 const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group) {
     for (;;) {
-        const fw_program *program =
-            lower_at(in, in->trials, group, in->schedule.steps.count, fw_prefers_memory);
+        const fw_program *program = fw_try_in_step(in, group, in->schedule.steps.count);
         if (!program->wanted.count)
             return program;
         fw_place(in, program->wanted.items[0]);
@@ -284,8 +291,10 @@ static void place_host_node(fw_partitioner *in, int number) {
         return;
     }
     fw_step step = {.kind = node->op == FW_SEED ? FW_STEP_SEED : FW_STEP_EXTERNAL, .node = number};
-    for (int i = 0; i < node->operand_count; i++)
+    for (int i = 0; i < node->operand_count; i++) {
+        fw_place(in, node->operands[i]); /* it may have been deferred */
         FW_PUSH(in->arena, step.reads, node->operands[i]);
+    }
     step_of[number] = fw_add_step(in, step);
 }
 
@@ -300,6 +309,14 @@ static fw_ints reads_of_layer(fw_partitioner *in, const fw_step *step) {
     for (int i = 0; i < fetch->loaded.count; i++)
         fw_ints_include(in->arena, &reads, fetch->loaded.items[i]);
     return reads;
+}
+
+static void keep_needed(fw_ints *nodes, const bool *needed) {
+    int kept = 0;
+    for (int i = 0; i < nodes->count; i++)
+        if (needed[nodes->items[i]])
+            nodes->items[kept++] = nodes->items[i];
+    nodes->count = kept;
 }
 
 /* Drops the stores that nothing came to load, and records each kernel's skeleton and what it reads
@@ -324,12 +341,9 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
                 needed[step->reads.items[i]] = true;
             continue;
         }
-        int kept = 0;
-        for (int i = 0; i < members->count; i++)
-            if (needed[members->items[i]])
-                members->items[kept++] = members->items[i];
-        members->count = kept;
-        if (!kept)
+        keep_needed(members, needed);
+        keep_needed(&step->group.statistics.nodes, needed);
+        if (!members->count)
             continue;
         const fw_program *program = lower_at(in, in->trials, &step->group, number, NULL);
         const fw_offer offer = {in->planning, in->graph, &step->group, .program = program};
@@ -339,7 +353,10 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
             FW_PUSH(in->arena, step->reads, program->loaded.items[i]);
         }
         for (int i = 0; i < program->stores.count; i++)
-            fw_ints_include(in->arena, &step->writes, program->stores.items[i].node);
+            if (program->stores.items[i].node != FW_STAYS_ON_CHIP)
+                fw_ints_include(in->arena, &step->writes, program->stores.items[i].node);
+        for (int i = 0; i < step->group.statistics.nodes.count; i++)
+            FW_PUSH(in->arena, step->writes, step->group.statistics.nodes.items[i]);
         if (fw_scatters(in->graph, &step->group))
             step->writes = *members;
     }
@@ -445,12 +462,17 @@ static void place_all_but_writes(fw_partitioner *in, bool *needed, const fw_ints
         needed[outputs->items[i]] |= !in->facts[outputs->items[i]].near_layer ||
                                      !fw_size_is(fw_node_elements(graph, outputs->items[i]), 1);
     for (int number = 0; number < graph->nodes.count; number++) {
-        fw_op op = fw_node_at(graph, number)->op;
+        const fw_op op = fw_node_at(graph, number)->op;
+        const int steps = in->schedule.steps.count;
         if (fw_ops[op].class == FW_CLASS_HOST)
             place_host_node(in, number);
-        else if ((needed[number] && op != FW_WRITE) || is_leaf[number])
+        else if (((needed[number] && op != FW_WRITE) || is_leaf[number]) &&
+                 !fw_defer_column_sum(in, number))
             fw_place(in, number);
+        if (in->schedule.steps.count > steps)
+            fw_place_deferred(in, false);
     }
+    fw_place_deferred(in, true);
     for (int i = 0; i < sample_sums->count; i++)
         fw_place(in, sample_sums->items[i]);
     for (int i = 0; i < outputs->count; i++) {
@@ -485,7 +507,8 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
                          graph,
                          planning,
                          {.graph = graph, .ranges = planning->ranges, .homes = grouping->homes},
-                         FW_NEW(arena, fw_node_facts, count)};
+                         FW_NEW(arena, fw_node_facts, count),
+                         .has_layers = grouping->network};
     in.schedule.step_of = FW_NEW(arena, int, count);
     bool *needed = FW_NEW(arena, bool, count);
     fw_ints writes = {0};
@@ -497,6 +520,7 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
         in.facts[number].cut = in.facts[number].parts.count;
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             needed[node->operands[i]] = true;
+        needed[number] |= node->op == FW_COPY && node->attributes.value.integer == FW_PROMPT;
         const int scatter = node->op == FW_WRITE ? fw_scatter_of_write(graph, node) : -1;
         if (scatter >= 0) {
             needed[scatter] = true;

@@ -19,12 +19,18 @@ typedef struct fw_node_facts {
     fw_ints parts;         /* as in fw_grouping */
 } fw_node_facts;
 
+typedef struct fw_deferred {
+    int node, since; /* the latter counts steps */
+} fw_deferred;
+
 typedef struct fw_partitioner {
     fw_arena *arena, *trials, *probes;
     const fw_graph *graph;
     const fw_planning *planning;
     fw_schedule schedule;
     fw_node_facts *facts;
+    bool has_layers;
+    FW_LIST(fw_deferred) deferred;
 } fw_partitioner;
 
 static inline bool fw_is_empty(const fw_partitioner *in, int node) {
@@ -41,6 +47,9 @@ int fw_add_step(fw_partitioner *in, fw_step step);
 fw_program *fw_probe(fw_partitioner *in, int node);
 /* The group that would compute the node as the next step, and its program as a trial. */
 fw_program *fw_try_alone(fw_partitioner *in, int node, fw_group *group);
+/* The program of a group in the place of a step's, as a trial; and making that the step's. */
+fw_program *fw_try_in_step(fw_partitioner *in, const fw_group *group, int step);
+bool fw_commit_if_it_fits(fw_partitioner *in, int step, fw_group group, const fw_program *program);
 /* Has some step store the node, and earlier ones all that it loads. */
 void fw_place(fw_partitioner *in, int root);
 /* Places all that a group would load, and returns its program as the next step. */
@@ -55,6 +64,13 @@ void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints 
 bool fw_join_epilogue(fw_partitioner *in, int step, int node);
 /* Drops the results that nothing came to load, and lists the step's members and what it reads. */
 void fw_finish_products(fw_partitioner *in, fw_step *step, const bool *needed);
+
+/* Gives a sum of columns to a recent step that has its terms, and reduces their rows. */
+bool fw_join_rows(fw_partitioner *in, int node);
+/* Lists the node as deferred, if it is or rounds such a sum, and such a step may soon come. */
+bool fw_defer_column_sum(fw_partitioner *in, int node);
+/* Places those that can now join, or have waited too long. */
+void fw_place_deferred(fw_partitioner *in, bool is_last_chance);
 
 /* Marks what attention's hooks load, though they could compute it. */
 void fw_note_attention(fw_partitioner *in);

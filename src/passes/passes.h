@@ -22,6 +22,9 @@ const fw_graph *fw_gather_heads(fw_arena *arena, const fw_graph *graph);
 /* Makes scatters of the assignments to slices that would cost a copy of a whole input. */
 const fw_graph *fw_scatter_slices(fw_arena *arena, const fw_graph *graph, fw_ranges ranges);
 
+/* Cuts a large product into chunks of rows, if a softmax and its gradient alone read it. */
+const fw_graph *fw_chunk_logits(fw_arena *arena, const fw_graph *graph, fw_ranges ranges);
+
 /* Copies the small operands that keep a product in TF32 from the TMA GEMM. */
 const fw_graph *fw_turn_tf32_factors(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning);

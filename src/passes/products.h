@@ -73,6 +73,9 @@ void fw_expand_pools(const fw_pass_context *context, fw_grouping *grouping);
 
 /* statistics.c */
 
+/* Whether a reduction keeps the columns, and combines runs of rows. If so, it sets their sizes. */
+bool fw_reduces_runs(const fw_graph *graph, const fw_node *reduction, int64_t columns,
+                     fw_statistics *found);
 /* No pass after it may find the groups again, since those would have none. */
 void fw_find_statistics(const fw_pass_context *context, fw_grouping *grouping);
 

@@ -19,8 +19,7 @@ static bool is_constant(const fw_stack *in, int number, double value) {
            at(in, number)->attributes.value.real == value;
 }
 
-/* What a view spreads along each row, or FW_ABSENT. */
-static int spread_by(const fw_stack *in, int number) {
+int fw_spread_by(const fw_stack *in, int number) {
     if (number == FW_ABSENT)
         return FW_ABSENT;
     fw_indexes indexes = {in->arena, in->ranges, fw_size_multiply(in->extents[0], in->extents[1]),
@@ -58,14 +57,14 @@ int fw_under_roundings(const fw_graph *graph, int number) {
 fw_softmax fw_find_softmax(const fw_stack *stack, int weights) {
     const fw_stack *in = stack;
     const int result = fw_under_roundings(in->graph, weights);
-    const int is_masked = spread_by(in, operand_of(in, result, FW_WHERE, 0));
+    const int is_masked = fw_spread_by(in, operand_of(in, result, FW_WHERE, 0));
     const bool is_safe = is_constant(in, operand_of(in, result, FW_WHERE, 1), 0) &&
                          is_constant(in, operand_of(in, is_masked, FW_EQ, 1), -INFINITY);
     const int product = is_safe ? operand_of(in, result, FW_WHERE, 2) : result;
     const int shifted = operand_of(in, operand_of(in, product, FW_MUL, 0), FW_EXP, 0);
-    const int share = spread_by(in, operand_of(in, product, FW_MUL, 1));
+    const int share = fw_spread_by(in, operand_of(in, product, FW_MUL, 1));
     const int logits = operand_of(in, shifted, FW_SUB, 0);
-    const int peak = spread_by(in, operand_of(in, shifted, FW_SUB, 1));
+    const int peak = fw_spread_by(in, operand_of(in, shifted, FW_SUB, 1));
     const int total = operand_of(in, share, FW_DIV, 1);
     if (logits == FW_ABSENT || at(in, logits)->dtype != FW_F32 ||
         fw_terms_of_rows(in, peak, FW_PEAK) != logits ||

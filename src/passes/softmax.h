@@ -22,6 +22,9 @@ typedef struct fw_softmax {
 
 fw_softmax fw_find_softmax(const fw_stack *stack, int weights);
 
+/* What a view spreads along each row, or FW_ABSENT. */
+int fw_spread_by(const fw_stack *in, int number);
+
 /* The terms, if the node applies `op` to each row of those, or else FW_ABSENT. */
 int fw_terms_of_rows(const fw_stack *stack, int number, fw_op op);
 

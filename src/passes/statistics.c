@@ -10,9 +10,8 @@
 /* With fewer, the partial states are about as large as the terms. */
 enum { FEWEST_ROWS = 32 };
 
-/* Whether a reduction keeps the columns, and combines runs of rows. If so, it sets their sizes. */
-static bool reduces_runs(const fw_graph *graph, const fw_node *reduction, int64_t columns,
-                         fw_statistics *found) {
+bool fw_reduces_runs(const fw_graph *graph, const fw_node *reduction, int64_t columns,
+                     fw_statistics *found) {
     const fw_shape *shape = &fw_node_at(graph, reduction->operands[0])->shape;
     /* Of the axes after the reduced ones, of those, and of the axes before. */
     fw_size parts[] = {fw_fixed(1), fw_fixed(1), fw_fixed(1)};
@@ -25,6 +24,7 @@ static bool reduces_runs(const fw_graph *graph, const fw_node *reduction, int64_
             return false;
         parts[part] = fw_size_multiply(parts[part], shape->extents[axis]);
     }
+    found->columns = columns;
     found->rows = parts[1];
     found->runs = parts[2];
     return fw_size_is(parts[0], columns);
@@ -37,7 +37,7 @@ static void add_statistic(const fw_pass_context *context, const fw_graph *graph,
     fw_statistics *own = &group->statistics;
     fw_statistics found = {fw_under_widenings(graph, node->operands[0]),
                            .keeps_moments = node->op != FW_SUM};
-    if (!reduces_runs(graph, node, group->levels->channels, &found) ||
+    if (!fw_reduces_runs(graph, node, group->levels->channels, &found) ||
         fw_size_at(found.rows, context->planning->ranges.low) < FEWEST_ROWS)
         return;
     if (!own->nodes.count)
@@ -78,7 +78,7 @@ static void drop_where_a_pass_stays(fw_arena *arena, const fw_graph *graph, cons
         fw_statistics found = {0};
         if (group && !group->statistics.keeps_moments &&
             fw_ints_find(&group->statistics.nodes, number) < 0 &&
-            reduces_runs(graph, node, group->levels->channels, &found) &&
+            fw_reduces_runs(graph, node, group->levels->channels, &found) &&
             fw_size_equal(found.rows, group->statistics.rows))
             group->statistics = (fw_statistics){0};
     }

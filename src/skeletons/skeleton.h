@@ -109,6 +109,8 @@ static inline fw_sizes fw_usual_sizes(fw_ranges ranges) {
 
 /* Whether a program is small enough for one map-and-reduce kernel. */
 bool fw_map_reduce_accepts(const fw_program *program);
+/* How many sums of its columns it may take on a GPU, and of how many. */
+enum { FW_MOST_COLUMN_SUMS = 4, FW_MOST_SUMMED_COLUMNS = 4096 };
 /* What a row network may keep on chip for each sample. */
 int64_t fw_most_sample_bytes(const fw_target *target);
 

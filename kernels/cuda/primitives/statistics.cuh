@@ -2,7 +2,9 @@
  *
  * The kernel that makes the result leaves partial states in its scratch memory, in lines that have
  * one for each column. A second launch merges them. That kernel defines first_line(run) and
- * end_line(run), between which a run's lines lie, and terms_in(run, line). */
+ * end_line(run), between which a run's lines lie, and terms_in(run, line).
+ *
+ * With FW_HAS_OWN_RUNS, each of FW_STATISTICS is of one run, and has terms of its own. */
 
 #if FW_KEEPS_MOMENTS
 #define statistic_method(name) fw_moments_f32##name
@@ -84,8 +86,10 @@ FW_INLINE void merge_statistics(const fw_arguments *a) {
         if (lane < half)
             state = statistic_method(_merge)(state, states[threadIdx.x + half * width]);
     }
-#define STORE_STATISTIC(buffer, result) \
-    a->buffer[(fw_u64)run * FW_STATISTICS_COLUMNS + column] = statistic_method(_##result)(state);
+#define STORE_STATISTIC(place, buffer, result)                                            \
+    if (!FW_HAS_OWN_RUNS || run == (place))                                               \
+        a->buffer[(fw_u64)(FW_HAS_OWN_RUNS ? 0 : run) * FW_STATISTICS_COLUMNS + column] = \
+            statistic_method(_##result)(state);
     if (lane == 0 && column < FW_STATISTICS_COLUMNS) {
         FW_STATISTICS(STORE_STATISTIC)
     }

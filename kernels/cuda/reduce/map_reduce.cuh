@@ -283,7 +283,9 @@ FW_INLINE void run_phases(const fw_arguments *a, worker self, int steps) {
     FW_PHASES(RUN)
 }
 
-#ifdef FW_FIRST_REPEATED
+#ifdef FW_COLUMN_SUMS
+#include "column_sums.cuh"
+#elif defined(FW_FIRST_REPEATED)
 /* Each row of blocks has a set of buffers of its own, which it puts in the place of the first. */
 extern "C" __global__ void KERNEL_SHAPE FW_KERNEL(const __grid_constant__ fw_arguments all) {
     await_previous_kernel();

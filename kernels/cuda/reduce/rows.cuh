@@ -148,18 +148,12 @@ FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 sp
            self->rows[r / ROW_VECTOR] / ROW_VECTOR;
 }
 
-FW_INLINE worker start_worker(fw_arguments &arguments) {
-    const fw_arguments *a = &arguments;
-#define JUMP(stream)           \
-    if (arguments.stream.jump) \
-        arguments.stream.counter += *arguments.stream.jump;
-    FW_STREAMS(JUMP)
-
+FW_INLINE worker worker_in(const fw_arguments *a, fw_index block) {
     worker self;
     self.steps = UNROLL;
     self.slot = FW_ALONG_ROWS ? threadIdx.x % SLOTS : threadIdx.x / FW_LANES;
     self.lane = FW_ALONG_ROWS ? threadIdx.x / SLOTS : threadIdx.x % FW_LANES;
-    fw_index position = ((fw_index)blockIdx.x * SLOTS + self.slot) * ROW_VECTOR;
+    fw_index position = (block * SLOTS + self.slot) * ROW_VECTOR;
     self.first_row = position / FW_GAP * FW_GAP * FW_GROUPS + position % FW_GAP;
     EACH_GROUP {
         fw_index row = self.first_row + (fw_index)group * FW_GAP;
@@ -167,4 +161,12 @@ FW_INLINE worker start_worker(fw_arguments &arguments) {
         self.rows[group] = self.live[group] ? row : 0;
     }
     return self;
+}
+
+FW_INLINE worker start_worker(fw_arguments &arguments) {
+#define JUMP(stream)           \
+    if (arguments.stream.jump) \
+        arguments.stream.counter += *arguments.stream.jump;
+    FW_STREAMS(JUMP)
+    return worker_in(&arguments, blockIdx.x);
 }

@@ -1,7 +1,8 @@
-"""Keeps autograd from saving the scores and weights of attention that a model has written out.
+"""Keeps autograd from saving the scores of written-out attention, or of a large cross-entropy.
 
-The backward pass makes them again from the queries and the keys. The planner then finds all of
-attention's gradient in one graph (src/passes/attention_search.h), and stores none of them.
+The backward pass makes them again from their product's operands. The planner then finds all of the
+gradient in one graph, and stores none of attention's scores (src/passes/attention_search.h), or a
+chunk of the logits at a time (src/passes/chunked_logits.c).
 """
 
 from __future__ import annotations
@@ -19,11 +20,15 @@ from fusewright.capture.recipes import RecipeWriter, storage_of
 from fusewright.capture.tapes import identity_of
 from fusewright.capture.tracer import changed_operands, is_pointwise
 from fusewright.core.layouts import Layout
+from fusewright.core.sizes import example
 from fusewright.core.storage import Array
+from fusewright.core.symbols import layout_of
 from fusewright.core.targets import Gpu
 from fusewright.core.trees import map_leaves, tensors_in
 
-_SOFTMAXES = {"_softmax", "_safe_softmax"}
+_SOFTMAXES = {"_softmax", "_safe_softmax", "_log_softmax"}
+# As in src/passes/chunked_logits.c.
+_CHUNK_BYTES, _FEWEST_ROWS = 256 << 20, 2048
 # These have no tag that says so.
 _POINTWISE = {"_to_copy", "masked_fill", "masked_fill_", "tril", "tril_", "triu", "triu_"}
 
@@ -35,10 +40,14 @@ class _Read(NamedTuple):
     array: Array
 
 
+def _is_attention(writer: RecipeWriter) -> bool:
+    return "bmm" in writer.recipe.calls[0][0].name()
+
+
 class Scores:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        # What may be attention, by the storages that follow from its first product.
+        # What may be either, by the storages that follow from its first product.
         self._writers: dict[Any, RecipeWriter] = {}
         self._complete: list[RecipeWriter] = []
         self._copies: dict[Any, Saved] = {}
@@ -73,8 +82,7 @@ class Scores:
         )
         writers = {id(x): x for tensor in read if (x := self._writers.get(storage_of(tensor)))}
         if not writers:
-            if name in ("bmm", "baddbmm") and self._may_begin(*args):
-                self._write(RecipeWriter(self._read), (func, args, kwargs), made)
+            self._begin((func, args, kwargs), made)
             return
         # A recipe needs nothing of such a call, and must not have its effects again.
         if not made and not func._schema.is_mutable:
@@ -83,7 +91,12 @@ class Scores:
         foreign = [x for x in read if not writer.owns(x)]
         is_view = all(map(writer.owns, made)) and not func._schema.is_mutable
         is_simple = is_view or is_pointwise(func) or name in _POINTWISE | _SOFTMAXES
-        if name == "bmm" and len(foreign) == 1 and not others and writer not in self._complete:
+        ends = (
+            (name == "bmm" and len(foreign) == 1)
+            if _is_attention(writer)
+            else name == "nll_loss_forward"
+        )
+        if ends and not others and writer not in self._complete:
             self._complete.append(writer)
         elif (
             is_simple
@@ -97,6 +110,14 @@ class Scores:
         else:
             for each in writers.values():
                 self._give_up(each)
+            self._begin((func, args, kwargs), made)
+
+    def _begin(self, call: tuple[Any, Any, Any], made: list[Any]) -> None:
+        name, operands = call[0].overloadpacket.__name__, call[1]
+        if (name in ("bmm", "baddbmm") and self._may_be_scores(*operands)) or (
+            name in ("mm", "addmm") and self._may_be_logits(made[0], *operands)
+        ):
+            self._write(RecipeWriter(self._read), call, made)
 
     def _is_known(self, tensor: torch.Tensor) -> bool:
         return not tensor.dim() and self._memory.storage(tensor).known is not None
@@ -112,12 +133,20 @@ class Scores:
             and all(read.array.node is self._memory.array(tensor).node for read in earlier)
         )
 
-    def _may_begin(self, *operands: torch.Tensor) -> bool:
+    def _may_be_scores(self, *operands: torch.Tensor) -> bool:
         *addends, queries, keys = operands
         return (
             (queries.requires_grad or keys.requires_grad)
             and not any(x.requires_grad for x in addends)
             and ops.attention.suits_gradient_kernel(queries)
+            and all(map(self._memory.is_native, operands))
+        )
+
+    def _may_be_logits(self, product: torch.Tensor, *operands: torch.Tensor) -> bool:
+        rows, classes = map(example, layout_of(product).shape)
+        return (
+            rows >= 2 * _FEWEST_ROWS
+            and rows * classes * product.element_size() > _CHUNK_BYTES
             and all(map(self._memory.is_native, operands))
         )
 

@@ -51,7 +51,7 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         return false;
     if (work->is_exact && tiling->resident_blocks == 1)
         tiling->finishers *= 2;
-    tiling->loaded_bytes = tiling->n > 128 ? 128 : 64;
+    tiling->loaded_bytes = tiling->n > 192 ? 128 : 64;
     const bool is_short = !tiling->is_persistent && !work->is_left_transposed;
     tiling->left_lines =
         is_short ? fw_min(tiling->m, fw_ceil_divide(work->most_m, 8) * 8) : tiling->m;

@@ -30,6 +30,8 @@ enum {
     SHORT_CHAIN = 8,
     FEW_ACCESSES = 6,
     WORDS_IN_A_BLOCK = 4,
+    SUMMING_THREADS = 512, /* that a multiprocessor has registers for */
+    MOST_TURNS = 48,
     CLUSTER = 8,
     MOST_CACHED_VECTORS = 4,
     CACHED_COLUMNS_OF_A_BLOCK = 3 << 13,
@@ -160,6 +162,26 @@ static void tile_inner(plan *in) {
     if (!tiling->shares_draws)
         tiling->groups = fw_clamp(survey->rows * in->lanes / in->machine_threads, 1,
                                   fw_clamp(at_once / in->unroll, 1, 2));
+}
+
+/* A thread holds each sum of each of its columns, so it takes few columns of one row at a time. The
+ * blocks come in whole waves, and each takes so few turns that its sums stay accurate. */
+static void tile_with_column_sums(plan *in, int64_t multiprocessors, fw_text *source) {
+    const fw_indexes *indexes = &in->survey->program->indexes;
+    fw_tiling *tiling = &in->tiling;
+    const int64_t vectors = in->survey->columns / tiling->vector;
+    const int64_t columns = in->survey->column_sum_count > 2 ? 12 : 16;
+    in->lanes =
+        fw_power_of_two_at_least(fw_ceil_divide(vectors, fw_ceil_divide(columns, tiling->vector)));
+    in->unroll = fw_ceil_divide(vectors, in->lanes);
+    tiling->block_threads = fw_max(in->lanes, BLOCK);
+    const int64_t resident = SUMMING_THREADS / tiling->block_threads;
+    const int64_t turns =
+        fw_ceil_divide(fw_size_at(indexes->rows, fw_usual_sizes(indexes->ranges)) * in->lanes,
+                       SUMMING_THREADS * multiprocessors);
+    tiling->turns = fw_ceil_divide(turns, fw_ceil_divide(turns, MOST_TURNS));
+    fw_define(source, "TURNS", tiling->turns);
+    fw_define(source, "RESIDENT_BLOCKS", resident);
 }
 
 /* A row that is swept again, and is too long for a block, is shared by a cluster. It stays in
@@ -332,6 +354,8 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     share_draws(&in);
     if (!survey->reduces)
         tile_map(&in);
+    else if (survey->column_sum_count)
+        tile_with_column_sums(&in, target->multiprocessors, source);
     else if (tiling->along_rows && is_small(&in))
         tile_small_outer(&in);
     else if (tiling->along_rows)

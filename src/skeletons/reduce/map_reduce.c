@@ -2,6 +2,7 @@
 #include "skeletons/reduce/map_reduce.h"
 
 #include "base/integer.h"
+#include "skeletons/statistics.h"
 
 enum {
     /* Groups are not merged past these. */
@@ -48,7 +49,7 @@ static bool are_rows_adjacent(const fw_survey *survey) {
         uint64_t across = step_length(survey->program, access->index, FW_COLUMN);
         lead += down < across ? access->traffic : -access->traffic;
     }
-    return !survey->reduces || lead > 0;
+    return !survey->reduces || (lead > 0 && !survey->column_sum_count);
 }
 
 static fw_survey survey_group(fw_arena *arena, const fw_program *streamed, const fw_program *kept,
@@ -74,7 +75,9 @@ static fw_survey survey_group(fw_arena *arena, const fw_program *streamed, const
     }
     for (int i = 0; i < streamed->stores.count; i++) {
         const fw_store *store = &streamed->stores.items[i];
-        if (store->per_element == survey.reduces)
+        if (store->node == FW_STAYS_ON_CHIP)
+            survey.column_sum_count++;
+        else if (store->per_element == survey.reduces)
             add_access(arena, &survey, store->node, store->index, false);
     }
     survey.rows_adjacent = are_rows_adjacent(&survey);
@@ -158,6 +161,26 @@ static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_program *p
         fw_size_multiply(program->indexes.rows, fw_fixed(states * FW_STATE_BYTES));
 }
 
+/* What column_sums.cuh reads, and its launches. */
+static void add_column_sums(fw_text *source, const fw_offer *offer, const fw_program *program,
+                            const fw_tiling *tiling, fw_kernel *kernel) {
+    const fw_indexes *indexes = &program->indexes;
+    const int64_t rows = tiling->block_rows * tiling->turns;
+    const int64_t lines = fw_ceil_divide(fw_size_at(indexes->rows, indexes->ranges.high), rows);
+    int runs = 0;
+    fw_append(source, "#define FW_COLUMN_SUMS(X)");
+    for (int i = 0; i < program->stores.count; i++)
+        if (program->stores.items[i].node == FW_STAYS_ON_CHIP)
+            fw_append(source, " X(%d, %d, out%d)",
+                      fw_store_phase(program, &program->stores.items[i]), runs++, i);
+    fw_append(source, "\n");
+    FW_PUSH(source->arena, kernel->launches,
+            ((fw_launch){kernel->name, fw_count_tiles(indexes->rows, rows), 1,
+                         .threads = (int)tiling->block_threads}));
+    FW_PUSH(source->arena, kernel->launches, fw_define_statistics(source, offer, kernel, lines));
+    kernel->scratch_bytes = fw_fixed(runs * lines * fw_statistics_line_bytes(offer->group));
+}
+
 fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
                         fw_alignment *alignment, fw_tiler *tile, const char *file) {
     const fw_target *target = offer->planning->target;
@@ -175,8 +198,9 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     define_tiling(&source, &tiling);
     if (combines_values(program))
         fw_define(&source, "IN_ORDER", 1);
+    const fw_program *programs[] = {program, fw_lower_statistics(arena, offer->graph, group)};
     fw_parameters parameters =
-        fw_emit_preamble(&source, &program, 1, target->is_gpu, fw_indexes_reach(&program->indexes));
+        fw_emit_preamble(&source, programs, 2, target->is_gpu, fw_indexes_reach(&program->indexes));
 
     fw_usage usage = fw_find_usage(arena, program, tiling.keeps_row);
     fw_lanes lanes = {tiling.along_rows ? FW_ROW : FW_COLUMN, tiling.period, alignment};
@@ -191,15 +215,18 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     const int own_buffers = parameters.buffers.count - group->repeated_buffers.count;
     if (group->repeated_buffers.count)
         fw_append(&source, "#define FW_FIRST_REPEATED buffer%d\n", own_buffers);
-    fw_include(&source, file, target->is_gpu);
 
     fw_kernel kernel = fw_new_kernel(name);
-    kernel.source = source.bytes;
     kernel.parameters = parameters;
     kernel.computed = program->computed;
     kernel.cost = combines_values(program) ? 0 : element_cost(program);
     kernel.elements = fw_size_multiply(program->indexes.rows, program->indexes.columns);
-    add_launches(arena, &kernel, program, &usage, &tiling);
+    if (survey.column_sum_count)
+        add_column_sums(&source, offer, program, &tiling, &kernel);
+    else
+        add_launches(arena, &kernel, program, &usage, &tiling);
+    fw_include(&source, file, target->is_gpu);
+    kernel.source = source.bytes;
     if (group->repeated_buffers.count)
         kernel.launches.items->splits = parameters.buffers.count / own_buffers;
     return kernel;

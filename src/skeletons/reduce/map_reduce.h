@@ -24,7 +24,7 @@ typedef struct fw_survey {
     bool rows_adjacent; /* memory runs along the rows, not along the columns */
     int reducer_count, sweep_count;
     int kept_bytes, live_bytes; /* as in fw_usage, if the rows stay on chip */
-    int draw_count;
+    int draw_count, column_sum_count;
 } fw_survey;
 
 typedef struct fw_tiling {
@@ -43,6 +43,7 @@ typedef struct fw_tiling {
     int64_t groups, gap, block_rows;
     int64_t block_threads;
     bool shares_draws;
+    int64_t turns; /* with sums of columns, how many times a block takes its rows */
 } fw_tiling;
 
 /* It also defines, in `source`, the constants that its kernel alone reads. */
