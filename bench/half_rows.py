@@ -28,12 +28,17 @@ def inputs_of(width):
     return [*tensors, torch.randint(width, (rows,), device=GPU)]
 
 
+def copy(x, y, *_):
+    """`copy_` becomes a graph's memcpy node, which is slower than a kernel."""
+    return torch.neg(x, out=y)
+
+
 def half_rows():
     rows = [["bfloat16, device", "width", "TB/s", "of a copy", "target", ""]]
     for width in WIDTHS:
         inputs = inputs_of(width)
         fused = {name: checked(model, inputs) for name, (model, _) in MODELS.items()}
-        times = timing.device_times(runners(inputs, **fused, copy=lambda x, y, *_: y.copy_(x)), GPU)
+        times = timing.device_times(runners(inputs, **fused, copy=copy), GPU)
         for name, (_, tensors) in MODELS.items():
             rate, share = tensors * inputs[0].nbytes / times[name], tensors * times["copy"] / 2
             rows.append(

@@ -3,6 +3,7 @@
 `make sanitize-gpu` runs these.
 """
 
+import functools
 import random
 
 import pytest
@@ -299,6 +300,57 @@ def test_tf32_is_used_where_eager_uses_it(is_last):
 def test_gradients(groups):
     layer = nn.Conv2d(32, 32, 3, padding=1, groups=groups)
     gradients_agree(*placed(normalized(layer), (2, 32, 9, 12), "cuda", BF16), strict=False)
+
+
+def weights_gradient(settings, given, x, weight):
+    zeros = [0] * (x.dim() - 2)
+    rest = None, *settings, False, zeros, 1, [False, True, False]
+    return torch.ops.aten.convolution_backward(given, x, weight, *rest)[1]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_gradients_of_weights(seed, device):
+    draw = random.Random(seed)
+    rank, inputs = draw.choice((1, 2, 2, 3)), draw.choice((3, 12, 24, 64, 72, 130))
+    (sizes, *settings), extents = random_geometry(draw, rank, 7 if rank < 3 else 4)
+    if seed % 5 == 0:
+        sizes, settings = [1] * rank, ([1 + seed % 2] * rank, [0] * rank, [1] * rank)
+    layer = CONVOLUTIONS[rank](inputs, draw.choice((8, 64, 136, 256)), sizes, *settings)
+    shape = (draw.choice((1, 5, 64)), inputs, *extents)
+    layer, x = placed(layer, shape, device, (BF16, F16)[seed % 2])
+    like = layer.to("meta")(x.to("meta"))
+    given = channels_last(torch.randn(like.shape, device=device, dtype=x.dtype)) / 8
+    weight = channels_last(torch.randn(layer.weight.shape, device=device, dtype=x.dtype))
+    model = functools.partial(weights_gradient, settings)
+    assert "fw_tma_gemm" in names_of_kernels(model, given, x, weight)
+
+
+@hopper
+@pytest.mark.gpu
+def test_a_networks_gradients_at_any_batch():
+    layers = (
+        nn.Conv2d(3, 32, 7, 2, 3),
+        nn.Conv2d(32, 64, 3, 2, 1),
+        nn.ConvTranspose2d(64, 40, 4, 2, 1),
+    )
+    model, _ = placed(nn.Sequential(*layers), (1, 3, 1, 1), "cuda", BF16)
+    fused = fusewright.fuse(model, strict=True)
+    for batch in (16, 9, 10):
+        x = channels_last(torch.randn(batch, 3, 64, 64, device="cuda", dtype=BF16))
+        assert check(LastGradients(model), LastGradients(fused), [x]).problem is None
+
+
+class LastGradients(nn.Module):
+    """Those of the weights, for an output's gradient whose channels are last."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        with torch.enable_grad():
+            y = self.model(x)
+        return torch.autograd.grad(y, list(self.parameters()), torch.ones_like(y))
 
 
 @pytest.mark.parametrize("batch", [1, 4])

@@ -11,7 +11,7 @@ import fusewright
 from fusewright.checking.promise import check
 from fusewright.core import task_files
 from fusewright.runtime.plans import Plan, Preference
-from support import INF, NAN, ROOT, agree, exactly, hopper, kernels, plans
+from support import COMPILED_OR_ON_HOPPER, INF, NAN, ROOT, agree, exactly, hopper, kernels, plans
 
 EPSILON = torch.finfo(torch.float32).eps
 # Operands from the workspace, the right one streamed, and what is cheapest: mostly both streamed.
@@ -292,3 +292,26 @@ def test_streamed_operands(form, preference, device):
     assert kernel.launches == 3 - streamed
     if device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0):
         agree(model, left, right)
+
+
+@pytest.mark.parametrize("device", COMPILED_OR_ON_HOPPER)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    [
+        (768, 768, 4096, torch.float32),
+        (130, 300, 50_257, torch.float32),
+        (64, 256, 50_176, torch.bfloat16),
+        (136, 200, 9001, torch.float16),
+    ],
+)
+def test_a_deep_product_is_summed_in_runs(m, n, k, dtype, device, monkeypatch):
+    def model(first, left, right):
+        return torch.addmm(first[:n], left.T, right).tanh()
+
+    monkeypatch.setattr(Plan, "preference", Preference.FASTER)
+    shapes = (1000,), (k, m), (k, n)
+    inputs = [torch.randn(shape, device=device, dtype=dtype) / 8 for shape in shapes]
+    if device == "cuda":
+        agree(model, *inputs, library=True)
+    report = fusewright.explain(model, *inputs, target="sm_90")
+    assert any(kernel.name == "fw_reduce_sum" for kernel in report.kernels)

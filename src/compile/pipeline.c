@@ -80,6 +80,8 @@ static void compile(void *state) {
     graph = fw_put_channels_last(&in->arena, graph, &planning);
     graph = fw_scale_weights(&in->arena, graph, &planning);
     graph = fw_split_group_moments(&in->arena, graph, planning.target);
+    graph = fw_multiply_weight_gradients(&in->arena, graph, &planning);
+    graph = fw_split_deep_products(&in->arena, graph, &planning);
     planning.has_row_cells = graph->is_polynomial;
     if (planning.has_row_cells)
         fw_keep_rows_in_cells(graph, planning.sizes, plan);

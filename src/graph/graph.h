@@ -217,7 +217,7 @@ static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
     return (extent + (int64_t)2 * window.padding - fw_window_span(window)) / window.stride + 1;
 }
 
-/* The planner alone makes patches, as a matmul's left operand, and they have no text form. Their
+/* The planner alone makes patches, as a matmul's factor, and they have no text form. Their
  * operand has its channels last. A row is a window, in which each tap's channels are padded to
  * whole vectors. If they are `transposed`, the padding stands for no terms. `starts` counts the
  * windows along each axis. Where `strides` exceed 1, the input's elements lie so far apart under a
@@ -226,10 +226,15 @@ static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
  * With several groups, each `width` of them form a band. A band's columns of the matmul read its
  * channels alone, and its weights are zeros between its groups.
  *
+ * As the right factor, they have one group, and each tap's channels are padded to whole boxes. Each
+ * matrix then goes on with the next windows.
+ *
  * Returns NULL for any other node. */
 static inline const fw_node *fw_patches_of(const fw_graph *graph, const fw_node *matmul) {
-    const fw_node *left = matmul->op == FW_MATMUL ? fw_node_at(graph, matmul->operands[0]) : NULL;
-    return left && left->op == FW_PATCHES ? left : NULL;
+    for (int side = 0; side < 2 && matmul->op == FW_MATMUL; side++)
+        if (fw_node_at(graph, matmul->operands[side])->op == FW_PATCHES)
+            return fw_node_at(graph, matmul->operands[side]);
+    return NULL;
 }
 
 /* Throws unless the node is well formed. Narrows the graph's ranges, or adds conditions, to where

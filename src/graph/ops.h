@@ -81,10 +81,10 @@ static inline bool fw_is_product(fw_op op) {
     return op == FW_CONVOLUTION || op == FW_MATMUL;
 }
 static inline bool fw_is_pool(fw_op op) {
-    return fw_ops[op].class == FW_CLASS_WINDOW && op != FW_CONVOLUTION;
+    return fw_ops[op].class == FW_CLASS_WINDOW && op != FW_CONVOLUTION && op != FW_WEIGHT_GRADIENT;
 }
 static inline bool fw_is_product_or_pool(fw_op op) {
-    return fw_is_product(op) || fw_is_pool(op);
+    return fw_ops[op].class == FW_CLASS_WINDOW || op == FW_MATMUL;
 }
 static inline bool fw_is_attention(fw_op op) {
     return fw_ops[op].class == FW_CLASS_ATTENTION;

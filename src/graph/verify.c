@@ -262,6 +262,33 @@ static void verify_by_value(const fw_node *node) {
             node, "one that goes by value has from 1 to 64 bytes, aligned as one element");
 }
 
+static void verify_weight_gradient(const fw_graph *graph, const fw_node *node) {
+    const fw_node *input = operand(graph, node, 0), *given = operand(graph, node, 1);
+    const int64_t rank = node->shape.rank;
+    require(rank > 2 && rank <= FW_MAX_WINDOW_RANK && input->shape.rank == rank &&
+                given->shape.rank == rank,
+            node, "the operands have a batch, one to three axes of space, and channels");
+    require(node->dtype == FW_F32 && given->dtype == input->dtype &&
+                fw_dtypes[input->dtype].floating,
+            node, "it is f32, and the operands have one floating dtype");
+    require(fw_if_fixed(fw_shape_elements(&node->shape)) &&
+                !fw_size_is(fw_shape_elements(&input->shape), 0) &&
+                fw_size_equal(input->shape.extents[0], given->shape.extents[0]) &&
+                fw_size_equal(node->shape.extents[0], given->shape.extents[rank - 1]) &&
+                fw_size_equal(node->shape.extents[rank - 1], input->shape.extents[rank - 1]),
+            node, "it is empty, or the batches or the channels disagree");
+    for (int axis = 1; axis < rank - 1; axis++) {
+        const fw_window window = node->attributes.windows[axis];
+        const int64_t extent = fw_if_fixed(input->shape.extents[axis]);
+        require(window.stride > 0 && window.dilation > 0 && window.padding >= 0 &&
+                    fw_size_is(node->shape.extents[axis], window.size) &&
+                    extent + (int64_t)2 * window.padding >= fw_window_span(window) &&
+                    fw_size_is(given->shape.extents[axis], fw_count_windows(window, extent)),
+                node, "the windows do not match the shapes");
+    }
+    verify_in_memory(graph, node);
+}
+
 static void verify_gather(const fw_graph *graph, const fw_node *node) {
     const fw_node *table = operand(graph, node, 0), *positions = operand(graph, node, 1);
     require(table->dtype == node->dtype && !fw_size_is(fw_shape_elements(&table->shape), 0), node,
@@ -419,6 +446,9 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
         return;
     case FW_MATMUL:
         verify_matmul(graph, node);
+        return;
+    case FW_WEIGHT_GRADIENT:
+        verify_weight_gradient(graph, node);
         return;
     case FW_SCORES:
         require(node->dtype == FW_F32, node, "must be f32");

@@ -37,6 +37,14 @@ const fw_graph *fw_hoist_products(fw_arena *arena, const fw_graph *graph);
 const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning);
 
+/* Makes matmuls of the gradients of convolutions' weights. Throws if the TMA GEMM cannot take one.
+ */
+const fw_graph *fw_multiply_weight_gradients(fw_arena *arena, const fw_graph *graph,
+                                             const fw_planning *planning);
+/* Cuts the K of the matmuls that have too few tiles to fill a Hopper GPU. */
+const fw_graph *fw_split_deep_products(fw_arena *arena, const fw_graph *graph,
+                                       const fw_planning *planning);
+
 /* Moves a scale of each sample's channels from a product's images to its weights. */
 const fw_graph *fw_scale_weights(fw_arena *arena, const fw_graph *graph,
                                  const fw_planning *planning);

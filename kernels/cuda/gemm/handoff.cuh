@@ -30,6 +30,7 @@ typedef float handed;
 typedef struct job {
     int product, matrix, row, column;
     int first_own_row, first_own_column;
+    int first_window; /* of its matrix, if the right operand is patches */
 } job;
 
 /* From one tile's first column to the next's. A band of a grouped convolution may not fill a tile.

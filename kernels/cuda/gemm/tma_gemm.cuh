@@ -34,6 +34,7 @@ FW_INLINE job job_of(const fw_arguments *a, fw_u32 item) {
         own.column -= TILES_IN(columns, OWN_COLUMNS) * OWN_COLUMNS;                              \
     }
     FW_PRODUCTS(PASS_PRODUCT)
+    own.first_window = FW_WINDOWS_ARE_TERMS ? own.matrix * FW_K : 0;
     own.first_own_row = own.row;
     own.first_own_column = own.column;
 #ifdef FW_STATISTICS
@@ -65,7 +66,7 @@ FW_INLINE void prepare_loads(const fw_encoded_map *maps, job own, int first_step
     prefetch_map(maps);
     FW_UNROLL for (int half = 0; half <= FW_IS_PAIRED; half++) {
         prefetch_map(right_of(maps, own, half).map);
-        if (own.first_own_row == 0)
+        if (own.first_own_row == 0 && !FW_WINDOWS_ARE_TERMS)
             prefetch_weights(right_of(maps, own, half), first_step, end_step);
     }
 }

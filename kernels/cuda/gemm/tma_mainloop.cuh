@@ -7,6 +7,7 @@
 #include "wgmma.cuh"
 
 #define TILE_K (FW_BOX_LINE_BYTES / (int)sizeof(FW_EXPAND(fw_stored_, FW_FACTOR, )))
+#define K_STEPS ((FW_K + TILE_K - 1) / TILE_K)
 #define PRODUCTS_IN_A_STEP 4
 #define LEFT_BYTES (FW_LEFT_LINES * FW_BOX_LINE_BYTES)
 #define LOADED_BYTES (LEFT_BYTES + FW_TILE_N * FW_BOX_LINE_BYTES)
@@ -20,11 +21,9 @@
 #ifdef FW_WINDOWS
 #include "tma_taps.cuh"
 #else
+#define FW_WINDOWS_ARE_TERMS 0
 #define among_taps(at) (at)
-
-FW_INLINE int steps_of(const fw_arguments *a, job) {
-    return (FW_K + TILE_K - 1) / TILE_K;
-}
+#define steps_of(a, own) K_STEPS
 #endif
 
 /* A stage is full when its bytes have come, and empty when each warp that reads it has arrived. */
@@ -53,8 +52,15 @@ FW_INLINE operand left_of(const fw_encoded_map *maps, job own) {
 }
 
 FW_INLINE operand right_of(const fw_encoded_map *maps, job own, int is_partners) {
-    return {maps + 1 + own.product + is_partners, own.column,   OWN_COLUMNS,
-            FW_RIGHT_IS_BATCHED ? own.matrix : 0, FW_CLUSTER_M, FW_RIGHT_IS_TRANSPOSED};
+    const int matrix = FW_WINDOWS_ARE_TERMS  ? own.first_window
+                       : FW_RIGHT_IS_BATCHED ? own.matrix
+                                             : 0;
+    return {maps + 1 + own.product + is_partners,
+            own.column,
+            OWN_COLUMNS,
+            matrix,
+            FW_CLUSTER_M,
+            FW_RIGHT_IS_TRANSPOSED};
 }
 
 /* Calls `take` with each box that this block fetches of a step, and its offset in shared memory. */
@@ -74,7 +80,7 @@ template <typename Take> FW_INLINE void each_box(operand from, int step, Take ta
 FW_INLINE void load_step(operand from, int step, fw_u32 to, fw_u32 barrier) {
     each_box(from, step, [&](corner at, int offset) {
 #ifdef FW_WINDOWS
-        if (from.is_left)
+        if (from.is_left != FW_WINDOWS_ARE_TERMS)
             return load_tap(to + offset, from.map, at, barrier, (1 << from.sharers) - 1);
 #endif
         if (from.sharers > 1)

@@ -5,9 +5,13 @@
  *
  * So does each phase of a strided transposed convolution: the outputs that have one remainder by
  * the stride. Its window lies over an input with gaps, and it takes only the taps that miss those.
+ *
+ * With FW_WINDOWS_ARE_TERMS it is the gradient of the weights. The windows are then the right
+ * operand's K, and each box of its columns has some channels of one tap.
  */
 
-#define PHASE_OF(at) (FW_IS_BATCHED ? (fw_u32)(at).matrix : 0)
+#define HAS_PHASES (FW_IS_BATCHED && !FW_WINDOWS_ARE_TERMS)
+#define PHASE_OF(at) (HAS_PHASES ? (fw_u32)(at).matrix : 0)
 
 /* Along one axis, a phase's taps are every so many from the first. */
 typedef struct phase_taps {
@@ -51,7 +55,7 @@ FW_INLINE tap tap_of(fw_u32 phase, fw_u32 place) {
 }
 
 FW_INLINE int steps_of(const fw_arguments *a, job own) {
-    return count_taps(PHASE_OF(own)) * FW_TAP_STEPS;
+    return FW_WINDOWS_ARE_TERMS ? K_STEPS : count_taps(PHASE_OF(own)) * FW_TAP_STEPS;
 }
 
 #if FW_SPACE == 1
@@ -74,7 +78,7 @@ FW_INLINE int steps_of(const fw_arguments *a, job own) {
 /* As multicast_box, but that a single bit in `blocks` stands for this block. */
 FW_INLINE void load_tap(fw_u32 to, const fw_encoded_map *map, corner at, fw_u32 barrier,
                         unsigned short blocks) {
-    fw_u32 window = at.outer;
+    fw_u32 window = at.outer + (FW_WINDOWS_ARE_TERMS ? at.matrix : 0);
     const tap own = tap_of(PHASE_OF(at), (fw_u32)at.inner / (FW_TAP_STEPS * TILE_K));
     const int channel =
         (FW_BAND ? at.matrix * FW_TAP_CHANNELS : 0) + at.inner % (FW_TAP_STEPS * TILE_K);
@@ -92,6 +96,8 @@ FW_INLINE void load_tap(fw_u32 to, const fw_encoded_map *map, corner at, fw_u32 
 /* The weights have a matrix for each tap. */
 FW_INLINE corner among_taps(corner at) {
     const int place = at.inner / (FW_TAP_STEPS * TILE_K);
+    if (FW_WINDOWS_ARE_TERMS)
+        return at;
     return {at.inner % (FW_TAP_STEPS * TILE_K), at.outer,
-            FW_IS_BATCHED ? tap_of(at.matrix, place).number : place};
+            HAS_PHASES ? tap_of(at.matrix, place).number : place};
 }

@@ -18,6 +18,7 @@ from fusewright.ops import (
     reductions,
     updates,
     upsampling,
+    weight_gradients,
     windows,
 )
 from fusewright.ops.frame import Frame
@@ -53,5 +54,6 @@ __all__ = [
     "reductions",
     "updates",
     "upsampling",
+    "weight_gradients",
     "windows",
 ]

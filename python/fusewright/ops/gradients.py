@@ -96,7 +96,7 @@ def _batch_norm(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
 def _convolution(
     gradient: Any, x: Any, weight: Any, bias_shape: Any, *settings: Any
 ) -> tuple[Any, ...] | None:
-    """The input's gradient is a convolution the other way. The weights' stays with the library."""
+    """The input's gradient is a convolution the other way. The weights' stays an op of its own."""
     strides, padding, dilation, transposed, _, groups, wanted = settings
     space = range(2, x.dim())
     if not (wanted[0] or wanted[2]) or {len(strides), len(padding), len(dilation)} != {len(space)}:

@@ -67,7 +67,7 @@ def windows_along(rank: int, count: int, *settings: Any) -> list[Window]:
     return [Window()] * (rank - count) + windows
 
 
-def _attributes(windows: Sequence[Window]) -> str:
+def attributes_of(windows: Sequence[Window]) -> str:
     keys = ("window", "strides", "padding", "dilation")
     return " ".join(
         f"{k}={listed(v)}" for k, v in zip(keys, zip(*windows, strict=True), strict=True)
@@ -140,7 +140,7 @@ def convolution(
         "tf32": is_fixed and eager_rounds_convolution(call, x, weight, settings),
         "library_tf32": call.draws.gpu is not None and precision_of("conv")() == "tf32",
     }
-    attributes = " ".join([_attributes(windows), f"groups={groups}", *filter(flags.get, flags)])
+    attributes = " ".join([attributes_of(windows), f"groups={groups}", *filter(flags.get, flags)])
     arrays = [call.memory.array(operand) for operand in (x, weight, bias) if operand is not None]
     is_plain = is_fixed and groups == 1 and not transposed
     are_apart = all(w.span == w.size <= w.stride and not w.padding for w in windows)
@@ -171,7 +171,7 @@ class _Pooling:
         self.operand = call.read(self.given, x, x.dtype).expand(self.given.node_shape)
 
     def pool(self, op: str, dtype: torch.dtype | None = None) -> Node:
-        attributes = _attributes([self.windows[axis] for axis in self.given.order])
+        attributes = attributes_of([self.windows[axis] for axis in self.given.order])
         shape, operand = self.frame.node_shape, self.operand
         return self.call.graph.add(op, dtype or operand.dtype, shape, [operand], attributes)
 

@@ -77,14 +77,21 @@ static bool overlaps(const gemm *work, fw_ranges ranges) {
            panels_at(work, fw_usual_sizes(ranges)) > panels_that_fit(work);
 }
 
-/* A multiple of the clusters, if it can be, so that all end together. */
+/* As many as leave the fewest clusters idle in the last wave. */
 static int64_t chunk_panels(const fw_target *target, const gemm *work, fw_ranges ranges) {
     if (work->streamed == BOTH)
         return panels_at(work, ranges.high);
     int64_t most = panels_that_fit(work) / (1 + overlaps(work, ranges));
-    int64_t clusters = target->multiprocessors / cluster_of(work);
-    return fw_min(most < clusters ? most : most / clusters * clusters,
-                  panels_at(work, ranges.high));
+    const int64_t clusters = target->multiprocessors / cluster_of(work);
+    const int64_t tiles = fw_ceil_divide(work->n, TILE);
+    if (most >= panels_at(work, ranges.high))
+        return panels_at(work, ranges.high);
+    int64_t best = most;
+    for (int64_t panels = most - 1; panels > most / 2 && panels > most - clusters; panels--)
+        if (panels * fw_ceil_divide(best * tiles, clusters) >
+            best * fw_ceil_divide(panels * tiles, clusters))
+            best = panels;
+    return best;
 }
 
 /* Room for so many lines of tiles. If K varies, it has a step to spare, since a size cannot round.

@@ -32,8 +32,8 @@ static fw_window window_for_map(const fw_attributes *patches, int axis, int64_t 
 }
 
 /* A map lists its axes from the innermost on. */
-static fw_tensor_map map_of_input(const fw_graph *graph, const fw_group *group) {
-    const fw_operand *input = group->operands.items;
+fw_tensor_map fw_map_of_patches(const fw_graph *graph, const fw_group *group) {
+    const fw_operand *input = &group->operands.items[fw_has_patches(graph, group, 1)];
     const int rank = (int)input->shape.rank;
     fw_tensor_map map = {.dtype = fw_node_at(graph, input->node)->dtype, input->offset, rank};
     for (int place = 0; place < rank; place++) {
@@ -48,23 +48,19 @@ static fw_tensor_map map_of_input(const fw_graph *graph, const fw_group *group) 
     return map;
 }
 
-fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int side) {
-    const fw_tensor_map input = map_of_input(graph, group);
+fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group) {
     const fw_operand *weights = &group->operands.items[1];
     const int64_t taps = count_taps(graph, group, false);
-    const fw_size *extents = weights->shape.extents;
-    return side ? (fw_tensor_map){.dtype = input.dtype,
-                                  .offset = weights->offset,
-                                  .rank = 3,
-                                  .extents = {fw_fixed(extents[1].fixed / taps), extents[2],
-                                              fw_fixed(taps)},
-                                  .strides = {weights->strides[2],
-                                              fw_fixed(extents[1].fixed / taps)}}
-                : input;
+    const fw_size channels = fw_fixed(weights->shape.extents[1].fixed / taps);
+    return (fw_tensor_map){.dtype = fw_node_at(graph, weights->node)->dtype,
+                           .offset = weights->offset,
+                           .rank = 3,
+                           .extents = {channels, weights->shape.extents[2], fw_fixed(taps)},
+                           .strides = {weights->strides[2], channels}};
 }
 
 int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group, bool of_a_phase) {
-    const fw_tensor_map weights = fw_map_of_taps(graph, group, 1);
+    const fw_tensor_map weights = fw_map_of_taps(graph, group);
     const int64_t step = fw_box_extent(&weights, 0);
     return count_taps(graph, group, of_a_phase) * fw_ceil_divide(weights.extents[0].fixed, step) *
            step;
@@ -89,12 +85,13 @@ static void define_terms(fw_text *source, const fw_graph *graph, const fw_group 
 
 void fw_define_taps(fw_text *source, const fw_graph *graph, const fw_group *group,
                     const fw_parameters *parameters) {
-    const fw_tensor_map input = map_of_input(graph, group),
-                        weights = fw_map_of_taps(graph, group, 1);
+    const fw_tensor_map input = fw_map_of_patches(graph, group);
     const fw_attributes *patches = attributes_of(graph, group);
-    fw_define(source, "TAP_CHANNELS", weights.extents[0].fixed);
-    fw_define(source, "TAP_STEPS",
-              fw_ceil_divide(weights.extents[0].fixed, fw_box_extent(&input, 0)));
+    const bool are_terms = fw_has_patches(graph, group, 1);
+    const int64_t channels = (are_terms ? input : fw_map_of_taps(graph, group)).extents[0].fixed;
+    fw_define(source, "WINDOWS_ARE_TERMS", are_terms);
+    fw_define(source, "TAP_CHANNELS", channels);
+    fw_define(source, "TAP_STEPS", fw_ceil_divide(channels, fw_box_extent(&input, 0)));
     fw_define(source, "SPACE", input.rank - 2);
     fw_append(source, "#define FW_WINDOWS(X)");
     for (int axis = 0; axis < input.rank - 2; axis++) {

@@ -1,16 +1,23 @@
 /* The TMA GEMM's operands where its left one is a convolution's patches. Each step of K then has
- * some channels of one tap. */
+ * some channels of one tap. For the gradient of the weights, the patches are the right operand, and
+ * a step has some windows. */
 #ifndef FW_SKELETONS_GEMM_TAPS_H
 #define FW_SKELETONS_GEMM_TAPS_H
 
 #include "skeletons/skeleton.h"
 
-static inline bool fw_convolves_by_gemm(const fw_graph *graph, const fw_group *group) {
-    return fw_patches_of(graph, fw_node_at(graph, group->anchor));
+static inline bool fw_has_patches(const fw_graph *graph, const fw_group *group, int side) {
+    return fw_node_at(graph, fw_node_at(graph, group->anchor)->operands[side])->op == FW_PATCHES;
 }
 
-/* Of the input, or with a `side` of 1 the weights, of which each tap is a matrix. */
-fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group, int side);
+static inline bool fw_convolves_by_gemm(const fw_graph *graph, const fw_group *group) {
+    return fw_has_patches(graph, group, 0);
+}
+
+fw_tensor_map fw_map_of_patches(const fw_graph *graph, const fw_group *group);
+
+/* Of a convolution's weights, of which each tap is a matrix. */
+fw_tensor_map fw_map_of_taps(const fw_graph *graph, const fw_group *group);
 /* K, with each tap's channels padded to whole steps; or the least that one phase has of it. */
 int64_t fw_depth_of_taps(const fw_graph *graph, const fw_group *group, bool of_a_phase);
 /* The columns of a band of groups, of which a tile takes one; or 0 if there is one group. */

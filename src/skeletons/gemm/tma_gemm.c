@@ -62,11 +62,12 @@ static factor factor_along(const fw_offer *offer, const fw_operand *operand, int
 /* The tensor cores transpose half precision alone. */
 static factor factor_of(const fw_offer *offer, const fw_group *group, int side) {
     const fw_operand *operand = &group->operands.items[side];
+    const bool is_batched =
+        !fw_size_is(fw_node_at(offer->graph, group->anchor)->shape.extents[0], 1);
+    if (fw_has_patches(offer->graph, group, side))
+        return (factor){true, side, is_batched, fw_map_of_patches(offer->graph, group)};
     if (fw_convolves_by_gemm(offer->graph, group))
-        return (factor){
-            true,
-            .is_batched = !fw_size_is(fw_node_at(offer->graph, group->anchor)->shape.extents[0], 1),
-            .map = fw_map_of_taps(offer->graph, group, side)};
+        return (factor){true, false, is_batched, fw_map_of_taps(offer->graph, group)};
     factor found = factor_along(offer, operand, 2 - side);
     if (found.fits || found.map.dtype == FW_F32)
         return found;
@@ -335,7 +336,7 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
               fw_emit_size(source->arena, shape.count, "fw_u32"),
               fw_emit_size(source->arena, shape.m, "int"),
               fw_emit_size(source->arena, shape.k, "int"));
-    if (work->taps)
+    if (fw_patches_of(offer->graph, fw_anchor_of(offer)))
         fw_define_taps(source, offer->graph, offer->group, parameters);
     fw_define(source, "BAND", work->band);
     bool moves_columns = offer->group->level_count == 1 && !work->band;
