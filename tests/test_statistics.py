@@ -89,7 +89,7 @@ def test_random_convolutions(seed, device):
 @pytest.mark.parametrize("mean", [100, 3000])
 def test_moments_of_channels_with_a_large_mean(dtype, mean, device):
     def model(x, weight, bias):
-        return F.conv2d(x, weight, bias).float().var((0, 2, 3))
+        return F.batch_norm(F.conv2d(x, weight, bias), None, None, training=True)
 
     x, weight = images(device, dtype, (48, 64, 30, 30), (256, 64, 1, 1))
     bias = torch.full((256,), mean, device=device, dtype=dtype)

@@ -147,6 +147,10 @@ typedef enum fw_product_of { FW_QUERIES_AND_KEYS, FW_GRADIENTS_AND_VALUES } fw_p
  * dies early. */
 enum { FW_PROMPT = 1 };
 
+static inline bool fw_is_prompt(const fw_node *node) {
+    return node->op == FW_COPY && node->attributes.value.integer == FW_PROMPT;
+}
+
 /* Whether attention's hook computes the operand, which so is never stored. */
 static inline bool fw_is_hooked(int place) {
     return place == FW_LOGITS || place >= FW_WEIGHTS;

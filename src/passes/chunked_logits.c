@@ -10,6 +10,7 @@ enum {
     /* Each chunk reads all the weights, and adds to all of their gradient. */
     FEWEST_ROWS = 2048,
     MOST_CHUNKS = 32,
+    MOST_SHARES = 4,
     TILE_ROWS = 128
 };
 
@@ -20,6 +21,7 @@ typedef struct chunker {
     fw_logits_region region;
     fw_size step;        /* rows in a chunk, but for the last */
     fw_size first, rows; /* of the current one */
+    int count;           /* of those before it */
     int *renamed;        /* for the nodes outside; and for those that are wanted, so far */
     int *in_chunk;
 } chunker;
@@ -124,16 +126,30 @@ static int add_prompt_copy(fw_graph *graph, int node) {
                                          &node});
 }
 
-/* Adds the chunk's share to what the earlier chunks have made of a node that is wanted. */
-static int gather_share(const chunker *in, int number, bool is_last) {
+/* An epilogue that loaded a float32 sum would hold up a product of half precision. So such a share
+ * is stored rounded, and a pass adds up several at a time. */
+static int add_to_sum(const chunker *in, int number, bool is_last) {
+    const fw_node *old = fw_node_at(in->old, number);
+    const fw_dtype stored = fw_node_at(in->old, old->operands[0])->dtype;
+    const fw_node model = *fw_node_at(in->graph, in->in_chunk[number]);
+    const bool is_rounded = stored != model.dtype;
+    int sum = in->in_chunk[number];
+    if (is_rounded)
+        sum =
+            fw_add_cast(in->graph, add_prompt_copy(in->graph, fw_add_cast(in->graph, sum, stored)),
+                        model.dtype);
+    if (in->count)
+        sum = fw_add_like(in->graph, &model, FW_ADD, sum, in->renamed[number]);
+    return is_last || (is_rounded && (in->count + 1) % MOST_SHARES)
+               ? sum
+               : add_prompt_copy(in->graph, sum);
+}
+
+/* Puts the chunk's rows among those that the earlier chunks have made. */
+static int add_to_rows(const chunker *in, int number) {
     const int share = in->in_chunk[number];
-    const bool is_first = fw_size_is(in->first, 0);
+    const bool is_first = !in->count;
     fw_node whole = *fw_node_at(in->graph, share);
-    if (in->region.nodes[number].role == FW_SUMS_ROWS) {
-        const int sum =
-            is_first ? share : fw_add_like(in->graph, &whole, FW_ADD, share, in->renamed[number]);
-        return is_last ? sum : add_prompt_copy(in->graph, sum);
-    }
     whole.shape.extents[0] = in->region.rows;
     const int base = is_first ? fw_add_view(in->graph, fw_add_constant(in->graph, &whole, 0),
                                             &whole.shape, NULL, fw_fixed(0))
@@ -149,7 +165,8 @@ static int gather_share(const chunker *in, int number, bool is_last) {
 }
 
 static void add_chunks(chunker *in) {
-    for (bool is_last = false; !is_last; in->first = fw_size_add(in->first, in->step)) {
+    for (bool is_last = false; !is_last; in->count++) {
+        in->first = fw_size_multiply(in->step, fw_fixed(in->count));
         const fw_size left = fw_size_subtract(in->region.rows, in->first);
         is_last = left.varying ? fw_size_equal(left, in->step) : left.fixed <= in->step.fixed;
         in->rows = is_last ? left : in->step;
@@ -158,7 +175,9 @@ static void add_chunks(chunker *in) {
                 continue;
             in->in_chunk[number] = add_to_chunk(in, number);
             if (in->region.nodes[number].is_wanted)
-                in->renamed[number] = gather_share(in, number, is_last);
+                in->renamed[number] = in->region.nodes[number].role == FW_SUMS_ROWS
+                                          ? add_to_sum(in, number, is_last)
+                                          : add_to_rows(in, number);
         }
     }
 }

@@ -381,6 +381,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
                 is_skipped[view] = true;
             is_table[view] = true;
         }
+        in_memory[number] |= fw_is_prompt(node);
         if (node->op == FW_GATHER)
             is_table[node->operands[0]] = true;
     }

@@ -520,7 +520,7 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
         in.facts[number].cut = in.facts[number].parts.count;
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             needed[node->operands[i]] = true;
-        needed[number] |= node->op == FW_COPY && node->attributes.value.integer == FW_PROMPT;
+        needed[number] |= fw_is_prompt(node);
         const int scatter = node->op == FW_WRITE ? fw_scatter_of_write(graph, node) : -1;
         if (scatter >= 0) {
             needed[scatter] = true;

@@ -12,6 +12,7 @@
 #define MULTIPLYING_THREADS (MULTIPLYING_GROUPS * WARPGROUP)
 #define ACCUMULATORS (FW_TILE_N / 2)
 #define CHUNK_BYTES 16
+#define TILES_IN(count, size) (((count) + (size)-1) / (size))
 /* With a partner, a product has the first half of each tile. */
 #define OWN_COLUMNS (FW_TILE_N >> FW_IS_PAIRED)
 
@@ -86,10 +87,18 @@ typedef struct destination {
     int first_row;             /* in the part, of the warp's 8 times `halves` */
 } destination;
 
+/* THREAD, as a value that the compiler has not seen. It then works out addresses again, rather than
+ * keep them in registers that the accumulators or the held operands need. */
+FW_INLINE fw_u32 fresh_thread(void) {
+    fw_u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 #if FW_ROUNDS
 /* Each stmatrix takes four blocks of 8 by 8, and a thread gives the address of one's row. */
 FW_INLINE void write_handed(destination to, const float *sums, const float *bias) {
-    const int lane = THREAD % WARP, block = lane / 8;
+    const int lane = (int)(fresh_thread() % WARP), block = lane / 8;
     const int row = to.first_row + block % to.halves * 8 + lane % 8;
     FW_UNROLL for (int column = 0; column < to.columns; column += 32 / to.halves) {
         fw_u32 pairs[4];
@@ -110,7 +119,7 @@ FW_INLINE void write_handed(destination to, const float *sums, const float *bias
 }
 #else
 FW_INLINE void write_handed(destination to, const float *sums, const float *bias) {
-    const int lane = THREAD % WARP;
+    const int lane = (int)(fresh_thread() % WARP);
     FW_UNROLL for (int half = 0; half < to.halves; half++) {
         FW_UNROLL for (int column = 0; column < to.columns; column += 8) {
             const float *pair = sums + (to.first_column + column) / 2 + (to.first_half + half) * 2;

@@ -1,20 +1,59 @@
 /* One product's epilogue in the TMA GEMM. It is included after that product's hooks, inside a
- * namespace of its own. A thread takes FW_TILE_ROWS vectors at a time, and their loads issue
- * together. Places past an edge are moved to 0, and their results dropped. */
+ * namespace of its own. A thread works on FW_TILE_ROWS vectors at a time. Places past an edge are
+ * moved to 0, and their results dropped.
+ *
+ * Beside TMA's traffic a load takes microseconds. So a round first loads FW_HELD_BYTES for each
+ * thread, and holds them packed until their turn. */
 
 #include "operands.cuh"
 
 #define EACH_VECTOR FW_UNROLL for (int r = 0; r < at_once; r++)
+
+/* Where one of a thread's vectors lies, in the result and in the part. */
+typedef struct spot {
+    fw_place at;
+    int row, column;
+    bool is_inside, is_live; /* the part; the result */
+} spot;
 
 FW_INLINE void load_shared_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
     constexpr int phase = 0;
     FW_SHARED_LOADS(LOAD)
 }
 
-FW_INLINE void load_own_operands(const fw_arguments *a, fw_tile *tile, fw_place at) {
+/* In words, since halves would be unpacked where they are loaded. */
+#define WORDS_OF(type, is_vector) ((is_vector)*FW_VECTOR * (int)sizeof(fw_stored_##type) / 4)
+
+typedef struct held_operands {
+#define DECLARE_HELD(phase, field, type, buffer, is_vector) \
+    FW_VECTOR_OF(i32, WORDS_OF(type, is_vector) ? WORDS_OF(type, is_vector) : 1) field;
+    FW_UNSHARED_LOADS(DECLARE_HELD)
+} held_operands;
+
+FW_INLINE held_operands hold_operands(const fw_arguments *a, fw_place at) {
+#define HOLD(phase, field, type, buffer, is_vector) \
+    if (WORDS_OF(type, is_vector))                  \
+        held.field = *(const decltype(held.field) *)(a->buffer + offset_of_##field(a, at));
+    held_operands held;
+    FW_UNSHARED_LOADS(HOLD)
+    return held;
+}
+
+FW_INLINE void load_own_operands(const fw_arguments *a, fw_tile *tile, fw_place at,
+                                 held_operands held) {
+#define UNPACK(at_phase, field, type, buffer, is_vector)                    \
+    if constexpr (WORDS_OF(type, is_vector) > 0) {                          \
+        FW_VECTOR_OF(type, FW_VECTOR) loaded;                               \
+        memcpy(&loaded, &held.field, sizeof loaded);                        \
+        EACH_LANE {                                                         \
+            tile->field[at.e + lane] = fw_widen_##type(loaded.lanes[lane]); \
+        }                                                                   \
+    } else {                                                                \
+        LOAD(at_phase, field, type, buffer, is_vector)                      \
+    }
     constexpr int phase = 0;
     FW_ROW_LOADS(LOAD_OF_ROW)
-    FW_UNSHARED_LOADS(LOAD)
+    FW_UNSHARED_LOADS(UNPACK)
 }
 
 /* A value may be the partner's, or that of a nearby column. `row` and `column` are in the part. */
@@ -82,20 +121,51 @@ FW_INLINE pooled pool_of(const float *terms, bool is_live) {
 
 /* No store comes between the vectors' shuffles, so that those overlap. */
 template <int at_once>
-FW_INLINE void store_pools(const fw_arguments *a, const fw_tile *tile, const fw_place *places,
-                           const bool *live) {
+FW_INLINE void store_pools(const fw_arguments *a, const fw_tile *tile, const spot *spots) {
     constexpr int in_a_row = (FW_N + FW_POOLED_COLUMNS - 1) / FW_POOLED_COLUMNS;
     pooled pools[at_once];
     EACH_VECTOR {
-        pools[r] = pool_of(tile->out0 + places[r].e, live[r]);
+        pools[r] = pool_of(tile->out0 + spots[r].at.e, spots[r].is_live);
     }
     EACH_VECTOR {
-        if (live[r] && places[r].column % FW_POOLED_COLUMNS == 0)
-            ((pooled *)FW_POOLS)[(fw_i64)places[r].row * in_a_row +
-                                 places[r].column / FW_POOLED_COLUMNS] = pools[r];
+        if (spots[r].is_live && spots[r].at.column % FW_POOLED_COLUMNS == 0)
+            ((pooled *)FW_POOLS)[(fw_i64)spots[r].at.row * in_a_row +
+                                 spots[r].at.column / FW_POOLED_COLUMNS] = pools[r];
     }
 }
 #endif
+
+template <int at_once, typename Part>
+FW_INLINE void finish_vectors(const fw_arguments *a, Part from, fw_tile *tile, const spot *spots) {
+    EACH_VECTOR {
+#if FW_HANDS_BACK
+        /* It would read a place that another thread is about to write. */
+        if (!spots[r].is_inside)
+            continue;
+#endif
+        read_products(a, tile, spots[r].at, spots[r].is_live, from, spots[r].row, spots[r].column);
+    }
+    EACH_VECTOR {
+        /* A hook stores what it scatters itself. */
+        if (FW_SCATTERS && !spots[r].is_live)
+            continue;
+        fw_map_row(0, a, tile, spots[r].at);
+        EACH_LANE {
+            fw_map_element(0, a, tile, in_lane(spots[r].at, lane));
+        }
+    }
+    EACH_VECTOR {
+        if (spots[r].is_live)
+            store_results(a, tile, spots[r].at);
+#if FW_HANDS_BACK
+        if (spots[r].is_inside)
+            hand_back<FW_VECTOR>(from, spots[r].row, spots[r].column, tile->out0 + spots[r].at.e);
+#endif
+    }
+#ifdef FW_POOL
+    store_pools<at_once>(a, tile, spots);
+#endif
+}
 
 /* `row_in_tile` tells where a row of the part lies. `await_part` returns once the part is written,
  * and is called after the first loads, so that those overlap the wait. */
@@ -103,6 +173,7 @@ template <typename Part, typename Rows, typename Wait>
 FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Rows row_in_tile,
                       Wait await_part) {
 #define ANY(...) || true
+#define ADD_WORDS(phase, field, type, buffer, is_vector) +WORDS_OF(type, is_vector)
     constexpr int all = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR;
     constexpr int in_a_row = IS_POOLED || all * FW_VECTOR < FW_N ? all : FW_N / FW_VECTOR;
     constexpr int vectors = Part::ROWS * in_a_row;
@@ -111,72 +182,61 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
         Part::THREADS % in_a_row == 0 ||
         (!IS_POOLED && 2 * in_a_row <= Part::THREADS && (false FW_SHARED_LOADS(ANY)));
     constexpr int threads = Part::THREADS - (keeps_columns ? Part::THREADS % in_a_row : 0);
-    constexpr int each = (vectors + threads - 1) / threads;
-    constexpr int rounds = (each + FW_TILE_ROWS - 1) / FW_TILE_ROWS;
-    constexpr int at_once = (each + rounds - 1) / rounds;
-    constexpr bool is_even = rounds * at_once * threads == vectors;
-    const bool works = threads == Part::THREADS || thread < threads;
+    constexpr int each = TILES_IN(vectors, threads);
+    constexpr int at_once = TILES_IN(each, TILES_IN(each, FW_TILE_ROWS));
+    constexpr int batch_bytes = (0 FW_UNSHARED_LOADS(ADD_WORDS)) * 4 * at_once;
+    constexpr int most_batches =
+        batch_bytes && batch_bytes < FW_HELD_BYTES ? FW_HELD_BYTES / batch_bytes : 1;
+    constexpr int rounds = TILES_IN(each, at_once * most_batches);
+    constexpr int batches = TILES_IN(each, at_once * rounds);
+    const auto spot_of = [&](int thread, int turn, int r) {
+        const fw_u32 number = (turn * at_once + r) * threads + thread;
+        const bool is_inside = (threads == Part::THREADS || thread < threads) &&
+                               (rounds * batches * at_once * threads == vectors ||
+                                (turn * at_once + r + 1) * threads <= vectors || number < vectors);
+        const int in_part =
+            keeps_columns ? (turn * at_once + r) * (threads / in_a_row) + (fw_u32)thread / in_a_row
+                          : number / in_a_row;
+        const int along = (keeps_columns ? (fw_u32)thread : number) % in_a_row * FW_VECTOR;
+        const int within = row_in_tile(in_part), row = own.row + within;
+        const int column = own.column + from.first_column + along;
+        const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
+                             row >= own.first_own_row && row < FW_M;
+        return spot{{has_row ? (fw_index)own.matrix * FW_M + row : 0,
+                     (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
+                     (fw_index)(r * FW_VECTOR)},
+                    is_inside ? in_part : 0,
+                    along,
+                    is_inside,
+                    has_row && owns_column(own, column, FW_N)};
+    };
+    const auto afresh = [&] {
+        return batches > 1 ? (int)fresh_thread() - (THREAD - thread) : thread;
+    };
     fw_tile tile;
     EACH_VECTOR {
-        const int column = own.column + from.first_column + (fw_u32)thread % in_a_row * FW_VECTOR;
         if (keeps_columns)
-            load_shared_operands(a, &tile,
-                                 {0, (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
-                                  (fw_index)(r * FW_VECTOR)});
+            load_shared_operands(a, &tile, spot_of(thread, 0, r).at);
     }
     FW_ROLLED for (int round = 0; round < rounds; round++) {
-        fw_place places[at_once];
-        int rows[at_once], columns[at_once];
-        bool live[at_once];
-        EACH_VECTOR {
-            const fw_u32 number = (round * at_once + r) * threads + thread;
-            const bool is_inside = works && (is_even || number < vectors);
-            rows[r] = is_inside ? number / in_a_row : 0;
-            columns[r] = (keeps_columns ? (fw_u32)thread : number) % in_a_row * FW_VECTOR;
-            const int within = row_in_tile(rows[r]), row = own.row + within;
-            const int column = own.column + from.first_column + columns[r];
-            const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
-                                 row >= own.first_own_row && row < FW_M;
-            live[r] = has_row && owns_column(own, column, FW_N);
-            places[r] = {has_row ? (fw_index)own.matrix * FW_M + row : 0,
-                         (fw_index)(column < FW_N ? column : 0), 0, (fw_index)r,
-                         (fw_index)(r * FW_VECTOR)};
-            if (!keeps_columns)
-                load_shared_operands(a, &tile, places[r]);
-            load_own_operands(a, &tile, places[r]);
+        const int holder = afresh();
+        held_operands held[batches][at_once];
+        FW_UNROLL for (int batch = 0; batch < batches; batch++) EACH_VECTOR {
+            held[batch][r] = hold_operands(a, spot_of(holder, round * batches + batch, r).at);
         }
         if (round == 0)
             await_part();
-        EACH_VECTOR {
-#if FW_HANDS_BACK
-            /* It would read a place that another thread is about to write. */
-            if (!live[r])
-                continue;
-#endif
-            read_products(a, &tile, places[r], live[r], from, rows[r], columns[r]);
-        }
-        EACH_VECTOR {
-            /* A hook stores what it scatters itself. */
-            if (FW_SCATTERS && !live[r])
-                continue;
-            fw_map_row(0, a, &tile, places[r]);
-            EACH_LANE {
-                fw_map_element(0, a, &tile, in_lane(places[r], lane));
+        FW_UNROLL for (int batch = 0; batch < batches; batch++) {
+            const int again = afresh();
+            spot spots[at_once];
+            EACH_VECTOR {
+                spots[r] = spot_of(again, round * batches + batch, r);
+                if (!keeps_columns)
+                    load_shared_operands(a, &tile, spots[r].at);
+                load_own_operands(a, &tile, spots[r].at, held[batch][r]);
             }
+            finish_vectors<at_once>(a, from, &tile, spots);
         }
-        EACH_VECTOR {
-            if (live[r])
-                store_results(a, &tile, places[r]);
-        }
-#ifdef FW_POOL
-        store_pools<at_once>(a, &tile, places, live);
-#endif
-#ifdef FW_STATISTICS
-        EACH_VECTOR {
-            if (FW_HANDS_BACK && live[r])
-                hand_back<FW_VECTOR>(from, rows[r], columns[r], tile.out0 + places[r].e);
-        }
-#endif
     }
 #ifdef FW_STATISTICS
     take_statistics(a, own, from, thread, own.row + row_in_tile(0));

@@ -8,7 +8,6 @@
  * - For a small result, a block takes one tile. FW_SPLITS blocks of a cluster may share its K. */
 #include "tma_mainloop.cuh"
 
-#define TILES_IN(count, size) (((count) + (size)-1) / (size))
 #define COUNT_TILES(number, columns) +TILES_IN(columns, COLUMN_STEP)
 #define PANELS_M ((fw_u32)TILES_IN(FW_M, FW_TILE_M * FW_CLUSTER_M))
 #define PANELS_N TILES_IN(0 FW_PRODUCTS(COUNT_TILES), FW_CLUSTER_N)

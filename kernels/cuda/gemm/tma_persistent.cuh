@@ -1,32 +1,32 @@
 /* The TMA GEMM's persistent form. Two warpgroups multiply, FW_FINISHERS threads run epilogues, and
  * one more warp loads.
  *
- * Each multiplying warpgroup has room in shared memory for one part of its rows. If a whole part
- * would leave too few stages, it is handed over in several passes. A block's last tile has nothing
+ * Shared memory has room for one part of a tile. If a whole tile would leave too few stages, it is
+ * handed over in several passes. A block's last tile has nothing
  * to overlap, so the multiplying warpgroups lay it in the stages, and finish it themselves. */
 
-#define PART_ROWS (GROUP_ROWS / FW_ROW_PASSES)
+#define PART_ROWS (FW_TILE_M / FW_ROW_PASSES)
 #define PART_COLUMNS (FW_TILE_N / FW_COLUMN_PASSES)
 #define PART_BYTES (PART_ROWS * PART_COLUMNS * (int)sizeof(handed))
 #define PASSES (FW_ROW_PASSES * FW_COLUMN_PASSES)
-#define PARTS_OFFSET (FW_STAGES * STAGE_BYTES)
-#define BIAS_OFFSET (PARTS_OFFSET + MULTIPLYING_GROUPS * PART_BYTES)
+#define PART_OFFSET (FW_STAGES * STAGE_BYTES)
+#define BIAS_OFFSET (PART_OFFSET + PART_BYTES)
 
 #define ITEMS (FW_MATRICES * PANELS_M * PANELS_N)
 #define FIRST_ITEM (blockIdx.x / MULTICAST_BLOCKS)
 #define CLUSTERS (gridDim.x / MULTICAST_BLOCKS)
 
 /* A part is free when the last one has been finished and the tile's bias is in place. */
-FW_INLINE fw_u32 written_barrier(ring at, int group) {
-    return at.address + FW_BARRIERS_OFFSET + STAGE_BARRIER_BYTES * (FW_STAGES + group);
+FW_INLINE fw_u32 written_barrier(ring at) {
+    return at.address + FW_BARRIERS_OFFSET + STAGE_BARRIER_BYTES * FW_STAGES;
 }
 
-FW_INLINE fw_u32 free_barrier(ring at, int group) {
-    return written_barrier(at, group) + 8;
+FW_INLINE fw_u32 free_barrier(ring at) {
+    return written_barrier(at) + 8;
 }
 
-FW_INLINE float *bias_of(ring at, int group) {
-    return (float *)(at.start + BIAS_OFFSET) + group * FW_TILE_N;
+FW_INLINE float *bias_of(ring at) {
+    return (float *)(at.start + BIAS_OFFSET);
 }
 
 FW_INLINE void sync_multiplying_groups(void) {
@@ -44,18 +44,18 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
         if (item + CLUSTERS >= ITEMS)
             break;
         FW_UNROLL for (int pass = 0; pass < PASSES; pass++, parity ^= 1) {
-            barrier_wait(free_barrier(at, group), parity);
-            write_handed({at.address + PARTS_OFFSET + group * PART_BYTES, PART_COLUMNS,
+            barrier_wait(free_barrier(at), parity);
+            write_handed({at.address + PART_OFFSET, PART_COLUMNS,
                           pass / FW_ROW_PASSES * PART_COLUMNS, pass % FW_ROW_PASSES, halves,
-                          warp % 4 * 8 * halves},
-                         sums, bias_of(at, group));
-            barrier_arrive(written_barrier(at, group));
+                          warp * 8 * halves},
+                         sums, bias_of(at));
+            barrier_arrive(written_barrier(at));
         }
     }
     if (FW_ADDS_BIAS)
-        barrier_wait(free_barrier(at, group), parity);
+        barrier_wait(free_barrier(at), parity);
     sync_multiplying_groups();
-    write_handed({at.address, FW_TILE_N, 0, 0, 2, warp * 16}, sums, bias_of(at, group));
+    write_handed({at.address, FW_TILE_N, 0, 0, 2, warp * 16}, sums, bias_of(at));
     finish(
         a, job_of(a, item), part<FW_TILE_M, FW_TILE_N, MULTIPLYING_THREADS>{at.start, 0}, THREAD,
         [](int row) { return row; }, [] { sync_multiplying_groups(); });
@@ -87,26 +87,24 @@ FW_INLINE void finish_tiles(const fw_arguments *a, ring at) {
     const int thread = THREAD - MULTIPLYING_THREADS;
     job own = job_of(a, FIRST_ITEM);
     prefetch_for_epilogue(a, own, thread);
-    FW_UNROLL for (int group = 0; group < MULTIPLYING_GROUPS; group++) {
-        lay_out_bias(a, own, thread, bias_of(at, group));
-        barrier_arrive(free_barrier(at, group));
-    }
-    fw_u32 turn = 0;
+    lay_out_bias(a, own, thread, bias_of(at));
+    barrier_arrive(free_barrier(at));
+    fw_u32 parity = 0;
     FW_ROLLED for (fw_u32 item = FIRST_ITEM + CLUSTERS; item < ITEMS; item += CLUSTERS) {
         const job next = job_of(a, item);
         prefetch_for_epilogue(a, next, thread);
-        FW_ROLLED for (int i = 0; i < PASSES * MULTIPLYING_GROUPS; i++, turn++) {
-            const int group = i % MULTIPLYING_GROUPS, pass = i / MULTIPLYING_GROUPS;
-            const int first_row = group * GROUP_ROWS + pass % FW_ROW_PASSES * 8;
+        FW_ROLLED for (int pass = 0; pass < PASSES; pass++, parity ^= 1) {
             const part<PART_ROWS, PART_COLUMNS, FW_FINISHERS> from = {
-                at.start + PARTS_OFFSET + group * PART_BYTES, pass / FW_ROW_PASSES * PART_COLUMNS};
+                at.start + PART_OFFSET, pass / FW_ROW_PASSES * PART_COLUMNS};
             finish(
                 a, own, from, thread,
-                [&](int row) { return first_row + (FW_ROW_PASSES > 1 ? row + (row & ~7) : row); },
-                [&] { barrier_wait(written_barrier(at, group), turn / MULTIPLYING_GROUPS % 2); });
+                [&](int row) {
+                    return FW_ROW_PASSES > 1 ? row + (row & ~7) + pass % FW_ROW_PASSES * 8 : row;
+                },
+                [&] { barrier_wait(written_barrier(at), parity); });
             if (pass == PASSES - 1)
-                lay_out_bias(a, next, thread, bias_of(at, group));
-            barrier_arrive(free_barrier(at, group));
+                lay_out_bias(a, next, thread, bias_of(at));
+            barrier_arrive(free_barrier(at));
         }
         own = next;
     }
@@ -131,9 +129,9 @@ extern "C" __global__ void __cluster_dims__(MULTICAST_BLOCKS, 1, 1)
     const ring first = {shared, (fw_u32)__cvta_generic_to_shared(shared), 0, 0};
     if (THREAD < FW_STAGES)
         init_stage({first.start, first.address, threadIdx.x, 0});
-    if (THREAD < MULTIPLYING_GROUPS) {
-        barrier_init(written_barrier(first, THREAD), WARPGROUP);
-        barrier_init(free_barrier(first, THREAD), FW_FINISHERS);
+    if (THREAD == 0) {
+        barrier_init(written_barrier(first), MULTIPLYING_THREADS);
+        barrier_init(free_barrier(first), FW_FINISHERS);
     }
     publish_barriers(MULTICAST_BLOCKS);
     const int warp = __shfl_sync(~0U, THREAD / WARP, 0, WARP);

@@ -238,21 +238,6 @@ static int64_t choose_vector(const lowered_product *product) {
                   FW_VECTOR_BYTES / (product->pool ? fw_min(bytes, 4) : bytes));
 }
 
-/* Loads of a column's own values are shared among a thread's vectors. */
-static int64_t vectors_at_once(const lowered_product *product, int64_t vector,
-                               const fw_tma_tiling *tiling) {
-    const fw_program *program = product->epilogue;
-    int64_t bytes = 0;
-    for (const fw_value *value = program->values.items;
-         value < program->values.items + program->values.count; value++) {
-        if (value->kind == FW_VALUE_LOAD && value->per_element &&
-            fw_index_at(&program->indexes, value->index)->uses_row)
-            bytes += vector * fw_dtypes[value->dtype].bytes;
-    }
-    const int64_t elements = product->pool ? POOLED_ELEMENTS : FEWEST_ELEMENTS;
-    return fw_clamp(bytes ? tiling->loaded_bytes / bytes : elements / vector, 1, MOST_VECTORS);
-}
-
 static void emit_bias(fw_text *source, const char *name, const fw_program *bias,
                       const fw_parameters *parameters, fw_alignment *alignment) {
     fw_append(source, "namespace %s {\n", name);
@@ -273,14 +258,15 @@ static bool scatters(const fw_program *program) {
 }
 
 static void emit_product(fw_text *source, const lowered_product *product, int number,
-                         const fw_tma_tiling *tiling, const fw_parameters *parameters,
-                         fw_alignment *alignment) {
+                         const fw_parameters *parameters, fw_alignment *alignment) {
     const int64_t vector = choose_vector(product);
     fw_append(source, "namespace product%d {\n#undef FW_VECTOR\n", number);
     fw_define(source, "N", product->group->levels->channels);
     fw_define(source, "SCATTERS", scatters(product->epilogue));
     fw_define(source, "VECTOR", vector);
-    fw_define(source, "TILE_ROWS", vectors_at_once(product, vector, tiling));
+    fw_define(
+        source, "TILE_ROWS",
+        fw_clamp((product->pool ? POOLED_ELEMENTS : FEWEST_ELEMENTS) / vector, 1, MOST_VECTORS));
     emit_bias(source, "own_bias", product->biases[0], parameters, alignment);
     emit_bias(source, "partners_bias", product->biases[1], parameters, alignment);
     if (product->pool) {
@@ -307,6 +293,7 @@ static void define_tiling(fw_text *source, const fw_tma_tiling *tiling) {
     fw_define(source, "ROW_PASSES", tiling->row_passes);
     fw_define(source, "COLUMN_PASSES", tiling->column_passes);
     fw_define(source, "FINISHERS", tiling->finishers);
+    fw_define(source, "HELD_BYTES", tiling->held_bytes);
     fw_define(source, "ROUNDS", tiling->rounds);
     fw_define(source, "LEFT_LINES", tiling->left_lines);
     fw_define(source, "STAGES", tiling->stages);
@@ -457,7 +444,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
                 add_statistics(&source, offer, products.items->epilogue, &kernel));
     add_map(arena, &kernel, offer, offer->group, 0, &tiling);
     for (int i = 0; i < products.count; i++) {
-        emit_product(&source, &products.items[i], i, &tiling, &kernel.parameters, alignment);
+        emit_product(&source, &products.items[i], i, &kernel.parameters, alignment);
         add_map(arena, &kernel, offer, products.items[i].group, 1, &tiling);
     }
     if (work.is_paired)

@@ -35,8 +35,8 @@ typedef struct fw_tma_tiling {
 
     /* These follow from the rest. */
     bool rounds;
-    int64_t finishers;    /* threads that run the epilogue */
-    int64_t loaded_bytes; /* that each of them has registers to load at once */
+    int64_t finishers;  /* threads that run the epilogue */
+    int64_t held_bytes; /* that each of them has registers to load at once */
     int64_t left_lines, stages, barriers_offset, shared_bytes, resident_blocks;
     double time; /* infinite if no tiling fits */
 } fw_tma_tiling;

@@ -31,12 +31,12 @@ static int64_t stage_bytes(const fw_tma_work *work, const fw_tma_tiling *tiling)
     return (tiling->left_lines + tiling->n) * FW_BOX_LINE_BYTES << work->is_exact;
 }
 
-/* The parts that the epilogue is handed, and a bias for each multiplying warpgroup. */
+/* The part that the epilogue is handed, and the bias. */
 static int64_t handoff_bytes(const fw_tma_tiling *tiling) {
     if (!tiling->is_persistent)
         return fw_ceil_divide(tiling->left_lines, tiling->splits) * tiling->splits * tiling->n * 4;
     const int64_t elements = tiling->m * tiling->n / tiling->row_passes / tiling->column_passes;
-    return tiling->rounds ? elements * 2 + tiling->m / GROUP_ROWS * tiling->n * 4 : elements * 4;
+    return tiling->rounds ? elements * 2 + tiling->n * 4 : elements * 4;
 }
 
 /* Completes a tiling. Returns whether the kernel can have it. */
@@ -51,7 +51,7 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
         return false;
     if (work->is_exact && tiling->resident_blocks == 1)
         tiling->finishers *= 2;
-    tiling->loaded_bytes = tiling->n > 192 ? 128 : 64;
+    tiling->held_bytes = tiling->n > 192 ? 256 : tiling->n > 128 ? 240 : 128;
     const bool is_short = !tiling->is_persistent && !work->is_left_transposed;
     tiling->left_lines =
         is_short ? fw_min(tiling->m, fw_ceil_divide(work->most_m, 8) * 8) : tiling->m;
