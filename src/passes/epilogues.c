@@ -121,7 +121,7 @@ static int find_results(const walker *in, fw_level *level) {
     bool needed[MAX_NODES_IN_A_LEVEL] = {false};
     const fw_ordered *nodes = level->nodes.items;
     for (int i = 0; i < level->nodes.count; i++)
-        outside[i] = in->uses[nodes[i].node];
+        outside[i] = in->uses[nodes[i].node] + fw_is_prompt(fw_node_at(in->graph, nodes[i].node));
     for (int i = level->nodes.count - 1; i >= 0; i--) {
         const fw_node *node = fw_node_at(in->graph, nodes[i].node);
         const bool gives_way = node->op == FW_VIEW && !in->in_memory[nodes[i].node];
