@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import functools
+import importlib
 import json
 import os
 import subprocess
@@ -53,8 +54,19 @@ def against(figure, target, unit="x"):
     return [f"{figure:.2f}{unit}", f"{target}{unit}", "met" if figure >= target else "MISSED"]
 
 
-def first_call_in_new_process(path, compiler, folder):
+def import_inductor():
+    """What torch.compile would import during its first call, ahead of it, as Fusewright is."""
+    for module in ("compile_fx", "scheduler", "codegen.triton", "codegen.cpp", "async_compile"):
+        importlib.import_module(f"torch._inductor.{module}")
+
+
+def empty_caches(folder):
+    """An environment in which every compiler's cache lies in the folder."""
     caches = ("FUSEWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-    environment = os.environ | {cache: f"{folder}/{cache}" for cache in caches}
+    return {cache: f"{folder}/{cache}" for cache in caches}
+
+
+def first_call_in_new_process(path, compiler, folder):
+    environment = os.environ | empty_caches(folder)
     command = [sys.executable, HERE / "first_call.py", path, compiler]
     return json.loads(subprocess.check_output(command, env=environment))

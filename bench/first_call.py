@@ -4,7 +4,6 @@ Usage: first_call.py WHAT inductor|fusewright
 WHAT is a task's file, a case of the suite, layers:COUNT, or step:PARAMETERS.
 """
 
-import importlib
 import json
 import resource
 import sys
@@ -15,12 +14,10 @@ import torch
 from torch import nn
 
 import fusewright
+from common import import_inductor
 from fusewright.checking import timing
 from fusewright.core import task_files
 from suite_cases import CASES
-
-# What torch.compile would import during its first call is imported ahead, as Fusewright is.
-INDUCTOR_MODULES = ["compile_fx", "scheduler", "codegen.triton", "codegen.cpp", "async_compile"]
 
 
 class Deep(nn.Module):
@@ -51,8 +48,8 @@ def peak_bytes():
 
 @torch.no_grad()
 def main(what, compiler):
-    for module in INDUCTOR_MODULES if compiler == "inductor" else ():
-        importlib.import_module(f"torch._inductor.{module}")
+    if compiler == "inductor":
+        import_inductor()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model, inputs = load(what, device)
     optimizer = torch.optim.Adam(model.parameters()) if what.startswith("step:") else None

@@ -17,9 +17,8 @@ MODELS |= {f"{name}-f32-b10": Case(vision(name), 10, F32, 1) for name in VISION.
 MODELS |= {"densenet201-bf16-b64": Case(vision("densenet201"), 64, BF16, 1, channels_last=True)}
 
 
-def _peak(call, inputs):
-    """Of the second call, whose launches are plain: PyTorch does not count what a graph reuses."""
-    call(*inputs)
+def peak_of(call, inputs):
+    """Of a second call, whose launches are plain: PyTorch does not count what a graph reuses."""
     torch.cuda.reset_peak_memory_stats()
     call(*inputs)
     return torch.cuda.max_memory_allocated()
@@ -31,7 +30,9 @@ def _peaks(name):
     model, inputs = MODELS[name].load(GPU)
     model(*inputs)
     held = torch.cuda.memory_allocated()
-    return [_peak(call, inputs) - held for call in (model, fusewright.fuse(model))]
+    eager, fused = peak_of(model, inputs), fusewright.fuse(model)
+    fused(*inputs)
+    return [eager - held, peak_of(fused, inputs) - held]
 
 
 def memory():

@@ -7,7 +7,7 @@ wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-cal
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
 kernelbench-tf32 mcmc-many cpu-models cpu-saved-models attention attention-written-out
-cpu-attention decoding generate cpu-generate unet
+cpu-attention decoding generate cpu-generate unet model-training
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*', or else
 timm/MODEL/BATCH. The suite
@@ -57,6 +57,7 @@ from lengths import lengths
 from memory import memory
 from suite import suite
 from suite_cases import CASES, matching
+from training import model_training
 
 BANDWIDTH_CASES = [
     ((8, 4096, 8192), 0),
@@ -189,6 +190,7 @@ GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call
 GPU_SECTIONS |= {
     "lengths": lengths,
     "memory": memory,
+    "model-training": model_training,
     "half-rows": half_rows,
     "unet": functools.partial(suite, ["unet"]),
 } | tma_gemm.GPU_SECTIONS

@@ -30,7 +30,7 @@ CHECKED_STEPS, LOSS_TOLERANCE = 3, {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 _runners = {}
 
 
-def _usual_step(model, forward, autocast):
+def usual_step(model, forward, autocast):
     """With PyTorch's fused AdamW, which is its fastest."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True)
 
@@ -45,7 +45,7 @@ def _usual_step(model, forward, autocast):
     return step
 
 
-def _fused_step(model, autocast):
+def fused_step(model, autocast):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, capturable=True)
     fused = fusewright.train_step(model, optimizer)
 
@@ -56,13 +56,17 @@ def _fused_step(model, autocast):
     return step
 
 
+def autocast_to(dtype):
+    return functools.partial(torch.autocast, "cuda", dtype, dtype != F32, False)
+
+
 def _steps(case, model, inputs, with_compile):
-    autocast = functools.partial(torch.autocast, "cuda", case.dtype, case.dtype != F32, False)
-    steps = {"fused": _fused_step(copy.deepcopy(model), autocast)}
+    autocast = autocast_to(case.dtype)
+    steps = {"fused": fused_step(copy.deepcopy(model), autocast)}
     if with_compile:
         twin = copy.deepcopy(model)
-        steps["compile"] = _usual_step(twin, torch.compile(twin), autocast)
-    steps["eager"] = _usual_step(model, model, autocast)
+        steps["compile"] = usual_step(twin, torch.compile(twin), autocast)
+    steps["eager"] = usual_step(model, model, autocast)
     for number in range(CHECKED_STEPS):
         ours, theirs = (steps[name](*inputs).item() for name in ("fused", "eager"))
         if not math.isclose(ours, theirs, rel_tol=LOSS_TOLERANCE[case.dtype]):
@@ -98,7 +102,7 @@ def _measure():
     return times
 
 
-def measure_together(names, prepare):
+def measure_together(names, prepare, measure=_measure):
     context = multiprocessing.get_context("spawn")
     workers = {name: ProcessPoolExecutor(1, context) for name in names}
     prepared = {name: workers[name].submit(prepare, name) for name in names}
@@ -106,7 +110,7 @@ def measure_together(names, prepare):
     for name, worker in workers.items():
         with worker:
             if not errors[name]:
-                measured = worker.submit(_measure)
+                measured = worker.submit(measure)
                 errors[name] = measured.exception()
             yield name, errors[name] or measured.result()
 

@@ -54,6 +54,17 @@ class ClassifierLoss(nn.Module):
         return nn.functional.cross_entropy(self.classifier(images), labels)
 
 
+class SequenceLoss(ClassifierLoss):
+    def forward(self, ids, mask, labels):
+        return self.classifier(input_ids=ids, attention_mask=mask, labels=labels).loss
+
+
+def bert_loss():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    return SequenceLoss(BertForSequenceClassification(BertConfig()))
+
+
 def bert(tokens, **sizes):
     def build(batch):
         from transformers import BertConfig, BertModel
