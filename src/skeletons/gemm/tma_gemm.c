@@ -116,11 +116,12 @@ static fw_match match(const fw_offer *offer) {
     return (fw_match){!reason, reason};
 }
 
-static bool straddles_sectors(const fw_offer *offer, int side) {
+/* Whether an operand's lines may start at no multiple of so many bytes. */
+static bool straddles(const fw_offer *offer, int side, int bytes) {
     const fw_tensor_map map = factor_of(offer, offer->group, side).map;
-    const int64_t sector = SECTOR_BYTES / fw_dtypes[map.dtype].bytes;
+    const int64_t unit = bytes / fw_dtypes[map.dtype].bytes;
     return !fw_convolves_by_gemm(offer->graph, offer->group) &&
-           (map.strides[0].fixed % sector || map.offset.fixed % sector);
+           (map.strides[0].fixed % unit || map.offset.fixed % unit);
 }
 
 static fw_tma_work work_of(const fw_offer *offer) {
@@ -135,10 +136,13 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .factor_bytes = fw_dtypes[shape.dtype].bytes,
                         .is_left_transposed = factor_of(offer, offer->group, 0).is_transposed,
                         .is_right_transposed = factor_of(offer, offer->group, 1).is_transposed,
-                        .straddles = {straddles_sectors(offer, 0), straddles_sectors(offer, 1)},
                         .is_exact = is_exact(offer),
                         .is_paired = offer->group->partner,
                         .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
+    for (int side = 0; side < FW_FACTORS; side++) {
+        work.straddles[side] = straddles(offer, side, SECTOR_BYTES);
+        work.spans_two_lines[side] = straddles(offer, side, FW_BOX_LINE_BYTES);
+    }
     if (fw_convolves_by_gemm(offer->graph, offer->group)) {
         work.k = fw_depth_of_taps(offer->graph, offer->group, false) / work.matrices;
         work.least_k = fw_depth_of_taps(offer->graph, offer->group, true);

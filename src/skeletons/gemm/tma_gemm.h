@@ -16,7 +16,8 @@ typedef struct fw_tma_work {
     int64_t n[FW_MOST_TENSOR_MAPS - 1];
     int factor_bytes;
     bool is_left_transposed, is_right_transposed; /* its lines run along M or N, and not along K */
-    bool straddles[FW_FACTORS]; /* the operand's lines may start inside a sector */
+    bool straddles[FW_FACTORS];       /* the operand's lines may start inside a sector */
+    bool spans_two_lines[FW_FACTORS]; /* or inside a line of the L2 cache */
     bool may_round; /* each epilogue starts by rounding to the factors' dtype, perhaps after a bias
                      */
     bool is_exact;  /* float32 that may not be rounded */

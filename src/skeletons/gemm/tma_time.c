@@ -7,26 +7,29 @@
 static const double share_in_large_clusters = 110.0 / 132;
 
 /* A launch; and what it loses if it cannot begin beside the kernel ahead. */
-static const double start = 1.41, late_start = 0.54;
+static const double start = 1.36, late_start = 0.473;
 /* Blocks that could share a multiprocessor often do, while others have none. */
-static const double packing = 0.416;
+static const double packing = 0.365;
 /* A step of 128 rows, and the share by which a busy GPU's clock falls. */
-static const double widest_step = 0.385, narrowest_step = 0.0566, heat = 0.689;
+static const double widest_step = 0.372, narrowest_step = 0.0531, heat = 0.756;
 /* For each KiB of a stage; and a load's latency. */
-static const double loading = 0.00278, fetching = 0.0101, splitting = 0.0314, latency = 0.495;
+static const double loading = 0.00271, fetching = 0.00959, splitting = 0.0314, latency = 0.463;
 /* For each KiB of lines that start inside a sector, which TMA is slow to fetch: in each form of the
  * kernel, and as further work for the L2 cache. A launch hides some in its first steps. */
-static const double straddling = 0.0124, straddling_if_persistent = 0.00968, fetched_again = 1.32;
-static const double hidden_steps = 1.26;
+static const double straddling = 0.0121, straddling_if_persistent = 0.0113, fetched_again = 0.97;
+static const double hidden_steps = 1.12;
+/* What lines that span two of the cache's add to its work, and to the memory's. */
+static const double spanning_in_cache = 0.314, spanning_in_memory = 0.467;
 /* These scale the memory's time. */
-static const double streaming = 1.17, uncached = 0.908, shallow_bytes = 0.151e6;
+static const double streaming = 1.02, shallow_bytes = 0.156e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
-static const double each_vector = 0.0513, each_op = 0.00731, each_loaded_byte = 0.0253;
-static const double overlapped = 0.938, stalled = 0.511, last_tile = 1.54, one_tile = 0.658;
+static const double each_vector = 0.0766, each_op = 0.00652, each_loaded_byte = 0.0223;
+static const double overlapped = 1.05, stalled = 0.413, last_tile = 1.61, one_tile = 0.701;
 /* What a persistent block's finishers spend on a tile before its first vector. */
-static const double each_tile = 1;
-/* The hand-off: for each column; and between the blocks that share K, once and for 1,024 sums. */
-static const double handing = 0.0028, meeting = 0.495, sending = 0.178;
+static const double each_tile = 0.369;
+/* The hand-off: for each column; and between the blocks that share K, once, for each and for
+ * 1,024 sums. */
+static const double handing = 0.00274, meeting = 0.241, each_split = 0.0673, sending = 0.182;
 
 /* Limits that are close to each other slow each other down. */
 static double blend(double a, double b) {
@@ -74,7 +77,8 @@ static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, oc
         fmax(loading * kibibytes,
              straddled * (tiling->is_persistent ? straddling_if_persistent
                                                 : straddling * (1 - hidden_steps / steps)));
-    const double fetched = left + right + fetched_again * straddled;
+    const double spanning = work->spans_two_lines[0] * left + work->spans_two_lines[1] * right;
+    const double fetched = left + right + fetched_again * straddled + spanning_in_cache * spanning;
     const double products = (double)tiling->m / 128 *
                                 (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
                                 (1 + heat * use.busy) +
@@ -91,14 +95,16 @@ static double memory_time(const fw_target *target, const fw_tma_work *work,
     for (int i = 0; i < work->product_count; i++)
         n += (double)(work->n[i] << work->is_paired);
     const double line = (double)(work->k * work->factor_bytes);
+    const double weights = n * line * (1 + work->spans_two_lines[1] * spanning_in_memory);
     const double others =
-        (double)work->m * (line / (double)fw_max(work->taps, 1) +
+        (double)work->m * (line * (1 + work->spans_two_lines[0] * spanning_in_memory) /
+                               (double)fw_max(work->taps, 1) +
                            n * (work->loaded_bytes + work->stored_bytes) / (1 + work->is_paired));
     const double under_way =
         fmin(use.blocks, (double)(target->multiprocessors * tiling->resident_blocks)) *
         (double)(tiling->stages * (tiling->n + tiling->left_lines) * FW_BOX_LINE_BYTES);
-    return (double)work->matrices * (n * line + uncached * others) / fw_bandwidth(target) * 1e6 *
-           streaming * (1 + shallow_bytes / under_way);
+    return (double)work->matrices * (weights + others) / fw_bandwidth(target) * 1e6 * streaming *
+           (1 + shallow_bytes / under_way);
 }
 
 double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
@@ -120,8 +126,9 @@ double fw_time_tma_gemm(const fw_target *target, const fw_tma_work *work,
             stalled * epilogue * (1 - 1 / passes);
         time = (use.waves - 1) * tile + products + last_tile * vectors / 256;
     } else {
-        const double exchange =
-            tiling->splits > 1 ? meeting + sending * sums / 1024 * use.neighbours : 0;
+        const double exchange = tiling->splits > 1 ? meeting + each_split * (double)tiling->splits +
+                                                         sending * sums / 1024 * use.neighbours
+                                                   : 0;
         time = use.waves * (products + one_tile * epilogue * use.neighbours + exchange) +
                (use.waves - 1) * start;
     }

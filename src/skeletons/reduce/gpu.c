@@ -199,8 +199,9 @@ static void share_among_a_cluster(plan *in) {
     int64_t largest =
         survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
     in->cluster = CLUSTER;
-    if (tiling->vector == MAX_VECTOR && survey->columns <= MOST_CACHED_COLUMNS) {
-        /* Registers hold half precision widened, and so too little of it to keep memory busy. */
+    const bool is_kept = threads <= CLUSTER * BLOCK && !survey->draw_count;
+    if (tiling->vector == MAX_VECTOR && !is_kept && survey->columns <= MOST_CACHED_COLUMNS) {
+        /* Registers hold half precision widened, so a longer row leaves too few under way. */
         in->lanes = BLOCK;
         in->unroll = MOST_CACHED_VECTORS;
         in->cluster = fw_clamp(
