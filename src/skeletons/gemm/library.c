@@ -6,7 +6,7 @@
 
 /* So many bytes stay in the L2 cache: a result until the next pass, or a small plan's weights from
  * call to call. */
-enum { CACHED_BYTES = 40 << 20, SECTOR_BYTES = 32 };
+enum { CACHED_BYTES = 40 << 20, SECTOR_BYTES = 32, LINE_BYTES = 128 };
 
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = fw_anchor_of(offer)->op == FW_MATMUL};
@@ -22,13 +22,18 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
     const double activations = count * m * (k + n) * bytes, weights = count * n * k * bytes;
     const bool is_cached =
         bytes == 2 && activations + offer->product_count * weights <= CACHED_BYTES;
-    const double traffic =
-        (is_cached ? 0.83 : 1.25) * (activations + weights) / fw_bandwidth(target);
-    /* Its loads too are slower where lines start inside a sector. */
-    const double straddling = fmod(k * bytes, SECTOR_BYTES) > 0 ? 1.37 : 1;
-    double start = 2e-6 + 0.42e-6 * log2(fmax(k * bytes / 256, 1));
-    double products =
-        straddling * count * m * fmax(n, 64) * (k + 156) / (3.16e12 * target->multiprocessors);
+    /* Its loads too are slower where lines start inside a sector, or inside one of the cache's. */
+    const bool straddles = fmod(k * bytes, SECTOR_BYTES) > 0,
+               spans = fmod(k * bytes, LINE_BYTES) > 0;
+    const double traffic = ((is_cached    ? 0.646
+                             : bytes == 2 ? 0.919
+                                          : 1.25) *
+                                (activations + weights) +
+                            0.404 * spans * count * (m + n) * k * bytes) /
+                           fw_bandwidth(target);
+    double start = 2.07e-6 + 0.451e-6 * log2(fmax(k * bytes / 256, 1));
+    double products = (1 + 0.271 * straddles + 0.057 * spans) * count * m * fmax(n, 64) *
+                      (k + 172) / (3.27e12 * target->multiprocessors);
     if (fw_is_exact_float32(offer->graph, fw_anchor_of(offer))) {
         /* One row goes at the memory's rate, a few at half of it, and more in tiles of 64. */
         start = m < 2 ? 1.5e-6 : m < 16 ? 5e-6 : 10e-6;
@@ -43,8 +48,9 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
     const fw_epilogue_work epilogue = fw_weigh_epilogue(offer->graph, offer->whole);
     const double pass_bytes =
         count * m * n * (bytes + epilogue.loaded_bytes + epilogue.stored_bytes);
-    const double pass = (pass_bytes <= CACHED_BYTES ? 0.61 : 1) * pass_bytes / fw_bandwidth(target);
-    return epilogue.is_bare ? time : time + 1.3e-6 + pass;
+    const double pass =
+        (pass_bytes <= CACHED_BYTES ? 0.518 : 1) * pass_bytes / fw_bandwidth(target);
+    return epilogue.is_bare ? time : time + 1.35e-6 + pass;
 }
 
 /* Of float32, and at the library's best, so that a doubt goes to it. An epilogue costs a further
