@@ -103,7 +103,7 @@ def _fine_tuning_rows(times):
             "",
             *against(times[peer] / times["fused"], 1.5),
         ]
-        for peer in ("dynamic", "padded", "padded graph")
+        for peer in sorted(times.keys() - {"fused"})
     ]
 
 
@@ -116,8 +116,8 @@ def model_training():
         prepare = functools.partial(_prepare, folder=folder)
         for name, figures in measure_together(names, prepare, _measure):
             if isinstance(figures, BaseException):
-                raise figures
-            if name in CASES:
+                rows.append([name, f"FAILED: {figures!r}", *[""] * 5])
+            elif name in CASES:
                 rows += _case_rows(name, figures)
             else:
                 fine_tuning |= figures
