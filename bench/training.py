@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import random
+import sys
 import tempfile
 
 import torch
@@ -74,7 +75,7 @@ def _prepare(name, folder):
 
 
 def _measure():
-    times = timing.call_times(_runners, GPU, rounds=5, seconds=0.05)
+    times = timing.call_times(_runners, GPU, rounds=3, seconds=0.05)
     for label in _runners.keys() & {"compile", "padded"}:
         times[f"{label} graph"] = timing.device_times({label: _runners[label]}, GPU)[label]
     return times | _figures
@@ -121,4 +122,5 @@ def model_training():
                 rows += _case_rows(name, figures)
             else:
                 fine_tuning |= figures
+            print(name, figures, file=sys.stderr, flush=True)
     return rows + _fine_tuning_rows(fine_tuning)
