@@ -76,7 +76,7 @@ def few_rows():
 
 def gemm_choice():
     """On shapes that the cost rule was not fitted to."""
-    source = random.Random(3)
+    source = random.Random(4)
     rows = [["bfloat16, device", "kernel", "library", "chosen", "over the faster"]]
     for _ in range(40):
         m = round(2 ** source.uniform(0, 14))

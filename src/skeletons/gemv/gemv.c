@@ -60,7 +60,7 @@ static double cost(const fw_offer *offer) {
     if (offer->group->level_count > 1 || !tiling.n)
         return INFINITY;
     const double bytes = (double)(shape.n.fixed * shape.k.fixed * fw_dtypes[shape.dtype].bytes);
-    return 1.4e-6 + 1.05 * bytes / fw_bandwidth(offer->planning->target) +
+    return 1.4e-6 + 0.9 * bytes / fw_bandwidth(offer->planning->target) +
            fw_time_left_to_do(offer, tiling.most_m * shape.n.fixed);
 }
 
