@@ -25,12 +25,11 @@ static double time_beside_tma_gemm(const fw_offer *offer) {
     /* Its loads too are slower where lines start inside a sector, or inside one of the cache's. */
     const bool straddles = fmod(k * bytes, SECTOR_BYTES) > 0,
                spans = fmod(k * bytes, LINE_BYTES) > 0;
-    const double traffic = ((is_cached    ? 0.646
-                             : bytes == 2 ? 0.919
-                                          : 1.25) *
-                                (activations + weights) +
-                            0.404 * spans * count * (m + n) * k * bytes) /
-                           fw_bandwidth(target);
+    const double moved = is_cached    ? 0.646 * (activations + weights)
+                         : bytes == 2 ? 1.15 * activations + 0.919 * weights
+                                      : 1.25 * (activations + weights);
+    const double traffic =
+        (moved + 0.404 * spans * count * (m + n) * k * bytes) / fw_bandwidth(target);
     double start = 2.07e-6 + 0.451e-6 * log2(fmax(k * bytes / 256, 1));
     double products = (1 + 0.271 * straddles + 0.057 * spans) * count * m * fmax(n, 64) *
                       (k + 172) / (3.27e12 * target->multiprocessors);

@@ -23,13 +23,13 @@ static const double spanning_in_cache = 0.314, spanning_in_memory = 0.467;
 /* These scale the memory's time. */
 static const double streaming = 1.02, shallow_bytes = 0.156e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
-static const double each_vector = 0.0766, each_op = 0.00652, each_loaded_byte = 0.0223;
-static const double overlapped = 1.05, stalled = 0.413, last_tile = 1.61, one_tile = 0.701;
+static const double each_vector = 0.0754, each_op = 0.00627, each_loaded_byte = 0.0223;
+static const double overlapped = 0.853, stalled = 0.466, last_tile = 1.68, one_tile = 0.725;
 /* What a persistent block's finishers spend on a tile before its first vector. */
-static const double each_tile = 0.369;
+static const double each_tile = 1;
 /* The hand-off: for each column; and between the blocks that share K, once, for each and for
  * 1,024 sums. */
-static const double handing = 0.00274, meeting = 0.241, each_split = 0.0673, sending = 0.182;
+static const double handing = 0.0022, meeting = 0.241, each_split = 0.0673, sending = 0.182;
 
 /* Limits that are close to each other slow each other down. */
 static double blend(double a, double b) {
