@@ -7,7 +7,7 @@ wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-cal
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
 kernelbench-tf32 mcmc-many cpu-models cpu-saved-models attention attention-written-out
-cpu-attention decoding generate cpu-generate unet model-training
+cpu-attention decoding generate cpu-generate unet model-training recurrent cpu-recurrent
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*', or else
 timm/MODEL/BATCH. The suite
@@ -55,6 +55,7 @@ from fusewright.core.tables import table
 from half_rows import half_rows
 from lengths import lengths
 from memory import memory
+from recurrent import cpu_recurrent, recurrent
 from suite import suite
 from suite_cases import CASES, matching
 from training import model_training
@@ -190,12 +191,18 @@ GPU_SECTIONS |= kernelbench.GPU_SECTIONS | {"model-first-call": model_first_call
 GPU_SECTIONS |= {
     "lengths": lengths,
     "memory": memory,
+    "recurrent": recurrent,
     "model-training": model_training,
     "half-rows": half_rows,
     "unet": functools.partial(suite, ["unet"]),
 } | tma_gemm.GPU_SECTIONS
 GPU_SECTIONS |= attention.GPU_SECTIONS | decoding.GPU_SECTIONS
-SECTIONS = GPU_SECTIONS | {"first-call": first_call, "depth": depth, "cpu": cpu}
+SECTIONS = GPU_SECTIONS | {
+    "first-call": first_call,
+    "depth": depth,
+    "cpu": cpu,
+    "cpu-recurrent": cpu_recurrent,
+}
 SECTIONS |= convolution.CPU_SECTIONS | cpu_models.CPU_SECTIONS | attention.CPU_SECTIONS
 SECTIONS |= decoding.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS

@@ -62,6 +62,7 @@ def sample_sources():
         operands = torch.empty(rows, 250), torch.empty(250, 128), torch.empty(256, 128).T
         yield first_kernel(target, network, *operands)
     yield from attention_sources()
+    yield from loop_sources()
     yield from gemv_sources()
     yield from channels_last_sources()
     yield from sampler_sources()
@@ -85,6 +86,12 @@ def attention_sources():
         -2:
     ]:
         yield "sm_90", kernel.source
+
+
+def loop_sources():
+    for target, width in ((None, 50), ("sm_90", 20), ("sm_90", 500)):
+        report = fusewright.explain(torch.nn.LSTM(8, width), torch.empty(9, 12, 8), target=target)
+        yield from ((target, each.source) for each in report.kernels if each.name == "fw_loop")
 
 
 def gemv_sources():

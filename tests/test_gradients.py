@@ -252,7 +252,7 @@ def test_a_custom_function_keeps_its_backward(device):
 class Awkward(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.weight, self.memory = kind, nn.Parameter(torch.randn(4)), nn.LSTM(4, 4)
+        self.kind, self.weight, self.memory = kind, nn.Parameter(torch.randn(4)), nn.LSTM(4, 600)
         if kind == "hook":
             self.register_full_backward_hook(lambda _, given, __: (given[0] * 3,))
 

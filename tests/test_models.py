@@ -6,7 +6,7 @@ from torch import nn
 
 from fusewright import explain
 from fusewright.core import task_files
-from support import ROOT, agree, kernels
+from support import ROOT, agree, hopper, kernels
 
 TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks().items()}
 
@@ -69,7 +69,7 @@ def test_a_small_convolutional_network(memory, device):
     agree(model.to(device, memory_format=memory), x, strict=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*by set_")  # cuDNN's recurrent layers are not captured
+@hopper
 def test_an_embedding_and_a_recurrent_network(device):
     model = nn.Sequential(nn.Embedding(20, 8), nn.Tanh(), nn.LSTM(8, 8)).to(device)
-    agree(model, torch.randint(20, (3, 4), device=device), strict=False)
+    agree(model, torch.randint(20, (3, 4), device=device), library=True)

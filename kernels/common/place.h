@@ -16,7 +16,7 @@ typedef struct fw_place {
     fw_index first_row;   /* the thread's row in group 0 */
     int group;
     int sample;      /* in a row network, within the tile */
-    fw_index matrix; /* in attention */
+    fw_index matrix; /* in attention; or a loop's step */
 } fw_place;
 
 /* Up to FW_CHUNK terms of one row, which a reducer takes at once. */

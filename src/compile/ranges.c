@@ -149,6 +149,14 @@ static void part_at_wide_indexes(const fw_graph *graph, fw_sizes sizes, fw_plan 
         plan->ranges.low.of[0] = fw_max(plan->ranges.low.of[0], most + 1);
 }
 
+/* Its clusters should all run at once, with the fewest samples in each. */
+static bool has_gpu_loop(const fw_graph *graph, const fw_plan *plan) {
+    for (int number = 0; plan->target.is_gpu && number < graph->nodes.count; number++)
+        if (fw_node_at(graph, number)->op == FW_LOOP)
+            return true;
+    return false;
+}
+
 /* A saved plan keeps to wide ranges, since it may have to serve them with no compiler at hand. */
 void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_plan *plan) {
     const fw_sizes sizes = options->sizes;
@@ -157,7 +165,7 @@ void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_
     narrow(plan, graph->symbols, sizes, wide_cell);
     if (graph->is_polynomial) {
         check_nodes(graph, &plan->ranges);
-    } else if (options->has_host && has_rounding_gemm(graph, plan)) {
+    } else if (options->has_host && (has_rounding_gemm(graph, plan) || has_gpu_loop(graph, plan))) {
         narrow(plan, graph->symbols, sizes, close_cell);
     } else if (options->has_host && may_multiply_one_row(graph, plan)) {
         narrow(plan, graph->symbols, sizes, one_or_more);

@@ -49,9 +49,10 @@ typedef struct fw_attributes {
     union {
         int64_t integer;
         double real;
-    } value; /* constant; an external's number among its kind; an fw_combination; a gradient's scale
-              */
-    int64_t axes;      /* reduction, scan: one bit an axis of the operand */
+    } value;      /* constant; an external's number among its kind; an fw_combination; a gradient's
+                   * scale; a carried value's place
+                   */
+    int64_t axes; /* reduction, scan: one bit an axis of the operand */
     int64_t alignment; /* input: bytes */
     int64_t by_value;  /* input: it is on the host, and goes among a GPU kernel's arguments */
     /* A draw's place in the Philox stream: `width` neighbours go to one of `threads` counters in
@@ -64,7 +65,8 @@ typedef struct fw_attributes {
     int16_t channels_last; /* convolution: the order in which the library gives its result */
     int16_t allows_cudnn;  /* convolution: eager would take cuDNN's first choice of kernel */
     int32_t weighting;     /* attention */
-    int16_t is_causal;     /* attention */
+    int8_t is_causal;      /* attention */
+    int8_t is_backwards;   /* loop */
     /* These are the planner's notes, and have no text form. */
     int16_t keeps_peaks; /* attention: its companion has all rows' peaks, and then their totals */
     int16_t is_layer;    /* matmul: a row network computes it */
@@ -151,9 +153,30 @@ static inline bool fw_is_prompt(const fw_node *node) {
     return node->op == FW_COPY && node->attributes.value.integer == FW_PROMPT;
 }
 
-/* Whether attention's hook computes the operand, which so is never stored. */
-static inline bool fw_is_hooked(int place) {
-    return place == FW_LOGITS || place >= FW_WEIGHTS;
+/* A loop's operands. Its body is one node for each state. */
+enum { FW_LOOP_WEIGHTS, FW_LOOP_STARTS, FW_LOOP_BODY };
+enum { FW_MOST_GATES = 4, FW_MOST_STATES = 8 };
+
+typedef struct fw_loop_shape {
+    fw_size steps, samples;
+    int64_t states, width, gates;
+    int64_t mixed_states; /* the first so many, which the weights multiply */
+} fw_loop_shape;
+
+static inline fw_loop_shape fw_loop_shape_of(const fw_graph *graph, const fw_node *loop) {
+    const fw_size *own = loop->shape.extents;
+    const fw_size *weights = fw_node_at(graph, loop->operands[FW_LOOP_WEIGHTS])->shape.extents;
+    return (fw_loop_shape){own[0],
+                           own[1],
+                           fw_if_fixed(own[2]),
+                           fw_if_fixed(own[3]),
+                           fw_if_fixed(weights[2]),
+                           fw_if_fixed(weights[0])};
+}
+
+/* Whether a hook of attention or of a loop computes the operand, which so is never stored. */
+static inline bool fw_is_hooked(const fw_node *node, int place) {
+    return node->op == FW_LOOP ? place >= FW_LOOP_BODY : place == FW_LOGITS || place >= FW_WEIGHTS;
 }
 
 static inline bool fw_has_hooked_slopes(const fw_node *attention) {

@@ -39,7 +39,8 @@ typedef enum fw_op_class {
     FW_CLASS_MATRIX, /* on each matrix of a stack; only a log density may hold one */
     FW_CLASS_WINDOW,
     FW_CLASS_MATMUL,
-    FW_CLASS_ATTENTION
+    FW_CLASS_ATTENTION,
+    FW_CLASS_LOOP
 } fw_op_class;
 
 typedef enum fw_dtype_rule {
@@ -89,10 +90,18 @@ static inline bool fw_is_product_or_pool(fw_op op) {
 static inline bool fw_is_attention(fw_op op) {
     return fw_ops[op].class == FW_CLASS_ATTENTION;
 }
+/* Whether some of the op's operands are computed inside its kernel, from values that exist only
+ * there. */
+static inline bool fw_has_hooks(fw_op op) {
+    return fw_is_attention(op) || op == FW_LOOP;
+}
+static inline bool fw_feeds_hooks(fw_op op) {
+    return op == FW_SCORES || op == FW_CARRIED;
+}
 /* Whether a group's prologue has to load the op's result, since it cannot compute it. */
 static inline bool fw_is_always_loaded(fw_op op) {
-    return fw_is_product_or_pool(op) || fw_is_attention(op) || op == FW_COMPANION ||
-           op == FW_SCORES || op == FW_PATCHES || op == FW_RESULT || op == FW_SCATTER;
+    return fw_is_product_or_pool(op) || fw_has_hooks(op) || op == FW_COMPANION ||
+           fw_feeds_hooks(op) || op == FW_PATCHES || op == FW_RESULT || op == FW_SCATTER;
 }
 static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;

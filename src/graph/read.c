@@ -147,7 +147,9 @@ static void read_attributes(reader *in, fw_node *node) {
     } else if (node->op == FW_CONSTANT && fw_dtypes[node->dtype].floating) {
         expect(in, "value=");
         attributes->value.real = read_real(in);
-    } else if (node->op == FW_CONSTANT) {
+    } else if (node->op == FW_LOOP) {
+        attributes->is_backwards = (int8_t)accept_word(in, "backwards");
+    } else if (node->op == FW_CONSTANT || node->op == FW_CARRIED) {
         attributes->value.integer = read_keyed(in, "value=");
     } else if (node->op == FW_SIZE) {
         expect(in, "value=");
@@ -173,7 +175,7 @@ static void read_attributes(reader *in, fw_node *node) {
         attributes->weighting = accept_word(in, "softmax")        ? FW_SOFTMAX
                                 : accept_word(in, "safe_softmax") ? FW_SAFE_SOFTMAX
                                                                   : FW_AS_GIVEN;
-        attributes->is_causal = accept_word(in, "causal");
+        attributes->is_causal = (int8_t)accept_word(in, "causal");
         if (node->op != FW_ATTENTION) {
             expect(in, "scale=");
             attributes->value.real = read_real(in);

@@ -262,6 +262,28 @@ static void verify_by_value(const fw_node *node) {
             node, "one that goes by value has from 1 to 64 bytes, aligned as one element");
 }
 
+static void verify_loop(const fw_graph *graph, const fw_node *node) {
+    require(node->operand_count > FW_LOOP_BODY && node->shape.rank == 4 && node->dtype == FW_F32 &&
+                operand(graph, node, FW_LOOP_WEIGHTS)->shape.rank == 4,
+            node, "it is f32, has a body, and has rank 4 as its weights do");
+    const fw_loop_shape own = fw_loop_shape_of(graph, node);
+    require(own.states == node->operand_count - FW_LOOP_BODY && own.states <= FW_MOST_STATES &&
+                own.gates > 0 && own.gates <= FW_MOST_GATES && own.mixed_states > 0 &&
+                own.mixed_states <= own.states && own.width > 0 &&
+                !fw_size_is(fw_shape_elements(&node->shape), 0),
+            node, "it has a body for each of its 1 to 8 states, 1 to 4 gates, and a fixed width");
+    const fw_size width = fw_fixed(own.width);
+    const fw_shape shapes[] = {
+        [FW_LOOP_WEIGHTS] = {4, {fw_fixed(own.mixed_states), width, fw_fixed(own.gates), width}},
+        [FW_LOOP_STARTS] = {3, {own.samples, fw_fixed(own.states), width}},
+        [FW_LOOP_BODY] = {3, {own.steps, own.samples, width}}};
+    for (int i = 0; i < node->operand_count; i++)
+        require(
+            operand(graph, node, i)->dtype == FW_F32 &&
+                fw_shape_equal(&operand(graph, node, i)->shape, &shapes[fw_min(i, FW_LOOP_BODY)]),
+            node, "an operand's dtype or shape disagrees");
+}
+
 static void verify_weight_gradient(const fw_graph *graph, const fw_node *node) {
     const fw_node *input = operand(graph, node, 0), *given = operand(graph, node, 1);
     const int64_t rank = node->shape.rank;
@@ -364,7 +386,7 @@ static void verify_attention(const fw_graph *graph, const fw_node *node) {
         if (fw_has_hooked_slopes(node) && (i == FW_LOGSUMEXPS || i == FW_CENTERS) &&
             !given->shape.rank)
             continue;
-        const fw_size elements = fw_shape_elements(&shapes[fw_is_hooked(i) ? FW_LOGITS : i]);
+        const fw_size elements = fw_shape_elements(&shapes[fw_is_hooked(node, i) ? FW_LOGITS : i]);
         const bool is_flat = i == FW_LOGITS || i >= FW_LOGSUMEXPS;
         require(fw_dtypes[node->dtype].floating && given->dtype == (is_flat ? FW_F32 : node->dtype),
                 node, "the operands' dtypes disagree");
@@ -450,7 +472,11 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     case FW_WEIGHT_GRADIENT:
         verify_weight_gradient(graph, node);
         return;
+    case FW_LOOP:
+        verify_loop(graph, node);
+        return;
     case FW_SCORES:
+    case FW_CARRIED:
         require(node->dtype == FW_F32, node, "must be f32");
         return;
     case FW_COMPANION:

@@ -50,7 +50,9 @@ static void write_attributes(fw_text *text, const fw_node *node) {
                   attributes->by_value ? " by_value" : "");
     } else if (node->op == FW_CONSTANT && fw_dtypes[node->dtype].floating) {
         fw_append(text, " value=%.17g", attributes->value.real);
-    } else if (node->op == FW_CONSTANT) {
+    } else if (node->op == FW_LOOP) {
+        fw_append(text, "%s", attributes->is_backwards ? " backwards" : "");
+    } else if (node->op == FW_CONSTANT || node->op == FW_CARRIED) {
         fw_append(text, " value=%" PRId64, attributes->value.integer);
     } else if (node->op == FW_SIZE) {
         fw_append(text, " value=");

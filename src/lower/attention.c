@@ -83,8 +83,8 @@ bool *fw_find_logits(fw_arena *arena, const fw_graph *graph) {
     bool *is_logit = FW_NEW(arena, bool, graph->nodes.count);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
-        is_logit[number] = node->op == FW_SCORES;
-        for (int i = 0; i < node->operand_count && !fw_is_attention(node->op); i++)
+        is_logit[number] = fw_feeds_hooks(node->op);
+        for (int i = 0; i < node->operand_count && !fw_has_hooks(node->op); i++)
             is_logit[number] |= is_logit[node->operands[i]];
     }
     return is_logit;

@@ -35,7 +35,8 @@ fw_laid_matrices fw_lay_result(const fw_graph *graph, int number, fw_home home, 
 int fw_stored_operand(fw_arena *arena, const fw_graph *graph, fw_ranges ranges,
                       const fw_node *attention, int place);
 
-/* For each node, whether it is computed from scores, and so exists inside attention alone. */
+/* For each node, whether it is computed from scores or carried values, and so exists inside a hook
+ * alone. */
 bool *fw_find_logits(fw_arena *arena, const fw_graph *graph);
 
 #endif

@@ -124,9 +124,9 @@ static inline bool fw_pools_softmax(const fw_graph *graph, const fw_group *group
     return fw_node_at(graph, fw_level_source(fw_last_level(group)))->op == FW_SOFTMAX_POOL;
 }
 
-static inline bool fw_attends(const fw_graph *graph, const fw_group *group) {
+static inline bool fw_runs_hooks(const fw_graph *graph, const fw_group *group) {
     return group->skeleton && group->anchor != FW_NO_ANCHOR &&
-           fw_is_attention(fw_node_at(graph, group->anchor)->op);
+           fw_has_hooks(fw_node_at(graph, group->anchor)->op);
 }
 
 /* The entry of a node, or NULL. */

@@ -22,9 +22,10 @@ typedef struct lowerer {
     fw_table interned, lowered;
     int nested_reductions;
     fw_ints softmax_sums;
+    int64_t carried_values; /* that a loop gives its body */
     bool has_scores, is_prologue, takes_shortcuts;
     int64_t adjacent_rows;
-    int own_score; /* its index */
+    int own_place; /* the index of the score, or of the carried values */
 } lowerer;
 
 static int lower_node(lowerer *in, int node, int flat);
@@ -230,8 +231,14 @@ static int compute(lowerer *in, int number, int flat) {
     case FW_SIZE:
         return index_value(in, fw_index_constant(in->indexes, node->attributes.offset));
     case FW_SCORES:
-        if (flat != in->own_score)
+    case FW_CARRIED:
+        if (flat != in->own_place && node->op == FW_SCORES)
             fw_throw(FW_INVALID, "attention: a logit may depend on its own score alone");
+        if (node->op == FW_CARRIED &&
+            (flat != in->own_place ||
+             (uint64_t)node->attributes.value.integer >= (uint64_t)in->carried_values))
+            fw_throw(FW_INVALID,
+                     "loop: a body may depend on its own unit's gates and states alone");
         return add_value(in, (fw_value){.kind = FW_VALUE_PIPE,
                                         .dtype = FW_F32,
                                         .node = (int)node->attributes.value.integer,
@@ -272,7 +279,7 @@ static bool must_load(const lowerer *in, int number, int flat) {
     const fw_node *node = fw_node_at(in->graph, number);
     if ((in->level && fw_find_ordered(&in->level->nodes, number)) ||
         (in->partner && fw_find_ordered(&in->partner->nodes, number)) ||
-        (in->has_scores && node->op == FW_SCORES))
+        (in->has_scores && node->op == FW_SCORES) || (in->carried_values && node->op == FW_CARRIED))
         return false;
     if (options->step_of[number] < options->step || fw_is_always_loaded(node->op))
         return true;
@@ -494,20 +501,49 @@ fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const 
                                     by_keys ? shape.queries : shape.keys, shape.matrices,
                                     .interned.arena = arena});
     for (int place = 0; place < attention->operand_count; place++)
-        if (!fw_is_hooked(place) && fw_node_at(in.graph, attention->operands[place])->shape.rank)
+        if (!fw_is_hooked(attention, place) &&
+            fw_node_at(in.graph, attention->operands[place])->shape.rank)
             note_load(&in, fw_stored_operand(arena, in.graph, lowering->ranges, attention, place));
     in.has_scores = true;
-    in.own_score = fw_index_in_matrices(in.indexes, by_keys);
+    in.own_place = fw_index_in_matrices(in.indexes, by_keys);
     for (int place = 0; place < attention->operand_count; place++) {
-        if (!fw_is_hooked(place))
+        if (!fw_is_hooked(attention, place))
             continue;
-        const int value = lower_node(&in, attention->operands[place], in.own_score);
+        const int value = lower_node(&in, attention->operands[place], in.own_place);
         FW_PUSH(arena, in.program->stores,
-                ((fw_store){FW_STAYS_ON_CHIP, in.own_score, value, true}));
+                ((fw_store){FW_STAYS_ON_CHIP, in.own_place, value, true}));
         /* The logits alone must have the bits that they had in the forward pass. */
         in.takes_shortcuts = true;
     }
     return in.program;
+}
+
+fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop) {
+    const fw_loop_shape shape = fw_loop_shape_of(lowering->graph, loop);
+    lowerer in = start(arena, lowering,
+                       (fw_indexes){arena, lowering->ranges, shape.samples, fw_fixed(shape.width),
+                                    shape.steps, .interned.arena = arena});
+    in.carried_values = shape.gates + shape.states;
+    in.own_place = fw_index_in_matrices(in.indexes, false);
+    for (int place = 0; place < FW_LOOP_BODY; place++)
+        note_load(&in, fw_under_reshapes(in.graph, loop->operands[place]));
+    for (int place = FW_LOOP_BODY; place < loop->operand_count; place++) {
+        const int value = lower_node(&in, loop->operands[place], in.own_place);
+        FW_PUSH(arena, in.program->stores,
+                ((fw_store){FW_STAYS_ON_CHIP, in.own_place, value, true}));
+    }
+    return in.program;
+}
+
+int64_t fw_hook_reach(const fw_program *hook) {
+    int64_t reach = 0;
+    for (int i = 0; i < hook->values.count; i++) {
+        const fw_value *value = fw_value_at(hook, i);
+        if (value->kind == FW_VALUE_LOAD || value->kind == FW_VALUE_INDEX ||
+            value->kind == FW_VALUE_INSIDE)
+            reach = fw_max(reach, fw_index_reach(&hook->indexes, value->index));
+    }
+    return reach;
 }
 
 /* It also finds the fold. */

@@ -20,7 +20,8 @@ typedef enum fw_value_kind {
     FW_VALUE_GATHER,  /* of `node` at its operand */
     FW_VALUE_SCATTER, /* stores its second operand into `node`, at its first, by `constant` */
     FW_VALUE_PIPE,    /* a score, or what an epilogue's level starts at; with a `node` of 1, the
-                         weight's gradient or the level's partner */
+                         weight's gradient or the level's partner. In a loop, the carried value at
+                         place `node` */
     FW_VALUE_DRAW,    /* of `node` at `index` */
     FW_VALUE_APPLY,
     FW_VALUE_REDUCE
@@ -104,6 +105,13 @@ fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const f
  * or else keys. It counts attention's other operands as loaded. */
 fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const fw_node *attention,
                             bool by_keys);
+
+/* A loop's next states. Matrices are steps, rows are samples and columns are units. It counts the
+ * loop's other operands as loaded. */
+fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop);
+
+/* A bound on the indexes of either. That of the scores may be larger, but is never computed. */
+int64_t fw_hook_reach(const fw_program *hook);
 
 /* For a matmul's level, the shortest. It has no columns if there is none up to `most`, as where a
  * row reads another. */

@@ -186,7 +186,7 @@ static void survey(const finder *in) {
     for (int number = 0; number < in->count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         const bool has_table = node->op == FW_GATHER || node->op == FW_SCATTER;
-        const bool reads_all = node->op == FW_EXTERNAL || fw_is_attention(node->op);
+        const bool reads_all = node->op == FW_EXTERNAL || fw_has_hooks(node->op);
         for (int i = 0; i < (reads_all ? node->operand_count : has_table); i++)
             keep_dense(in, node->operands[i]);
         if (node->op == FW_SCATTER)

@@ -77,7 +77,7 @@ static bool are_alike(fw_indexes *indexes, const fw_level *level, fw_order a, fw
 /* Adds a node to the level if it belongs there. Returns whether it uses the level, but does not. */
 static bool visit(walker *in, fw_indexes *indexes, fw_level *level, int number) {
     const fw_node *node = fw_node_at(in->graph, number);
-    bool late = in->taken[number] || fw_takes_epilogue(node) || fw_is_attention(node->op) ||
+    bool late = in->taken[number] || fw_takes_epilogue(node) || fw_has_hooks(node->op) ||
                 node->op == FW_SCATTER || fw_is_draw(node->op) ||
                 fw_ops[node->op].class == FW_CLASS_HOST;
     const fw_ordered *given = NULL;
@@ -373,8 +373,7 @@ void fw_find_epilogues(const fw_pass_context *context, fw_grouping *grouping) {
         for (int i = 0; node->op == FW_EXTERNAL && i < node->operand_count; i++)
             in_memory[node->operands[i]] = true;
         for (int i = 0;
-             (fw_is_product(node->op) || fw_is_attention(node->op)) && i < node->operand_count;
-             i++) {
+             (fw_is_product(node->op) || fw_has_hooks(node->op)) && i < node->operand_count; i++) {
             int view = fw_under_patches(graph, node->operands[i]);
             for (; fw_node_at(graph, view)->op == FW_VIEW;
                  view = fw_node_at(graph, view)->operands[0])

@@ -5,7 +5,7 @@
 
 static bool keeps_its_place(const fw_node *node) {
     return node->op == FW_CONVOLUTION || node->op == FW_WRITE || node->op == FW_SCATTER ||
-           fw_is_attention(node->op) || fw_is_draw(node->op) ||
+           fw_has_hooks(node->op) || fw_is_draw(node->op) ||
            fw_ops[node->op].class == FW_CLASS_HOST;
 }
 

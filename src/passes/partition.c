@@ -136,7 +136,7 @@ bool fw_commit_if_it_fits(fw_partitioner *in, int step, fw_group group, const fw
 
 static bool may_join(const fw_partitioner *in, const fw_step *step, int node, int anchor) {
     if (step->kind != FW_STEP_KERNEL || step->group.level_count ||
-        fw_attends(in->graph, &step->group) || fw_layer_of(in->graph, &step->group))
+        fw_runs_hooks(in->graph, &step->group) || fw_layer_of(in->graph, &step->group))
         return false;
     const fw_graph *graph = in->graph;
     int first = step->group.members.items[0];
@@ -258,9 +258,9 @@ void fw_place(fw_partitioner *in, int root) {
             try_to_place_cat(in, node, &pending);
         else if (in->facts[node].group)
             fw_try_to_place_product(in, in->facts[node].group, &pending);
-        else if (fw_is_attention(fw_node_at(in->graph, node)->op) ||
+        else if (fw_has_hooks(fw_node_at(in->graph, node)->op) ||
                  fw_node_at(in->graph, node)->op == FW_COMPANION)
-            fw_try_to_place_attention(in, node, &pending);
+            fw_try_to_place_hooked(in, node, &pending);
         else if (fw_is_layer(fw_node_at(in->graph, node)))
             try_to_place_layer(in, node, &pending);
         else
@@ -328,10 +328,10 @@ static void finish_kernels(fw_partitioner *in, bool *needed) {
     for (int number = in->schedule.steps.count - 1; number >= 0; number--) {
         fw_step *step = &in->schedule.steps.items[number];
         fw_ints *members = &step->group.members;
-        const bool attends = fw_attends(in->graph, &step->group);
-        if (attends || step->group.level_count || fw_layer_of(in->graph, &step->group)) {
-            if (attends)
-                fw_finish_attention(in, step, needed);
+        const bool is_hooked = fw_runs_hooks(in->graph, &step->group);
+        if (is_hooked || step->group.level_count || fw_layer_of(in->graph, &step->group)) {
+            if (is_hooked)
+                fw_finish_hooked(in, step, needed);
             else if (step->group.level_count)
                 fw_finish_products(in, step, needed);
             else
@@ -413,9 +413,8 @@ static bool *find_leaves(const fw_partitioner *in) {
     for (int number = count - 1; number >= 0; number--) {
         const fw_node *node = fw_node_at(graph, number);
         const fw_node_facts *facts = &in->facts[number];
-        const bool is_step =
-            node->op == FW_EXTERNAL ||
-            (facts->uses && (fw_is_product(node->op) || fw_is_attention(node->op)));
+        const bool is_step = node->op == FW_EXTERNAL ||
+                             (facts->uses && (fw_is_product(node->op) || fw_has_hooks(node->op)));
         for (int i = 0; i < node->operand_count; i++)
             leads_on[node->operands[i]] |= leads_on[number] || is_step;
         const int read = facts->group ? facts->group->operands.items[0].node
@@ -533,7 +532,7 @@ fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping
         note_product(&in, &grouping->groups.items[i].group);
     fw_ints sample_sums = {0};
     note_layers(&in, needed, &sample_sums);
-    fw_note_attention(&in);
+    fw_note_hooks(&in);
     fw_note_factors(&in);
     fw_note_scatters(&in, needed);
     if (!planning->target->is_gpu)

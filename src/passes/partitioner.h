@@ -73,10 +73,10 @@ bool fw_defer_column_sum(fw_partitioner *in, int node);
 void fw_place_deferred(fw_partitioner *in, bool is_last_chance);
 
 /* Marks what attention's hooks load, though they could compute it. */
-void fw_note_attention(fw_partitioner *in);
+void fw_note_hooks(fw_partitioner *in);
 /* These two do for attention, or its companion, what those above do for a product. */
-void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending);
-void fw_finish_attention(fw_partitioner *in, fw_step *step, const bool *needed);
+void fw_try_to_place_hooked(fw_partitioner *in, int node, fw_ints *pending);
+void fw_finish_hooked(fw_partitioner *in, fw_step *step, const bool *needed);
 
 /* It marks as needed what should be stored before the layers that share it. */
 void fw_cut_large_expressions(fw_partitioner *in, bool *needed);

@@ -22,7 +22,7 @@ static bool *find_stored(fw_arena *arena, const fw_graph *graph) {
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         const bool reads =
-            fw_is_product(node->op) || fw_is_attention(node->op) || node->op == FW_EXTERNAL;
+            fw_is_product(node->op) || fw_has_hooks(node->op) || node->op == FW_EXTERNAL;
         for (int i = 0; reads && i < node->operand_count; i++)
             is_stored[fw_under_views(graph, node->operands[i])] = true;
     }

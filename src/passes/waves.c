@@ -55,7 +55,7 @@ static fw_program *lowered(fw_gatherer *in, fw_member *own, fw_size samples) {
 /* Returns whether the step can be a sublayer with so many samples. */
 static bool try_samples(fw_gatherer *in, fw_member *own, fw_size samples) {
     const fw_group *group = &own->step->group;
-    if (group->level_count || fw_attends(in->schedule->graph, group) ||
+    if (group->level_count || fw_runs_hooks(in->schedule->graph, group) ||
         fw_scatters(in->schedule->graph, group) || fw_size_is(samples, 0) ||
         (group->anchor != FW_NO_ANCHOR &&
          fw_is_scan(fw_node_at(in->schedule->graph, group->anchor)->op)))

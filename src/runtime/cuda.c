@@ -77,6 +77,9 @@ fw_status fw_cuda_find(void *module, fw_launch *launch) {
         result = driver.cuFuncSetAttribute(launch->function,
                                            FW_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                            launch->shared_bytes);
+    if (!result && launch->cluster[0] > FW_LARGEST_PORTABLE_CLUSTER)
+        result = driver.cuFuncSetAttribute(
+            launch->function, FW_CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     return fw_cuda_check(result, "load a kernel");
 }
 

@@ -42,6 +42,9 @@ typedef struct fw_launch {
 /* Of a multiprocessor's shared memory, the driver takes this much for each block. */
 enum { FW_RESERVED_SHARED_BYTES = 1024 };
 
+/* Not every GPU with clusters can run a larger one. */
+enum { FW_LARGEST_PORTABLE_CLUSTER = 8 };
+
 enum { FW_MOST_MAP_AXES = 5 };
 
 /* A stack of matrices in one of a kernel's buffers, which the kernel reads with TMA. */

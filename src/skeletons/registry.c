@@ -14,6 +14,8 @@
     X(fw_depthwise)          \
     X(fw_gpu_attention)      \
     X(fw_cpu_attention)      \
+    X(fw_gpu_loop)           \
+    X(fw_cpu_loop)           \
     X(fw_row_network)        \
     X(fw_gemm_library)       \
     X(fw_convolution_library)

@@ -59,9 +59,10 @@ typedef struct fw_match {
 /* The pass that consults a skeleton. */
 typedef enum fw_role {
     FW_TAKES_PROLOGUE,  /* the partition, for a group with no product */
-    FW_TAKES_ATTENTION, /* the partition too */
-    FW_TAKES_EPILOGUE,  /* the search for each product's epilogue */
-    FW_TAKES_LAYERS,    /* the assignment of products, as is the next */
+    FW_TAKES_ATTENTION, /* the partition too, as is the next */
+    FW_TAKES_LOOP,
+    FW_TAKES_EPILOGUE, /* the search for each product's epilogue */
+    FW_TAKES_LAYERS,   /* the assignment of products, as is the next */
     FW_CALLS_LIBRARY
 } fw_role;
 

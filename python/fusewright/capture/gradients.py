@@ -33,6 +33,7 @@ from fusewright.core.layouts import Layout
 from fusewright.core.symbols import Symbols, layout_of
 from fusewright.core.trees import leaves
 from fusewright.ops import Frame
+from fusewright.ops.loops import is_sweep
 
 _this_thread = threading.local()
 
@@ -125,7 +126,7 @@ class Recorder:
                     "keep tensors by save_for_backward",
                 )
             # A tape would freeze whatever the Python code of such a node reads.
-            if taped and is_python:
+            if taped and is_python and not is_sweep(node):
                 raise NeedsConstantError
         if not all(self._memory.is_input(leaf.variable) for leaf in part.leaves):
             raise UncapturableError(

@@ -183,9 +183,9 @@ class _Trace:
             is_moved=bool(request.pretend) or request.role == "export",
         )
         rules = _RULES.get(request.role, ops.FOR_PLANS)
-        self.functions = Functions(memory, self.settings, rules.functions, symbolic=symbolic)
-        self.observer = observer = self.functions.observer
         gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
+        self.functions = Functions(memory, self.settings, rules.functions(gpu), symbolic=symbolic)
+        self.observer = observer = self.functions.observer
         scores = Scores.for_device(memory, gpu) if records and request.role == "call" else None
         self.recorder = Recorder(memory, observer, symbols, scores) if records else None
         self.functions.checkpoint = (

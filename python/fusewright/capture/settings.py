@@ -14,6 +14,7 @@ from fusewright.capture.python.calls import PendingCall
 from fusewright.capture.python.kinds import is_constant
 from fusewright.capture.python.state import State
 from fusewright.core.errors import UncapturableError
+from fusewright.ops.registry import precision_of
 
 _C: Any = torch._C
 
@@ -60,7 +61,10 @@ _CHOICES: dict[str, tuple[Callable[[], Any], ...]] = {
         _C._get_deterministic_algorithms,
     ),
     **dict.fromkeys(("batch_norm", "instance_norm", "ctc_loss", "grid_sampler"), _LIBRARIES),
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _LIBRARIES),
+    **dict.fromkeys(
+        ("lstm", "gru", "rnn_tanh", "rnn_relu"),
+        (*_LIBRARIES, precision_of("rnn"), precision_of("matmul")),
+    ),
 }
 
 

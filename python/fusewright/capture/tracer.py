@@ -320,7 +320,7 @@ class Tracer(TorchDispatchMode):
             Origin(f"{func.namespace}.{name}", shape, module, func._overloadname, line)
         )
         self.draws_any |= torch.Tag.nondeterministic_seeded in func.tags
-        may_fail = func.namespace != "aten" or _MAY_FAIL.search(name)
+        may_fail = func.namespace not in ("aten", "fusewright") or _MAY_FAIL.search(name)
         if may_fail and self.tried_line is None and observer.awaits_error():
             self.tried_line = line
 

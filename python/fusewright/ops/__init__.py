@@ -9,6 +9,7 @@ from fusewright.ops import (
     draws,
     exported_attention,
     indexing,
+    loops,
     losses,
     norms,
     pool_gradients,
@@ -26,9 +27,9 @@ from fusewright.ops.gradients import formula_for
 from fusewright.ops.registry import Call, Rules, find
 from fusewright.ops.rng import Draws
 
-FOR_PLANS = Rules(formula_for, find)
+FOR_PLANS = Rules(formula_for, find, functions=recurrent.as_loops)
 FOR_EXPORT = Rules(
-    exported_attention.formula_for, find, has_pytorch=False, functions=recurrent.FUNCTIONS
+    exported_attention.formula_for, find, has_pytorch=False, functions=recurrent.step_by_step
 )
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 
@@ -46,6 +47,7 @@ __all__ = [
     "attention",
     "draws",
     "indexing",
+    "loops",
     "losses",
     "norms",
     "pool_gradients",

@@ -1,4 +1,4 @@
-"""Recurrent layers step by step, for a saved plan, which has no kernel of PyTorch's."""
+"""`nn.RNN`, `nn.GRU` and `nn.LSTM`: as loops, or step by step for a saved plan."""
 
 from __future__ import annotations
 
@@ -7,73 +7,162 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+from fusewright.core.symbols import hint_of
+from fusewright.core.targets import Gpu
+from fusewright.ops.attention import HOPPER
+from fusewright.ops.cells import CELLS
+from fusewright.ops.loops import Sweep
+from fusewright.ops.registry import precision_of
 
 Tensor = torch.Tensor
 # The hidden state, and an LSTM's cell after it.
 State = Sequence[Tensor]
-# Takes the input's product, the hidden state's, and the state.
-Cell = Callable[[Tensor, Tensor, State], State]
+# One direction of one layer: its input's products, the first states, and the layer's weights. Those
+# are two matrices, then any biases, then any projection. Steps lie along the first axis.
+Direction = Callable[[str, Tensor, State, Sequence[Tensor], bool], tuple[Tensor, State]]
 
-
-def _lstm_cell(given: Tensor, recalled: Tensor, state: State) -> State:
-    admits, keeps, candidate, emits = (given + recalled).chunk(4, 1)
-    cell = keeps.sigmoid() * state[1] + admits.sigmoid() * candidate.tanh()
-    return emits.sigmoid() * cell.tanh(), cell
-
-
-def _gru_cell(given: Tensor, recalled: Tensor, state: State) -> State:
-    ours, theirs = given.chunk(3, 1), recalled.chunk(3, 1)
-    resets, keeps = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
-    candidate = (ours[2] + resets * theirs[2]).tanh()
-    return [candidate + keeps * (state[0] - candidate)]
-
-
-_CELLS: dict[str, Cell] = {
-    "lstm": _lstm_cell,
-    "gru": _gru_cell,
-    "rnn_tanh": lambda given, recalled, _: [(given + recalled).tanh()],
-    "rnn_relu": lambda given, recalled, _: [(given + recalled).relu()],
-}
+# As in src/skeletons/loop/: the widest state, and the multiprocessors of a card that can hold it.
+_WIDEST, _WHOLE_CARD = 512, 128
+# With more multiply-adds in a step, the library's products are the faster.
+_MOST_PRODUCTS_ON_A_GPU, _MOST_PRODUCTS_ON_A_CPU = 1 << 25, 1 << 22
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.mm(weight.T) if bias is None else torch.addmm(bias, x, weight.T)
 
 
-def _sweep(
-    cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], *, backwards: bool
+def _turned(x: Tensor, turns: bool) -> Tensor:
+    return x.transpose(0, 1) if turns else x
+
+
+def _bias(weights: Sequence[Tensor], side: int) -> Tensor | None:
+    return weights[2 + side] if len(weights) >= 4 else None
+
+
+def _unroll(
+    name: str, given: Tensor, state: State, weights: Sequence[Tensor], backwards: bool
 ) -> tuple[Tensor, State]:
-    """One direction of one layer. Two matrices come first, then any biases, then any projection."""
-    biases = weights[2:4] if len(weights) >= 4 else (None, None)
-    given = _linear(x.flatten(0, 1), weights[0], biases[0]).unflatten(0, x.shape[:2]).unbind(1)
-    outputs = []
-    for step in given[::-1] if backwards else given:
-        state = cell(step, _linear(state[0], weights[1], biases[1]), state)
+    cell, steps, outputs = CELLS[name], given.unbind(), []
+    for step in steps[::-1] if backwards else steps:
+        recalled = _linear(state[0], weights[1], _bias(weights, 1))
+        state = cell.forward(step.chunk(cell.gates, 1), recalled.chunk(cell.gates, 1), state)
         if len(weights) % 2:
             state = _linear(state[0], weights[-1], None), state[1]
         outputs.append(state[0])
-    return torch.stack(outputs[::-1] if backwards else outputs, 1), state
+    return torch.stack(outputs[::-1] if backwards else outputs, 1).transpose(0, 1), state
 
 
-def _unrolled(name: str, x: Tensor, *rest: Any) -> Any:
-    is_packed = not isinstance(rest[2], bool)
-    if is_packed:
-        return getattr(torch, name)(x, *rest)
+def _loop(
+    name: str, given: Tensor, state: State, weights: Sequence[Tensor], backwards: bool
+) -> tuple[Tensor, State]:
+    dtype, given, starts = given.dtype, given.float(), [x.float() for x in state]
+    weight, bias, is_projected = weights[1].float(), _bias(weights, 1), len(weights) % 2
+    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias.float()
+    if is_projected:
+        # The loop carries what is projected, so the first step gets its state's product ahead.
+        turns = torch.arange(given.shape[0], device=given.device)[:, None, None]
+        is_first = (turns.flip(0) if backwards else turns) == 0
+        given = torch.where(is_first, given + starts[0] @ weight.T, given)
+        weight, starts[0] = weight @ weights[-1].float(), torch.zeros_like(starts[1])
+    given = given.unflatten(2, (CELLS[name].gates, -1))
+    states = Sweep.apply(
+        name, backwards, given, weight.contiguous(), bias.contiguous(), torch.stack(starts, 1)
+    )
+    outputs, *others = states.unbind(2)
+    outputs = F.linear(outputs, weights[-1].float()) if is_projected else outputs
+    return outputs.to(dtype), [x[0 if backwards else -1].to(dtype) for x in (outputs, *others)]
+
+
+def _layers(sweep: Direction, name: str, x: Tensor, *rest: Any) -> Any:
     start, weights, _, layers, dropout, trains, is_two_way, is_batch_first = rest
     starts = start if name == "lstm" else [start]
     ways, ends = 1 + is_two_way, list[State]()
     count = len(weights) // (layers * ways)
-    x = x if is_batch_first else x.transpose(0, 1)
+    # A saved plan's run-time size must come first, and a loop's results have the steps there.
+    is_turned, turns = is_batch_first, sweep is _unroll
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, trains) if layer else x, []
         for number in range(layer * ways, (layer + 1) * ways):
             state, own = [part[number] for part in starts], weights[number * count :][:count]
-            output, end = _sweep(_CELLS[name], x, state, own, backwards=bool(number % ways))
-            outputs.append(output)
+            given = _linear(x.flatten(0, 1), own[0], _bias(own, 0)).unflatten(0, x.shape[:2])
+            output, end = sweep(name, _turned(given, is_turned), state, own, bool(number % ways))
+            outputs.append(_turned(output, turns))
             ends.append(end)
-        x = torch.cat(outputs, 2)
-    result = x if is_batch_first else x.transpose(0, 1).contiguous()
-    return result, *map(torch.stack, zip(*ends, strict=True))
+        x, is_turned = torch.cat(outputs, 2), turns
+    result = _turned(x, is_turned != is_batch_first)
+    return result if is_batch_first else result.contiguous(), *map(
+        torch.stack, zip(*ends, strict=True)
+    )
 
 
-FUNCTIONS = {name: functools.partial(_unrolled, name) for name in _CELLS}
+def _is_padded(args: Sequence[Any], kwargs: Any) -> bool:
+    """Packed sequences have their batch sizes in the second place."""
+    return len(args) == 9 and not kwargs and isinstance(args[3], bool)
+
+
+def _is_consistent(name: str, x: Tensor, start: Any, weights: Sequence[Tensor], *rest: Any) -> bool:
+    """PyTorch has the errors for any other call."""
+    has_biases, layers, _, _, is_two_way, is_batch_first = rest
+    starts, ways = start if name == "lstm" else [start], 1 + is_two_way
+    if len(starts) != CELLS[name].states or any(each.dim() != 3 for each in (x, *starts)):
+        return False
+    shown, width, samples = starts[0].shape[2], starts[-1].shape[2], x.shape[not is_batch_first]
+    columns, shapes = CELLS[name].gates * width, list[Any]()
+    for layer in range(layers):
+        own = [(columns, ways * shown if layer else x.shape[2]), (columns, shown)]
+        shapes += (
+            own + [(columns,)] * 2 * has_biases + [(shown, width)] * bool(shown != width)
+        ) * ways
+    return (
+        [each.shape for each in weights] == shapes
+        and all(each.shape[:2] == (layers * ways, samples) for each in starts)
+        and all((each.dtype, each.device) == (x.dtype, x.device) for each in (*starts, *weights))
+        and all(hint_of(each.numel()) for each in (x, *starts))
+    )
+
+
+def _suits_loop(gpu: Gpu | None, name: str, x: Tensor, start: Any, *rest: Any) -> bool:
+    _, _, layers, dropout, trains, _, _ = rest
+    _, samples, width = (start[-1] if name == "lstm" else start).shape
+    # The library has draws of its own, and under autocast a dtype of its own.
+    if (dropout and trains and layers > 1) or torch.is_autocast_enabled(x.device.type):
+        return False
+    products = samples * CELLS[name].gates * width * width
+    if not gpu:
+        # oneDNN has a kernel for the LSTM alone.
+        widest, most = (
+            (_WIDEST // 4, _MOST_PRODUCTS_ON_A_CPU // 2)
+            if name == "lstm"
+            else (_WIDEST, _MOST_PRODUCTS_ON_A_CPU)
+        )
+        return x.dtype == torch.float32 and bool(width <= widest and products <= most)
+    rounds_alone = precision_of("matmul")() == "tf32" != precision_of("rnn")()
+    return (
+        gpu.architecture == HOPPER
+        and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and not rounds_alone
+        and bool(width <= _WIDEST // (1 + (gpu.multiprocessors < _WHOLE_CARD)))
+        and bool(products <= _MOST_PRODUCTS_ON_A_GPU)
+    )
+
+
+def _looped(gpu: Gpu | None, name: str, *args: Any, **kwargs: Any) -> Any:
+    if _is_padded(args, kwargs) and _is_consistent(name, *args) and _suits_loop(gpu, name, *args):
+        return _layers(_loop, name, *args)
+    return getattr(torch, name)(*args, **kwargs)
+
+
+def _unrolled(name: str, *args: Any, **kwargs: Any) -> Any:
+    is_taken = _is_padded(args, kwargs)
+    return _layers(_unroll, name, *args) if is_taken else getattr(torch, name)(*args, **kwargs)
+
+
+def as_loops(gpu: Gpu | None) -> dict[str, Callable[..., Any]]:
+    return {name: functools.partial(_looped, gpu, name) for name in CELLS}
+
+
+def step_by_step(_: Gpu | None) -> dict[str, Callable[..., Any]]:
+    """A saved plan may be compiled for a GPU that has no loop."""
+    return {name: functools.partial(_unrolled, name) for name in CELLS}

@@ -6,7 +6,6 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,6 +17,7 @@ from fusewright.core.graph import Graph, Node, working_dtype
 from fusewright.core.layouts import Layout
 from fusewright.core.storage import Array, Storage
 from fusewright.core.symbols import SYMBOLIC, layout_of, node_of
+from fusewright.core.targets import Gpu
 from fusewright.ops.frame import Frame
 from fusewright.ops.rng import Draws
 
@@ -172,7 +172,7 @@ class Rules(NamedTuple):
     # Whether the plan will run where PyTorch can do an op.
     has_pytorch: bool = True
     # By name, what to call in place of a function whose ops differ from device to device.
-    functions: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    functions: Callable[[Gpu | None], Mapping[str, Callable[..., Any]]] = lambda _: {}
 
     def translates(self, func: OpOverload) -> bool:
         try:
@@ -189,6 +189,6 @@ def translator(translation: Translation) -> Translator:
 def find(func: OpOverload, table: Mapping[str, Translation] = _translations) -> Translator:
     name = func.overloadpacket.__name__
     name = name if name.endswith("__") else name.removesuffix("_")
-    if func.namespace == "aten" and name in table:
+    if func.namespace in ("aten", "fusewright") and name in table:
         return translator(table[name])
     raise UnsupportedError("no skeleton takes this op")

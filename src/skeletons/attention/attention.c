@@ -49,18 +49,6 @@ fw_attention fw_start_attention(fw_arena *arena, const fw_offer *offer, const fw
     return in;
 }
 
-/* The scores' own index may be large, but is never computed. */
-static int64_t reach_of(const fw_program *hook) {
-    int64_t reach = 0;
-    for (int i = 0; i < hook->values.count; i++) {
-        const fw_value *value = fw_value_at(hook, i);
-        if (value->kind == FW_VALUE_LOAD || value->kind == FW_VALUE_INDEX ||
-            value->kind == FW_VALUE_INSIDE)
-            reach = fw_max(reach, fw_index_reach(&hook->indexes, value->index));
-    }
-    return reach;
-}
-
 void fw_define_attention(fw_attention *in) {
     fw_text *source = &in->source;
     fw_arena *arena = source->arena;
@@ -71,8 +59,9 @@ void fw_define_attention(fw_attention *in) {
         FW_PUSH(arena, whole.loaded, results->items[i]);
     fw_append(source, "#define FW_KERNEL %s\n#define FW_CHUNK 1\n#define FW_TILE_ROWS 1\n",
               in->kernel.name);
-    in->kernel.parameters = fw_emit_preamble(source, (const fw_program *[]){&whole}, 1,
-                                             in->offer->planning->target->is_gpu, reach_of(&whole));
+    in->kernel.parameters =
+        fw_emit_preamble(source, (const fw_program *[]){&whole}, 1,
+                         in->offer->planning->target->is_gpu, fw_hook_reach(&whole));
     fw_append(source, "#define FW_DTYPE %s\n#define FW_MATRICES (%s)\n",
               fw_dtypes[in->shape.dtype].name, fw_emit_size(arena, in->shape.matrices, "fw_u32"));
     fw_append(source, "#define FW_QUERIES (%s)\n#define FW_KEYS (%s)\n",

@@ -1,8 +1,8 @@
-/* The partition's steps for attention. */
+/* The partition's steps for attention and for loops. */
 #include "lower/attention.h"
 #include "passes/partitioner.h"
 
-/* The hook runs for every score of every head. It takes in only what is quicker than a load. */
+/* A hook runs for every score of every head, or holds up a loop's next step. It takes in only what is quicker than a load. */
 static bool is_worth_storing(const fw_graph *graph, const fw_node *node) {
     if (node->op == FW_GATHER || fw_is_draw(node->op))
         return true;
@@ -18,7 +18,7 @@ static bool is_worth_storing(const fw_graph *graph, const fw_node *node) {
     return narrows || fw_op_cost(node->op) > 1 || node->op == FW_CHECKED;
 }
 
-void fw_note_attention(fw_partitioner *in) {
+void fw_note_hooks(fw_partitioner *in) {
     const fw_graph *graph = in->graph;
     const bool *is_logit = fw_find_logits(in->arena, graph);
     bool *is_hooked = FW_NEW(in->arena, bool, graph->nodes.count);
@@ -27,8 +27,8 @@ void fw_note_attention(fw_partitioner *in) {
         fw_node_facts *facts = &in->facts[number];
         if (node->op == FW_COMPANION)
             in->facts[node->operands[0]].companion = number;
-        for (int i = 0; fw_is_attention(node->op) && i < node->operand_count; i++)
-            is_hooked[node->operands[i]] |= fw_is_hooked(i);
+        for (int i = 0; fw_has_hooks(node->op) && i < node->operand_count; i++)
+            is_hooked[node->operands[i]] |= fw_is_hooked(node, i);
         if (!is_hooked[number] || facts->in_epilogue || fw_sweeps(node->op) ||
             fw_is_always_loaded(node->op))
             continue;
@@ -40,13 +40,14 @@ void fw_note_attention(fw_partitioner *in) {
         in->facts[number].in_epilogue |= is_logit[number];
 }
 
-static const fw_program *lower_at(fw_partitioner *in, int attention, int step, fw_policy *policy) {
+static const fw_program *lower_at(fw_partitioner *in, int anchor, int step, fw_policy *policy) {
     const fw_lowering lowering = fw_lowering_at(in, step, policy);
     fw_arena_clear(in->trials);
-    return fw_lower_logits(in->trials, &lowering, fw_node_at(in->graph, attention), false);
+    const fw_node *node = fw_node_at(in->graph, anchor);
+    return node->op == FW_LOOP ? fw_lower_body(in->trials, &lowering, node) : fw_lower_logits(in->trials, &lowering, node, false);
 }
 
-void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending) {
+void fw_try_to_place_hooked(fw_partitioner *in, int node, fw_ints *pending) {
     if (fw_node_at(in->graph, node)->op == FW_COMPANION)
         node = fw_node_at(in->graph, node)->operands[0];
     const fw_ints wanted = lower_at(in, node, in->schedule.steps.count, fw_prefers_memory)->wanted;
@@ -57,7 +58,7 @@ void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending) {
         return;
     fw_group group = {.anchor = node};
     group.skeleton =
-        fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group}, FW_TAKES_ATTENTION)
+        fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group}, fw_node_at(in->graph, node)->op == FW_LOOP ? FW_TAKES_LOOP : FW_TAKES_ATTENTION)
             .skeleton;
     if (!group.skeleton)
         fw_throw(FW_INVALID, "%s: this device has no kernel for its dtype and sizes",
@@ -68,12 +69,12 @@ void fw_try_to_place_attention(fw_partitioner *in, int node, fw_ints *pending) {
         in->schedule.step_of[in->facts[node].companion] = step;
 }
 
-void fw_finish_attention(fw_partitioner *in, fw_step *step, const bool *needed) {
-    const int attention = step->group.anchor, companion = in->facts[attention].companion;
-    FW_PUSH(in->arena, step->group.members, attention);
+void fw_finish_hooked(fw_partitioner *in, fw_step *step, const bool *needed) {
+    const int anchor = step->group.anchor, companion = in->facts[anchor].companion;
+    FW_PUSH(in->arena, step->group.members, anchor);
     if (companion && needed[companion])
         FW_PUSH(in->arena, step->group.members, companion);
-    const fw_program *program = lower_at(in, attention, step->number, NULL);
+    const fw_program *program = lower_at(in, anchor, step->number, NULL);
     for (int i = 0; i < program->loaded.count; i++)
         FW_PUSH(in->arena, step->reads, program->loaded.items[i]);
 }

@@ -1,0 +1,184 @@
+/* A loop on Hopper. A cluster takes FW_SAMPLES samples through all the steps.
+ *
+ * Each block owns FW_UNITS units, and keeps their weights in registers and shared memory. Eight
+ * lanes share a unit's sums, and each ends with those of one sample. After a step, every warp sends
+ * its units' states to every block, where a barrier counts the bytes. A step cannot end before the
+ * one ahead has ended everywhere, so two buffers are enough. */
+#include "barriers.cuh"
+#include "loop_body.h"
+
+enum {
+    LANES = 8,
+    THREADS = FW_UNITS * LANES,
+    PADDED_WIDTH = FW_UNITS * FW_BLOCKS,
+    LINE = FW_MIXED_STATES * PADDED_WIDTH,
+    VECTORS = LINE / LANES / 4,
+    /* Of each sum, so that enough multiply-adds are under way. */
+    CHAINS = FW_SAMPLES * FW_GATES > 2 ? 1 : 4 / (FW_SAMPLES * FW_GATES)
+};
+
+typedef struct __attribute__((aligned(16))) quad {
+    float lanes[4];
+} quad;
+
+/* The weights that registers do not hold come after it. */
+typedef struct exchange {
+    quad lines[2][FW_SAMPLES][LINE / 4];
+    fw_u64 barriers[2];
+} exchange;
+
+typedef struct weights {
+    quad held[FW_HELD_VECTORS + !FW_HELD_VECTORS][FW_GATES];
+    quad *kept;
+} weights;
+
+#define EACH(i, count) FW_UNROLL for (int i = 0; (i) < (count); (i)++)
+#define LANE ((int)threadIdx.x % LANES)
+
+FW_INLINE fw_u32 address_of(const void *in_shared) {
+    return (fw_u32)__cvta_generic_to_shared(in_shared);
+}
+
+FW_INLINE quad *place_of(weights *own, int vector, int gate) {
+    return vector < FW_HELD_VECTORS
+               ? &own->held[vector][gate]
+               : &own->kept[((vector - FW_HELD_VECTORS) * FW_GATES + gate) * THREADS];
+}
+
+FW_INLINE void load_weights(const fw_arguments *a, int unit, weights *own) {
+    EACH(vector, VECTORS) EACH(gate, FW_GATES) {
+        quad loaded;
+        EACH(i, 4) {
+            const int state = vector * LANES * 4 / PADDED_WIDTH,
+                      k = vector * LANES * 4 % PADDED_WIDTH + LANE * 4 + i;
+            const int place = ((state * FW_WIDTH + k) * FW_GATES + gate) * FW_WIDTH + unit;
+            loaded.lanes[i] = k < FW_WIDTH && unit < FW_WIDTH ? FW_WEIGHTS[place] : 0;
+        }
+        *place_of(own, vector, gate) = loaded;
+    }
+}
+
+FW_INLINE void load_starts(const fw_arguments *a, fw_index first_sample, exchange *shared) {
+    for (int i = (int)threadIdx.x; i < FW_SAMPLES * LINE; i += THREADS) {
+        const fw_index sample = first_sample + i / LINE;
+        const int state = i % LINE / PADDED_WIDTH, k = i % PADDED_WIDTH;
+        ((float *)shared->lines)[i] =
+            k < FW_WIDTH && sample < FW_ROWS ? starts_of(a, sample)[state * FW_WIDTH + k] : 0;
+    }
+}
+
+/* Gives each gate's product, for sample LANE % FW_SAMPLES. */
+FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *products) {
+    float sums[FW_GATES][FW_SAMPLES][CHAINS] = {};
+    EACH(vector, VECTORS) {
+        quad factors[FW_GATES];
+        EACH(gate, FW_GATES) factors[gate] = *place_of(own, vector, gate);
+        EACH(s, FW_SAMPLES) {
+            const quad states = lines[s][vector * LANES + LANE];
+            EACH(i, 4) EACH(gate, FW_GATES) {
+                float *sum = &sums[gate][s][i % CHAINS];
+                *sum = fmaf(factors[gate].lanes[i], states.lanes[i], *sum);
+            }
+        }
+    }
+    EACH(gate, FW_GATES) {
+        float totals[FW_SAMPLES] = {};
+        EACH(s, FW_SAMPLES)
+        EACH(i, CHAINS) totals[s] = i ? totals[s] + sums[gate][s][i] : sums[gate][s][i];
+        EACH(level, 3) {
+            const int bit = 1 << level;
+            EACH(s, FW_SAMPLES) if (s % (2 * bit) == 0) {
+                const float low = totals[s], high = totals[(s + bit) % FW_SAMPLES];
+                totals[s] = (LANE & bit ? high : low) +
+                            __shfl_xor_sync(~0U, LANE & bit ? low : high, bit, WARP);
+            }
+        }
+        products[gate] = totals[0];
+    }
+}
+
+/* The lanes that have one sample take the blocks in turn. */
+FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states) {
+    const int sample = LANE % FW_SAMPLES, first_block = (int)threadIdx.x % WARP / FW_SAMPLES;
+    EACH(state, FW_MIXED_STATES) {
+        const float own = unit < FW_WIDTH ? states[state] : 0;
+        quad *place = &shared->lines[buffer][sample][(state * PADDED_WIDTH + unit) / 4];
+#if FW_BLOCKS == 1
+        if (LANE < FW_SAMPLES)
+            place->lanes[unit % 4] = own;
+#else
+        quad all;
+        EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i * LANES + LANE, WARP);
+        EACH(turn, (FW_BLOCKS * FW_SAMPLES + WARP - 1) / WARP) {
+            const int block = first_block + turn * (WARP / FW_SAMPLES);
+            if (block < FW_BLOCKS)
+                asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                             "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                                 address_in_block(address_of(place), block)),
+                             "r"(address_in_block(address_of(&shared->barriers[buffer]), block)),
+                             "f"(all.lanes[0]), "f"(all.lanes[1]), "f"(all.lanes[2]),
+                             "f"(all.lanes[3])
+                             : "memory");
+        }
+#endif
+    }
+}
+
+FW_INLINE void await_states(exchange *shared, fw_index turn) {
+    if (FW_BLOCKS == 1)
+        __syncthreads();
+    else
+        barrier_wait(address_of(&shared->barriers[turn % 2]), (fw_u32)(turn - 1) / 2 % 2);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
+    extern __shared__ quad memory[];
+    const fw_arguments *a = &arguments;
+    exchange *shared = (exchange *)memory;
+    if (threadIdx.x < 2)
+        barrier_init(address_of(&shared->barriers[threadIdx.x]), 1);
+    await_kernels_ahead();
+
+    const int unit = (int)(blockIdx.x % FW_BLOCKS * FW_UNITS + threadIdx.x / LANES);
+    const fw_index first_sample = (fw_index)(blockIdx.x / FW_BLOCKS) * FW_SAMPLES,
+                   sample = first_sample + LANE % FW_SAMPLES;
+    const bool stores = unit < FW_WIDTH && sample < FW_ROWS && LANE < FW_SAMPLES;
+    /* A thread past an edge loads what the last one does. */
+    fw_place at = {sample < FW_ROWS ? sample : FW_ROWS - 1, unit < FW_WIDTH ? unit : FW_WIDTH - 1};
+    at.matrix = step_in_turn(a, 0);
+    operands next = load_operands(a, at);
+    weights own;
+    own.kept = (quad *)(shared + 1) + threadIdx.x;
+    load_weights(a, unit, &own);
+    load_starts(a, first_sample, shared);
+    float carried[FW_GATES + FW_STATES];
+    EACH(state, FW_STATES)
+    carried[FW_GATES + state] = starts_of(a, at.row)[state * FW_WIDTH + at.column];
+    publish_barriers(FW_BLOCKS);
+
+    FW_ROLLED for (fw_index turn = 0; turn < FW_STEPS; turn++) {
+        const bool is_last = turn == FW_STEPS - 1;
+        const int buffer = (int)(turn % 2);
+        const operands loaded = next;
+        at.matrix = step_in_turn(a, turn + !is_last);
+        next = load_operands(a, at);
+        if (FW_BLOCKS > 1 && !is_last && threadIdx.x == 0)
+            barrier_expect(address_of(&shared->barriers[!buffer]), sizeof shared->lines[0]);
+        if (turn)
+            await_states(shared, turn);
+        multiply(&own, shared->lines[buffer], carried);
+        at.matrix = step_in_turn(a, turn);
+        take_step(a, at, loaded, carried);
+        if (!is_last)
+            send(shared, !buffer, unit, carried + FW_GATES);
+        EACH(state, FW_STATES)
+        if (stores)
+            results_of(a, at.matrix, sample)[state * FW_WIDTH + unit] = carried[FW_GATES + state];
+    }
+    /* No earlier, or the next kernel's blocks would sit on the multiprocessors that other loops
+     * need. */
+    admit_next_kernel();
+    if (FW_BLOCKS > 1)
+        cluster_sync();
+}

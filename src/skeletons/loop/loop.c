@@ -1,0 +1,49 @@
+#include "skeletons/loop/loop.h"
+
+fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body,
+                        fw_alignment *alignment) {
+    fw_arena *arena = source->arena;
+    const fw_graph *graph = offer->graph;
+    const fw_node *loop = fw_anchor_of(offer);
+    const fw_loop_shape shape = fw_loop_shape_of(graph, loop);
+    fw_kernel kernel = fw_new_kernel("fw_loop");
+    kernel.computed = body->computed;
+    FW_PUSH(arena, kernel.computed, offer->group->anchor);
+
+    fw_program whole = *body;
+    whole.loaded.capacity = whole.loaded.count;
+    FW_PUSH(arena, whole.loaded, offer->group->anchor);
+    fw_append(source, "#define FW_KERNEL fw_loop\n#define FW_CHUNK 1\n#define FW_TILE_ROWS 1\n"
+                      "#define FW_TILE_COLUMNS 1\n");
+    kernel.parameters =
+        fw_emit_preamble(source, (const fw_program *[]){&whole}, 1, offer->planning->target->is_gpu,
+                         fw_max(fw_hook_reach(body), fw_size_at(fw_shape_elements(&loop->shape),
+                                                                offer->planning->ranges.high)));
+    fw_append(source, "#define FW_STEPS (%s)\n", fw_emit_size(arena, shape.steps, "fw_index"));
+    fw_define(source, "WIDTH", shape.width);
+    fw_define(source, "GATES", shape.gates);
+    fw_define(source, "STATES", shape.states);
+    fw_define(source, "MIXED_STATES", shape.mixed_states);
+    fw_define(source, "IS_BACKWARDS", loop->attributes.is_backwards);
+    fw_define_pointer(source, "WEIGHTS", &kernel.parameters,
+                      fw_under_reshapes(graph, loop->operands[FW_LOOP_WEIGHTS]), fw_fixed(0));
+    fw_define_pointer(source, "STARTS", &kernel.parameters,
+                      fw_under_reshapes(graph, loop->operands[FW_LOOP_STARTS]), fw_fixed(0));
+    fw_define_pointer(source, "RESULTS", &kernel.parameters, offer->group->anchor, fw_fixed(0));
+    fw_append(source, "#define FW_EACH_STATE(X)");
+    for (int state = 0; state < shape.states; state++)
+        fw_append(source, " X(%d)", state);
+    fw_append(source, "\n");
+
+    /* A CPU's skeleton too does the loads, and gives each carried value a field of its own. */
+    const fw_usage usage = fw_find_usage(arena, body, true);
+    const fw_lanes lanes = {FW_COLUMN, 0, alignment};
+    fw_emit_hooks(source, body, &usage, &kernel.parameters,
+                  &(fw_hook_options){lanes, lanes, .on_gpu = true, .level = ""});
+    return kernel;
+}
+
+double fw_cost_of_loop(const fw_offer *offer) {
+    (void)offer;
+    return 0;
+}

@@ -1,0 +1,17 @@
+/* What the loop's skeletons share. */
+#ifndef FW_SKELETONS_LOOP_LOOP_H
+#define FW_SKELETONS_LOOP_LOOP_H
+
+#include "skeletons/skeleton.h"
+
+/* A wider state's weights do not stay near the processor. */
+enum { FW_WIDEST_LOOP = 512 };
+
+/* A kernel whose source has the loop's sizes and its body's hooks. `source` goes on from there. */
+fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body,
+                        fw_alignment *alignment);
+
+/* No skeleton has a rival. */
+double fw_cost_of_loop(const fw_offer *offer);
+
+#endif

@@ -1,0 +1,192 @@
+"""Recurrent layers, each direction of which is one kernel."""
+
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import fusewright
+from fusewright.checking.promise import check
+from support import Differentiated, agree, backward_plans, hopper, kernels
+
+pytestmark = [hopper, pytest.mark.filterwarnings("ignore:LSTM with projections")]
+KINDS = {
+    "lstm": nn.LSTM,
+    "gru": nn.GRU,
+    "tanh": nn.RNN,
+    "relu": lambda *sizes, **options: nn.RNN(*sizes, nonlinearity="relu", **options),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_tf32(monkeypatch):
+    """Eager's error then bounds ours closely."""
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+
+
+def loops(found):
+    return sum(kernel.name == "fw_loop" for kernel in found)
+
+
+def random_case(seed, device):
+    source = random.Random(seed)
+    kind = list(KINDS)[seed % len(KINDS)]
+    width, inputs = source.choice([1, 7, 32, 50, 96, 121]), source.randint(1, 40)
+    steps, batch = source.choice([1, 2, 9, 33]), source.choice([1, 2, 3, 5, 19])
+    options = {name: source.random() < 0.5 for name in ("bias", "batch_first", "bidirectional")}
+    if kind == "lstm" and width > 1 and seed % 8:
+        options["proj_size"] = source.randint(1, width - 1)
+    model = KINDS[kind](inputs, width, source.randint(1, 3), **options).to(device)
+    count = model.num_layers * (1 + model.bidirectional)
+    shape = (batch, steps, inputs) if model.batch_first else (steps, batch, inputs)
+    widths = [model.proj_size or width, width][: 1 + (kind == "lstm")]
+    starts = [torch.randn(count, batch, each, device=device) for each in widths]
+    return Started(model), [torch.randn(shape, device=device), *starts], count
+
+
+class Started(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x, *starts):
+        return self.layers(x, starts if len(starts) > 1 else starts[0])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layers(seed, device):
+    model, inputs, count = random_case(seed, device)
+    assert loops(kernels(agree(model, *inputs, library=True))) == count
+
+
+@pytest.mark.parametrize("seed", range(12, 20))
+def test_the_gradients_of_random_layers(seed, device):
+    model, inputs, count = random_case(seed, device)
+    fused = fusewright.fuse(model, strict=True)
+    assert check(Differentiated(model), Differentiated(fused), inputs).problem is None
+    assert sum(loops(plan.kernels) for plan in backward_plans(fused)) == count
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "batch"),
+    [("lstm", 256, 10), ("lstm", 512, 3), ("gru", 300, 14), ("tanh", 64, 700), ("lstm", 128, 61)],
+)
+def test_wide_states_and_large_batches(kind, width, batch, device):
+    kind = "gru" if device.type == "cpu" and kind == "lstm" else kind
+    model, x = KINDS[kind](16, width).to(device), torch.randn(40, batch, 16, device=device)
+    fused = fusewright.fuse(model, strict=True)
+    assert check(Differentiated(model), Differentiated(fused), [x]).problem is None
+    assert sum(loops(plan.kernels) for plan in backward_plans(fused)) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+def test_half_precision(dtype):
+    model = nn.LSTM(24, 72, 2, bidirectional=True).to("cuda", dtype)
+    x = torch.randn(50, 6, 24, device="cuda", dtype=dtype)
+    assert loops(kernels(agree(model, x, library=True))) == 4
+
+
+@pytest.mark.parametrize("kind", ["lstm", "relu"])
+def test_a_nan_stays_in_its_sample(kind, device):
+    model, x = KINDS[kind](4, 70).to(device), torch.randn(6, 5, 4, device=device)
+    x[2, 3, 1] = torch.nan
+    outputs, _ = fusewright.fuse(model, strict=True)(x)
+    expected = torch.zeros_like(outputs, dtype=torch.bool)
+    expected[2:, 3] = True
+    assert torch.equal(outputs.isnan(), expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_lengths_and_batches_that_vary_share_a_capture(trains, device):
+    model = nn.GRU(6, 20, 2, batch_first=True, bidirectional=True).to(device)
+    fused = fusewright.fuse(model, strict=True)
+    pair = [Differentiated(each) if trains else each for each in (model, fused)]
+    for batch, steps in [(3, 5), (4, 7), (5, 9), (7, 6), (6, 30), (3, 11)]:
+        assert check(*pair, [torch.randn(batch, steps, 6, device=device)]).problem is None
+    assert fusewright.stats(fused).captures <= 4
+
+
+def test_the_graph_does_not_grow_with_the_steps():
+    model = nn.LSTM(8, 16)
+    graphs = [fusewright.explain(model, torch.randn(n, 2, 8)).graph for n in (5, 5000)]
+    assert graphs[0].count("\n") == graphs[1].count("\n")
+
+
+def test_a_second_derivative():
+    class Penalty(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = layers
+
+        def forward(self, x):
+            (slope,) = torch.autograd.grad(self.layers(x)[0].sum(), x, create_graph=True)
+            return slope.square()
+
+    model, x = nn.GRU(3, 5), torch.randn(4, 2, 3)
+    pair = [Differentiated(Penalty(each)) for each in (model, fusewright.fuse(model, strict=True))]
+    assert check(*pair, [x]).problem is None
+
+
+@torch.enable_grad()
+def test_a_training_step(device):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.layers = nn.Embedding(30, 12), nn.LSTM(12, 30, 2, batch_first=True)
+
+        def forward(self, words):
+            scores, _ = self.layers(self.words(words))
+            return nn.functional.cross_entropy(scores.flatten(0, 1), words.flatten())
+
+    models = [Tagger().to(device), Tagger().to(device)]
+    models[1].load_state_dict(models[0].state_dict())
+    ours, theirs = (torch.optim.SGD(model.parameters(), 0.5) for model in models)
+    step, words = (
+        fusewright.train_step(models[0], ours, strict=True),
+        torch.randint(30, (4, 9), device=device),
+    )
+    for _ in range(3):
+        step(words)
+        theirs.zero_grad()
+        models[1](words).backward()
+        theirs.step()
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+def test_dropout_between_layers_stays_with_pytorch():
+    model, x = nn.GRU(3, 5, 2, dropout=0.5), torch.randn(4, 2, 3)
+    assert not loops(fusewright.explain(model, x).kernels)
+    assert loops(fusewright.explain(model.eval(), x).kernels) == 2
+
+
+def test_weights_that_do_not_fit_the_call_raise_as_in_eager():
+    def layer(x, start, *weights):
+        return torch.gru(x, start, weights, False, 1, 0.0, False, False, False)
+
+    with pytest.raises(RuntimeError):
+        fusewright.fuse(layer, strict=True)(
+            *map(torch.randn, [(4, 2, 3), (1, 2, 5), (15, 3), (15, 4)])
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "width", "batch"),
+    [("lstm", 256, 10), ("lstm", 256, 128), ("lstm", 512, 32), ("gru", 384, 1), ("tanh", 20, 4)],
+)
+def test_hopper_has_the_registers(kind, width, batch):
+    with torch.enable_grad():
+        report = fusewright.explain(
+            KINDS[kind](16, width), torch.empty(9, batch, 16), target="sm_90", backward=True
+        )
+    found = [
+        kernel for kernel in (*report.kernels, *report.backward.kernels) if kernel.name == "fw_loop"
+    ]
+    assert [re.search(r"(\d+) bytes stack frame", kernel.notes)[1] for kernel in found] == [
+        "0",
+        "0",
+    ]
