@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fusewright
+from fusewright import _native
 from fusewright.checking.promise import check
 from support import Differentiated, agree, backward_plans, hopper, kernels
 
@@ -190,3 +191,39 @@ def test_hopper_has_the_registers(kind, width, batch):
         "0",
         "0",
     ]
+
+
+def test_the_two_directions_are_adjacent_steps():
+    model = nn.LSTM(64, 64, 2, bidirectional=True)
+    report = fusewright.explain(model, torch.empty(300, 16, 64), target="sm_90", backward=True)
+    for each in (report, report.backward):
+        assert re.findall("1+", "".join(str(loops([k])) for k in each.kernels)) == ["11", "11"]
+
+
+LOOP = """fusewright-graph 2
+%0 = input f32[1,4,1,4] align=16
+%1 = input f32[2,1,4] align=16
+%2 = carried f32[3,2,4] value={place}
+%3 = view f32[3,2,4] %2 strides=[8,4,{stride}] offset=0
+%4 = loop f32[3,2,1,{width}] %0 %1 %3
+output %{output}
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"place": 2}, "own unit"),
+        ({"stride": 0}, "own unit"),
+        ({"width": 5}, "disagrees"),
+        ({"output": 3}, "no kernel stores"),
+    ],
+)
+def test_a_bad_loop_is_refused(change, message):
+    def plan(**change):
+        text = LOOP.format(**{"place": 0, "stride": 1, "width": 4, "output": 4} | change)
+        return _native.compile(text, -1, (), None, 0, False, False, False)
+
+    assert plan()
+    with pytest.raises((RuntimeError, ValueError, fusewright.FusionError), match=message):
+        plan(**change)

@@ -87,6 +87,12 @@ fw_size fw_shape_elements(const fw_shape *shape) {
     return elements;
 }
 
+bool fw_are_opposite_loops(const fw_node *one, const fw_node *other) {
+    return one->op == FW_LOOP && other->op == FW_LOOP &&
+           one->attributes.is_backwards != other->attributes.is_backwards &&
+           fw_shape_equal(&one->shape, &other->shape);
+}
+
 bool fw_shape_equal(const fw_shape *a, const fw_shape *b) {
     return a->rank == b->rank &&
            memcmp(a->extents, b->extents, (size_t)a->rank * sizeof(fw_size)) == 0;

@@ -174,6 +174,9 @@ static inline fw_loop_shape fw_loop_shape_of(const fw_graph *graph, const fw_nod
                            fw_if_fixed(weights[0])};
 }
 
+/* Whether two nodes may be the directions of one layer, which can run side by side. */
+bool fw_are_opposite_loops(const fw_node *one, const fw_node *other);
+
 /* Whether a hook of attention or of a loop computes the operand, which so is never stored. */
 static inline bool fw_is_hooked(const fw_node *node, int place) {
     return node->op == FW_LOOP ? place >= FW_LOOP_BODY : place == FW_LOGITS || place >= FW_WEIGHTS;

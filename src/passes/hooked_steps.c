@@ -2,7 +2,8 @@
 #include "lower/attention.h"
 #include "passes/partitioner.h"
 
-/* A hook runs for every score of every head, or holds up a loop's next step. It takes in only what is quicker than a load. */
+/* A hook runs for every score of every head, or holds up a loop's next step. It takes in only what
+ * is quicker than a load. */
 static bool is_worth_storing(const fw_graph *graph, const fw_node *node) {
     if (node->op == FW_GATHER || fw_is_draw(node->op))
         return true;
@@ -44,29 +45,72 @@ static const fw_program *lower_at(fw_partitioner *in, int anchor, int step, fw_p
     const fw_lowering lowering = fw_lowering_at(in, step, policy);
     fw_arena_clear(in->trials);
     const fw_node *node = fw_node_at(in->graph, anchor);
-    return node->op == FW_LOOP ? fw_lower_body(in->trials, &lowering, node) : fw_lower_logits(in->trials, &lowering, node, false);
+    return node->op == FW_LOOP ? fw_lower_body(in->trials, &lowering, node)
+                               : fw_lower_logits(in->trials, &lowering, node, false);
 }
 
-void fw_try_to_place_hooked(fw_partitioner *in, int node, fw_ints *pending) {
-    if (fw_node_at(in->graph, node)->op == FW_COMPANION)
-        node = fw_node_at(in->graph, node)->operands[0];
+static bool depends_on(fw_partitioner *in, int later, int earlier) {
+    bool *follows = FW_NEW(in->arena, bool, later + 1);
+    follows[earlier] = true;
+    for (int number = earlier + 1; number <= later; number++) {
+        const fw_node *node = fw_node_at(in->graph, number);
+        for (int i = 0; i < node->operand_count; i++)
+            follows[number] |= follows[node->operands[i]];
+    }
+    return follows[later];
+}
+
+/* The other direction of a loop's layer, if that has no step yet; or the node itself. */
+static int other_direction(fw_partitioner *in, int node) {
+    const fw_node *own = fw_node_at(in->graph, node);
+    for (int way = -1; own->op == FW_LOOP && way <= 1; way += 2) {
+        int other = node + way;
+        while (other >= 0 && other < in->graph->nodes.count &&
+               fw_node_at(in->graph, other)->op != FW_LOOP)
+            other += way;
+        if (other >= 0 && other < in->graph->nodes.count && in->facts[other].uses &&
+            in->schedule.step_of[other] == FW_NO_STEP &&
+            fw_are_opposite_loops(own, fw_node_at(in->graph, other)) &&
+            !depends_on(in, (int)fw_max(node, other), (int)fw_min(node, other)))
+            return other;
+    }
+    return node;
+}
+
+/* Returns whether it wants anything first. */
+static bool push_wanted(fw_partitioner *in, int node, fw_ints *pending) {
     const fw_ints wanted = lower_at(in, node, in->schedule.steps.count, fw_prefers_memory)->wanted;
     /* The last is placed first, and products of one input share a launch in their own order. */
     for (int i = wanted.count - 1; i >= 0; i--)
         FW_PUSH(in->arena, *pending, wanted.items[i]);
-    if (wanted.count)
-        return;
+    return wanted.count;
+}
+
+static void add_step(fw_partitioner *in, int node) {
+    const fw_op op = fw_node_at(in->graph, node)->op;
     fw_group group = {.anchor = node};
-    group.skeleton =
-        fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group}, fw_node_at(in->graph, node)->op == FW_LOOP ? FW_TAKES_LOOP : FW_TAKES_ATTENTION)
-            .skeleton;
+    group.skeleton = fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group},
+                                 op == FW_LOOP ? FW_TAKES_LOOP : FW_TAKES_ATTENTION)
+                         .skeleton;
     if (!group.skeleton)
         fw_throw(FW_INVALID, "%s: this device has no kernel for its dtype and sizes",
-                 fw_ops[fw_node_at(in->graph, node)->op].name);
+                 fw_ops[op].name);
     const int step = fw_add_step(in, (fw_step){.kind = FW_STEP_KERNEL, .group = group});
     in->schedule.step_of[node] = step;
     if (in->facts[node].companion)
         in->schedule.step_of[in->facts[node].companion] = step;
+}
+
+/* A layer's two directions are adjacent steps, so that they run side by side. */
+void fw_try_to_place_hooked(fw_partitioner *in, int node, fw_ints *pending) {
+    if (fw_node_at(in->graph, node)->op == FW_COMPANION)
+        node = fw_node_at(in->graph, node)->operands[0];
+    const int other = other_direction(in, node);
+    if (push_wanted(in, node, pending) || (other != node && push_wanted(in, other, pending)))
+        return;
+    add_step(in, node);
+    if (other != node)
+        add_step(in, other);
 }
 
 void fw_finish_hooked(fw_partitioner *in, fw_step *step, const bool *needed) {

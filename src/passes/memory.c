@@ -46,6 +46,21 @@ static void record_use(fw_buffer *buffer, int step, bool by_host) {
         buffer->kind = FW_BUFFER_HOSTED;
 }
 
+static const fw_node *anchor_of(const fw_schedule *schedule, int number) {
+    const fw_step *step = &schedule->steps.items[number];
+    return step->kind == FW_STEP_KERNEL && fw_runs_hooks(schedule->graph, &step->group)
+               ? fw_node_at(schedule->graph, step->group.anchor)
+               : NULL;
+}
+
+/* A loop's other direction runs beside it, and so must not take the place of what it reads. */
+static int last_beside(const fw_schedule *schedule, int number) {
+    const fw_node *own = anchor_of(schedule, number);
+    const fw_node *next =
+        own && number + 1 < schedule->steps.count ? anchor_of(schedule, number + 1) : NULL;
+    return number + (next && fw_are_opposite_loops(own, next));
+}
+
 fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule) {
     const fw_graph *graph = schedule->graph;
     fw_memory memory = {.buffer_of = FW_NEW(arena, int, graph->nodes.count)};
@@ -60,7 +75,8 @@ fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule) {
         bool by_host = step->kind == FW_STEP_EXTERNAL &&
                        fw_node_at(graph, step->node)->attributes.callee != FW_LIBRARY;
         for (int i = 0; i < step->reads.count; i++)
-            record_use(buffer_for(arena, &memory, schedule, step->reads.items[i]), number, by_host);
+            record_use(buffer_for(arena, &memory, schedule, step->reads.items[i]),
+                       last_beside(schedule, number), by_host);
         for (int i = 0; i < step->writes.count; i++)
             record_use(buffer_for(arena, &memory, schedule, step->writes.items[i]), number,
                        by_host);

@@ -155,7 +155,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     float carried[FW_GATES + FW_STATES];
     EACH(state, FW_STATES)
     carried[FW_GATES + state] = starts_of(a, at.row)[state * FW_WIDTH + at.column];
-    publish_barriers(FW_BLOCKS);
+    if (FW_BLOCKS > 1)
+        cluster_sync();
+    else
+        __syncthreads();
 
     FW_ROLLED for (fw_index turn = 0; turn < FW_STEPS; turn++) {
         const bool is_last = turn == FW_STEPS - 1;

@@ -17,10 +17,10 @@ enum {
     MULTIPROCESSORS_OF_A_WHOLE_CARD = 128
 };
 
-/* A step's latency in cycles; and what a cluster adds to that, once and for each block. */
-static const double latency = 400, exchange = 350, each_block = 12;
-/* A warp's instructions for the body. */
-static const double body_instructions = 150;
+/* A step's latency in cycles; and what a cluster adds to that. */
+static const double latency = 300, exchange = 150;
+/* A warp's instructions for the body. A scheduler's first warp has none to hide its stalls. */
+static const double body_instructions = 150, first_warp = 1.5, further_warp = 0.75;
 /* A cluster lies within a group of multiprocessors, so some stay idle. */
 static const double share_in_clusters = 0.85;
 
@@ -32,27 +32,22 @@ typedef struct tiling {
     double time;
 } tiling;
 
-/* The two directions of a layer run side by side. */
 static int count_directions(const fw_graph *graph, const fw_node *loop) {
-    for (int number = 0; number < graph->nodes.count; number++) {
-        const fw_node *other = fw_node_at(graph, number);
-        if (other->op == FW_LOOP &&
-            other->attributes.is_backwards != loop->attributes.is_backwards &&
-            fw_shape_equal(&other->shape, &loop->shape))
+    for (int number = 0; number < graph->nodes.count; number++)
+        if (fw_are_opposite_loops(loop, fw_node_at(graph, number)))
             return 2;
-    }
     return 1;
 }
 
 static double step_time(const fw_loop_shape *shape, const tiling *tile) {
     const double warps = (double)(tile->units * LANES) / WARP, samples = (double)tile->samples;
     const double gates = (double)shape->gates, vectors = (double)tile->vectors;
-    const double issuing = ceil(warps / 4) * (samples * vectors * (gates * VECTOR + 1) +
-                                              body_instructions + 4 * gates * (samples + 2));
+    const double issuing =
+        (first_warp + further_warp * (ceil(warps / 4) - 1)) *
+        (samples * vectors * (gates * VECTOR + 1) + body_instructions + 4 * gates * (samples + 2));
     const double loading =
         warps * (2 * samples * vectors + 4 * gates * (vectors - (double)tile->held));
-    return latency + fmax(issuing, loading) +
-           (tile->blocks > 1) * (exchange + each_block * (double)tile->blocks);
+    return latency + fmax(issuing, loading) + (tile->blocks > 1) * exchange;
 }
 
 static tiling choose_tiling(const fw_offer *offer) {
