@@ -14,7 +14,7 @@ from fusewright.exporting.candidate import export
 from fusewright.judge.entries import Candidate, Options, Origin, TaskFile
 from fusewright.judge.judging import Stage
 from judging import judge_on, passed, task_source
-from support import ROOT
+from support import ROOT, hopper
 
 needs_nvcc = pytest.mark.skipif(
     not (shutil.which("nvcc") and torch.version.cuda), reason="needs nvcc and a CUDA PyTorch"
@@ -129,6 +129,21 @@ def test_an_export_launches_hoppers_products(product, shapes, mark, device, tmp_
     assert main(["export", str(task), "--candidate", out, "--device", device.type, *target]) == 0
     if device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0):
         assert mark in Path(out).read_text()
+    entries = TaskFile.read(task, {}), Candidate.read(out, Origin())
+    result = judge_on(device, Options()).judge(*entries, Stage.CORRECTNESS)
+    assert result.compiled if device.type == "cpu" else passed(result), result.message
+
+
+@needs_nvcc
+@hopper
+@pytest.mark.slow
+def test_an_export_launches_a_loop(device, tmp_path):
+    task, out = tmp_path / "task.py", str(tmp_path / "out.py")
+    forward = "torch.gru(x, x[:1] * 0, [y / 20, y / 30], False, 1, 0.0, False, False, False)[0]"
+    task.write_text(task_source(forward, "torch.randn(5, 2, 400), torch.randn(1200, 400)"))
+    target = ["--target", "sm_90"] if device.type == "cpu" else []
+    assert main(["export", str(task), "--candidate", out, "--device", device.type, *target]) == 0
+    assert "NonPortableCluster" in Path(out).read_text()
     entries = TaskFile.read(task, {}), Candidate.read(out, Origin())
     result = judge_on(device, Options()).judge(*entries, Stage.CORRECTNESS)
     assert result.compiled if device.type == "cpu" else passed(result), result.message

@@ -12,7 +12,10 @@ from fusewright import _native
 from fusewright.checking.promise import check
 from support import Differentiated, agree, backward_plans, hopper, kernels
 
-pytestmark = [hopper, pytest.mark.filterwarnings("ignore:LSTM with projections")]
+pytestmark = [
+    hopper,
+    pytest.mark.filterwarnings("ignore:(LSTM with projections|RNN module weights)"),
+]
 KINDS = {
     "lstm": nn.LSTM,
     "gru": nn.GRU,
@@ -53,6 +56,7 @@ class Started(nn.Module):
         self.layers = layers
 
     def forward(self, x, *starts):
+        self.layers.flatten_parameters()
         return self.layers(x, starts if len(starts) > 1 else starts[0])
 
 
@@ -84,7 +88,6 @@ def test_wide_states_and_large_batches(kind, width, batch, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.filterwarnings("ignore:RNN module weights")
 def test_half_precision(dtype):
     model = nn.LSTM(24, 72, 2, bidirectional=True).to("cuda", dtype)
     x = torch.randn(50, 6, 24, device="cuda", dtype=dtype)

@@ -53,10 +53,10 @@ static PyObject *describe_kernel(const fw_plan *plan, const fw_plan_step *step, 
     PyObject *launches = PyList_New(0);
     for (int64_t place = 0; place < fw_launch_count(kernel, sizes) && launches; place++) {
         const fw_launch *launch = fw_launch_at(kernel, place);
-        fwpy_append(&launches,
-                    Py_BuildValue("sLiii", launch->entry,
-                                  (long long)fw_count_at(&launch->blocks, sizes), launch->splits,
-                                  launch->threads, launch->shared_bytes));
+        fwpy_append(&launches, Py_BuildValue("sLiiii", launch->entry,
+                                             (long long)fw_count_at(&launch->blocks, sizes),
+                                             launch->splits, launch->threads, launch->shared_bytes,
+                                             launch->cluster[0] > FW_LARGEST_PORTABLE_CLUSTER));
     }
     return Py_BuildValue("NNLNNN", describe_arguments(plan, step, sizes),
                          fwpy_list_of(&step->draws), (long long)scratch, launches,

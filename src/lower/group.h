@@ -1,9 +1,9 @@
 /* A group: the nodes that one kernel computes.
  *
  * Its anchor is the op that decides the kernel's loops: a reduction, a scan, a product, attention,
- * or none for pointwise work. The prologue is what the anchor's operands are computed from. It is
- * not listed, since lowering takes in every node that no earlier step stores. The epilogue is what
- * follows.
+ * a loop, or none for pointwise work. The prologue is what the anchor's operands are computed from.
+ * It is not listed, since lowering takes in every node that no earlier step stores. The epilogue is
+ * what follows.
  *
  * A product reads its operands from memory, unless it has prologues. Its epilogue is listed in
  * levels. Level 0 starts at the product, and each later one at a pool of the level before. Within a

@@ -131,7 +131,7 @@ FW_INLINE void await_states(exchange *shared, fw_index turn) {
         barrier_wait(address_of(&shared->barriers[turn % 2]), (fw_u32)(turn - 1) / 2 % 2);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
     extern __shared__ quad memory[];
     const fw_arguments *a = &arguments;

@@ -223,6 +223,8 @@ class Functions(TorchFunctionMode):
             _C._get_dispatch_mode: lambda call: call.answer(None),
             _C._functorch.unwrap_if_dead: lambda _: None,
             _C._dynamo.eval_frame.set_eval_frame: self._set_eval_frame,
+            # It moves the weights to where cuDNN wants them, and a loop reads them anywhere.
+            torch.nn.RNNBase.flatten_parameters: lambda call: call.answer(None),
             # Once torch.compile has run, it notes every new module for its own use.
             tracker.tag.__func__: lambda call: call.answer(None),
         }

@@ -15,6 +15,7 @@ class Launch(NamedTuple):
     splits: int
     threads: int
     shared_bytes: int
+    has_large_clusters: bool
 
 
 class TensorMap(NamedTuple):
@@ -109,6 +110,9 @@ def _launched(place: int, launch: Launch, arguments: str, *, on_gpu: bool) -> li
     if shared := launch.shared_bytes:
         limit = "cudaFuncAttributeMaxDynamicSharedMemorySize"
         lines.append(f"cudaFuncSetAttribute({launch.entry}, {limit}, {shared});")
+    if launch.has_large_clusters:
+        permit = "cudaFuncAttributeNonPortableClusterSizeAllowed"
+        lines.append(f"cudaFuncSetAttribute({launch.entry}, {permit}, 1);")
     grid = f"dim3({launch.blocks}, {launch.splits}), {launch.threads}, {shared}, stream"
     return [*lines, f"{launch.entry}<<<{grid}>>>({arguments});"]
 
