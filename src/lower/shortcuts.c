@@ -60,16 +60,17 @@ static bool is_exponential_plus_constant(const fw_program *program, int divisor)
            constant->kind == FW_VALUE_CONSTANT && fabs(constant->constant.real) >= 1;
 }
 
-/* An expression in one unknown, which FW_INPUT stands for. */
-typedef struct pattern {
+/* A pattern is these in prefix order. It has one unknown, which FW_INPUT stands for. */
+typedef struct token {
     fw_op op;
-    const struct pattern *operands[2];
     double constant;
-} pattern;
+} token;
 
-#define APPLY(op, ...) (&(const pattern){op, {__VA_ARGS__}})
-#define X APPLY(FW_INPUT, NULL)
-#define NUMBER(value) (&(const pattern){FW_CONSTANT, .constant = (value)})
+#define APPLY(op, ...) {op, 0}, __VA_ARGS__
+#define X \
+    { FW_INPUT, 0 }
+#define NUMBER(value) \
+    { FW_CONSTANT, value }
 #define TIMES(a, b) APPLY(FW_MUL, a, b)
 #define SCALED(a, factor) TIMES(a, NUMBER(factor))
 #define PLUS_ONE(a) APPLY(FW_ADD, a, NUMBER(1))
@@ -83,41 +84,49 @@ typedef struct pattern {
 #define CUBICS_SLOPE SCALED(PLUS_ONE(SCALED(TIMES(X, X), 3 * 0.044715)), ROOT_OF_2_BY_PI)
 #define HALF_X_BY_TANHS_SLOPE TIMES(SCALED(X, 0.5), APPLY(FW_SUB, NUMBER(1), TIMES(TANH, TANH)))
 
+static const token gelu[] = {TIMES(SCALED(X, 0.5), PLUS_ONE(ERF))};
+static const token tanh_gelu[] = {TIMES(SCALED(X, 0.5), PLUS_ONE(TANH))};
+static const token slope[] = {APPLY(FW_ADD, SCALED(PLUS_ONE(ERF), 0.5), TIMES(X, DENSITY))};
+static const token tanh_slope[] = {
+    APPLY(FW_ADD, SCALED(PLUS_ONE(TANH), 0.5), TIMES(HALF_X_BY_TANHS_SLOPE, CUBICS_SLOPE))};
+
 static const struct {
     fw_shortcut shortcut;
     fw_op op;
-    const pattern *form;
-} gelus[] = {
-    {FW_QUICK_GELU, FW_ERF, TIMES(SCALED(X, 0.5), PLUS_ONE(ERF))},
-    {FW_QUICK_TANH_GELU, FW_TANH, TIMES(SCALED(X, 0.5), PLUS_ONE(TANH))},
-    {FW_QUICK_GELU_SLOPE, FW_ERF, APPLY(FW_ADD, SCALED(PLUS_ONE(ERF), 0.5), TIMES(X, DENSITY))},
-    {FW_QUICK_TANH_GELU_SLOPE, FW_TANH,
-     APPLY(FW_ADD, SCALED(PLUS_ONE(TANH), 0.5), TIMES(HALF_X_BY_TANHS_SLOPE, CUBICS_SLOPE))}};
+    const token *form;
+} gelus[] = {{FW_QUICK_GELU, FW_ERF, gelu},
+             {FW_QUICK_TANH_GELU, FW_TANH, tanh_gelu},
+             {FW_QUICK_GELU_SLOPE, FW_ERF, slope},
+             {FW_QUICK_TANH_GELU_SLOPE, FW_TANH, tanh_slope}};
 
-/* `x` is the unknown, or NONE until that is first met. */
-static bool matches(const fw_program *program, const fw_value *value, const pattern *form, int *x) {
+/* Returns the token after the pattern, or NULL if the value does not match. `x` is the unknown, or
+ * NONE until that is first met. */
+static const token *match(const fw_program *program, const fw_value *value, const token *form,
+                          int *x) {
     if (form->op == FW_CONSTANT)
         return value->kind == FW_VALUE_CONSTANT &&
-               (float)value->constant.real == (float)form->constant;
+                       (float)value->constant.real == (float)form->constant
+                   ? form + 1
+                   : NULL;
     /* Any other shortcut has changed what its op means. */
     if (!is_applied(value, form->op) || (value->shortcut && value->shortcut != FW_QUICK_EXP))
-        return false;
-    for (int i = 0; i < value->operand_count; i++) {
+        return NULL;
+    form++;
+    for (int i = 0; form && i < value->operand_count; i++) {
         const int operand = value->operands[i];
-        if (form->operands[i]->op == FW_INPUT && *x == NONE)
+        if (form->op == FW_INPUT && *x == NONE)
             *x = operand;
-        if (form->operands[i]->op == FW_INPUT
-                ? operand != *x
-                : !matches(program, fw_value_at(program, operand), form->operands[i], x))
-            return false;
+        form = form->op != FW_INPUT ? match(program, fw_value_at(program, operand), form, x)
+               : operand == *x      ? form + 1
+                                    : NULL;
     }
-    return true;
+    return form;
 }
 
 static void find_gelu(const fw_program *program, fw_value *value) {
     for (int i = 0; i < FW_COUNT(gelus); i++) {
         int x = NONE;
-        if (!matches(program, value, gelus[i].form, &x))
+        if (!match(program, value, gelus[i].form, &x))
             continue;
         *value = (fw_value){FW_VALUE_APPLY,     gelus[i].op,     FW_F32,
                             .operand_count = 1, .operands = {x}, .shortcut = gelus[i].shortcut};

@@ -71,7 +71,7 @@ static tiling choose_tiling(const fw_offer *offer) {
             const int64_t room = registers - SPARE_REGISTERS -
                                  each * (fw_max(shape.gates, 2) + VECTOR) - 4 * shape.states;
             next.vectors = line / LANES / VECTOR;
-            next.held = fw_clamp(room / VECTOR / shape.gates, 0, next.vectors);
+            next.held = fw_clamp(room / VECTOR / fw_max(shape.gates, 1), 0, next.vectors);
             next.shared_bytes =
                 BARRIER_BYTES +
                 4 * (2 * each * line + (next.vectors - next.held) * VECTOR * shape.gates * threads);

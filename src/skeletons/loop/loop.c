@@ -1,5 +1,7 @@
 #include "skeletons/loop/loop.h"
 
+#include "lower/layout.h"
+
 fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body,
                         fw_alignment *alignment) {
     fw_arena *arena = source->arena;

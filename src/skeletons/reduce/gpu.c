@@ -199,7 +199,7 @@ static void share_among_a_cluster(plan *in) {
     int64_t largest =
         survey->accesses.count > 2 || survey->draw_count ? LARGEST_BLOCK / 2 : LARGEST_BLOCK;
     in->cluster = CLUSTER;
-    const bool is_kept = threads <= CLUSTER * BLOCK && !survey->draw_count;
+    const bool is_kept = threads / CLUSTER <= BLOCK && !survey->draw_count;
     if (tiling->vector == MAX_VECTOR && !is_kept && survey->columns <= MOST_CACHED_COLUMNS) {
         /* Registers hold half precision widened, so a longer row leaves too few under way. */
         in->lanes = BLOCK;
