@@ -66,29 +66,32 @@ typedef struct token {
     double constant;
 } token;
 
-#define APPLY(op, ...) {op, 0}, __VA_ARGS__
-#define X \
-    { FW_INPUT, 0 }
-#define NUMBER(value) \
-    { FW_CONSTANT, value }
-#define TIMES(a, b) APPLY(FW_MUL, a, b)
-#define SCALED(a, factor) TIMES(a, NUMBER(factor))
-#define PLUS_ONE(a) APPLY(FW_ADD, a, NUMBER(1))
+/* clang-format off */
+#define OP(op) {op, 0}
+#define NUMBER(value) {FW_CONSTANT, value}
+/* clang-format on */
+#define X OP(FW_INPUT)
+#define TIMES OP(FW_MUL)
+#define PLUS OP(FW_ADD)
 
 /* A GELU and its slope, as PyTorch writes them. */
 #define ROOT_OF_2_BY_PI (M_SQRT2 * M_2_SQRTPI / 2)
-#define ERF APPLY(FW_ERF, SCALED(X, M_SQRT1_2))
-#define DENSITY SCALED(APPLY(FW_EXP, SCALED(TIMES(X, X), -0.5)), ROOT_OF_2_BY_PI / 2)
-#define CUBIC APPLY(FW_ADD, X, SCALED(TIMES(TIMES(X, X), X), 0.044715))
-#define TANH APPLY(FW_TANH, SCALED(CUBIC, ROOT_OF_2_BY_PI))
-#define CUBICS_SLOPE SCALED(PLUS_ONE(SCALED(TIMES(X, X), 3 * 0.044715)), ROOT_OF_2_BY_PI)
-#define HALF_X_BY_TANHS_SLOPE TIMES(SCALED(X, 0.5), APPLY(FW_SUB, NUMBER(1), TIMES(TANH, TANH)))
+#define HALF_X TIMES, X, NUMBER(0.5)
+#define SQUARE TIMES, X, X
+#define ERF_PLUS_ONE PLUS, OP(FW_ERF), TIMES, X, NUMBER(M_SQRT1_2), NUMBER(1)
+#define DENSITY TIMES, OP(FW_EXP), TIMES, SQUARE, NUMBER(-0.5), NUMBER(ROOT_OF_2_BY_PI / 2)
+#define CUBIC PLUS, X, TIMES, TIMES, SQUARE, X, NUMBER(0.044715)
+#define TANH OP(FW_TANH), TIMES, CUBIC, NUMBER(ROOT_OF_2_BY_PI)
+#define TANH_PLUS_ONE PLUS, TANH, NUMBER(1)
+#define CUBICS_SLOPE \
+    TIMES, PLUS, TIMES, SQUARE, NUMBER(3 * 0.044715), NUMBER(1), NUMBER(ROOT_OF_2_BY_PI)
+#define HALF_X_BY_TANHS_SLOPE TIMES, HALF_X, OP(FW_SUB), NUMBER(1), TIMES, TANH, TANH
 
-static const token gelu[] = {TIMES(SCALED(X, 0.5), PLUS_ONE(ERF))};
-static const token tanh_gelu[] = {TIMES(SCALED(X, 0.5), PLUS_ONE(TANH))};
-static const token slope[] = {APPLY(FW_ADD, SCALED(PLUS_ONE(ERF), 0.5), TIMES(X, DENSITY))};
+static const token gelu[] = {TIMES, HALF_X, ERF_PLUS_ONE};
+static const token tanh_gelu[] = {TIMES, HALF_X, TANH_PLUS_ONE};
+static const token slope[] = {PLUS, TIMES, ERF_PLUS_ONE, NUMBER(0.5), TIMES, X, DENSITY};
 static const token tanh_slope[] = {
-    APPLY(FW_ADD, SCALED(PLUS_ONE(TANH), 0.5), TIMES(HALF_X_BY_TANHS_SLOPE, CUBICS_SLOPE))};
+    PLUS, TIMES, TANH_PLUS_ONE, NUMBER(0.5), TIMES, HALF_X_BY_TANHS_SLOPE, CUBICS_SLOPE};
 
 static const struct {
     fw_shortcut shortcut;

@@ -97,7 +97,7 @@ static int add_to_chunk(const chunker *in, int number) {
     }
     if (node.op == FW_GATHER)
         return add_gather(in, node);
-    int operands[3];
+    int operands[3] = {0};
     for (int i = 0; i < node.operand_count; i++)
         operands[i] = rows_of(in, node.operands[i]);
     if (node.op == FW_VIEW)

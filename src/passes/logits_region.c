@@ -1,5 +1,6 @@
 #include "passes/logits_region.h"
 #include "graph/build.h"
+#include "lower/layout.h"
 #include "passes/products.h"
 #include "passes/softmax.h"
 

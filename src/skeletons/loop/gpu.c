@@ -60,14 +60,13 @@ static tiling choose_tiling(const fw_offer *offer) {
     tiling best = {.time = INFINITY};
     for (int64_t blocks = 1; blocks <= most_blocks; blocks *= 2)
         for (int64_t each = 1; each <= LANES; each *= 2) {
-            const int64_t multiple = fw_max(LANES * VECTOR / blocks, VECTOR);
+            const int64_t multiple = fw_max((int64_t)LANES * VECTOR / blocks, VECTOR);
             tiling next = {blocks, each, fw_ceil_divide(shape.width, blocks * multiple) * multiple};
             const int64_t threads = next.units * LANES,
                           line = shape.mixed_states * next.units * blocks;
             /* The registers are dealt out to four warps at a time. */
-            const int64_t registers = fw_min(
-                REGISTER_FILE / (fw_ceil_divide(threads, (int64_t)4 * WARP) * 4 * WARP) / 8 * 8,
-                MOST_REGISTERS);
+            const int64_t dealt = fw_max(fw_ceil_divide(threads / WARP, 4), 1) * 4 * WARP;
+            const int64_t registers = fw_min(REGISTER_FILE / dealt / 8 * 8, MOST_REGISTERS);
             const int64_t room = registers - SPARE_REGISTERS -
                                  each * (fw_max(shape.gates, 2) + VECTOR) - 4 * shape.states;
             next.vectors = line / LANES / VECTOR;
