@@ -89,8 +89,8 @@ FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *prod
             const int bit = 1 << level;
             EACH(s, FW_SAMPLES) if (s % (2 * bit) == 0) {
                 const float low = totals[s], high = totals[(s + bit) % FW_SAMPLES];
-                totals[s] = (LANE & bit ? high : low) +
-                            __shfl_xor_sync(~0U, LANE & bit ? low : high, bit, WARP);
+                totals[s] =
+                    (LANE & bit ? high : low) + __shfl_xor_sync(~0U, LANE & bit ? low : high, bit);
             }
         }
         products[gate] = totals[0];
@@ -145,7 +145,7 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
                    sample = first_sample + LANE % FW_SAMPLES;
     const bool stores = unit < FW_WIDTH && sample < FW_ROWS && LANE < FW_SAMPLES;
     /* A thread past an edge loads what the last one does. */
-    fw_place at = {sample < FW_ROWS ? sample : FW_ROWS - 1, unit < FW_WIDTH ? unit : FW_WIDTH - 1};
+    fw_place at = {sample < FW_ROWS ? sample : FW_ROWS - 1, (fw_index)min(unit, FW_WIDTH - 1)};
     at.matrix = step_in_turn(a, 0);
     operands next = load_operands(a, at);
     weights own;
