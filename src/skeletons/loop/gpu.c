@@ -61,7 +61,8 @@ static tiling choose_tiling(const fw_offer *offer) {
     for (int64_t blocks = 1; blocks <= most_blocks; blocks *= 2)
         for (int64_t each = 1; each <= LANES; each *= 2) {
             const int64_t multiple = fw_max((int64_t)LANES * VECTOR / blocks, VECTOR);
-            tiling next = {blocks, each, fw_ceil_divide(shape.width, blocks * multiple) * multiple};
+            tiling next = {blocks, each,
+                           .units = fw_ceil_divide(shape.width, blocks * multiple) * multiple};
             const int64_t threads = next.units * LANES,
                           line = shape.mixed_states * next.units * blocks;
             /* The registers are dealt out to four warps at a time. */
