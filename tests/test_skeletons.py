@@ -105,7 +105,10 @@ def test_each_kernel_of_a_plan_first_waits_for_the_one_before():
         for body in re.findall(r"FW_KERNEL\(.*\) {\n(.*)", path.read_text())
         if path.parent.name not in ("mcmc", "attention", "gemv")
     ]
-    assert {body.strip() for body in entries} == {"await_previous_kernel();"}
+    assert {body.strip() for body in entries} == {
+        "await_previous_kernel();",
+        "await_kernels_ahead();",
+    }
 
 
 @pytest.mark.gpu

@@ -49,15 +49,19 @@ static const fw_program *lower_at(fw_partitioner *in, int anchor, int step, fw_p
                                : fw_lower_logits(in->trials, &lowering, node, false);
 }
 
-static bool depends_on(fw_partitioner *in, int later, int earlier) {
-    bool *follows = FW_NEW(in->arena, bool, later + 1);
-    follows[earlier] = true;
-    for (int number = earlier + 1; number <= later; number++) {
+/* Whether a node needs `other`, or what is placed only in its own turn and has no step yet. */
+static bool must_wait(fw_partitioner *in, int last, int other) {
+    bool *waits = FW_NEW(in->arena, bool, last + 1);
+    for (int number = 0; number <= last; number++) {
         const fw_node *node = fw_node_at(in->graph, number);
+        if (in->schedule.step_of[number] != FW_NO_STEP)
+            continue;
+        waits[number] =
+            number == other || node->op == FW_SCATTER || fw_ops[node->op].class == FW_CLASS_HOST;
         for (int i = 0; i < node->operand_count; i++)
-            follows[number] |= follows[node->operands[i]];
+            waits[number] |= waits[node->operands[i]];
     }
-    return follows[later];
+    return waits[last];
 }
 
 /* The other direction of a loop's layer, if that has no step yet; or the node itself. */
@@ -71,7 +75,7 @@ static int other_direction(fw_partitioner *in, int node) {
         if (other >= 0 && other < in->graph->nodes.count && in->facts[other].uses &&
             in->schedule.step_of[other] == FW_NO_STEP &&
             fw_are_opposite_loops(own, fw_node_at(in->graph, other)) &&
-            !depends_on(in, (int)fw_max(node, other), (int)fw_min(node, other)))
+            !must_wait(in, other, node) && !must_wait(in, node, other))
             return other;
     }
     return node;

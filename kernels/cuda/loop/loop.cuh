@@ -133,12 +133,12 @@ FW_INLINE void await_states(exchange *shared, fw_index turn) {
 
 extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
+    await_kernels_ahead();
     extern __shared__ quad memory[];
     const fw_arguments *a = &arguments;
     exchange *shared = (exchange *)memory;
     if (threadIdx.x < 2)
         barrier_init(address_of(&shared->barriers[threadIdx.x]), 1);
-    await_kernels_ahead();
 
     const int unit = (int)(blockIdx.x % FW_BLOCKS * FW_UNITS + threadIdx.x / LANES);
     const fw_index first_sample = (fw_index)(blockIdx.x / FW_BLOCKS) * FW_SAMPLES,
