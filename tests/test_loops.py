@@ -114,6 +114,23 @@ def test_lengths_and_batches_that_vary_share_a_capture(trains, device):
     assert fusewright.stats(fused).captures <= 4
 
 
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_tied_weights_with_both_states_and_logits_returned(kind, device):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.layers = nn.Embedding(30, 12), KINDS[kind](12, 12)
+
+        def forward(self, words):
+            states, _ = self.layers(self.words(words))
+            return states, states @ self.words.weight.T
+
+    model, words = Tied().to(device), torch.randint(30, (7, 3), device=device)
+    fused = fusewright.fuse(model, strict=True)
+    assert check(Differentiated(model), Differentiated(fused), [words]).problem is None
+    assert loops(kernels(fused)) == 1
+
+
 def test_the_graph_does_not_grow_with_the_steps():
     model = nn.LSTM(8, 16)
     graphs = [fusewright.explain(model, torch.randn(n, 2, 8)).graph for n in (5, 5000)]

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 from torch.nn.parallel import DistributedDataParallel
 
@@ -33,7 +32,7 @@ from fusewright.core.layouts import Layout
 from fusewright.core.symbols import Symbols, layout_of
 from fusewright.core.trees import leaves
 from fusewright.ops import Frame
-from fusewright.ops.loops import is_sweep
+from fusewright.ops.loops import runs_users_python
 
 _this_thread = threading.local()
 
@@ -118,7 +117,7 @@ class Recorder:
 
     def _check(self, part: segments.Part, *, taped: bool) -> None:
         for node in part.nodes:
-            is_python = isinstance(node, BackwardCFunction)
+            is_python = runs_users_python(node)
             kept = [x for x in (vars(node).values() if is_python else ()) if not is_constant(x)]
             if node.name().startswith("torch::autograd::CppNode") or not all(map(self._fix, kept)):
                 raise UncapturableError(
@@ -126,7 +125,7 @@ class Recorder:
                     "keep tensors by save_for_backward",
                 )
             # A tape would freeze whatever the Python code of such a node reads.
-            if taped and is_python and not is_sweep(node):
+            if taped and is_python:
                 raise NeedsConstantError
         if not all(self._memory.is_input(leaf.variable) for leaf in part.leaves):
             raise UncapturableError(

@@ -10,11 +10,11 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from fusewright.core.errors import UncapturableError
 from fusewright.core.symbols import hint_of
+from fusewright.ops.loops import runs_users_python
 
 # A node, and which of its operation's results is meant.
 Edge = tuple[Any, int]
@@ -60,7 +60,7 @@ def _check_cuts(part: Part, edges: Sequence[GradientEdge], numbers: dict[Edge, i
     of the part's inputs. Python's backward functions would take that for a gradient of zeros."""
     behind = reach(edges[output].node for output in part.upstream)
     for node in behind.nodes:
-        if isinstance(node, BackwardCFunction) and node not in part.nodes:
+        if runs_users_python(node) and node not in part.nodes:
             further = reach([node])
             passed = {numbers.get(edge) for each in further.nodes for edge in each.next_functions}
             if further.leaves.keys() & part.leaves.keys() or passed & part.upstream.keys():
@@ -91,7 +91,7 @@ def partition(edges: Sequence[GradientEdge]) -> list[Part]:
         parts += level
         done.update(ready)
         waiting = [number for number in waiting if number not in done]
-    if any(isinstance(node, BackwardCFunction) for part in parts for node in part.nodes):
+    if any(runs_users_python(node) for part in parts for node in part.nodes):
         for part in parts:
             _check_cuts(part, edges, numbers)
     return parts
@@ -110,7 +110,7 @@ def bucket_cuts(
     Each is the only way from the nodes after it to those before it, and has a key in `may_cut`.
     """
     whole = reach(edge.node for edge in outputs)
-    if any(isinstance(node, BackwardCFunction) for node in whole.nodes):
+    if any(runs_users_python(node) for node in whole.nodes):
         return []
     left = {
         leaf: hint_of(leaf.variable.numel()) * leaf.variable.element_size() for leaf in whole.leaves

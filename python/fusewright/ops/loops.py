@@ -94,7 +94,7 @@ def loop(
 class Sweep(torch.autograd.Function):
     """Takes the input's products, the recurrent weights and bias, and the first states, in float32.
 
-    Only the states are saved. The backward pass makes all steps' gates again in one product.
+    No gate is saved. The backward pass makes all steps' gates again in one product.
     """
 
     @staticmethod
@@ -114,11 +114,14 @@ class Sweep(torch.autograd.Function):
             name, False, operands, weights, starts, backwards
         )
         context.settings = name, backwards
+        context.set_materialize_grads(False)
         context.save_for_backward(given, weight, bias, starts, states)
         return states
 
     @staticmethod
-    def backward(context: Any, due: Tensor) -> Any:
+    def backward(context: Any, due: Tensor | None) -> Any:
+        if due is None:
+            return (None,) * len(context.needs_input_grad)
         name, backwards = context.settings
         given, weight, bias, starts, after = context.saved_tensors
         cell, (steps, samples, gates, width) = CELLS[name], given.shape
@@ -158,6 +161,6 @@ class Sweep(torch.autograd.Function):
         return None, None, of_given, of_weight, of_recalled.sum(0), torch.stack(of_starts, 1)
 
 
-def is_sweep(node: Any) -> bool:
-    """Whether an autograd node's Python is ours, which reads nothing that could change."""
-    return isinstance(node, BackwardCFunction) and vars(type(node))["_forward_cls"] is Sweep
+def runs_users_python(node: Any) -> bool:
+    """Of an autograd node. A sweep's Python behaves as PyTorch's own formulas do."""
+    return isinstance(node, BackwardCFunction) and vars(type(node))["_forward_cls"] is not Sweep
