@@ -72,9 +72,9 @@ bool fw_defer_column_sum(fw_partitioner *in, int node);
 /* Places those that can now join, or have waited too long. */
 void fw_place_deferred(fw_partitioner *in, bool is_last_chance);
 
-/* Marks what attention's hooks load, though they could compute it. */
+/* Marks what the hooks of attention and of loops load, though they could compute it. */
 void fw_note_hooks(fw_partitioner *in);
-/* These two do for attention, or its companion, what those above do for a product. */
+/* These two do for a loop, attention or its companion what those above do for a product. */
 void fw_try_to_place_hooked(fw_partitioner *in, int node, fw_ints *pending);
 void fw_finish_hooked(fw_partitioner *in, fw_step *step, const bool *needed);
 
