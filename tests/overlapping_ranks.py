@@ -2,17 +2,17 @@
 order in which buckets were handed over and the pieces of the backward pass began."""
 
 import copy
-import os
 import sys
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import fusewright
+import process_group
 from fusewright.runtime.autograd import Passes
 
 
@@ -45,9 +45,7 @@ def hand_over(state, bucket):
     return noted("bucket", allreduce_hook)(state, bucket)
 
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-distributed.init_process_group("gloo")
-rank, events = distributed.get_rank(), []
+rank, events = process_group.join(), []
 torch.manual_seed(0)
 model = Tower()
 alone = copy.deepcopy(model).double()
@@ -65,6 +63,4 @@ for batch in (8, 8, 5, 7):
     alones.zero_grad()
 saved = {"trained": model.state_dict(), "alone": alone.state_dict(), "events": events}
 torch.save(saved, Path(sys.argv[1], f"{rank}.pt"))
-distributed.barrier()
-# A thread of gloo's may still hold the hook's Python objects, and would abort an ordinary exit.
-os._exit(0)
+process_group.leave()

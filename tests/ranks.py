@@ -1,20 +1,17 @@
 """One rank of test_training.py's distributed run. It saves its weights, and one process's."""
 
 import copy
-import os
 import sys
 from pathlib import Path
 
 import torch
-from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import fusewright
+import process_group
 from networks import Classifier
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-distributed.init_process_group("gloo")
-rank = distributed.get_rank()
+rank = process_group.join()
 torch.manual_seed(0)
 model = Classifier()
 alone = copy.deepcopy(model).double()
@@ -37,4 +34,4 @@ for turn in range(4):
     alones.zero_grad()
 weights = {"trained": model.state_dict(), "alone": alone.state_dict()}
 torch.save(weights, Path(sys.argv[1], f"{rank}.pt"))
-distributed.destroy_process_group()
+process_group.leave()

@@ -1,20 +1,18 @@
 """One rank of test_sampling.py's sharded run. The first saves all the draws, and one process's."""
 
-import os
 import sys
 from pathlib import Path
 
 import torch
 from torch import distributed
 
+import process_group
 from densities import kidiq, posterior
 from fusewright import mcmc
 
 CHAINS = 42
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-distributed.init_process_group("gloo")
-rank, share = distributed.get_rank(), CHAINS // distributed.get_world_size()
+rank, share = process_group.join(), CHAINS // distributed.get_world_size()
 torch.manual_seed(0)
 log_prob, options = kidiq, posterior(kidiq, "cpu")[0] | {"seed": 1, "draws": 500}
 pilot = mcmc.sample(log_prob, options.pop("init"), chains=CHAINS, **options)
@@ -27,4 +25,4 @@ distributed.all_gather(shards, draws)
 if rank == 0:
     alone = mcmc.sample(log_prob, init, **options).draws["beta"]
     torch.save({"sharded": torch.cat(shards), "alone": alone}, Path(sys.argv[1], "draws.pt"))
-distributed.destroy_process_group()
+process_group.leave()

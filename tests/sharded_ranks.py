@@ -1,20 +1,18 @@
 """One rank of test_training.py's run under FSDP2. It saves its weights, and one process's."""
 
 import copy
-import os
 import sys
 from pathlib import Path
 
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fusewright
+import process_group
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-distributed.init_process_group("gloo")
-rank, mesh = distributed.get_rank(), init_device_mesh("cpu", (2,))
+rank, mesh = process_group.join(), init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
 blocks = [nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU()) for _ in range(2)]
 alone = copy.deepcopy(nn.Sequential(*blocks)).double()
@@ -34,6 +32,4 @@ trained = {name: x.full_tensor() for name, x in model.state_dict().items()}
 captures = [fusewright.stats(block).captures for block in model]
 saved = {"trained": trained, "alone": alone.state_dict(), "captures": captures}
 torch.save(saved, Path(sys.argv[1], f"{rank}.pt"))
-distributed.barrier()
-# A thread of gloo's may still hold Python objects, and would abort an ordinary exit.
-os._exit(0)
+process_group.leave()
