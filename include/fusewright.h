@@ -121,7 +121,7 @@ FW_API fw_status fw_graph_output(fw_graph *graph, const char *name, fw_array x);
 
 /* Models ------------------------------------------------------------------------------------- */
 
-/* A graph on one device, with its weights and the kernels for each batch size met so far. */
+/* A graph on one device, with its weights and the kernels for the sizes met so far. */
 typedef struct fw_model fw_model;
 
 FW_API fw_status fw_model_create(const fw_graph *graph, int device_type, int device_id,
@@ -152,7 +152,13 @@ FW_API fw_status fw_model_port(const fw_model *model, size_t number, int64_t bat
  */
 FW_API fw_status fw_model_prepare(fw_model *model, int64_t batch, size_t *workspace_bytes);
 
-/* Runs a prepared batch size with no allocation and, on a GPU, no synchronisation. There is a
+/* A saved plan may have further run-time sizes, such as a length. The two functions above take them
+ * as they were exported. For others, write each input's shape into its port, and call this with all
+ * the ports. It fills them in, and does what fw_model_prepare does. */
+FW_API fw_status fw_model_reshape(fw_model *model, fw_port *ports, size_t port_count,
+                                  size_t *workspace_bytes);
+
+/* Runs at prepared sizes with no allocation and, on a GPU, no synchronisation. There is a
  * row-major tensor for each port, and no output overlaps another tensor. They and the workspace are
  * on the model's device, aligned to 16 bytes. `stream` is a CUstream, ignored on a CPU. */
 FW_API fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,

@@ -3,6 +3,7 @@
 import torch
 
 import fusewright
+from fusewright import _native
 from fusewright.capture.session import capture
 from fusewright.core.targets import TARGETS, Gpu
 from fusewright.mcmc import kernels
@@ -92,6 +93,10 @@ def loop_sources():
     for target, width in ((None, 50), ("sm_90", 20), ("sm_90", 500)):
         report = fusewright.explain(torch.nn.LSTM(8, width), torch.empty(9, 12, 8), target=target)
         yield from ((target, each.source) for each in report.kernels if each.name == "fw_loop")
+    # Only a saved plan has a loop on other GPUs, so this is Hopper's graph.
+    graph = fusewright.explain(torch.nn.GRU(8, 50), torch.empty(9, 12, 8), target="sm_90").graph
+    found = _native.compile(graph, -1, (9,), TARGETS["sm_80"], Preference.FASTER)[1]
+    yield from (("sm_80", source) for name, _, source, *_ in found if name == "fw_loop")
 
 
 def gemv_sources():

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fusewright.checking.promise import Expectation
+
 RUNNER = Path(sys.executable).with_name("fusewright-run")
 
 
@@ -38,3 +40,10 @@ def outputs_of(plan, inputs, device, *options, **environment):
     assert done.returncode == 0, done.stderr
     names = [line.rpartition(": ")[0] for line in done.stdout.splitlines()]
     return [torch.from_numpy(np.load(name)).to(device) for name in names]
+
+
+def agrees(model, plan, *inputs, **environment):
+    expectation = Expectation(model, inputs, 0)
+    outputs = outputs_of(plan, inputs, inputs[0].device, **environment)
+    outputs = [y.to(x.dtype) for x, y in zip(expectation.eager, outputs, strict=True)]
+    assert expectation.judge(outputs).problem is None

@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 import fusewright
-from fusewright.checking.promise import Expectation
 from fusewright.cli.main import main
 from fusewright.core import task_files
 from fusewright.core.targets import TARGETS, Gpu
-from running_plans import outputs_of, runner
+from running_plans import agrees, outputs_of, runner
 from support import ROOT, plans
 
 SMALLER = {"voxel_head": {"batch": 2, "depth": 3}, "contraction": {"batch": 2, "rows": 4}}
@@ -21,13 +20,6 @@ SMALLER = {"voxel_head": {"batch": 2, "depth": 3}, "contraction": {"batch": 2, "
 @pytest.fixture
 def plan(tmp_path):
     return tmp_path / "model.fw"
-
-
-def agrees(model, plan, *inputs, **environment):
-    expectation = Expectation(model, inputs, 0)
-    outputs = outputs_of(plan, inputs, inputs[0].device, **environment)
-    outputs = [y.to(x.dtype) for x, y in zip(expectation.eager, outputs, strict=True)]
-    assert expectation.judge(outputs).problem is None
 
 
 def exported(name, device, plan):
@@ -235,6 +227,7 @@ class Sorting(nn.Module):
     [
         (lambda x: x.sort(1).values, r"aten\.sort.*test_saved_plans\.py"),
         (lambda x: x if x.sum() > 0 else -x, "the whole model"),
+        (lambda x: (x + 1, {"cache": Sorting()}), "returns a Sorting"),
         (nn.ConvTranspose1d(400, 2, 3), r"aten\.convolution"),
         (
             nn.Sequential(Sorting(), Sorting()),
@@ -265,7 +258,7 @@ def test_bad_files_are_refused(plan):
         (whole[:20], "cut short"),
         (whole[:-1], "cut short"),
         (whole + b"x", "too long"),
-        (whole[:8] + b"\2" + whole[9:], "format version 2, and this release reads up to 1"),
+        (whole[:8] + b"\3" + whole[9:], "format version 3, and this release reads up to 2"),
         (whole[:-9] + b"x" + whole[-8:], "checksum does not match"),
     ):
         plan.write_bytes(content)

@@ -118,6 +118,7 @@ def test_each_kernel_of_a_plan_first_waits_for_the_one_before():
         ("test_networks.py", "one_kernel or losses"),
         ("test_convolutions.py", "voxel or depthwise or batch_sizes"),
         ("test_scans.py", "cuda"),
+        ("test_saved_plans.py", "recurrent"),
         ("test_replays.py", "fresh or eagers or schedule"),
     ],
 )

@@ -41,6 +41,7 @@ typedef struct job {
     fw_port *ports;
     fw_tensor *tensors;
     void *workspace;
+    size_t workspace_bytes;
     const char *current; /* the file that an error is about */
 } job;
 
@@ -67,26 +68,52 @@ static void load(job *in) {
     in->count = in->input_count + (int)fw_model_output_count(in->model);
 }
 
-/* A port's name comes from a file, and so is no safe path and no safe text for a terminal. */
-static const char *plain_name(job *in, int number) {
-    char *name =
-        fw_format(&in->arena, "%.*s", MOST_NAME, in->model->saved.ports.items[number].name);
+/* A name comes from a file, and so is no safe path and no safe text for a terminal. */
+static const char *plain_text(job *in, const char *text) {
+    char *name = fw_format(&in->arena, "%.*s", MOST_NAME, text);
     for (char *next = name; *next; next++)
         if (!isalnum((unsigned char)*next) && (next == name || !strchr("-.", *next)))
             *next = '_';
     return name;
 }
 
+static const char *plain_name(job *in, int number) {
+    return plain_text(in, in->model->saved.ports.items[number].name);
+}
+
+static const char *size_name(job *in, int number) {
+    return number ? plain_text(in, in->model->saved.named_sizes.items[number - 1].name) : "batch";
+}
+
+static void append_extent(job *in, fw_text *text, fw_size extent) {
+    const int count = 1 + in->model->saved.named_sizes.count;
+    if (fw_symbols_in(extent) >> count || !extent.varying) {
+        fw_append(text, "%s",
+                  extent.varying ? "?" : fw_format(&in->arena, "%" PRId64, extent.fixed));
+        return;
+    }
+    fw_polynomial terms;
+    fw_expand(extent, &terms);
+    for (int i = 0; i < terms.count; i++) {
+        const fw_monomial term = terms.items[i];
+        const char *joint = "";
+        fw_append(text, "%s", term.coefficient < 0 ? " - " : i ? " + " : "");
+        if (llabs(term.coefficient) != 1 || !term.powers) {
+            fw_append(text, "%lld", llabs(term.coefficient));
+            joint = " * ";
+        }
+        for (int number = 0; number < count; number++)
+            for (int n = fw_power_of(term.powers, number); n > 0; n--, joint = " * ")
+                fw_append(text, "%s%s", joint, size_name(in, number));
+    }
+}
+
 static const char *shape_of(job *in, int number) {
     const fw_shape *shape = &in->model->saved.ports.items[number].shape;
     fw_text text = fw_text_new(&in->arena);
     for (int axis = 0; axis < shape->rank; axis++) {
-        const fw_size size = shape->extents[axis];
         fw_append(&text, "%s", axis ? ", " : "");
-        if (size.varying != 1)
-            fw_append(&text, "%" PRId64 "%s", size.varying ? size.varying : size.fixed,
-                      size.varying ? " * " : "");
-        fw_append(&text, "%s", size.varying ? "batch" : "");
+        append_extent(in, &text, shape->extents[axis]);
     }
     return fw_format(&in->arena, "(%s%s)", text.bytes, shape->rank == 1 ? "," : "");
 }
@@ -112,33 +139,29 @@ static npy_array read_array(const char *path) {
     return npy_parse(bytes, (size_t)status.st_size);
 }
 
-/* The first input that has a batch axis gives the batch size, and the others must agree. */
+/* The first axis that has a run-time size gives its value, and the others must agree. */
 static void read_inputs(job *in) {
     if (in->path_count - 1 != in->input_count)
         fw_throw(FW_INVALID, "the plan takes %d inputs, and %d were given", in->input_count,
                  in->path_count - 1);
     in->arrays = FW_NEW(&in->arena, npy_array, in->input_count);
-    in->batch = -1;
+    fw_learnt learnt = {fw_batch_alone(-1), 0};
     for (int i = 0; i < in->input_count; i++) {
         const npy_array *array = &in->arrays[i];
         in->arrays[i] = read_array(in->current = in->paths[i + 1]);
-        const fw_shape *shape = &in->model->saved.ports.items[i].shape;
-        const bool knew_batch = in->batch >= 0;
-        bool fits = array->rank == shape->rank;
-        for (int axis = 0; fits && axis < array->rank; axis++) {
-            const fw_size extent = shape->extents[axis];
-            if (extent.varying > 0 && in->batch < 0)
-                in->batch =
-                    fw_min(array->shape[axis] / extent.varying, in->model->saved.batches.high + 1);
-            fits = array->shape[axis] == fw_size_at_batch(extent, in->batch) ||
-                   (extent.varying && in->batch > in->model->saved.batches.high);
-        }
-        if (!fits)
-            fw_throw(FW_INVALID, "input %s has shape %s, and the plan takes %s%s",
-                     plain_name(in, i), fw_print_shape(array->shape, array->rank).text,
-                     shape_of(in, i),
-                     knew_batch ? fw_format(&in->arena, " with batch = %" PRId64, in->batch) : "");
+        const fw_learnt before = learnt;
+        if (fw_learn_sizes(&learnt, &in->model->saved.ports.items[i].shape, array->shape,
+                           array->rank))
+            continue;
+        fw_text known = fw_text_new(&in->arena);
+        for (int number = 0; number <= in->model->saved.named_sizes.count; number++)
+            if (before.known >> number & 1)
+                fw_append(&known, "%s%s = %" PRId64, known.length ? ", " : " with ",
+                          size_name(in, number), before.sizes.of[number]);
+        fw_throw(FW_INVALID, "input %s has shape %s, and the plan takes %s%s", plain_name(in, i),
+                 fw_print_shape(array->shape, array->rank).text, shape_of(in, i), known.bytes);
     }
+    in->batch = learnt.sizes.of[0];
     in->current = NULL;
 }
 
@@ -156,21 +179,30 @@ static void *converted(job *in, int number) {
 }
 
 /* No kernel takes a batch of none. Its outputs are known all the same, if they too are empty. */
-static bool describe_ports(job *in) {
+static bool is_empty(const job *in) {
     const fw_saved *saved = &in->model->saved;
-    bool is_empty = in->batch == 0;
-    for (int i = in->input_count; i < in->count; i++)
-        is_empty &= !fw_shape_elements(&saved->ports.items[i].shape).fixed;
-    in->ports = FW_NEW(&in->arena, fw_port, in->count);
+    bool is_so = in->batch == 0 && !saved->named_sizes.count;
+    for (int i = in->input_count; i < in->count && is_so; i++)
+        is_so = !fw_shape_elements(&saved->ports.items[i].shape).fixed;
+    return is_so;
+}
+
+static void describe_empty_ports(job *in) {
+    const fw_saved *saved = &in->model->saved;
     for (int i = 0; i < in->count; i++) {
         fw_port *port = &in->ports[i];
-        fw_must(
-            fw_model_port(in->model, (size_t)i, is_empty ? saved->batches.low : in->batch, port));
-        for (int axis = 0; is_empty && axis < port->tensor.rank; axis++)
+        fw_must(fw_model_port(in->model, (size_t)i, saved->batches.low, port));
+        for (int axis = 0; axis < port->tensor.rank; axis++)
             port->shape[axis] = saved->ports.items[i].shape.extents[axis].fixed;
-        port->bytes *= !is_empty;
+        port->bytes = 0;
     }
-    return !is_empty;
+}
+
+static void prepare(job *in) {
+    for (int i = 0; i < in->input_count; i++)
+        memcpy(in->ports[i].shape, in->arrays[i].shape,
+               (size_t)in->arrays[i].rank * sizeof(int64_t));
+    fw_must(fw_model_reshape(in->model, in->ports, (size_t)in->count, &in->workspace_bytes));
 }
 
 static void allocate(job *in) {
@@ -182,9 +214,7 @@ static void allocate(job *in) {
                                    i < in->input_count ? converted(in, i) : NULL,
                                    &in->tensors[i].data));
     }
-    size_t bytes;
-    fw_must(fw_model_prepare(in->model, in->batch, &bytes));
-    fw_must(fw_device_allocate(device, bytes, NULL, &in->workspace));
+    fw_must(fw_device_allocate(device, in->workspace_bytes, NULL, &in->workspace));
 }
 
 static double seconds_a_run(job *in, int64_t repeats) {
@@ -255,7 +285,9 @@ static void work(void *state) {
         return;
     }
     read_inputs(in);
-    const bool has_work = describe_ports(in);
+    in->ports = FW_NEW(&in->arena, fw_port, in->count);
+    const bool has_work = !is_empty(in);
+    (has_work ? prepare : describe_empty_ports)(in);
     if (in->folder)
         make_folder(in);
     if (has_work) {

@@ -94,6 +94,8 @@ PyObject *fwpy_gpus(PyObject *module, PyObject *unused);
 int fwpy_read_sizes(PyObject *given, void *address);
 /* For each term: a byte for each of its factors' symbols, and its coefficient. */
 PyObject *fwpy_describe_size(fw_size size);
+/* The reverse. Throws. */
+int fwpy_read_size(PyObject *terms, fw_size *size);
 
 /* library_calls.c */
 

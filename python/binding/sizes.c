@@ -30,3 +30,20 @@ PyObject *fwpy_describe_size(fw_size size) {
     }
     return list;
 }
+
+int fwpy_read_size(PyObject *terms, fw_size *size) {
+    fw_polynomial sum;
+    fw_make_zero(&sum);
+    for (Py_ssize_t i = 0; i < PyList_Size(terms); i++) {
+        const unsigned char *factors;
+        Py_ssize_t count;
+        fw_monomial term = {0};
+        if (!PyArg_ParseTuple(PyList_GetItem(terms, i), "y#L", &factors, &count, &term.coefficient))
+            return 0;
+        while (count--)
+            term.powers += fw_powers_of_symbol(factors[count] % FW_MOST_SYMBOLS);
+        fw_add_monomial(&sum, term);
+    }
+    *size = fw_size_of(&sum);
+    return !PyErr_Occurred();
+}

@@ -1,4 +1,4 @@
-/* A model of the C interface has at most one symbol, its batch size, and is linear in it. */
+/* The batch size, which is symbol 0 of a graph in which nothing else varies. */
 #ifndef FW_API_BATCHES_H
 #define FW_API_BATCHES_H
 
@@ -13,7 +13,7 @@ static inline fw_batches fw_batches_of(const fw_ranges *ranges) {
     return (fw_batches){ranges->low.of[0], ranges->high.of[0]};
 }
 
-/* Throws unless the graph is of this kind. */
+/* Throws unless the graph is linear in it, and has no other symbol. */
 static inline fw_batches fw_batches_of_graph(const fw_graph *graph) {
     if (graph->is_polynomial)
         fw_throw(FW_INVALID, "in a model, each extent and stride is a count or a multiple of the "
@@ -21,12 +21,12 @@ static inline fw_batches fw_batches_of_graph(const fw_graph *graph) {
     return fw_batches_of(&graph->ranges);
 }
 
-static inline fw_sizes fw_batch_alone(int64_t batch) {
-    return (fw_sizes){{batch}};
+static inline fw_ranges fw_ranges_of(fw_batches batches) {
+    return (fw_ranges){{{batches.low}}, {{batches.high}}};
 }
 
-static inline int64_t fw_size_at_batch(fw_size size, int64_t batch) {
-    return size.fixed + size.varying * batch;
+static inline fw_sizes fw_batch_alone(int64_t batch) {
+    return (fw_sizes){{batch}};
 }
 
 #endif

@@ -1,5 +1,6 @@
 #include "api/codec.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/integer.h"
@@ -55,12 +56,34 @@ void fw_code_batches(fw_codec *codec, fw_batches *batches) {
     FW_CODE(codec, batches->high, batches->low, FW_MAX_ELEMENTS);
 }
 
-void fw_code_size(fw_codec *codec, fw_size *size, fw_batches batches) {
+static void code_form(fw_codec *codec, fw_size *size) {
+    fw_polynomial form;
+    fw_make_zero(&form);
+    if (!codec->arena && size->form)
+        fw_expand((fw_size){0, 1, size->form}, &form);
+    FW_CODE(codec, form.count, 0, FW_MOST_MONOMIALS);
+    fw_polynomial read;
+    fw_make_zero(&read);
+    for (int i = 0; i < form.count; i++) {
+        fw_monomial next = codec->arena ? (fw_monomial){0} : form.items[i];
+        FW_CODE(codec, next.powers, INT64_MIN, INT64_MAX);
+        FW_CODE(codec, next.coefficient, -FW_MAX_ELEMENTS, FW_MAX_ELEMENTS);
+        fw_add_monomial(&read, next);
+    }
+    const fw_size whole = fw_size_of(&read);
+    if (form.count && (whole.fixed || whole.varying != 1 || !whole.form || !size->varying))
+        refuse(codec);
+    size->form = whole.form;
+}
+
+void fw_code_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges) {
     const int64_t most = FW_MAX_ELEMENTS * WIDEST_ELEMENT;
     FW_CODE(codec, size->fixed, -most, most);
-    FW_CODE(codec, size->varying, -most / batches.high, most / batches.high);
-    if (size->form ||
-        fw_min(fw_size_at_batch(*size, batches.low), fw_size_at_batch(*size, batches.high)) < 0)
+    FW_CODE(codec, size->varying, -most, most);
+    if (!codec->is_linear)
+        code_form(codec, size);
+    const int64_t form = fw_size_magnitude((fw_size){0, size->varying != 0, size->form}, ranges);
+    if (form && llabs(size->varying) > most / form)
         refuse(codec);
 }
 

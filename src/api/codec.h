@@ -10,6 +10,7 @@ typedef struct fw_codec {
     fw_arena *arena; /* a reader's; NULL for a writer */
     char *bytes;     /* NULL for a writer that only counts */
     size_t length, place;
+    bool is_linear; /* its sizes have no forms, as in format version 1 */
 } fw_codec;
 
 /* Bytes with a NUL after them. Those that were read lie in the codec's own, aligned to 64. */
@@ -22,8 +23,8 @@ int64_t fw_code_number(fw_codec *codec, int64_t value, int64_t low, int64_t high
 void fw_code_blob(fw_codec *codec, fw_blob *blob);
 void fw_code_text(fw_codec *codec, const char **text);
 void fw_code_batches(fw_codec *codec, fw_batches *batches);
-/* At no batch size is it negative, or too large to be a count of bytes. */
-void fw_code_size(fw_codec *codec, fw_size *size, fw_batches batches);
+/* Nowhere in the ranges is it too large to be a count of bytes. */
+void fw_code_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges);
 /* Each is below `bound`. */
 void fw_code_ints(fw_codec *codec, fw_ints *list, int bound);
 /* Codes a list's count, and returns its items, which a reader allocates. */

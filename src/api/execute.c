@@ -1,7 +1,5 @@
 /* Checks what a C program hands in, and runs a model on it. */
-#include <inttypes.h>
 #include <stdatomic.h>
-#include <stdio.h>
 
 #include "api/model.h"
 
@@ -30,25 +28,16 @@ static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *s
     return !capturing;
 }
 
-fw_shape_text fw_print_shape(const int64_t *shape, int rank) {
-    fw_shape_text made = {"("};
-    int length = 1;
-    for (int axis = 0; shape && axis < rank && axis < FW_MAX_RANK; axis++)
-        length += snprintf(made.text + length, sizeof made.text - (size_t)length, "%s%" PRId64,
-                           axis ? ", " : "", shape[axis]);
-    (void)snprintf(made.text + length, sizeof made.text - (size_t)length, rank == 1 ? ",)" : ")");
-    return made;
-}
-
-static fw_status check(const fw_model *model, size_t number, int64_t batch,
+static fw_status check(const fw_model *model, size_t number, const fw_choice *choice,
                        const fw_tensor *tensor) {
     const fw_saved_port *port = &model->saved.ports.items[number];
+    const fw_shape *due = &choice->variant->shapes[number];
     const fw_dtype_info *dtype = &fw_dtypes[port->dtype];
     int64_t shape[FW_MAX_RANK], elements = 1;
-    bool has_shape = tensor->rank == port->shape.rank && (tensor->shape || !tensor->rank);
+    bool has_shape = tensor->rank == due->rank && (tensor->shape || !tensor->rank);
     bool is_row_major = true;
-    for (int64_t axis = port->shape.rank - 1; axis >= 0; axis--) {
-        shape[axis] = fw_size_at_batch(port->shape.extents[axis], batch);
+    for (int64_t axis = due->rank - 1; axis >= 0; axis--) {
+        shape[axis] = fw_size_at(due->extents[axis], choice->symbols);
         has_shape = has_shape && tensor->shape[axis] == shape[axis];
         is_row_major &=
             !has_shape || !tensor->strides || shape[axis] == 1 || tensor->strides[axis] == elements;
@@ -57,7 +46,7 @@ static fw_status check(const fw_model *model, size_t number, int64_t batch,
     if (!has_shape)
         return fw_fail(FW_INVALID, "%s has shape %s, and should have %s", port->name,
                        fw_print_shape(tensor->shape, tensor->rank).text,
-                       fw_print_shape(shape, (int)port->shape.rank).text);
+                       fw_print_shape(shape, (int)due->rank).text);
     if (tensor->dtype_code != dtype->dlpack_code || tensor->dtype_bits != 8 * dtype->bytes ||
         tensor->dtype_lanes != 1)
         return fw_fail(FW_INVALID, "%s should have dtype %s", port->name, dtype->name);
@@ -77,20 +66,27 @@ fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
     if (tensor_count != (size_t)model->saved.ports.count)
         return fw_fail(FW_INVALID, "the model takes %d tensors, not %zu", model->saved.ports.count,
                        tensor_count);
-    const fw_prepared *prepared;
-    batch = fw_batch_of(model, batch);
-    fw_status status = fw_prepared_for(model, batch, &prepared);
+    const fw_saved *saved = &model->saved;
+    fw_learnt learnt = {fw_exported_sizes(model, batch), 1};
+    /* A shape that does not fit is named below. */
+    for (int i = 0; saved->named_sizes.count && i < saved->input_count; i++)
+        fw_learn_sizes(&learnt, &saved->ports.items[i].shape, tensors[i].shape, tensors[i].rank);
+    fw_choice choice;
+    const fw_prepared *prepared = NULL;
+    fw_status status = fw_choose_variant(saved, learnt.sizes, &choice);
+    if (status == FW_OK)
+        status = fw_prepared_for(model, &choice, &prepared);
     for (size_t i = 0; i < tensor_count && status == FW_OK; i++)
-        status = check(model, i, batch, &tensors[i]);
+        status = check(model, i, &choice, &tensors[i]);
     if (status != FW_OK)
         return status;
-    if (fw_size_at_batch(prepared->plan->memory.workspace_bytes, batch) &&
+    if (fw_size_at(prepared->plan->memory.workspace_bytes, choice.symbols) &&
         (!workspace || (uintptr_t)workspace % FW_VECTOR_BYTES))
         return fw_fail(FW_INVALID, "the workspace is null, or not aligned to 16 bytes");
     fw_stream streams[FW_MOST_DRAWS];
     tensor_host host = {{.address = address,
                          .reserve = reserve,
-                         .sizes = fw_batch_alone(batch),
+                         .sizes = choice.symbols,
                          .workspace = workspace,
                          .stream = stream,
                          .threads = model->threads,

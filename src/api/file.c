@@ -6,6 +6,8 @@
 
 #define MOST_FILE_BYTES (UINT64_C(64) << 30)
 
+enum { MOST_VARIANTS = 256 };
+
 typedef struct header {
     char magic[8]; /* its line ending shows a file that was copied as text */
     uint64_t version, length, checksum;
@@ -35,7 +37,7 @@ void fw_check_header(const char *bytes, size_t length) {
         fw_throw(FW_INVALID, "it is not a saved plan");
     if (length < sizeof found)
         fw_throw(FW_INVALID, "it is cut short, within its header");
-    if (found.version != FW_SAVED_VERSION)
+    if (!found.version || found.version > FW_SAVED_VERSION)
         fw_throw(FW_INVALID, "it has format version %" PRIu64 ", and this release reads up to %d",
                  found.version, FW_SAVED_VERSION);
     if (found.length != length)
@@ -52,15 +54,17 @@ void fw_seal(char *bytes, size_t length) {
     memcpy(bytes, &head, sizeof head);
 }
 
-static void code_port(fw_codec *codec, fw_saved_port *port, fw_batches batches) {
+/* Its extents are checked where they are evaluated. */
+static void code_shape(fw_codec *codec, fw_shape *shape) {
+    FW_CODE(codec, shape->rank, 0, FW_MAX_RANK);
+    for (int axis = 0; axis < shape->rank; axis++)
+        fw_code_size(codec, &shape->extents[axis], &(fw_ranges){0});
+}
+
+static void code_port(fw_codec *codec, fw_saved_port *port) {
     fw_code_text(codec, &port->name);
     FW_CODE(codec, port->dtype, FW_BOOL, FW_F64);
-    FW_CODE(codec, port->shape.rank, 0, FW_MAX_RANK);
-    for (int axis = 0; axis < port->shape.rank; axis++)
-        fw_code_size(codec, &port->shape.extents[axis], batches);
-    fw_size elements = fw_shape_elements(&port->shape);
-    if (elements.form || elements.varying < 0 || elements.varying > FW_MAX_ELEMENTS / batches.high)
-        fw_throw(FW_INVALID, "a port has too many elements");
+    code_shape(codec, &port->shape);
 }
 
 static void code_variant(fw_codec *codec, const fw_saved *saved, fw_variant *variant) {
@@ -71,6 +75,27 @@ static void code_variant(fw_codec *codec, const fw_saved *saved, fw_variant *var
     for (int i = 0; i < variant->sources.count; i++) {
         FW_CODE(codec, variant->sources.items[i].port, FW_WEIGHT, saved->input_count - 1);
         FW_CODE(codec, variant->sources.items[i].offset, 0, FW_MAX_ELEMENTS);
+    }
+    if (codec->is_linear) {
+        variant->shapes = fw_shapes_of_ports(codec->arena, saved);
+        return;
+    }
+    fw_code_formula(codec, &variant->formula);
+    int count = saved->ports.count;
+    variant->shapes = fw_code_room(codec, variant->shapes, &count, sizeof(fw_shape));
+    if (count != saved->ports.count)
+        fw_throw(FW_INVALID, "a graph has not one shape for each port");
+    for (int i = 0; i < count; i++)
+        code_shape(codec, &variant->shapes[i]);
+}
+
+static void code_named_sizes(fw_codec *codec, fw_saved *saved) {
+    FW_CODE_LIST(codec, saved->named_sizes);
+    if (saved->named_sizes.count >= FW_MOST_SYMBOLS)
+        fw_throw(FW_INVALID, "it has too many run-time sizes");
+    for (int i = 0; i < saved->named_sizes.count; i++) {
+        fw_code_text(codec, &saved->named_sizes.items[i].name);
+        FW_CODE(codec, saved->named_sizes.items[i].exported, 1, FW_MAX_ELEMENTS);
     }
 }
 
@@ -88,8 +113,12 @@ static void code_saved(fw_codec *codec, fw_saved *saved) {
     FW_CODE_LIST(codec, saved->ports);
     FW_CODE(codec, saved->input_count, 0, saved->ports.count);
     for (int i = 0; i < saved->ports.count; i++)
-        code_port(codec, &saved->ports.items[i], saved->batches);
+        code_port(codec, &saved->ports.items[i]);
+    if (!codec->is_linear)
+        code_named_sizes(codec, saved);
     FW_CODE_LIST(codec, saved->variants);
+    if (saved->variants.count > MOST_VARIANTS)
+        fw_throw(FW_INVALID, "it passes the limit of %d graphs", MOST_VARIANTS);
     for (int i = 0; i < saved->variants.count; i++)
         code_variant(codec, saved, &saved->variants.items[i]);
     FW_CODE_LIST(codec, saved->compiled);
@@ -105,7 +134,7 @@ fw_saved fw_read_saved(fw_arena *arena, char *bytes, size_t length) {
     if (found.checksum != fw_checksum(bytes + sizeof found, length - sizeof found))
         fw_throw(FW_INVALID, "it is damaged: its checksum does not match");
     fw_saved saved = {0};
-    code_saved(&(fw_codec){arena, bytes, length, sizeof found}, &saved);
+    code_saved(&(fw_codec){arena, bytes, length, sizeof found, found.version == 1}, &saved);
     return saved;
 }
 

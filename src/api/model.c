@@ -1,4 +1,4 @@
-/* Makes a model from a graph or a file, and describes it. */
+/* Makes a model from a graph or a file. */
 #include "api/model.h"
 
 #include <errno.h>
@@ -40,7 +40,9 @@ static void take_graph(void *state) {
     add_ports(model, graph, &graph->outputs, &graph->output_names, "output");
     fw_text text = fw_text_new(&model->arena);
     fw_graph_write(graph, &text);
-    fw_variant variant = {fw_batches_of_graph(graph), {text.bytes, text.length}, {0}};
+    fw_variant variant = {fw_batches_of_graph(graph),
+                          {text.bytes, text.length},
+                          .shapes = fw_shapes_of_ports(&model->arena, &model->saved)};
     for (int i = 0; i < graph->inputs.count; i++)
         FW_PUSH(&model->arena, variant.sources, ((fw_source){i, 0}));
     FW_PUSH(&model->arena, model->saved.variants, variant);
@@ -79,7 +81,7 @@ static void take_file(void *state) {
     *saved = fw_read_saved(&model->arena, model->file, length);
     for (int i = 0; i < saved->ports.count; i++)
         for (int axis = 0; axis < saved->ports.items[i].shape.rank; axis++)
-            model->is_batched |= saved->ports.items[i].shape.extents[axis].varying != 0;
+            model->is_batched |= fw_symbols_in(saved->ports.items[i].shape.extents[axis]) & 1;
     memory = (void *)saved->weights.data;
     if (model->device.context)
         fw_must(fw_device_allocate(&model->device, saved->weights.length, memory, &memory));
@@ -130,45 +132,6 @@ void fw_model_destroy(fw_model *model) {
     fw_arena_clear(&model->arena);
     free(model->file);
     free(model);
-}
-
-size_t fw_model_input_count(const fw_model *model) {
-    return (size_t)model->saved.input_count;
-}
-
-size_t fw_model_output_count(const fw_model *model) {
-    return (size_t)(model->saved.ports.count - model->saved.input_count);
-}
-
-void fw_model_batches(const fw_model *model, int64_t *lowest, int64_t *highest) {
-    *lowest = model->is_batched ? model->saved.batches.low : 1;
-    *highest = model->is_batched ? model->saved.batches.high : 1;
-}
-
-fw_status fw_model_port(const fw_model *model, size_t number, int64_t batch, fw_port *port) {
-    const fw_saved *saved = &model->saved;
-    batch = fw_batch_of(model, batch);
-    if (number >= (size_t)saved->ports.count)
-        return fw_fail(FW_INVALID, "there is no port %zu, only %d", number, saved->ports.count);
-    if (batch < saved->batches.low || batch > saved->batches.high)
-        return fw_refuse_batch(saved, batch);
-    const fw_saved_port *own = &saved->ports.items[number];
-    const fw_dtype_info *dtype = &fw_dtypes[own->dtype];
-    *port = (fw_port){.name = own->name,
-                      .dtype = own->dtype,
-                      .bytes = (size_t)dtype->bytes,
-                      .tensor = {.device_type = model->device.type,
-                                 .device_id = model->device.id,
-                                 .rank = (int32_t)own->shape.rank,
-                                 .dtype_code = (uint8_t)dtype->dlpack_code,
-                                 .dtype_bits = (uint8_t)(8 * dtype->bytes),
-                                 .dtype_lanes = 1,
-                                 .shape = port->shape}};
-    for (int axis = 0; axis < own->shape.rank; axis++) {
-        port->shape[axis] = fw_size_at_batch(own->shape.extents[axis], batch);
-        port->bytes *= (size_t)port->shape[axis];
-    }
-    return FW_OK;
 }
 
 void fw_model_seed(fw_model *model, uint64_t seed) {

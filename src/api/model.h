@@ -12,6 +12,7 @@ enum { FW_MOST_DRAWS = 256 };
 
 typedef struct fw_prepared {
     struct fw_prepared *older;
+    const fw_variant *variant;
     fw_plan *plan;
     const fw_source *sources; /* for each buffer outside the workspace */
 } fw_prepared;
@@ -25,14 +26,22 @@ struct fw_model {
     int threads;
     char *weights; /* on the device */
     pthread_mutex_t preparing;
-    /* At most two for each power of 8 in the batch size. */
     _Atomic(fw_prepared *) newest;
     _Atomic uint64_t seed, drawn;
 };
 
-static inline int64_t fw_batch_of(const fw_model *model, int64_t batch) {
-    return model->is_batched ? batch : model->saved.batches.low;
-}
+/* ports.c */
+
+/* The model's sizes, with all but the batch size as they were exported. */
+fw_sizes fw_exported_sizes(const fw_model *model, int64_t batch);
+
+typedef struct fw_learnt {
+    fw_sizes sizes;
+    unsigned known; /* one bit for each */
+} fw_learnt;
+
+/* Takes the sizes that are not yet known from an input's shape, and returns whether it fits. */
+bool fw_learn_sizes(fw_learnt *learnt, const fw_shape *declared, const int64_t *shape, int rank);
 
 typedef struct fw_shape_text {
     char text[24 * FW_MAX_RANK];
@@ -41,7 +50,9 @@ typedef struct fw_shape_text {
 /* As Python prints a tuple. */
 fw_shape_text fw_print_shape(const int64_t *shape, int rank);
 
-/* Finds or makes the plan for a batch size. */
-fw_status fw_prepared_for(fw_model *model, int64_t batch, const fw_prepared **prepared);
+/* prepare.c. Both find the plan for a choice, or make it. */
+
+fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, const fw_prepared **prepared);
+fw_status fw_prepare_choice(fw_model *model, const fw_choice *choice, size_t *workspace_bytes);
 
 #endif

@@ -1,4 +1,4 @@
-/* Gives a model its plan for a batch size: one that it has, one from its file, or a new one. */
+/* Gives a model its plan for some sizes: one that it has, one from its file, or a new one. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,14 +8,15 @@
 
 typedef struct preparation {
     fw_model *model;
-    int64_t batch;
+    const fw_choice *choice;
     fw_plan *plan;
     char refusal[256]; /* why the file's code did not load, if so */
 } preparation;
 
-static const fw_prepared *find(const fw_model *model, int64_t batch) {
+static const fw_prepared *find(const fw_model *model, const fw_choice *choice) {
     const fw_prepared *next = model->newest;
-    while (next && !fw_plan_serves(next->plan, fw_batch_alone(batch)))
+    while (next &&
+           !(next->variant == choice->variant && fw_plan_serves(next->plan, choice->symbols)))
         next = next->older;
     return next;
 }
@@ -44,7 +45,7 @@ static bool take_from_file(preparation *in) {
     fw_plan *plan = in->plan = calloc(1, sizeof *plan);
     if (!plan)
         fw_throw(FW_OUT_OF_MEMORY, "out of memory");
-    if (fw_find_compiled(&in->model->saved, &device->target, in->batch, plan)) {
+    if (fw_find_compiled(&in->model->saved, &device->target, in->choice, plan)) {
         plan->target = device->target;
         plan->device = device->id;
         plan->context = device->context;
@@ -60,12 +61,10 @@ static bool take_from_file(preparation *in) {
 static void prepare(void *state) {
     preparation *in = state;
     fw_model *model = in->model;
-    const fw_variant *variant = fw_variant_for(&model->saved, in->batch);
-    fw_plan_options options = {.device_type = model->device.type,
-                               .device = model->device.id,
-                               .sizes = fw_batch_alone(in->batch)};
+    const fw_variant *variant = in->choice->variant;
+    fw_plan_options options = {.device_type = model->device.type, .device = model->device.id};
     const fw_status status =
-        take_from_file(in) ? FW_OK : fw_compile_variant(variant, options, &in->plan);
+        take_from_file(in) ? FW_OK : fw_compile_choice(in->choice, options, &in->plan);
     if (status != FW_OK && *in->refusal) {
         char why[512];
         (void)snprintf(why, sizeof why, "%s", fw_last_error());
@@ -81,29 +80,37 @@ static void prepare(void *state) {
         fw_throw(FW_INVALID, "the graph exceeds the limit of %d draws", FW_MOST_DRAWS);
     fw_must(fw_open_libraries(in->plan));
     fw_prepared *entry = FW_NEW(&in->plan->arena, fw_prepared, 1);
-    *entry = (fw_prepared){model->newest, in->plan, fw_bind_plan(in->plan, &model->saved, variant)};
+    *entry = (fw_prepared){model->newest, variant, in->plan,
+                           fw_bind_plan(in->plan, &model->saved, variant)};
     model->newest = entry;
 }
 
-fw_status fw_prepared_for(fw_model *model, int64_t batch, const fw_prepared **prepared) {
-    if ((*prepared = find(model, batch)))
+fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, const fw_prepared **prepared) {
+    if ((*prepared = find(model, choice)))
         return FW_OK;
-    preparation in = {.model = model, .batch = batch};
+    preparation in = {.model = model, .choice = choice};
     pthread_mutex_lock(&model->preparing);
-    fw_status status = find(model, batch) ? FW_OK : fw_try(prepare, &in);
+    fw_status status = find(model, choice) ? FW_OK : fw_try(prepare, &in);
     pthread_mutex_unlock(&model->preparing);
     if (status != FW_OK)
         fw_plan_destroy(in.plan);
-    *prepared = find(model, batch);
+    *prepared = find(model, choice);
+    return status;
+}
+
+fw_status fw_prepare_choice(fw_model *model, const fw_choice *choice, size_t *workspace_bytes) {
+    const fw_prepared *prepared;
+    const fw_status status = fw_prepared_for(model, choice, &prepared);
+    if (status == FW_OK)
+        *workspace_bytes =
+            (size_t)fw_size_at(prepared->plan->memory.workspace_bytes, choice->symbols);
     return status;
 }
 
 fw_status fw_model_prepare(fw_model *model, int64_t batch, size_t *workspace_bytes) {
-    const fw_prepared *prepared;
-    batch = fw_batch_of(model, batch);
-    fw_status status = fw_prepared_for(model, batch, &prepared);
-    *workspace_bytes = status == FW_OK
-                           ? (size_t)fw_size_at_batch(prepared->plan->memory.workspace_bytes, batch)
-                           : 0;
-    return status;
+    fw_choice choice;
+    *workspace_bytes = 0;
+    const fw_status status =
+        fw_choose_variant(&model->saved, fw_exported_sizes(model, batch), &choice);
+    return status == FW_OK ? fw_prepare_choice(model, &choice, workspace_bytes) : status;
 }

@@ -2,14 +2,22 @@
 #ifndef FW_API_SAVED_H
 #define FW_API_SAVED_H
 
-#include "api/codec.h"
+#include "api/formula.h"
 #include "compile/compile.h"
 
-enum { FW_SAVED_VERSION = 1, FW_HEADER_BYTES = 32, FW_WEIGHT = -1 };
+enum { FW_SAVED_VERSION = 2, FW_HEADER_BYTES = 32, FW_WEIGHT = -1 };
+
+/* A model's sizes are the batch size, and then these. */
+typedef struct fw_named_size {
+    const char *name;
+    int64_t exported; /* its value in the inputs of the export */
+} fw_named_size;
 
 typedef struct fw_saved_port {
     const char *name;
     fw_dtype dtype;
+    /* In the model's sizes. An input's extent is linear in one of them. An output's is only shown,
+     * and has a further symbol for what is no polynomial in them. */
     fw_shape shape;
 } fw_saved_port;
 
@@ -19,12 +27,20 @@ typedef struct fw_source {
     int64_t offset;
 } fw_source;
 
-/* The graph for a range of batch sizes. Its outputs are the output ports. */
+/* The graph for the sizes at which the model takes one path. Its outputs are the output ports. */
 typedef struct fw_variant {
+    /* With no terms in its formula, it serves these, and its one symbol is the batch size. */
     fw_batches batches;
     fw_blob text;
     FW_LIST(fw_source) sources;
+    fw_formula formula;
+    fw_shape *shapes; /* of each port, in its own symbols */
 } fw_variant;
+
+typedef struct fw_choice {
+    const fw_variant *variant;
+    fw_sizes symbols;
+} fw_choice;
 
 /* A plan with its kernels. A release that does not know its layout compiles the graph again. */
 typedef struct fw_compiled {
@@ -37,6 +53,7 @@ typedef struct fw_compiled {
 typedef struct fw_saved {
     fw_batches batches;
     int input_count;
+    FW_LIST(fw_named_size) named_sizes;
     FW_LIST(fw_saved_port) ports;
     FW_LIST(fw_variant) variants;
     FW_LIST(fw_compiled) compiled;
@@ -71,14 +88,15 @@ fw_source *fw_bind_plan(fw_plan *plan, const fw_saved *saved, const fw_variant *
 
 /* variants.c */
 
-/* This one only records its error. */
-fw_status fw_refuse_batch(const fw_saved *saved, int64_t batch);
-const fw_variant *fw_variant_for(const fw_saved *saved, int64_t batch);
-/* Of `options`, the device, the batch size and the inspected target count. */
-fw_status fw_compile_variant(const fw_variant *variant, fw_plan_options options, fw_plan **plan);
-/* Compiles for a target and a batch size, unless what is there serves them. */
-void fw_add_compiled(fw_arena *arena, fw_saved *saved, const fw_target *target, int64_t batch);
-/* Reads into an empty plan, and returns true, if there is one for the target and the batch size. */
-bool fw_find_compiled(const fw_saved *saved, const fw_target *target, int64_t batch, fw_plan *plan);
+/* Each port's, for a variant that has no formula. */
+fw_shape *fw_shapes_of_ports(fw_arena *arena, const fw_saved *saved);
+/* These two only record their errors. Of `options`, the device and the inspected target count. */
+fw_status fw_choose_variant(const fw_saved *saved, fw_sizes sizes, fw_choice *choice);
+fw_status fw_compile_choice(const fw_choice *choice, fw_plan_options options, fw_plan **plan);
+/* Compiles for a target and the model's sizes, unless what is there serves them. */
+void fw_add_compiled(fw_arena *arena, fw_saved *saved, const fw_target *target, fw_sizes sizes);
+/* Reads into an empty plan, and returns true, if there is one for the target and the choice. */
+bool fw_find_compiled(const fw_saved *saved, const fw_target *target, const fw_choice *choice,
+                      fw_plan *plan);
 
 #endif

@@ -42,14 +42,15 @@ static int windows_of(fw_graph *graph, const fw_node *convolution, fw_size *step
     fw_shape_strides(&shape, strides);
     const int64_t rank = shape.rank, space = rank - 2;
     bool is_one_run = true;
-    int64_t last = 0;
+    fw_size run = fw_fixed(1);
     for (int64_t axis = 2; axis < rank; axis++)
         is_one_run &= convolution->attributes.windows[axis].stride == 1;
     fw_shape_strides(&convolution->shape, steps);
     for (int64_t axis = 2; axis < rank; axis++) {
         const fw_window window = convolution->attributes.windows[axis];
         steps[axis] = is_one_run ? strides[axis] : steps[axis];
-        last += (convolution->shape.extents[axis].fixed - 1) * steps[axis].fixed;
+        const fw_size last = fw_size_subtract(convolution->shape.extents[axis], fw_fixed(1));
+        run = fw_size_add(run, fw_size_multiply(last, steps[axis]));
         shape.extents[axis] = fw_fixed(window.size);
         shape.extents[axis + space] = convolution->shape.extents[axis];
         strides[axis + space] = fw_size_multiply(strides[axis], fw_fixed(window.stride));
@@ -57,10 +58,10 @@ static int windows_of(fw_graph *graph, const fw_node *convolution, fw_size *step
     }
     shape.rank += is_one_run ? 1 : space;
     if (is_one_run) {
-        shape.extents[rank] = fw_fixed(last + 1);
+        shape.extents[rank] = run;
         strides[rank] = fw_fixed(1);
     }
-    steps[1] = fw_fixed(last + 1);
+    steps[1] = run;
     steps[0] = fw_size_multiply(steps[1], convolution->shape.extents[1]);
     return fw_add_view(graph, input, &shape, strides, fw_fixed(0));
 }

@@ -15,6 +15,7 @@
     X(fw_gpu_attention)      \
     X(fw_cpu_attention)      \
     X(fw_gpu_loop)           \
+    X(fw_portable_loop)      \
     X(fw_cpu_loop)           \
     X(fw_row_network)        \
     X(fw_gemm_library)       \

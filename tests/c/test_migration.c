@@ -62,7 +62,9 @@ static void old_kernels_keep_their_launches(void *state) {
     fw_plan *plan = state;
     const size_t length = read_fixture(TESTS_FOLDER "/saved/plan-1-sm_90.fw", bytes, sizeof bytes);
     const fw_saved saved = fw_read_saved(&plan->arena, bytes, length);
-    CHECK(fw_find_compiled(&saved, &(fw_target){true, 90, 132, 2048}, 3, plan));
+    fw_choice choice;
+    CHECK(fw_choose_variant(&saved, fw_batch_alone(3), &choice) == FW_OK);
+    CHECK(fw_find_compiled(&saved, &(fw_target){true, 90, 132, 2048}, &choice, plan));
     fw_text listed = fw_text_new(&plan->arena);
     for (const fw_plan_step *step = plan->steps.items; step < plan->steps.items + plan->steps.count;
          step++)

@@ -15,16 +15,18 @@ typedef struct input {
 static void read_plans(void *state) {
     input *in = state;
     const fw_saved saved = fw_read_saved(&in->arena, in->bytes, in->length);
+    fw_choose_variant(&saved, (fw_sizes){{3, 5}}, &(fw_choice){0});
     for (int i = 0; i < saved.compiled.count; i++) {
         const fw_compiled *compiled = &saved.compiled.items[i];
         fw_plan *plan = memset(&in->plan, 0, sizeof in->plan);
-        fw_code_plan(&(fw_codec){&in->arena, (char *)compiled->plan.data, compiled->plan.length, 0},
-                     plan, compiled->layout);
+        fw_code_plan(
+            &(fw_codec){&in->arena, (char *)compiled->plan.data, .length = compiled->plan.length},
+            plan, compiled->layout);
         fw_bind_plan(plan, &saved, &saved.variants.items[compiled->variant]);
         for (int step = 0; step < plan->steps.count; step++) {
             const fw_kernel *kernel = &plan->steps.items[step].kernel;
             for (int n = 0; n < kernel->launches.count; n++)
-                if (fw_count_at(&fw_launch_at(kernel, n)->blocks, plan->ranges.high) < 0)
+                if (fw_count_at(&fw_launch_at(kernel, n)->blocks, plan->ranges.high) == INT64_MAX)
                     abort();
         }
         fw_arena_clear(&plan->arena);

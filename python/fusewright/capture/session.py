@@ -119,7 +119,7 @@ class Request:
 
     def _symbolic_shapings(self) -> list[Shaping]:
         if self.given:
-            layouts = dict(zip(map(id, self.args), self.given.layouts, strict=True))
+            layouts = dict(zip(map(id, self.listed or self.args), self.given.layouts, strict=True))
             own = Shaping(tuple(layouts[id(x)] for x in self.tensors), self.given.is_polynomial)
             return [own.tied(self.forms)]
         if self.role not in ("call", "export") and not (self.role == "step" and self.history):

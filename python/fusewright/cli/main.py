@@ -6,6 +6,7 @@ import argparse
 import ast
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,12 @@ def _setting(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(message) from None
 
 
+def _axis(text: str) -> tuple[str, int, str]:
+    if not (parts := re.fullmatch(r"(.+):(-?\d+)=(.+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not INPUT:AXIS=NAME, as in ids:1=length")
+    return parts[1], int(parts[2]), parts[3]
+
+
 def _device(text: str) -> torch.device:
     kind, _, number = text.partition(":")
     if kind not in ("cpu", "cuda") or not (number.isdecimal() or text == kind):
@@ -64,6 +71,22 @@ def _add_export(commands: Any, common: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="compile a saved plan for this batch size too",
+    )
+    write.add_argument(
+        "--axis",
+        type=_axis,
+        action="append",
+        default=[],
+        metavar="INPUT:AXIS=NAME",
+        help="give a saved plan a run-time size, as in ids:1=length",
+    )
+    write.add_argument(
+        "--size",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="compile a saved plan for this value of a run-time size too",
     )
     write.set_defaults(act=_export)
 
@@ -146,19 +169,30 @@ def _explain(options: argparse.Namespace) -> int:
     return 0
 
 
+def _save(task: task_files.Task, options: argparse.Namespace) -> None:
+    axes, sizes = dict[str, dict[int, str]](), {"batch": options.batch}
+    for port, axis, name in options.axis:
+        axes.setdefault(port, {})[axis] = name
+    for name, value in options.size:
+        sizes.setdefault(name, []).append(value)
+    try:
+        export(
+            task.model, task.inputs, options.output, targets=options.target, axes=axes, sizes=sizes
+        )
+    except ValueError as error:
+        raise TaskError(error) from None
+
+
 def _export(options: argparse.Namespace) -> int:
     [(path, settings)] = _tasks(options, options.device)
     check_writable(options.output or options.candidate, path)
     if options.output:
-        task = task_files.load(path, options.device, settings)
-        export(
-            task.model, task.inputs, options.output, targets=options.target, batches=options.batch
-        )
+        _save(task_files.load(path, options.device, settings), options)
         print(f"Wrote {options.output}: {options.output.stat().st_size:,} bytes.")
         return 0
     target, *others = options.target or [None]
-    if others or options.batch:
-        raise TaskError("a candidate is for one target, and for the task's own batch size")
+    if others or options.batch or options.axis or options.size:
+        raise TaskError("a candidate is for one target, and for the task's own sizes")
     device, target = (torch.device("cpu"), None) if target == "cpu" else (options.device, target)
     exported = candidates.export(path, device, settings, target)
     write_whole(options.candidate, exported.source)

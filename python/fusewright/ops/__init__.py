@@ -29,7 +29,7 @@ from fusewright.ops.rng import Draws
 
 FOR_PLANS = Rules(formula_for, find, functions=recurrent.as_loops)
 FOR_EXPORT = Rules(
-    exported_attention.formula_for, find, has_pytorch=False, functions=recurrent.step_by_step
+    exported_attention.formula_for, find, has_pytorch=False, functions=recurrent.for_export
 )
 FOR_DENSITIES = Rules(densities.formula_for, densities.find)
 

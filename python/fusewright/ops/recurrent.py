@@ -1,4 +1,4 @@
-"""`nn.RNN`, `nn.GRU` and `nn.LSTM`: as loops, or step by step for a saved plan."""
+"""`nn.RNN`, `nn.GRU` and `nn.LSTM`: as loops, or in a saved plan perhaps step by step."""
 
 from __future__ import annotations
 
@@ -154,15 +154,19 @@ def _looped(gpu: Gpu | None, name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(torch, name)(*args, **kwargs)
 
 
-def _unrolled(name: str, *args: Any, **kwargs: Any) -> Any:
-    is_taken = _is_padded(args, kwargs)
-    return _layers(_unroll, name, *args) if is_taken else getattr(torch, name)(*args, **kwargs)
+def _exported(name: str, *args: Any, **kwargs: Any) -> Any:
+    """C has no library to fall back on."""
+    if not (_is_padded(args, kwargs) and _is_consistent(name, *args)):
+        return getattr(torch, name)(*args, **kwargs)
+    x, start = args[:2]
+    width = (start[-1] if name == "lstm" else start).shape[2]
+    has_loop = width <= _WIDEST and x.dtype != torch.float64
+    return _layers(_loop if has_loop else _unroll, name, *args)
 
 
 def as_loops(gpu: Gpu | None) -> dict[str, Callable[..., Any]]:
     return {name: functools.partial(_looped, gpu, name) for name in CELLS}
 
 
-def step_by_step(_: Gpu | None) -> dict[str, Callable[..., Any]]:
-    """A saved plan may be compiled for a GPU that has no loop."""
-    return {name: functools.partial(_unrolled, name) for name in CELLS}
+def for_export(_: Gpu | None) -> dict[str, Callable[..., Any]]:
+    return {name: functools.partial(_exported, name) for name in CELLS}

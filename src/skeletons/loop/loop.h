@@ -11,7 +11,7 @@ enum { FW_WIDEST_LOOP = 512 };
 fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body,
                         fw_alignment *alignment);
 
-/* No skeleton has a rival. */
+/* Of a device's first choice. */
 double fw_cost_of_loop(const fw_offer *offer);
 
 #endif
