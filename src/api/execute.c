@@ -14,7 +14,7 @@ typedef struct tensor_host {
 static bool address(fw_host *host, int buffer, void **data) {
     const tensor_host *self = (tensor_host *)host;
     const fw_source source = self->sources[buffer];
-    const fw_tensor *tensor = source.port == FW_WEIGHT ? NULL : &self->tensors[source.port];
+    const fw_tensor *tensor = source.port <= FW_WEIGHT ? NULL : &self->tensors[source.port];
     *data = !tensor        ? self->model->weights + source.offset
             : tensor->data ? (char *)tensor->data + tensor->byte_offset
                            : NULL;
@@ -90,6 +90,7 @@ fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
                          .workspace = workspace,
                          .stream = stream,
                          .threads = model->threads,
+                         .primitives = prepared->primitives,
                          .streams = streams},
                         model,
                         prepared->sources,

@@ -73,7 +73,7 @@ static void code_variant(fw_codec *codec, const fw_saved *saved, fw_variant *var
     fw_code_blob(codec, &variant->text);
     FW_CODE_LIST(codec, variant->sources);
     for (int i = 0; i < variant->sources.count; i++) {
-        FW_CODE(codec, variant->sources.items[i].port, FW_WEIGHT, saved->input_count - 1);
+        FW_CODE(codec, variant->sources.items[i].port, FW_CONSTANT_WEIGHT, saved->input_count - 1);
         FW_CODE(codec, variant->sources.items[i].offset, 0, FW_MAX_ELEMENTS);
     }
     if (codec->is_linear) {

@@ -123,11 +123,13 @@ void fw_model_destroy(fw_model *model) {
         return;
     for (fw_prepared *next = model->newest; next;) {
         fw_plan *plan = next->plan; /* which owns the entry */
+        fw_destroy_primitives(next->primitives, plan);
         next = next->older;
         fw_plan_destroy(plan);
     }
     if (model->device.context)
         fw_device_free(&model->device, model->weights);
+    fw_free_packed_weights(&model->packed);
     pthread_mutex_destroy(&model->preparing);
     fw_arena_clear(&model->arena);
     free(model->file);

@@ -6,6 +6,7 @@
 
 #include "api/saved.h"
 #include "runtime/device.h"
+#include "runtime/primitives.h"
 
 /* A run keeps its draws' streams on the stack. */
 enum { FW_MOST_DRAWS = 256 };
@@ -14,7 +15,8 @@ typedef struct fw_prepared {
     struct fw_prepared *older;
     const fw_variant *variant;
     fw_plan *plan;
-    const fw_source *sources; /* for each buffer outside the workspace */
+    const fw_source *sources;        /* for each buffer outside the workspace */
+    const fw_primitives *primitives; /* or NULL */
 } fw_prepared;
 
 struct fw_model {
@@ -25,6 +27,7 @@ struct fw_model {
     fw_device device;
     int threads;
     char *weights; /* on the device */
+    fw_packed_weights packed;
     pthread_mutex_t preparing;
     _Atomic(fw_prepared *) newest;
     _Atomic uint64_t seed, drawn;

@@ -11,6 +11,7 @@ typedef struct preparation {
     const fw_choice *choice;
     fw_plan *plan;
     char refusal[256]; /* why the file's code did not load, if so */
+    const char *remedy;
 } preparation;
 
 static const fw_prepared *find(const fw_model *model, const fw_choice *choice) {
@@ -49,13 +50,34 @@ static bool take_from_file(preparation *in) {
         plan->target = device->target;
         plan->device = device->id;
         plan->context = device->context;
-        if (load_code(plan))
+        const bool has_libraries = device->context || fw_open_libraries(plan) == FW_OK;
+        if (has_libraries && load_code(plan))
             return true;
+        in->remedy = device->context ? "update the driver, or export with an older CUDA"
+                     : has_libraries ? "install libgomp and libmvec"
+                                     : "install oneDNN (libdnnl)";
         (void)snprintf(in->refusal, sizeof in->refusal, "%s", fw_last_error());
     }
     fw_plan_destroy(plan);
     in->plan = NULL;
     return false;
+}
+
+static const fw_primitives *primitives_for(fw_model *model, fw_plan *plan,
+                                           const fw_source *sources) {
+    bool calls = false;
+    for (int i = 0; i < plan->steps.count; i++)
+        calls |= plan->steps.items[i].callee == FW_LIBRARY;
+    if (!calls || plan->context || !fw_has_onednn())
+        return NULL;
+    fw_primitives *made = FW_NEW(&plan->arena, fw_primitives, 1);
+    made->packed = &model->packed;
+    made->constants = FW_NEW(&plan->arena, const char *, plan->memory.buffers.count);
+    made->of_steps = FW_NEW(&plan->arena, _Atomic(fw_primitive *), plan->steps.count);
+    for (int i = 0; i < plan->input_count; i++)
+        if (sources[i].port == FW_CONSTANT_WEIGHT)
+            made->constants[i] = model->weights + sources[i].offset;
+    return made;
 }
 
 static void prepare(void *state) {
@@ -70,10 +92,7 @@ static void prepare(void *state) {
         (void)snprintf(why, sizeof why, "%s", fw_last_error());
         fw_throw(status,
                  "the plan's own code does not load (%s): %s. Compiling it anew failed too: %s",
-                 in->refusal,
-                 model->device.context ? "update the driver, or export with an older CUDA"
-                                       : "install libgomp and libmvec",
-                 why);
+                 in->refusal, in->remedy, why);
     }
     fw_must(status);
     if (in->plan->draws.count > FW_MOST_DRAWS)
@@ -82,6 +101,7 @@ static void prepare(void *state) {
     fw_prepared *entry = FW_NEW(&in->plan->arena, fw_prepared, 1);
     *entry = (fw_prepared){model->newest, variant, in->plan,
                            fw_bind_plan(in->plan, &model->saved, variant)};
+    entry->primitives = primitives_for(model, in->plan, entry->sources);
     model->newest = entry;
 }
 
@@ -100,10 +120,14 @@ fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, const fw_pre
 
 fw_status fw_prepare_choice(fw_model *model, const fw_choice *choice, size_t *workspace_bytes) {
     const fw_prepared *prepared;
-    const fw_status status = fw_prepared_for(model, choice, &prepared);
+    fw_status status = fw_prepared_for(model, choice, &prepared);
+    const fw_plan *plan = status == FW_OK ? prepared->plan : NULL;
+    for (int i = 0; status == FW_OK && i < plan->steps.count; i++)
+        if (fw_has_primitive(prepared->primitives, &plan->steps.items[i]))
+            status = fw_use_primitive(prepared->primitives, plan, &plan->steps.items[i],
+                                      choice->symbols, NULL);
     if (status == FW_OK)
-        *workspace_bytes =
-            (size_t)fw_size_at(prepared->plan->memory.workspace_bytes, choice->symbols);
+        *workspace_bytes = (size_t)fw_size_at(plan->memory.workspace_bytes, choice->symbols);
     return status;
 }
 

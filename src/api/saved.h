@@ -5,7 +5,10 @@
 #include "api/formula.h"
 #include "compile/compile.h"
 
-enum { FW_SAVED_VERSION = 2, FW_HEADER_BYTES = 32, FW_WEIGHT = -1 };
+enum { FW_SAVED_VERSION = 2, FW_HEADER_BYTES = 32 };
+
+/* Among a file's weights: one that a run may change, and one that none does. */
+enum { FW_WEIGHT = -1, FW_CONSTANT_WEIGHT = -2 };
 
 /* A model's sizes are the batch size, and then these. */
 typedef struct fw_named_size {
@@ -21,7 +24,7 @@ typedef struct fw_saved_port {
     fw_shape shape;
 } fw_saved_port;
 
-/* What one of a graph's inputs is: a port, or FW_WEIGHT and an offset into the weights. */
+/* What one of a graph's inputs is: a port, or a kind of weight and an offset into the weights. */
 typedef struct fw_source {
     int port;
     int64_t offset;

@@ -10,9 +10,37 @@ static void code_matrices(fw_codec *codec, fw_matrices *laid, const fw_ranges *r
     FW_CODE(codec, laid->is_transposed, 0, 1);
 }
 
+static void code_window(fw_codec *codec, fw_window *window, int64_t most) {
+    FW_CODE(codec, window->size, 0, most);
+    FW_CODE(codec, window->stride, 0, most);
+    FW_CODE(codec, window->padding, 0, most);
+    FW_CODE(codec, window->dilation, 0, most);
+}
+
+/* Only oneDNN's are saved, whose input and result are dense. */
+static void code_convolution(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) {
+    fw_library_call *call = step->library;
+    fw_attributes *attributes = &call->product.attributes;
+    fw_operand *input = &call->operands[0], *weights = &call->operands[1];
+    call->product.op = FW_CONVOLUTION;
+    FW_CODE(codec, attributes->groups, 1, INT32_MAX);
+    FW_CODE(codec, attributes->transposed, 0, 1);
+    const int64_t rank = FW_CODE(codec, call->product.shape.rank, 3, 2 + FW_SPACE);
+    input->shape.rank = weights->shape.rank = rank;
+    fw_code_size(codec, &weights->offset, &plan->ranges);
+    for (int axis = 0; axis < rank; axis++) {
+        fw_size *sizes[] = {&input->shape.extents[axis], &weights->shape.extents[axis],
+                            &weights->strides[axis], &call->product.shape.extents[axis]};
+        for (int i = 0; i < FW_COUNT(sizes); i++)
+            fw_code_size(codec, sizes[i], &plan->ranges);
+        code_window(codec, &attributes->windows[axis], INT32_MAX);
+    }
+    fw_code_ints(codec, &step->results, plan->memory.buffers.count);
+    if (step->buffers.count != 2 || step->results.count != 1)
+        fw_throw(FW_INVALID, "a convolution's buffers are not its operands and its result");
+}
+
 static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, int layout) {
-    if (codec->arena)
-        step->library = FW_NEW(codec->arena, fw_library_call, 1);
     fw_gemm_call *product = &step->library->gemm;
     FW_CODE(codec, product->dtype, FW_F16, FW_F64);
     fw_size *sizes[] = {&product->count, &product->m, &product->k, &product->n};
@@ -30,7 +58,16 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
     if (step->buffers.count != 2 + (product->addend_kind != FW_NO_ADDEND) ||
         step->results.count != 1)
         fw_throw(FW_INVALID, "a product's buffers are not its operands and its result");
+}
+
+static void code_call(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, int layout) {
+    if (codec->arena)
+        step->library = FW_NEW(codec->arena, fw_library_call, 1);
     step->callee = FW_LIBRARY;
+    if (layout > 1 && fw_code_number(codec, fw_convolves(step), 0, 1))
+        code_convolution(codec, plan, step);
+    else
+        code_product(codec, plan, step, layout);
 }
 
 static void code_count(fw_codec *codec, fw_count *count, const fw_ranges *ranges) {
@@ -76,12 +113,8 @@ static void code_maps(fw_codec *codec, const fw_plan *plan, fw_plan_step *step) 
             fw_code_size(codec, &map->extents[axis], ranges);
         for (int axis = 0; axis < map->rank - 1; axis++)
             fw_code_size(codec, &map->strides[axis], ranges);
-        for (fw_window *window = map->windows; window < map->windows + FW_SPACE; window++) {
-            FW_CODE(codec, window->size, 0, INT16_MAX);
-            FW_CODE(codec, window->stride, 0, INT16_MAX);
-            FW_CODE(codec, window->padding, 0, INT16_MAX);
-            FW_CODE(codec, window->dilation, 0, INT16_MAX);
-        }
+        for (int axis = 0; axis < FW_SPACE; axis++)
+            code_window(codec, &map->windows[axis], INT16_MAX);
         FW_CODE(codec, map->box_lines, 1, INT32_MAX);
         FW_CODE(codec, map->rounds, 0, 1);
     }
@@ -138,7 +171,7 @@ static void code_step(fw_codec *codec, const fw_plan *plan, fw_plan_step *step, 
     if (layout > 1)
         FW_CODE(codec, step->scratch, FW_NO_SCRATCH, plan->memory.buffers.count - 1);
     if (step->kind == FW_STEP_EXTERNAL)
-        code_product(codec, plan, step, layout);
+        code_call(codec, plan, step, layout);
     else if (step->kind == FW_STEP_KERNEL)
         code_kernel(codec, plan, step, layout);
 }
@@ -197,7 +230,7 @@ void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {
 static bool fits(const fw_saved *saved, const fw_variant *variant, const fw_buffer *buffer,
                  fw_source source, fw_sizes sizes) {
     const int64_t elements = fw_size_at(buffer->elements, sizes);
-    if (source.port == FW_WEIGHT)
+    if (source.port <= FW_WEIGHT)
         return source.offset % FW_VECTOR_BYTES == 0 &&
                source.offset + elements * fw_dtypes[buffer->dtype].bytes <=
                    (int64_t)saved->weights.length;

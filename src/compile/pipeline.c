@@ -5,6 +5,7 @@
 #include "runtime/cuda.h"
 #include "runtime/cudnn.h"
 #include "runtime/device.h"
+#include "runtime/onednn.h"
 
 typedef struct compilation {
     const fw_graph *graph;
@@ -14,6 +15,13 @@ typedef struct compilation {
     fw_builds builds;
     bool has_entered; /* the GPU's context */
 } compilation;
+
+static bool convolves(const fw_graph *graph) {
+    for (int number = 0; number < graph->nodes.count; number++)
+        if (fw_node_at(graph, number)->op == FW_CONVOLUTION)
+            return true;
+    return false;
+}
 
 /* Settles the plan's target and the sizes that it serves. */
 static fw_planning start_plan(compilation *in) {
@@ -41,7 +49,9 @@ static fw_planning start_plan(compilation *in) {
                          calls_blas,
                          options->sizes,
                          calls_blas && plan->context ? fw_cudnn_scratch : NULL,
-                         .device = plan->device};
+                         .device = plan->device,
+                         .has_onednn = !options->has_host && !plan->target.is_gpu &&
+                                       convolves(in->graph) && fw_has_onednn()};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */

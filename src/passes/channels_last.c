@@ -1,4 +1,4 @@
-/* Gives convolutions to the TMA GEMM, which needs their channels last.
+/* Gives convolutions to the TMA GEMM or to oneDNN, which need their channels last.
  *
  * A network whose channels are first runs that way too, if most of its convolutions can hand on to
  * the next with no transposing copy. Each node after such a convolution then gets a twin with its
@@ -56,7 +56,9 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
     const bool is_dense_last =
         !is_first ||
         fw_is_reshape(graph, fw_node_at(graph, fw_move_channels(graph, operands[0], false)));
-    if (is_first && !(in->takes_first && (is_gemm || (is_grouped && has_input)))) {
+    const bool is_taken =
+        is_gemm || fw_suits_onednn(in->planning, node) || (is_grouped && has_input);
+    if (is_first && !(in->takes_first && is_taken)) {
         in->copies += has_input;
         return NO_TWIN;
     }
@@ -140,7 +142,8 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         if (node->op == FW_CONVOLUTION && in.uses[number] &&
-            fw_suits_patches(planning->target, &planning->ranges, graph, node)) {
+            (fw_suits_patches(planning->target, &planning->ranges, graph, node) ||
+             fw_suits_onednn(planning, node))) {
             any = true;
             in.takes_first |= !node->attributes.channels_last;
         }

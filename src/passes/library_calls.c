@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "graph/build.h"
+#include "passes/twins.h"
 #include "passes/unfold.h"
 
 static bool fit_lines(const fw_ranges *ranges, fw_size along, fw_size across, fw_size line,
@@ -95,6 +96,22 @@ static fw_operand operand_for_host(const fw_graph *graph, const fw_ranges *range
     return operand;
 }
 
+/* Its fast kernels want the input dense, with the channels last. It takes no weights that repeat.
+ */
+static void lay_out_for_onednn(fw_graph *graph, const fw_ranges *ranges, const fw_node *convolution,
+                               fw_library_call *call, int *reads) {
+    const int input = convolution->operands[0];
+    const int weights = fw_add_cast(graph, convolution->operands[1], FW_F32);
+    call->operands[0].shape = fw_node_at(graph, input)->shape;
+    call->operands[1] = fw_viewed_operand(graph, weights);
+    for (int axis = 0; axis < convolution->shape.rank; axis++)
+        if (!fw_is_at_most(fw_fixed(1), call->operands[1].strides[axis], ranges) &&
+            !fw_size_is(call->operands[1].shape.extents[axis], 1))
+            call->operands[1] = fw_dense_operand(graph, weights);
+    reads[0] = fw_add_cast(graph, fw_move_channels(graph, input, false), FW_F32);
+    reads[1] = call->operands[1].node;
+}
+
 /* The result's axes from the outermost to the innermost, as the library stores it. */
 static fw_shape shape_in_memory(const fw_node *product) {
     fw_shape shape = product->shape;
@@ -170,7 +187,13 @@ static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
 
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
-    if (product->op == FW_CONVOLUTION && !planning->has_host) {
+    const bool is_onednn = product->op == FW_CONVOLUTION && fw_suits_onednn(planning, product);
+    if (is_onednn && !product->attributes.channels_last) {
+        fw_node last = *product;
+        last.attributes.channels_last = true;
+        return fw_add_library_call(arena, calls, graph, planning, &last, reason);
+    }
+    if (product->op == FW_CONVOLUTION && !planning->has_host && !is_onednn) {
         fw_size steps[FW_MAX_RANK];
         const fw_node matmul = fw_unfold_convolution(graph, product, (int[2]){0}, steps);
         const int result = fw_add_library_call(arena, calls, graph, planning, &matmul, reason);
@@ -183,7 +206,11 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     int reads[3] = {0};
     bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas ||
                      (planning->has_host && has_ragged_lines(graph, ranges, product));
-    if (is_hosted) {
+    if (is_onednn) {
+        lay_out_for_onednn(graph, ranges, product, &call, reads);
+        dtype = FW_F32;
+        is_hosted = false;
+    } else if (is_hosted) {
         for (int i = 0; i < product->operand_count; i++) {
             call.operands[i] = operand_for_host(graph, ranges, product->operands[i]);
             reads[i] = call.operands[i].node;

@@ -4,18 +4,15 @@
 #include <stdlib.h>
 
 #include "jit/library.h"
+#include "runtime/onednn.h"
 
 typedef void fortran_gemm(const char *, const char *, const int *, const int *, const int *,
                           const void *alpha, const void *a, const int *, const void *b, const int *,
                           const void *beta, void *c, const int *, size_t, size_t);
 
-typedef int onednn_gemm(char, char, int64_t, int64_t, int64_t, float alpha, const float *a, int64_t,
-                        const float *b, int64_t, float beta, float *c, int64_t);
-
 static struct {
     fortran_gemm *single, *twofold;
-    onednn_gemm *onednn;
-    bool has_blas, has_onednn;
+    bool has_blas;
 } blas;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -24,16 +21,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
  * features, where an OpenBLAS that is older than the processor takes its slowest. */
 static fw_status open_for_cpu(fw_dtype dtype) {
     const char *const chosen = getenv("FUSEWRIGHT_BLAS");
-    const char *const onednn[] = {"libdnnl.so.3", "libdnnl.so.2"};
     /* Not libblas.so.3, which may be the reference BLAS, and tens of times slower. */
     const char *const usual[] = {"libopenblas.so.0", "libmkl_rt.so", "libmkl_rt.so.2",
                                  "libblis.so.4"};
     const fw_symbol symbols[] = {{"sgemm_", &blas.single}, {"dgemm_", &blas.twofold}};
     const bool is_chosen = chosen && *chosen;
-    blas.has_onednn = blas.has_onednn ||
-                      (!is_chosen && fw_open_library(onednn, FW_COUNT(onednn),
-                                                     &(fw_symbol){"dnnl_sgemm", &blas.onednn}, 1));
-    if (blas.has_onednn && dtype == FW_F32)
+    if (fw_has_onednn() && dtype == FW_F32)
         return FW_OK;
     blas.has_blas = blas.has_blas || fw_open_library(is_chosen ? &chosen : usual,
                                                      is_chosen ? 1 : FW_COUNT(usual), symbols, 2);
@@ -51,20 +44,9 @@ fw_status fw_open_blas(fw_dtype dtype) {
     return status;
 }
 
-static fw_status multiply_by_onednn(const fw_gemm_run *run) {
-    for (int64_t i = 0; i < run->count; i++)
-        if (blas.onednn(run->call->left.is_transposed ? 'T' : 'N',
-                        run->call->right.is_transposed ? 'T' : 'N', run->m, run->n, run->k, 1,
-                        (const float *)run->left.first + i * run->left.stride, run->left.pitch,
-                        (const float *)run->right.first + i * run->right.stride, run->right.pitch,
-                        0, (float *)run->result.first + i * run->result.stride, run->n))
-            return fw_fail(FW_RUN_FAILED, "oneDNN failed to multiply");
-    return FW_OK;
-}
-
 fw_status fw_multiply_on_cpu(const fw_gemm_run *run) {
-    if (blas.has_onednn && run->call->dtype == FW_F32)
-        return multiply_by_onednn(run);
+    if (fw_has_onednn() && run->call->dtype == FW_F32)
+        return fw_multiply_by_onednn(run);
     static const float singles[] = {1, 0};
     static const double doubles[] = {1, 0};
     const int64_t sizes[] = {run->m, run->k, run->n, run->left.pitch, run->right.pitch};

@@ -84,8 +84,9 @@ typedef struct fw_host {
 
     fw_sizes sizes;
     void *workspace, *stream;
-    int threads;        /* for CPU kernels */
-    fw_stream *streams; /* room for one for each of the plan's draws */
+    int threads;                            /* for CPU kernels */
+    const struct fw_primitives *primitives; /* on a CPU, if C calls oneDNN */
+    fw_stream *streams;                     /* room for one for each of the plan's draws */
 } fw_host;
 
 /* How many of the offered threads should share so many simple ops. */

@@ -8,6 +8,7 @@
 #include "runtime/blas.h"
 #include "runtime/cuda.h"
 #include "runtime/cudnn.h"
+#include "runtime/primitives.h"
 
 /* Waking another CPU thread pays once it gets this many simple ops. */
 enum { WORK_FOR_A_THREAD = 150000 };
@@ -103,6 +104,14 @@ static fw_status run_convolution(const fw_plan *plan, const fw_plan_step *step, 
     if (host->after_launch)
         host->after_launch(host);
     return status;
+}
+
+static fw_status run_primitive(const fw_plan *plan, const fw_plan_step *step, fw_host *host) {
+    void *buffers[3];
+    if (!fw_find_buffers(plan, host, &step->buffers, buffers) ||
+        !fw_find_buffers(plan, host, &step->results, buffers + 2))
+        return fw_host_failed();
+    return fw_use_primitive(host->primitives, plan, step, host->sizes, buffers);
 }
 
 static fw_status launch_on_cpu(const fw_kernel *kernel, const fw_launch *launch,
@@ -205,6 +214,8 @@ fw_status fw_run_step(const fw_plan *plan, const fw_plan_step *step, fw_host *ho
         return run_seed(plan, step, host);
     if (fw_is_hosted(step))
         return host->run_external(host, step) ? FW_OK : fw_host_failed();
+    if (fw_has_primitive(host->primitives, step))
+        return run_primitive(plan, step, host);
     if (step->kind == FW_STEP_EXTERNAL)
         return (fw_convolves(step) ? run_convolution : run_gemm)(plan, step, host);
     return step->kernel.launches.count ? run_kernel(plan, step, host) : FW_OK;

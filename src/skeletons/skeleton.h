@@ -35,8 +35,13 @@ typedef struct fw_planning {
     /* If C may call cuDNN: fw_cudnn_scratch, and the GPU to ask it about. */
     int64_t (*cudnn_scratch)(const struct fw_library_call *call, fw_sizes sizes, int gpu);
     int device;
+    bool has_onednn;    /* C convolves by it */
     bool has_row_cells; /* the plan serves only the M that fw_row_cell gives */
 } fw_planning;
+
+static inline bool fw_suits_onednn(const fw_planning *planning, const fw_node *convolution) {
+    return planning->has_onednn && convolution->dtype == FW_F32;
+}
 
 /* A group, as it is put to a skeleton. */
 typedef struct fw_offer {

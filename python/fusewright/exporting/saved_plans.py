@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fusewright import _native
+from fusewright.capture.records import Input
 from fusewright.core.errors import FusionError
 from fusewright.core.files import write_whole
 from fusewright.core.graph import DTYPE_NAMES
@@ -22,7 +23,8 @@ from fusewright.exporting.ports import input_names
 from fusewright.exporting.variants import Variant, over_axes, over_batches
 from fusewright.wrappers import check_options, fuser_of
 
-_WEIGHT = -1
+# As in src/api/saved.h.
+_WEIGHT, _CONSTANT_WEIGHT = -1, -2
 _WEIGHT_ALIGNMENT = 64
 
 
@@ -30,35 +32,40 @@ def _spelt(shape: Shape) -> list[Any]:
     return [[(bytes(symbols), factor) for symbols, factor in terms_of(size)] for size in shape]
 
 
+def _bound(variant: Variant) -> list[tuple[Input, torch.Tensor]]:
+    tensors = variant.request.check(variant.found.checklist) or []
+    return [(item, tensors[item.tensor_number]) for item in variant.found.inputs]
+
+
 class _Contents:
     """What binding/saves.c takes."""
 
-    def __init__(self) -> None:
-        self.variants: list[tuple[Any, ...]] = []
+    def __init__(self, variants: list[Variant]) -> None:
         self.weights: list[bytes] = []
         self._offsets: dict[int, tuple[int, torch.Tensor]] = {}
         self._length = 0
+        self._written = {id(x) for each in variants for item, x in _bound(each) if item.written}
+        self.variants = list(map(self._described, variants))
 
-    def _weight(self, tensor: torch.Tensor, elements: int) -> int:
+    def _weight(self, tensor: torch.Tensor, elements: int) -> tuple[int, int]:
         if id(tensor) not in self._offsets:
             span = tensor.detach().as_strided((elements,), (1,)).cpu().view(torch.uint8)
             self._offsets[id(tensor)] = self._length, tensor
             self.weights.append(span.numpy().tobytes() + bytes(-len(span) % _WEIGHT_ALIGNMENT))
             self._length += len(self.weights[-1])
-        return self._offsets[id(tensor)][0]
+        kind = _WEIGHT if id(tensor) in self._written else _CONSTANT_WEIGHT
+        return kind, self._offsets[id(tensor)][0]
 
-    def add(self, variant: Variant) -> None:
-        request, found = variant.request, variant.found
-        tensors = request.check(found.checklist) or []
+    def _described(self, variant: Variant) -> tuple[Any, ...]:
         sources = [
-            (number, 0)
-            if number < len(request.tensors)
-            else (_WEIGHT, self._weight(tensors[number], example(layout.extent)))
-            for number, layout, *_ in found.inputs
+            (item.tensor_number, 0)
+            if item.tensor_number < len(variant.request.tensors)
+            else self._weight(tensor, example(item.layout.extent))
+            for item, tensor in _bound(variant)
         ]
         formula = list(variant.terms), list(variant.symbols)
         shapes = [_spelt(port.shape) for port in variant.ports]
-        self.variants.append((variant.batches, found.text, sources, *formula, shapes))
+        return variant.batches, variant.found.text, sources, *formula, shapes
 
 
 def _target(name: str) -> Gpu:
@@ -111,9 +118,7 @@ def export(
     else:
         ports, variants, batch = over_batches(model, arguments, names)
         named = Axes((BATCH,), (batch,), ())
-    contents = _Contents()
-    for variant in variants:
-        contents.add(variant)
+    contents = _Contents(variants)
     try:
         file = _native.save(
             list(zip(named.names, named.exported, strict=True))[1:],

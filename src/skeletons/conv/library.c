@@ -1,4 +1,4 @@
-/* A convolution by cuDNN or oneDNN. With no host to find those, it is unfolded for BLAS. */
+/* A convolution by cuDNN or oneDNN. Where C has neither, it is unfolded for BLAS. */
 #include <math.h>
 
 #include "skeletons/conv/workload.h"
@@ -22,6 +22,18 @@ static double time_of_onednn(const fw_workload *work) {
 
 static double padded(int64_t count, int64_t multiple) {
     return (double)(fw_ceil_divide(count, multiple) * multiple);
+}
+
+/* oneDNN from C, with its weights ready. Channels that are first cost a copy on each side. */
+static double time_of_primitive(const fw_workload *work) {
+    const fw_convolution *conv = work->conv;
+    const double outputs =
+        work->samples * (double)(fw_level_positions(conv->levels) * conv->levels[0].channels);
+    const bool is_depthwise = conv->group_inputs == 1 && conv->group_outputs == 1;
+    const int64_t blocked = is_depthwise ? conv->groups : conv->group_outputs;
+    const double per_byte = (conv->input.channel == 1 ? 0.05 : 0.7) + (conv->transposed ? 2 : 0);
+    return 3e-6 + FW_CPU_CYCLE * (work->products * padded(blocked, 8) / (double)blocked / 24 +
+                                  per_byte * (work->input_bytes + outputs * work->sum_bytes));
 }
 
 /* cuDNN's kernels are matrix products with wide tiles of channels, and a cost for each tile that is
@@ -74,8 +86,10 @@ static double time_unfolded(const fw_workload *work) {
 
 static fw_match match(const fw_offer *offer) {
     const fw_node *anchor = fw_anchor_of(offer);
-    return (fw_match){.fits = anchor->op == FW_CONVOLUTION &&
-                              (offer->planning->has_host || !anchor->attributes.transposed)};
+    return (fw_match){.fits =
+                          anchor->op == FW_CONVOLUTION &&
+                          (offer->planning->has_host || fw_suits_onednn(offer->planning, anchor) ||
+                           !anchor->attributes.transposed)};
 }
 
 /* On a GPU, PyTorch would add the bias in a pass of its own. */
@@ -89,7 +103,8 @@ static double cost(const fw_offer *offer) {
         return 0;
     const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
     const fw_workload work = fw_survey_convolution(offer, &whole);
-    double time = !offer->planning->has_host ? time_unfolded(&work)
+    double time = fw_suits_onednn(offer->planning, fw_anchor_of(offer)) ? time_of_primitive(&work)
+                  : !offer->planning->has_host                          ? time_unfolded(&work)
                   : work.target->is_gpu
                       ? time_of_cudnn(&work, fw_anchor_of(offer)->attributes.library_allows_tf32)
                       : time_of_onednn(&work);

@@ -1,0 +1,111 @@
+#include "runtime/primitives.h"
+
+#include <stdatomic.h>
+
+/* A product is a convolution of one tap, whose positions are the rows. */
+static bool is_dense_product(const fw_gemm_call *call) {
+    return call->dtype == FW_F32 && fw_size_is(call->count, 1) && fw_if_fixed(call->k) &&
+           fw_if_fixed(call->n) && !fw_size_is(call->m, 0) && !call->left.is_transposed &&
+           fw_size_equal(call->left.pitch, call->k) && !call->right.offset.varying &&
+           !call->right.pitch.varying;
+}
+
+bool fw_has_primitive(const fw_primitives *primitives, const fw_plan_step *step) {
+    return primitives && step->callee == FW_LIBRARY &&
+           (fw_convolves(step) || (primitives->constants[step->buffers.items[1]] &&
+                                   is_dense_product(&step->library->gemm)));
+}
+
+static void pose_product(const fw_gemm_call *call, fw_sizes sizes, fw_onednn_problem *problem) {
+    const int64_t m = fw_size_at(call->m, sizes), k = call->k.fixed, n = call->n.fixed;
+    const int64_t pitch = call->right.pitch.fixed;
+    const bool is_turned = call->right.is_transposed;
+    problem->input = (fw_onednn_array){3, {1, k, m}, {m * k, 1, k}};
+    problem->result = (fw_onednn_array){3, {1, n, m}, {m * n, 1, n}};
+    problem->weights =
+        (fw_onednn_array){3, {n, k, 1}, {is_turned ? pitch : 1, is_turned ? 1 : pitch, 1}};
+    problem->strides[0] = 1;
+}
+
+static fw_onednn_array channels_last(const fw_shape *shape, fw_sizes sizes) {
+    fw_onednn_array array = {shape->rank};
+    for (int axis = 0; axis < shape->rank; axis++)
+        array.extents[axis] = fw_size_at(shape->extents[axis], sizes);
+    int64_t stride = array.extents[1];
+    array.strides[1] = 1;
+    for (int64_t axis = shape->rank - 1; axis > 1; stride *= array.extents[axis--])
+        array.strides[axis] = stride;
+    array.strides[0] = stride;
+    return array;
+}
+
+/* Its axes are any groups, a group's outputs and inputs, and space. */
+static fw_onednn_array weights_of(const fw_library_call *call, fw_sizes sizes) {
+    const fw_operand *given = &call->operands[1];
+    const int64_t groups = call->product.attributes.groups, first = groups > 1;
+    fw_onednn_array array = {given->shape.rank + first, {groups}};
+    for (int axis = 0; axis < given->shape.rank; axis++) {
+        const int64_t place =
+            first + (call->product.attributes.transposed && axis < 2 ? !axis : axis);
+        array.extents[place] = fw_size_at(given->shape.extents[axis], sizes) / (axis ? 1 : groups);
+        array.strides[place] = fw_size_at(given->strides[axis], sizes);
+        if (first && !axis)
+            array.strides[0] = array.extents[place] * array.strides[place];
+    }
+    return array;
+}
+
+static void pose_convolution(const fw_library_call *call, fw_sizes sizes,
+                             fw_onednn_problem *problem) {
+    problem->input = channels_last(&call->operands[0].shape, sizes);
+    problem->result = channels_last(&call->product.shape, sizes);
+    problem->weights = weights_of(call, sizes);
+    problem->is_transposed = call->product.attributes.transposed;
+    for (int axis = 2; axis < problem->input.rank; axis++) {
+        const fw_window window = call->product.attributes.windows[axis];
+        const int64_t reach =
+            (problem->input.extents[axis] - 1) * window.stride + fw_window_span(window);
+        problem->strides[axis - 2] = window.stride;
+        problem->gaps[axis - 2] = window.dilation - 1;
+        problem->before[axis - 2] = window.padding;
+        problem->after[axis - 2] = problem->is_transposed
+                                       ? reach - window.padding - problem->result.extents[axis]
+                                       : window.padding;
+    }
+}
+
+static const void *moved(const void *buffer, fw_size offset, fw_sizes sizes) {
+    return buffer ? (const float *)buffer + fw_size_at(offset, sizes) : NULL;
+}
+
+fw_status fw_use_primitive(const fw_primitives *primitives, const fw_plan *plan,
+                           const fw_plan_step *step, fw_sizes sizes, void *const *buffers) {
+    const fw_library_call *call = step->library;
+    fw_onednn_problem problem = {0};
+    if (fw_convolves(step))
+        pose_convolution(call, sizes, &problem);
+    else
+        pose_product(&call->gemm, sizes, &problem);
+    const fw_size start = fw_convolves(step) ? fw_fixed(0) : call->gemm.left.offset;
+    const fw_size offset = fw_convolves(step) ? call->operands[1].offset : call->gemm.right.offset;
+    const void *constant = offset.varying ? NULL : primitives->constants[step->buffers.items[1]];
+
+    _Atomic(fw_primitive *) *place = &primitives->of_steps[step - plan->steps.items];
+    fw_primitive *primitive = atomic_exchange(place, NULL);
+    fw_status status = FW_OK;
+    if (!primitive || !fw_primitive_solves(primitive, &problem)) {
+        fw_primitive_destroy(primitive);
+        status = fw_primitive_create(&problem, moved(constant, offset, sizes), primitives->packed,
+                                     &primitive);
+    }
+    if (status == FW_OK && buffers)
+        status = fw_primitive_run(primitive, moved(buffers[0], start, sizes),
+                                  moved(buffers[1], offset, sizes), buffers[2]);
+    fw_primitive_destroy(atomic_exchange(place, primitive));
+    return status;
+}
+
+void fw_destroy_primitives(const fw_primitives *primitives, const fw_plan *plan) {
+    for (int i = 0; primitives && i < plan->steps.count; i++)
+        fw_primitive_destroy(primitives->of_steps[i]);
+}
