@@ -17,6 +17,7 @@ from torch import nn
 import fusewright
 from common import CPU, against, checked, row, runners
 from fusewright.checking import timing
+from recurrent import Outputs
 from suite_cases import F32, MINILM, SMALL_GPT, VIT, Case, bert, plain, vision
 
 SMALL_DECODER = {"vocabulary": 8192, "width": 512, "hidden": 1536, "heads": 8, "kv_heads": 2}
@@ -33,6 +34,10 @@ def vit_tiny(batch):
     return timm.create_model("vit_tiny_patch16_224"), [torch.randn(batch, 3, 224, 224)]
 
 
+def lstm(batch):
+    return Outputs(nn.LSTM(128, 256, 2, batch_first=True)), [torch.randn(batch, 100, 128)]
+
+
 # What builds each, and its batch size.
 MODELS = {
     "mlp": (narrow_mlp, 512),
@@ -47,11 +52,14 @@ MODELS = {
     "efficientnet": (vision("efficientnet_b0"), 1),
     "convnext": (vision("convnext_tiny"), 1),
 }
-SAVED = ["minilm", "minilm-b8", "vit", "resnet50", "efficientnet"]
+SAVED = {
+    name: MODELS[name]
+    for name in ("minilm", "minilm-b8", "vit", "resnet50", "efficientnet", "convnext", "decoder")
+} | {"lstm": (lstm, 1), "lstm-b16": (lstm, 16)}
 
 
 def load(name):
-    return Case(*MODELS[name], F32, 1).load(CPU)
+    return Case(*(MODELS | SAVED)[name], F32, 1).load(CPU)
 
 
 def fused_models():

@@ -32,6 +32,12 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def plan(tmp_path):
+    """Where a test saves a plan."""
+    return tmp_path / "model.fw"
+
+
 @pytest.fixture(autouse=True)
 def _one_thread_beside_other_processes(request, monkeypatch):
     """Two processes whose threads spin for each other on few cores are many times slower."""

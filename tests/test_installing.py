@@ -100,18 +100,33 @@ def test_the_saved_plan_example(prefix):
     assert found == {"output": pytest.approx(expected, rel=1e-5)}
 
 
-def test_the_decoding_example(prefix, tmp_path):
+def check_decoding(prefix, model, inputs, plan):
+    fusewright.export(model, inputs, plan)
+    tokens = [5, 299, 17]
+    for place in range(10):
+        logits = model(torch.tensor([[tokens[place]]]), torch.tensor([place]))
+        tokens += [int(logits.argmax())] * (place >= 2)
+    command = [prefix / "examples/decode", plan, "8", *map(str, tokens[:3])]
+    decoded = subprocess.check_output(command, text=True, env=with_blas())
+    assert list(map(int, decoded.split())) == tokens[3:]
+
+
+def test_the_decoding_example(prefix, plan):
     sizes = {"vocabulary": 300, "width": 64, "hidden": 96, "heads": 4, "kv_heads": 2, "depth": 2}
     sizes |= {"capacity": 16, "position": 3}
     task = task_files.load(ROOT / "bench/models/decoder.py", torch.device("cpu"), sizes)
-    fusewright.export(task.model, task.inputs, tmp_path / "decoder.fw")
-    tokens = [5, 299, 17]
-    for place in range(10):
-        logits = task.model(torch.tensor([[tokens[place]]]), torch.tensor([place]))
-        tokens += [int(logits.argmax())] * (place >= 2)
-    command = [prefix / "examples/decode", tmp_path / "decoder.fw", "8", *map(str, tokens[:3])]
-    decoded = subprocess.check_output(command, text=True, env=with_blas())
-    assert list(map(int, decoded.split())) == tokens[3:]
+    check_decoding(prefix, task.model, task.inputs, plan)
+
+
+class Rolling(torch.nn.Embedding):
+    def forward(self, ids, place):
+        logits = place - super().forward(ids) @ self.weight.T
+        self.weight.copy_(self.weight.roll(1, 0))
+        return logits
+
+
+def test_a_product_reads_the_weights_that_the_last_run_left(prefix, plan):
+    check_decoding(prefix, Rolling(300, 2000), (torch.tensor([[0]]), torch.tensor([0])), plan)
 
 
 def test_only_fw_symbols_are_exported(prefix):

@@ -17,11 +17,6 @@ from support import ROOT, plans
 SMALLER = {"voxel_head": {"batch": 2, "depth": 3}, "contraction": {"batch": 2, "rows": 4}}
 
 
-@pytest.fixture
-def plan(tmp_path):
-    return tmp_path / "model.fw"
-
-
 def exported(name, device, plan):
     path, sizes = ROOT / f"tasks/{name}.py", SMALLER.get(name, {})
     settings = [f"--set={size}={value}" for size, value in sizes.items()]
@@ -228,7 +223,10 @@ class Sorting(nn.Module):
         (lambda x: x.sort(1).values, r"aten\.sort.*test_saved_plans\.py"),
         (lambda x: x if x.sum() > 0 else -x, "the whole model"),
         (lambda x: (x + 1, {"cache": Sorting()}), "returns a Sorting"),
-        (nn.ConvTranspose1d(400, 2, 3), r"aten\.convolution"),
+        (
+            lambda x: torch.conv_transpose1d(x.double(), x.double().permute(1, 0, 2)),
+            r"aten\.convolution",
+        ),
         (
             nn.Sequential(Sorting(), Sorting()),
             r"(?s)aten\.sort.*\(2, 400, 5\)\. In \S*0, \S*1\n.*aten\.kthvalue",

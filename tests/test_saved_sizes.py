@@ -15,11 +15,6 @@ from support import ROOT
 LENGTH = {1: "length"}
 
 
-@pytest.fixture
-def plan(tmp_path):
-    return tmp_path / "model.fw"
-
-
 def text(batch, length, device):
     mask = (torch.arange(length) < torch.randint(1, length + 1, (batch, 1))).long()
     return torch.randint(99, (batch, length)).to(device), mask.to(device)

@@ -1,52 +1,80 @@
-/* A loop on a CPU. A task takes FW_SAMPLES samples through all the steps, and reads each step's
- * states from the results of the one before. */
+/* A loop on a CPU. A *panel* is a few vectors of units, whose weights are first copied together. A
+ * task takes one panel and a group of samples through a step, and reads their states from the
+ * results of the step before. */
 #include "cpu_vectors.h"
 #include "loop_body.h"
 
 enum {
     LANES = WIDEST / sizeof(float),
-    /* Of each sample's sums, in registers. */
-    VECTORS = (WIDEST == 64 ? 16 : 12) / (FW_SAMPLES > 2 ? 4 : 2),
+    UNIT_VECTORS = (FW_WIDTH + LANES - 1) / LANES,
+    GATE_VECTORS = 4 / FW_GATES < UNIT_VECTORS ? 4 / FW_GATES : UNIT_VECTORS,
+    UNITS = GATE_VECTORS * LANES,
+    VECTORS = FW_GATES * GATE_VECTORS,
+    PANELS = (FW_WIDTH + UNITS - 1) / UNITS,
+    /* As many as the registers hold the sums of. */
+    GROUP = WIDEST == 64 ? 6 : 3,
     DEPTH = FW_MIXED_STATES * FW_WIDTH,
-    COLUMNS = FW_GATES * FW_WIDTH,
-    WHOLE_VECTORS = COLUMNS / LANES,
     /* The longest sum that is made one term after another. */
     RUN = 128
 };
-typedef float vector __attribute__((vector_size(WIDEST), aligned(4), may_alias));
-typedef float products[FW_SAMPLES][COLUMNS];
+typedef float vector __attribute__((vector_size(WIDEST), may_alias));
+typedef float panel[DEPTH][FW_GATES][UNITS];
+typedef float products[GROUP][FW_GATES][UNITS];
 
-#define EACH_SAMPLE _Pragma("GCC unroll 4") for (int s = 0; s < FW_SAMPLES; s++)
-#define EACH_VECTOR _Pragma("GCC unroll 8") for (int v = 0; v < count; v++)
+#define EACH_SAMPLE _Pragma("GCC unroll 6") for (int s = 0; s < count; s++)
+#define EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < VECTORS; v++)
 
-CONTRACTED static inline void add_run(const float *weights, const float *const *states,
-                                      products sums, int first, int column, int count) {
-    CONTRACT_HERE
-    vector held[FW_SAMPLES][VECTORS] = {0};
-    for (int k = first; k < (first + RUN < DEPTH ? first + RUN : DEPTH); k++)
-        EACH_SAMPLE EACH_VECTOR held[s][v] +=
-            states[s][k] * ((const vector *)(weights + (fw_i64)k * COLUMNS + column))[v];
-    EACH_SAMPLE EACH_VECTOR((vector *)(sums[s] + column))[v] += held[s][v];
+FW_INLINE panel *panel_at(const fw_arguments *a, fw_index number) {
+    return (panel *)(a->partials + (-(fw_u64)a->partials & (WIDEST - 1))) + number;
 }
 
-CONTRACTED __attribute__((flatten)) static void
-multiply(const float *weights, const float *const *states, products sums) {
-    enum { REST = WHOLE_VECTORS % VECTORS, END = (WHOLE_VECTORS - REST) * LANES };
+FW_INLINE int units_in(fw_index number) {
+    return FW_WIDTH % UNITS && number == PANELS - 1 ? FW_WIDTH % UNITS : UNITS;
+}
+
+static void pack(const fw_arguments *a, fw_index number) {
+    panel *own = panel_at(a, number);
+    for (int gate = 0; gate < FW_GATES; gate++)
+        for (int k = 0; k < DEPTH; k++)
+            for (int unit = 0; unit < UNITS; unit++)
+                (*own)[k][gate][unit] = unit < units_in(number)
+                                            ? FW_WEIGHTS[(fw_i64)(k / FW_WIDTH) * FW_STATE_STRIDE +
+                                                         (fw_i64)(k % FW_WIDTH) * FW_DEPTH_STRIDE +
+                                                         (fw_i64)gate * FW_GATE_STRIDE +
+                                                         (number * UNITS + unit) * FW_UNIT_STRIDE]
+                                            : 0;
+}
+
+CONTRACTED static inline void multiply_samples(panel weights, const float *states, products sums,
+                                               int count) {
+    CONTRACT_HERE
     for (int first = 0; first < DEPTH; first += RUN) {
-        for (int column = 0; column < END; column += VECTORS * LANES)
-            add_run(weights, states, sums, first, column, VECTORS);
-        add_run(weights, states, sums, first, END, REST);
+        vector held[GROUP][VECTORS] = {0};
+        for (int k = first; k < (first + RUN < DEPTH ? first + RUN : DEPTH); k++)
+            EACH_SAMPLE EACH_VECTOR held[s][v] +=
+                states[s * FW_STATES * FW_WIDTH + k] * ((const vector *)weights[k])[v];
+        EACH_SAMPLE EACH_VECTOR {
+            vector *total = (vector *)sums[s] + v;
+            if (first)
+                held[s][v] += *total;
+            *total = held[s][v];
+        }
     }
-    for (int k = 0; k < DEPTH; k++)
-        EACH_SAMPLE for (int column = WHOLE_VECTORS * LANES; column < COLUMNS; column++)
-            sums[s][column] += states[s][k] * weights[k * COLUMNS + column];
+}
+
+CONTRACTED __attribute__((flatten, noinline)) static void
+multiply(panel weights, const float *states, products sums, int count) {
+    FW_UNROLL for (int each = 1; each <= GROUP; each++) {
+        if (count == each)
+            multiply_samples(weights, states, sums, each);
+    }
 }
 
 FW_INLINE void step_unit(const fw_arguments *a, fw_place at, const float *sums, const float *states,
                          float *next) {
     float carried[FW_GATES + FW_STATES];
     _Pragma("GCC unroll 4") for (int gate = 0; gate < FW_GATES; gate++) carried[gate] =
-        sums[gate * FW_WIDTH + at.column];
+        sums[gate * UNITS];
 #define READ(state) carried[FW_GATES + (state)] = states[(state)*FW_WIDTH + at.column];
 #define WRITE(state) next[(state)*FW_WIDTH + at.column] = carried[FW_GATES + (state)];
     FW_EACH_STATE(READ)
@@ -54,28 +82,59 @@ FW_INLINE void step_unit(const fw_arguments *a, fw_place at, const float *sums, 
     FW_EACH_STATE(WRITE)
 }
 
-static __attribute__((noinline)) void run_tasks(const fw_arguments *shared, fw_index first,
-                                                fw_index end) {
-    /* A copy, which the compiler knows that no store changes. */
-    const fw_arguments arguments = *shared, *a = &arguments;
-    for (fw_index sample = first * FW_SAMPLES; sample < end * FW_SAMPLES; sample += FW_SAMPLES) {
-        const float *states[FW_SAMPLES];
-        EACH_SAMPLE states[s] = starts_of(a, sample + s < FW_ROWS ? sample + s : sample);
-        for (fw_index turn = 0; turn < FW_STEPS; turn++) {
-            products sums = {0};
-            multiply(FW_WEIGHTS, states, sums);
-            for (int s = 0; s < FW_SAMPLES && sample + s < FW_ROWS; s++) {
-                const fw_index step = step_in_turn(a, turn);
-                float *next = results_of(a, step, sample + s);
-                _Pragma("GCC ivdep") for (int unit = 0; unit < FW_WIDTH; unit++)
-                    step_unit(a, (fw_place){.row = sample + s, .column = unit, .matrix = step},
-                              sums[s], states[s], next);
-                states[s] = next;
-            }
-        }
+FW_INLINE void step_units(const fw_arguments *a, fw_place at, const float *sums,
+                          const float *states, int count) {
+    float *next = results_of(a, at.matrix, at.row);
+    _Pragma("GCC ivdep") FW_ROLLED for (int unit = 0; unit < count; unit++) {
+        const fw_place own = {.row = at.row, .column = at.column + unit, .matrix = at.matrix};
+        step_unit(a, own, sums + unit, states, next);
     }
 }
 
-#define PARTS_FOR_A_THREAD 1
-#define TASK_COUNT ((FW_ROWS + FW_SAMPLES - 1) / FW_SAMPLES)
-#include "cpu_tasks.h"
+static __attribute__((noinline)) void run_task(const fw_arguments *shared, fw_index turn,
+                                               fw_index number, fw_index first, fw_index end) {
+    /* A copy, which the compiler knows that no store changes. */
+    const fw_arguments arguments = *shared, *a = &arguments;
+    const int count = (int)(end - first);
+    const float *states =
+        turn ? results_of(a, step_in_turn(a, turn - 1), first) : starts_of(a, first);
+    FW_FIELD products sums;
+    multiply(*panel_at(a, number), states, sums, count);
+    for (int s = 0; s < count; s++, states += FW_STATES * FW_WIDTH) {
+        const fw_place at = {
+            .row = first + s, .column = number * UNITS, .matrix = step_in_turn(a, turn)};
+        if (units_in(number) == UNITS)
+            step_units(a, at, sums[s][0], states, UNITS);
+        else
+            step_units(a, at, sums[s][0], states, FW_WIDTH % UNITS);
+    }
+}
+
+/* Every thread calls it. Large weights stay in the caches only if each thread keeps to its own
+ * panels, and the threads must then meet after each step. */
+static void share_steps(const fw_arguments *a) {
+    /* Unless they share panels, the threads get equally many groups. */
+    const fw_index multiple = FW_SHARES_PANELS ? 1 : a->threads;
+    const fw_index groups = (FW_ROWS + GROUP * multiple - 1) / (GROUP * multiple) * multiple;
+#define SAMPLES_OF(group) FW_ROWS *(group) / groups, FW_ROWS *((group) + 1) / groups
+#pragma omp for schedule(static)
+    for (fw_index number = 0; number < PANELS; number++)
+        pack(a, number);
+#if FW_SHARES_PANELS
+    for (fw_index turn = 0; turn < FW_STEPS; turn++) {
+#pragma omp for schedule(static)
+        for (fw_index task = 0; task < PANELS * groups; task++)
+            run_task(a, turn, task / groups, SAMPLES_OF(task % groups));
+    }
+#else
+#pragma omp for schedule(static)
+    for (fw_index group = 0; group < groups; group++)
+        for (fw_index task = 0; task < FW_STEPS * PANELS; task++)
+            run_task(a, task / PANELS, task % PANELS, SAMPLES_OF(group));
+#endif
+}
+
+__attribute__((visibility("default"))) void FW_KERNEL(const fw_arguments *a) {
+#pragma omp parallel num_threads(a->threads)
+    share_steps(a);
+}

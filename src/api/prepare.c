@@ -100,7 +100,7 @@ static void prepare(void *state) {
     fw_must(fw_open_libraries(in->plan));
     fw_prepared *entry = FW_NEW(&in->plan->arena, fw_prepared, 1);
     *entry = (fw_prepared){model->newest, variant, in->plan,
-                           fw_bind_plan(in->plan, &model->saved, variant)};
+                           .sources = fw_bind_plan(in->plan, &model->saved, variant)};
     entry->primitives = primitives_for(model, in->plan, entry->sources);
     model->newest = entry;
 }

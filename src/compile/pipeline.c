@@ -16,9 +16,9 @@ typedef struct compilation {
     bool has_entered; /* the GPU's context */
 } compilation;
 
-static bool convolves(const fw_graph *graph) {
+static bool has_products(const fw_graph *graph) {
     for (int number = 0; number < graph->nodes.count; number++)
-        if (fw_node_at(graph, number)->op == FW_CONVOLUTION)
+        if (fw_is_product(fw_node_at(graph, number)->op))
             return true;
     return false;
 }
@@ -51,7 +51,7 @@ static fw_planning start_plan(compilation *in) {
                          calls_blas && plan->context ? fw_cudnn_scratch : NULL,
                          .device = plan->device,
                          .has_onednn = !options->has_host && !plan->target.is_gpu &&
-                                       convolves(in->graph) && fw_has_onednn()};
+                                       has_products(in->graph) && fw_has_onednn()};
 }
 
 /* The passes that rewrite the graph, and give each product its epilogue. */

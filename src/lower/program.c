@@ -518,15 +518,16 @@ fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const 
     return in.program;
 }
 
-fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop) {
+fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop,
+                          int weights) {
     const fw_loop_shape shape = fw_loop_shape_of(lowering->graph, loop);
     lowerer in = start(arena, lowering,
                        (fw_indexes){arena, lowering->ranges, shape.samples, fw_fixed(shape.width),
                                     shape.steps, .interned.arena = arena});
     in.carried_values = shape.gates + shape.states;
     in.own_place = fw_index_in_matrices(in.indexes, false);
-    for (int place = 0; place < FW_LOOP_BODY; place++)
-        note_load(&in, fw_under_reshapes(in.graph, loop->operands[place]));
+    note_load(&in, weights);
+    note_load(&in, fw_under_reshapes(in.graph, loop->operands[FW_LOOP_STARTS]));
     for (int place = FW_LOOP_BODY; place < loop->operand_count; place++) {
         const int value = lower_node(&in, loop->operands[place], in.own_place);
         FW_PUSH(arena, in.program->stores,

@@ -107,8 +107,9 @@ fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const 
                             bool by_keys);
 
 /* A loop's next states. Matrices are steps, rows are samples and columns are units. It counts the
- * loop's other operands as loaded. */
-fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop);
+ * loop's starts as loaded, and the node that holds its weights. */
+fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop,
+                          int weights);
 
 /* A bound on the indexes of either. That of the scores may be larger, but is never computed. */
 int64_t fw_hook_reach(const fw_program *hook);

@@ -45,8 +45,10 @@ static const fw_program *lower_at(fw_partitioner *in, int anchor, int step, fw_p
     const fw_lowering lowering = fw_lowering_at(in, step, policy);
     fw_arena_clear(in->trials);
     const fw_node *node = fw_node_at(in->graph, anchor);
-    return node->op == FW_LOOP ? fw_lower_body(in->trials, &lowering, node)
-                               : fw_lower_logits(in->trials, &lowering, node, false);
+    return node->op == FW_LOOP
+               ? fw_lower_body(in->trials, &lowering, node,
+                               fw_loop_weights(in->graph, node, in->planning->target).node)
+               : fw_lower_logits(in->trials, &lowering, node, false);
 }
 
 /* Whether a node needs `other`, or what is placed only in its own turn and has no step yet. */

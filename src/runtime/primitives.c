@@ -28,7 +28,7 @@ static void pose_product(const fw_gemm_call *call, fw_sizes sizes, fw_onednn_pro
 }
 
 static fw_onednn_array channels_last(const fw_shape *shape, fw_sizes sizes) {
-    fw_onednn_array array = {shape->rank};
+    fw_onednn_array array = {.rank = shape->rank};
     for (int axis = 0; axis < shape->rank; axis++)
         array.extents[axis] = fw_size_at(shape->extents[axis], sizes);
     int64_t stride = array.extents[1];
@@ -43,7 +43,7 @@ static fw_onednn_array channels_last(const fw_shape *shape, fw_sizes sizes) {
 static fw_onednn_array weights_of(const fw_library_call *call, fw_sizes sizes) {
     const fw_operand *given = &call->operands[1];
     const int64_t groups = call->product.attributes.groups, first = groups > 1;
-    fw_onednn_array array = {given->shape.rank + first, {groups}};
+    fw_onednn_array array = {given->shape.rank + first, .extents = {groups}};
     for (int axis = 0; axis < given->shape.rank; axis++) {
         const int64_t place =
             first + (call->product.attributes.transposed && axis < 2 ? !axis : axis);

@@ -35,7 +35,7 @@ typedef struct fw_planning {
     /* If C may call cuDNN: fw_cudnn_scratch, and the GPU to ask it about. */
     int64_t (*cudnn_scratch)(const struct fw_library_call *call, fw_sizes sizes, int gpu);
     int device;
-    bool has_onednn;    /* C convolves by it */
+    bool has_onednn;    /* which C calls, with constant weights ready */
     bool has_row_cells; /* the plan serves only the M that fw_row_cell gives */
 } fw_planning;
 
@@ -124,6 +124,9 @@ bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_sha
                              bool has_gradients);
 /* With fewer, most lanes of a CPU's kernel for attention are idle. */
 enum { FW_FEWEST_CPU_QUERIES = 12 };
+
+/* Where a loop's kernel reads its weights. A CPU's copies them, and so takes any strides. */
+fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target);
 
 /* With fewer multiply-adds, cuBLAS does not always round to TF32 where it may. */
 enum { FW_FEWEST_TF32_PRODUCTS = 1 << 24 };

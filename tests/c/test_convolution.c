@@ -61,11 +61,11 @@ static void plans_for_a_gpu(const fw_graph *graph, fw_preference preference) {
     fw_plan_destroy(plan);
 }
 
-/* Only a convolution that is not transposed can be unfolded for BLAS. */
+/* oneDNN has no float64, and a transposed convolution cannot be unfolded for BLAS. */
 static void too_many_terms_are_refused(void) {
     fw_graph *graph =
-        parsed(HEADER "%0 = input f32[1,2000,4] align=4\n%1 = input f32[2000,1,1] align=4\n"
-                      "%2 = convolution f32[1,1,4] %0 %1 window=[1,1,1] strides=[1,1,1] "
+        parsed(HEADER "%0 = input f64[1,2000,4] align=8\n%1 = input f64[2000,1,1] align=8\n"
+                      "%2 = convolution f64[1,1,4] %0 %1 window=[1,1,1] strides=[1,1,1] "
                       "padding=[0,0,0] dilation=[1,1,1] groups=1 transposed\noutput %2\n");
     fw_model *model = model_of(graph);
     CHECK(fw_model_prepare(model, 1, &(size_t){0}) == FW_INVALID);

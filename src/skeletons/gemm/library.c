@@ -68,7 +68,8 @@ static double cost(const fw_offer *offer) {
     for (int i = 0; i < epilogue->count; i++)
         ops += fw_is_pointwise(fw_node_at(offer->graph, epilogue->items[i].node)->op);
     if (!target->is_gpu)
-        return 15e-6 + (outputs + 4 * n) * k / 40e9 + (ops > 1) * outputs * 0.5e-9;
+        return 15e-6 + (outputs + 4 * n) * k / (offer->planning->has_onednn ? 70e9 : 40e9) +
+               (ops > 1) * outputs * 0.5e-9;
     const double pass_bytes = offer->whole->level_count > 1 ? 4 : ops > 1 ? 8 : 0;
     return fw_gpu_of(target)->rates->launch_time + 1e-6 +
            outputs * (k + 30) / (0.197e12 * target->multiprocessors) +

@@ -1,7 +1,13 @@
 /* Tiling rules for kernels/cpu/cpu_loop.h. */
 #include "skeletons/loop/loop.h"
 
-enum { MOST_SAMPLES = 4 };
+enum {
+    /* On any processor, a panel's units divide this. */
+    PANEL_UNITS = 64,
+    WIDEST_VECTOR_BYTES = 64,
+    /* With more weights, a step takes longer than the threads need to meet. */
+    MOST_UNSHARED_WEIGHTS = 1 << 15
+};
 
 static fw_match match(const fw_offer *offer) {
     return (fw_match){.fits = !offer->planning->target->is_gpu &&
@@ -14,14 +20,19 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const fw_node *loop = fw_anchor_of(offer);
     const fw_loop_shape shape = fw_loop_shape_of(offer->graph, loop);
     fw_text source = fw_text_new(arena);
-    fw_kernel kernel =
-        fw_start_loop(&source, offer, fw_lower_body(arena, &lowering, loop), alignment);
-    fw_define(&source, "SAMPLES",
-              fw_min(fw_size_at(shape.samples, lowering.ranges.high), MOST_SAMPLES));
+    fw_kernel kernel = fw_start_loop(&source, offer, &lowering, alignment);
+    const fw_operand weights = fw_loop_weights(offer->graph, loop, offer->planning->target);
+    const char *const strides[] = {"STATE_STRIDE", "DEPTH_STRIDE", "GATE_STRIDE", "UNIT_STRIDE"};
+    for (int axis = 0; axis < FW_COUNT(strides); axis++)
+        fw_define(&source, strides[axis], weights.strides[axis].fixed);
+    const int64_t lines = shape.gates * shape.mixed_states * shape.width;
+    fw_define(&source, "SHARES_PANELS", lines * shape.width > MOST_UNSHARED_WEIGHTS);
+    const int64_t padded = fw_ceil_divide(shape.width, PANEL_UNITS) * PANEL_UNITS;
+    kernel.scratch_bytes = fw_fixed(lines * padded * (int64_t)sizeof(float) + WIDEST_VECTOR_BYTES);
     fw_include(&source, "loop", false);
     kernel.source = source.bytes;
     kernel.elements = fw_size_multiply(shape.steps, shape.samples);
-    kernel.cost = shape.gates * shape.mixed_states * shape.width * shape.width;
+    kernel.cost = lines * shape.width;
     FW_PUSH(arena, kernel.launches,
             ((fw_launch){.entry = kernel.name, .blocks = fw_count_of(1), .splits = 1}));
     return kernel;

@@ -102,8 +102,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const tiling tile = choose_tiling(offer);
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n", FW_FOR_ONE_ARCHITECTURE);
-    fw_kernel kernel =
-        fw_start_loop(&source, offer, fw_lower_body(arena, &lowering, loop), alignment);
+    fw_kernel kernel = fw_start_loop(&source, offer, &lowering, alignment);
     fw_define(&source, "BLOCKS", tile.blocks);
     fw_define(&source, "SAMPLES", tile.samples);
     fw_define(&source, "UNITS", tile.units);

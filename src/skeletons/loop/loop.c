@@ -2,12 +2,24 @@
 
 #include "lower/layout.h"
 
-fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body,
+fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target) {
+    const int weights = loop->operands[FW_LOOP_WEIGHTS];
+    const fw_operand viewed = fw_kernel_operand(graph, weights);
+    if (!target->is_gpu && !viewed.strides[0].varying)
+        return viewed;
+    fw_operand dense = fw_dense_operand(graph, weights);
+    dense.node = fw_under_reshapes(graph, weights);
+    return dense;
+}
+
+fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowering *lowering,
                         fw_alignment *alignment) {
     fw_arena *arena = source->arena;
     const fw_graph *graph = offer->graph;
     const fw_node *loop = fw_anchor_of(offer);
     const fw_loop_shape shape = fw_loop_shape_of(graph, loop);
+    const fw_operand weights = fw_loop_weights(graph, loop, offer->planning->target);
+    fw_program *body = fw_lower_body(arena, lowering, loop, weights.node);
     fw_kernel kernel = fw_new_kernel("fw_loop");
     kernel.computed = body->computed;
     FW_PUSH(arena, kernel.computed, offer->group->anchor);
@@ -27,8 +39,7 @@ fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body
     fw_define(source, "STATES", shape.states);
     fw_define(source, "MIXED_STATES", shape.mixed_states);
     fw_define(source, "IS_BACKWARDS", loop->attributes.is_backwards);
-    fw_define_pointer(source, "WEIGHTS", &kernel.parameters,
-                      fw_under_reshapes(graph, loop->operands[FW_LOOP_WEIGHTS]), fw_fixed(0));
+    fw_define_pointer(source, "WEIGHTS", &kernel.parameters, weights.node, weights.offset);
     fw_define_pointer(source, "STARTS", &kernel.parameters,
                       fw_under_reshapes(graph, loop->operands[FW_LOOP_STARTS]), fw_fixed(0));
     fw_define_pointer(source, "RESULTS", &kernel.parameters, offer->group->anchor, fw_fixed(0));

@@ -8,7 +8,7 @@
 enum { FW_WIDEST_LOOP = 512 };
 
 /* A kernel whose source has the loop's sizes and its body's hooks. `source` goes on from there. */
-fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, fw_program *body,
+fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowering *lowering,
                         fw_alignment *alignment);
 
 /* Of a device's first choice. */

@@ -17,8 +17,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const fw_node *loop = fw_anchor_of(offer);
     const fw_loop_shape shape = fw_loop_shape_of(offer->graph, loop);
     fw_text source = fw_text_new(arena);
-    fw_kernel kernel =
-        fw_start_loop(&source, offer, fw_lower_body(arena, &lowering, loop), alignment);
+    fw_kernel kernel = fw_start_loop(&source, offer, &lowering, alignment);
     fw_include(&source, "portable_loop", true);
     kernel.source = source.bytes;
     FW_PUSH(arena, kernel.launches,
