@@ -54,10 +54,27 @@ def test_random_networks(seed, plan):
     assert "convolution" in primitives(plan, [x])
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "bound"),
+    [
+        (lambda: nn.Conv2d(512, 64, 3, padding=1), (2, 512, 7, 7), 8),
+        (lambda: nn.Conv2d(1024, 64, 3, groups=2), (1, 1024, 7, 7), 8),
+        (lambda: nn.ConvTranspose2d(1024, 40, 3), (1, 1024, 9, 9), 8),
+        (lambda: nn.Linear(3072, 300), (50, 3072), 4),
+        (lambda: nn.Linear(2053, 300), (50, 2053), 4),
+    ],
+)
+def test_deep_sums_keep_the_promise_whatever_eagers_error(layer, shape, bound, plan):
+    model, x = layer(), torch.randn(shape)
+    fusewright.export(model, x, plan)
+    [y], expected = outputs_of(plan, [x], "cpu"), model.double()(x.double())
+    assert (y - expected).norm() < bound * torch.finfo(y.dtype).eps * expected.norm()
+
+
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_wide_transposed_convolution(groups, plan):
-    model = nn.ConvTranspose2d(800, 6, (3, 2), (2, 3), (0, 1), (1, 2), groups)
-    x = torch.randn(2, 800, 3, 4)
+    model = nn.ConvTranspose2d(500, 6, (3, 2), (2, 3), (0, 1), (1, 2), groups)
+    x = torch.randn(2, 500, 3, 4)
     fusewright.export(model, x, plan)
     agrees(model, plan, x)
     assert "deconvolution" in primitives(plan, [x])

@@ -24,6 +24,7 @@ static void code_convolution(fw_codec *codec, const fw_plan *plan, fw_plan_step 
     fw_operand *input = &call->operands[0], *weights = &call->operands[1];
     call->product.op = FW_CONVOLUTION;
     FW_CODE(codec, attributes->groups, 1, INT32_MAX);
+    FW_CODE(codec, call->runs, 1, INT32_MAX);
     FW_CODE(codec, attributes->transposed, 0, 1);
     const int64_t rank = FW_CODE(codec, call->product.shape.rank, 3, 2 + FW_SPACE);
     input->shape.rank = weights->shape.rank = rank;
@@ -53,6 +54,7 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
         FW_CODE(codec, product->addend_kind, FW_NO_ADDEND, FW_ADDED_MATRICES);
         code_matrices(codec, &product->addend, &plan->ranges);
         FW_CODE(codec, product->allows_tf32, 0, 1);
+        FW_CODE(codec, product->is_side_by_side, 0, 1);
         FW_CODE(codec, product->scratch_bytes, 0, FW_MAX_ELEMENTS);
     }
     if (step->buffers.count != 2 + (product->addend_kind != FW_NO_ADDEND) ||

@@ -57,7 +57,7 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
         !is_first ||
         fw_is_reshape(graph, fw_node_at(graph, fw_move_channels(graph, operands[0], false)));
     const bool is_taken =
-        is_gemm || fw_suits_onednn(in->planning, node) || (is_grouped && has_input);
+        is_gemm || fw_onednn_runs(in->planning, graph, node) || (is_grouped && has_input);
     if (is_first && !(in->takes_first && is_taken)) {
         in->copies += has_input;
         return NO_TWIN;
@@ -143,7 +143,7 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
         const fw_node *node = fw_node_at(graph, number);
         if (node->op == FW_CONVOLUTION && in.uses[number] &&
             (fw_suits_patches(planning->target, &planning->ranges, graph, node) ||
-             fw_suits_onednn(planning, node))) {
+             fw_onednn_runs(planning, graph, node))) {
             any = true;
             in.takes_first |= !node->attributes.channels_last;
         }

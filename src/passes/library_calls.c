@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "graph/build.h"
-#include "passes/twins.h"
+#include "passes/onednn_calls.h"
 #include "passes/unfold.h"
 
 static bool fit_lines(const fw_ranges *ranges, fw_size along, fw_size across, fw_size line,
@@ -96,22 +96,6 @@ static fw_operand operand_for_host(const fw_graph *graph, const fw_ranges *range
     return operand;
 }
 
-/* Its fast kernels want the input dense, with the channels last. It takes no weights that repeat.
- */
-static void lay_out_for_onednn(fw_graph *graph, const fw_ranges *ranges, const fw_node *convolution,
-                               fw_library_call *call, int *reads) {
-    const int input = convolution->operands[0];
-    const int weights = fw_add_cast(graph, convolution->operands[1], FW_F32);
-    call->operands[0].shape = fw_node_at(graph, input)->shape;
-    call->operands[1] = fw_viewed_operand(graph, weights);
-    for (int axis = 0; axis < convolution->shape.rank; axis++)
-        if (!fw_is_at_most(fw_fixed(1), call->operands[1].strides[axis], ranges) &&
-            !fw_size_is(call->operands[1].shape.extents[axis], 1))
-            call->operands[1] = fw_dense_operand(graph, weights);
-    reads[0] = fw_add_cast(graph, fw_move_channels(graph, input, false), FW_F32);
-    reads[1] = call->operands[1].node;
-}
-
 /* The result's axes from the outermost to the innermost, as the library stores it. */
 static fw_shape shape_in_memory(const fw_node *product) {
     fw_shape shape = product->shape;
@@ -187,7 +171,8 @@ static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
 
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
-    const bool is_onednn = product->op == FW_CONVOLUTION && fw_suits_onednn(planning, product);
+    const bool is_onednn =
+        product->op == FW_CONVOLUTION && fw_onednn_runs(planning, graph, product);
     if (is_onednn && !product->attributes.channels_last) {
         fw_node last = *product;
         last.attributes.channels_last = true;
@@ -204,10 +189,11 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     fw_dtype dtype = fw_node_at(graph, product->operands[0])->dtype;
     const fw_ranges *ranges = &planning->ranges;
     int reads[3] = {0};
+    int64_t runs = 1;
     bool is_hosted = product->op != FW_MATMUL || !planning->calls_blas ||
                      (planning->has_host && has_ragged_lines(graph, ranges, product));
     if (is_onednn) {
-        lay_out_for_onednn(graph, ranges, product, &call, reads);
+        runs = fw_lay_out_for_onednn(graph, planning, product, &call, reads);
         dtype = FW_F32;
         is_hosted = false;
     } else if (is_hosted) {
@@ -220,6 +206,7 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     } else {
         call.gemm = gemm_call(graph, product, planning, reads);
         dtype = call.gemm.dtype;
+        runs = planning->has_onednn ? fw_cut_product(graph, ranges, reads[1], &call.gemm) : 1;
     }
     const int external = fw_graph_add(
         graph, (fw_node){.op = FW_EXTERNAL,
@@ -232,9 +219,10 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     if (is_hosted)
         call.scratch_bytes = fw_fixed(0);
     FW_PUSH(arena, *calls, call);
-    const fw_node stored = {
-        .dtype = dtype, .shape = shape_in_memory(product), .origin = product->origin};
-    const int result = fw_add_like(graph, &stored, FW_RESULT, external, 0);
+    fw_node stored = {.dtype = dtype, .shape = shape_in_memory(product), .origin = product->origin};
+    stored.shape.extents[stored.shape.rank - 1].fixed *= runs;
+    int result = fw_add_like(graph, &stored, FW_RESULT, external, 0);
+    result = runs > 1 ? fw_add_runs(graph, result, runs) : result;
     return fw_add_view(graph, fw_add_cast(graph, result, product->dtype), &product->shape,
                        call.result.strides, fw_fixed(0));
 }

@@ -21,11 +21,25 @@ typedef struct fw_gemm_call {
     fw_dtype dtype;
     fw_size count, m, k, n;
     fw_matrices left, right, addend;
+    bool is_side_by_side; /* on a CPU: the result is [m, count, n] */
     /* These three are for a GPU. */
     fw_addend_kind addend_kind;
     bool allows_tf32;
     int64_t scratch_bytes;
 } fw_gemm_call;
+
+/* The error of such a sum is under 4 epsilons. */
+enum { FW_LONGEST_PRODUCT_RUN = 512 };
+
+/* Whether it is float32, with weights of fixed sizes, and its left factors are adjacent parts of
+ * one dense matrix's rows. */
+static inline bool fw_has_dense_runs(const fw_gemm_call *call) {
+    return call->dtype == FW_F32 && (call->is_side_by_side || fw_size_is(call->count, 1)) &&
+           fw_if_fixed(call->k) && fw_if_fixed(call->n) && !fw_size_is(call->m, 0) &&
+           !call->left.is_transposed &&
+           fw_size_is(call->left.pitch, call->k.fixed * call->count.fixed) &&
+           !call->right.pitch.varying;
+}
 
 typedef struct fw_library_call {
     const char *reason; /* for a user, why no kernel has it */
@@ -33,9 +47,10 @@ typedef struct fw_library_call {
     /* For any other call: the product, and how its operands and its result lie in their buffers. */
     fw_node product;
     fw_operand operands[3], result;
-    /* These two are for a convolution that C calls. */
+    /* These three are for a convolution that C calls. */
     fw_dtype dtype;
     fw_size scratch_bytes;
+    int64_t runs; /* as in onednn_calls.h */
 } fw_library_call;
 
 /* A library's scratch memory starts at a multiple of this, and a call has room to get there. */

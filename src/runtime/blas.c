@@ -49,12 +49,14 @@ fw_status fw_multiply_on_cpu(const fw_gemm_run *run) {
         return fw_multiply_by_onednn(run);
     static const float singles[] = {1, 0};
     static const double doubles[] = {1, 0};
-    const int64_t sizes[] = {run->m, run->k, run->n, run->left.pitch, run->right.pitch};
+    const int64_t sizes[] = {run->m,          run->k,           run->n,
+                             run->left.pitch, run->right.pitch, run->result.pitch};
     for (int i = 0; i < FW_COUNT(sizes); i++)
         if (sizes[i] > INT32_MAX)
             return fw_fail(FW_INVALID, "BLAS takes no matrix with a side of 2^31 or more");
     const int m = (int)run->m, k = (int)run->k, n = (int)run->n;
-    const int left_pitch = (int)run->left.pitch, right_pitch = (int)run->right.pitch;
+    const int left_pitch = (int)run->left.pitch, right_pitch = (int)run->right.pitch,
+              pitch = (int)run->result.pitch;
     const bool is_double = run->call->dtype == FW_F64;
     const int bytes = fw_dtypes[run->call->dtype].bytes;
     const char *one = is_double ? (const char *)doubles : (const char *)singles,
@@ -64,6 +66,6 @@ fw_status fw_multiply_on_cpu(const fw_gemm_run *run) {
             run->call->right.is_transposed ? "T" : "N", run->call->left.is_transposed ? "T" : "N",
             &n, &m, &k, one, run->right.first + i * run->right.stride * bytes, &right_pitch,
             run->left.first + i * run->left.stride * bytes, &left_pitch, zero,
-            run->result.first + i * run->result.stride * bytes, &n, 1, 1);
+            run->result.first + i * run->result.stride * bytes, &pitch, 1, 1);
     return FW_OK;
 }

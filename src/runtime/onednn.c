@@ -54,11 +54,12 @@ static fw_status status_of(int result, const char *doing) {
 fw_status fw_multiply_by_onednn(const fw_gemm_run *run) {
     int result = 0;
     for (int64_t i = 0; i < run->count && !result; i++)
-        result = dnnl.sgemm(
-            run->call->left.is_transposed ? 'T' : 'N', run->call->right.is_transposed ? 'T' : 'N',
-            run->m, run->n, run->k, 1, (const float *)run->left.first + i * run->left.stride,
-            run->left.pitch, (const float *)run->right.first + i * run->right.stride,
-            run->right.pitch, 0, (float *)run->result.first + i * run->result.stride, run->n);
+        result =
+            dnnl.sgemm(run->call->left.is_transposed ? 'T' : 'N',
+                       run->call->right.is_transposed ? 'T' : 'N', run->m, run->n, run->k, 1,
+                       (const float *)run->left.first + i * run->left.stride, run->left.pitch,
+                       (const float *)run->right.first + i * run->right.stride, run->right.pitch, 0,
+                       (float *)run->result.first + i * run->result.stride, run->result.pitch);
     return status_of(result, "multiply");
 }
 

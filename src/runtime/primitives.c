@@ -2,36 +2,45 @@
 
 #include <stdatomic.h>
 
-/* A product is a convolution of one tap, whose positions are the rows. */
-static bool is_dense_product(const fw_gemm_call *call) {
-    return call->dtype == FW_F32 && fw_size_is(call->count, 1) && fw_if_fixed(call->k) &&
-           fw_if_fixed(call->n) && !fw_size_is(call->m, 0) && !call->left.is_transposed &&
-           fw_size_equal(call->left.pitch, call->k) && !call->right.offset.varying &&
-           !call->right.pitch.varying;
-}
-
 bool fw_has_primitive(const fw_primitives *primitives, const fw_plan_step *step) {
-    return primitives && step->callee == FW_LIBRARY &&
-           (fw_convolves(step) || (primitives->constants[step->buffers.items[1]] &&
-                                   is_dense_product(&step->library->gemm)));
+    if (!primitives || step->callee != FW_LIBRARY)
+        return false;
+    const fw_gemm_call *call = &step->library->gemm;
+    return fw_convolves(step) ||
+           (primitives->constants[step->buffers.items[1]] && !call->right.offset.varying &&
+            call->k.fixed <= FW_LONGEST_PRODUCT_RUN && fw_has_dense_runs(call));
 }
 
+/* Weights of one group have no axis for that. */
+static void add_groups(fw_onednn_array *weights, int64_t count, int64_t stride) {
+    if (count == 1)
+        return;
+    for (int64_t axis = weights->rank++; axis > 0; axis--) {
+        weights->extents[axis] = weights->extents[axis - 1];
+        weights->strides[axis] = weights->strides[axis - 1];
+    }
+    weights->extents[0] = count;
+    weights->strides[0] = stride;
+}
+
+/* As a convolution of one tap, whose positions are the rows. */
 static void pose_product(const fw_gemm_call *call, fw_sizes sizes, fw_onednn_problem *problem) {
     const int64_t m = fw_size_at(call->m, sizes), k = call->k.fixed, n = call->n.fixed;
-    const int64_t pitch = call->right.pitch.fixed;
+    const int64_t runs = call->count.fixed, pitch = call->right.pitch.fixed;
     const bool is_turned = call->right.is_transposed;
-    problem->input = (fw_onednn_array){3, {1, k, m}, {m * k, 1, k}};
-    problem->result = (fw_onednn_array){3, {1, n, m}, {m * n, 1, n}};
+    problem->input = (fw_onednn_array){3, {1, runs * k, m}, {m * runs * k, 1, runs * k}};
+    problem->result = (fw_onednn_array){3, {1, runs * n, m}, {m * runs * n, 1, runs * n}};
     problem->weights =
         (fw_onednn_array){3, {n, k, 1}, {is_turned ? pitch : 1, is_turned ? 1 : pitch, 1}};
+    add_groups(&problem->weights, runs, call->right.stride.fixed);
     problem->strides[0] = 1;
 }
 
-static fw_onednn_array channels_last(const fw_shape *shape, fw_sizes sizes) {
+static fw_onednn_array channels_last(const fw_shape *shape, int64_t runs, fw_sizes sizes) {
     fw_onednn_array array = {.rank = shape->rank};
     for (int axis = 0; axis < shape->rank; axis++)
         array.extents[axis] = fw_size_at(shape->extents[axis], sizes);
-    int64_t stride = array.extents[1];
+    int64_t stride = array.extents[1] *= runs;
     array.strides[1] = 1;
     for (int64_t axis = shape->rank - 1; axis > 1; stride *= array.extents[axis--])
         array.strides[axis] = stride;
@@ -42,23 +51,24 @@ static fw_onednn_array channels_last(const fw_shape *shape, fw_sizes sizes) {
 /* Its axes are any groups, a group's outputs and inputs, and space. */
 static fw_onednn_array weights_of(const fw_library_call *call, fw_sizes sizes) {
     const fw_operand *given = &call->operands[1];
-    const int64_t groups = call->product.attributes.groups, first = groups > 1;
-    fw_onednn_array array = {given->shape.rank + first, .extents = {groups}};
+    const bool is_transposed = call->product.attributes.transposed;
+    fw_onednn_array array = {.rank = given->shape.rank};
     for (int axis = 0; axis < given->shape.rank; axis++) {
-        const int64_t place =
-            first + (call->product.attributes.transposed && axis < 2 ? !axis : axis);
-        array.extents[place] = fw_size_at(given->shape.extents[axis], sizes) / (axis ? 1 : groups);
+        const int place = is_transposed && axis < 2 ? !axis : axis;
+        array.extents[place] = fw_size_at(given->shape.extents[axis], sizes);
         array.strides[place] = fw_size_at(given->strides[axis], sizes);
-        if (first && !axis)
-            array.strides[0] = array.extents[place] * array.strides[place];
     }
+    const int64_t groups = fw_max(call->product.attributes.groups, call->runs);
+    const int divided = is_transposed || call->runs > 1;
+    array.extents[divided] /= groups;
+    add_groups(&array, groups, array.extents[divided] * array.strides[divided]);
     return array;
 }
 
 static void pose_convolution(const fw_library_call *call, fw_sizes sizes,
                              fw_onednn_problem *problem) {
-    problem->input = channels_last(&call->operands[0].shape, sizes);
-    problem->result = channels_last(&call->product.shape, sizes);
+    problem->input = channels_last(&call->operands[0].shape, 1, sizes);
+    problem->result = channels_last(&call->product.shape, call->runs, sizes);
     problem->weights = weights_of(call, sizes);
     problem->is_transposed = call->product.attributes.transposed;
     for (int axis = 2; axis < problem->input.rank; axis++) {

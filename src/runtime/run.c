@@ -81,7 +81,8 @@ static fw_status run_gemm(const fw_plan *plan, const fw_plan_step *step, fw_host
         .right = stack_of(operands[1], &call->right, call->dtype, sizes),
         .addend = call->addend_kind ? stack_of(operands[2], &call->addend, call->dtype, sizes)
                                     : (fw_stack){0},
-        .result = {result, m * n, n}};
+        .result = {result, call->is_side_by_side ? n : m * n,
+                   call->is_side_by_side ? call->count.fixed * n : n}};
     if (host->before_launch)
         host->before_launch(host, "cublasLtMatmul");
     const fw_status status =

@@ -39,10 +39,6 @@ typedef struct fw_planning {
     bool has_row_cells; /* the plan serves only the M that fw_row_cell gives */
 } fw_planning;
 
-static inline bool fw_suits_onednn(const fw_planning *planning, const fw_node *convolution) {
-    return planning->has_onednn && convolution->dtype == FW_F32;
-}
-
 /* A group, as it is put to a skeleton. */
 typedef struct fw_offer {
     const fw_planning *planning;
@@ -124,6 +120,13 @@ bool fw_has_attention_kernel(const fw_planning *planning, const fw_attention_sha
                              bool has_gradients);
 /* With fewer, most lanes of a CPU's kernel for attention are idle. */
 enum { FW_FEWEST_CPU_QUERIES = 12 };
+
+/* The fewest equal runs of a sum's channels in which none has more terms than `longest`; or 0 if
+ * they would be far too many. */
+int64_t fw_count_runs(int64_t channels, int64_t taps, int64_t longest);
+/* The runs in which oneDNN makes a convolution's sums for C, or 0 if it does not take it. */
+int64_t fw_onednn_runs(const fw_planning *planning, const fw_graph *graph,
+                       const fw_node *convolution);
 
 /* Where a loop's kernel reads its weights. A CPU's copies them, and so takes any strides. */
 fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target);

@@ -5,6 +5,8 @@
 
 /* The first and the last of a plan's library calls often stay outside its graph. */
 enum { FEWEST_REPLAYED_PRODUCTS = 4 };
+/* The error of such a sum is under 8 epsilons. */
+enum { LONGEST_RUN = 1536 };
 
 static double time_of_onednn(const fw_workload *work) {
     const fw_convolution *conv = work->conv;
@@ -84,12 +86,33 @@ static double time_unfolded(const fw_workload *work) {
                                           (copies ? 2.5 : 0.5) * window_elements);
 }
 
+int64_t fw_count_runs(int64_t channels, int64_t taps, int64_t longest) {
+    const int64_t fewest = fw_max(fw_ceil_divide(channels * taps, longest), 1);
+    for (int64_t runs = fewest; runs <= 4 * fewest; runs++)
+        if (channels % runs == 0)
+            return runs;
+    return 0;
+}
+
+int64_t fw_onednn_runs(const fw_planning *planning, const fw_graph *graph,
+                       const fw_node *convolution) {
+    if (!planning->has_onednn || convolution->dtype != FW_F32)
+        return 0;
+    const int64_t groups = convolution->attributes.groups;
+    const fw_size inputs = fw_node_at(graph, convolution->operands[0])->shape.extents[1];
+    int64_t taps = 1;
+    for (int axis = 2; axis < convolution->shape.rank; axis++)
+        taps *= convolution->attributes.windows[axis].size;
+    const int64_t runs = fw_count_runs(inputs.fixed / groups, taps, LONGEST_RUN);
+    return groups > 1 ? runs == 1 : runs;
+}
+
 static fw_match match(const fw_offer *offer) {
     const fw_node *anchor = fw_anchor_of(offer);
-    return (fw_match){.fits =
-                          anchor->op == FW_CONVOLUTION &&
-                          (offer->planning->has_host || fw_suits_onednn(offer->planning, anchor) ||
-                           !anchor->attributes.transposed)};
+    return (fw_match){.fits = anchor->op == FW_CONVOLUTION &&
+                              (offer->planning->has_host ||
+                               fw_onednn_runs(offer->planning, offer->graph, anchor) ||
+                               !anchor->attributes.transposed)};
 }
 
 /* On a GPU, PyTorch would add the bias in a pass of its own. */
@@ -103,8 +126,9 @@ static double cost(const fw_offer *offer) {
         return 0;
     const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
     const fw_workload work = fw_survey_convolution(offer, &whole);
-    double time = fw_suits_onednn(offer->planning, fw_anchor_of(offer)) ? time_of_primitive(&work)
-                  : !offer->planning->has_host                          ? time_unfolded(&work)
+    double time = fw_onednn_runs(offer->planning, offer->graph, fw_anchor_of(offer))
+                      ? time_of_primitive(&work)
+                  : !offer->planning->has_host ? time_unfolded(&work)
                   : work.target->is_gpu
                       ? time_of_cudnn(&work, fw_anchor_of(offer)->attributes.library_allows_tf32)
                       : time_of_onednn(&work);
