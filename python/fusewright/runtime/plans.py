@@ -12,6 +12,7 @@ from fusewright.capture.records import Capture, External, Fallback, Origin
 from fusewright.core.graph import DTYPE_NAMES
 from fusewright.core.sizes import Size, Sizes, at, polynomial
 from fusewright.core.targets import preload_nvrtc
+from fusewright.runtime import cpu_products
 from fusewright.runtime.known_ops import is_well_known
 from fusewright.runtime.libraries import LibraryCall, as_external
 
@@ -98,6 +99,10 @@ class Plan:
         self.untranslated: list[External] = []
         self.library: list[Fallback] = []
         self.calls_from_c = False
+        is_replaced = (
+            gpu < 0 and not (inspected or hosts_libraries) and cpu_products.has_slow_blas()
+        )
+        self._instead = cpu_products.INSTEAD_OF if is_replaced else {}
         for described in externals:
             self._add_external(capture, *described)
         self.buffers = [
@@ -131,9 +136,9 @@ class Plan:
         self.library.append(call.described(capture.origins[call.origin]))
         self.calls_from_c |= not is_hosted
         if is_hosted:
-            self.externals[number] = Step(
-                as_external(call, capture.origins[call.origin]), operands, results
-            )
+            external = as_external(call, capture.origins[call.origin])
+            op = self._instead.get(external.op, external.op)
+            self.externals[number] = Step(external._replace(op=op), operands, results)
 
     def serves(self, sizes: Sizes) -> bool:
         return _native.serves(self.handle, sizes)

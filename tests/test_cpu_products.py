@@ -1,0 +1,66 @@
+"""A fused call's products by PyTorch's oneDNN."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusewright
+from fusewright.runtime import cpu_products
+from support import agree
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def _as_on_any_processor(monkeypatch):
+    monkeypatch.setattr(cpu_products, "has_slow_blas", lambda: True)
+
+
+def layer(*inputs):
+    """With no kernel at all, a call would run the model itself."""
+    return F.linear(*inputs).neg()
+
+
+def calls_of_onednn(fused, *inputs):
+    with torch.autograd.profiler.profile() as profile:
+        fused(*inputs)
+    return sum(event.name == "mkldnn::_linear_pointwise" for event in profile.function_events)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_layers_keep_the_bound_of_products(seed):
+    source = random.Random(seed)
+    rows, columns = source.randint(32, 90), source.randint(300, 700)
+    depth = source.choice([300, 512, 513, 3072, 4099])
+    x = torch.randn(depth, rows).T if seed % 3 else torch.randn(rows, 2 * depth)[:, depth:]
+    inputs = x, torch.randn(columns, depth), *[torch.randn(columns)] * (seed % 2)
+    fused = agree(layer, *inputs, library=True)
+    assert calls_of_onednn(fused, *inputs) == -(-depth // 512)
+    y, expected = fused(*inputs), layer(*(each.double() for each in inputs))
+    assert (y - expected).norm() < 4 * torch.finfo(y.dtype).eps * expected.norm()
+
+
+def test_autocast_and_other_layouts_keep_to_blas():
+    x, weight = torch.randn(64, 400), torch.randn(400, 400)
+    assert not calls_of_onednn(agree(layer, x, weight.T, library=True), x, weight.T)
+    with torch.autocast("cpu"):
+        assert not calls_of_onednn(agree(layer, x, weight, library=True), x, weight)
+
+
+def test_float32_inside_autocast_stays_float32():
+    def model(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return layer(x, weight)
+
+    inputs, fused = (torch.randn(64, 400), torch.randn(400, 400)), fusewright.fuse(model)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(fused(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+        assert calls_of_onednn(fused, *inputs) == 1
+
+
+def test_infinities_and_nans_fall_where_eagers_do():
+    x, weight = torch.randn(40, 1100), torch.randn(70, 1100)
+    x[3, 5], x[4, 1000], weight[6, 600] = torch.inf, torch.nan, -torch.inf
+    assert calls_of_onednn(agree(layer, x, weight, library=True), x, weight) == 3
