@@ -171,8 +171,8 @@ static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
 
 int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *graph,
                         const fw_planning *planning, const fw_node *product, const char *reason) {
-    const bool is_onednn =
-        product->op == FW_CONVOLUTION && fw_onednn_runs(planning, graph, product);
+    const bool is_onednn = product->op == FW_CONVOLUTION && !planning->has_host &&
+                           fw_onednn_runs(planning, graph, product);
     if (is_onednn && !product->attributes.channels_last) {
         fw_node last = *product;
         last.attributes.channels_last = true;
@@ -201,6 +201,10 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
             call.operands[i] = operand_for_host(graph, ranges, product->operands[i]);
             reads[i] = call.operands[i].node;
         }
+        /* PyTorch tells that channels are last by the stride of even a single sample. */
+        if (!planning->target->is_gpu && product->attributes.channels_last &&
+            fw_size_is(product->shape.extents[0], 1))
+            call.operands[0].strides[0] = fw_shape_elements(&call.operands[0].shape);
         call.dtype = dtype;
         is_hosted = product->op == FW_MATMUL || !fit_to_cudnn(graph, planning, &call);
     } else {

@@ -124,7 +124,8 @@ enum { FW_FEWEST_CPU_QUERIES = 12 };
 /* The fewest equal runs of a sum's channels in which none has more terms than `longest`; or 0 if
  * they would be far too many. */
 int64_t fw_count_runs(int64_t channels, int64_t taps, int64_t longest);
-/* The runs in which oneDNN makes a convolution's sums for C, or 0 if it does not take it. */
+/* The runs in which oneDNN makes a convolution's sums with its channels last, or 0 if it is not to.
+ * Only C can ask it for several. */
 int64_t fw_onednn_runs(const fw_planning *planning, const fw_graph *graph,
                        const fw_node *convolution);
 

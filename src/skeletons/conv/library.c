@@ -96,7 +96,8 @@ int64_t fw_count_runs(int64_t channels, int64_t taps, int64_t longest) {
 
 int64_t fw_onednn_runs(const fw_planning *planning, const fw_graph *graph,
                        const fw_node *convolution) {
-    if (!planning->has_onednn || convolution->dtype != FW_F32)
+    const bool is_hosted = planning->has_host && !planning->target->is_gpu;
+    if (!(planning->has_onednn || is_hosted) || convolution->dtype != FW_F32)
         return 0;
     const int64_t groups = convolution->attributes.groups;
     const fw_size inputs = fw_node_at(graph, convolution->operands[0])->shape.extents[1];
@@ -104,7 +105,7 @@ int64_t fw_onednn_runs(const fw_planning *planning, const fw_graph *graph,
     for (int axis = 2; axis < convolution->shape.rank; axis++)
         taps *= convolution->attributes.windows[axis].size;
     const int64_t runs = fw_count_runs(inputs.fixed / groups, taps, LONGEST_RUN);
-    return groups > 1 ? runs == 1 : runs;
+    return groups > 1 || is_hosted ? runs == 1 : runs;
 }
 
 static fw_match match(const fw_offer *offer) {
@@ -126,7 +127,8 @@ static double cost(const fw_offer *offer) {
         return 0;
     const fw_convolution whole = fw_convolution_of(offer->graph, offer->whole);
     const fw_workload work = fw_survey_convolution(offer, &whole);
-    double time = fw_onednn_runs(offer->planning, offer->graph, fw_anchor_of(offer))
+    double time = !offer->planning->has_host &&
+                          fw_onednn_runs(offer->planning, offer->graph, fw_anchor_of(offer))
                       ? time_of_primitive(&work)
                   : !offer->planning->has_host ? time_unfolded(&work)
                   : work.target->is_gpu
