@@ -99,7 +99,7 @@ def time_of_onnx_runtime(model, inputs, folder):
     import onnxruntime
 
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, tuple(inputs), folder / "model.onnx", dynamo=False)
+        torch.onnx.export(model, tuple(inputs), folder / "model.onnx", verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
@@ -109,7 +109,7 @@ def time_of_onnx_runtime(model, inputs, folder):
 
 def saved_models():
     if not importlib.util.find_spec("onnxruntime"):
-        return [["saved models: skipped, needs onnx and onnxruntime"]]
+        return [["saved models: skipped, needs onnx, onnxscript and onnxruntime"]]
     rows = [["saved, on a CPU", "ONNX Runtime", "from C", "over it", "target", ""]]
     for name in SAVED:
         with tempfile.TemporaryDirectory() as folder:
