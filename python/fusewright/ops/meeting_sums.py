@@ -72,7 +72,7 @@ def _in_fixed_point(terms: Terms, slots: Node, shape: Shape) -> Node:
     return (units < math.inf).select(sums.to(torch.float32) / room * units, beyond)
 
 
-def _adds_floats(call: Call) -> bool:
+def adds_floats(call: Call) -> bool:
     """Only a CPU can add them in order, and a saved plan may run on either device."""
     return call.has_pytorch and not call.draws.gpu
 
@@ -83,7 +83,7 @@ def sums_in_slots(call: Call, terms: Terms, slots: Node, shape: Shape) -> Node:
     if not values.dtype.is_floating_point:
         wide = values.to(torch.int64)
         return _zeros(wide, shape).scatter(wide, slots, "adds").to(values.dtype)
-    if _adds_floats(call):
+    if adds_floats(call):
         return _zeros(values, shape).scatter(values, slots, "adds")
     if values.dtype != torch.float32:
         raise UnsupportedError("it adds many terms in float64")

@@ -1,4 +1,4 @@
-"""The gradient of a pool: each element gathers from the few windows that may hold it."""
+"""The gradient of a pool. Mostly, each element gathers from the few windows that may hold it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ import torch
 
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.graph import Node
+from fusewright.core.layouts import row_major
 from fusewright.core.sizes import product
 from fusewright.core.storage import Array
 from fusewright.ops.arrangement import coordinate, repeated
 from fusewright.ops.frame import Frame
 from fusewright.ops.indexing import picked
+from fusewright.ops.meeting_sums import adds_floats
 from fusewright.ops.registry import Call, translates
 from fusewright.ops.windows import Window, windows_along
 
@@ -77,9 +79,24 @@ def _holders(frame: Frame, pooled: Array, windows: list[Window], filler: int) ->
     return found[::-1]
 
 
+def _scattered(call: Call, gradient: torch.Tensor, places: Array, count: int) -> Array:
+    """A CPU is slow to gather, and adds each window's gradient at its place as eager does."""
+    frame, graph = call.frame, call.graph
+    pooled, strides = Frame(places.shape, frame.order), frame.layout.strides
+    slots = pooled.read(places) * graph.size(strides[-1], torch.int64)
+    for axis, stride in enumerate(strides[:-count]):
+        slots += coordinate(graph, pooled, axis) * graph.size(stride, torch.int64)
+    values = call.read(pooled, gradient, call.dtype).expand(pooled.node_shape)
+    zeros = values.like(0).expand(frame.node_shape)
+    return frame.array(zeros.scatter(values, slots.expand(pooled.node_shape), "adds"))
+
+
 def _of_max_pool(count: int, call: Call, gradient: Any, x: Any, *settings: Any) -> Array:
     size, stride, padding, dilation, _, indices = settings
     frame, space = call.frame, call.frame.shape[-count:]
+    spacings = frame.layout.strides[-count:]
+    if adds_floats(call) and spacings == tuple(n * spacings[-1] for n in row_major(space)):
+        return _scattered(call, gradient, call.memory.array(indices), count)
     windows = windows_along(x.dim(), count, size, stride or size, padding, dilation)
     own = coordinate(call.graph, frame, -count)
     for axis in range(1 - count, 0):
