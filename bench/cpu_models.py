@@ -18,7 +18,19 @@ import fusewright
 from common import CPU, against, checked, row, runners
 from fusewright.checking import timing
 from recurrent import Outputs
-from suite_cases import F32, MINILM, SMALL_GPT, VIT, Case, bert, plain, vision
+from suite import checked_steps
+from suite_cases import (
+    F32,
+    MINILM,
+    SMALL_GPT,
+    VIT,
+    Case,
+    bert,
+    encoder,
+    plain,
+    resnet50_loss,
+    vision,
+)
 
 SMALL_DECODER = {"vocabulary": 8192, "width": 512, "hidden": 1536, "heads": 8, "kv_heads": 2}
 
@@ -46,12 +58,14 @@ MODELS = {
     "bert": (bert(128), 1),
     "vit-tiny": (vit_tiny, 1),
     "vit": (VIT, 1),
+    "encoder": (encoder, 1),
     "smallgpt": (plain("gpt", **SMALL_GPT), 2),
     "decoder": (plain("decoder", **SMALL_DECODER, depth=6), 1),
     "resnet50": (vision("resnet50"), 1),
     "efficientnet": (vision("efficientnet_b0"), 1),
     "convnext": (vision("convnext_tiny"), 1),
 }
+TRAINED = {"train-smallgpt": MODELS["smallgpt"], "train-resnet50": (resnet50_loss, 2)}
 SAVED = {
     name: MODELS[name]
     for name in ("minilm", "minilm-b8", "vit", "resnet50", "efficientnet", "convnext", "decoder")
@@ -62,20 +76,35 @@ def load(name):
     return Case(*(MODELS | SAVED)[name], F32, 1).load(CPU)
 
 
+def timed_calls(name):
+    model, inputs = load(name)
+    models = {"eager": model, "compile": torch.compile(model)}
+    models["fused"] = checked(model, inputs, strict=False)
+    return timing.call_times(runners(inputs, **models), CPU, seconds=0.05)
+
+
+@torch.enable_grad()
+def timed_steps(name):
+    case = Case(*TRAINED[name], F32, 1, trains=True)
+    model, inputs = case.load(CPU)
+    # With batch norms over two images, eager's own loss is 1% from float64's by the third step.
+    steps = checked_steps(case, model, inputs, with_compile=True, tolerance=0.03)
+    return timing.call_times(runners(inputs, **steps), CPU, seconds=0.05)
+
+
 def fused_models():
     rows, ratios = (
         [["CPU call", "eager", "compile", "fused", "vs faster", "vs eager", "target", ""]],
         [],
     )
-    for name in MODELS:
+    for name in MODELS | TRAINED:
         torch.compiler.reset()
-        model, inputs = load(name)
-        models = {"eager": model, "compile": torch.compile(model)}
-        models["fused"] = checked(model, inputs, strict=False)
-        times = timing.call_times(runners(inputs, **models), CPU, seconds=0.05)
+        times = (timed_steps if name in TRAINED else timed_calls)(name)
         ratios.append(min(times["eager"], times["compile"]) / times["fused"])
         verdict = against(times["eager"] / times["fused"], 0.97)
-        rows.append([*row(name, times, *models), f"{ratios[-1]:.2f}x", *verdict])
+        rows.append(
+            [*row(name, times, "eager", "compile", "fused"), f"{ratios[-1]:.2f}x", *verdict]
+        )
         print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     mean, *verdict = against(statistics.geometric_mean(ratios), 1.1)
     return [*rows, ["geometric mean", "", "", "", mean, "", *verdict]]

@@ -30,9 +30,14 @@ CHECKED_STEPS, LOSS_TOLERANCE = 3, {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 _runners = {}
 
 
+def _adamw(model, **options):
+    on_gpu = next(model.parameters()).is_cuda
+    return torch.optim.AdamW(model.parameters(), 1e-4, capturable=on_gpu, **options)
+
+
 def usual_step(model, forward, autocast):
     """With PyTorch's fused AdamW, which is its fastest."""
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True)
+    optimizer = _adamw(model, fused=True)
 
     def step(*inputs):
         optimizer.zero_grad()
@@ -46,7 +51,7 @@ def usual_step(model, forward, autocast):
 
 
 def fused_step(model, autocast):
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, capturable=True)
+    optimizer = _adamw(model)
     fused = fusewright.train_step(model, optimizer)
 
     def step(*inputs):
@@ -60,7 +65,13 @@ def autocast_to(dtype):
     return functools.partial(torch.autocast, "cuda", dtype, dtype != F32, False)
 
 
-def _steps(case, model, inputs, with_compile):
+def check_loss(ours, theirs, tolerance, steps):
+    if not math.isclose(ours.item(), theirs.item(), rel_tol=tolerance):
+        sys.exit(f"after {steps} steps the loss is {ours.item()}, and the peer's {theirs.item()}")
+
+
+def checked_steps(case, model, inputs, with_compile, tolerance=None):
+    tolerance = tolerance or LOSS_TOLERANCE[case.dtype]
     autocast = autocast_to(case.dtype)
     steps = {"fused": fused_step(copy.deepcopy(model), autocast)}
     if with_compile:
@@ -68,9 +79,7 @@ def _steps(case, model, inputs, with_compile):
         steps["compile"] = usual_step(twin, torch.compile(twin), autocast)
     steps["eager"] = usual_step(model, model, autocast)
     for number in range(CHECKED_STEPS):
-        ours, theirs = (steps[name](*inputs).item() for name in ("fused", "eager"))
-        if not math.isclose(ours, theirs, rel_tol=LOSS_TOLERANCE[case.dtype]):
-            sys.exit(f"after {number} steps the loss is {ours}, and eager's is {theirs}")
+        check_loss(*(steps[name](*inputs) for name in ("fused", "eager")), tolerance, number)
     return steps
 
 
@@ -91,7 +100,9 @@ def _prepare(name, with_compile):
     case = case_named(name)
     torch.set_grad_enabled(case.trains)
     arguments = *case.load(GPU), with_compile
-    keep_for_timing(_steps(case, *arguments) if case.trains else _calls(*arguments), arguments[1])
+    keep_for_timing(
+        checked_steps(case, *arguments) if case.trains else _calls(*arguments), arguments[1]
+    )
 
 
 def _measure():

@@ -14,7 +14,7 @@ from common import GPU, against, empty_caches, import_inductor, row
 from fusewright.checking import timing
 from lengths import padded_batch
 from memory import peak_of
-from suite import autocast_to, fused_step, measure_together, usual_step
+from suite import LOSS_TOLERANCE, autocast_to, check_loss, fused_step, measure_together, usual_step
 from suite_cases import BF16, CASES, bert_loss
 
 BATCH, LENGTHS, BATCHES = 32, (16, 128), 16
@@ -47,6 +47,9 @@ def _prepare_case(name):
         _figures[f"{label} first"] = timing.elapsed([_runners[label]], timing.waiter(GPU))
         _figures[f"{label} peak"] = peak_of(step, inputs) - held
         torch.cuda.empty_cache()
+    losses = {label: run() for label, run in _runners.items()}
+    for label in ("fused", "loop"):
+        check_loss(losses[label], losses["compile"], LOSS_TOLERANCE[case.dtype], "a few")
 
 
 def _prepare_fine_tuning(name):
