@@ -107,6 +107,11 @@ static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;
 }
 
+/* Whether a node has to stay in its graph though nothing uses it. */
+static inline bool fw_stays_unused(fw_op op) {
+    return op == FW_INPUT || op == FW_WRITE || fw_is_draw(op) || fw_ops[op].class == FW_CLASS_HOST;
+}
+
 /* About how many simple instructions an op takes, for each element of its operand. */
 static inline int fw_op_cost(fw_op op) {
     enum { CALL = 20, EXPONENTIAL = 8, DRAW = 25 };

@@ -66,9 +66,7 @@ static int apply(void *state, fw_graph *graph, int number, fw_node *node, int *o
         FW_PUSH(in->context->arena, in->made->products, bare);
         return value;
     }
-    const bool has_effect = node->op == FW_INPUT || node->op == FW_WRITE || fw_is_draw(node->op) ||
-                            fw_ops[node->op].class == FW_CLASS_HOST;
-    return in->uses[number] || has_effect ? fw_graph_add(graph, *node) : FW_DROPPED;
+    return in->uses[number] || fw_stays_unused(node->op) ? fw_graph_add(graph, *node) : FW_DROPPED;
 }
 
 fw_grouping fw_apply_assignments(const fw_pass_context *context, const fw_graph *graph,

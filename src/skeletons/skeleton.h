@@ -83,6 +83,7 @@ typedef struct fw_skeleton {
     /* Whether it would compute that factor of its product itself, by the offer's program. If so,
      * for the right one it sets the group's `weight_bytes`. */
     bool (*takes_prologue)(const fw_offer *offer, int side, int *weight_bytes);
+    bool is_last_resort;   /* no pass should make its op where a graph can do without */
     bool takes_statistics; /* its cost then includes them */
     bool stores_anywhere;  /* by the hooks' offsets, and so at a result's home */
 } fw_skeleton;

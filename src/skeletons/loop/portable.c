@@ -26,4 +26,5 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     return kernel;
 }
 
-const fw_skeleton fw_portable_loop = {FW_TAKES_LOOP, match, cost, .build = build};
+const fw_skeleton fw_portable_loop = {FW_TAKES_LOOP, match, cost, .build = build,
+                                      .is_last_resort = true};

@@ -1,0 +1,421 @@
+/* The steps are walked side by side, back from the state that their products read. What no step's
+ * product leads to is stacked ahead of the loop. */
+#include "passes/cells.h"
+
+#include <string.h>
+
+#include "base/integer.h"
+#include "lower/group.h"
+#include "lower/layout.h"
+
+enum { BEFORE_THE_LOOP = -1, MOST_VALUES = 256 };
+
+/* Some columns of each sample. Column c of sample s is element offset + s * pitch + c of the node.
+ */
+typedef struct slice {
+    int node;
+    fw_size offset, pitch;
+} slice;
+
+/* A value in the cell, with a slice for each step. */
+typedef struct value {
+    const slice *slices;
+    int node;
+} value;
+
+typedef struct gate {
+    int weights; /* the matmul's right operand */
+    int64_t row, column;
+} gate;
+
+typedef struct matcher {
+    fw_stacker stacker;
+    fw_graph *graph;
+    int *last_step; /* for each node, whose product it depends on */
+    int steps, period, depth, known_nodes, origin;
+    fw_size samples;
+    int64_t width;
+    gate gates[FW_MOST_GATES];
+    const slice *states[FW_MOST_STATES]; /* before each step, and after the last */
+    int gate_count, state_count;
+    FW_LIST(value) values;
+} matcher;
+
+static bool same(slice a, slice b) {
+    return a.node == b.node && fw_size_equal(a.offset, b.offset) && fw_size_equal(a.pitch, b.pitch);
+}
+
+static bool all_same(const matcher *in, const slice *a, const slice *b) {
+    for (int step = in->steps - 1; step >= 0; step--)
+        if (!same(a[step], b[step]))
+            return false;
+    return true;
+}
+
+static slice slice_of(const matcher *in, int node, fw_size offset, fw_size pitch) {
+    return (slice){node, offset, fw_size_is(in->samples, 1) ? fw_fixed(0) : pitch};
+}
+
+/* The node's columns, if it has a row for each sample and the slice lies within those; or 0. */
+static int64_t columns_round(const matcher *in, slice at, int64_t width) {
+    const fw_shape *shape = &fw_node_at(in->graph, at.node)->shape;
+    const fw_size columns = shape->rank ? shape->extents[shape->rank - 1] : fw_fixed(0);
+    const bool has_rows =
+        fw_size_equal(fw_shape_elements(shape), fw_size_multiply(in->samples, columns)) &&
+        same(at, slice_of(in, at.node, fw_fixed(at.offset.fixed), columns));
+    return has_rows && at.offset.fixed + width <= fw_if_fixed(columns) ? columns.fixed : 0;
+}
+
+static slice under_view(const matcher *in, slice at, const fw_node *view) {
+    fw_size pitch = fw_fixed(0);
+    int row_axes = 0;
+    for (int axis = 0; axis + 1 < view->shape.rank; axis++)
+        if (!fw_size_is(view->shape.extents[axis], 1)) {
+            pitch = view->attributes.strides[axis];
+            row_axes++;
+        }
+    if (row_axes > 1 || !fw_size_is(view->attributes.strides[view->shape.rank - 1], 1))
+        return at;
+    return slice_of(in, view->operands[0], fw_size_add(view->attributes.offset, at.offset), pitch);
+}
+
+static slice under_insert(const matcher *in, slice at, int64_t width, const fw_node *insert) {
+    const int64_t last = insert->shape.rank - 1, first = at.offset.fixed;
+    const fw_size start = insert->attributes.starts[last];
+    const fw_size length = fw_node_at(in->graph, insert->operands[1])->shape.extents[last];
+    if (start.varying || length.varying)
+        return at;
+    if (first + width <= start.fixed || first >= start.fixed + length.fixed)
+        return (slice){insert->operands[0], at.offset, at.pitch};
+    const slice piece = slice_of(in, insert->operands[1], fw_fixed(first - start.fixed), length);
+    return first >= start.fixed && columns_round(in, piece, width) ? piece : at;
+}
+
+/* Follows views and inserts to where the columns come from. */
+static slice resolve(const matcher *in, slice at, int64_t width) {
+    for (slice next = at;; at = next) {
+        const fw_node *node = fw_node_at(in->graph, at.node);
+        if (fw_is_reshape(in->graph, node))
+            next.node = node->operands[0];
+        else if (node->op == FW_VIEW && columns_round(in, at, width))
+            next = under_view(in, at, node);
+        else if (node->op == FW_INSERT && columns_round(in, at, width))
+            next = under_insert(in, at, width, node);
+        if (next.node == at.node)
+            return at;
+    }
+}
+
+/* Of each step's node: the same elements of an operand, or with a pitch those from `column` on. */
+static slice *operand_slices(const matcher *in, const slice *slices, int place, int64_t pitch,
+                             int64_t column, int64_t width) {
+    slice *made = FW_NEW(in->stacker.arena, slice, in->steps + 1);
+    for (int step = 0; step < in->steps; step++) {
+        slice own = pitch ? slice_of(in, 0, fw_fixed(column), fw_fixed(pitch)) : slices[step];
+        own.node = fw_node_at(in->graph, slices[step].node)->operands[place];
+        made[step] = fw_node_at(in->graph, own.node)->shape.rank ? resolve(in, own, width)
+                                                                 : (slice){.node = own.node};
+    }
+    return made;
+}
+
+static bool are_ready(const matcher *in, const slice *slices) {
+    for (int step = 0; step < in->steps; step++)
+        if (in->last_step[slices[step].node] != BEFORE_THE_LOOP)
+            return false;
+    return true;
+}
+
+static fw_shape body_shape(const matcher *in, int64_t width) {
+    return (fw_shape){3, {fw_fixed(in->steps), in->samples, fw_fixed(width)}};
+}
+
+static int stack_slices(matcher *in, const slice *slices, int64_t width) {
+    int *nodes = FW_NEW(in->stacker.arena, int, in->steps);
+    fw_size *offsets = FW_NEW(in->stacker.arena, fw_size, in->steps);
+    const bool is_scalar = !fw_node_at(in->graph, slices->node)->shape.rank;
+    for (int step = 0; step < in->steps; step++) {
+        nodes[step] = slices[step].node;
+        offsets[step] = slices[step].offset;
+        if (!fw_size_equal(slices[step].pitch, slices->pitch))
+            return FW_NO_NODE;
+    }
+    if (is_scalar && memcmp(nodes, nodes + 1, (size_t)(in->steps - 1) * sizeof *nodes) == 0)
+        return nodes[0];
+    return fw_stack_views(&in->stacker, nodes, offsets,
+                          (fw_shape){2, {in->samples, fw_fixed(width)}},
+                          (fw_size[]){slices->pitch, fw_fixed(!is_scalar)});
+}
+
+static int add_carried(const matcher *in, int place) {
+    return fw_graph_add(in->graph, (fw_node){FW_CARRIED,
+                                             FW_F32,
+                                             body_shape(in, in->width),
+                                             {.value.integer = place},
+                                             .origin = in->origin});
+}
+
+static bool is_whole(const matcher *in, slice at) {
+    return same(at, slice_of(in, at.node, fw_fixed(0), fw_fixed(in->width))) &&
+           fw_node_at(in->graph, at.node)->dtype == FW_F32 &&
+           fw_size_equal(fw_node_elements(in->graph, at.node),
+                         fw_size_multiply(in->samples, fw_fixed(in->width)));
+}
+
+/* The number of the state that these are before each step, or -1. Nothing need read the last
+ * step's, but it lies as far from the one before as a step is long. */
+static int find_state(matcher *in, slice *slices) {
+    for (int state = 0; state < in->state_count; state++)
+        if (all_same(in, in->states[state], slices))
+            return state;
+    slice *last = &slices[in->steps];
+    *last = last[-1];
+    last->node += in->period;
+    bool is_state =
+        in->state_count < FW_MOST_STATES && last->node < in->known_nodes &&
+        fw_node_at(in->graph, slices->node)->dtype == FW_F32 &&
+        fw_node_at(in->graph, last->node)->op == fw_node_at(in->graph, last[-1].node)->op;
+    for (int step = 0; is_state && step <= in->steps; step++)
+        is_state =
+            in->last_step[slices[step].node] == step - 1 && (!step || is_whole(in, slices[step]));
+    if (!is_state)
+        return -1;
+    in->states[in->state_count] = slices;
+    return in->state_count++;
+}
+
+/* The columns of a matmul's left operand that come from earlier steps: all, or one piece of a cat.
+ */
+static int64_t find_state_columns(const matcher *in, int left, int64_t *first) {
+    const int64_t depth = fw_if_fixed(fw_node_at(in->graph, left)->shape.extents[2]);
+    const slice all = resolve(in, slice_of(in, left, fw_fixed(0), fw_fixed(depth)), depth);
+    *first = 0;
+    if (!depth || columns_round(in, all, depth) != depth)
+        return depth;
+    for (const fw_node *next = fw_node_at(in->graph, all.node); next->op == FW_INSERT;
+         next = fw_node_at(in->graph, next->operands[0])) {
+        const int64_t last = next->shape.rank - 1;
+        if (in->last_step[next->operands[1]] != BEFORE_THE_LOOP) {
+            *first = next->attributes.starts[last].fixed;
+            return fw_if_fixed(fw_node_at(in->graph, next->operands[1])->shape.extents[last]);
+        }
+    }
+    return depth;
+}
+
+static int view_weights(const matcher *in, int weights, int64_t row, int64_t column,
+                        fw_shape shape) {
+    const fw_operand given = fw_viewed_operand(in->graph, weights);
+    fw_size strides[FW_MAX_RANK] = {{0}, given.strides[1]};
+    strides[shape.rank - 1] = given.strides[2];
+    const fw_size corner = fw_size_add(fw_size_multiply(given.strides[1], fw_fixed(row)),
+                                       fw_size_multiply(given.strides[2], fw_fixed(column)));
+    return fw_add_view(in->graph, given.node, &shape, strides, fw_size_add(given.offset, corner));
+}
+
+static int add_terms(const matcher *in, int a, int b) {
+    return a == FW_NO_NODE || b == FW_NO_NODE
+               ? FW_NO_NODE
+               : fw_add_pointwise(in->graph, FW_ADD, FW_F32, (int[]){a, b});
+}
+
+/* The products' share from some columns of their left operands, which hold no state. */
+static int multiply_ahead(matcher *in, const slice *slices, fw_node matmul, int64_t first,
+                          int64_t count) {
+    const fw_size depth = fw_node_at(in->graph, matmul.operands[0])->shape.extents[2];
+    const fw_size columns = matmul.shape.extents[2], one = fw_fixed(1);
+    const slice *lefts = operand_slices(in, slices, 0, depth.fixed, first, count);
+    const int stacked = are_ready(in, lefts) ? stack_slices(in, lefts, count) : FW_NO_NODE;
+    if (stacked == FW_NO_NODE || !fw_node_at(in->graph, stacked)->shape.rank)
+        return FW_NO_NODE;
+    matmul.shape.extents[1] = fw_size_multiply(in->samples, fw_fixed(in->steps));
+    const int operands[] = {
+        fw_add_reshape(in->graph, stacked,
+                       &(fw_shape){3, {one, matmul.shape.extents[1], fw_fixed(count)}}),
+        view_weights(in, matmul.operands[1], first, 0,
+                     (fw_shape){3, {one, fw_fixed(count), columns}})};
+    matmul.operands = operands;
+    matmul.operand_count = 2;
+    const fw_shape shape = body_shape(in, in->width);
+    return fw_add_view(in->graph, fw_graph_add(in->graph, matmul), &shape,
+                       (fw_size[]){fw_size_multiply(in->samples, columns), columns, one},
+                       slices->offset);
+}
+
+static int find_gate(matcher *in, gate wanted) {
+    int number = 0;
+    while (number < in->gate_count &&
+           (in->gates[number].weights != wanted.weights || in->gates[number].row != wanted.row ||
+            in->gates[number].column != wanted.column))
+        number++;
+    if (number == FW_MOST_GATES)
+        return FW_NO_NODE;
+    in->gates[number] = wanted;
+    in->gate_count = (int)fw_max(in->gate_count, number + 1);
+    return add_carried(in, number);
+}
+
+static int match_value(matcher *in, slice *slices);
+
+static int match_product(matcher *in, const slice *slices, fw_node matmul) {
+    const fw_node left = *fw_node_at(in->graph, matmul.operands[0]);
+    const int64_t depth = fw_if_fixed(left.shape.extents[2]);
+    int64_t first;
+    bool fits = left.dtype == FW_F32 && fw_size_is(matmul.shape.extents[0], 1) &&
+                in->last_step[matmul.operands[1]] == BEFORE_THE_LOOP &&
+                find_state_columns(in, matmul.operands[0], &first) == in->width;
+    for (int step = 0; fits && step < in->steps; step++)
+        fits = fw_node_at(in->graph, slices[step].node)->operands[1] == matmul.operands[1] &&
+               fw_size_equal(slices[step].offset, slices->offset) &&
+               columns_round(in, slices[step], in->width);
+    if (!fits || find_state(in, operand_slices(in, slices, 0, depth, first, in->width)) != 0)
+        return FW_NO_NODE;
+    int sum = find_gate(in, (gate){matmul.operands[1], first, slices->offset.fixed});
+    if (first)
+        sum = add_terms(in, sum, multiply_ahead(in, slices, matmul, 0, first));
+    if (first + in->width < depth)
+        sum = add_terms(
+            in, sum,
+            multiply_ahead(in, slices, matmul, first + in->width, depth - first - in->width));
+    if (matmul.operand_count == 2)
+        return sum;
+    const int addend = match_value(in, operand_slices(in, slices, 2, 0, 0, in->width));
+    return add_terms(in, sum,
+                     addend == FW_NO_NODE ? addend : fw_add_cast(in->graph, addend, FW_F32));
+}
+
+static int match_anew(matcher *in, slice *slices) {
+    if (are_ready(in, slices))
+        return stack_slices(in, slices, in->width);
+    const int state = find_state(in, slices);
+    if (state >= 0)
+        return add_carried(in, in->gate_count + state);
+    fw_node node = *fw_node_at(in->graph, slices[in->steps - 1].node);
+    for (int step = 0; step < in->steps; step++) {
+        const fw_node *own = fw_node_at(in->graph, slices[step].node);
+        if (own->op != node.op || own->dtype != node.dtype || !own->shape.rank ||
+            own->operand_count != node.operand_count)
+            return FW_NO_NODE;
+    }
+    if (node.op == FW_MATMUL)
+        return match_product(in, slices, node);
+    if (!fw_is_pointwise(node.op))
+        return FW_NO_NODE;
+    int operands[3];
+    for (int place = 0; place < node.operand_count; place++)
+        if ((operands[place] =
+                 match_value(in, operand_slices(in, slices, place, 0, 0, in->width))) == FW_NO_NODE)
+            return FW_NO_NODE;
+    node.shape = body_shape(in, in->width);
+    node.operands = operands;
+    return fw_graph_add(in->graph, node);
+}
+
+static int match_value(matcher *in, slice *slices) {
+    for (int i = 0; i < in->values.count; i++)
+        if (all_same(in, in->values.items[i].slices, slices))
+            return in->values.items[i].node;
+    const bool is_large = ++in->depth > FW_DEEPEST_STEP || in->values.count > MOST_VALUES;
+    const int node = is_large ? FW_NO_NODE : match_anew(in, slices);
+    in->depth--;
+    FW_PUSH(in->stacker.arena, in->values, ((value){slices, node}));
+    return node;
+}
+
+static bool match_bodies(matcher *in, int *bodies) {
+    in->values.count = 0;
+    for (int state = 0; state < in->state_count; state++) {
+        slice *after = FW_NEW(in->stacker.arena, slice, in->steps + 1);
+        memcpy(after, in->states[state] + 1, (size_t)in->steps * sizeof *after);
+        if ((bodies[state] = match_value(in, after)) == FW_NO_NODE)
+            return false;
+    }
+    return in->gate_count;
+}
+
+/* Each part has one element along `axis`. */
+static int join_parts(const matcher *in, const int *parts, int count, int axis) {
+    fw_node insert = *fw_node_at(in->graph, parts[0]);
+    insert = (fw_node){FW_INSERT, FW_F32, insert.shape, .operand_count = 2, .origin = in->origin};
+    insert.shape.extents[axis] = fw_fixed(count);
+    int whole = count == 1 ? parts[0]
+                           : fw_add_view(in->graph, fw_add_constant(in->graph, &insert, 0),
+                                         &insert.shape, NULL, fw_fixed(0));
+    for (int i = 0; count > 1 && i < count; i++) {
+        const int operands[] = {whole, parts[i]};
+        insert.attributes.starts[axis] = fw_fixed(i);
+        insert.operands = operands;
+        whole = fw_graph_add(in->graph, insert);
+    }
+    return whole;
+}
+
+static int add_loop(const matcher *in, int *operands) {
+    const fw_size one = fw_fixed(1), width = fw_fixed(in->width);
+    int parts[FW_MOST_STATES];
+    for (int i = 0; i < in->gate_count; i++)
+        parts[i] = view_weights(in, in->gates[i].weights, in->gates[i].row, in->gates[i].column,
+                                (fw_shape){4, {one, width, one, width}});
+    operands[FW_LOOP_WEIGHTS] = join_parts(in, parts, in->gate_count, 2);
+    for (int i = 0; i < in->state_count; i++) {
+        const slice start = in->states[i][0];
+        const bool is_scalar = !fw_node_at(in->graph, start.node)->shape.rank;
+        parts[i] = fw_add_view(in->graph, start.node, &(fw_shape){3, {in->samples, one, width}},
+                               (fw_size[]){start.pitch, {0}, fw_fixed(!is_scalar)}, start.offset);
+    }
+    operands[FW_LOOP_STARTS] = join_parts(in, parts, in->state_count, 1);
+    const fw_shape shape = {4,
+                            {fw_fixed(in->steps), in->samples, fw_fixed(in->state_count), width}};
+    return fw_graph_add(in->graph, (fw_node){FW_LOOP, FW_F32, shape,
+                                             .operand_count = FW_LOOP_BODY + in->state_count,
+                                             in->origin, operands});
+}
+
+static int *find_last_steps(fw_arena *arena, const fw_graph *graph, const int *products,
+                            int steps) {
+    int *last_step = FW_NEW(arena, int, graph->nodes.count);
+    for (int number = 0, step = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        last_step[number] = step < steps && number == products[step] ? step++ : BEFORE_THE_LOOP;
+        for (int i = 0; i < node->operand_count; i++)
+            last_step[number] = (int)fw_max(last_step[number], last_step[node->operands[i]]);
+    }
+    return last_step;
+}
+
+fw_cell_match fw_match_cell(fw_arena *arena, fw_graph *graph, const int *products, int steps) {
+    const fw_node last = *fw_node_at(graph, products[steps - 1]);
+    matcher in = {{arena, graph, .steps = steps},
+                  graph,
+                  find_last_steps(arena, graph, products, steps),
+                  steps,
+                  .period = products[steps - 1] - products[steps - 2],
+                  .known_nodes = graph->nodes.count,
+                  .origin = last.origin,
+                  .samples = last.shape.extents[1]};
+    fw_cell_match match = {.loop = FW_NO_NODE};
+    slice *slices = FW_NEW(arena, slice, steps);
+    for (int step = 0; step < steps; step++) {
+        slices[step].node = products[step];
+        if (!fw_shape_equal(&fw_node_at(graph, products[step])->shape, &last.shape))
+            return match;
+    }
+    const int64_t depth = fw_if_fixed(fw_node_at(graph, last.operands[0])->shape.extents[2]);
+    int64_t first;
+    in.width = find_state_columns(&in, last.operands[0], &first);
+    int operands[FW_LOOP_BODY + FW_MOST_STATES];
+    /* A state's place comes after the gates', so the bodies are made again once those are counted.
+     */
+    if (in.width < 2 || fw_size_is(in.samples, 0) ||
+        find_state(&in, operand_slices(&in, slices, 0, depth, first, in.width)) < 0 ||
+        !match_bodies(&in, operands + FW_LOOP_BODY) || !match_bodies(&in, operands + FW_LOOP_BODY))
+        return match;
+    for (int state = 0; state < in.state_count; state++) {
+        int *nodes = FW_NEW(arena, int, steps);
+        for (int step = 0; step < steps; step++)
+            nodes[step] = in.states[state][step + 1].node;
+        match.states[state] = nodes;
+    }
+    match.loop = add_loop(&in, operands);
+    return match;
+}
