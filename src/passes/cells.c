@@ -32,7 +32,7 @@ typedef struct matcher {
     fw_stacker stacker;
     fw_graph *graph;
     int *last_step; /* for each node, whose product it depends on */
-    int steps, period, depth, known_nodes, origin;
+    int steps, depth, known_nodes, origin;
     fw_size samples;
     int64_t width;
     gate gates[FW_MOST_GATES];
@@ -162,19 +162,27 @@ static bool is_whole(const matcher *in, slice at) {
                          fw_size_multiply(in->samples, fw_fixed(in->width)));
 }
 
-/* The number of the state that these are before each step, or -1. Nothing need read the last
- * step's, but it lies as far from the one before as a step is long. */
+/* What the last step has in the place of a node of the step before, or that node if nothing. */
+static int one_step_on(const matcher *in, int node) {
+    int place = 0;
+    for (int number = 0; number < node; number++)
+        place += in->last_step[number] == in->steps - 2;
+    for (int number = 0; number < in->known_nodes; number++)
+        if (in->last_step[number] == in->steps - 1 && !place--)
+            return fw_node_at(in->graph, number)->op == fw_node_at(in->graph, node)->op ? number
+                                                                                        : node;
+    return node;
+}
+
+/* The number of the state that these are before each step, or -1. */
 static int find_state(matcher *in, slice *slices) {
     for (int state = 0; state < in->state_count; state++)
         if (all_same(in, in->states[state], slices))
             return state;
-    slice *last = &slices[in->steps];
-    *last = last[-1];
-    last->node += in->period;
+    slices[in->steps] = slices[in->steps - 1];
+    slices[in->steps].node = one_step_on(in, slices[in->steps].node);
     bool is_state =
-        in->state_count < FW_MOST_STATES && last->node < in->known_nodes &&
-        fw_node_at(in->graph, slices->node)->dtype == FW_F32 &&
-        fw_node_at(in->graph, last->node)->op == fw_node_at(in->graph, last[-1].node)->op;
+        in->state_count < FW_MOST_STATES && fw_node_at(in->graph, slices->node)->dtype == FW_F32;
     for (int step = 0; is_state && step <= in->steps; step++)
         is_state =
             in->last_step[slices[step].node] == step - 1 && (!step || is_whole(in, slices[step]));
@@ -389,7 +397,6 @@ fw_cell_match fw_match_cell(fw_arena *arena, fw_graph *graph, const int *product
                   graph,
                   find_last_steps(arena, graph, products, steps),
                   steps,
-                  .period = products[steps - 1] - products[steps - 2],
                   .known_nodes = graph->nodes.count,
                   .origin = last.origin,
                   .samples = last.shape.extents[1]};

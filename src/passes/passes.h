@@ -14,7 +14,7 @@ fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed)
 const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool is_gpu);
 
 /* Makes loops of the steps of recurrent cells that are unrolled. */
-const fw_graph *fw_roll_loops(fw_arena *arena, const fw_graph *graph, const fw_planning *planning);
+const fw_graph *fw_roll_loops(const fw_pass_context *context, const fw_graph *graph);
 
 /* Makes attention of two matmuls and what lies between them, where a kernel takes that. */
 const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,

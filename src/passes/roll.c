@@ -6,7 +6,7 @@
 enum { MOST_PRODUCTS = 1 << 25 };
 
 typedef struct roller {
-    fw_arena *arena;
+    fw_arena *arena, *scratch;
     const fw_planning *planning;
     const fw_graph *graph;
     const int *uses;
@@ -63,8 +63,8 @@ static int view_state(fw_graph *graph, int loop, const fw_node *state, int place
                : fw_add_reshape(graph, rows, &state->shape);
 }
 
-/* The unrolled steps stay, since those of a later loop are found by their spacing. Returns NULL if
- * they would still be computed, as they are when a backward pass reads their gates. */
+/* The unrolled steps stay, since a later loop's last states are among them, used or not. Returns
+ * NULL as find_early does. */
 static const fw_graph *replace_states(const roller *in, const fw_graph *grown,
                                       const fw_cell_match *match, const fw_ints *products) {
     const int count = in->graph->nodes.count;
@@ -96,11 +96,24 @@ static const fw_graph *replace_states(const roller *in, const fw_graph *grown,
         }
     for (int i = 0; i < in->graph->outputs.count; i++)
         fw_graph_add_output(graph, renamed[in->graph->outputs.items[i]]);
-    const int *uses = fw_count_uses(in->arena, graph);
-    int computed = 0;
-    for (int i = 0; i < products->count; i++)
-        computed += uses[renamed[products->items[i]]] > 0;
-    return computed > 1 ? NULL : graph;
+    return graph;
+}
+
+/* Those that remain once pieces are stacked. */
+static int count_matmuls(fw_arena *scratch, const fw_graph *graph) {
+    fw_arena_clear(scratch);
+    graph = fw_stack_pieces(scratch, graph);
+    const int *uses = fw_count_uses(scratch, graph);
+    int count = 0;
+    for (int number = 0; number < graph->nodes.count; number++)
+        count += uses[number] && fw_node_at(graph, number)->op == FW_MATMUL;
+    return count;
+}
+
+/* The steps would still be computed one by one if a backward pass read their gates. */
+static bool saves_steps(const roller *in, const fw_graph *rolled, int steps) {
+    const int before = count_matmuls(in->scratch, in->graph);
+    return count_matmuls(in->scratch, rolled) <= before - steps / 2;
 }
 
 static bool is_chain(const roller *in, const fw_ints *products) {
@@ -120,27 +133,43 @@ static bool is_chain(const roller *in, const fw_ints *products) {
 static const fw_graph *roll(const roller *in, fw_ints products) {
     if (products.count < FW_FEWEST_STEPS || !is_chain(in, &products))
         return NULL;
-    fw_graph *grown = fw_rebuild(in->arena, in->graph, keep, NULL, NULL);
+    fw_arena_clear(in->scratch);
+    fw_graph *grown = fw_rebuild(in->scratch, in->graph, keep, NULL, NULL);
     for (int skipped = 0; skipped < 2; skipped++, products.items++, products.count--) {
-        const fw_cell_match match = fw_match_cell(in->arena, grown, products.items, products.count);
-        if (match.loop != FW_NO_NODE)
-            return pays(in, grown, match.loop) ? replace_states(in, grown, &match, &products)
-                                               : NULL;
+        const fw_cell_match match =
+            fw_match_cell(in->scratch, grown, products.items, products.count);
+        if (match.loop == FW_NO_NODE)
+            continue;
+        const fw_graph *rolled =
+            pays(in, grown, match.loop) ? replace_states(in, grown, &match, &products) : NULL;
+        return rolled && saves_steps(in, rolled, products.count) ? rolled : NULL;
     }
     return NULL;
 }
 
-/* The evenly spaced matmuls from `first` on. The first step is longer, since it adds what all
- * share.
- */
-static fw_ints run_from(const roller *in, int first) {
+/* The matmuls from `first` on; or of those, the ones that are evenly spaced, as one loop's mostly
+ * are. Its first step is longer, since it adds what all share. */
+static fw_ints products_from(const roller *in, int first, bool is_even) {
     fw_ints run = {0};
     for (int next = first; next; next = in->next[next]) {
-        if (run.count > 2 && next - run.items[run.count - 1] != run.items[2] - run.items[1])
+        if (is_even && run.count > 2 &&
+            next - run.items[run.count - 1] != run.items[2] - run.items[1])
             break;
         FW_PUSH(in->arena, run, next);
     }
     return run;
+}
+
+/* Several loops may share the weights. */
+static const fw_graph *roll_any(const roller *in, int first) {
+    const fw_ints all = products_from(in, first, false);
+    const fw_graph *rolled = roll(in, all);
+    while (first && !rolled && all.count > FW_FEWEST_STEPS) {
+        const fw_ints run = products_from(in, first, true);
+        rolled = run.count < all.count ? roll(in, run) : NULL;
+        first = in->next[run.count < FW_FEWEST_STEPS ? first : run.items[run.count - 1]];
+    }
+    return rolled;
 }
 
 static const fw_graph *roll_one(roller *in) {
@@ -155,15 +184,10 @@ static const fw_graph *roll_one(roller *in) {
             first_of[node->operands[1]] = number;
         }
     }
-    for (int weights = 0; weights < graph->nodes.count; weights++)
-        for (int first = first_of[weights]; first;) {
-            const fw_ints run = run_from(in, first);
-            const fw_graph *rolled = roll(in, run);
-            if (rolled)
-                return rolled;
-            first = in->next[run.count < FW_FEWEST_STEPS ? first : run.items[run.count - 1]];
-        }
-    return NULL;
+    const fw_graph *rolled = NULL;
+    for (int weights = 0; weights < graph->nodes.count && !rolled; weights++)
+        rolled = roll_any(in, first_of[weights]);
+    return rolled;
 }
 
 static int drop_unused(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
@@ -172,8 +196,9 @@ static int drop_unused(void *state, fw_graph *graph, int number, fw_node *node, 
     return uses[number] || fw_stays_unused(node->op) ? fw_graph_add(graph, *node) : FW_DROPPED;
 }
 
-const fw_graph *fw_roll_loops(fw_arena *arena, const fw_graph *graph, const fw_planning *planning) {
-    roller in = {arena, planning, .graph = graph};
+const fw_graph *fw_roll_loops(const fw_pass_context *context, const fw_graph *graph) {
+    fw_arena *arena = context->arena;
+    roller in = {arena, context->scratch, context->planning, .graph = graph};
     for (const fw_graph *rolled; (rolled = roll_one(&in));)
         in.graph = rolled;
     if (in.graph == graph)
