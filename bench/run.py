@@ -37,6 +37,7 @@ import networks
 import sampling
 import saved_plans
 import tma_gemm
+from chart import chart
 from common import (
     COMPILE_MODES,
     CPU,
@@ -200,6 +201,7 @@ GPU_SECTIONS |= attention.GPU_SECTIONS | decoding.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {
     "first-call": first_call,
     "depth": depth,
+    "chart": chart,
     "cpu": cpu,
     "cpu-recurrent": cpu_recurrent,
 }

@@ -47,8 +47,8 @@ def test_run_as_json_with_sizes_that_others_derive_from(task, device, capsys):
 def test_run_takes_the_founding_tasks_and_names_its_sizes(capsys):
     assert main(["run", "--device", "cpu", "--set", "depth=2"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    names = [line.split()[0] for line in lines[2:7]]
-    assert names == ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"]
+    names = [line.split()[0] for line in lines[2:8]]
+    assert names == ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction", "transformer"]
     assert "voxel_head ran with batch=4, depth=2." in lines
 
 

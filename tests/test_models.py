@@ -14,7 +14,7 @@ TASKS = {path.stem: (path, sizes) for path, sizes in task_files.founding_tasks()
 @pytest.mark.parametrize("name", TASKS)
 def test_founding_tasks(name, device):
     task = task_files.load(TASKS[name][0], device, TASKS[name][1])
-    agree(task.model, *task.inputs, library=name == "contraction")
+    agree(task.model, *task.inputs, library=name in ("contraction", "transformer"))
     left = {fallback.op.split(".")[1] for fallback in explain(task.model, *task.inputs).fallbacks}
     assert left <= {"randn_like", "rand_like"}
 

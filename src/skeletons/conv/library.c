@@ -18,7 +18,8 @@ static double time_of_onednn(const fw_workload *work) {
     int64_t blocked = depthwise ? conv->groups : conv->group_outputs;
     double padding = (double)(fw_ceil_divide(blocked, 8) * 8) / (double)blocked;
     double per_cycle = work->sum_bytes > 4 ? 4 : 7.3;
-    double per_byte = (conv->input.channel == 1 ? 0.2 : 0.7) + (conv->transposed ? 2 : 0);
+    bool has_phases = conv->transposed && conv->levels[0].windows[FW_SPACE - 1].stride > 1;
+    double per_byte = (conv->input.channel == 1 ? 0.2 : 0.7) + (has_phases ? 2 : 0);
     per_byte = depthwise && conv->transposed ? 0.2 : per_byte;
     return 60e-6 + FW_CPU_CYCLE * padding * (work->products / per_cycle + per_byte * bytes);
 }

@@ -69,8 +69,7 @@ fw_tiling fw_tile_for_cpu(const fw_survey *survey, const fw_target *target, fw_t
     (void)target;
     fw_tiling tiling = {.groups = 1, .splits = 1, .block_threads = 1};
     bool few_rows = survey->rows < NARROW_VECTOR && survey->columns > WIDE_VECTOR;
-    tiling.along_rows =
-        (survey->rows_adjacent && !few_rows) || survey->most_columns < NARROW_VECTOR;
+    tiling.along_rows = (survey->rows_adjacent && !few_rows) || survey->most_columns < WIDE_VECTOR;
     if (tiling.along_rows)
         tile_along_rows(survey, &tiling);
     else
