@@ -21,6 +21,9 @@ class Rule:
     """How one parameter group is updated."""
 
     settings: ClassVar[tuple[str, ...]]
+    # As in ops/optimizers.py: the rule's name, and the settings that are its flags.
+    name: ClassVar[str]
+    flags: ClassVar[tuple[str, ...]]
 
     def __init__(self, group: dict[str, Any]) -> None:
         self.group = group
@@ -69,17 +72,17 @@ class Rule:
         if isinstance(self.group["lr"], torch.Tensor):
             rate = self.group["lr"].to(**placed).reshape(())
         gradient = (-gradient if self.group["maximize"] else gradient).to(**placed)
-        before = {name: value.to(**placed) for name, value in state.items()}
-        value, after = self._updated(parameter.to(**placed), gradient, before, rate, *numbers)
+        before = {name: state[name].to(**placed) for name in self.state_names()}
+        flags = [bool(self.group[name]) for name in self.flags]
+        operands = [parameter.to(**placed), gradient, *before.values()]
+        value, *made = torch.ops.fusewright.update(self.name, flags, operands, [rate, *numbers])
+        after = dict(zip([name for name in before if name != "step"], made, strict=True))
         if is_skipped is not None and "step" in state:
             after["step"] = before["step"] + 1
         for tensor, new in [(parameter, value), *((state[name], x) for name, x in after.items())]:
             tensor.copy_(new if is_skipped is None else torch.where(is_skipped, tensor, new))
 
     def _read(self, *values: Any) -> tuple[list[float], list[bool]]:
-        raise NotImplementedError
-
-    def _updated(self, *operands: Any) -> tuple[torch.Tensor, State]:
         raise NotImplementedError
 
     def state_names(self) -> tuple[str, ...]:
@@ -97,20 +100,11 @@ class Rule:
 
 class Momentum(Rule):
     settings = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+    name, flags = "momentum", ("weight_decay", "nesterov")
 
     def _read(self, *values: Any) -> tuple[list[float], list[bool]]:
         momentum, dampening, decay, nesterov, maximize = values
         return [momentum, 1 - dampening, decay], [momentum != 0, decay != 0, nesterov, maximize]
-
-    def _updated(self, *operands: Any) -> tuple[torch.Tensor, State]:
-        parameter, gradient, state, rate, momentum, undamped, decay = operands[:7]
-        if self.group["weight_decay"]:
-            gradient = gradient + decay * parameter
-        if not state:
-            return parameter - rate * gradient, {}
-        velocity = momentum * state["momentum_buffer"] + undamped * gradient
-        direction = gradient + momentum * velocity if self.group["nesterov"] else velocity
-        return parameter - rate * direction, {"momentum_buffer": velocity}
 
     def state_names(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.group["momentum"] else ()
@@ -130,28 +124,12 @@ class Adam(Rule):
         "amsgrad",
         "maximize",
     )
+    name, flags = "adam", ("weight_decay", "decoupled_weight_decay")
 
     def _read(self, *values: Any) -> tuple[list[float], list[bool]]:
         (first, second), eps, decay, *flags = values
         logarithms = [math.log(beta) if beta > 0 else -math.inf for beta in (first, second)]
         return [eps, decay, 1 - first, second, 1 - second, *logarithms], [decay != 0, *flags]
-
-    def _updated(self, *operands: Any) -> tuple[torch.Tensor, State]:
-        parameter, gradient, state, rate, eps, decay, pull, kept, taken, *logarithms = operands
-        if self.group["weight_decay"] and self.group["decoupled_weight_decay"]:
-            parameter = parameter - rate * decay * parameter
-        elif self.group["weight_decay"]:
-            gradient = gradient + decay * parameter
-        mean = state["exp_avg"] + pull * (gradient - state["exp_avg"])
-        square = kept * state["exp_avg_sq"] + taken * gradient * gradient
-        after = {"exp_avg": mean, "exp_avg_sq": square}
-        if self.group["amsgrad"]:
-            square = after["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
-        # 1 - beta ** step, without its cancellation.
-        biases = [-torch.expm1((state["step"] + 1) * logarithm) for logarithm in logarithms]
-        return parameter - rate / biases[0] * (
-            mean / (square.sqrt() * biases[1].rsqrt() + eps)
-        ), after
 
     def state_names(self) -> tuple[str, ...]:
         return ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 + self.group["amsgrad"]]
