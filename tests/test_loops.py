@@ -79,7 +79,7 @@ def test_the_gradients_of_random_layers(seed, device):
     [("lstm", 256, 10), ("lstm", 512, 3), ("gru", 300, 14), ("tanh", 64, 700), ("lstm", 128, 61)],
 )
 def test_wide_states_and_large_batches(kind, width, batch, device):
-    kind = "gru" if device.type == "cpu" and kind == "lstm" else kind
+    kind = "gru" if device.type == "cpu" and kind == "lstm" and batch > 4 else kind
     model, x = KINDS[kind](16, width).to(device), torch.randn(40, batch, 16, device=device)
     fused = fusewright.fuse(model, strict=True)
     assert check(Differentiated(model), Differentiated(fused), [x]).problem is None

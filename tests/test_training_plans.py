@@ -91,7 +91,7 @@ def test_an_average_pools_gradient_is_gathered_once_for_a_batch_norm():
 def test_the_update_takes_no_more_launches_for_more_layers():
     def updates(depth):
         kernels = planned_step(Classifier(depth), *batch()).kernels
-        return sum("aten.addcdiv_" in kernel.ops or "aten.sqrt" in kernel.ops for kernel in kernels)
+        return sum("fusewright.update" in kernel.ops for kernel in kernels)
 
     assert 0 < updates(2) == updates(10) <= 6
 

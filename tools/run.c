@@ -178,10 +178,12 @@ static void *converted(job *in, int number) {
     return values;
 }
 
-/* No kernel takes a batch of none. Its outputs are known all the same, if they too are empty. */
+/* No kernel takes a batch of none. Its outputs are known all the same, if they too are empty
+ * and no formula gives their sizes. */
 static bool is_empty(const job *in) {
     const fw_saved *saved = &in->model->saved;
-    bool is_so = in->batch == 0 && !saved->named_sizes.count;
+    bool is_so =
+        in->batch == 0 && saved->variants.count && !saved->variants.items->formula.terms.count;
     for (int i = in->input_count; i < in->count && is_so; i++)
         is_so = !fw_shape_elements(&saved->ports.items[i].shape).fixed;
     return is_so;

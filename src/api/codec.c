@@ -57,15 +57,14 @@ void fw_code_batches(fw_codec *codec, fw_batches *batches) {
 }
 
 static void code_form(fw_codec *codec, fw_size *size) {
-    fw_polynomial form;
-    fw_make_zero(&form);
-    if (!codec->arena && size->form)
+    fw_polynomial form = {0};
+    if (size->form)
         fw_expand((fw_size){0, 1, size->form}, &form);
     FW_CODE(codec, form.count, 0, FW_MOST_MONOMIALS);
     fw_polynomial read;
     fw_make_zero(&read);
     for (int i = 0; i < form.count; i++) {
-        fw_monomial next = codec->arena ? (fw_monomial){0} : form.items[i];
+        fw_monomial next = form.items[i];
         FW_CODE(codec, next.powers, INT64_MIN, INT64_MAX);
         FW_CODE(codec, next.coefficient, -FW_MAX_ELEMENTS, FW_MAX_ELEMENTS);
         fw_add_monomial(&read, next);

@@ -112,6 +112,17 @@ static bool covers_operand(const fw_graph *graph, const fw_node *node) {
                          fw_node_elements(graph, node->operands[0]));
 }
 
+int fw_joined_axis(const fw_graph *graph, const fw_node *insert) {
+    const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
+    int found = -1, count = 0;
+    for (int axis = 0; axis < piece->rank; axis++)
+        if (!fw_size_equal(piece->extents[axis], insert->shape.extents[axis])) {
+            found = axis;
+            count++;
+        }
+    return count == 1 ? found : -1;
+}
+
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node) {
     if (!covers_operand(graph, node))
         return false;

@@ -30,6 +30,9 @@ typedef struct fw_insertion {
 fw_insertion fw_find_in_piece(fw_indexes *indexes, const fw_graph *graph, const fw_node *insert,
                               int flat);
 
+/* The axis along which an insert's piece is shorter, if that is so along no other; or -1. */
+int fw_joined_axis(const fw_graph *graph, const fw_node *insert);
+
 /* Whether a tensor map can have an offset or a stride of so many elements. */
 bool fw_suits_tma(fw_size elements, fw_dtype dtype, const fw_ranges *ranges);
 

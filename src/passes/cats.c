@@ -43,23 +43,11 @@ static int64_t run_of(const finder *in, const cat *whole, int node) {
                                                                                 : 0;
 }
 
-/* The axis along which an insert's piece is shorter, if that is so along no other; or -1. */
-static int axis_of(const fw_graph *graph, const fw_node *insert) {
-    const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
-    int found = -1, count = 0;
-    for (int axis = 0; axis < piece->rank; axis++)
-        if (!fw_size_equal(piece->extents[axis], insert->shape.extents[axis])) {
-            found = axis;
-            count++;
-        }
-    return count == 1 ? found : -1;
-}
-
 /* Lists the pieces from the last to the first, if the node is a cat with the same rows. Those that
  * are such cats themselves give way to their own. */
 static bool list_pieces(const finder *in, int number, int depth, cat *whole) {
     const fw_node *node = fw_node_at(in->graph, number);
-    const int axis = node->op == FW_INSERT ? axis_of(in->graph, node) : -1;
+    const int axis = node->op == FW_INSERT ? fw_joined_axis(in->graph, node) : -1;
     fw_shape outer = node->shape;
     outer.rank = axis;
     if (axis < 0 || depth == MOST_PIECES ||
@@ -70,7 +58,7 @@ static bool list_pieces(const finder *in, int number, int depth, cat *whole) {
     for (fw_size end = node->shape.extents[axis]; !fw_size_is(end, 0);
          node = fw_node_at(in->graph, node->operands[0])) {
         const fw_size start = node->attributes.starts[axis];
-        if (node->op != FW_INSERT || axis_of(in->graph, node) != axis ||
+        if (node->op != FW_INSERT || fw_joined_axis(in->graph, node) != axis ||
             whole->pieces.count >= MOST_PIECES ||
             !fw_size_equal(fw_size_subtract(end, start),
                            fw_node_at(in->graph, node->operands[1])->shape.extents[axis])) {

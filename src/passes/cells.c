@@ -360,7 +360,7 @@ static int join_parts(const matcher *in, const int *parts, int count, int axis) 
 
 static int add_loop(const matcher *in, int *operands) {
     const fw_size one = fw_fixed(1), width = fw_fixed(in->width);
-    int parts[FW_MOST_STATES];
+    int parts[FW_MOST_STATES] = {0};
     for (int i = 0; i < in->gate_count; i++)
         parts[i] = view_weights(in, in->gates[i].weights, in->gates[i].row, in->gates[i].column,
                                 (fw_shape){4, {one, width, one, width}});

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "lower/layout.h"
+
 static bool are_equal(const fw_stacker *in, const int *nodes) {
     return memcmp(nodes, nodes + 1, (size_t)(in->steps - 1) * sizeof *nodes) == 0;
 }
@@ -154,22 +156,10 @@ typedef struct joiner {
     int *renamed;
 } joiner;
 
-/* The one axis along which the insert's piece is shorter, or -1. */
-static int joined_axis(const fw_graph *graph, const fw_node *insert) {
-    const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
-    int found = -1, count = 0;
-    for (int axis = 0; axis < piece->rank; axis++)
-        if (!fw_size_equal(piece->extents[axis], insert->shape.extents[axis])) {
-            found = axis;
-            count++;
-        }
-    return count == 1 && piece->rank < FW_MAX_RANK ? found : -1;
-}
-
 /* 1 or -1 if an insert's piece lies next after or before its base's, and is of its shape; or 0. */
 static int direction_of(const fw_graph *graph, const fw_node *insert) {
     const fw_node *base = fw_node_at(graph, insert->operands[0]);
-    const int axis = joined_axis(graph, insert);
+    const int axis = fw_joined_axis(graph, insert);
     const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
     if (axis < 0 || base->op != FW_INSERT ||
         !fw_shape_equal(piece, &fw_node_at(graph, base->operands[1])->shape))
@@ -190,7 +180,7 @@ static int join_run(const joiner *in, fw_graph *graph, const int *run, int count
     if (stacked == FW_NO_NODE)
         return FW_NO_NODE;
     fw_node insert = *fw_node_at(in->graph, run[direction > 0 ? 0 : count - 1]);
-    const int axis = joined_axis(in->graph, &insert);
+    const int axis = fw_joined_axis(in->graph, &insert);
     fw_shape apart = fw_node_at(graph, stacked)->shape,
              joined = fw_node_at(graph, pieces[0])->shape;
     fw_size dense[FW_MAX_RANK], strides[FW_MAX_RANK];

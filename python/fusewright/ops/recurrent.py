@@ -27,6 +27,7 @@ Direction = Callable[[str, Tensor, State, Sequence[Tensor], bool], tuple[Tensor,
 _WIDEST, _WHOLE_CARD = 512, 128
 # With more multiply-adds in a step, the library's products are the faster.
 _MOST_PRODUCTS_ON_A_GPU, _MOST_PRODUCTS_ON_A_CPU = 1 << 25, 1 << 22
+_FEW_SAMPLES = 4
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -131,13 +132,13 @@ def _suits_loop(gpu: Gpu | None, name: str, x: Tensor, start: Any, *rest: Any) -
         return False
     products = samples * CELLS[name].gates * width * width
     if not gpu:
-        # oneDNN has a kernel for the LSTM alone.
-        widest, most = (
-            (_WIDEST // 4, _MOST_PRODUCTS_ON_A_CPU // 2)
-            if name == "lstm"
-            else (_WIDEST, _MOST_PRODUCTS_ON_A_CPU)
-        )
-        return x.dtype == torch.float32 and bool(width <= widest and products <= most)
+        if x.dtype != torch.float32 or width > _WIDEST:
+            return False
+        if name != "lstm":
+            return bool(products <= _MOST_PRODUCTS_ON_A_CPU)
+        # oneDNN has a kernel for the LSTM alone, which wins on wide layers of many samples.
+        is_narrow = width <= _WIDEST // 4
+        return bool(products <= _MOST_PRODUCTS_ON_A_CPU // 2 if is_narrow else samples <= _FEW_SAMPLES)
     rounds_alone = precision_of("matmul")() == "tf32" != precision_of("rnn")()
     return (
         gpu.architecture == HOPPER

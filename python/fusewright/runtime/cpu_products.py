@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,7 +33,7 @@ def _suits(left: Tensor, right: Tensor) -> bool:
     rows, depth = left.shape
     return (
         left.dtype == torch.float32
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and right.stride() == (1, depth)
         and rows * right.numel() >= _FEWEST_PRODUCTS
         and (depth <= _LONGEST_RUN or rows >= _FEWEST_ROWS_FOR_RUNS)
@@ -65,4 +66,4 @@ def addmm(addend: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return _by_runs(left, right, addend) if is_bias else torch.addmm(addend, left, right)
 
 
-INSTEAD_OF = {aten.mm.default: mm, aten.addmm.default: addmm}
+INSTEAD_OF: dict[Any, Any] = {aten.mm.default: mm, aten.addmm.default: addmm}
