@@ -1,6 +1,8 @@
 /* Runs a plan with PyTorch as its host. The GIL is free while kernels run or launch. */
 #include "binding.h"
 
+#include <sys/mman.h>
+
 #include "runtime/cuda.h"
 
 enum {
@@ -195,6 +197,14 @@ static bool keep_workspace(const python_host *self) {
            PyDict_SetItem(workspaces, self->stream_key, self->workspace) == 0;
 }
 
+/* malloc maps a large block afresh for each call, whose first writes then fault page by page. */
+static void ask_for_huge_pages(char *memory, int64_t bytes) {
+    enum { HUGE_PAGE = 2 << 20, MOST_REUSED_BYTES = 32 << 20 };
+    const size_t gap = -(uintptr_t)memory % HUGE_PAGE;
+    if (bytes >= MOST_REUSED_BYTES)
+        madvise(memory + gap, ((size_t)bytes - gap) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+}
+
 static bool find_workspace(python_host *self, const fw_plan *plan) {
     if (field(self, CALL_WORKSPACE) == Py_None)
         return true;
@@ -204,7 +214,11 @@ static bool find_workspace(python_host *self, const fw_plan *plan) {
     if (!self->workspace)
         self->workspace =
             PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
-    return self->workspace && fwpy_address_of(self->workspace, &self->host.workspace);
+    if (!self->workspace || !fwpy_address_of(self->workspace, &self->host.workspace))
+        return false;
+    if (!plan->context)
+        ask_for_huge_pages(self->host.workspace, bytes);
+    return true;
 }
 
 static bool prepare(python_host *self, const fw_plan *plan) {

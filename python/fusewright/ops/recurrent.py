@@ -138,7 +138,9 @@ def _suits_loop(gpu: Gpu | None, name: str, x: Tensor, start: Any, *rest: Any) -
             return bool(products <= _MOST_PRODUCTS_ON_A_CPU)
         # oneDNN has a kernel for the LSTM alone, which wins on wide layers of many samples.
         is_narrow = width <= _WIDEST // 4
-        return bool(products <= _MOST_PRODUCTS_ON_A_CPU // 2 if is_narrow else samples <= _FEW_SAMPLES)
+        return bool(
+            products <= _MOST_PRODUCTS_ON_A_CPU // 2 if is_narrow else samples <= _FEW_SAMPLES
+        )
     rounds_alone = precision_of("matmul")() == "tf32" != precision_of("rnn")()
     return (
         gpu.architecture == HOPPER
