@@ -142,3 +142,14 @@ int fw_add_matmul(fw_graph *graph, const int factors[2], int origin) {
         .operands = factors};
     return fw_add_cast(graph, fw_graph_add(graph, matmul), left.dtype);
 }
+
+int fw_add_prompt_copy(fw_graph *graph, int node) {
+    const fw_node model = *fw_node_at(graph, node);
+    return fw_graph_add(graph, (fw_node){FW_COPY,
+                                         model.dtype,
+                                         model.shape,
+                                         {.value.integer = FW_PROMPT},
+                                         1,
+                                         model.origin,
+                                         &node});
+}

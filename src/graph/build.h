@@ -33,6 +33,8 @@ int fw_add_view(fw_graph *graph, int operand, const fw_shape *shape, const fw_si
 int fw_add_reshape(fw_graph *graph, int operand, const fw_shape *shape);
 int fw_add_reduction(fw_graph *graph, fw_op op, int operand, int64_t axes, int origin);
 
+/* One that is stored, and in its turn. */
+int fw_add_prompt_copy(fw_graph *graph, int node);
 /* Returns the operand itself if it has the dtype. */
 int fw_add_cast(fw_graph *graph, int operand, fw_dtype dtype);
 /* Of two factors, rounded to their dtype. */

@@ -115,17 +115,6 @@ static int add_to_chunk(const chunker *in, int number) {
     return fw_graph_add(in->graph, node);
 }
 
-static int add_prompt_copy(fw_graph *graph, int node) {
-    const fw_node model = *fw_node_at(graph, node);
-    return fw_graph_add(graph, (fw_node){FW_COPY,
-                                         model.dtype,
-                                         model.shape,
-                                         {.value.integer = FW_PROMPT},
-                                         1,
-                                         model.origin,
-                                         &node});
-}
-
 /* An epilogue that loaded a float32 sum would hold up a product of half precision. So such a share
  * is stored rounded, and a pass adds up several at a time. */
 static int add_to_sum(const chunker *in, int number, bool is_last) {
@@ -135,14 +124,14 @@ static int add_to_sum(const chunker *in, int number, bool is_last) {
     const bool is_rounded = stored != model.dtype;
     int sum = in->in_chunk[number];
     if (is_rounded)
-        sum =
-            fw_add_cast(in->graph, add_prompt_copy(in->graph, fw_add_cast(in->graph, sum, stored)),
-                        model.dtype);
+        sum = fw_add_cast(in->graph,
+                          fw_add_prompt_copy(in->graph, fw_add_cast(in->graph, sum, stored)),
+                          model.dtype);
     if (in->count)
         sum = fw_add_like(in->graph, &model, FW_ADD, sum, in->renamed[number]);
     return is_last || (is_rounded && (in->count + 1) % MOST_SHARES)
                ? sum
-               : add_prompt_copy(in->graph, sum);
+               : fw_add_prompt_copy(in->graph, sum);
 }
 
 /* Puts the chunk's rows among those that the earlier chunks have made. */
@@ -154,7 +143,7 @@ static int add_to_rows(const chunker *in, int number) {
     const int base = is_first ? fw_add_view(in->graph, fw_add_constant(in->graph, &whole, 0),
                                             &whole.shape, NULL, fw_fixed(0))
                               : in->renamed[number];
-    const int operands[] = {base, add_prompt_copy(in->graph, share)};
+    const int operands[] = {base, fw_add_prompt_copy(in->graph, share)};
     return fw_graph_add(in->graph, (fw_node){FW_INSERT,
                                              whole.dtype,
                                              whole.shape,

@@ -35,9 +35,10 @@ static int split_reduction(const rewriting *in, fw_graph *graph, int number, con
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)operands;
     rewriting *in = state;
-    const int rewritten = in->follows[number]   ? split_reduction(in, graph, number, node)
-                          : in->expands[number] ? fw_expand_pool(graph, node)
-                                                : -1;
+    const int rewritten = in->follows[number] ? split_reduction(in, graph, number, node)
+                          : in->expands[number]
+                              ? fw_expand_pool(graph, node, !in->planning->target->is_gpu)
+                              : -1;
     in->changed |= rewritten >= 0;
     return rewritten >= 0 ? rewritten : fw_graph_add(graph, *node);
 }

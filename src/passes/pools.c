@@ -291,11 +291,15 @@ static int expand_index(fw_graph *graph, const fw_node *pool) {
                        fw_add_like(graph, &result, FW_SUB, minus_one, best));
 }
 
-int fw_expand_pool(fw_graph *graph, const fw_node *pool) {
+int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu) {
     if (pool->op == FW_MAX_POOL_INDEX)
         return expand_index(graph, pool);
     const pool_kind *kind = kind_of(pool->op);
     int source = padded(graph, pool, pool->operands[0], kind->identity);
+    /* Tests for padding keep a CPU's kernel from reading the channels in vectors. */
+    if (is_for_cpu && source != pool->operands[0] &&
+        fw_window_is_still(pool->attributes.windows[pool->shape.rank - 1]))
+        source = fw_add_prompt_copy(graph, source);
     fw_node view = window_view(graph, pool, source);
     int64_t taps = 1;
     for (int64_t axis = pool->shape.rank; axis < view.shape.rank; axis++)
@@ -305,5 +309,5 @@ int fw_expand_pool(fw_graph *graph, const fw_node *pool) {
     if (taps == 1 || (kind->combine != FW_OP_COUNT && taps * (seen.count + 2) <= MAX_UNROLLED_SIZE))
         return unroll(graph, pool, source, &view, taps);
     return reduce_windows(graph, pool, kind->reduction,
-                          add_windows(graph, pool, pool->operands[0], kind->identity));
+                          fw_add_view(graph, source, &view.shape, view.attributes.strides, fw_fixed(0)));
 }

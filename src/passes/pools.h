@@ -18,6 +18,6 @@ int fw_split_row_softmax(fw_graph *graph, const fw_node *reduction, const fw_lev
                          fw_ranges ranges);
 
 /* A pool as views and pointwise ops, or as a view and a reduction. */
-int fw_expand_pool(fw_graph *graph, const fw_node *pool);
+int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu);
 
 #endif
