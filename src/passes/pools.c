@@ -308,6 +308,7 @@ int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu) {
     count_nodes(graph, source, &seen, MAX_UNROLLED_SIZE / taps);
     if (taps == 1 || (kind->combine != FW_OP_COUNT && taps * (seen.count + 2) <= MAX_UNROLLED_SIZE))
         return unroll(graph, pool, source, &view, taps);
-    return reduce_windows(graph, pool, kind->reduction,
-                          fw_add_view(graph, source, &view.shape, view.attributes.strides, fw_fixed(0)));
+    return reduce_windows(
+        graph, pool, kind->reduction,
+        fw_add_view(graph, source, &view.shape, view.attributes.strides, fw_fixed(0)));
 }

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from fusewright.core.symbols import hint_of
 from fusewright.core.targets import Gpu
@@ -65,14 +64,16 @@ def _loop(
         # The loop carries what is projected, so the first step gets its state's product ahead.
         turns = torch.arange(given.shape[0], device=given.device)[:, None, None]
         is_first = (turns.flip(0) if backwards else turns) == 0
-        given = torch.where(is_first, given + starts[0] @ weight.T, given)
-        weight, starts[0] = weight @ weights[-1].float(), torch.zeros_like(starts[1])
+        given = torch.where(is_first, given + starts[0].mm(weight.T), given)
+        weight, starts[0] = weight.mm(weights[-1].float()), torch.zeros_like(starts[1])
     given = given.unflatten(2, (CELLS[name].gates, -1))
     states = Sweep.apply(
         name, backwards, given, weight.contiguous(), bias.contiguous(), torch.stack(starts, 1)
     )
     outputs, *others = states.unbind(2)
-    outputs = F.linear(outputs, weights[-1].float()) if is_projected else outputs
+    if is_projected:
+        rows = _linear(outputs.flatten(0, 1), weights[-1].float(), None)
+        outputs = rows.unflatten(0, outputs.shape[:2])
     return outputs.to(dtype), [x[0 if backwards else -1].to(dtype) for x in (outputs, *others)]
 
 
