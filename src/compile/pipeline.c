@@ -12,6 +12,7 @@ typedef struct compilation {
     const fw_plan_options *options;
     fw_plan *plan;
     fw_arena arena, scratch[2]; /* what the plan does not keep */
+    fw_arena first_grouping;
     fw_builds builds;
     bool has_entered; /* the GPU's context */
 } compilation;
@@ -100,9 +101,12 @@ static void compile(void *state) {
     /* A kernel's cost depends on its epilogue. So products are first grouped as if each had a
      * kernel, and again once some have gone to a library or a row network. */
     fw_assignments assignments = fw_list_products(&in->arena, graph);
-    fw_grouping grouping = group_products(&context, graph, &assignments);
-    if (fw_assign_products(&context, &grouping, &assignments))
+    const fw_pass_context trial = {&in->first_grouping, in->scratch, &planning};
+    fw_grouping grouping = group_products(&trial, graph, &assignments);
+    if (fw_assign_products(&trial, &grouping, &assignments)) {
+        fw_arena_clear(&in->first_grouping);
         grouping = group_products(&context, graph, &assignments);
+    }
 
     fw_place_pieces(&context, &grouping);
     fw_schedule schedule = fw_partition(&in->arena, in->scratch, &grouping, &planning);
@@ -128,6 +132,7 @@ fw_status fw_plan_create(const fw_graph *graph, const fw_plan_options *options, 
     for (int i = 0; i < in.builds.count; i++)
         fw_binary_free(&in.builds.items[i].binary);
     fw_arena_clear(&in.arena);
+    fw_arena_clear(&in.first_grouping);
     fw_arena_clear(&in.scratch[0]);
     fw_arena_clear(&in.scratch[1]);
     if (status != FW_OK)
