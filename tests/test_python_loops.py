@@ -261,6 +261,13 @@ def test_the_kernels_do_not_grow_with_the_steps(function, target):
     assert long < 1.1 * short
 
 
+@pytest.mark.gpu
+def test_steps_too_small_for_tf32_do_not_round_once_stacked(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    model, x = Layers(joint_with_a_head).cuda(), torch.randn(1, 300, INPUTS, device="cuda")
+    assert loops(agree(model, x, library=True)) == 1
+
+
 def test_a_saved_plan(device, plan):
     model, x = Layers(two_layers).to(device), torch.randn(3, STEPS, INPUTS, device=device)
     fusewright.export(model, x, plan)

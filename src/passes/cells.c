@@ -236,7 +236,7 @@ static int multiply_ahead(matcher *in, const slice *slices, fw_node matmul, int6
     const int stacked = are_ready(in, lefts) ? stack_slices(in, lefts, count) : FW_NO_NODE;
     if (stacked == FW_NO_NODE || !fw_node_at(in->graph, stacked)->shape.rank)
         return FW_NO_NODE;
-    matmul.shape.extents[1] = fw_size_multiply(in->samples, fw_fixed(in->steps));
+    fw_take_all_rows(&in->stacker, &matmul);
     const int operands[] = {
         fw_add_reshape(in->graph, stacked,
                        &(fw_shape){3, {one, matmul.shape.extents[1], fw_fixed(count)}}),

@@ -77,13 +77,18 @@ static int stack_views(fw_stacker *in, const int *nodes, const fw_node *first) {
                           first->attributes.strides);
 }
 
+void fw_take_all_rows(const fw_stacker *in, fw_node *matmul) {
+    matmul->shape.extents[1] = fw_size_multiply(matmul->shape.extents[1], fw_fixed(in->steps));
+    matmul->attributes.allows_tf32 = matmul->attributes.library_allows_tf32 = false;
+}
+
 /* With the same weights, the steps are further rows. */
 static int stack_matmuls(fw_stacker *in, const int *nodes, fw_node matmul) {
     const fw_shape result = with_steps(in, matmul.shape);
     int operands[3] = {0, matmul.operands[1]};
     if (!fw_size_is(matmul.shape.extents[0], 1) || !are_equal(in, operands_of(in, nodes, 1)))
         return FW_NO_NODE;
-    matmul.shape.extents[1] = fw_size_multiply(matmul.shape.extents[1], fw_fixed(in->steps));
+    fw_take_all_rows(in, &matmul);
     for (int place = 0; place < matmul.operand_count; place += 2) {
         const int *own = operands_of(in, nodes, place);
         const fw_node first = *fw_node_at(in->graph, own[0]);

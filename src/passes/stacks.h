@@ -27,6 +27,10 @@ int fw_stack(fw_stacker *in, const int *nodes);
 int fw_stack_views(fw_stacker *in, const int *nodes, const fw_size *offsets, fw_shape shape,
                    const fw_size *strides);
 
+/* Has a step's matmul take all the steps' rows. It then never rounds to TF32, since a library may
+ * do so for many rows and not for few. */
+void fw_take_all_rows(const fw_stacker *in, fw_node *matmul);
+
 /* Where a run of inserts joins pieces that are alike, computes those as a stack. */
 const fw_graph *fw_stack_pieces(fw_arena *arena, const fw_graph *graph);
 
