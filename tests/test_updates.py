@@ -199,7 +199,7 @@ def summing_device(request, device, monkeypatch):
     if request.param == "fixed point":
         if device.type == "cuda":
             pytest.skip("that is a GPU's own way")
-        monkeypatch.setattr(meeting_sums, "_adds_floats", lambda call: False)
+        monkeypatch.setattr(meeting_sums, "adds_floats", lambda call: False)
     return device
 
 
