@@ -70,7 +70,7 @@ sanitize-gpu: build
 			--kernel-name kns=fw_ $(BIN)/python -m pytest -q -m "gpu and not large" \
 			tests/test_tilings.py tests/test_convolutions.py tests/test_gemm.py \
 			tests/test_networks.py tests/test_densities.py tests/test_scans.py tests/test_implicit_gemm.py \
-			tests/test_tma_gemm.py tests/test_gemv.py tests/test_attention.py tests/test_channels_last.py tests/test_statistics.py tests/test_cats.py tests/test_loops.py \
+			tests/test_tma_gemm.py tests/test_gemv.py tests/test_attention*.py tests/test_channels_last.py tests/test_statistics.py tests/test_cats.py tests/test_loops.py \
 			-k "not (fill or invalid or promise or graph)" || exit 1; \
 	done
 

@@ -2,6 +2,7 @@
  * and an add are fused only where the source says fma. */
 #define FW_INLINE static __device__ __forceinline__
 #define FW_UNROLL _Pragma("unroll")
+#define FW_EACH(i, count) FW_UNROLL for (int i = 0; (i) < (count); (i)++)
 #define FW_ROLLED _Pragma("unroll 1")
 #define FW_FIELD
 #define WARP 32

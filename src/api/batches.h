@@ -21,10 +21,6 @@ static inline fw_batches fw_batches_of_graph(const fw_graph *graph) {
     return fw_batches_of(&graph->ranges);
 }
 
-static inline fw_ranges fw_ranges_of(fw_batches batches) {
-    return (fw_ranges){{{batches.low}}, {{batches.high}}};
-}
-
 static inline fw_sizes fw_batch_alone(int64_t batch) {
     return (fw_sizes){{batch}};
 }

@@ -75,7 +75,7 @@ static void code_form(fw_codec *codec, fw_size *size) {
     size->form = whole.form;
 }
 
-void fw_code_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges) {
+void fw_code_signed_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges) {
     const int64_t most = FW_MAX_ELEMENTS * WIDEST_ELEMENT;
     FW_CODE(codec, size->fixed, -most, most);
     FW_CODE(codec, size->varying, -most, most);
@@ -83,6 +83,12 @@ void fw_code_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges) {
         code_form(codec, size);
     const int64_t form = fw_size_magnitude((fw_size){0, size->varying != 0, size->form}, ranges);
     if (form && llabs(size->varying) > most / form)
+        refuse(codec);
+}
+
+void fw_code_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges) {
+    fw_code_signed_size(codec, size, ranges);
+    if (!size->form && !fw_is_at_most(fw_fixed(0), *size, ranges))
         refuse(codec);
 }
 

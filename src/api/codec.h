@@ -24,6 +24,8 @@ void fw_code_blob(fw_codec *codec, fw_blob *blob);
 void fw_code_text(fw_codec *codec, const char **text);
 void fw_code_batches(fw_codec *codec, fw_batches *batches);
 /* Nowhere in the ranges is it too large to be a count of bytes. */
+void fw_code_signed_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges);
+/* Nor, if it has no form, is it negative. */
 void fw_code_size(fw_codec *codec, fw_size *size, const fw_ranges *ranges);
 /* Each is below `bound`. */
 void fw_code_ints(fw_codec *codec, fw_ints *list, int bound);

@@ -58,7 +58,7 @@ void fw_seal(char *bytes, size_t length) {
 static void code_shape(fw_codec *codec, fw_shape *shape) {
     FW_CODE(codec, shape->rank, 0, FW_MAX_RANK);
     for (int axis = 0; axis < shape->rank; axis++)
-        fw_code_size(codec, &shape->extents[axis], &(fw_ranges){0});
+        fw_code_signed_size(codec, &shape->extents[axis], &(fw_ranges){0});
 }
 
 static void code_port(fw_codec *codec, fw_saved_port *port) {

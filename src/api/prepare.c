@@ -53,9 +53,10 @@ static bool take_from_file(preparation *in) {
         const bool has_libraries = device->context || fw_open_libraries(plan) == FW_OK;
         if (has_libraries && load_code(plan))
             return true;
-        in->remedy = device->context ? "update the driver, or export with an older CUDA"
-                     : has_libraries ? "install libgomp and libmvec"
-                                     : "install oneDNN (libdnnl)";
+        /* A library that is missing names its own remedy. */
+        in->remedy = device->context ? ": update the driver, or export with an older CUDA"
+                     : has_libraries ? ": install libgomp and libmvec"
+                                     : "";
         (void)snprintf(in->refusal, sizeof in->refusal, "%s", fw_last_error());
     }
     fw_plan_destroy(plan);
@@ -91,7 +92,7 @@ static void prepare(void *state) {
         char why[512];
         (void)snprintf(why, sizeof why, "%s", fw_last_error());
         fw_throw(status,
-                 "the plan's own code does not load (%s): %s. Compiling it anew failed too: %s",
+                 "the plan's own code does not load (%s)%s. Compiling it anew failed too: %s",
                  in->refusal, in->remedy, why);
     }
     fw_must(status);

@@ -190,7 +190,7 @@ static void code_ranges(fw_codec *codec, fw_plan *plan) {
     if (!codec->is_linear)
         FW_CODE_LIST(codec, plan->conditions);
     for (int i = 0; i < plan->conditions.count; i++)
-        fw_code_size(codec, &plan->conditions.items[i], &plan->ranges);
+        fw_code_signed_size(codec, &plan->conditions.items[i], &plan->ranges);
 }
 
 void fw_code_plan(fw_codec *codec, fw_plan *plan, int layout) {

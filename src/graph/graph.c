@@ -15,8 +15,7 @@ fw_graph *fw_graph_new(fw_arena *arena) {
 
 /* Nodes that stand for a buffer or an effect stay apart from their equals. */
 static bool has_identity(fw_op op) {
-    return op == FW_SCATTER || op == FW_INPUT || op == FW_COPY || op == FW_WRITE ||
-           fw_is_draw(op) || fw_ops[op].class == FW_CLASS_HOST;
+    return op == FW_SCATTER || op == FW_COPY || fw_stays_unused(op);
 }
 
 typedef struct node_key {

@@ -107,9 +107,14 @@ static inline bool fw_is_draw(fw_op op) {
     return fw_ops[op].class == FW_CLASS_DRAW;
 }
 
+/* Whether it matters when a node runs, and how often. */
+static inline bool fw_has_turn(fw_op op) {
+    return op == FW_WRITE || fw_is_draw(op) || fw_ops[op].class == FW_CLASS_HOST;
+}
+
 /* Whether a node has to stay in its graph though nothing uses it. */
 static inline bool fw_stays_unused(fw_op op) {
-    return op == FW_INPUT || op == FW_WRITE || fw_is_draw(op) || fw_ops[op].class == FW_CLASS_HOST;
+    return op == FW_INPUT || fw_has_turn(op);
 }
 
 /* About how many simple instructions an op takes, for each element of its operand. */

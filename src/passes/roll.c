@@ -18,11 +18,6 @@ static int keep(void *state, fw_graph *graph, int number, fw_node *node, int *op
     return fw_graph_add(graph, *node);
 }
 
-static bool has_turn(fw_op op) {
-    return op == FW_WRITE || op == FW_SCATTER || fw_is_draw(op) ||
-           fw_ops[op].class == FW_CLASS_HOST;
-}
-
 static bool pays(const roller *in, const fw_graph *graph, int loop) {
     const fw_group group = {.anchor = loop};
     const fw_loop_shape shape = fw_loop_shape_of(graph, fw_node_at(graph, loop));
@@ -40,7 +35,8 @@ static bool *find_early(const roller *in, const fw_graph *grown, int loop, int f
     is_early[loop] = true;
     for (int number = grown->nodes.count - 1; number >= 0; number--) {
         const fw_node *node = fw_node_at(grown, number);
-        if (is_early[number] && number >= first_state && has_turn(node->op))
+        if (is_early[number] && number >= first_state &&
+            (node->op == FW_SCATTER || fw_has_turn(node->op)))
             return NULL;
         is_early[number] |= number < first_state || node->op == FW_INPUT;
         for (int i = 0; is_early[number] && i < node->operand_count; i++)

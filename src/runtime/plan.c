@@ -37,7 +37,8 @@ fw_status fw_open_libraries(const fw_plan *plan) {
     for (int i = 0; i < plan->steps.count; i++) {
         const fw_plan_step *step = &plan->steps.items[i];
         if (step->callee == FW_LIBRARY && fw_convolves(step) && !plan->context && !fw_has_onednn())
-            return fw_fail(FW_UNAVAILABLE, "it convolves by oneDNN");
+            return fw_fail(FW_UNAVAILABLE,
+                           "a convolution needs a library: install oneDNN (libdnnl)");
         if (step->callee != FW_LIBRARY || fw_convolves(step))
             continue;
         const fw_status status = plan->context ? FW_OK : fw_open_blas(step->library->gemm.dtype);

@@ -15,8 +15,7 @@
 #define READ_Y ((FW_TILE_Y - 1) * FW_STRIDE_Y + (FW_WINDOW_Y - 1) * FW_DILATION_Y + 1)
 #define READ_X ((FW_TILE_X - 1) * FW_STRIDE_X + (FW_WINDOW_X - 1) * FW_DILATION_X + 1)
 
-#define EACH(i, count) FW_UNROLL for (int i = 0; i < (count); i++)
-#define EACH_LANE EACH(lane, FW_VECTOR)
+#define EACH_LANE FW_EACH(lane, FW_VECTOR)
 #define widen FW_EXPAND(fw_widen_, FW_OPERAND_TYPE, )
 
 typedef FW_EXPAND(fw_stored_, FW_OPERAND_TYPE, ) factor;
@@ -48,7 +47,7 @@ typedef struct job {
 /* A channel's weights lie together, so the block transposes them through shared memory. */
 FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats *weights) {
     __shared__ floats staged[TAPS][FW_LANES + 1];
-    EACH(turn, TILES_IN(TAPS * BLOCK_CHANNELS, FW_THREADS)) {
+    FW_EACH(turn, TILES_IN(TAPS * BLOCK_CHANNELS, FW_THREADS)) {
         const fw_u32 i = min(turn * FW_THREADS + threadIdx.x, TAPS * BLOCK_CHANNELS - 1U);
         const fw_u32 tap = i % TAPS, channel = min(first_channel + i / TAPS, FW_CHANNELS - 1U);
         const factor weight = FW_WEIGHTS[(fw_i64)channel * FW_WEIGHT_GROUP_STRIDE +
@@ -59,7 +58,7 @@ FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats 
             ((float *)staged[FW_IS_TRANSPOSED ? TAPS - 1 - tap : tap])[i / TAPS] = widen(weight);
     }
     __syncthreads();
-    EACH(tap, TAPS) {
+    FW_EACH(tap, TAPS) {
         weights[tap] = staged[tap][threadIdx.x % FW_LANES];
     }
 }
@@ -69,18 +68,18 @@ FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, f
     const int top = own.y * FW_STRIDE_Y - FW_PADDING_Y, left = own.x * FW_STRIDE_X - FW_PADDING_X;
     const factor *corner = FW_INPUT + own.sample * FW_SAMPLE_STRIDE + own.channel +
                            (fw_i64)top * FW_INPUT_STRIDE_Y + (fw_i64)left * FW_INPUT_STRIDE_X;
-    EACH(i, READ_Y) {
+    FW_EACH(i, READ_Y) {
         loaded_words line[READ_X] = {};
-        EACH(j, READ_X) {
+        FW_EACH(j, READ_X) {
             if ((fw_u32)(top + i) < FW_INPUT_Y && (fw_u32)(left + j) < FW_INPUT_X)
                 line[j] = load_words(corner + (fw_i64)i * FW_INPUT_STRIDE_Y +
                                      (fw_i64)j * FW_INPUT_STRIDE_X);
         }
-        EACH(y, FW_TILE_Y) {
+        FW_EACH(y, FW_TILE_Y) {
             const int reach = i - y * FW_STRIDE_Y, tap_y = reach / FW_DILATION_Y;
             if (reach < 0 || reach % FW_DILATION_Y || tap_y >= FW_WINDOW_Y)
                 continue;
-            EACH(tap_x, FW_WINDOW_X) EACH(x, FW_TILE_X) EACH_LANE {
+            FW_EACH(tap_x, FW_WINDOW_X) FW_EACH(x, FW_TILE_X) EACH_LANE {
                 float *sum = &sums[y * FW_TILE_X + x].lanes[lane];
                 *sum = fmaf(lane_of(line[x * FW_STRIDE_X + tap_x * FW_DILATION_X], lane),
                             weights[tap_y * FW_WINDOW_X + tap_x].lanes[lane], *sum);
@@ -126,13 +125,13 @@ FW_INLINE bool exists(job own, int r) {
 
 /* Every position has the same, so the compiler keeps them once, and works on them once. */
 FW_INLINE void load_channels_values(const fw_arguments *a, job own, fw_tile &tile) {
-    EACH(r, FW_TILE_ROWS) {
+    FW_EACH(r, FW_TILE_ROWS) {
         FW_SHARED_LOADS(LOAD)
     }
 }
 
 FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_tile &tile) {
-    EACH(r, FW_TILE_ROWS) {
+    FW_EACH(r, FW_TILE_ROWS) {
 #define PIPE(field, is_partners, is_vector) tile.field[r * FW_VECTOR + lane] = sums[r].lanes[lane];
         FW_ROW_LOADS(LOAD_OF_ROW)
         FW_UNSHARED_LOADS(LOAD)
@@ -142,7 +141,7 @@ FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_til
             fw_map_element(0, a, &tile, place_of(own, r, lane));
         }
     }
-    EACH(r, FW_TILE_ROWS) {
+    FW_EACH(r, FW_TILE_ROWS) {
 #define STORE(phase, field, type, buffer, is_vector)                                     \
     {                                                                                    \
         typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                    \
@@ -180,7 +179,7 @@ FW_INLINE void take_statistics(const fw_arguments *a, job own, fw_u32 line, cons
     (FW_EXPAND(fw_narrow_, FW_TERM_TYPE, )(tile.out0[(r)*FW_VECTOR + lane]))
     EACH_LANE {
         running total = {TERM(0), 0, 0};
-        EACH(r, FW_TILE_ROWS) {
+        FW_EACH(r, FW_TILE_ROWS) {
             if (exists(own, r))
                 add_term(&total, TERM(r));
         }
@@ -207,7 +206,7 @@ extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
     load_channels_values(a, {0, channel < FW_CHANNELS ? channel : 0}, tile);
     load_weights(a, first_channel, weights);
     bool has_odd_weight = false;
-    EACH(tap, TAPS) EACH_LANE {
+    FW_EACH(tap, TAPS) EACH_LANE {
         has_odd_weight |= FW_IS_TRANSPOSED && !is_finite(weights[tap].lanes[lane]);
     }
     FW_ROLLED for (fw_u32 i = blockIdx.x / SLICES * BLOCK_TILES + threadIdx.x / FW_LANES;

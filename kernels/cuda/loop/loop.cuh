@@ -32,7 +32,6 @@ typedef struct weights {
     quad *kept;
 } weights;
 
-#define EACH(i, count) FW_UNROLL for (int i = 0; (i) < (count); (i)++)
 #define LANE ((int)threadIdx.x % LANES)
 
 FW_INLINE fw_u32 address_of(const void *in_shared) {
@@ -46,9 +45,9 @@ FW_INLINE quad *place_of(weights *own, int vector, int gate) {
 }
 
 FW_INLINE void load_weights(const fw_arguments *a, int unit, weights *own) {
-    EACH(vector, VECTORS) EACH(gate, FW_GATES) {
+    FW_EACH(vector, VECTORS) FW_EACH(gate, FW_GATES) {
         quad loaded;
-        EACH(i, 4) {
+        FW_EACH(i, 4) {
             const int state = vector * LANES * 4 / PADDED_WIDTH,
                       k = vector * LANES * 4 % PADDED_WIDTH + LANE * 4 + i;
             const int place = ((state * FW_WIDTH + k) * FW_GATES + gate) * FW_WIDTH + unit;
@@ -70,24 +69,24 @@ FW_INLINE void load_starts(const fw_arguments *a, fw_index first_sample, exchang
 /* Gives each gate's product, for sample LANE % FW_SAMPLES. */
 FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *products) {
     float sums[FW_GATES][FW_SAMPLES][CHAINS] = {};
-    EACH(vector, VECTORS) {
+    FW_EACH(vector, VECTORS) {
         quad factors[FW_GATES];
-        EACH(gate, FW_GATES) factors[gate] = *place_of(own, vector, gate);
-        EACH(s, FW_SAMPLES) {
+        FW_EACH(gate, FW_GATES) factors[gate] = *place_of(own, vector, gate);
+        FW_EACH(s, FW_SAMPLES) {
             const quad states = lines[s][vector * LANES + LANE];
-            EACH(i, 4) EACH(gate, FW_GATES) {
+            FW_EACH(i, 4) FW_EACH(gate, FW_GATES) {
                 float *sum = &sums[gate][s][i % CHAINS];
                 *sum = fmaf(factors[gate].lanes[i], states.lanes[i], *sum);
             }
         }
     }
-    EACH(gate, FW_GATES) {
+    FW_EACH(gate, FW_GATES) {
         float totals[FW_SAMPLES] = {};
-        EACH(s, FW_SAMPLES)
-        EACH(i, CHAINS) totals[s] = i ? totals[s] + sums[gate][s][i] : sums[gate][s][i];
-        EACH(level, 3) {
+        FW_EACH(s, FW_SAMPLES)
+        FW_EACH(i, CHAINS) totals[s] = i ? totals[s] + sums[gate][s][i] : sums[gate][s][i];
+        FW_EACH(level, 3) {
             const int bit = 1 << level;
-            EACH(s, FW_SAMPLES) if (s % (2 * bit) == 0) {
+            FW_EACH(s, FW_SAMPLES) if (s % (2 * bit) == 0) {
                 const float low = totals[s], high = totals[(s + bit) % FW_SAMPLES];
                 totals[s] =
                     (LANE & bit ? high : low) + __shfl_xor_sync(~0U, LANE & bit ? low : high, bit);
@@ -100,7 +99,7 @@ FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *prod
 /* The lanes that have one sample take the blocks in turn. */
 FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states) {
     const int sample = LANE % FW_SAMPLES, first_block = (int)threadIdx.x % WARP / FW_SAMPLES;
-    EACH(state, FW_MIXED_STATES) {
+    FW_EACH(state, FW_MIXED_STATES) {
         const float own = unit < FW_WIDTH ? states[state] : 0;
         quad *place = &shared->lines[buffer][sample][(state * PADDED_WIDTH + unit) / 4];
 #if FW_BLOCKS == 1
@@ -108,8 +107,8 @@ FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states)
             place->lanes[unit % 4] = own;
 #else
         quad all;
-        EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i * LANES + LANE, WARP);
-        EACH(turn, (FW_BLOCKS * FW_SAMPLES + WARP - 1) / WARP) {
+        FW_EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i * LANES + LANE, WARP);
+        FW_EACH(turn, (FW_BLOCKS * FW_SAMPLES + WARP - 1) / WARP) {
             const int block = first_block + turn * (WARP / FW_SAMPLES);
             if (block < FW_BLOCKS)
                 asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
@@ -153,7 +152,7 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
     load_weights(a, unit, &own);
     load_starts(a, first_sample, shared);
     float carried[FW_GATES + FW_STATES];
-    EACH(state, FW_STATES)
+    FW_EACH(state, FW_STATES)
     carried[FW_GATES + state] = starts_of(a, at.row)[state * FW_WIDTH + at.column];
     if (FW_BLOCKS > 1)
         cluster_sync();
@@ -175,7 +174,7 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
         take_step(a, at, loaded, carried);
         if (!is_last)
             send(shared, !buffer, unit, carried + FW_GATES);
-        EACH(state, FW_STATES)
+        FW_EACH(state, FW_STATES)
         if (stores)
             results_of(a, at.matrix, sample)[state * FW_WIDTH + unit] = carried[FW_GATES + state];
     }

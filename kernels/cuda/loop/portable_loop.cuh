@@ -9,16 +9,14 @@ enum {
     RUN = 32
 };
 
-#define EACH(i, count) FW_UNROLL for (int i = 0; (i) < (count); (i)++)
-
 FW_INLINE void multiply(const float *weights, const float *states, float *products) {
-    EACH(gate, FW_GATES) products[gate] = 0;
+    FW_EACH(gate, FW_GATES) products[gate] = 0;
     FW_ROLLED for (int first = 0; first < DEPTH; first += RUN) {
         float sums[FW_GATES] = {};
         _Pragma("unroll 8") for (int k = first; k < min(first + RUN, (int)DEPTH); k++)
-            EACH(gate, FW_GATES) sums[gate] =
+            FW_EACH(gate, FW_GATES) sums[gate] =
                 fmaf(weights[(k * FW_GATES + gate) * FW_WIDTH], states[k], sums[gate]);
-        EACH(gate, FW_GATES) products[gate] += sums[gate];
+        FW_EACH(gate, FW_GATES) products[gate] += sums[gate];
     }
 }
 
@@ -30,17 +28,17 @@ extern "C" __global__ void __launch_bounds__(FW_WIDTH)
     const int unit = (int)threadIdx.x;
     fw_place at = {(fw_index)blockIdx.x, (fw_index)unit};
     float carried[FW_GATES + FW_STATES];
-    EACH(state, FW_STATES)
+    FW_EACH(state, FW_STATES)
     carried[FW_GATES + state] = starts_of(a, at.row)[state * FW_WIDTH + unit];
     FW_ROLLED for (fw_index turn = 0; turn < FW_STEPS; turn++) {
         at.matrix = step_in_turn(a, turn);
         const operands loaded = load_operands(a, at);
-        EACH(state, FW_MIXED_STATES)
+        FW_EACH(state, FW_MIXED_STATES)
         mixed[turn % 2][state * FW_WIDTH + unit] = carried[FW_GATES + state];
         __syncthreads();
         multiply(FW_WEIGHTS + unit, mixed[turn % 2], carried);
         take_step(a, at, loaded, carried);
-        EACH(state, FW_STATES)
+        FW_EACH(state, FW_STATES)
         results_of(a, at.matrix, at.row)[state * FW_WIDTH + unit] = carried[FW_GATES + state];
     }
 }

@@ -27,12 +27,14 @@ from fusewright.wrappers import check_options, fuser_of
 _WEIGHT, _CONSTANT_WEIGHT = -1, -2
 _WEIGHT_ALIGNMENT = 64
 
+_Bound = list[tuple[Input, torch.Tensor]]
+
 
 def _spelt(shape: Shape) -> list[Any]:
     return [[(bytes(symbols), factor) for symbols, factor in terms_of(size)] for size in shape]
 
 
-def _bound(variant: Variant) -> list[tuple[Input, torch.Tensor]]:
+def _bound(variant: Variant) -> _Bound:
     tensors = variant.request.check(variant.found.checklist) or []
     return [(item, tensors[item.tensor_number]) for item in variant.found.inputs]
 
@@ -44,8 +46,9 @@ class _Contents:
         self.weights: list[bytes] = []
         self._offsets: dict[int, tuple[int, torch.Tensor]] = {}
         self._length = 0
-        self._written = {id(x) for each in variants for item, x in _bound(each) if item.written}
-        self.variants = list(map(self._described, variants))
+        bound = list(map(_bound, variants))
+        self._written = {id(x) for inputs in bound for item, x in inputs if item.written}
+        self.variants = list(map(self._described, variants, bound))
 
     def _weight(self, tensor: torch.Tensor, elements: int) -> tuple[int, int]:
         if id(tensor) not in self._offsets:
@@ -56,16 +59,20 @@ class _Contents:
         kind = _WEIGHT if id(tensor) in self._written else _CONSTANT_WEIGHT
         return kind, self._offsets[id(tensor)][0]
 
-    def _described(self, variant: Variant) -> tuple[Any, ...]:
+    def _described(self, variant: Variant, bound: _Bound) -> tuple[Any, ...]:
         sources = [
             (item.tensor_number, 0)
             if item.tensor_number < len(variant.request.tensors)
             else self._weight(tensor, example(item.layout.extent))
-            for item, tensor in _bound(variant)
+            for item, tensor in bound
         ]
         formula = list(variant.terms), list(variant.symbols)
         shapes = [_spelt(port.shape) for port in variant.ports]
         return variant.batches, variant.found.text, sources, *formula, shapes
+
+
+def _listed(sizes: Mapping[str, Iterable[int]]) -> dict[str, list[int]]:
+    return {name: list(values) for name, values in sizes.items()}
 
 
 def _target(name: str) -> Gpu:
@@ -110,7 +117,7 @@ def export(
         chosen = gpus[:1] or [_target("cpu")]
     if any(target.architecture for target in chosen):
         preload_nvrtc()
-    names, further = input_names(model, arguments), dict(sizes or {})
+    names, further = input_names(model, arguments), _listed(sizes or {})
     further[BATCH] = [*batches, *further.get(BATCH, ())]
     if axes:
         named = Axes.named(axes, dict(zip(names, tensors_in(arguments), strict=True)))

@@ -91,9 +91,7 @@ static tiling choose_tiling(const fw_offer *offer) {
 static fw_match match(const fw_offer *offer) {
     const fw_target *target = offer->planning->target;
     return (fw_match){.fits = target->is_gpu && fw_gpu_of(target)->is_hopper &&
-                              fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <=
-                                  FW_WIDEST_LOOP &&
-                              isfinite(choose_tiling(offer).time)};
+                              fw_loop_is_narrow(offer) && isfinite(choose_tiling(offer).time)};
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,

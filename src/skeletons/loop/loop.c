@@ -2,6 +2,12 @@
 
 #include "lower/layout.h"
 
+enum { WIDEST_LOOP = 512 };
+
+bool fw_loop_is_narrow(const fw_offer *offer) {
+    return fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <= WIDEST_LOOP;
+}
+
 fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target) {
     const int weights = loop->operands[FW_LOOP_WEIGHTS];
     const fw_operand viewed = fw_kernel_operand(graph, weights);

@@ -4,8 +4,8 @@
 
 #include "skeletons/skeleton.h"
 
-/* A wider state's weights do not stay near the processor. */
-enum { FW_WIDEST_LOOP = 512 };
+/* Whether the weights are few enough to stay near the processor. */
+bool fw_loop_is_narrow(const fw_offer *offer);
 
 /* A kernel whose source has the loop's sizes and its body's hooks. `source` goes on from there. */
 fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowering *lowering,

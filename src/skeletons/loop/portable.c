@@ -3,9 +3,7 @@
 #include "skeletons/loop/loop.h"
 
 static fw_match match(const fw_offer *offer) {
-    return (fw_match){.fits = offer->planning->target->is_gpu &&
-                              fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <=
-                                  FW_WIDEST_LOOP};
+    return (fw_match){.fits = offer->planning->target->is_gpu && fw_loop_is_narrow(offer)};
 }
 
 static double cost(const fw_offer *offer) {
