@@ -45,7 +45,7 @@ test-c: $(VENV)/ready
 
 # Huge pages spare the largest tests most of their page faults.
 test-python: build
-	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis einops expecttest
+	$(PYTHON) scripts/environment.py $(VENV) pytest pytest-xdist hypothesis einops expecttest opt-einsum
 	THP_MEM_ALLOC_ENABLE=1 $(if $(FULL),FUSEWRIGHT_TEST_FULL=1) $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=12 --dist=loadgroup $(ARGS)
 
 RUNS ?= 100000
@@ -70,7 +70,7 @@ sanitize-gpu: build
 			--kernel-name kns=fw_ $(BIN)/python -m pytest -q -m "gpu and not large" \
 			tests/test_tilings.py tests/test_convolutions.py tests/test_gemm.py \
 			tests/test_networks.py tests/test_densities.py tests/test_scans.py tests/test_implicit_gemm.py \
-			tests/test_tma_gemm.py tests/test_gemv.py tests/test_attention*.py tests/test_channels_last.py tests/test_statistics.py tests/test_cats.py tests/test_loops.py \
+			tests/test_tma_gemm.py tests/test_gemv.py tests/test_attention*.py tests/test_channels_last.py tests/test_statistics.py tests/test_mappings.py tests/test_cats.py tests/test_loops.py \
 			-k "not (fill or invalid or promise or graph)" || exit 1; \
 	done
 

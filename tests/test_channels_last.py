@@ -99,6 +99,64 @@ def test_random_depthwise_convolutions(seed, device):
     assert names_of_kernels(model, x)[-1] == "fw_depthwise"
 
 
+def test_a_depthwise_convolution_of_floats_with_nothing_after_it(device):
+    model, x = placed(nn.Conv2d(24, 24, 3, groups=24, bias=False), (3, 24, 17, 19), device, F32)
+    assert names_of_kernels(model, x) == ["fw_depthwise"]
+
+
+OVER_CHANNELS = [
+    lambda y: F.layer_norm(y, y.shape[-1:], y.new_full(y.shape[-1:], 2)),
+    lambda y: F.gelu(F.layer_norm(y + 50, y.shape[-1:])),
+    lambda y: y.softmax(-1),
+    lambda y: (y, y.float().amax(-1)),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_reductions_over_the_channels_after_a_depthwise_convolution(seed, device):
+    draw = random.Random(seed)
+    channels, size = draw.choice((12, 40, 96, 192, 384)), draw.choice((3, 5, 7))
+    layer = nn.Conv2d(channels, channels, size, draw.choice((1, 1, 2)), size // 2, groups=channels)
+    shape = draw.choice((1, 3, 20)), channels, draw.randint(4, 30), draw.randint(4, 30)
+    layer, x = placed(layer, shape, device, (BF16, F16, F32)[seed % 3])
+
+    def model(x, *weights):
+        y = F.conv2d(x, *weights, layer.stride, layer.padding, groups=channels)
+        return OVER_CHANNELS[seed % 4](y.movedim(1, -1))
+
+    assert names_of_kernels(model, x, *layer.state_dict().values()) == ["fw_depthwise"]
+
+
+def pools_in_the_gemm(model, *inputs):
+    return sum("tma_squares.cuh" in kernel.source for kernel in kernels_on_hopper(model, *inputs))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_pools_of_two_by_two_after_random_convolutions(seed, device):
+    draw, dtype = random.Random(seed), (BF16, F16, F32)[seed % 3]
+    inputs = draw.choice((32, 64, 136) if dtype == F32 else (3, 24, 64, 136))
+    size, stride = draw.choice((4, 3, 3, 5)), draw.choice((1, 1, 2)) if dtype != F32 else 1
+    outputs = draw.choice((32, 64, 100, 256, 520))
+    layer = nn.Conv2d(inputs, outputs, size, stride, draw.randint(0, 2), bias=seed % 4 > 0)
+    pool = (nn.MaxPool2d, nn.AvgPool2d)[seed // 3 % 2](2)
+    model = nn.Sequential(*([normalized(layer), pool] if seed % 2 else [layer, pool, nn.ReLU()]))
+    batch = draw.choice((8, 48) if dtype == F32 else (1, 3, 48))
+    shape = batch, inputs, draw.randint(20, 50), draw.randint(20, 50)
+    assert pools_in_the_gemm(*placed(model, shape, device, dtype)) == 1
+
+
+def test_a_pool_after_a_residual_keeps_nan_and_one_of_a_shared_value_is_apart(device):
+    layer, x = placed(nn.Conv2d(64, 64, 3), (3, 64, 15, 18), device, BF16)
+    weight, x[1, 2, 5, 5] = layer.weight.detach(), NAN
+
+    def pooled(x, weight):
+        y = (F.conv2d(x, weight, padding=1) + x).relu()
+        return F.max_pool2d(y, 2), y
+
+    assert pools_in_the_gemm(lambda *given: pooled(*given)[0], x, weight) == 1
+    assert pools_in_the_gemm(pooled, x, weight) == 0
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_grouped_convolutions(seed, device):
     draw = random.Random(seed)
@@ -446,6 +504,20 @@ def test_views_of_tokens_that_were_made_images(name, device):
     shapes = (3, 120, 64), (32, 64), (16, 128, 3, 3)
     inputs = [torch.randn(shape, device=device, dtype=BF16) / 4 for shape in shapes]
     assert names_of_kernels(model, *inputs).count("fw_tma_gemm") == 2
+
+
+@pytest.mark.parametrize("axes", [(3,), (2,), (0, 2)])
+def test_a_reduction_over_part_of_space_keeps_the_channels_last(axes, device):
+    def model(x, weight):
+        y = F.conv2d(x, weight, padding=1)
+        return F.conv2d(y - y.logsumexp(axes, keepdim=True), weight)
+
+    shapes = (3, 32, 20, 37), (32, 32, 3, 3)
+    inputs = [channels_last(torch.randn(shape, device=device, dtype=BF16) / 4) for shape in shapes]
+    assert len(names_of_kernels(model, *inputs)) == 3
+    x = inputs[0].contiguous()
+    found = kernels_on_hopper(model, x, inputs[1].contiguous())
+    assert all("FW_ALONG_ROWS 1" in each.source for each in found if "reduce" in each.name)
 
 
 def test_pooled_tokens_are_never_transposed(device):

@@ -241,6 +241,19 @@ def test_a_weight_that_is_not_finite_reaches_just_what_it_multiplies(case, devic
     assert mark in fusewright.explain(model, x, weight, target="sm_90").kernels[0].source
 
 
+def test_a_mish_that_is_written_out(device):
+    x = torch.tensor([-INF, -200, -80, -9, -1, 0, 0.3, 7, 19.9, 20.1, 90, INF, NAN], device=device)
+    inputs = x.view(1, 1, -1), torch.ones(4, 1, 1, device=device)
+
+    def model(x, weight):
+        return F.softplus(F.conv1d(x, weight)).tanh()
+
+    fused = fusewright.fuse(model, strict=True)
+    expected = model(*(each.double() for each in inputs)).float()
+    torch.testing.assert_close(fused(*inputs), expected, rtol=1e-5, atol=0, equal_nan=True)
+    assert "mish_factor" in kernels(fused)[0].source
+
+
 def test_quick_exponentials_keep_their_range(device):
     x = torch.tensor([-200, -100, -88.5, -87.5, -20, 0, 20, 88, 89, 200], device=device)
     tails = (torch.exp, torch.sigmoid, F.silu, F.mish)

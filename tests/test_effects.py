@@ -1,5 +1,6 @@
 """What a model does to Python's objects happens once a call, and a capture leaves no trace."""
 
+import bisect
 import collections
 import contextvars
 import dataclasses
@@ -25,7 +26,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.utils import prune
 
 from fusewright import FallbackWarning, FusionError, explain, fuse, stats
-from support import exactly
+from fusewright.checking.promise import check
+from support import captures, exactly
 
 close = torch.testing.assert_close
 CALLS = 0
@@ -332,6 +334,29 @@ def test_einops_keeps_its_memos():
         close(fused(x), model(x))
         counts.append(stats(fused).captures)
     assert counts[2] == counts[-1] <= 3
+
+
+def test_an_einsum_whose_order_is_planned_serves_other_batch_sizes(device):
+    pytest.importorskip("opt_einsum")
+
+    def model(x, a, b):
+        return torch.einsum("bi,ij,jk->bk", x, a, b)
+
+    fused = fuse(model, strict=True)
+    factors = torch.randn(24, 40, device=device), torch.randn(40, 7, device=device)
+    for batch in (50, 51, 52, 53):
+        assert (
+            check(model, fused, [torch.randn(batch, 24, device=device), *factors]).problem is None
+        )
+    assert len(captures(fused)) <= 2
+
+
+def test_a_search_of_a_list_that_changes():
+    edges = [1, 5, 9]
+    fused = fuse(lambda x: x * bisect.bisect(edges, 6), strict=True)
+    assert fused(torch.ones(1)) == 2
+    edges[2] = 6
+    assert fused(torch.ones(1)) == 3
 
 
 def test_an_error_that_the_model_catches(device):

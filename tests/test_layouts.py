@@ -1,12 +1,22 @@
 """Views, strides, alignment, joins and changes in place."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusewright
 from fusewright.checking.oracle import copied
-from support import agree, agree_each, exactly, kernels, plans
+from support import (
+    COMPILED_OR_ON_HOPPER,
+    agree,
+    agree_each,
+    exactly,
+    kernels,
+    kernels_on_hopper,
+    plans,
+)
 
 VIEWS = {
     "transpose": lambda x: x.transpose(0, 2) + 1,
@@ -209,3 +219,23 @@ def test_writes_that_read_each_other_share_a_kernel(device):
     fused(*inputs)
     exactly(torch.stack(inputs), torch.stack(expected))
     assert len(kernels(fused)) == 1
+
+
+@pytest.mark.parametrize("device", COMPILED_OR_ON_HOPPER)
+@pytest.mark.parametrize("seed", range(16))
+def test_warps_take_patches_of_a_transposition(seed, device):
+    draw = random.Random(seed)
+    dtype = (torch.float32, torch.bfloat16, torch.float64, torch.int8)[seed % 4]
+    shape = (
+        draw.choice((1, 3, 70)),
+        draw.choice((17, 24, 64, 100)),
+        draw.choice((18, 49, 256, 1000)),
+    )
+    x = (9 * torch.randn(shape, device=device)).to(dtype)
+    other = x.flip(1).mT.contiguous()
+
+    def model(x, other):
+        turned = (x + x[:1, :, :1]).mT
+        return (other * turned if seed % 3 else turned).contiguous()
+
+    assert any("FW_LINE " in kernel.source for kernel in kernels_on_hopper(model, x, other))

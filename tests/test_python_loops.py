@@ -268,6 +268,17 @@ def test_steps_too_small_for_tf32_do_not_round_once_stacked(monkeypatch):
     assert loops(agree(model, x, library=True)) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_one_step_of_a_cell(kind, dtype, device):
+    cell = kind(INPUTS, 24, bias=dtype == torch.float32).to(device, dtype)
+    x, fused = torch.randn(5, INPUTS).to(device, dtype), fusewright.fuse(cell, strict=True)
+    state = cell(x)
+    assert check(cell, fused, [x, state]).problem is None
+    with pytest.raises(RuntimeError, match="batch size"):
+        fusewright.fuse(cell)(x[:1], state)
+
+
 def test_a_saved_plan(device, plan):
     model, x = Layers(two_layers).to(device), torch.randn(3, STEPS, INPUTS, device=device)
     fusewright.export(model, x, plan)

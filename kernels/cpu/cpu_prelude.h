@@ -98,6 +98,10 @@ FW_EXTREMES(f64)
 #define fw_quick_tanh_gelu_slope(x)                                                         \
     ((FW_GELUS_TANH(x) + 1) * 0.5F + (x)*0.5F * (1 - FW_GELUS_TANH(x) * FW_GELUS_TANH(x)) * \
                                          (((x) * (x)*0.134145F + 1) * 0.797884561F))
+#define fw_quick_mish_factor(x)                           \
+    ((x) > 20 ? 1                                         \
+              : fw_quick_exp(x) * (fw_quick_exp(x) + 2) / \
+                    (fw_quick_exp(x) * (fw_quick_exp(x) + 2) + 2))
 #define fw_quick_share fw_divide_f32
 #define fw_quick_sigmoid(a, x) ((a) / (fw_power_of_two((x)*1.442695041F) + 1))
 

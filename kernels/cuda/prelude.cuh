@@ -231,6 +231,12 @@ FW_INLINE float fw_quick_ratio(float a, float b) {
     return a * fw_quick_share(0.25F, 0.25F * b);
 }
 
+/* tanh(log(1 + e)) is a ratio of polynomials in e, and 1 to any precision past x = 20. */
+FW_INLINE float fw_quick_mish_factor(float x) {
+    const float power = fw_quick_exp(x), top = power * (power + 2);
+    return x > 20 ? 1 : fw_quick_share(top, top + 2);
+}
+
 /* The normal distribution at x. The terms are those of a polynomial in |x| that is fitted to the
  * tail's logarithm, and falls without bound. */
 FW_INLINE float fw_distribution_by(float x, const float *terms, int count) {

@@ -86,6 +86,7 @@ static void compile(void *state) {
     graph = fw_roll_loops(&context, graph);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
     graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
+    graph = fw_sum_one_hots(&in->arena, graph);
     graph = fw_chunk_logits(&in->arena, graph, planning.ranges);
     graph = fw_turn_tf32_factors(&in->arena, graph, &planning);
     graph = fw_hoist_products(&in->arena, graph);
@@ -94,6 +95,7 @@ static void compile(void *state) {
     graph = fw_split_group_moments(&in->arena, graph, planning.target);
     graph = fw_multiply_weight_gradients(&in->arena, graph, &planning);
     graph = fw_split_deep_products(&in->arena, graph, &planning);
+    graph = fw_pool_patches(&in->arena, graph, &planning);
     planning.has_row_cells = graph->is_polynomial;
     if (planning.has_row_cells)
         fw_keep_rows_in_cells(graph, planning.sizes, plan);

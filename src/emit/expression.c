@@ -105,6 +105,37 @@ const char *fw_emit_plain_index(fw_arena *arena, const fw_indexes *indexes, int 
                         sum_text(&(index_printer){arena, indexes, 0}, index));
 }
 
+static bool rises(const fw_indexes *indexes, const fw_index *sum) {
+    bool does = !sum->offset.varying;
+    for (int i = 0; i < sum->term_count; i++)
+        does &= fw_is_at_most(fw_fixed(0), sum->terms[i].scale, &indexes->ranges);
+    return does;
+}
+
+const char *fw_emit_unguarded(fw_arena *arena, const fw_indexes *indexes, int index,
+                              fw_text *test) {
+    const index_printer out = {arena, indexes, 0};
+    const fw_index *sum = fw_index_at(indexes, index);
+    fw_text text = fw_text_new(arena);
+    int64_t offset = sum->offset.fixed;
+    for (const fw_term *term = sum->terms; term < sum->terms + sum->term_count; term++) {
+        const fw_index *inner = term->kind == FW_GUARD ? fw_index_at(indexes, term->source) : NULL;
+        if (!inner || term->scale.varying || !rises(indexes, inner)) {
+            fw_append(&text, " + %s", term_text(&out, term));
+            continue;
+        }
+        for (int i = 0; i < inner->term_count; i++)
+            fw_append(&text, " + %s * %" PRId64, term_text(&out, &inner->terms[i]),
+                      term->scale.fixed);
+        offset += inner->offset.fixed * term->scale.fixed;
+        fw_append(test, " & fw_inside(%s, %s)", sum_text(&out, term->source),
+                  size_text(&out, term->extent));
+    }
+    return test->length && rises(indexes, sum)
+               ? fw_format(arena, "(fw_i64)(fw_index)(0%s) + %" PRId64, text.bytes, offset)
+               : NULL;
+}
+
 const char *fw_emit_constant(fw_arena *arena, const fw_value *constant) {
     const fw_dtype_info *dtype = &fw_dtypes[constant->dtype];
     if (constant->dtype == FW_BOOL)
@@ -148,7 +179,8 @@ const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype
                                  [FW_ROUGH_GELU] = "fw_rough_gelu($0)",
                                  [FW_QUICK_TANH_GELU] = "fw_quick_tanh_gelu($0)",
                                  [FW_QUICK_GELU_SLOPE] = "fw_quick_gelu_slope($0)",
-                                 [FW_QUICK_TANH_GELU_SLOPE] = "fw_quick_tanh_gelu_slope($0)"};
+                                 [FW_QUICK_TANH_GELU_SLOPE] = "fw_quick_tanh_gelu_slope($0)",
+                                 [FW_QUICK_MISH_FACTOR] = "fw_quick_mish_factor($0)"};
     fw_text text = fw_text_new(arena);
     for (const char *form = forms[value->shortcut]; *form; form++) {
         if (*form != '$') {

@@ -23,6 +23,9 @@ const char *fw_emit_index(fw_arena *arena, const fw_program *program, const fw_l
                           int index);
 /* With no lanes. */
 const char *fw_emit_plain_index(fw_arena *arena, const fw_indexes *indexes, int index);
+/* The index as a 64-bit offset without its guards, whose tests it appends to `test`, each after an
+ * `&`. Indexes that differ by a constant then share an address. NULL if that does not apply. */
+const char *fw_emit_unguarded(fw_arena *arena, const fw_indexes *indexes, int index, fw_text *test);
 const char *fw_emit_constant(fw_arena *arena, const fw_value *constant);
 /* A pointwise op of the given operands, each a name or in parentheses. The last is of `dtype`. */
 const char *fw_emit_apply(fw_arena *arena, const fw_value *value, fw_dtype dtype,

@@ -159,6 +159,21 @@ static const char *draw_text(const emitter *in, const fw_value *draw) {
                      spot_text(in, draw));
 }
 
+/* Narrow loads would each be unpacked under their test, and wait for it. */
+static void emit_offset(const emitter *in, const char *field, const fw_value *value) {
+    fw_text test = fw_text_new(in->arena);
+    const char *unguarded =
+        in->options->skips_padding && in->options->lanes.period == 1 &&
+                fw_dtypes[value->dtype].bytes >= 4
+            ? fw_emit_unguarded(in->arena, &in->program->indexes, value->index, &test)
+            : NULL;
+    emit_function(in, unguarded ? "i64" : "index", "offset", field,
+                  unguarded ? unguarded : index_text(in, value->index));
+    if (in->options->skips_padding)
+        emit_function(in, "bool", "inside", field,
+                      fw_format(in->arena, "1%s", unguarded ? test.bytes : ""));
+}
+
 static void emit_staged(const emitter *in, bool per_element) {
     fw_text loads = fw_text_new(in->arena), draws = fw_text_new(in->arena);
     fw_text pipes = fw_text_new(in->arena), unshared = fw_text_new(in->arena);
@@ -171,7 +186,7 @@ static void emit_staged(const emitter *in, bool per_element) {
         if (value->kind == FW_VALUE_DRAW && in->options->on_gpu)
             emit_function(in, dtype, "draw", field, draw_text(in, value));
         else
-            emit_function(in, "index", "offset", field, index_text(in, value->index));
+            emit_offset(in, field, value);
         for (int phase = 0; phase < in->program->phase_count; phase++) {
             if (!(in->usage->values[i].computed >> phase & 1))
                 continue;
@@ -377,4 +392,12 @@ void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *u
     emit_tile(&in);
     emit_level(&in, false);
     emit_level(&in, true);
+}
+
+void fw_emit_vector_hooks(fw_text *source, const fw_program *program, int64_t vector,
+                          const fw_parameters *parameters, fw_alignment *alignment) {
+    const fw_usage usage = fw_find_usage(source->arena, program, true);
+    const fw_lanes lanes = {FW_COLUMN, vector, alignment};
+    fw_emit_hooks(source, program, &usage, parameters,
+                  &(fw_hook_options){lanes, lanes, .on_gpu = true, .level = ""});
 }

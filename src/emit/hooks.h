@@ -12,6 +12,7 @@ typedef struct fw_hook_options {
     fw_lanes lanes;
     fw_lanes vector; /* what one access may move; a period of 0 for single elements */
     bool on_gpu;     /* the skeleton does all loads and each row's draws; on a CPU, runs of draws */
+    bool skips_padding;  /* the skeleton makes no single load that `inside_of` denies */
     int64_t sibling_gap; /* if not 0, the row groups are this far apart, to share Philox blocks */
     /* Empty, or the number of a level or a sublayer: it ends the hooks' names, and they do their
      * own loads. */
@@ -24,6 +25,10 @@ typedef struct fw_hook_options {
 
 void fw_emit_hooks(fw_text *source, const fw_program *program, const fw_usage *usage,
                    const fw_parameters *parameters, const fw_hook_options *options);
+
+/* The same for a GPU's skeleton that keeps its rows, and takes vectors of their columns. */
+void fw_emit_vector_hooks(fw_text *source, const fw_program *program, int64_t vector,
+                          const fw_parameters *parameters, fw_alignment *alignment);
 
 /* Whether an access of `node` at `index` can move all the lanes as one aligned vector. */
 bool fw_is_vector_access(const fw_program *program, const fw_lanes *lanes, int node, int index);

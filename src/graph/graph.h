@@ -247,11 +247,22 @@ static inline int64_t fw_count_windows(fw_window window, int64_t extent) {
     return (extent + (int64_t)2 * window.padding - fw_window_span(window)) / window.stride + 1;
 }
 
+enum { FW_POOLED_ROWS = 4 };
+
+/* What two windows in a row cover, and the stride to the next two. */
+static inline fw_window fw_pair_of_windows(fw_window window) {
+    return (fw_window){(int32_t)fw_window_span(window) + window.stride, 2 * window.stride,
+                       window.padding, 1};
+}
+
 /* The planner alone makes patches, as a matmul's factor, and they have no text form. Their
  * operand has its channels last. A row is a window, in which each tap's channels are padded to
  * whole vectors. If they are `transposed`, the padding stands for no terms. `starts` counts the
  * windows along each axis. Where `strides` exceed 1, the input's elements lie so far apart under a
  * window, with no terms between. Each matrix then has the windows of one phase.
+ *
+ * If `axes` is FW_POOLED_ROWS, the windows of an image come in squares of two by two, whose rows
+ * follow each other. `starts` then counts the squares.
  *
  * With several groups, each `width` of them form a band. A band's columns of the matmul read its
  * channels alone, and its weights are zeros between its groups.

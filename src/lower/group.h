@@ -76,6 +76,14 @@ typedef struct fw_statistics {
     fw_ints nodes; /* the reductions, which the product's step stores; or none */
 } fw_statistics;
 
+/* Pointwise work that a product's kernel does on its left operand as it loads it, such as a norm's
+ * scale and shift and an activation. The group's operand is then what that work reads. Rows are
+ * positions, and columns are channels. */
+typedef struct fw_mapping {
+    const struct fw_program *program; /* or NULL. The operand is its pipe */
+    int element_ops, channel_ops;     /* in simple instructions */
+} fw_mapping;
+
 typedef struct fw_group {
     const struct fw_skeleton *skeleton; /* that builds its kernel */
     int anchor;
@@ -101,6 +109,7 @@ typedef struct fw_group {
     const struct fw_group *prologues[FW_FACTORS];
     int weight_bytes; /* of an element that the right factor's prologue converts */
     bool is_prologue;
+    fw_mapping mapping;
 
     const struct fw_network *network; /* if set, the group is made of other groups */
 } fw_group;

@@ -123,6 +123,14 @@ int fw_joined_axis(const fw_graph *graph, const fw_node *insert) {
     return count == 1 ? found : -1;
 }
 
+bool fw_broadcasts(const fw_node *node) {
+    for (int axis = 0; node->op == FW_VIEW && axis < node->shape.rank; axis++)
+        if (fw_size_is(node->attributes.strides[axis], 0) &&
+            !fw_size_is(node->shape.extents[axis], 1))
+            return true;
+    return false;
+}
+
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node) {
     if (!covers_operand(graph, node))
         return false;

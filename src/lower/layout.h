@@ -36,6 +36,8 @@ int fw_joined_axis(const fw_graph *graph, const fw_node *insert);
 /* Whether a tensor map can have an offset or a stride of so many elements. */
 bool fw_suits_tma(fw_size elements, fw_dtype dtype, const fw_ranges *ranges);
 
+/* Whether a node is a view that repeats its operand along some axis. */
+bool fw_broadcasts(const fw_node *node);
 /* Whether a node is a view that only changes the shape. */
 bool fw_is_reshape(const fw_graph *graph, const fw_node *node);
 /* What a run of such views shows, or the node itself. */

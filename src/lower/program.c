@@ -411,6 +411,7 @@ static lowerer start(fw_arena *arena, const fw_lowering *lowering, fw_indexes in
                      .graph = lowering->graph,
                      .program = program,
                      .indexes = &program->indexes,
+                     .takes_shortcuts = lowering->takes_shortcuts,
                      .interned.arena = arena,
                      .lowered.arena = arena};
 }
@@ -455,13 +456,13 @@ static void lower_result(lowerer *in, const fw_ordered *result, int destination)
 }
 
 static void note_operand(lowerer *in, const fw_group *product, int place) {
-    if (place >= FW_FACTORS || !product->prologues[place]) {
+    const fw_program *program = place ? NULL : product->mapping.program;
+    if (place < FW_FACTORS && product->prologues[place])
+        program = fw_lower(in->arena, in->options, product->prologues[place]);
+    if (!program)
         note_load(in, product->operands.items[place].node);
-        return;
-    }
-    const fw_ints *loaded = &fw_lower(in->arena, in->options, product->prologues[place])->loaded;
-    for (int i = 0; i < loaded->count; i++)
-        note_load(in, loaded->items[i]);
+    for (int i = 0; program && i < program->loaded.count; i++)
+        note_load(in, program->loaded.items[i]);
 }
 
 fw_program *fw_lower_level(fw_arena *arena, const fw_lowering *lowering, const fw_group *group,

@@ -34,11 +34,12 @@ typedef enum fw_shortcut {
     FW_QUICK_SIGMOID, /* a / (1 + exp(b)), with such an exponent */
     FW_QUICK_RATIO, /* a / (b * c + k), where b is such an exponential and k an ordinary constant */
     FW_QUICK_SHARE, /* a / b, where b is a softmax's sum and so from 1 to a few thousand */
-    FW_QUICK_GELU,  /* these five are of a, and their op is the erf or the tanh */
+    FW_QUICK_GELU,  /* these six are of a, and their op is the erf or the tanh */
     FW_ROUGH_GELU,  /* of a value that has just been rounded to bfloat16 */
     FW_QUICK_TANH_GELU,
     FW_QUICK_GELU_SLOPE,
-    FW_QUICK_TANH_GELU_SLOPE
+    FW_QUICK_TANH_GELU_SLOPE,
+    FW_QUICK_MISH_FACTOR
 } fw_shortcut;
 
 typedef struct fw_value {
@@ -92,6 +93,7 @@ typedef struct fw_lowering {
     /* The rows stay on chip, so two plain reductions are cheaper than one with a tuple state. */
     bool two_pass;
     const fw_home *homes; /* as for fw_home_of */
+    bool takes_shortcuts; /* as an epilogue always does */
 } fw_lowering;
 
 fw_program *fw_lower(fw_arena *arena, const fw_lowering *lowering, const fw_group *group);

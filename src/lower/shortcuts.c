@@ -92,15 +92,21 @@ static const token tanh_gelu[] = {TIMES, HALF_X, TANH_PLUS_ONE};
 static const token slope[] = {PLUS, TIMES, ERF_PLUS_ONE, NUMBER(0.5), TIMES, X, DENSITY};
 static const token tanh_slope[] = {
     PLUS, TIMES, TANH_PLUS_ONE, NUMBER(0.5), TIMES, HALF_X_BY_TANHS_SLOPE, CUBICS_SLOPE};
+/* A mish's factor, where a model writes it out. */
+#define SCALED TIMES, X, NUMBER(1)
+#define SOFTPLUS OP(FW_DIV), OP(FW_LOG1P), OP(FW_EXP), SCALED, NUMBER(1)
+static const token tanh_of_softplus[] = {OP(FW_TANH), OP(FW_WHERE), OP(FW_LT), NUMBER(20), SCALED,
+                                         X,           SOFTPLUS};
 
 static const struct {
     fw_shortcut shortcut;
     fw_op op;
     const token *form;
-} gelus[] = {{FW_QUICK_GELU, FW_ERF, gelu},
-             {FW_QUICK_TANH_GELU, FW_TANH, tanh_gelu},
-             {FW_QUICK_GELU_SLOPE, FW_ERF, slope},
-             {FW_QUICK_TANH_GELU_SLOPE, FW_TANH, tanh_slope}};
+} activations[] = {{FW_QUICK_GELU, FW_ERF, gelu},
+                   {FW_QUICK_TANH_GELU, FW_TANH, tanh_gelu},
+                   {FW_QUICK_GELU_SLOPE, FW_ERF, slope},
+                   {FW_QUICK_TANH_GELU_SLOPE, FW_TANH, tanh_slope},
+                   {FW_QUICK_MISH_FACTOR, FW_TANH, tanh_of_softplus}};
 
 /* Returns the token after the pattern, or NULL if the value does not match. `x` is the unknown, or
  * NONE until that is first met. */
@@ -126,13 +132,14 @@ static const token *match(const fw_program *program, const fw_value *value, cons
     return form;
 }
 
-static void find_gelu(const fw_program *program, fw_value *value) {
-    for (int i = 0; i < FW_COUNT(gelus); i++) {
+static void find_activation(const fw_program *program, fw_value *value) {
+    for (int i = 0; i < FW_COUNT(activations); i++) {
         int x = NONE;
-        if (!match(program, value, gelus[i].form, &x))
+        if (!match(program, value, activations[i].form, &x))
             continue;
-        *value = (fw_value){FW_VALUE_APPLY,     gelus[i].op,     FW_F32,
-                            .operand_count = 1, .operands = {x}, .shortcut = gelus[i].shortcut};
+        *value =
+            (fw_value){FW_VALUE_APPLY,     activations[i].op, FW_F32,
+                       .operand_count = 1, .operands = {x},   .shortcut = activations[i].shortcut};
         if (value->shortcut == FW_QUICK_GELU && is_just_rounded(program, x, FW_BF16))
             value->shortcut = FW_ROUGH_GELU;
         return;
@@ -143,8 +150,8 @@ void fw_take_shortcut(const fw_program *program, const fw_ints *softmax_sums, fw
     const int a = value->operands[0], b = value->operands[1];
     if (value->op == FW_EXP && is_rounded(program, a)) {
         value->shortcut = FW_QUICK_EXP;
-    } else if (value->op == FW_MUL || value->op == FW_ADD) {
-        find_gelu(program, value);
+    } else if (value->op == FW_MUL || value->op == FW_ADD || value->op == FW_TANH) {
+        find_activation(program, value);
     } else if (value->op == FW_DIV && exponent_in(program, b) >= 0) {
         value->operands[1] = exponent_in(program, b);
         value->shortcut = FW_QUICK_SIGMOID;

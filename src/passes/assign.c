@@ -31,6 +31,13 @@ static int add_addend(fw_graph *graph, const fw_node *product, int bare) {
     return is_last ? fw_move_channels(graph, added, true) : added;
 }
 
+/* A view alone would give way to the convolution itself, whose channels are first. */
+static int store_last(fw_graph *graph, int convolution) {
+    const int moved = fw_move_channels(graph, convolution, false);
+    const fw_node model = *fw_node_at(graph, moved);
+    return fw_move_channels(graph, fw_add_like(graph, &model, FW_COPY, moved, 0), true);
+}
+
 typedef struct applying {
     const fw_pass_context *context;
     fw_grouping *made;
@@ -52,7 +59,11 @@ static int add_product(applying *in, fw_graph *graph, const fw_node *node,
     *bare = for_library ? fw_add_library_call(in->context->arena, &in->made->calls, graph, planning,
                                               &product, assignment->reason)
                         : fw_graph_add(graph, product);
-    return product.operand_count < node->operand_count ? add_addend(graph, node, *bare) : *bare;
+    if (product.operand_count < node->operand_count)
+        return add_addend(graph, node, *bare);
+    const bool is_bare = !for_library && node->attributes.channels_last &&
+                         fw_node_at(graph, node->operands[0])->dtype == node->dtype;
+    return is_bare ? store_last(graph, *bare) : *bare;
 }
 
 /* It drops the nodes that nothing needs, since the search for epilogues looks only so far. */

@@ -135,6 +135,46 @@ static void cut_if_it_gathers_much(fw_partitioner *in, int number, int *gathers)
     gathers[number] = in->facts[stored].cut ? 0 : count;
 }
 
+/* How many elements of each node the windows of pools read, padding included. */
+static int64_t *count_windowed(const fw_partitioner *in) {
+    const fw_graph *graph = in->graph;
+    int64_t *read = FW_NEW(in->arena, int64_t, graph->nodes.count);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *view = fw_node_at(graph, number);
+        if (view->op != FW_VIEW || !in->facts[number].uses || fw_broadcasts(view) ||
+            fw_size_equal(fw_shape_elements(&view->shape),
+                          fw_node_elements(graph, view->operands[0])) ||
+            view->shape.rank < 3)
+            continue;
+        const fw_node *shown = fw_node_at(graph, view->operands[0]);
+        const bool pads =
+            shown->op == FW_INSERT && fw_broadcasts(fw_node_at(graph, shown->operands[0]));
+        int64_t *own =
+            &read[fw_under_widenings(graph, pads ? shown->operands[1] : view->operands[0])];
+        *own = fw_min(*own + fw_size_at(fw_shape_elements(&view->shape), in->schedule.ranges.low),
+                      FW_MAX_ELEMENTS);
+    }
+    return read;
+}
+
+/* Windows that overlap would each compute it again, as those of a pool over a pool would. */
+static void cut_if_costly_under_windows(fw_partitioner *in, int number, int64_t read) {
+    const fw_sizes sizes = in->schedule.ranges.low;
+    const fw_op op = fw_node_at(in->graph, number)->op;
+    const int64_t elements = fw_size_at(fw_node_elements(in->graph, number), sizes);
+    if (read < 2 * elements || elements < ELEMENTS_WORTH_STORING / 16 ||
+        !(fw_is_pointwise(op) || op == FW_INSERT))
+        return;
+    const fw_program *program = fw_probe(in, number);
+    int loads = 0;
+    for (const fw_value *value = program->values.items;
+         value < program->values.items + program->values.count; value++)
+        loads += value->kind == FW_VALUE_LOAD &&
+                 fw_size_at(fw_node_elements(in->graph, value->node), sizes) > elements / 32;
+    if (loads >= LOADS_WORTH_STORING)
+        in->facts[number].cut = in->facts[number].stays_alone = true;
+}
+
 /* A `cat` that is a piece of several others is made once. */
 static void cut_shared_joins(fw_partitioner *in) {
     int *joins = FW_NEW(in->arena, int, in->graph->nodes.count);
@@ -155,6 +195,7 @@ void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
     /* Sizes as trees are upper bounds, so that few nodes need a probe. */
     int *sizes = FW_NEW(in->arena, int, in->graph->nodes.count);
     int *gathers = FW_NEW(in->arena, int, in->graph->nodes.count);
+    const int64_t *windowed = count_windowed(in);
     for (int number = 0; number < in->graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(in->graph, number);
         sizes[number] = 1;
@@ -165,6 +206,7 @@ void fw_cut_large_expressions(fw_partitioner *in, bool *needed) {
         for (int i = 0; i < node->operand_count; i++)
             sizes[number] += sizes[node->operands[i]];
         cut_if_it_gathers_much(in, number, gathers);
+        cut_if_costly_under_windows(in, number, windowed[number]);
         if (node->op == FW_VIEW) {
             cut_if_costly_to_broadcast(in, node);
             cut_if_costly_to_transpose(in, node);

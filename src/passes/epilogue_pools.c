@@ -12,8 +12,8 @@ enum { FEWEST_POOLED_CLASSES = 2048 };
 typedef struct rewriting {
     const fw_planning *planning;
     const fw_graph *graph;
-    const fw_group **follows; /* for a reduction that is to be cut, the group that it reduces */
-    bool *expands;
+    const fw_group **follows;  /* for a reduction that is to be cut, the group that it reduces */
+    bool *expands, *is_stored; /* the latter by a product */
     bool changed, are_softmaxes;
 } rewriting;
 
@@ -35,18 +35,24 @@ static int split_reduction(const rewriting *in, fw_graph *graph, int number, con
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)operands;
     rewriting *in = state;
-    const int rewritten = in->follows[number] ? split_reduction(in, graph, number, node)
-                          : in->expands[number]
-                              ? fw_expand_pool(graph, node, !in->planning->target->is_gpu)
-                              : -1;
+    const int rewritten =
+        in->follows[number] ? split_reduction(in, graph, number, node)
+        : in->expands[number]
+            ? fw_expand_pool(graph, node, !in->planning->target->is_gpu,
+                             in->is_stored[fw_under_widenings(
+                                 in->graph, *fw_node_at(in->graph, number)->operands)])
+            : -1;
     in->changed |= rewritten >= 0;
     return rewritten >= 0 ? rewritten : fw_graph_add(graph, *node);
 }
 
 static rewriting start(const fw_pass_context *context, const fw_graph *graph) {
-    return (rewriting){context->planning, graph,
+    return (rewriting){context->planning,
+                       graph,
                        FW_NEW(context->arena, const fw_group *, graph->nodes.count),
-                       FW_NEW(context->arena, bool, graph->nodes.count), .changed = false};
+                       FW_NEW(context->arena, bool, graph->nodes.count),
+                       FW_NEW(context->arena, bool, graph->nodes.count),
+                       .changed = false};
 }
 
 /* Returns whether the graph changed, in which case its groups have been found again. */
@@ -147,6 +153,9 @@ void fw_expand_pools(const fw_pass_context *context, fw_grouping *grouping) {
             pass.expands[number] = uses[number] && fw_is_pool(fw_node_at(graph, number)->op);
         for (int i = 0; i < grouping->groups.count; i++) {
             const fw_group *group = &grouping->groups.items[i].group;
+            const fw_ordered_list *results = &fw_last_level(group)->results;
+            for (int r = 0; r < results->count; r++)
+                pass.is_stored[fw_under_widenings(graph, results->items[r].node)] = true;
             for (int level = 1; level < group->level_count; level++)
                 pass.expands[fw_level_source(&group->levels[level])] = false;
         }

@@ -261,6 +261,17 @@ static void take_pool_of_columns(const walker *in, fw_found_group *found) {
     found->sole_user = -1;
 }
 
+/* The same for a matmul whose patches come in squares. */
+static bool pools_squares(const fw_graph *graph, const fw_level *level, int node, fw_level *next) {
+    const fw_node *pool = fw_node_at(graph, node),
+                  *source = fw_node_at(graph, fw_level_source(level));
+    const fw_node *patches = fw_patches_of(graph, source);
+    if (!patches || patches->attributes.axes != FW_POOLED_ROWS || !fw_is_pool(pool->op))
+        return false;
+    *next = (fw_level){pool->shape.extents[0], level->channels, .extents = {1, 1, 1}};
+    return true;
+}
+
 /* The longest epilogue. Each level but the last keeps, as its results, what it would have to store.
  */
 static fw_found_group walk(walker in, bool may_reduce) {
@@ -277,13 +288,17 @@ static fw_found_group walk(walker in, bool may_reduce) {
         if (user < 0 || in.taken[user] || found.group.level_count == FW_MAX_LEVELS ||
             fw_node_at(in.graph, user)->dtype != dtype)
             return found;
-        if (is_matmul) {
-            take_pool_of_columns(&in, &found);
+        if (is_matmul && !pools_squares(in.graph, level, user, level + 1)) {
+            if (found.group.level_count == 1)
+                take_pool_of_columns(&in, &found);
+            else
+                found.sole_user = -1;
             return found;
         }
         const fw_ordered *pooled =
             fw_find_ordered(&level->nodes, fw_node_at(in.graph, user)->operands[0]);
-        if (!pooled || !pools_level(in.graph, level, pooled->order, user, level + 1))
+        if (!pooled ||
+            (!is_matmul && !pools_level(in.graph, level, pooled->order, user, level + 1)))
             return found;
         FW_PUSH(in.arena, level[1].nodes, ((fw_ordered){user, pooled->order}));
         in.too_late[user - in.start] = false;
@@ -292,10 +307,11 @@ static fw_found_group walk(walker in, bool may_reduce) {
 
 static bool could_shuffle(const walker *in, const fw_target *target) {
     const fw_node *product = fw_node_at(in->graph, in->start);
+    const fw_node *patches = fw_patches_of(in->graph, product);
     const int64_t rows = fw_size_at(product->shape.extents[1], in->ranges.low);
     return fw_suits_tma_gemm(target, in->graph, product, &in->ranges) &&
-           (fw_patches_of(in->graph, product) ||
-            (rows >= FEWEST_SHUFFLED_ROWS &&
+           ((patches && !patches->attributes.axes) ||
+            (!patches && rows >= FEWEST_SHUFFLED_ROWS &&
              fw_node_at(in->graph, product->operands[0])->dtype != FW_F32));
 }
 

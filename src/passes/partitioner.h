@@ -12,6 +12,7 @@ typedef struct fw_node_facts {
     bool stays_alone;         /* a user that joined its kernel would compute it again */
     bool is_more_than_factor; /* something other than a matmul reads it */
     int uses;
+    int readers;           /* the same, but that a view counts as its own readers */
     const fw_group *group; /* of a product, that stores it */
     int computed_in;       /* the first step that computes it */
     int reads;             /* how many tensors of its size computing it reads */
@@ -55,6 +56,9 @@ void fw_place(fw_partitioner *in, int root);
 /* Places all that a group would load, and returns its program as the next step. */
 const fw_program *fw_place_operands(fw_partitioner *in, const fw_group *group);
 void fw_place_group(fw_partitioner *in, fw_group group);
+
+/* mappings.c: gives a product a mapping, if that is faster than storing its left operand. */
+void fw_find_mapping(fw_partitioner *in, fw_group *product);
 
 void fw_note_factors(fw_partitioner *in);
 void fw_note_scatters(fw_partitioner *in, bool *needed);

@@ -25,6 +25,9 @@ const fw_graph *fw_gather_heads(fw_arena *arena, const fw_graph *graph);
 /* Makes scatters of the assignments to slices that would cost a copy of a whole input. */
 const fw_graph *fw_scatter_slices(fw_arena *arena, const fw_graph *graph, fw_ranges ranges);
 
+/* Takes the sums of one-hot rows without a reduction. */
+const fw_graph *fw_sum_one_hots(fw_arena *arena, const fw_graph *graph);
+
 /* Cuts a large product into chunks of rows, if a softmax and its gradient alone read it. */
 const fw_graph *fw_chunk_logits(fw_arena *arena, const fw_graph *graph, fw_ranges ranges);
 
@@ -39,6 +42,10 @@ const fw_graph *fw_hoist_products(fw_arena *arena, const fw_graph *graph);
 /* Makes matmuls of the convolutions that the TMA GEMM takes. */
 const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning);
+
+/* Reorders the rows of those that a pool of two by two follows, so that it can join them. */
+const fw_graph *fw_pool_patches(fw_arena *arena, const fw_graph *graph,
+                                const fw_planning *planning);
 
 /* Makes matmuls of the gradients of convolutions' weights. Throws if the TMA GEMM cannot take one.
  */

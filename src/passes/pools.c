@@ -4,6 +4,7 @@
 
 #include "base/integer.h"
 #include "graph/build.h"
+#include "lower/layout.h"
 
 enum {
     /* A pool is written out tap by tap if that comes to no more nodes than this. */
@@ -222,13 +223,16 @@ static int reduce_windows(fw_graph *graph, const fw_node *pool, fw_op op, int wi
                             pool->origin);
 }
 
-/* Counts the nodes that computing a node lowers, and stops past `most`. */
+/* Counts the nodes that each tap lowers anew, and stops past `most`. The taps share what is
+ * broadcast, and a `cat` is stored for them. */
 static void count_nodes(const fw_graph *graph, int number, fw_ints *seen, int64_t most) {
     const fw_node *node = fw_node_at(graph, number);
     if (seen->count > most || fw_ints_find(seen, number) >= 0)
         return;
     FW_PUSH(graph->arena, *seen, number);
     bool inline_op = fw_is_pointwise(node->op) || fw_ops[node->op].class == FW_CLASS_LAYOUT;
+    inline_op &= !fw_broadcasts(node) &&
+                 !(node->op == FW_INSERT && fw_node_at(graph, node->operands[0])->op == FW_INSERT);
     for (int i = 0; inline_op && i < node->operand_count; i++)
         count_nodes(graph, node->operands[i], seen, most);
 }
@@ -291,7 +295,7 @@ static int expand_index(fw_graph *graph, const fw_node *pool) {
                        fw_add_like(graph, &result, FW_SUB, minus_one, best));
 }
 
-int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu) {
+int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu, bool is_stored) {
     if (pool->op == FW_MAX_POOL_INDEX)
         return expand_index(graph, pool);
     const pool_kind *kind = kind_of(pool->op);
@@ -305,7 +309,7 @@ int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu) {
     for (int64_t axis = pool->shape.rank; axis < view.shape.rank; axis++)
         taps = fw_min(taps * view.shape.extents[axis].fixed, MAX_UNROLLED_SIZE);
     fw_ints seen = {0};
-    count_nodes(graph, source, &seen, MAX_UNROLLED_SIZE / taps);
+    count_nodes(graph, source, &seen, is_stored ? 2 : MAX_UNROLLED_SIZE / taps);
     if (taps == 1 || (kind->combine != FW_OP_COUNT && taps * (seen.count + 2) <= MAX_UNROLLED_SIZE))
         return unroll(graph, pool, source, &view, taps);
     return reduce_windows(

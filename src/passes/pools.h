@@ -17,7 +17,8 @@ int fw_split_row_reduction(fw_graph *graph, const fw_node *reduction, const fw_l
 int fw_split_row_softmax(fw_graph *graph, const fw_node *reduction, const fw_level *level,
                          fw_ranges ranges);
 
-/* A pool as views and pointwise ops, or as a view and a reduction. */
-int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu);
+/* A pool as views and pointwise ops, or as a view and a reduction. With `is_stored`, its
+ * operand is in memory in any case. */
+int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu, bool is_stored);
 
 #endif

@@ -129,19 +129,24 @@ void fw_note_scatters(fw_partitioner *in, bool *needed) {
     }
 }
 
+static void note_reader(fw_partitioner *in, int read, bool is_matmul) {
+    fw_node_facts *facts = &in->facts[fw_under_views(in->graph, read)];
+    facts->readers++;
+    facts->is_more_than_factor |= !is_matmul;
+}
+
 void fw_note_factors(fw_partitioner *in) {
     const fw_graph *graph = in->graph;
     const int *uses = fw_count_uses(in->arena, graph);
     for (int i = 0; i < graph->outputs.count; i++)
-        in->facts[fw_under_views(graph, graph->outputs.items[i])].is_more_than_factor = true;
+        note_reader(in, graph->outputs.items[i], false);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         in->facts[number].uses = uses[number];
         const bool has_effect = node->op == FW_WRITE || node->op == FW_EXTERNAL;
-        const bool reads =
-            (uses[number] || has_effect) && node->op != FW_VIEW && node->op != FW_MATMUL;
+        const bool reads = (uses[number] || has_effect) && node->op != FW_VIEW;
         for (int i = 0; reads && i < node->operand_count; i++)
-            in->facts[fw_under_views(graph, node->operands[i])].is_more_than_factor = true;
+            note_reader(in, node->operands[i], node->op == FW_MATMUL);
     }
 }
 
@@ -175,6 +180,7 @@ void fw_try_to_place_product(fw_partitioner *in, const fw_group *found, fw_ints 
     fw_group own = *found, *group = &own;
     for (int side = 0; side < FW_FACTORS; side++)
         find_prologue(in, group, side);
+    fw_find_mapping(in, group);
     const fw_ints wanted = reads_of(in, group, in->schedule.steps.count, prefers_memory);
     for (int i = 0; i < wanted.count; i++)
         FW_PUSH(in->arena, *pending, wanted.items[i]);

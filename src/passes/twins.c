@@ -44,14 +44,24 @@ int fw_add_twin(fw_graph *graph, const fw_node *node, int channel_axes, const in
 int fw_reduce_twin(fw_graph *graph, const fw_node *reduction, fw_twin twin) {
     const int64_t rank = fw_node_at(graph, twin.node)->shape.rank,
                   given = reduction->attributes.axes;
-    const int64_t channels = (INT64_C(2) << twin.channel_axes) - 2;
-    const int64_t space = (INT64_C(1) << rank) - 2 - channels;
-    if (reduction->dtype == FW_I64 || ((given & channels) != channels && (given & space) != space))
+    if (reduction->dtype == FW_I64)
         return -1;
     int64_t axes = 0;
-    for (int64_t axis = 0; axis < rank; axis++)
-        axes |= (given >> moved_axis(axis, rank, twin.channel_axes) & 1) << axis;
-    return fw_add_reduction(graph, reduction->op, twin.node, axes, reduction->origin);
+    fw_size stride = fw_fixed(1), strides[FW_MAX_RANK] = {{0}};
+    for (int64_t axis = rank - 1; axis >= 0; axis--) {
+        const int64_t own = moved_axis(axis, rank, twin.channel_axes);
+        axes |= (given >> own & 1) << axis;
+        if (given >> own & 1)
+            continue;
+        strides[__builtin_popcountll((uint64_t)(~given & ((INT64_C(1) << own) - 1)))] = stride;
+        stride = fw_size_multiply(stride, fw_node_at(graph, twin.node)->shape.extents[axis]);
+    }
+    const int reduced = fw_add_reduction(graph, reduction->op, twin.node, axes, reduction->origin);
+    const int64_t channels = (INT64_C(2) << twin.channel_axes) - 2;
+    const int64_t space = (INT64_C(1) << rank) - 2 - channels;
+    return (given & channels) == channels || (given & space) == space
+               ? reduced
+               : fw_add_view(graph, reduced, &reduction->shape, strides, fw_fixed(0));
 }
 
 /* What an axis of a view runs through. One that stays in its place may count as any. */

@@ -19,7 +19,7 @@ int fw_view_of_twin(fw_graph *graph, fw_twin twin);
 
 /* A pointwise op, an insert or a pool, on operands that are twins. */
 int fw_add_twin(fw_graph *graph, const fw_node *node, int channel_axes, const int *operands);
-/* A reduction of the twin's node, from the twin; or -1 if its result would be transposed. */
+/* A reduction of the twin's node, from the twin; or -1 if it gives positions. */
 int fw_reduce_twin(fw_graph *graph, const fw_node *reduction, fw_twin twin);
 /* A view of the twin's node, as a view of the twin; or -1 if an axis of it runs through both
  * channels and space. Sets how many channel axes it has, which is 0 unless they come before space.

@@ -85,6 +85,7 @@ typedef struct fw_skeleton {
     bool (*takes_prologue)(const fw_offer *offer, int side, int *weight_bytes);
     bool is_last_resort;   /* no pass should make its op where a graph can do without */
     bool takes_statistics; /* its cost then includes them */
+    bool takes_mapping;    /* likewise */
     bool stores_anywhere;  /* by the hooks' offsets, and so at a result's home */
 } fw_skeleton;
 

@@ -1,8 +1,8 @@
-/* A depthwise convolution whose channels are last, with a pointwise epilogue.
+/* A depthwise convolution whose channels are last, with a mapping and an epilogue.
  *
  * A thread has FW_VECTOR channels, and takes tile after tile of positions. It keeps the weights and
  * a tile's sums in registers, so it loads each input under the tile once. FW_LANES neighbours take
- * neighbouring channels. */
+ * neighbouring channels. If the epilogue reduces the channels, those are all. */
 #include "conv_padding.h"
 
 #define TAPS (FW_WINDOW_Y * FW_WINDOW_X)
@@ -39,6 +39,16 @@ FW_INLINE float lane_of(loaded_words from, int lane) {
                : widen((factor)(unsigned short)(from.words[lane / 2] >> lane % 2 * 16));
 }
 
+#define REDUCES (FW_LAST_PHASE > 0)
+#ifndef FW_HAS_MAPPING
+namespace mapping {
+struct fw_tile {};
+FW_INLINE void load_channels(const fw_arguments *, fw_index, fw_tile *) {}
+} /* namespace mapping */
+#endif
+
+extern __shared__ __attribute__((aligned(16))) char shared[];
+
 typedef struct job {
     fw_u32 sample, channel;
     int y, x; /* of the tile's first position */
@@ -46,7 +56,7 @@ typedef struct job {
 
 /* A channel's weights lie together, so the block transposes them through shared memory. */
 FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats *weights) {
-    __shared__ floats staged[TAPS][FW_LANES + 1];
+    const auto staged = (floats(*)[FW_LANES + 1]) shared;
     FW_EACH(turn, TILES_IN(TAPS * BLOCK_CHANNELS, FW_THREADS)) {
         const fw_u32 i = min(turn * FW_THREADS + threadIdx.x, TAPS * BLOCK_CHANNELS - 1U);
         const fw_u32 tap = i % TAPS, channel = min(first_channel + i / TAPS, FW_CHANNELS - 1U);
@@ -61,19 +71,47 @@ FW_INLINE void load_weights(const fw_arguments *a, fw_u32 first_channel, floats 
     FW_EACH(tap, TAPS) {
         weights[tap] = staged[tap][threadIdx.x % FW_LANES];
     }
+    if (REDUCES)
+        __syncthreads();
+}
+
+FW_INLINE bool is_in_input(int y, int x) {
+    return (fw_u32)y < FW_INPUT_Y && (fw_u32)x < FW_INPUT_X;
+}
+
+FW_INLINE floats input_of(const fw_arguments *a, job own, int y, int x, loaded_words loaded,
+                          mapping::fw_tile *channels) {
+    floats values;
+    EACH_LANE {
+        values.lanes[lane] = lane_of(loaded, lane);
+    }
+#ifdef FW_HAS_MAPPING
+    const fw_index row = ((fw_index)own.sample * FW_INPUT_Y + y) * FW_INPUT_X + x;
+    mapping::map(a, channels, {is_in_input(y, x) ? row : 0, own.channel}, values.lanes);
+    EACH_LANE {
+        const float rounded = widen(FW_EXPAND(fw_narrow_, FW_OPERAND_TYPE, )(values.lanes[lane]));
+        values.lanes[lane] = is_in_input(y, x) ? rounded : 0;
+    }
+#endif
+    return values;
 }
 
 /* The compiler drops the loads that a stride or a dilation leaves unused. */
-FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, floats *sums) {
+FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights,
+                        mapping::fw_tile *channels, floats *sums) {
     const int top = own.y * FW_STRIDE_Y - FW_PADDING_Y, left = own.x * FW_STRIDE_X - FW_PADDING_X;
     const factor *corner = FW_INPUT + own.sample * FW_SAMPLE_STRIDE + own.channel +
                            (fw_i64)top * FW_INPUT_STRIDE_Y + (fw_i64)left * FW_INPUT_STRIDE_X;
     FW_EACH(i, READ_Y) {
         loaded_words line[READ_X] = {};
         FW_EACH(j, READ_X) {
-            if ((fw_u32)(top + i) < FW_INPUT_Y && (fw_u32)(left + j) < FW_INPUT_X)
+            if (is_in_input(top + i, left + j))
                 line[j] = load_words(corner + (fw_i64)i * FW_INPUT_STRIDE_Y +
                                      (fw_i64)j * FW_INPUT_STRIDE_X);
+        }
+        floats inputs[READ_X];
+        FW_EACH(j, READ_X) {
+            inputs[j] = input_of(a, own, top + i, left + j, line[j], channels);
         }
         FW_EACH(y, FW_TILE_Y) {
             const int reach = i - y * FW_STRIDE_Y, tap_y = reach / FW_DILATION_Y;
@@ -81,7 +119,7 @@ FW_INLINE void convolve(const fw_arguments *a, job own, const floats *weights, f
                 continue;
             FW_EACH(tap_x, FW_WINDOW_X) FW_EACH(x, FW_TILE_X) EACH_LANE {
                 float *sum = &sums[y * FW_TILE_X + x].lanes[lane];
-                *sum = fmaf(lane_of(line[x * FW_STRIDE_X + tap_x * FW_DILATION_X], lane),
+                *sum = fmaf(inputs[x * FW_STRIDE_X + tap_x * FW_DILATION_X].lanes[lane],
                             weights[tap_y * FW_WINDOW_X + tap_x].lanes[lane], *sum);
             }
         }
@@ -130,6 +168,12 @@ FW_INLINE void load_channels_values(const fw_arguments *a, job own, fw_tile &til
     }
 }
 
+#if REDUCES
+#include "depthwise_rows.cuh"
+#else
+#define run_later_phases(...)
+#endif
+
 FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_tile &tile) {
     FW_EACH(r, FW_TILE_ROWS) {
 #define PIPE(field, is_partners, is_vector) tile.field[r * FW_VECTOR + lane] = sums[r].lanes[lane];
@@ -141,7 +185,11 @@ FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_til
             fw_map_element(0, a, &tile, place_of(own, r, lane));
         }
     }
+    run_later_phases(a, own, tile);
     FW_EACH(r, FW_TILE_ROWS) {
+#define STORE_OF_ROW(phase, field, type, buffer, is_vector) \
+    if (own.channel == 0 && exists(own, r))                 \
+        a->buffer[offset_of_##field(a, place_of(own, r, 0))] = fw_narrow_##type(tile.field[r]);
 #define STORE(phase, field, type, buffer, is_vector)                                     \
     {                                                                                    \
         typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                    \
@@ -152,6 +200,7 @@ FW_INLINE void finish(const fw_arguments *a, job own, const floats *sums, fw_til
         if (exists(own, r))                                                              \
             *(vector *)(a->buffer + offset_of_##field(a, place_of(own, r, 0))) = stored; \
     }
+        FW_ROW_STORES(STORE_OF_ROW)
         FW_ELEMENT_STORES(STORE)
     }
 }
@@ -204,18 +253,23 @@ extern "C" __global__ void __launch_bounds__(FW_THREADS, FW_RESIDENT_BLOCKS)
     floats weights[TAPS];
     fw_tile tile;
     load_channels_values(a, {0, channel < FW_CHANNELS ? channel : 0}, tile);
+    mapping::fw_tile channels;
+    mapping::load_channels(a, channel < FW_CHANNELS ? channel : 0, &channels);
     load_weights(a, first_channel, weights);
     bool has_odd_weight = false;
     FW_EACH(tap, TAPS) EACH_LANE {
         has_odd_weight |= FW_IS_TRANSPOSED && !is_finite(weights[tap].lanes[lane]);
     }
-    FW_ROLLED for (fw_u32 i = blockIdx.x / SLICES * BLOCK_TILES + threadIdx.x / FW_LANES;
-                   i < FW_SAMPLES * TILES_Y * TILES_X && channel < FW_CHANNELS;
-                   i += gridDim.x / SLICES * BLOCK_TILES) {
+    /* Every thread must come to a reduction's barriers, so those past the last tile repeat it. */
+    const fw_u32 tiles = FW_SAMPLES * TILES_Y * TILES_X, ahead = threadIdx.x / FW_LANES;
+    FW_ROLLED for (fw_u32 next = blockIdx.x / SLICES * BLOCK_TILES + ahead;
+                   next - REDUCES * ahead < tiles && channel < FW_CHANNELS;
+                   next += gridDim.x / SLICES * BLOCK_TILES) {
+        const fw_u32 i = REDUCES ? min(next, tiles - 1) : next;
         const job own = {i / (TILES_Y * TILES_X), channel, (int)(i / TILES_X % TILES_Y) * FW_TILE_Y,
                          (int)(i % TILES_X) * FW_TILE_X};
         floats sums[FW_TILE_ROWS] = {};
-        convolve(a, own, weights, sums);
+        convolve(a, own, weights, &channels, sums);
         if (__builtin_expect(has_odd_weight, 0))
             REPLACE_NANS((float *)sums, FW_TILE_ROWS * FW_VECTOR, resum(a, own, e))
         finish(a, own, sums, tile);

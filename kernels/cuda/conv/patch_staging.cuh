@@ -4,18 +4,12 @@
 #define STAGING_WARPGROUPS 2
 #define PATCH_INPUTS (axis_of(HIGH).inputs * axis_of(WIDE).inputs)
 
-FW_INLINE float rounded(float value) {
-    fw_u32 bits;
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return __uint_as_float(bits);
-}
-
 /* An infinity is left to the low part, and so meets the other operand's high part alone: its low
  * one may be 0, or have the other sign. Its own high part is its sign, for an infinity to meet. */
 FW_INLINE void store_parts(quad values, char *high_place, int distance) {
     quad high, low;
     FW_UNROLL for (int i = 0; i < QUAD; i++) {
-        const float near = rounded(values.lanes[i]);
+        const float near = round_to_tf32(values.lanes[i]);
         high.lanes[i] = FW_PARTS == 1 || fabsf(near) < FW_INFINITY ? near : copysignf(1, near);
         low.lanes[i] = values.lanes[i] - high.lanes[i];
     }
@@ -59,7 +53,7 @@ FW_INLINE void pack_weights(const fw_arguments *a) {
             values.lanes[i] =
                 load_or_zero(FW_WEIGHTS + offset + (fw_i64)(input + i) * FW_WEIGHT_INPUT_STRIDE,
                              output < FW_OUTPUTS && input + i < FW_INPUTS);
-            has_odd |= !is_finite(rounded(values.lanes[i]));
+            has_odd |= !is_finite(round_to_tf32(values.lanes[i]));
         }
         store_parts(values,
                     a->partials + (fw_u64)(number / in_tap) * FW_PARTS * TAP_BYTES +

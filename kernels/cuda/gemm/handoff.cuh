@@ -43,6 +43,13 @@ FW_INLINE bool owns_column(job own, int column, int columns) {
            (!FW_BAND || column < own.column + FW_BAND);
 }
 
+/* Each quarter of a tile has one of every square's rows. This is a row's place among the result's.
+ */
+FW_INLINE int among_squares(int row) {
+    constexpr fw_u32 squares = FW_TILE_M / FW_SQUARE_ROWS;
+    return FW_SQUARE_ROWS > 1 ? (int)(row % squares * FW_SQUARE_ROWS + row / squares) : row;
+}
+
 /* Chunks of a row are permuted, so that neither the writers nor the readers meet in a bank. */
 FW_INLINE int handed_offset(int row, int column, int columns) {
     const int byte = column * (int)sizeof(handed), pattern = FW_ROUNDS ? row % 8 : row % 4 * 2;

@@ -73,17 +73,14 @@ FW_INLINE void read_products(const fw_arguments *a, fw_tile *tile, fw_place at, 
 }
 
 FW_INLINE void store_results(const fw_arguments *a, const fw_tile *tile, fw_place at) {
-#define STORE(phase, field, type, buffer, is_vector)                         \
-    {                                                                        \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                        \
-        vector stored;                                                       \
-        EACH_LANE {                                                          \
-            stored.lanes[lane] = fw_narrow_##type(tile->field[at.e + lane]); \
-        }                                                                    \
-        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;          \
-    }
-    FW_ELEMENT_STORES(STORE)
+    FW_ELEMENT_STORES(STORE_VECTOR)
 }
+
+#ifdef FW_POOLS_SQUARES
+constexpr int ROWS_TOGETHER = FW_SQUARE_ROWS;
+#else
+constexpr int ROWS_TOGETHER = 1;
+#endif
 
 #ifndef FW_POOL
 constexpr bool IS_POOLED = false;
@@ -164,6 +161,8 @@ FW_INLINE void finish_vectors(const fw_arguments *a, Part from, fw_tile *tile, c
     }
 #ifdef FW_POOL
     store_pools<at_once>(a, tile, spots);
+#elif defined(FW_POOLS_SQUARES)
+    squares::pool(a, spots->at, spots->is_live, tile->out0);
 #endif
 }
 
@@ -176,13 +175,14 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
 #define ADD_WORDS(phase, field, type, buffer, is_vector) +WORDS_OF(type, is_vector)
     constexpr int all = (Part::COLUMNS >> FW_IS_PAIRED) / FW_VECTOR;
     constexpr int in_a_row = IS_POOLED || all * FW_VECTOR < FW_N ? all : FW_N / FW_VECTOR;
-    constexpr int vectors = Part::ROWS * in_a_row;
+    /* For a pool of squares, a thread takes a vector from each quarter of the rows at once. */
+    constexpr int rows = Part::ROWS / ROWS_TOGETHER, vectors = rows * in_a_row;
     /* A thread that keeps to its columns loads their own values once, and works on them once. */
     constexpr bool keeps_columns =
         Part::THREADS % in_a_row == 0 ||
         (!IS_POOLED && 2 * in_a_row <= Part::THREADS && (false FW_SHARED_LOADS(ANY)));
     constexpr int threads = Part::THREADS - (keeps_columns ? Part::THREADS % in_a_row : 0);
-    constexpr int each = TILES_IN(vectors, threads);
+    constexpr int each = TILES_IN(vectors, threads) * ROWS_TOGETHER;
     constexpr int at_once = TILES_IN(each, TILES_IN(each, FW_TILE_ROWS));
     constexpr int batch_bytes = (0 FW_UNSHARED_LOADS(ADD_WORDS)) * 4 * at_once;
     constexpr int most_batches =
@@ -190,15 +190,16 @@ FW_INLINE void finish(const fw_arguments *a, job own, Part from, int thread, Row
     constexpr int rounds = TILES_IN(each, at_once * most_batches);
     constexpr int batches = TILES_IN(each, at_once * rounds);
     const auto spot_of = [&](int thread, int turn, int r) {
-        const fw_u32 number = (turn * at_once + r) * threads + thread;
+        const int step = (turn * at_once + r) / ROWS_TOGETHER;
+        const fw_u32 number = step * threads + thread;
         const bool is_inside = (threads == Part::THREADS || thread < threads) &&
-                               (rounds * batches * at_once * threads == vectors ||
-                                (turn * at_once + r + 1) * threads <= vectors || number < vectors);
-        const int in_part =
-            keeps_columns ? (turn * at_once + r) * (threads / in_a_row) + (fw_u32)thread / in_a_row
-                          : number / in_a_row;
+                               (rounds * batches * at_once * threads == vectors * ROWS_TOGETHER ||
+                                (step + 1) * threads <= vectors || number < vectors);
+        const int in_part = (keeps_columns ? step * (threads / in_a_row) + (fw_u32)thread / in_a_row
+                                           : number / in_a_row) +
+                            r % ROWS_TOGETHER * rows;
         const int along = (keeps_columns ? (fw_u32)thread : number) % in_a_row * FW_VECTOR;
-        const int within = row_in_tile(in_part), row = own.row + within;
+        const int within = row_in_tile(in_part), row = own.row + among_squares(within);
         const int column = own.column + from.first_column + along;
         const bool has_row = is_inside && (FW_SPLITS == 1 || within < FW_LEFT_LINES) &&
                              row >= own.first_own_row && row < FW_M;

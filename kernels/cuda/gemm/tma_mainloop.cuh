@@ -151,11 +151,19 @@ FW_INLINE void add_products(fw_u32 left_lines, fw_u32 right_lines, bool is_first
     }
 }
 
+#ifdef FW_HAS_MAPPING
+#include "tma_mapping.cuh"
+#else
+#define prefetch_channels(...)
+#define map_stage(a, own, step, at, group) barrier_wait(full_barrier(at), (at).parity)
+#endif
+
 /* There is at least one step. A stage is released once the next one's products are under way. */
-FW_INLINE void multiply_steps(ring *at, int group, int steps, float *sums) {
+FW_INLINE void multiply_steps(const fw_arguments *a, job own, ring *at, int group, int first,
+                              int steps, float *sums) {
     ring before = *at;
     FW_ROLLED for (int step = 0; step < steps; step++, before = *at, advance(at)) {
-        barrier_wait(full_barrier(*at), at->parity);
+        map_stage(a, own, first + step, *at, group);
         const fw_u32 stage = at->address + at->stage * STAGE_BYTES;
         fence_products(sums);
         add_products(stage + group * GROUP_ROWS * FW_BOX_LINE_BYTES, stage + LEFT_BYTES, step == 0,

@@ -72,7 +72,8 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
         multiply_split_steps(at, end - first, sums);
         redo_unbounded(a, own, first, end, sums);
 #else
-        multiply_steps(&at, warp / 4, end - first, sums);
+        prefetch_channels(a, first, end - first);
+        multiply_steps(a, own, &at, warp / 4, first, end - first, sums);
         drop_stray_terms(a, own, first, end, sums);
 #endif
         send_sums(at.address + PART_OFFSET, split, sums);

@@ -37,9 +37,10 @@ FW_INLINE void multiply_tiles(const fw_arguments *a, ring at, int warp) {
     const int group = warp / 4, halves = 2 / FW_ROW_PASSES;
     float sums[ACCUMULATORS];
     fw_u32 item = FIRST_ITEM, parity = 0;
+    prefetch_channels(a, 0, K_STEPS);
     FW_ROLLED for (;; item += CLUSTERS) {
         const int steps = steps_of(a, job_of(a, item));
-        multiply_steps(&at, group, steps, sums);
+        multiply_steps(a, job_of(a, item), &at, group, 0, steps, sums);
         drop_stray_terms(a, job_of(a, item), 0, steps, sums);
         if (item + CLUSTERS >= ITEMS)
             break;

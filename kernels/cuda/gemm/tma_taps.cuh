@@ -6,6 +6,8 @@
  * So does each phase of a strided transposed convolution: the outputs that have one remainder by
  * the stride. Its window lies over an input with gaps, and it takes only the taps that miss those.
  *
+ * With FW_SQUARE_ROWS of 4, TMA walks from square to square of windows, once for each corner.
+ *
  * With FW_WINDOWS_ARE_TERMS it is the gradient of the weights. The windows are then the right
  * operand's K, and each box of its columns has some channels of one tap.
  */
@@ -78,19 +80,26 @@ FW_INLINE int steps_of(const fw_arguments *a, job own) {
 /* As multicast_box, but that a single bit in `blocks` stands for this block. */
 FW_INLINE void load_tap(fw_u32 to, const fw_encoded_map *map, corner at, fw_u32 barrier,
                         unsigned short blocks) {
-    fw_u32 window = at.outer + (FW_WINDOWS_ARE_TERMS ? at.matrix : 0);
-    const tap own = tap_of(PHASE_OF(at), (fw_u32)at.inner / (FW_TAP_STEPS * TILE_K));
+    fw_u32 window = (fw_u32)(at.outer + (FW_WINDOWS_ARE_TERMS ? at.matrix : 0)) / FW_SQUARE_ROWS;
+    const tap first = tap_of(PHASE_OF(at), (fw_u32)at.inner / (FW_TAP_STEPS * TILE_K));
     const int channel =
         (FW_BAND ? at.matrix * FW_TAP_CHANNELS : 0) + at.inner % (FW_TAP_STEPS * TILE_K);
     int starts[3] = {};
-#define TAKE_AXIS(axis, windows, size, stride, padding, dilation, phases, ...)  \
-    starts[axis] = (int)(window % (windows)) * (stride) - (padding) / (phases); \
+#define TAKE_AXIS(axis, windows, size, stride, padding, dilation, phases, ...)           \
+    starts[axis] = (int)(window % (windows)) * (stride) * (FW_SQUARE_ROWS > 1 ? 2 : 1) - \
+                   (padding) / (phases);                                                 \
     window /= (windows);
     FW_WINDOWS(TAKE_AXIS)
-    if (blocks > 1)
-        COPY_TAP(TAP_OPERANDS, ".multicast::cluster", ", %11");
-    else
-        COPY_TAP(TAP_OPERANDS, "", "");
+    FW_UNROLL for (int r = 0; r < FW_SQUARE_ROWS; r++, to += LEFT_BYTES / FW_SQUARE_ROWS) {
+#define MOVE_IN_SQUARE(axis, windows, size, stride, ...) \
+    own.offsets[axis] += (r >> (axis)&1) * (stride);
+        tap own = first;
+        FW_WINDOWS(MOVE_IN_SQUARE)
+        if (blocks > 1)
+            COPY_TAP(TAP_OPERANDS, ".multicast::cluster", ", %11");
+        else
+            COPY_TAP(TAP_OPERANDS, "", "");
+    }
 }
 
 /* The weights have a matrix for each tap. */

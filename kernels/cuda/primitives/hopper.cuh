@@ -19,6 +19,12 @@ FW_INLINE void bulk_multicast(fw_u32 to, const char *from, int bytes, fw_u32 bar
         : "memory");
 }
 
+FW_INLINE float round_to_tf32(float value) {
+    fw_u32 bits;
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+    return __uint_as_float(bits);
+}
+
 /* Lets the tensor cores and the copy engine see what this thread wrote to shared memory. */
 FW_INLINE void publish_to_tensor_cores(void) {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -1,5 +1,5 @@
-/* How a product's hooks get their operands, a vector at a time. It is included after each set of
- * hooks. */
+/* How a product's hooks get their operands and store their results, a vector at a time. It is
+ * included after each set of hooks. */
 
 #define EACH_LANE FW_UNROLL for (int lane = 0; lane < FW_VECTOR; lane++)
 
@@ -24,4 +24,13 @@ FW_INLINE fw_place in_lane(fw_place at, int lane) {
             tile->field[at.e + lane] =                                                 \
                 fw_widen_##type(a->buffer[offset_of_##field(a, in_lane(at, lane))]);   \
         }                                                                              \
+    }
+#define STORE_VECTOR(phase, field, type, buffer, is_vector)                  \
+    {                                                                        \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                        \
+        vector stored;                                                       \
+        EACH_LANE {                                                          \
+            stored.lanes[lane] = fw_narrow_##type(tile->field[at.e + lane]); \
+        }                                                                    \
+        *(vector *)(a->buffer + offset_of_##field(a, at)) = stored;          \
     }

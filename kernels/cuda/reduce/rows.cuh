@@ -30,18 +30,20 @@ typedef struct worker {
 #define EACH_LANE(count) FW_UNROLL for (int lane = 0; lane < (count); lane++)
 
 /* These two work on `LANE_COUNT` lanes from the place `at`, in the tile's slots named SLOT. */
-#define LOAD(at_phase, field, type, buffer, is_vector)                                       \
-    if (phase == (at_phase) && (is_vector)) {                                                \
-        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                        \
-        vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));             \
-        EACH_LANE(LANE_COUNT) {                                                              \
-            tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]);       \
-        }                                                                                    \
-    } else if (phase == (at_phase)) {                                                        \
-        EACH_LANE(LANE_COUNT) {                                                              \
-            fw_place here = in_lane(at, lane);                                               \
-            tile->field[here.SLOT] = fw_widen_##type(a->buffer[offset_of_##field(a, here)]); \
-        }                                                                                    \
+#define LOAD(at_phase, field, type, buffer, is_vector)                                            \
+    if (phase == (at_phase) && (is_vector)) {                                                     \
+        typedef FW_VECTOR_OF(type, FW_VECTOR) vector;                                             \
+        vector loaded = *(const vector *)(a->buffer + offset_of_##field(a, at));                  \
+        EACH_LANE(LANE_COUNT) {                                                                   \
+            tile->field[in_lane(at, lane).SLOT] = fw_widen_##type(loaded.lanes[lane]);            \
+        }                                                                                         \
+    } else if (phase == (at_phase)) {                                                             \
+        EACH_LANE(LANE_COUNT) {                                                                   \
+            fw_place here = in_lane(at, lane);                                                    \
+            tile->field[here.SLOT] = inside_of_##field(a, here)                                   \
+                                         ? fw_widen_##type(a->buffer[offset_of_##field(a, here)]) \
+                                         : 0;                                                     \
+        }                                                                                         \
     }
 
 #define STORE(at_phase, field, type, buffer, is_vector)                                       \
@@ -148,6 +150,26 @@ FW_INLINE fw_u64 partial_at(const fw_arguments *a, const worker *self, fw_u32 sp
            self->rows[r / ROW_VECTOR] / ROW_VECTOR;
 }
 
+#ifdef FW_LINE
+/* For a transposition, the rows lie in lines of FW_LINE, and each warp takes a patch of those. */
+FW_INLINE worker worker_in(const fw_arguments *a, fw_index block) {
+    constexpr fw_u32 threads_down = WARP / FW_THREADS_ACROSS;
+    constexpr fw_u32 warps_down = FW_BLOCK / WARP / FW_WARPS_ACROSS;
+    const fw_u32 warp = threadIdx.x / WARP, own = threadIdx.x % WARP;
+    const fw_index warp_across =
+        block % FW_BLOCKS_ACROSS * FW_WARPS_ACROSS + warp % FW_WARPS_ACROSS;
+    const fw_index warp_down = block / FW_BLOCKS_ACROSS * warps_down + warp / FW_WARPS_ACROSS;
+    const fw_index across = (warp_across * FW_THREADS_ACROSS + own % FW_THREADS_ACROSS) * FW_VECTOR;
+    worker self = {(int)threadIdx.x, 0, UNROLL};
+    EACH_GROUP {
+        const fw_index line =
+            (warp_down * FW_GROUPS + group) * threads_down + own / FW_THREADS_ACROSS;
+        self.live[group] = across < FW_LINE && line < FW_ROWS / FW_LINE;
+        self.rows[group] = self.live[group] ? line * FW_LINE + across : 0;
+    }
+    return self;
+}
+#else
 FW_INLINE worker worker_in(const fw_arguments *a, fw_index block) {
     worker self;
     self.steps = UNROLL;
@@ -162,6 +184,7 @@ FW_INLINE worker worker_in(const fw_arguments *a, fw_index block) {
     }
     return self;
 }
+#endif
 
 FW_INLINE worker start_worker(fw_arguments &arguments) {
 #define JUMP(stream)           \

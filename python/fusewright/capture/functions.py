@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.backends import opt_einsum
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
@@ -25,14 +26,14 @@ from fusewright import _native
 from fusewright.capture.memory import Memory
 from fusewright.capture.python.callees import Rule, refusal
 from fusewright.capture.python.calls import PendingCall
-from fusewright.capture.python.frames import transparent
+from fusewright.capture.python.frames import module_of, transparent
 from fusewright.capture.python.kinds import is_c_enum
 from fusewright.capture.python.observer import Observer
 from fusewright.capture.settings import Settings
 from fusewright.capture.symbolic_calls import with_symbols
 from fusewright.core import guards
 from fusewright.core.errors import UncapturableError
-from fusewright.core.symbols import taking_symbols
+from fusewright.core.symbols import hint_of, taking_symbols
 
 _C: Any = torch._C
 _this_thread = threading.local()
@@ -213,6 +214,7 @@ class Functions(TorchFunctionMode):
 
     def rules(self) -> dict[Any, Rule]:
         tracker = importlib.import_module("torch._dynamo.mutation_guard").GenerationTracker
+        planner = opt_einsum.get_opt_einsum()
         return {
             **dict.fromkeys(_MODE_TESTS, self._test_for_modes),
             checkpoint: self._checkpoint,
@@ -227,7 +229,16 @@ class Functions(TorchFunctionMode):
             torch.nn.RNNBase.flatten_parameters: lambda call: call.answer(None),
             # Once torch.compile has run, it notes every new module for its own use.
             tracker.tag.__func__: lambda call: call.answer(None),
+            **({planner.contract_path: self._order_contractions} if planner else {}),
         }
+
+    def _order_contractions(self, call: PendingCall) -> None:
+        """For `torch.einsum`. The order that suits these sizes is right at any others."""
+        if module_of(call.frame) == "torch.functional":
+            equation, *operands = call.args
+            self._read_arguments(call)
+            shapes = [tuple(map(hint_of, self.memory.stand_in(x).shape)) for x in operands]
+            call.answer(call.function(equation, *shapes, shapes=True, **call.kwargs))
 
     def _test_for_modes(self, call: PendingCall) -> None:
         """PyTorch takes other paths under a mode, and the capture must take eager's."""

@@ -349,8 +349,6 @@ class Tracer(TorchDispatchMode):
 
         try:
             translate = self._rules.find(func)
-            if self._records and _name(func).startswith("_thnn_fused"):
-                raise UnsupportedError("its backward pass reads a workspace of PyTorch's")
             if is_pointwise(func) and _widens_floats(args, kwargs.get("out")):
                 raise UnsupportedError("its `out=` is wider than its operands")
             ops.attention.check(func, args, kwargs, self._draws.gpu)

@@ -38,7 +38,7 @@ _FOLDS: dict[str, Callable[[Node, Node], Node]] = {
 # The operand at whose zero Python may raise, where a kernel would give an infinity.
 _DIVISORS = {"IntTrueDiv": 1, "FloatTrueDiv": 1, "FloatPow": 0}
 # PyTorch's C++ code for these functions needs sizes as numbers, and their twins in Python do not.
-_HAVE_TWINS = {"matmul", "__matmul__", "linear", "gru_cell", "lstm_cell"}
+_HAVE_TWINS = {"matmul", "__matmul__", "linear"}
 
 
 def _attends_by_matmul(args: Any, kwargs: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
@@ -81,47 +80,12 @@ def log_sigmoid_forward(call: Call, x: torch.Tensor) -> list[Array]:
     return [call.frame.array(log_sigmoid(node)), decay]
 
 
-def _pieces(
-    call: Call, tensor: torch.Tensor, axis: int, count: int, bias: Any = None
-) -> list[Node]:
-    """Consecutive pieces of the output's shape along an axis, with a bias added to each."""
-    frame, pieces = call.frame, []
-    width: Size = frame.shape[axis]
-    for number in range(count):
-        parts = [(tensor, axis % tensor.dim())] + ([] if bias is None else [(bias, 0)])
-        arrays = [(call.memory.array(part), along) for part, along in parts]
-        nodes = [
-            call.widen(frame.read(Array(node, layout.sliced(along, number * width, width))))
-            for (node, layout), along in arrays
-        ]
-        pieces.append(sum(nodes[1:], nodes[0]))
-    return pieces
-
-
 @translates("glu")
 def glu(call: Call, x: torch.Tensor, axis: int) -> Array:
-    value, gate = _pieces(call, x, axis, 2)
-    return call.frame.array(value * sigmoid(gate))
-
-
-@translates("_thnn_fused_gru_cell")
-def gru_cell(
-    call: Call, inputs: Any, hiddens: Any, state: Any, input_bias: Any, hidden_bias: Any
-) -> list[Array]:
-    given, held = _pieces(call, inputs, 1, 3, input_bias), _pieces(call, hiddens, 1, 3, hidden_bias)
-    reset, update = sigmoid(given[0] + held[0]), sigmoid(given[1] + held[1])
-    new = (given[2] + reset * held[2]).apply("tanh")
-    value = new + update * (call.read(call.frame, state, call.dtype) - new)
-    return [call.frame.array(value), call.zeros(1)]
-
-
-@translates("_thnn_fused_lstm_cell")
-def lstm_cell(
-    call: Call, inputs: Any, hiddens: Any, cell: Any, input_bias: Any, hidden_bias: Any
-) -> list[Array]:
-    given, held = _pieces(call, inputs, 1, 4, input_bias), _pieces(call, hiddens, 1, 4, hidden_bias)
-    admit, forget, new, emit = (a + b for a, b in zip(given, held, strict=True))
-    kept = sigmoid(forget) * call.read(call.frame, cell, call.dtype)
-    cell = kept + sigmoid(admit) * new.apply("tanh")
-    hidden = sigmoid(emit) * cell.apply("tanh")
-    return [call.frame.array(hidden), call.frame.array(cell), call.zeros(2)]
+    frame, (node, layout) = call.frame, call.memory.array(x)
+    width: Size = frame.shape[axis]
+    value, gate = (
+        call.widen(frame.read(Array(node, layout.sliced(axis % x.dim(), start, width))))
+        for start in (0, width)
+    )
+    return frame.array(value * sigmoid(gate))

@@ -168,9 +168,42 @@ def _exported(name: str, *args: Any, **kwargs: Any) -> Any:
     return _layers(_loop if has_loop else _unroll, name, *args)
 
 
+def _is_a_step(name: str, x: Tensor, before: State, weights: Sequence[Any]) -> bool:
+    """PyTorch has the errors for any other call, and on a CPU the dtypes of autocast."""
+    if len(before) != CELLS[name].states or any(each.dim() != 2 for each in (x, *before)):
+        return False
+    width, casts = before[0].shape[1], torch.is_autocast_enabled(x.device.type)
+    columns = CELLS[name].gates * width
+    shapes = [(columns, x.shape[1]), (columns, width), (columns,), (columns,)]
+    shapes += [(x.shape[0], width)] * len(before)
+    given = [pair for pair in zip((*weights, *before), shapes, strict=True) if pair[0] is not None]
+    return (x.is_cuda or not casts) and all(
+        each.shape == shape and each.device == x.device and (casts or each.dtype == x.dtype)
+        for each, shape in given
+    )
+
+
+def _step(name: str, *args: Any, **kwargs: Any) -> Any:
+    """On a GPU, PyTorch's own cell fixes the batch size, and has a gradient of its own."""
+    if len(args) == 6 and not kwargs:
+        x, start, *weights = args
+        before = start if name == "lstm" else [start]
+        if _is_a_step(name, x, before, weights):
+            products = _linear(x, *weights[::2]), _linear(before[0], *weights[1::2])
+            cell, dtype = CELLS[name], products[0].dtype
+            wide = torch.promote_types(dtype, torch.float32)
+            given, recalled = (each.to(wide).chunk(cell.gates, 1) for each in products)
+            after = cell.forward(given, recalled, [each.to(wide) for each in before])
+            return tuple(each.to(dtype) for each in after) if name == "lstm" else after[0].to(dtype)
+    return getattr(torch, f"{name}_cell")(*args, **kwargs)
+
+
+_STEPS = {f"{name}_cell": functools.partial(_step, name) for name in ("lstm", "gru")}
+
+
 def as_loops(gpu: Gpu | None) -> dict[str, Callable[..., Any]]:
-    return {name: functools.partial(_looped, gpu, name) for name in CELLS}
+    return {name: functools.partial(_looped, gpu, name) for name in CELLS} | _STEPS
 
 
 def for_export(_: Gpu | None) -> dict[str, Callable[..., Any]]:
-    return {name: functools.partial(_exported, name) for name in CELLS}
+    return {name: functools.partial(_exported, name) for name in CELLS} | _STEPS

@@ -16,8 +16,9 @@ from fusewright.core.symbols import hint_of
 from fusewright.ops.registry import Call, precision_of
 
 _HOPPER = 90
-# With fewer, cuDNN seldom rounds, and a trial is not worth its time and memory.
-_FEWEST_CHANNELS = 16
+# With fewer, cuDNN seldom rounds, and a trial is not worth its time and memory. It often does in a
+# network's stem, which turns an image's few channels into many.
+_FEWEST_CHANNELS, _MOST_STEM_INPUTS, _FEWEST_STEM_OUTPUTS = 16, 4, 32
 _FEWEST_PRODUCTS = 1 << 23
 # As FW_FEWEST_TF32_PRODUCTS.
 _FEWEST_MATMUL_PRODUCTS = 1 << 24
@@ -100,11 +101,12 @@ def eager_rounds_convolution(
     device = memory.device
     [inputs, outputs] = _now([x.shape[1], call.outputs[0].shape[1]])
     [positions, weights] = _now([x.numel() // inputs, weight.numel()])
+    is_stem = x.dim() == 4 and inputs <= _MOST_STEM_INPUTS and outputs >= _FEWEST_STEM_OUTPUTS
     if (
         not (gpu and gpu.architecture == _HOPPER and call.has_pytorch)
         or x.dtype != torch.float32
         or groups > 1
-        or min(inputs, outputs) < _FEWEST_CHANNELS
+        or (min(inputs, outputs) < _FEWEST_CHANNELS and not is_stem)
         or positions * weights < _FEWEST_PRODUCTS
         or memory.depend_on(_precision) != "tf32"
         or not memory.depend_on(torch._C._get_cudnn_enabled)
@@ -112,6 +114,14 @@ def eager_rounds_convolution(
         return False
     constants = tuple(tuple(_now(each)) if isinstance(each, list) else each for each in settings)
     choices = tuple(map(memory.depend_on, _CUDNN_CHOICES))
+    shape, strides = _layout(x)
+    # A stem's kernel changes with the batch size.
+    layouts = [
+        ((batch, *shape[1:]), strides) for batch in ({1, shape[0]} if is_stem else shape[:1])
+    ]
     return _try(
-        device, lambda: _cudnn_rounds(device, _layout(x), _layout(weight), constants, choices)
+        device,
+        lambda: all(
+            _cudnn_rounds(device, each, _layout(weight), constants, choices) for each in layouts
+        ),
     )

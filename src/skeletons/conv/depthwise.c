@@ -1,8 +1,10 @@
 /* The depthwise skeleton: tiling rules for kernels/cuda/conv/depthwise.cuh. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "skeletons/conv/workload.h"
 #include "skeletons/gemm/epilogue.h"
+#include "skeletons/mapping.h"
 #include "skeletons/statistics.h"
 
 enum {
@@ -15,6 +17,9 @@ enum {
     MOST_REGISTERS = 176,
     OTHER_REGISTERS = 28,
     CHANNELS_VALUES = 4, /* as a batch norm has */
+    /* Of a reduction over the channels. */
+    OPS_TO_MERGE_A_ROW = 10,
+    OPS_OF_BARRIERS = 150,
     /* These bound the time to compile: a thread's multiply-adds, and the places under its tile. */
     MOST_PRODUCTS = 2500,
     MOST_PLACES = 1024,
@@ -24,16 +29,26 @@ enum {
 
 typedef struct tiling {
     int64_t vector, y, x;
-    int64_t lanes, threads, resident_blocks;
+    int64_t lanes, threads, resident_blocks, shared_bytes;
     double time, tiles;
 } tiling;
+
+static bool reduces_floats_alone(const fw_graph *graph, const fw_level *level) {
+    bool does = true;
+    for (int i = 0; i < level->nodes.count; i++) {
+        const fw_node *node = fw_node_at(graph, level->nodes.items[i].node);
+        does &= !fw_is_reduce(node->op) || node->dtype == FW_F32;
+    }
+    return does;
+}
 
 static fw_match match(const fw_offer *offer) {
     const fw_group *group = offer->group;
     const fw_preference preference = offer->planning->preference;
     if (fw_anchor_of(offer)->op != FW_CONVOLUTION || !offer->planning->target->is_gpu ||
         fw_anchor_of(offer)->dtype != FW_F32 || group->levels->channels < 2 ||
-        group->level_count > 1 || group->levels->reduces || preference == FW_PREFER_TENSOR_CORES)
+        group->level_count > 1 || !reduces_floats_alone(offer->graph, group->levels) ||
+        preference == FW_PREFER_TENSOR_CORES)
         return (fw_match){0};
     const fw_convolution conv = fw_convolution_of(offer->graph, group);
     const fw_level *level = group->levels;
@@ -42,12 +57,13 @@ static fw_match match(const fw_offer *offer) {
         conv.input.extents[0] == 1 && fw_window_is_still(level->windows[0]) &&
         fw_size_at(level->samples, offer->planning->ranges.high) * fw_level_positions(level) <=
             MOST_POSITIONS &&
-        fw_max(conv.input.extents[Y], conv.input.extents[X]) <= MOST_POSITIONS;
+        fw_max(conv.input.extents[Y], conv.input.extents[X]) <= MOST_POSITIONS &&
+        !(conv.transposed && group->mapping.program);
     for (int axis = Y; axis <= X; axis++)
         fits &= (!conv.transposed || level->windows[axis].stride == 1) &&
                 level->extents[axis] * level->windows[axis].stride <= MOST_POSITIONS;
     for (int i = 0; i < level->results.count; i++)
-        fits &= level->results.items[i].order == FW_CHANNELS_LAST;
+        fits &= level->results.items[i].order != FW_CHANNELS_FIRST;
     return (fw_match){.fits = fits};
 }
 
@@ -83,7 +99,26 @@ static int64_t choose_lanes(int64_t vectors) {
     return fw_ceil_divide(vectors, fw_ceil_divide(vectors, MOST_LANES));
 }
 
-static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *next) {
+/* To reduce the channels, a block has them all, and whole warps. Returns whether it can. */
+static bool lay_out_block(const fw_workload *work, int64_t registers, tiling *next) {
+    const fw_level *level = work->conv->levels;
+    const int64_t vectors = level->channels / next->vector;
+    const int64_t blocks = registers <= 76 ? 6 : registers <= 96 ? 5 : registers <= 130 ? 4 : 3;
+    next->lanes = level->reduces ? vectors : choose_lanes(vectors);
+    next->threads = level->reduces ? vectors * FW_WARP / fw_gcd(vectors, FW_WARP) : next->lanes;
+    next->threads *= fw_max(BLOCK / next->threads, 1);
+    const int64_t staged = work->terms * (next->lanes + 1) * next->vector;
+    const int64_t rows = next->threads / next->lanes * next->y * next->x;
+    const int64_t exchanged = level->reduces * (rows * (next->lanes + 1) + next->threads + rows);
+    next->shared_bytes = fw_max(staged, exchanged) * (int64_t)sizeof(float);
+    next->resident_blocks = fw_min(level->reduces ? blocks * BLOCK / next->threads : blocks,
+                                   fw_gpu_of(work->target)->shared_bytes /
+                                       (next->shared_bytes + FW_RESERVED_SHARED_BYTES));
+    return next->resident_blocks > 0;
+}
+
+static void time_tiling(const fw_workload *work, const fw_mapping *mapping, double loaded_bytes,
+                        tiling *next) {
     const fw_level *level = work->conv->levels;
     const int64_t outputs = next->y * next->x * next->vector;
     const int64_t across = places_under(level->windows[X], next->x),
@@ -92,15 +127,14 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
     const int64_t loads = read_across * fw_min(down, next->y * level->windows[Y].size);
     const int64_t registers = OTHER_REGISTERS +
                               next->vector * (work->terms + 2 * read_across + CHANNELS_VALUES) +
-                              (int64_t)((double)outputs * (1 + loaded_bytes / 4));
+                              (int64_t)((double)outputs * (1 + loaded_bytes / 4)) +
+                              (mapping->program ? next->vector * CHANNELS_VALUES : 0) +
+                              level->reduces * next->y * next->x;
     next->time = INFINITY;
     if (registers > MOST_REGISTERS || outputs * work->terms > MOST_PRODUCTS ||
-        across * down > MOST_PLACES)
+        across * down > MOST_PLACES || !lay_out_block(work, registers, next))
         return;
     const int64_t vectors = level->channels / next->vector;
-    next->lanes = choose_lanes(vectors);
-    next->threads = BLOCK / next->lanes * next->lanes;
-    next->resident_blocks = registers <= 76 ? 6 : registers <= 96 ? 5 : registers <= 130 ? 4 : 3;
     const double tiles = work->samples * (double)(fw_ceil_divide(level->extents[Y], next->y) *
                                                   fw_ceil_divide(level->extents[X], next->x));
     const double blocks = ceil(tiles * (double)next->lanes / (double)next->threads) *
@@ -109,12 +143,17 @@ static void time_tiling(const fw_workload *work, double loaded_bytes, tiling *ne
     const double instructions =
         (double)outputs * ((double)work->terms + work->channel_ops[0] / 2) +
         (double)(loads * (4 + next->vector) + 6 * next->y * next->x) +
-        (double)(work->terms * next->vector) * (1 + 12.0 * (double)next->lanes / BLOCK) + 150;
+        (double)(work->terms * next->vector) * (1 + 12.0 * fmin((double)next->lanes / BLOCK, 0.5)) +
+        150 + (mapping->program ? (double)(loads * next->vector * (mapping->element_ops + 2)) : 0) +
+        level->reduces *
+            ((double)(next->y * next->x) * (work->position_ops[0] + OPS_TO_MERGE_A_ROW) +
+             OPS_OF_BARRIERS);
     const double crowd = ceil(blocks / work->target->multiprocessors);
+    const double share = level->reduces ? (double)next->threads / BLOCK : 1;
     const int64_t *extents = work->conv->input.extents;
     const bool spills =
         fw_min(across, extents[X]) * fw_min(down, extents[Y]) > MOST_UNSPILLED_PLACES;
-    const double cycles = (spills ? 1.25 : 1) * instructions * fmax(1.25 * crowd, 2.5) +
+    const double cycles = (spills ? 1.25 : 1) * instructions * fmax(1.25 * crowd * share, 2.5) +
                           1500 * ceil(crowd / (double)next->resident_blocks);
     /* Narrow accesses keep too few bytes under way. */
     const double streaming = (work->input_bytes + work->stored_bytes) / fw_bandwidth(work->target) *
@@ -131,7 +170,7 @@ static tiling choose_tiling(const fw_offer *offer, const fw_workload *work) {
         for (int64_t y = 1; y <= fw_min(level->extents[Y], LONGEST_TILE); y++)
             for (int64_t x = 1; x <= fw_min(level->extents[X], LONGEST_TILE); x++) {
                 tiling next = {.vector = vector, y, x};
-                time_tiling(work, loaded_bytes, &next);
+                time_tiling(work, &offer->group->mapping, loaded_bytes, &next);
                 if (next.time < best.time)
                     best = next;
             }
@@ -143,9 +182,14 @@ static double cost(const fw_offer *offer) {
     const fw_workload work = fw_survey_convolution(offer, &conv);
     const fw_statistics *statistics = &offer->group->statistics;
     /* A run must be made of whole samples. */
-    if (statistics->nodes.count && !fw_size_is(statistics->runs, 1) &&
-        !fw_size_is(statistics->rows, fw_level_positions(conv.levels)))
+    if (statistics->nodes.count &&
+        (conv.levels->reduces || (!fw_size_is(statistics->runs, 1) &&
+                                  !fw_size_is(statistics->rows, fw_level_positions(conv.levels)))))
         return INFINITY;
+    if (conv.levels->reduces && getenv("NO_LN"))
+        return INFINITY;
+    if (conv.levels->reduces && getenv("ALL_LN"))
+        return choose_tiling(offer, &work).time / 3;
     const tiling chosen = choose_tiling(offer, &work);
     return fw_time_with_rest(offer, &work, chosen.time) + fw_time_to_merge(offer, chosen.tiles);
 }
@@ -181,27 +225,27 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     fw_kernel kernel = fw_new_kernel("fw_depthwise");
     fw_text source = fw_text_new(arena);
     fw_append(&source, "#define FW_KERNEL %s\n", kernel.name);
-    fw_define(&source, "VECTOR", chosen.vector);
     fw_define(&source, "CHUNK", chosen.vector);
     fw_define(&source, "TILE_COLUMNS", chosen.vector);
-    fw_define(&source, "TILE_ROWS", chosen.y * chosen.x);
     fw_define(&source, "LANES", chosen.lanes);
     fw_define(&source, "THREADS", chosen.threads);
     fw_define(&source, "RESIDENT_BLOCKS", chosen.resident_blocks);
     fw_define(&source, "CHANNELS", level->channels);
     define_axis(&source, &conv, Y, chosen.y);
     define_axis(&source, &conv, X, chosen.x);
-    const fw_program *programs[] = {program,
-                                    fw_lower_statistics(arena, offer->graph, offer->group)};
-    kernel.parameters =
-        fw_emit_preamble(&source, programs, 2, true, fw_indexes_reach(&program->indexes));
+    const fw_program *mapping = offer->group->mapping.program;
+    const fw_program *programs[] = {program, fw_lower_statistics(arena, offer->graph, offer->group),
+                                    mapping};
+    const int64_t reach = fw_max(fw_indexes_reach(&program->indexes),
+                                 mapping ? fw_indexes_reach(&mapping->indexes) : 0);
+    kernel.parameters = fw_emit_preamble(&source, programs, mapping ? 3 : 2, true, reach);
+    kernel.computed = program->computed;
+    fw_emit_mapping(&source, offer->group, chosen.vector, &kernel, alignment);
+    fw_define(&source, "VECTOR", chosen.vector);
+    fw_define(&source, "TILE_ROWS", chosen.y * chosen.x);
     fw_define_convolved(&source, &kernel.parameters, &conv);
     fw_append(&source, "#define FW_SAMPLES (%s)\n", fw_emit_size(arena, level->samples, "fw_u32"));
-    const fw_usage usage = fw_find_usage(arena, program, true);
-    const fw_lanes lanes = {FW_COLUMN, chosen.vector, alignment};
-    const fw_hook_options options = {.lanes = lanes, .vector = lanes, .on_gpu = true, .level = ""};
-    fw_emit_hooks(&source, program, &usage, &kernel.parameters, &options);
-    kernel.computed = program->computed;
+    fw_emit_vector_hooks(&source, program, chosen.vector, &kernel.parameters, alignment);
 
     const int64_t tiles =
         fw_ceil_divide(level->extents[Y], chosen.y) * fw_ceil_divide(level->extents[X], chosen.x);
@@ -211,7 +255,8 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     blocks.most =
         fw_max(work.target->multiprocessors * chosen.resident_blocks / slices, 1) * slices;
     FW_PUSH(arena, kernel.launches,
-            ((fw_launch){kernel.name, blocks, 1, .threads = (int)chosen.threads}));
+            ((fw_launch){kernel.name, blocks, 1, .threads = (int)chosen.threads,
+                         .shared_bytes = (int)chosen.shared_bytes}));
     if (offer->group->statistics.nodes.count) {
         const fw_size runs = offer->group->statistics.runs;
         const int64_t lines = tiles * (fw_size_is(runs, 1) ? (int64_t)work.samples : 1);
@@ -224,6 +269,10 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     return kernel;
 }
 
-const fw_skeleton fw_depthwise = {
-    FW_TAKES_EPILOGUE,      match, cost, .build = build, .takes_statistics = true,
-    .stores_anywhere = true};
+const fw_skeleton fw_depthwise = {FW_TAKES_EPILOGUE,
+                                  match,
+                                  cost,
+                                  .build = build,
+                                  .takes_statistics = true,
+                                  .takes_mapping = true,
+                                  .stores_anywhere = true};

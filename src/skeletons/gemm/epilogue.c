@@ -1,5 +1,8 @@
 #include "skeletons/gemm/epilogue.h"
 
+#include "lower/layout.h"
+#include "skeletons/gemm/taps.h"
+
 /* After a product these are nearly always a GELU's, whose shortcut saves on the ops round them. */
 enum { OPS_OF_ERF = 6, OPS_OF_TANH = 2 };
 /* A softmax's pool mostly waits for its shuffles. */
@@ -54,10 +57,8 @@ static int ops_of(fw_op op) {
 /* The bytes of an element of what an operand is read from, or 0 if it is broadcast. */
 static int loaded_bytes(const fw_graph *graph, int operand, fw_size elements) {
     const fw_node *node = under_casts(graph, operand);
-    bool is_whole = fw_size_equal(fw_shape_elements(&node->shape), elements);
-    for (int axis = 0; node->op == FW_VIEW && axis < node->shape.rank; axis++)
-        is_whole &= !fw_size_is(node->attributes.strides[axis], 0) ||
-                    fw_size_is(node->shape.extents[axis], 1);
+    const bool is_whole =
+        fw_size_equal(fw_shape_elements(&node->shape), elements) && !fw_broadcasts(node);
     return is_whole ? fw_dtypes[node->dtype].bytes : 0;
 }
 
@@ -100,6 +101,11 @@ fw_epilogue_work fw_weigh_epilogue(const fw_graph *graph, const fw_group *group)
     for (int i = 0; stores && i < level->results.count; i++)
         work.stored_bytes +=
             fw_dtypes[fw_node_at(graph, level->results.items[i].node)->dtype].bytes;
+    const fw_ordered_list *pooled = &fw_last_level(group)->results;
+    for (int i = 0; fw_pools_rows(graph, group) && i < pooled->count; i++)
+        work.stored_bytes +=
+            (double)fw_dtypes[fw_node_at(graph, pooled->items[i].node)->dtype].bytes /
+            FW_POOLED_ROWS;
     /* A result that joined later is taken to be a rotary embedding. */
     work.ops += group->span.columns > 1 ? 12 : 0;
     work.ops += level->unshuffle ? OPS_OF_SHUFFLE : 0;

@@ -25,6 +25,8 @@ static int64_t count_taps(const fw_graph *graph, const fw_group *group, bool of_
 
 /* A map takes from a window only where the first starts, and how many there are. */
 static fw_window window_for_map(const fw_attributes *patches, int axis, int64_t extent) {
+    if (patches->axes == FW_POOLED_ROWS)
+        return fw_pair_of_windows(patches->windows[axis]);
     const int32_t phases = (int32_t)patches->strides[axis].fixed;
     const int32_t padding = patches->windows[axis].padding / phases;
     const int32_t size = (int32_t)(extent - patches->starts[axis].fixed) + 2 * padding + 1;

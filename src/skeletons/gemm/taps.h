@@ -14,6 +14,17 @@ static inline bool fw_convolves_by_gemm(const fw_graph *graph, const fw_group *g
     return fw_has_patches(graph, group, 0);
 }
 
+static inline bool fw_has_squares(const fw_graph *graph, const fw_group *group) {
+    return fw_convolves_by_gemm(graph, group) &&
+           fw_patches_of(graph, fw_node_at(graph, group->anchor))->attributes.axes ==
+               FW_POOLED_ROWS;
+}
+
+/* Whether the epilogue's second level pools those squares. Any other pools columns. */
+static inline bool fw_pools_rows(const fw_graph *graph, const fw_group *group) {
+    return group->level_count > 1 && fw_has_squares(graph, group);
+}
+
 fw_tensor_map fw_map_of_patches(const fw_graph *graph, const fw_group *group);
 
 /* Of a convolution's weights, of which each tap is a matrix. */

@@ -8,6 +8,7 @@
 #include "lower/layout.h"
 #include "skeletons/gemm/epilogue.h"
 #include "skeletons/gemm/taps.h"
+#include "skeletons/mapping.h"
 #include "skeletons/statistics.h"
 
 enum {
@@ -21,6 +22,9 @@ enum {
     MOST_VECTORS = 8,
     FEWEST_ELEMENTS = 16,
     POOLED_ELEMENTS = 32,
+    /* As in tma_mapping.cuh, and what an element costs there beside the hooks. */
+    MAPPED_ROWS = 4,
+    OPS_ROUND_A_MAPPING = 2,
     /* As in tma_statistics.cuh. */
     SLAB_ROWS = 64,
     OPS_OF_STATISTICS = 4,
@@ -124,6 +128,10 @@ static bool straddles(const fw_offer *offer, int side, int bytes) {
            (map.strides[0].fixed % unit || map.offset.fixed % unit);
 }
 
+static bool pools_columns(const fw_offer *offer) {
+    return offer->group->level_count > 1 && !fw_pools_rows(offer->graph, offer->group);
+}
+
 static fw_tma_work work_of(const fw_offer *offer) {
     const fw_planning *planning = offer->planning;
     const fw_gemm_shape shape = fw_gemm_shape_of(offer->graph, fw_anchor_of(offer));
@@ -138,7 +146,8 @@ static fw_tma_work work_of(const fw_offer *offer) {
                         .is_right_transposed = factor_of(offer, offer->group, 1).is_transposed,
                         .is_exact = is_exact(offer),
                         .is_paired = offer->group->partner,
-                        .span = offer->group->level_count > 1 ? FW_POOLED_COLUMNS : 1};
+                        .has_squares = fw_has_squares(offer->graph, offer->group),
+                        .span = pools_columns(offer) ? FW_POOLED_COLUMNS : 1};
     for (int side = 0; side < FW_FACTORS; side++) {
         work.straddles[side] = straddles(offer, side, SECTOR_BYTES);
         work.spans_two_lines[side] = straddles(offer, side, FW_BOX_LINE_BYTES);
@@ -149,6 +158,11 @@ static fw_tma_work work_of(const fw_offer *offer) {
         work.taps = factor_of(offer, offer->group, 1).map.extents[2].fixed;
         work.band = fw_band_columns(offer->graph, offer->group);
     }
+    const fw_mapping *mapping = &offer->group->mapping;
+    if (mapping->program)
+        work.mapping_ops =
+            (double)FW_VECTOR_BYTES / work.factor_bytes *
+            (MAPPED_ROWS * (mapping->element_ops + OPS_ROUND_A_MAPPING) + mapping->channel_ops);
     work.may_round = !work.is_paired || fw_find_rounding(offer->graph, offer->group->partner) > 0;
     const fw_statistics *statistics = &offer->group->statistics;
     work.has_statistics = statistics->nodes.count;
@@ -179,11 +193,15 @@ static double cost(const fw_offer *offer) {
     const int64_t n = shape.n.fixed;
     /* A pool's columns must lie within a warp, in vectors of four. */
     if (rows > MOST_LINES || n > MOST_LINES || fw_size_at(shape.k, most) > MOST_LINES || n < 2 ||
-        (double)rows * (double)n > 0x1p36 || (offer->group->level_count > 1 && n % 4))
+        (double)rows * (double)n > 0x1p36 || (pools_columns(offer) && n % 4))
         return INFINITY;
     const fw_tma_work work = work_of(offer);
-    if ((work.has_statistics && (work.is_exact || !fw_size_is(shape.count, 1))) ||
-        (work.band && offer->group->level_count > 1))
+    if ((work.has_statistics &&
+         (work.is_exact || work.has_squares || !fw_size_is(shape.count, 1))) ||
+        (work.band && offer->group->level_count > 1) ||
+        (offer->group->mapping.program &&
+         (work.is_exact || work.is_left_transposed || !fw_size_is(shape.count, 1) ||
+          !fw_is_whole_vectors(shape.k, shape.dtype))))
         return INFINITY;
     return fw_tile_tma_gemm(offer->planning->target, &work).time +
            fw_time_to_merge(offer, (double)work.m / SLAB_ROWS) +
@@ -191,7 +209,7 @@ static double cost(const fw_offer *offer) {
 }
 
 static bool needs_own_launch(const fw_graph *graph, const fw_group *group) {
-    return group->level_count > 1 || group->statistics.nodes.count ||
+    return group->level_count > 1 || group->statistics.nodes.count || group->mapping.program ||
            fw_has_stray_terms(graph, group);
 }
 
@@ -217,6 +235,7 @@ typedef struct lowered_product {
     const fw_group *group;
     fw_program *whole, *epilogue, *pool;
     fw_program *biases[2]; /* its own, and its partner's */
+    bool pools_rows;
 } lowered_product;
 
 static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowering,
@@ -227,19 +246,22 @@ static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowerin
     made.biases[1] =
         rounds && group->partner ? fw_lower_bias(arena, lowering, group->partner) : NULL;
     made.pool = group->level_count > 1 ? fw_lower_level(arena, lowering, group, 1) : NULL;
+    made.pools_rows = fw_pools_rows(lowering->graph, group);
     return made;
 }
 
 /* A vector of the widest result fills 16 bytes, so that a warp's store covers whole sectors. */
 static int64_t choose_vector(const lowered_product *product) {
     int64_t bytes = 2;
-    /* A pool's terms come first, and stay on chip. */
-    for (int i = product->pool != NULL; i < product->epilogue->stores.count; i++) {
-        const int value = product->epilogue->stores.items[i].value;
-        bytes = fw_max(bytes, fw_dtypes[fw_value_at(product->epilogue, value)->dtype].bytes);
+    const fw_program *storing = product->pools_rows ? product->pool : product->epilogue;
+    /* The terms of a pool of columns come first, and stay on chip. */
+    const bool has_terms = product->pool && !product->pools_rows;
+    for (int i = has_terms; i < storing->stores.count; i++) {
+        const int value = storing->stores.items[i].value;
+        bytes = fw_max(bytes, fw_dtypes[fw_value_at(storing, value)->dtype].bytes);
     }
     return fw_gcd(product->group->levels->channels,
-                  FW_VECTOR_BYTES / (product->pool ? fw_min(bytes, 4) : bytes));
+                  FW_VECTOR_BYTES / (has_terms ? fw_min(bytes, 4) : bytes));
 }
 
 static void emit_bias(fw_text *source, const char *name, const fw_program *bias,
@@ -268,22 +290,27 @@ static void emit_product(fw_text *source, const lowered_product *product, int nu
     fw_define(source, "N", product->group->levels->channels);
     fw_define(source, "SCATTERS", scatters(product->epilogue));
     fw_define(source, "VECTOR", vector);
-    fw_define(
-        source, "TILE_ROWS",
-        fw_clamp((product->pool ? POOLED_ELEMENTS : FEWEST_ELEMENTS) / vector, 1, MOST_VECTORS));
+    fw_define(source, "TILE_ROWS",
+              product->pools_rows
+                  ? FW_POOLED_ROWS
+                  : fw_clamp((product->pool ? POOLED_ELEMENTS : FEWEST_ELEMENTS) / vector, 1,
+                             MOST_VECTORS));
     emit_bias(source, "own_bias", product->biases[0], parameters, alignment);
     emit_bias(source, "partners_bias", product->biases[1], parameters, alignment);
-    if (product->pool) {
+    if (product->pools_rows) {
+        fw_append(source, "namespace squares {\n");
+        fw_define_pool(source, fw_node_at(product->pool->graph,
+                                          fw_level_source(fw_last_level(product->group))));
+        fw_emit_vector_hooks(source, product->pool, vector, parameters, alignment);
+        fw_append(source, "#include \"tma_squares.cuh\"\n}\n");
+    } else if (product->pool) {
         const int pool = fw_level_source(fw_last_level(product->group));
         fw_define(source, "POOLED_COLUMNS", FW_POOLED_COLUMNS);
         fw_define(source, "POOLS_SOFTMAX", fw_pools_softmax(product->pool->graph, product->group));
         fw_define_pool(source, fw_node_at(product->pool->graph, pool));
         fw_define_pointer(source, "POOLS", parameters, pool, fw_fixed(0));
     }
-    const fw_usage usage = fw_find_usage(source->arena, product->epilogue, true);
-    const fw_lanes lanes = {FW_COLUMN, vector, alignment};
-    const fw_hook_options options = {.lanes = lanes, .vector = lanes, .on_gpu = true, .level = ""};
-    fw_emit_hooks(source, product->epilogue, &usage, parameters, &options);
+    fw_emit_vector_hooks(source, product->epilogue, vector, parameters, alignment);
     fw_append(source, "#include \"tma_epilogue.cuh\"\n}\n\n");
 }
 
@@ -329,8 +356,9 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
               fw_emit_size(source->arena, shape.k, "int"));
     if (fw_patches_of(offer->graph, fw_anchor_of(offer)))
         fw_define_taps(source, offer->graph, offer->group, parameters);
+    fw_define(source, "SQUARE_ROWS", work->has_squares ? FW_POOLED_ROWS : 1);
     fw_define(source, "BAND", work->band);
-    bool moves_columns = offer->group->level_count == 1 && !work->band;
+    bool moves_columns = !pools_columns(offer) && !work->band;
     for (int i = 0; i < work->product_count; i++)
         moves_columns &=
             !work->is_right_transposed || fw_is_whole_vectors(fw_fixed(work->n[i]), shape.dtype);
@@ -348,12 +376,14 @@ static void define_operands(fw_text *source, const fw_offer *offer, const fw_tma
 static void add_map(fw_arena *arena, fw_kernel *kernel, const fw_offer *offer,
                     const fw_group *group, int side, const fw_tma_tiling *tiling) {
     factor found = factor_of(offer, group, side);
-    const int64_t lines = found.is_transposed ? FW_BOX_LINE_BYTES / fw_dtypes[found.map.dtype].bytes
-                          : side              ? tiling->n >> (offer->group->partner != NULL)
-                                              : tiling->left_lines;
+    const int64_t lines =
+        found.is_transposed ? FW_BOX_LINE_BYTES / fw_dtypes[found.map.dtype].bytes
+        : side              ? tiling->n >> (offer->group->partner != NULL)
+               : tiling->left_lines / (fw_has_squares(offer->graph, group) ? FW_POOLED_ROWS : 1);
     found.map.buffer = fw_ints_find(&kernel->parameters.buffers, group->operands.items[side].node);
     found.map.box_lines = (int)(lines / (side ? tiling->cluster_m : tiling->cluster_n));
-    found.map.rounds = found.map.dtype == FW_F32 && !is_exact(offer);
+    found.map.rounds =
+        found.map.dtype == FW_F32 && !is_exact(offer) && (side || !group->mapping.program);
     FW_PUSH(arena, kernel->maps, found.map);
 }
 
@@ -422,7 +452,9 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
         FW_PUSH(arena, programs, product.whole); /* NOLINT(*-sizeof-expression): of pointers */
         if (product.pool) {
             FW_PUSH(arena, programs, product.pool); /* NOLINT(*-sizeof-expression): of pointers */
-            FW_PUSH(arena, kernel.computed, fw_level_source(fw_last_level(group)));
+            for (int i = 0; i < product.pool->computed.count; i++)
+                FW_PUSH(arena, kernel.computed, product.pool->computed.items[i]);
+            reach = fw_max(reach, fw_indexes_reach(&product.pool->indexes));
         }
         for (int i = 0; i < product.whole->computed.count; i++)
             FW_PUSH(arena, kernel.computed, product.whole->computed.items[i]);
@@ -431,6 +463,11 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     }
     /* NOLINTNEXTLINE(*-sizeof-expression): of pointers */
     FW_PUSH(arena, programs, fw_lower_statistics(arena, offer->graph, offer->group));
+    const fw_program *mapping = offer->group->mapping.program;
+    if (mapping) {
+        FW_PUSH(arena, programs, mapping); /* NOLINT(*-sizeof-expression): of pointers */
+        reach = fw_max(reach, fw_indexes_reach(&mapping->indexes));
+    }
 
     fw_text source = fw_text_new(arena);
     fw_append(&source, "%s\n#define FW_KERNEL %s\n", FW_FOR_ONE_ARCHITECTURE, kernel.name);
@@ -442,6 +479,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     define_operands(&source, offer, &work, &kernel.parameters);
     fw_define(&source, "ADDS_BIAS", adds_bias);
     fw_include(&source, "handoff", true);
+    fw_emit_mapping(&source, offer->group, FW_VECTOR_BYTES / work.factor_bytes, &kernel, alignment);
     FW_PUSH(arena, kernel.launches, launch_of(offer, &work, &tiling, kernel.name));
     if (work.has_statistics)
         FW_PUSH(arena, kernel.launches,
@@ -460,6 +498,11 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     return kernel;
 }
 
-const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE,      match,          cost,
-                                 .build = build,         .joins = joins, .takes_statistics = true,
+const fw_skeleton fw_tma_gemm = {FW_TAKES_EPILOGUE,
+                                 match,
+                                 cost,
+                                 .build = build,
+                                 .joins = joins,
+                                 .takes_statistics = true,
+                                 .takes_mapping = true,
                                  .stores_anywhere = true};

@@ -11,7 +11,9 @@ typedef struct fw_tma_work {
     int64_t most_m, least_k; /* in the plan's ranges */
     int64_t taps;            /* of a convolution, whose K is then whole steps for each; or 0 */
     int64_t band;            /* of a grouped one, the columns that a tile takes; or 0 */
+    bool has_squares;        /* of windows, whose four rows lie a quarter of a tile apart */
     bool has_statistics;
+    double mapping_ops; /* a thread's, for each step; or 0 */
     int product_count;
     int64_t n[FW_MOST_TENSOR_MAPS - 1];
     int factor_bytes;

@@ -8,7 +8,8 @@ enum {
     TRANSPOSED_LINES = 64, /* in a box of a transposed operand */
     NARROWEST = 32,
     WIDEST = 256,
-    WIDEST_EXACT = 64, /* which takes three sets of accumulators */
+    WIDEST_EXACT = 64,         /* which takes three sets of accumulators */
+    WIDEST_WITH_MAPPING = 128, /* which leaves it registers */
     MOST_SPLITS = 8,
     FEWEST_STAGES = 3,
     MOST_STAGES = 16,
@@ -47,18 +48,22 @@ static bool lay_out(const fw_target *target, const fw_tma_work *work, fw_tma_til
     /* All threads get equally many registers, so wider tiles leave room for fewer warpgroups. The
      * loader's warp counts towards those. */
     tiling->finishers = tiling->n > 192 ? 96 : tiling->n > 128 ? 224 : 2 * tiling->m;
+    if (work->mapping_ops > 0)
+        tiling->finishers -= FW_WARP;
     if (work->is_exact && tiling->m > GROUP_ROWS)
         return false;
     if (work->is_exact && tiling->resident_blocks == 1)
         tiling->finishers *= 2;
     tiling->held_bytes = tiling->n > 192 ? 256 : tiling->n > 128 ? 240 : 128;
-    const bool is_short = !tiling->is_persistent && !work->is_left_transposed;
+    const bool is_short = !tiling->is_persistent && !work->is_left_transposed && !work->has_squares;
     tiling->left_lines =
         is_short ? fw_min(tiling->m, fw_ceil_divide(work->most_m, 8) * 8) : tiling->m;
     if (part_columns * (tiling->rounds ? 2 : 4) % FW_BOX_LINE_BYTES ||
         (part_columns >> work->is_paired) % work->span ||
         (work->is_paired && tiling->column_passes > 1) ||
         (work->is_exact && (tiling->is_persistent || tiling->n > WIDEST_EXACT)) ||
+        (work->has_squares && (tiling->splits > 1 || tiling->cluster_n > 1)) ||
+        (work->mapping_ops > 0 && tiling->n > WIDEST_WITH_MAPPING) ||
         (work->is_right_transposed && (tiling->n >> work->is_paired) % TRANSPOSED_LINES) ||
         tiling->splits > fw_tma_steps(work, work->least_k))
         return false;

@@ -20,6 +20,8 @@ static const double straddling = 0.0121, straddling_if_persistent = 0.0113, fetc
 static const double hidden_steps = 1.12;
 /* What lines that span two of the cache's add to its work, and to the memory's. */
 static const double spanning_in_cache = 0.314, spanning_in_memory = 0.467;
+/* A mapping's step: its latency, and each of a thread's instructions in a tile of 128 rows. */
+static const double mapping_start = 0.1, each_mapping_op = 0.0012;
 /* These scale the memory's time. */
 static const double streaming = 1.02, shallow_bytes = 0.156e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */
@@ -83,9 +85,14 @@ static double step_time(const fw_tma_work *work, const fw_tma_tiling *tiling, oc
                                 (widest_step * n / 256 + narrowest_step * (1 - n / 256)) *
                                 (1 + heat * use.busy) +
                             work->is_exact * splitting * kibibytes;
+    const double mapping = work->mapping_ops > 0
+                               ? mapping_start + each_mapping_op * work->mapping_ops *
+                                                     fmax((double)tiling->m / 128, 0.75)
+                               : 0;
     const bool refills = tiling->is_persistent || steps > (double)tiling->stages;
-    return blend(blend(use.neighbours * blend(products, loads), fetching * fetched * use.load),
-                 refills * latency / (double)(tiling->stages - 1));
+    return blend(
+        blend(use.neighbours * blend(products + mapping, loads), fetching * fetched * use.load),
+        refills * latency / (double)(tiling->stages - 1));
 }
 
 /* Weights come from memory, and the more of them are asked for at once, the faster. */

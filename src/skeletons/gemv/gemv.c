@@ -128,10 +128,7 @@ static void emit_hooks(builder *in, const fw_program *program, int64_t vector, i
     fw_append(&in->source, "#undef FW_VECTOR\n#undef FW_TILE_ROWS\n");
     fw_define(&in->source, "VECTOR", vector);
     fw_define(&in->source, "TILE_ROWS", vectors);
-    const fw_usage usage = fw_find_usage(in->source.arena, program, true);
-    const fw_lanes lanes = {FW_COLUMN, vector, in->alignment};
-    fw_emit_hooks(&in->source, program, &usage, &in->kernel.parameters,
-                  &(fw_hook_options){lanes, lanes, .on_gpu = true, .level = ""});
+    fw_emit_vector_hooks(&in->source, program, vector, &in->kernel.parameters, in->alignment);
 }
 
 static void define_lines(builder *in, const char *name, const char *pitch, const fw_operand *factor,

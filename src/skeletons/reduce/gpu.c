@@ -120,7 +120,9 @@ static void share_draws(plan *in) {
     }
 }
 
-static void tile_map(plan *in) {
+static void tile_map(plan *in, fw_text *source) {
+    if (fw_tile_transposition(in->survey, &in->tiling, source))
+        return;
     int64_t vectors = in->survey->rows / in->tiling.vector;
     if (!in->tiling.shares_draws)
         in->tiling.groups =
@@ -354,7 +356,7 @@ fw_tiling fw_tile_for_gpu(const fw_survey *survey, const fw_target *target, fw_t
     tiling->period = tiling->vector = fw_choose_vector(survey, tiling->along_rows);
     share_draws(&in);
     if (!survey->reduces)
-        tile_map(&in);
+        tile_map(&in, source);
     else if (survey->column_sum_count)
         tile_with_column_sums(&in, target->multiprocessors, source);
     else if (tiling->along_rows && is_small(&in))

@@ -141,6 +141,8 @@ static void add_launches(fw_arena *arena, fw_kernel *kernel, const fw_program *p
         .splits = (int)tiling->splits,
         .cluster = {tiling->is_cluster, tiling->is_cluster ? (int)tiling->splits : 0},
         .threads = (int)tiling->block_threads};
+    if (tiling->patches.tile_items)
+        launch.blocks = tiling->patches;
     const fw_launch merging = {
         .entry = kernel->name,
         .blocks = fw_count_tiles(program->indexes.rows,
@@ -207,6 +209,7 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
     fw_hook_options options = {.lanes = lanes,
                                .vector = target->is_gpu ? lanes : (fw_lanes){0},
                                .on_gpu = target->is_gpu,
+                               .skips_padding = target->is_gpu,
                                .sibling_gap = tiling.shares_draws ? tiling.gap : 0,
                                .level = ""};
     fw_emit_hooks(&source, program, &usage, &parameters, &options);

@@ -43,7 +43,8 @@ typedef struct fw_tiling {
     int64_t groups, gap, block_rows;
     int64_t block_threads;
     bool shares_draws;
-    int64_t turns; /* with sums of columns, how many times a block takes its rows */
+    int64_t turns;    /* with sums of columns, how many times a block takes its rows */
+    fw_count patches; /* if it has items, the blocks take patches of a transposition instead */
 } fw_tiling;
 
 /* It also defines, in `source`, the constants that its kernel alone reads. */
@@ -54,6 +55,11 @@ fw_tiler fw_tile_for_gpu, fw_tile_for_cpu;
 fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
                         fw_alignment *alignment, fw_tiler *tile, const char *file);
 double fw_cost_of_rows(const fw_offer *offer);
+
+/* How far a variable counts to take an index on to the next element in memory; or 0. */
+int64_t fw_distance_of_neighbours(const fw_indexes *indexes, int index, int variable);
+/* Returns false, with nothing changed, unless the pointwise work transposes. */
+bool fw_tile_transposition(const fw_survey *survey, fw_tiling *tiling, fw_text *source);
 
 /* The group, perhaps with rows that are its channels, if it is pointwise work. */
 fw_group fw_choose_sweep(fw_arena *arena, const fw_lowering *lowering, const fw_group *group);

@@ -1,6 +1,8 @@
 /* With the channels last, pointwise work would load each channel's values for every element, and
  * work on them again, as in a norm's scale and shift. If that is much, a GPU's thread keeps to its
- * channels and sweeps the positions, as it would in a reduction of them. */
+ * channels and sweeps the positions, as it would in a reduction of them.
+ *
+ * Likewise it sweeps a long row whose own values are costly, as in a softmax's gradient. */
 #include "skeletons/reduce/map_reduce.h"
 
 enum {
@@ -10,20 +12,24 @@ enum {
     /* In simple instructions for each element. */
     COST_OF_A_LOAD = 4,
     LEAST_SAVING = 12,
+    FEWEST_COLUMNS = 4096,
+    LEAST_SAVING_OF_A_ROW = 40,
     /* A thread keeps so many values of each of its channels in registers. */
     MOST_LOADS = 12
 };
 
 /* What is done once for a row, and not for each element. Work that loads for each position, or from
- * anywhere, gains nothing. */
-static int64_t saving(const fw_program *program) {
+ * anywhere, or whose memory does not run `along` that variable, gains nothing. */
+static int64_t saving(const fw_program *program, int along) {
     int64_t saved = 0, loads = 0;
     for (const fw_value *value = program->values.items;
          value < program->values.items + program->values.count; value++) {
         const bool is_load = value->kind == FW_VALUE_LOAD;
         const bool varies = is_load && fw_index_at(&program->indexes, value->index)->uses_row;
         if (value->kind == FW_VALUE_DRAW || value->kind == FW_VALUE_GATHER ||
-            (is_load && value->per_element && !varies))
+            (is_load && value->per_element &&
+             (!varies || fw_distance_of_neighbours(&program->indexes, value->index,
+                                                   FW_ROW + FW_COLUMN - along) == 1)))
             return 0;
         if (value->per_element)
             continue;
@@ -58,11 +64,18 @@ fw_group fw_choose_sweep(fw_arena *arena, const fw_lowering *lowering, const fw_
             if (next.adjacent_rows < FEWEST_CHANNELS ||
                 fw_size_at(product_of(shape, first, end), sizes) < FEWEST_POSITIONS)
                 continue;
-            const int64_t saved = saving(fw_lower(arena, lowering, &next));
+            const int64_t saved = saving(fw_lower(arena, lowering, &next), FW_ROW);
             if (saved > most) {
                 best = next;
                 most = saved;
             }
         }
-    return best;
+    fw_group in_rows = *group;
+    in_rows.rows = product_of(shape, 0, shape->rank - 1);
+    const bool has_long_rows =
+        shape->rank > 1 && fw_if_fixed(shape->extents[shape->rank - 1]) >= FEWEST_COLUMNS;
+    return !best.adjacent_rows && has_long_rows &&
+                   saving(fw_lower(arena, lowering, &in_rows), FW_COLUMN) >= LEAST_SAVING_OF_A_ROW
+               ? in_rows
+               : best;
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
 import _thread
+import bisect
 import builtins
 import functools
 import importlib
@@ -31,6 +32,7 @@ ITERATING = (enumerate, zip, reversed, next, itertools.chain, itertools.islice, 
 CALLING = (
     *(map, filter, sorted, min, max, functools.reduce, itertools.accumulate, itertools.dropwhile),
     *(itertools.filterfalse, itertools.groupby, itertools.starmap, itertools.takewhile),
+    *(bisect.bisect_left, bisect.bisect_right),
 )
 # These read state that seldom changes, and are safe to call again.
 QUERIES = (
