@@ -10,7 +10,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.core.sizes import at
-from support import Differentiated, agree, backward_plans, hopper, plans
+from support import Differentiated, agree, backward_plans, gradients_agree, hopper, plans
 
 ROWS, WIDTH, CLASSES = 4300, 16, 16_000
 LOGITS_BYTES = ROWS * CLASSES * 4
@@ -46,6 +46,20 @@ def largest_buffer(found):
 def test_the_loss(options, device):
     fused = agree(Head(**options).to(device), *batch(device), library=True)
     assert largest_buffer(plans(fused)) < 0.6 * LOGITS_BYTES
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("widens", [False, True])
+def test_the_gradient_sums_no_labels(dtype, widens, device):
+    def model(logits, labels, weights):
+        shares = logits.log_softmax(1)
+        return F.nll_loss(shares.float() if widens else shares, labels, reduction="none") * weights
+
+    logits = torch.randn(40, 5000, device=device, dtype=dtype)
+    labels, weights = torch.randint(5000, (40,), device=device), torch.rand(40, device=device)
+    labels[3] = -100
+    [plan] = backward_plans(gradients_agree(model, logits, labels, weights))
+    assert not any("fw_reduce" in kernel.name for kernel in plan.kernels)
 
 
 @pytest.mark.large

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import fusewright
 from fusewright.checking.promise import check
-from support import agree, kernels, plans
+from fusewright.core.sizes import at
+from support import agree, hopper, kernels, plans
 
 kept = []
 
@@ -71,3 +72,18 @@ def test_a_pool_that_several_kernels_use_is_computed_once(device):
 
     fused = agree(model, torch.randn(2, 4, 16, 16, device=device), strict=False)
     assert sum(any("pool" in op for op in kernel.ops) for kernel in kernels(fused)) == 1
+
+
+@hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(("turn", "buffers"), [(lambda y: y, 1), (lambda y: y + y.flip(0), 2)])
+def test_a_result_takes_the_place_of_an_operand_read_in_order(turn, buffers):
+    def model(x, first, second):
+        y = x @ first
+        return (turn(y) * (y @ second)[:, :1]).sin() @ second
+
+    shapes = (4099, 64), (64, 2056), (2056, 64)
+    inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 8 for shape in shapes]
+    [plan] = plans(agree(model, *inputs, library=True))
+    of_a_row = at(plan.workspace_bytes, (4099,)) - at(plan.workspace_bytes, (4098,))
+    assert of_a_row // (2056 * 2) == buffers

@@ -46,13 +46,9 @@ static fw_kernel kept_kernel(fw_arena *arena, const fw_kernel *kernel) {
 fw_kernel fw_build_step(const fw_pass_context *context, const fw_schedule *schedule,
                         const fw_step *step, fw_alignment *alignment) {
     const fw_offer offer = {context->planning, schedule->graph, .group = &step->group};
-    const fw_lowering lowering = {.graph = schedule->graph,
-                                  .ranges = schedule->ranges,
-                                  .step_of = schedule->step_of,
-                                  .step = step->number,
-                                  .homes = schedule->homes};
     fw_arena_clear(context->scratch);
-    return step->group.skeleton->build(context->scratch, &offer, lowering, alignment);
+    return step->group.skeleton->build(context->scratch, &offer, fw_lowering_of(schedule, step),
+                                       alignment);
 }
 
 static void add_kernel(const generator *in, const fw_step *scheduled, fw_plan_step *step) {

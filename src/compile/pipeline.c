@@ -116,6 +116,7 @@ static void compile(void *state) {
         fw_gather_networks(&in->arena, in->scratch, &schedule, &plan->target, grouping.network);
     fw_join_repeats(&context, &schedule, &plan->alignment);
     plan->memory = fw_number_buffers(&plan->arena, &schedule);
+    fw_overwrite_operands(&context, &schedule, &plan->memory);
     fw_generate_steps(&context, &schedule, &grouping.calls, plan);
     fw_place_buffers(&in->arena, &plan->memory, plan->ranges, in->options->lends_workspace);
     fw_note_expiries(plan);

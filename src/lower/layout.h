@@ -49,6 +49,12 @@ static inline bool fw_widens(const fw_graph *graph, const fw_node *node) {
                                       fw_dtypes[fw_node_at(graph, node->operands[0])->dtype].bytes;
 }
 
+static inline const fw_node *fw_under_casts(const fw_graph *graph, int number) {
+    while (fw_node_at(graph, number)->op == FW_CAST)
+        number = fw_node_at(graph, number)->operands[0];
+    return fw_node_at(graph, number);
+}
+
 /* What a run of reshapes and of such casts shows. */
 int fw_under_widenings(const fw_graph *graph, int node);
 /* Whether a node is a view that only reorders axes; if so, stores the view that undoes it. */

@@ -1,6 +1,7 @@
 /* The gradient of a cross-entropy sums each row of its labels, scaled and as one-hot vectors. That
  * sum is the scale, and without it the gradient needs no sweep of a row before it maps one. */
 #include "graph/build.h"
+#include "lower/layout.h"
 #include "passes/passes.h"
 
 /* With fewer, a row stays on chip in any case. */
@@ -11,7 +12,7 @@ static const fw_node *operand_of(const fw_graph *graph, const fw_node *node, int
 }
 
 static bool is_still_along(const fw_node *node, int axis) {
-    return node->op == FW_VIEW && fw_size_is(node->attributes.strides[axis], 0);
+    return node->op == FW_VIEW && node->shape.rank && fw_size_is(node->attributes.strides[axis], 0);
 }
 
 static bool counts_along(const fw_graph *graph, const fw_node *view, int axis) {
@@ -33,36 +34,52 @@ static bool is_one_hot(const fw_graph *graph, const fw_node *test, int axis) {
            counts_along(graph, operand_of(graph, test, 1), axis);
 }
 
+static bool is_zero(const fw_graph *graph, const fw_node *node) {
+    while (node->op == FW_CAST || node->op == FW_VIEW)
+        node = operand_of(graph, node, 0);
+    return node->op == FW_CONSTANT && node->attributes.value.real == 0;
+}
+
+/* Whether it is zero but at one place along the axis. */
+static bool has_one_term(const fw_graph *graph, int number, int axis) {
+    const fw_node *node = fw_under_casts(graph, number);
+    if (node->op == FW_MUL)
+        return is_still_along(fw_under_casts(graph, node->operands[1]), axis) &&
+               has_one_term(graph, node->operands[0], axis);
+    return node->op == FW_WHERE && is_zero(graph, operand_of(graph, node, 2)) &&
+           !operand_of(graph, node, 1)->shape.rank &&
+           is_one_hot(graph, operand_of(graph, node, 0), axis);
+}
+
 static bool sums_one_hot(const fw_graph *graph, const fw_node *sum) {
-    if (sum->op != FW_SUM || sum->dtype != FW_F32 ||
-        __builtin_popcountll((uint64_t)sum->attributes.axes) != 1 ||
-        operand_of(graph, sum, 0)->op != FW_MUL)
-        return false;
-    const int axis = __builtin_ctzll((uint64_t)sum->attributes.axes);
-    const fw_node *terms = operand_of(graph, sum, 0), *choice = operand_of(graph, terms, 0);
-    if (choice->op != FW_WHERE)
-        return false;
-    const fw_node *other = fw_node_at(graph, fw_under_views(graph, choice->operands[2]));
-    return other->op == FW_CONSTANT && other->attributes.value.real == 0 &&
-           operand_of(graph, choice, 1)->op == FW_CONSTANT &&
-           is_one_hot(graph, operand_of(graph, choice, 0), axis) &&
-           operand_of(graph, terms, 1)->shape.rank &&
-           is_still_along(operand_of(graph, terms, 1), axis);
+    const uint64_t axes = (uint64_t)sum->attributes.axes;
+    return sum->op == FW_SUM && sum->dtype == FW_F32 && __builtin_popcountll(axes) == 1 &&
+           has_one_term(graph, sum->operands[0], __builtin_ctzll(axes));
+}
+
+/* The node's value at each row's one place, in the shape of the sum. */
+static int at_the_label(fw_graph *graph, const fw_node *sum, int number) {
+    const fw_node node = *fw_node_at(graph, number);
+    fw_size strides[FW_MAX_RANK] = {{0}};
+    if (!node.shape.rank)
+        return number;
+    if (node.op == FW_WHERE)
+        return fw_add_view(graph, node.operands[1], &sum->shape, NULL, fw_fixed(0));
+    for (int axis = 0, kept = 0; node.op == FW_VIEW && axis < node.shape.rank; axis++)
+        if (!(sum->attributes.axes >> axis & 1))
+            strides[kept++] = node.attributes.strides[axis];
+    if (node.op == FW_VIEW)
+        return fw_add_view(graph, *node.operands, &sum->shape, strides, node.attributes.offset);
+    int operands[2] = {0};
+    for (int i = 0; i < node.operand_count; i++)
+        operands[i] = at_the_label(graph, sum, node.operands[i]);
+    return fw_add_pointwise(graph, node.op, node.dtype, operands);
 }
 
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
-    (void)state, (void)number, (void)operands;
-    if (!sums_one_hot(graph, node))
-        return fw_graph_add(graph, *node);
-    const fw_node terms = *operand_of(graph, node, 0), scale = *operand_of(graph, &terms, 1);
-    fw_size strides[FW_MAX_RANK] = {{0}};
-    for (int axis = 0, kept = 0; axis < scale.shape.rank; axis++)
-        if (!(node->attributes.axes >> axis & 1))
-            strides[kept++] = scale.attributes.strides[axis];
-    const int hit = operand_of(graph, &terms, 0)->operands[1];
-    return fw_add_like(
-        graph, node, FW_MUL, hit,
-        fw_add_view(graph, *scale.operands, &node->shape, strides, scale.attributes.offset));
+    (void)state, (void)number;
+    return sums_one_hot(graph, node) ? at_the_label(graph, node, *operands)
+                                     : fw_graph_add(graph, *node);
 }
 
 const fw_graph *fw_sum_one_hots(fw_arena *arena, const fw_graph *graph) {

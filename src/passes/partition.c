@@ -13,6 +13,7 @@ enum {
     READS_WORTH_STORING = 3,
     MAX_JOIN_TRIALS = 12,
     FEWEST_ELEMENTS_OF_A_LEAF = 1 << 19,
+    FEWEST_ELEMENTS_OF_A_LATE_FILL = 1 << 22,
     UNKNOWN = -1
 };
 
@@ -200,6 +201,11 @@ static void try_to_place(fw_partitioner *in, int node, fw_ints *pending) {
         return;
     const fw_program *alone = fw_probe(in, node);
     int anchor = choose_anchor(in, node, alone), earliest = (int)fw_max(alone->latest_step, 0);
+    /* A large fill could join any step, and would hold its memory from then on. */
+    if (!alone->loaded.count &&
+        fw_size_at(fw_node_elements(in->graph, node), in->schedule.ranges.low) >=
+            FEWEST_ELEMENTS_OF_A_LATE_FILL)
+        earliest = (int)fw_max(earliest, in->schedule.steps.count - 1);
     const fw_step *steps = in->schedule.steps.items;
     int home = in->facts[node].computed_in, trials = 0;
     if (fw_node_at(in->graph, node)->op != FW_WRITE && !alone->wanted.count &&

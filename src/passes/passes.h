@@ -95,6 +95,11 @@ typedef struct fw_schedule {
     const fw_home *homes;
 } fw_schedule;
 
+static inline fw_lowering fw_lowering_of(const fw_schedule *schedule, const fw_step *step) {
+    return (fw_lowering){schedule->graph, schedule->ranges, schedule->step_of, step->number,
+                         .homes = schedule->homes};
+}
+
 /* Decides which nodes go to memory, and makes groups of those that are in none yet. Trials live in
  * `scratch`. */
 fw_schedule fw_partition(fw_arena *arena, fw_arena scratch[2], const fw_grouping *grouping,
@@ -135,6 +140,9 @@ typedef struct fw_memory {
 } fw_memory;
 
 fw_memory fw_number_buffers(fw_arena *arena, const fw_schedule *schedule);
+/* Gives some results the buffers of operands that die with them. */
+void fw_overwrite_operands(const fw_pass_context *context, const fw_schedule *schedule,
+                           fw_memory *memory);
 /* Adds a buffer for a step's own use, and returns its number. */
 int fw_add_scratch(fw_arena *arena, fw_memory *memory, fw_size bytes, int step);
 /* Gives the workspace's buffers their offsets. Those whose lives do not overlap may share memory.

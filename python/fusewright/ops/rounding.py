@@ -115,9 +115,10 @@ def eager_rounds_convolution(
     constants = tuple(tuple(_now(each)) if isinstance(each, list) else each for each in settings)
     choices = tuple(map(memory.depend_on, _CUDNN_CHOICES))
     shape, strides = _layout(x)
-    # A stem's kernel changes with the batch size.
+    # A stem's kernel changes with the batch size, so the least that shares a capture is tried too.
     layouts = [
-        ((batch, *shape[1:]), strides) for batch in ({1, shape[0]} if is_stem else shape[:1])
+        ((batch, *shape[1:]), strides)
+        for batch in ({min(2, shape[0]), shape[0]} if is_stem else shape[:1])
     ]
     return _try(
         device,

@@ -261,7 +261,11 @@ class Preparation(BufferLayouts):
             buffer = self.plan.outputs[template.number]
             if self.layouts[buffer] == template.layout:
                 return buffer
-        return _within(context, self._made_output(template))
+        # A forward pass returns dozens of these to be saved, and autograd records none of them.
+        is_plain = isinstance(template, Viewed) and (
+            template.source != "tensor" or template.layout == self.input_layouts[template.number]
+        )
+        return _within(None if is_plain else context, self._made_output(template))
 
     def call_at(self, sizes: Sizes) -> Call:
         capture, plan, sized = self.capture, self.plan, _Sized(self._used, sizes)

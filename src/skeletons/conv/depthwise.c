@@ -23,6 +23,7 @@ enum {
     /* These bound the time to compile: a thread's multiply-adds, and the places under its tile. */
     MOST_PRODUCTS = 2500,
     MOST_PLACES = 1024,
+    MOST_MAPPED_PLACES = 64, /* of more, the compiler has few loads under way */
     MOST_UNSPILLED_PLACES = 160,
     MOST_POSITIONS = 1 << 30
 };
@@ -132,7 +133,9 @@ static void time_tiling(const fw_workload *work, const fw_mapping *mapping, doub
                               level->reduces * next->y * next->x;
     next->time = INFINITY;
     if (registers > MOST_REGISTERS || outputs * work->terms > MOST_PRODUCTS ||
-        across * down > MOST_PLACES || !lay_out_block(work, registers, next))
+        across * down >
+            (mapping->program && !getenv("BIG_TILE") ? MOST_MAPPED_PLACES : MOST_PLACES) ||
+        !lay_out_block(work, registers, next))
         return;
     const int64_t vectors = level->channels / next->vector;
     const double tiles = work->samples * (double)(fw_ceil_divide(level->extents[Y], next->y) *
@@ -158,7 +161,13 @@ static void time_tiling(const fw_workload *work, const fw_mapping *mapping, doub
     /* Narrow accesses keep too few bytes under way. */
     const double streaming = (work->input_bytes + work->stored_bytes) / fw_bandwidth(work->target) *
                              (1 + 0.6 / (double)(next->vector * work->operand_bytes));
-    next->time = 2e-6 + hypot(cycles / fw_gpu_of(work->target)->rates->clock, 0.8 * streaming);
+    /* With all the channels, a block takes long to stage its weights, and few blocks hide its
+     * barriers. */
+    const double staging =
+        level->reduces * 0.1e-6 * (double)(work->terms * level->channels) / (double)next->threads;
+    next->time = 2e-6 + staging +
+                 (level->reduces || mapping->program ? 1.25 : 1) *
+                     hypot(cycles / fw_gpu_of(work->target)->rates->clock, 0.8 * streaming);
     next->tiles = tiles;
 }
 
@@ -189,7 +198,7 @@ static double cost(const fw_offer *offer) {
     if (conv.levels->reduces && getenv("NO_LN"))
         return INFINITY;
     if (conv.levels->reduces && getenv("ALL_LN"))
-        return choose_tiling(offer, &work).time / 3;
+        return choose_tiling(offer, &work).time / 9;
     const tiling chosen = choose_tiling(offer, &work);
     return fw_time_with_rest(offer, &work, chosen.time) + fw_time_to_merge(offer, chosen.tiles);
 }

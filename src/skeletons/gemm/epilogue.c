@@ -9,18 +9,12 @@ enum { OPS_OF_ERF = 6, OPS_OF_TANH = 2 };
 enum { OPS_OF_SOFTMAX_POOL = 40 };
 enum { OPS_OF_SHUFFLE = 3, MOST_RECOMPUTED = 48 };
 
-static const fw_node *under_casts(const fw_graph *graph, int number) {
-    while (fw_node_at(graph, number)->op == FW_CAST)
-        number = fw_node_at(graph, number)->operands[0];
-    return fw_node_at(graph, number);
-}
-
 /* Whether the level's second node adds a value of each column to the product. */
 static bool adds_bias(const fw_graph *graph, const fw_level *level) {
     const fw_node *sum = fw_node_at(graph, level->nodes.items[level->nodes.count > 1].node);
     if (sum->op != FW_ADD || sum->operands[0] != fw_level_source(level))
         return false;
-    const fw_node *bias = under_casts(graph, sum->operands[1]);
+    const fw_node *bias = fw_under_casts(graph, sum->operands[1]);
     return bias->op == FW_VIEW && bias->shape.rank == 3 &&
            fw_size_is(bias->attributes.strides[0], 0) && fw_size_is(bias->attributes.strides[1], 0);
 }
@@ -56,7 +50,7 @@ static int ops_of(fw_op op) {
 
 /* The bytes of an element of what an operand is read from, or 0 if it is broadcast. */
 static int loaded_bytes(const fw_graph *graph, int operand, fw_size elements) {
-    const fw_node *node = under_casts(graph, operand);
+    const fw_node *node = fw_under_casts(graph, operand);
     const bool is_whole =
         fw_size_equal(fw_shape_elements(&node->shape), elements) && !fw_broadcasts(node);
     return is_whole ? fw_dtypes[node->dtype].bytes : 0;

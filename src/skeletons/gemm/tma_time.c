@@ -21,7 +21,7 @@ static const double hidden_steps = 1.12;
 /* What lines that span two of the cache's add to its work, and to the memory's. */
 static const double spanning_in_cache = 0.314, spanning_in_memory = 0.467;
 /* A mapping's step: its latency, and each of a thread's instructions in a tile of 128 rows. */
-static const double mapping_start = 0.1, each_mapping_op = 0.0012;
+static const double mapping_start = 0.2, each_mapping_op = 0.0012;
 /* These scale the memory's time. */
 static const double streaming = 1.02, shallow_bytes = 0.156e6;
 /* An epilogue's vector of 8, and the factors on that in each of its settings. */

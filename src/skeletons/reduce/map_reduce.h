@@ -56,8 +56,8 @@ fw_kernel fw_build_rows(fw_arena *arena, const fw_offer *offer, fw_lowering lowe
                         fw_alignment *alignment, fw_tiler *tile, const char *file);
 double fw_cost_of_rows(const fw_offer *offer);
 
-/* How far a variable counts to take an index on to the next element in memory; or 0. */
-int64_t fw_distance_of_neighbours(const fw_indexes *indexes, int index, int variable);
+/* How far the row counts to take an index on to the next element in memory; or 0. */
+int64_t fw_distance_of_neighbours(const fw_indexes *indexes, int index);
 /* Returns false, with nothing changed, unless the pointwise work transposes. */
 bool fw_tile_transposition(const fw_survey *survey, fw_tiling *tiling, fw_text *source);
 

@@ -19,17 +19,15 @@ enum {
 };
 
 /* What is done once for a row, and not for each element. Work that loads for each position, or from
- * anywhere, or whose memory does not run `along` that variable, gains nothing. */
-static int64_t saving(const fw_program *program, int along) {
+ * anywhere, gains nothing. */
+static int64_t saving(const fw_program *program) {
     int64_t saved = 0, loads = 0;
     for (const fw_value *value = program->values.items;
          value < program->values.items + program->values.count; value++) {
         const bool is_load = value->kind == FW_VALUE_LOAD;
         const bool varies = is_load && fw_index_at(&program->indexes, value->index)->uses_row;
         if (value->kind == FW_VALUE_DRAW || value->kind == FW_VALUE_GATHER ||
-            (is_load && value->per_element &&
-             (!varies || fw_distance_of_neighbours(&program->indexes, value->index,
-                                                   FW_ROW + FW_COLUMN - along) == 1)))
+            (is_load && value->per_element && !varies))
             return 0;
         if (value->per_element)
             continue;
@@ -37,6 +35,18 @@ static int64_t saving(const fw_program *program, int along) {
         saved += value->kind == FW_VALUE_APPLY ? fw_op_cost(value->op) : 0;
     }
     return loads && loads <= MOST_LOADS ? saved + COST_OF_A_LOAD * loads : 0;
+}
+
+static bool transposes(const fw_program *program) {
+    const fw_sizes sizes = program->indexes.ranges.low;
+    for (const fw_value *value = program->values.items;
+         value < program->values.items + program->values.count; value++)
+        if (value->kind == FW_VALUE_LOAD &&
+            2 * fw_size_at(fw_node_elements(program->graph, value->node), sizes) >
+                fw_size_at(program->indexes.rows, sizes) &&
+            fw_distance_of_neighbours(&program->indexes, value->index) > FW_VECTOR_BYTES)
+            return true;
+    return false;
 }
 
 static fw_size product_of(const fw_shape *shape, int64_t first, int64_t end) {
@@ -52,7 +62,8 @@ fw_group fw_choose_sweep(fw_arena *arena, const fw_lowering *lowering, const fw_
     const fw_sizes sizes = lowering->ranges.low;
     fw_group best = *group;
     if (group->anchor != FW_NO_ANCHOR || member->op == FW_SCATTER || member->op == FW_WRITE ||
-        fw_size_at(fw_shape_elements(shape), sizes) < FEWEST_ELEMENTS)
+        fw_size_at(fw_shape_elements(shape), sizes) < FEWEST_ELEMENTS ||
+        transposes(fw_lower(arena, lowering, group)))
         return best;
     int64_t most = LEAST_SAVING - 1;
     /* The positions may take in the batch, and the channels may be in groups. */
@@ -64,7 +75,7 @@ fw_group fw_choose_sweep(fw_arena *arena, const fw_lowering *lowering, const fw_
             if (next.adjacent_rows < FEWEST_CHANNELS ||
                 fw_size_at(product_of(shape, first, end), sizes) < FEWEST_POSITIONS)
                 continue;
-            const int64_t saved = saving(fw_lower(arena, lowering, &next), FW_ROW);
+            const int64_t saved = saving(fw_lower(arena, lowering, &next));
             if (saved > most) {
                 best = next;
                 most = saved;
@@ -75,7 +86,7 @@ fw_group fw_choose_sweep(fw_arena *arena, const fw_lowering *lowering, const fw_
     const bool has_long_rows =
         shape->rank > 1 && fw_if_fixed(shape->extents[shape->rank - 1]) >= FEWEST_COLUMNS;
     return !best.adjacent_rows && has_long_rows &&
-                   saving(fw_lower(arena, lowering, &in_rows), FW_COLUMN) >= LEAST_SAVING_OF_A_ROW
+                   saving(fw_lower(arena, lowering, &in_rows)) >= LEAST_SAVING_OF_A_ROW
                ? in_rows
                : best;
 }

@@ -15,16 +15,16 @@ enum {
     BYTES_IN_FLIGHT = 32
 };
 
-int64_t fw_distance_of_neighbours(const fw_indexes *indexes, int index, int variable) {
+int64_t fw_distance_of_neighbours(const fw_indexes *indexes, int index) {
     const fw_index *sum = fw_index_at(indexes, index);
     int64_t least = 0;
     for (const fw_term *term = sum->terms; term < sum->terms + sum->term_count; term++) {
         if (term->scale.varying || llabs(term->scale.fixed) > LONGEST_STEP)
             continue;
         const bool passes_on = term->kind == FW_GUARD || fw_size_is(term->divisor, 1);
-        const int64_t distance = term->source == variable ? fw_if_fixed(term->divisor)
+        const int64_t distance = term->source == FW_ROW ? fw_if_fixed(term->divisor)
                                  : term->source >= 0 && passes_on
-                                     ? fw_distance_of_neighbours(indexes, term->source, variable)
+                                     ? fw_distance_of_neighbours(indexes, term->source)
                                      : 0;
         least = distance && (!least || distance < least) ? distance : least;
     }
@@ -37,7 +37,7 @@ static const fw_access *find_crossing(const fw_survey *survey, int64_t *line) {
     for (const fw_access *access = survey->accesses.items;
          access < survey->accesses.items + survey->accesses.count; access++) {
         fw_size lines;
-        *line = fw_distance_of_neighbours(indexes, access->index, FW_ROW);
+        *line = fw_distance_of_neighbours(indexes, access->index);
         /* A warp covers several shorter lines as it is. */
         if (access->traffic >= 1 && *line > FW_VECTOR_BYTES &&
             survey->rows / *line >= FEWEST_LINES &&
@@ -66,7 +66,7 @@ bool fw_tile_transposition(const fw_survey *survey, fw_tiling *tiling, fw_text *
     for (const fw_access *access = survey->accesses.items;
          access < survey->accesses.items + survey->accesses.count; access++) {
         loaded += access->is_load && access->traffic >= 1 ? access->bytes : 0;
-        if (fw_distance_of_neighbours(&survey->program->indexes, access->index, FW_ROW) == line)
+        if (fw_distance_of_neighbours(&survey->program->indexes, access->index) == line)
             continue;
         FW_PUSH(source->arena, along.accesses, *access);
         bytes = access->is_load ? bytes : access->bytes;
