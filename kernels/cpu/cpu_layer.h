@@ -120,4 +120,3 @@ FW_INLINE CONTRACTED void multiply(batch_tile own, layer shape, float *turned) {
 #define FW_AWAIT_LAYER(number)
 #define FW_JOIN_CLUSTER
 #define FW_MEET_CLUSTER
-#define FW_PREFETCH(buffer, elements)

@@ -1,7 +1,6 @@
 /* A norm whose statistics are known is pointwise work, as is its activation. A product that alone
  * reads the result may do that work as it loads, and then the result is never stored. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "lower/layout.h"
 #include "passes/partitioner.h"
@@ -107,12 +106,8 @@ static bool pays(const fw_partitioner *in, const fw_group *plain, const fw_group
     const double pass = reduction ? bytes / fw_bandwidth(planning->target)
                                   : fw_pass_time(planning->target, 2 * bytes,
                                                  elements * mapped->mapping.element_ops);
-    if (getenv("NO_MAP"))
-        return false;
     return time_of(in, mapped) <
-           (planning->preference == FW_PREFER_CHANNELS_LAST || getenv("ALL_MAP")
-                ? INFINITY
-                : time_of(in, plain) + pass);
+           (planning->preference == FW_PREFER_CHANNELS_LAST ? INFINITY : time_of(in, plain) + pass);
 }
 
 void fw_find_mapping(fw_partitioner *in, fw_group *product) {

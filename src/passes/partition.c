@@ -11,6 +11,8 @@ enum {
     /* A value that several kernels use is stored once recomputing it reads so many times its
      * size. */
     READS_WORTH_STORING = 3,
+    /* A wider window's loads hit the cache, and still cost more than a store. */
+    TAPS_WORTH_STORING = 8,
     MAX_JOIN_TRIALS = 12,
     FEWEST_ELEMENTS_OF_A_LEAF = 1 << 19,
     FEWEST_ELEMENTS_OF_A_LATE_FILL = 1 << 22,
@@ -54,6 +56,8 @@ static int64_t reads_of(const fw_partitioner *in, const fw_program *program, int
     for (int i = 0; i < program->values.count; i++)
         loads +=
             program->values.items[i].kind == FW_VALUE_LOAD && program->values.items[i].node == node;
+    if (loads >= TAPS_WORTH_STORING)
+        return READS_WORTH_STORING;
     return fw_min(fw_max(loads, 1),
                   fw_size_at(fw_node_elements(in->graph, node), sizes) / fw_max(rows, 1));
 }

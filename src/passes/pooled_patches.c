@@ -1,7 +1,5 @@
 /* A pool of two by two after a convolution. The patches are reordered so that each square's four
  * follow each other. The pool then combines rows of one tile, and can join the epilogue. */
-#include <stdlib.h>
-
 #include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/passes.h"
@@ -58,7 +56,6 @@ static bool suits(const pooling *in, const fw_node *product, const fw_shape *ima
     const fw_attributes *own = &patches->attributes;
     const fw_shape *input = &fw_node_at(in->graph, patches->operands[0])->shape;
     bool does = input->rank == IMAGE_RANK && own->groups == 1 && !own->transposed &&
-                !getenv("NO_POOL") &&
                 (in->planning->preference == FW_PREFER_CHANNELS_LAST ||
                  fw_size_at(fw_shape_elements(images), in->planning->ranges.low) >= FEWEST_RESULTS);
     for (int axis = 1; does && axis < IMAGE_RANK - 1; axis++)

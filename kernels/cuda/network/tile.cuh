@@ -38,11 +38,6 @@ FW_INLINE void clear_padding(batch_tile own, slot left) {
 }
 #define CLEAR_PADDING(...) clear_padding(own, __VA_ARGS__);
 
-/* A sector for each thread. It follows the cluster's meeting, which empties the L1 cache. */
-#define FW_PREFETCH(buffer, elements)                     \
-    if (threadIdx.x * 32 < (elements) * sizeof *(buffer)) \
-        asm volatile("prefetch.global.L1 [%0];" ::"l"((const char *)(buffer) + threadIdx.x * 32));
-
 #if FW_TRADES
 #include "barriers.cuh"
 

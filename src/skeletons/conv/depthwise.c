@@ -1,6 +1,5 @@
 /* The depthwise skeleton: tiling rules for kernels/cuda/conv/depthwise.cuh. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "skeletons/conv/workload.h"
 #include "skeletons/gemm/epilogue.h"
@@ -133,8 +132,7 @@ static void time_tiling(const fw_workload *work, const fw_mapping *mapping, doub
                               level->reduces * next->y * next->x;
     next->time = INFINITY;
     if (registers > MOST_REGISTERS || outputs * work->terms > MOST_PRODUCTS ||
-        across * down >
-            (mapping->program && !getenv("BIG_TILE") ? MOST_MAPPED_PLACES : MOST_PLACES) ||
+        across * down > (mapping->program ? MOST_MAPPED_PLACES : MOST_PLACES) ||
         !lay_out_block(work, registers, next))
         return;
     const int64_t vectors = level->channels / next->vector;
@@ -195,10 +193,6 @@ static double cost(const fw_offer *offer) {
         (conv.levels->reduces || (!fw_size_is(statistics->runs, 1) &&
                                   !fw_size_is(statistics->rows, fw_level_positions(conv.levels)))))
         return INFINITY;
-    if (conv.levels->reduces && getenv("NO_LN"))
-        return INFINITY;
-    if (conv.levels->reduces && getenv("ALL_LN"))
-        return choose_tiling(offer, &work).time / 9;
     const tiling chosen = choose_tiling(offer, &work);
     return fw_time_with_rest(offer, &work, chosen.time) + fw_time_to_merge(offer, chosen.tiles);
 }

@@ -6,7 +6,6 @@
 #include <math.h>
 
 #include "skeletons/gemm/shape.h"
-#include <stdlib.h>
 
 /* Both sides of a layer must fit on chip, and every tile reads all its weights. */
 enum { MOST_WIDTH = 1280, MOST_WEIGHTS = 1 << 19 };
@@ -144,22 +143,6 @@ static void emit_group(builder *in, const setting *part, const fw_laid_sublayer 
     in->store_count += sublayer->program->stores.count;
 }
 
-/* A sublayer would otherwise wait for its bias, once its layer is done. */
-static void emit_prefetches(builder *in, const fw_laid_part *laid) {
-    for (int i = 1; i < laid->sublayers.count && !getenv("NO_PRE"); i++) {
-        const fw_program *program = laid->sublayers.items[i].program;
-        for (int n = 0; program && n < program->loaded.count; n++) {
-            const fw_node *node = fw_node_at(program->graph, program->loaded.items[n]);
-            const int64_t elements = fw_if_fixed(fw_shape_elements(&node->shape));
-            const int buffer =
-                fw_ints_find(&in->kernel.parameters.buffers, program->loaded.items[n]);
-            if (node->op == FW_INPUT && !node->attributes.by_value && buffer >= 0 && elements &&
-                elements <= MOST_WIDTH)
-                fw_append(&in->source, "    FW_PREFETCH(a->buffer%d, %d)\n", buffer, (int)elements);
-        }
-    }
-}
-
 /* Each layer's first weights are asked for as soon as there are registers for them, and its result
  * is awaited only when a sublayer reads it. */
 static void emit_part(builder *in, const setting *part, int number) {
@@ -182,10 +165,8 @@ static void emit_part(builder *in, const setting *part, int number) {
              held += early[begun++])
             if (!laid->sublayers.items[begun].program)
                 fw_append(out, "    FW_BEGIN_LAYER(%d)\n", first + begun);
-        if (i == 1 && fw_part_has_layer(laid)) {
+        if (i == 1 && fw_part_has_layer(laid))
             fw_append(out, "    FW_MEET_CLUSTER\n");
-            emit_prefetches(in, laid);
-        }
         for (const fw_slot *slot = laid->slots.items; slot < laid->slots.items + laid->slots.count;
              slot++)
             if (i && slot->is_product && slot->first_reader == i)
