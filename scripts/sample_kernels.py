@@ -123,6 +123,26 @@ def channels_last_sources():
         found = fusewright.explain(normed, images, weight, target="sm_90").kernels
         yield "sm_90", next(kernel.source for kernel in found if kernel.launches > 1)
 
+    def mapped(x, weight):
+        return torch.conv2d((x * weight[:, :1, 0, :1]).relu(), weight, groups=64 // weight.shape[1])
+
+    def over_channels(x, weight):
+        return torch.conv2d(x, weight, groups=64).movedim(1, -1).softmax(-1)
+
+    def pooled(x, weight):
+        return torch.nn.functional.max_pool2d(torch.conv2d(x, weight).relu(), 2)
+
+    for model, size, inputs, part in (
+        (mapped, 1, 64, "FW_HAS_MAPPING"),
+        (mapped, 3, 1, "FW_HAS_MAPPING"),
+        (over_channels, 3, 1, "FW_LAST_PHASE 2"),
+        (pooled, 3, 64, "tma_squares.cuh"),
+        (lambda x, _: (x + 1).contiguous(), 1, 1, "FW_LINE "),
+    ):
+        weight = torch.empty(64, size, size, inputs).half().movedim(-1, 1)
+        found = fusewright.explain(model, many, weight, target="sm_90").kernels
+        yield "sm_90", next(kernel.source for kernel in found if part in kernel.source)
+
 
 def regression(point, x):
     return -(x @ point).square().sum()

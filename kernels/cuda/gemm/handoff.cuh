@@ -43,8 +43,7 @@ FW_INLINE bool owns_column(job own, int column, int columns) {
            (!FW_BAND || column < own.column + FW_BAND);
 }
 
-/* Each quarter of a tile has one of every square's rows. This is a row's place among the result's.
- */
+/* A tile's row as the result has it. Each quarter of a tile has one row of every square. */
 FW_INLINE int among_squares(int row) {
     constexpr fw_u32 squares = FW_TILE_M / FW_SQUARE_ROWS;
     return FW_SQUARE_ROWS > 1 ? (int)(row % squares * FW_SQUARE_ROWS + row / squares) : row;
