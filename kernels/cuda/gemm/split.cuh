@@ -57,24 +57,37 @@ FW_INLINE void load_run(matrix from, fw_i64 line, int depth, float *values) {
     }
 }
 
-/* Four neighbouring threads hold a line between them. The factor brings its largest value to 2^14
- * or a little more. It is at most 2^126, so that its reciprocal is normal. */
-FW_INLINE scaling scaling_for(const float *values) {
-    /* `least` is less one, so that zeros count as the largest of all. */
-    fw_u32 most = 0, least = ~0U;
-    bool has_zero = false;
+/* Four neighbouring threads hold a line between them. */
+#define OVER_THE_LINE(pick, own)                                                      \
+    FW_UNROLL for (int distance = 1; distance < RUNS_IN_A_WARP; distance *= 2)(own) = \
+        pick(own, __shfl_xor_sync(~0U, own, distance));
+
+/* The bits of the least size but zero. */
+FW_INLINE fw_u32 least_nonzero(const float *values) {
+    /* Less one, so that zeros count as the largest of all. */
+    fw_u32 least = ~0U;
     FW_UNROLL for (int i = 0; i < 2 * RUN; i++) {
-        const fw_u32 size = __float_as_uint(values[i]) & 0x7fffffff;
-        most = max(most, size);
-        least = min(least, size - 1);
-        has_zero |= size == 0;
+        least = min(least, (__float_as_uint(values[i]) & 0x7fffffff) - 1);
     }
-    FW_UNROLL for (int distance = 1; distance < RUNS_IN_A_WARP; distance *= 2) {
-        most = max(most, __shfl_xor_sync(~0U, most, distance));
-        least = min(least, __shfl_xor_sync(~0U, least, distance));
+    OVER_THE_LINE(min, least)
+    return least + 1;
+}
+
+/* The factor brings a line's largest value to 2^14 or a little more. It is at most 2^126, so that
+ * its reciprocal is normal. A streamed product waits for this, and weights seldom have zeros. */
+FW_INLINE scaling scaling_for(const float *values) {
+    float largest = 0, smallest = FW_INFINITY;
+    FW_UNROLL for (int i = 0; i < 2 * RUN; i++) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(values[i])));
+        smallest = fminf(smallest, fabsf(values[i]));
     }
-    const fw_u32 zeros = __ballot_sync(~0U, has_zero) >> (threadIdx.x % WARP & ~3U) & 15;
-    const int top = (int)(most >> 23) - 127, biased_bottom = (int)((least + 1) >> 23);
+    fw_u32 most = __float_as_uint(largest), least = __float_as_uint(smallest);
+    OVER_THE_LINE(max, most)
+    OVER_THE_LINE(min, least)
+    const bool zeros = least == 0;
+    if (__any_sync(~0U, zeros))
+        least = least_nonzero(values);
+    const int top = (int)(most >> 23) - 127, biased_bottom = (int)(least >> 23);
     const int range = top - (biased_bottom ? biased_bottom - 127 : -149);
     const scaling of_zeros = {1, 0};
     const scaling found = {__uint_as_float((fw_u32)(127 + min(14 - top, 126)) << 23),
@@ -122,6 +135,10 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int 
     FW_UNROLL for (int group = 0; group < groups; group++) {
         const scaling own = scaling_for(values[group]);
         const int place = within + group * RUN + own_line;
+        if (own_run == 0) {
+            ((float *)(tile + SCALES_OFFSET))[place] = fw_quick_share(1, own.factor);
+            tile[TRAITS_OFFSET + place] = (char)own.traits;
+        }
         FW_UNROLL for (int run = 0; run < 2; run++) {
             run_of_halves high, low;
             FW_UNROLL for (int k = 0; k < RUN; k++) {
@@ -132,10 +149,6 @@ FW_INLINE void split_lines(matrix from, fw_i64 line, int depth, int within, int 
             char *to = tile + (own_run + run * RUNS_IN_A_WARP) * RUN_STRIDE + place * sizeof high;
             *(run_of_halves *)to = high;
             *(run_of_halves *)(to + PART_BYTES) = low;
-        }
-        if (own_run == 0) {
-            ((float *)(tile + SCALES_OFFSET))[place] = fw_quick_share(1, own.factor);
-            tile[TRAITS_OFFSET + place] = (char)own.traits;
         }
     }
 }

@@ -5,10 +5,6 @@
 /* The low values are scaled, so that those of tiny floats lose no bits. */
 #define LOW_SCALE 2048.F
 
-FW_INLINE fw_u32 split_barrier(ring at) {
-    return full_barrier(at) + 16;
-}
-
 /* The tensor cores ignore the 13 bits that TF32 lacks, so adding half of those rounds. */
 FW_INLINE float half_up(float x) {
     return __uint_as_float(__float_as_uint(x) + 0x1000);
@@ -40,7 +36,7 @@ FW_INLINE void split_steps(ring at, int steps, int thread) {
             }
         }
         publish_to_tensor_cores();
-        barrier_arrive(split_barrier(at));
+        barrier_arrive(ready_barrier(at));
     }
 }
 
@@ -52,7 +48,7 @@ FW_INLINE void multiply_split_steps(ring at, int steps, float *totals) {
     }
     FW_ROLLED for (int step = 0; step < steps; step++, advance(&at)) {
         const fw_u32 left = at.address + at.stage * STAGE_BYTES, right = left + LEFT_BYTES;
-        barrier_wait(split_barrier(at), at.parity);
+        barrier_wait(ready_barrier(at), at.parity);
         fence_products(small);
         fence_products(large);
         add_products(left, right, true, large);

@@ -35,9 +35,17 @@ FW_INLINE fw_u32 empty_barrier(ring at) {
     return full_barrier(at) + 8;
 }
 
+/* A stage that is split or mapped where it lies is ready when each thread has done its share. */
+FW_INLINE fw_u32 ready_barrier(ring at) {
+    return full_barrier(at) + 16;
+}
+
 FW_INLINE void init_stage(ring at) {
     barrier_init(full_barrier(at), 1);
     barrier_init(empty_barrier(at), MULTICAST_BLOCKS * MULTIPLYING_THREADS / WARP);
+#if FW_IS_EXACT || defined(FW_HAS_MAPPING)
+    barrier_init(ready_barrier(at), FW_IS_EXACT ? FW_FINISHERS : MULTIPLYING_THREADS);
+#endif
 }
 
 typedef struct operand {

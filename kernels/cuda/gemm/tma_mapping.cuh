@@ -3,7 +3,6 @@
 
 #define CHUNKS_IN_A_LINE (FW_BOX_LINE_BYTES / CHUNK_BYTES)
 #define CHUNK_CHANNELS (TILE_K / CHUNKS_IN_A_LINE)
-#define FIRST_GROUP_BARRIER 4
 
 FW_INLINE void prefetch_channels(const fw_arguments *a, int first_step, int steps) {
     const int end = min((first_step + steps) * TILE_K, FW_K);
@@ -47,5 +46,6 @@ FW_INLINE void map_stage(const fw_arguments *a, job own, int step, ring at, int 
         *own_chunk = held;
     }
     publish_to_tensor_cores();
-    asm volatile("bar.sync %0, %1;" ::"r"(FIRST_GROUP_BARRIER + group), "n"(WARPGROUP) : "memory");
+    barrier_arrive(ready_barrier(at));
+    barrier_wait(ready_barrier(at), at.parity);
 }

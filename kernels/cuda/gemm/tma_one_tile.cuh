@@ -57,10 +57,6 @@ extern "C" __global__ void __cluster_dims__(FW_SPLITS, 1, 1)
     const int first = split * steps / FW_SPLITS, end = (split + 1) * steps / FW_SPLITS;
     if (THREAD < FW_STAGES)
         init_stage({at.start, at.address, threadIdx.x, 0});
-#if FW_IS_EXACT
-    if (THREAD < FW_STAGES)
-        barrier_init(split_barrier({at.start, at.address, threadIdx.x, 0}), FW_FINISHERS);
-#endif
     if (loads && is_elected())
         prepare_loads(maps.items, own, first, end);
     __syncwarp();
