@@ -30,7 +30,7 @@ static bool is_in_rows(const fw_graph *graph, const fw_operand *operand, int cha
 /* Where a load's rows lie, if it reads each row's channels in a run; or else a run of 0. */
 static fw_home rows_of(const fw_indexes *indexes, const fw_value *load) {
     const fw_index *index = fw_index_at(indexes, load->index);
-    fw_home found = {load->node, index->offset.fixed, indexes->columns.fixed};
+    fw_home found = {load->node, index->offset.fixed, indexes->columns.fixed, 0};
     bool is = !index->offset.varying && index->term_count == 2 && index->uses_column;
     for (const fw_term *term = index->terms; term < index->terms + index->term_count; term++) {
         is &= term->source < 0 && term->kind == FW_DIGIT && fw_size_is(term->divisor, 1) &&

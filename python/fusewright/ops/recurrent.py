@@ -198,7 +198,9 @@ def _step(name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(torch, f"{name}_cell")(*args, **kwargs)
 
 
-_STEPS = {f"{name}_cell": functools.partial(_step, name) for name in ("lstm", "gru")}
+_STEPS: dict[str, Callable[..., Any]] = {
+    f"{name}_cell": functools.partial(_step, name) for name in ("lstm", "gru")
+}
 
 
 def as_loops(gpu: Gpu | None) -> dict[str, Callable[..., Any]]:

@@ -253,9 +253,9 @@ static lowered_product lower_product(fw_arena *arena, const fw_lowering *lowerin
 /* A vector of the widest result fills 16 bytes, so that a warp's store covers whole sectors. */
 static int64_t choose_vector(const lowered_product *product) {
     int64_t bytes = 2;
-    const fw_program *storing = product->pools_rows ? product->pool : product->epilogue;
     /* The terms of a pool of columns come first, and stay on chip. */
     const bool has_terms = product->pool && !product->pools_rows;
+    const fw_program *storing = product->pool && !has_terms ? product->pool : product->epilogue;
     for (int i = has_terms; i < storing->stores.count; i++) {
         const int value = storing->stores.items[i].value;
         bytes = fw_max(bytes, fw_dtypes[fw_value_at(storing, value)->dtype].bytes);
