@@ -7,7 +7,7 @@ wide-data cvae training mcmc-metropolis mcmc judge saved-plans batches first-cal
 depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae cpu-mcmc board size
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
 kernelbench-tf32 mcmc-many cpu-models cpu-saved-models attention attention-written-out
-cpu-attention decoding generate cpu-generate unet model-training recurrent cpu-recurrent
+cpu-attention decoding generate cpu-generate unet timm model-training recurrent cpu-recurrent
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*', or else
 timm/MODEL/BATCH. The suite
@@ -58,7 +58,7 @@ from lengths import lengths
 from memory import memory
 from recurrent import cpu_recurrent, recurrent
 from suite import suite
-from suite_cases import CASES, matching
+from suite_cases import CASES, DRAWN, matching
 from training import model_training
 
 BANDWIDTH_CASES = [
@@ -196,6 +196,7 @@ GPU_SECTIONS |= {
     "model-training": model_training,
     "half-rows": half_rows,
     "unet": functools.partial(suite, ["unet"]),
+    "timm": functools.partial(suite, [f"timm/{name}/{b}" for name in DRAWN for b in (1, 64)]),
 } | tma_gemm.GPU_SECTIONS
 GPU_SECTIONS |= attention.GPU_SECTIONS | decoding.GPU_SECTIONS
 SECTIONS = GPU_SECTIONS | {

@@ -140,6 +140,30 @@ CASES = {
     "train-resnet50-amp": Case(resnet50_loss, 64, BF16, 1.3, channels_last=True, trains=True),
 }
 
+# The first of under 45 M parameters in timm 1.0.32's list, shuffled with the seed 2027.
+DRAWN = [
+    "hrnet_w30",
+    "caformer_s36",
+    "crossvit_18_240",
+    "efficientnet_b3_pruned",
+    "skresnet50",
+    "mixnet_s",
+    "repvit_m1_0",
+    "efficientvit_m2",
+    "focalnet_tiny_lrf",
+    "hgnetv2_b4",
+    "emo2_20m",
+    "shvit_s3",
+    "coatnet_nano_cc_224",
+    "tf_efficientnet_lite3",
+    "lcnetv2_base",
+    "vit_small_patch16_rope_224",
+    "lowformer_e1",
+    "ecaresnet26t",
+    "sedarknet21",
+    "resnet34",
+]
+
 
 def case_named(name):
     """One of the suite, the U-Net, or timm/MODEL/BATCH."""
