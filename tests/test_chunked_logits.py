@@ -10,7 +10,17 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.core.sizes import at
-from support import Differentiated, agree, backward_plans, gradients_agree, hopper, plans
+from support import (
+    INF,
+    NAN,
+    Differentiated,
+    agree,
+    backward_plans,
+    exactly,
+    gradients_agree,
+    hopper,
+    plans,
+)
 
 ROWS, WIDTH, CLASSES = 4300, 16, 16_000
 LOGITS_BYTES = ROWS * CLASSES * 4
@@ -60,6 +70,23 @@ def test_the_gradient_sums_no_labels(dtype, widens, device):
     labels[3] = -100
     [plan] = backward_plans(gradients_agree(model, logits, labels, weights))
     assert not any("fw_reduce" in kernel.name for kernel in plan.kernels)
+
+
+def weighted_one_hots(labels, weights):
+    return (F.one_hot(labels, 300) * weights).sum(-1)
+
+
+@pytest.mark.parametrize("rows", [slice(None), 0, 1])
+def test_a_sum_of_one_hots_meets_every_zero_with_its_weight(rows, device):
+    labels = torch.tensor([1, 5, 299], device=device)[rows]
+    weights = torch.tensor([[INF], [2.0], [NAN]], device=device)[rows]
+    ours = fusewright.fuse(weighted_one_hots, strict=True)(labels, weights)
+    exactly(ours.double(), weighted_one_hots(labels, weights.double()))
+
+
+def test_a_sum_of_one_hots_checks_its_labels():
+    with pytest.raises(RuntimeError):
+        fusewright.fuse(weighted_one_hots, strict=True)(torch.tensor([1, 300]), torch.ones(2, 1))
 
 
 @pytest.mark.large

@@ -57,29 +57,40 @@ static bool sums_one_hot(const fw_graph *graph, const fw_node *sum) {
            has_one_term(graph, sum->operands[0], __builtin_ctzll(axes));
 }
 
-/* The node's value at each row's one place, in the shape of the sum. */
-static int at_the_label(fw_graph *graph, const fw_node *sum, int number) {
+/* The node's value at each row's label, or at any other place, in the shape of the sum. */
+static int value_at(fw_graph *graph, const fw_node *sum, int number, bool is_label) {
     const fw_node node = *fw_node_at(graph, number);
     fw_size strides[FW_MAX_RANK] = {{0}};
     if (!node.shape.rank)
         return number;
-    if (node.op == FW_WHERE)
-        return fw_add_view(graph, node.operands[1], &sum->shape, NULL, fw_fixed(0));
     for (int axis = 0, kept = 0; node.op == FW_VIEW && axis < node.shape.rank; axis++)
         if (!(sum->attributes.axes >> axis & 1))
             strides[kept++] = node.attributes.strides[axis];
     if (node.op == FW_VIEW)
         return fw_add_view(graph, *node.operands, &sum->shape, strides, node.attributes.offset);
-    int operands[2] = {0};
-    for (int i = 0; i < node.operand_count; i++)
-        operands[i] = at_the_label(graph, sum, node.operands[i]);
-    return fw_add_pointwise(graph, node.op, node.dtype, operands);
+    int operands[3] = {0};
+    for (int i = 0; i < node.operand_count; i++) {
+        /* The label stands in for the place, and so is still checked. */
+        const bool is_place = node.op == FW_EQ && i == 1;
+        operands[i] = value_at(graph, sum,
+                               is_place ? *operand_of(graph, &node, 0)->operands : node.operands[i],
+                               is_label);
+    }
+    return fw_graph_add(graph, (fw_node){.op = node.op == FW_EQ && !is_label ? FW_NE : node.op,
+                                         .dtype = node.dtype,
+                                         .shape = sum->shape,
+                                         .operand_count = node.operand_count,
+                                         .origin = node.origin,
+                                         .operands = operands});
 }
 
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
     (void)state, (void)number;
-    return sums_one_hot(graph, node) ? at_the_label(graph, node, *operands)
-                                     : fw_graph_add(graph, *node);
+    if (!sums_one_hot(graph, node))
+        return fw_graph_add(graph, *node);
+    /* The other terms are zeros, or NaN if a scale is not finite. */
+    const int own = value_at(graph, node, *operands, true);
+    return fw_add_like(graph, node, FW_ADD, own, value_at(graph, node, *operands, false));
 }
 
 const fw_graph *fw_sum_one_hots(fw_arena *arena, const fw_graph *graph) {
