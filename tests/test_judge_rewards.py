@@ -155,11 +155,12 @@ def test_a_cached_baseline_from_a_busy_machine_is_measured_again(tmp_path):
 
 
 def test_a_baseline_that_waits_for_a_core_is_not_kept_or_ranked(tmp_path):
-    """The task shares one core with a process that spins."""
+    """The task shares one core with a process that spins. Each call outlasts several time slices,
+    since a process that has just woken may run a short one undisturbed."""
     spin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\nwhile True: pass"
     pinned = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     init = f"if 'launcher' in sys.argv[0]:\n    {pinned}"
-    task = task_file(task_source("(x @ x @ x).tanh()", "torch.rand(600, 600) / 300", init))
+    task = task_file(task_source("(x @ x @ x).tanh()", "torch.rand(1200, 1200) / 600", init))
     store = Store(tmp_path / "results.db")
     judge = Judge(torch.device("cpu"), Options(compile=False), store)
     source = candidate_source("(x @ x @ x).tanh()").encode()
