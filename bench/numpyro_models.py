@@ -82,6 +82,13 @@ def low_dim_gauss_mix(data):
     )
 
 
+def hierarchy(data):
+    mean, spread = sample("mean", dist.Normal(0, 5)), sample("spread", dist.HalfNormal(2))
+    effects = sample("effects", dist.Normal(mean, spread).expand([1000]))
+    noise = sample("noise", dist.HalfNormal(2))
+    sample("y", dist.Normal(effects[data["groups"]], noise), obs=data["y"])
+
+
 def logistic(data):
     beta = sample("beta", dist.Normal(0, 1).expand([data["x"].shape[1]]))
     sample("y", dist.Bernoulli(logits=data["x"] @ beta), obs=data["y"])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy
 import torch
-from torch.distributions import Bernoulli, Normal
+from torch.distributions import Bernoulli, HalfNormal, Normal
 
 from common import CPU, GPU, against, load
 from fusewright import mcmc
@@ -103,6 +103,27 @@ def logistic(point, data):
     return Normal(0.0, 1.0).log_prob(point["beta"]).sum() + likelihood
 
 
+def hierarchy(point, data):
+    spread, noise, effects = point["spread"], point["noise"], point["effects"]
+    return (
+        Normal(0.0, 5.0).log_prob(point["mean"])
+        + HalfNormal(2.0).log_prob(torch.stack([spread, noise])).sum()
+        + Normal(point["mean"], spread).log_prob(effects).sum()
+        + Normal(effects[data["groups"]], noise).log_prob(data["y"]).sum()
+    )
+
+
+def hierarchy_options():
+    groups = torch.randint(1000, (10_000,), device=GPU)
+    y = 3 + torch.randn(1000, device=GPU)[groups] + torch.randn(10_000, device=GPU)
+    return {
+        "init": {"mean": (), "spread": (), "noise": (), "effects": 1000},
+        "constraints": {"spread": "positive", "noise": "positive"},
+        "data": {"groups": groups, "y": y},
+        "strict": True,
+    }
+
+
 def nuts(model, chains, key, data):
     from numpyro import infer
 
@@ -176,6 +197,7 @@ def many_chains():
     for log_prob, options, chains, target in (
         (densities.eight_schools, schools, 4096, 300),
         (logistic, {"init": {"beta": 25}, "data": data, "strict": True}, 1024, 5),
+        (hierarchy, hierarchy_options(), 64, 5),
     ):
         model = getattr(numpyro_models, log_prob.__name__)
         row, ratio = beside_numpyro(log_prob, model, options, chains, GPU)

@@ -158,10 +158,11 @@ FW_API fw_status fw_model_prepare(fw_model *model, int64_t batch, size_t *worksp
 FW_API fw_status fw_model_reshape(fw_model *model, fw_port *ports, size_t port_count,
                                   size_t *workspace_bytes);
 
-/* Runs at prepared sizes with no allocation but a CPU library's and, on a GPU, no synchronisation.
- * There is a row-major tensor for each port, and no output overlaps another tensor. They and the
- * workspace are on the model's device, aligned to 16 bytes. `stream` is a CUstream, ignored on a
- * CPU. */
+/* Runs at prepared sizes. It allocates no memory for tensors, and on a GPU does not synchronise.
+ * There, repeated runs of three kernels or more replay as a CUDA graph, unless `stream` is
+ * capturing. There is a row-major tensor for each port, and no output overlaps another tensor. They
+ * and the workspace are on the model's device, aligned to 16 bytes. `stream` is a CUstream, ignored
+ * on a CPU. */
 FW_API fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
                               size_t tensor_count, void *workspace, void *stream);
 

@@ -148,13 +148,21 @@ def regression(point, x):
     return -(x @ point).square().sum()
 
 
+def grouped(point, x):
+    return point.cumsum(0)[x.long()].square().sum()
+
+
 def factored(point, x):
     matrix = point.view(5, 5).cumsum(0)
     return torch.linalg.cholesky(matrix).cholesky_inverse().sum() + matrix.logdet()
 
 
 def sampler_sources():
-    for method, log_prob, size in (("hmc", regression, 3), ("nuts", factored, 25)):
+    for method, log_prob, size in (
+        ("hmc", regression, 3),
+        ("nuts", factored, 25),
+        ("nuts", grouped, 99),
+    ):
         space, points, _ = start_of(torch.zeros(16, size), None)
         shape = kernels.Shape(kernels.METHODS.index(method), False, 16, size, size, size < 9)
         request = kernels.density_request(log_prob, space, shape, points[0], (torch.ones(999, 3),))

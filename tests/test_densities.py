@@ -207,6 +207,16 @@ def two_lags(x, data):
     return total
 
 
+def large_factors(x, data):
+    square = x.view(40, 40) / 20 + 2 * data["swap"]
+    return torch.linalg.solve(square, data["y"]).square().sum() + square.slogdet().logabsdet
+
+
+def walks(x, _):
+    grid = x[:1200].view(2, 150, 4)
+    return sum((each / 30).sin().sum() for each in (x.cumsum(0), grid.cumsum(1), grid.cumsum(2)))
+
+
 def grouped(groups, rows):
     return {"y": torch.randn(rows), "groups": torch.randint(groups, (rows,))}
 
@@ -233,6 +243,19 @@ CASES = {
     "more features than rows": lambda: (regression, 90, labelled(40, 90)),
     "few groups": lambda: (hierarchy, 9, grouped(7, 5000)),
     "many groups": lambda: (hierarchy, 87, grouped(85, 919)),
+    "a thousand groups": lambda: (hierarchy, 1002, grouped(1000, 10_007)),
+    "sorted groups": lambda: (
+        hierarchy,
+        302,
+        {"y": torch.randn(4999), "groups": (300 * torch.rand(4999) ** 3).long().sort().values},
+    ),
+    "more groups than fit on chip": lambda: (hierarchy, 30_002, grouped(30_000, 41_000)),
+    "walks": lambda: (walks, 1237, {}),
+    "large factors": lambda: (
+        large_factors,
+        1600,
+        {"swap": torch.eye(40).roll(7, 0), "y": torch.randn(40)},
+    ),
     "indexing": lambda: (
         indexing,
         20,
@@ -381,6 +404,14 @@ def test_long_sums_keep_differences_accurate(device):
     exact = torch.stack([log_prob(x, y.double()) for x in points.double()])
     assert abs(exact[0]) > 1e5
     assert (density - exact).std() < 0.005
+
+
+@pytest.mark.parametrize("name", ["a thousand groups", "wide regression", "process"])
+def test_long_arrays_are_a_blocks_and_lie_on_chip(name):
+    log_prob, dimensions, data = CASES[name]()
+    sampler = compiled_for("sm_90", log_prob, torch.zeros(64, dimensions), data)
+    assert "FW_HAS_TEAM 1" in sampler.source
+    assert sampler.scratch_bytes == 0
 
 
 def test_a_sum_over_the_data_needs_no_memory_for_each_row():

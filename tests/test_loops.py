@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import rnn
 
 import fusewright
 from fusewright import _native
@@ -129,6 +130,124 @@ def test_tied_weights_with_both_states_and_logits_returned(kind, device):
     fused = fusewright.fuse(model, strict=True)
     assert check(Differentiated(model), Differentiated(fused), [words]).problem is None
     assert loops(kernels(fused)) == 1
+
+
+class Packed(nn.Module):
+    def __init__(self, layers, lengths):
+        super().__init__()
+        self.layers, self.lengths = layers, lengths
+
+    def forward(self, x, *starts):
+        first = self.layers.batch_first
+        given = rnn.pack_padded_sequence(x, self.lengths, first, enforce_sorted=False)
+        outputs, ends = self.layers(given, starts if len(starts) > 1 else next(iter(starts), None))
+        return rnn.pad_packed_sequence(outputs)[0], ends
+
+
+@pytest.mark.parametrize("seed", range(20, 32))
+def test_packed_sequences(seed, device):
+    model, (x, *starts), _ = random_case(seed, device)
+    steps, batch = x.shape[:2][:: -1 if model.layers.batch_first else 1]
+    lengths, fused = torch.randint(steps, [batch]) + 1, fusewright.fuse(model.layers, strict=True)
+    pair = [Packed(each, lengths) for each in (model.layers, fused)]
+    inputs = [x, *starts] if seed % 3 else [x]
+    assert check(*pair, inputs).problem is None
+    assert check(*map(Differentiated, pair), inputs).problem is None
+    assert fusewright.stats(fused).captures == 2
+
+
+@pytest.mark.filterwarnings("ignore::fusewright.FallbackWarning")
+def test_packed_batches_share_a_capture_inside_a_model(device):
+    layers = nn.LSTM(6, 20, 2, bidirectional=True).to(device)
+    model = Packed(layers, None)
+    fused = fusewright.fuse(model)
+    for batch, steps in [(3, 5), (4, 7), (5, 9), (7, 6), (6, 30), (3, 11), (4, 12), (5, 13)]:
+        model.lengths = torch.randint(2, steps, [batch])
+        assert check(model, fused, [torch.randn(steps, batch, 6, device=device)]).problem is None
+    found = fusewright.stats(fused)
+    assert 0 < found.captures <= 4
+    assert {each.op for each in found.fallbacks} == {"the whole model"}
+
+
+def test_a_state_that_grows_does_not_overflow_in_the_padding(device):
+    layers = nn.RNN(1, 1, nonlinearity="relu", bias=False).to(device)
+    layers.weight_ih_l0.data.fill_(1), layers.weight_hh_l0.data.fill_(1e3)
+    x, lengths = torch.tensor([-1.0, 1], device=device).repeat(40, 1)[..., None], [40, 2]
+    pair = [Packed(each, lengths) for each in (layers, fusewright.fuse(layers, strict=True))]
+    assert check(*map(Differentiated, pair), [x]).problem is None
+
+
+def test_packed_sequences_that_no_loop_takes_are_reported():
+    layers, x = nn.GRU(3, 5, 2, dropout=0.5), rnn.pack_sequence([torch.randn(4, 3)])
+    with pytest.raises(fusewright.FusionError, match="packed"):
+        fusewright.fuse(layers, strict=True)(x)
+    with pytest.warns(fusewright.FallbackWarning, match="packed"):
+        assert fusewright.fuse(layers)(x)[0].data.shape == (4, 5)
+    with pytest.raises(RuntimeError, match="input_size"):
+        fusewright.fuse(nn.GRU(4, 5))(x)
+
+
+def followers(found):
+    return sum("FW_FOLLOWS 1" in kernel.source for kernel in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "width", "layers", "batch", "dtype"),
+    [
+        ("lstm", 256, 6, 10, torch.float32),
+        ("gru", 200, 3, 7, torch.float32),
+        ("gru", 96, 2, 33, torch.bfloat16),
+        ("lstm", 130, 4, 1, torch.float16),
+        ("tanh", 9, 5, 3, torch.float32),
+    ],
+)
+def test_stacked_layers_run_side_by_side(kind, width, layers, batch, dtype):
+    model = KINDS[kind](16, width, layers).to("cuda", dtype)
+    fused = fusewright.fuse(model, strict=True)
+    # The later calls are replays, and find the states of the one before in the workspace.
+    for _ in range(5):
+        x = torch.randn(70, batch, 16, device="cuda", dtype=dtype)
+        assert check(model, fused, [x]).problem is None
+    assert followers(kernels(fused)) == layers - 1
+
+
+@pytest.mark.gpu
+def test_a_nan_with_all_bits_set_does_not_stall_the_layer_above():
+    model, x = KINDS["relu"](1, 8, 3).cuda(), torch.randn(9, 2, 1, device="cuda")
+    start = torch.zeros(3, 2, 8, device="cuda")
+    for each in (x[4, 1], start[0, 1]):
+        each.view(torch.int32).fill_(-1)
+    outputs, _ = fusewright.fuse(model, strict=True)(x, start)
+    assert outputs[:, 1].isnan().all()
+    assert outputs[:, 0].isfinite().all()
+
+
+class Stacked(nn.Module):
+    def __init__(self, link):
+        super().__init__()
+        self.below, self.above, self.link = nn.GRU(8, 32), nn.GRU(32, 32), link
+
+    def forward(self, x):
+        return self.above(*self.link(*self.below(x)))
+
+
+LINKS = {
+    "plain": (lambda states, last: [states], 1),
+    "from the last state": (lambda states, last: [states, last], 0),
+    "reversed": (lambda states, last: [states.flip(0)], 0),
+    "through a function": (lambda states, last: [states.relu()], 0),
+    "rounded": (lambda states, last: [states.bfloat16().float()], 0),
+    "transposed": (lambda states, last: [states.transpose(0, 1)], 0),
+}
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_a_layer_follows_only_the_states_of_its_own_step(link, device):
+    model, x = Stacked(LINKS[link][0]), torch.randn(12, 12, 8)
+    assert followers(fusewright.explain(model, x, target="sm_90").kernels) == LINKS[link][1]
+    if link != "rounded":
+        agree(model.to(device), x.to(device), library=True)
 
 
 def test_the_graph_does_not_grow_with_the_steps():

@@ -54,6 +54,7 @@ def start(count, device, dimensions=4):
         ("hmc", 35, torch.float32, 1),
         ("nuts", 4, torch.float64, 1),
         ("nuts", 35, torch.float32, 1),
+        ("nuts", 70, torch.float64, 1),
     ],
 )
 def test_a_correlated_gaussian(method, dimensions, dtype, thin, device):
@@ -139,6 +140,20 @@ def test_lanes_leave_the_bits_alone(rows, method):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_a_wide_chain_repeats_its_bits(method, device):
+    def log_prob(x, data):
+        return unit_gaussian(x) + unit_gaussian(data["y"] - x[data["groups"]])
+
+    data = {"y": torch.randn(3001, device=device), "groups": torch.randint(700, [3001]).to(device)}
+    options = {"data": data, "tuning": mcmc.Tuning(0.01, 0.1), "method": method, **SHORT}
+    init = start(40, device, 700)
+    many = mcmc.sample(log_prob, init, strict=True, **options)
+    few = mcmc.sample(log_prob, init[5:8], first_chain=5, **options)
+    exactly(few.draws, many.draws[5:8])
+    assert many.acceptance.min() > 0.1
+
+
 def test_two_ranks_give_the_draws_of_one_process(tmp_path):
     run_two_ranks(ROOT / "tests/sampling_ranks.py", tmp_path)
     saved = torch.load(tmp_path / "draws.pt")

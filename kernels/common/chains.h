@@ -15,11 +15,14 @@ typedef fw_f64 fw_energy;
 #else
 #define VALUE FW_FAR
 #endif
-#define EACH_DIMENSION(i) FW_UNROLL_DIMENSIONS for (int i = 0; i < FW_DIMENSIONS; i++)
-#define EACH_VALUE(i) FW_UNROLL_VALUES for (int i = 0; i < FW_VALUES; i++)
+/* A team shares a long point. Each lane keeps to its own dimensions, and so waits for no other. */
+#define SHARERS (FW_HAS_TEAM && !FW_IS_NEAR ? FW_LANES : 1)
+#define SHARER ((int)FW_LANE % SHARERS)
+#define EACH_DIMENSION(i) FW_UNROLL_DIMENSIONS for (int i = SHARER; i < FW_DIMENSIONS; i += SHARERS)
+#define EACH_VALUE(i) FW_UNROLL_VALUES for (int i = SHARER; i < FW_VALUES; i += SHARERS)
 #define EACH_LOADED for (int c = 0; c < FW_TILE_CHAINS; c++)
 #define EACH_STORED \
-    for (int c = 0; c < FW_TILE_CHAINS && FW_LANE == 0 && own->first + c < a->chains; c++)
+    for (int c = 0; c < FW_TILE_CHAINS && FW_LANE < SHARERS && own->first + c < a->chains; c++)
 #define FMA FW_TYPED(fw_fma_, )
 #define EXP FW_TYPED(fw_exp_, )
 #define SCALE(i, j) scale[FW_DENSE ? (i)*FW_DIMENSIONS + (j) : (i)]
@@ -30,17 +33,17 @@ typedef fw_f64 fw_energy;
 /* As in Stan. */
 #define DIVERGENT_ERROR 1000
 
-/* A vector in scratch memory, which starts with those that the sampler has. */
-#define FAR_VECTOR(number) FW_ROOM(fw_real, FW_VALUES_ROOM + (fw_i64)(number)*FW_VECTOR_ROOM)
+/* Scratch memory starts with the values, and the vectors that are not near. */
 #if FW_IS_NEAR
 #define VECTOR(name, number) FW_FIELD fw_real name[FW_DIMENSIONS * FW_TILE_CHAINS]
 #else
-#define VECTOR(name, number) fw_real *const name = FAR_VECTOR(FW_TREE_VECTORS + (number))
+#define VECTOR(name, number) \
+    fw_real *const name = FW_ROOM(fw_real, FW_VALUES_ROOM + (fw_i64)(number)*FW_VECTOR_ROOM)
 #endif
 
 typedef struct tile {
     fw_real *position, *gradient, *proposal, *slope, *momentum; /* the slope is the proposal's */
-    char *scratch, *routine_scratch;
+    char *trees, *scratch, *routine_scratch;
     fw_i64 first;
     fw_u32 numbers[FW_TILE_CHAINS]; /* among all the shards' chains */
     fw_f64 density[FW_TILE_CHAINS], acceptance[FW_TILE_CHAINS], divergences[FW_TILE_CHAINS];
@@ -97,6 +100,35 @@ FW_INLINE void spread_normals(const tile *own, fw_real *momentum, int first) {
     }
 }
 
+/* `steps` has each chain's. */
+FW_INLINE void draw_vector(const fw_arguments *a, tile *own, const fw_i64 *steps, fw_real *drawn) {
+#if SHARERS > 1
+    FW_MEET();
+    for (int block = SHARER; block * NORMALS_IN_A_BLOCK < FW_DIMENSIONS; block += SHARERS) {
+        const fw_words words = words_of(a, *own->numbers, *steps, 1 + block);
+        FW_UNROLL for (int k = 0; k < NORMALS_IN_A_BLOCK; k++) {
+            if (block * NORMALS_IN_A_BLOCK + k < FW_DIMENSIONS)
+                drawn[block * NORMALS_IN_A_BLOCK + k] = normal_of(words, k);
+        }
+    }
+    FW_MEET();
+#else
+    EACH_NORMAL_BLOCK(first) {
+        FW_EACH_CHAIN draw_normals(a, own, c, steps[c], first);
+        spread_normals(own, drawn, first);
+    }
+#endif
+}
+
+/* Completes a sum over the dimensions, of which each lane has its own terms. */
+FW_INLINE fw_energy sum_of_sharers(fw_energy sum) {
+#if SHARERS > 1
+    fw_place at;
+    FW_MERGE_LANES(1, fw_energy, sum, own + other)
+#endif
+    return sum;
+}
+
 /* Adds `share` of a stride times the scale, or its transpose, times `from`. */
 FW_INLINE void add_scaled(const fw_arguments *a, const tile *own, fw_real *to, const fw_real *from,
                           fw_real share, int transposed) {
@@ -116,9 +148,11 @@ FW_INLINE void add_scaled(const fw_arguments *a, const tile *own, fw_real *to, c
 }
 
 FW_INLINE void add_kinetic_energy(const tile *own, fw_energy *total, fw_real half) {
+    FW_EACH_CHAIN total[c] = SHARER ? 0 : total[c];
     EACH_DIMENSION(i) {
         FW_EACH_CHAIN total[c] += half * AT(own->momentum, i) * AT(own->momentum, i);
     }
+    FW_EACH_CHAIN total[c] = sum_of_sharers(total[c]);
 }
 
 /* In (0, 1), evenly spread over any run of steps, and the same for all chains. */

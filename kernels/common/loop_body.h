@@ -20,6 +20,11 @@ FW_INLINE const float *starts_of(const fw_arguments *a, fw_index sample) {
     return FW_STARTS + (fw_i64)sample * FW_STATES * FW_WIDTH;
 }
 
+FW_INLINE float weight_of(const fw_arguments *a, int state, int k, int gate, int unit) {
+    return FW_WEIGHTS[state * (fw_i64)FW_STATE_STRIDE + k * (fw_i64)FW_DEPTH_STRIDE +
+                      gate * (fw_i64)FW_GATE_STRIDE + unit * (fw_i64)FW_UNIT_STRIDE];
+}
+
 FW_INLINE operands load_operands(const fw_arguments *a, fw_place at) {
     operands loaded;
     loaded.end = 0;
@@ -30,7 +35,8 @@ FW_INLINE operands load_operands(const fw_arguments *a, fw_place at) {
     return loaded;
 }
 
-/* `carried` has each gate's product and then the states, which are replaced by the next. */
+/* `carried` has each gate's product and then the states, which are replaced by the next. In a loop
+ * that is fed, the feed's products come last. */
 FW_INLINE void take_step(const fw_arguments *a, fw_place at, operands loaded, float *carried) {
     fw_tile tile;
 #define WIDEN(phase, field, type, buffer, is_vector) tile.field[0] = fw_widen_##type(loaded.field);

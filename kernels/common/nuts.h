@@ -23,7 +23,10 @@ enum {
 };
 typedef char trees_have_room[CHECKPOINTS + 2 * (FW_MOST_DOUBLINGS - 1) == FW_TREE_VECTORS ? 1 : -1];
 
-#define TREE(vector, i) FW_FAR(FAR_VECTOR(vector), i)
+#define TREE(vector, i)                            \
+    ((fw_real *)(own->trees +                      \
+                 (fw_i64)(vector)*FW_VECTOR_ROOM * \
+                     FW_TREE_PITCH))[(fw_i64)(i)*FW_TREE_PITCH + FW_THREAD % FW_TREE_PITCH + c]
 /* The random blocks of a step's leaves come after those of its momentum. */
 #define FIRST_LEAF_BLOCK (1U << 23)
 
@@ -48,13 +51,9 @@ FW_INLINE fw_real log_of_sum(fw_real a, fw_real b) {
 
 /* Starts a tree for each chain whose last one has ended. `drawn` is spare room. */
 FW_INLINE void plant(const fw_arguments *a, tile *own, tree *grown, fw_real *drawn) {
-    char *const scratch = own->scratch;
     FW_FIELD fw_energy kinetic[FW_TILE_CHAINS];
     FW_EACH_CHAIN kinetic[c] = 0;
-    EACH_NORMAL_BLOCK(first) {
-        FW_EACH_CHAIN draw_normals(a, own, c, grown->step[c], first);
-        spread_normals(own, drawn, first);
-    }
+    draw_vector(a, own, grown->step, drawn);
     EACH_DIMENSION(i) FW_EACH_CHAIN {
         if (grown->ends[c]) {
             TREE(FAR_POSITION, i) = TREE(ROOT, i) = AT(own->proposal, i) = AT(own->position, i);
@@ -90,7 +89,6 @@ FW_INLINE void leap(const fw_arguments *a, tile *own, tree *grown, fw_f64 *densi
 
 /* The new leaf becomes its subtree's candidate with its share of that one's probability. */
 FW_INLINE void weigh_leaf(const fw_arguments *a, tile *own, tree *grown, const fw_f64 *density) {
-    char *const scratch = own->scratch;
     FW_FIELD fw_energy kinetic[FW_TILE_CHAINS];
     FW_FIELD int is_taken[FW_TILE_CHAINS];
     const int stepping = (int)a->stepping;
@@ -131,7 +129,6 @@ FW_INLINE void weigh_leaf(const fw_arguments *a, tile *own, tree *grown, const f
  */
 FW_INLINE void check_turn(const tile *own, tree *grown, const int *checked, int momentum,
                           fw_real sign) {
-    char *const scratch = own->scratch;
     FW_FIELD fw_real there[FW_TILE_CHAINS], here[FW_TILE_CHAINS];
     FW_EACH_CHAIN there[c] = here[c] = 0;
     EACH_DIMENSION(i) FW_EACH_CHAIN {
@@ -139,13 +136,16 @@ FW_INLINE void check_turn(const tile *own, tree *grown, const int *checked, int 
         there[c] = FMA(way, TREE(momentum, i), there[c]);
         here[c] = FMA(way, AT(own->momentum, i), here[c]);
     }
-    FW_EACH_CHAIN grown->ends[c] |= checked[c] & !((sign * there[c] > 0) & (here[c] > 0));
+    FW_EACH_CHAIN {
+        const fw_real far = (fw_real)sum_of_sharers(there[c]),
+                      near = (fw_real)sum_of_sharers(here[c]);
+        grown->ends[c] |= checked[c] & !((sign * far > 0) & (near > 0));
+    }
 }
 
 /* The new leaf is the first of some parts of its subtree, or the last of some. A part that has
  * turned ends the tree, which then takes nothing from the subtree. */
 FW_INLINE void check_subtree(const tile *own, tree *grown) {
-    char *const scratch = own->scratch;
     FW_ROLLED for (int height = 1; height < FW_MOST_DOUBLINGS; height++) {
         const int last = (1 << height) - 1, checkpoint = CHECKPOINTS + 2 * (height - 1);
         FW_FIELD int opens[FW_TILE_CHAINS], closes[FW_TILE_CHAINS];
@@ -178,7 +178,6 @@ FW_INLINE void swap(fw_real *a, fw_real *b) {
 /* A finished subtree's candidate is preferred to the tree's own. The next subtree goes either way.
  */
 FW_INLINE void join_subtrees(const fw_arguments *a, tile *own, tree *grown) {
-    char *const scratch = own->scratch;
     FW_FIELD int joins[FW_TILE_CHAINS], moves[FW_TILE_CHAINS];
     const int most_leaps = (int)a->most_leaps;
     FW_EACH_CHAIN {
@@ -247,7 +246,6 @@ FW_INLINE void end_steps(const fw_arguments *a, tile *own, tree *grown) {
 }
 
 FW_INLINE void report(const fw_arguments *a, const tile *own) {
-    char *const scratch = own->scratch;
     EACH_STORED {
         fw_f64 *head = begin_report(a, own, c);
         if (!head)
@@ -263,11 +261,14 @@ FW_INLINE void report(const fw_arguments *a, const tile *own) {
 
 /* Shows the host a start whose density or gradient is not finite, as a density of NaN. */
 FW_INLINE void take_start(tile *own, const fw_f64 *density) {
-    FW_EACH_CHAIN own->density[c] = fabs(density[c]) < FW_INFINITY ? density[c] : FW_NAN;
+    FW_FIELD fw_energy flaw[FW_TILE_CHAINS];
+    FW_EACH_CHAIN flaw[c] = 0;
     EACH_DIMENSION(i) FW_EACH_CHAIN {
         AT(own->gradient, i) = AT(own->slope, i);
-        own->density[c] += 0 * AT(own->slope, i) + 0 * AT(own->position, i);
+        flaw[c] += 0 * AT(own->slope, i) + 0 * AT(own->position, i);
     }
+    FW_EACH_CHAIN own->density[c] =
+        (fabs(density[c]) < FW_INFINITY ? density[c] : FW_NAN) + sum_of_sharers(flaw[c]);
 }
 
 FW_INLINE void take_steps(const fw_arguments *a, tile *own) {

@@ -43,13 +43,14 @@ FW_INLINE void store_chains(const fw_arguments *a, const tile *own) {
     }
 }
 
-FW_INLINE void run_tile(const fw_arguments *a, fw_i64 first, char *scratch) {
+FW_INLINE void run_tile(const fw_arguments *a, fw_i64 first, char *trees, char *scratch) {
     VECTOR(position, 0);
     VECTOR(proposal, 1);
     VECTOR(momentum, 2);
     VECTOR(gradient, 3);
     VECTOR(slope, 4);
     tile own = {position, gradient, proposal, slope, momentum};
+    own.trees = trees;
     own.scratch = scratch;
     own.routine_scratch = scratch + (fw_i64)FW_SAMPLER_ROOM * FW_PITCH;
     own.first = first;

@@ -1,16 +1,18 @@
 /* Metropolis, Langevin and Hamiltonian steps, which all the chains of a tile take together. */
 
 /* With few threads, the next step's draws fill the waits in this one's density. */
-#define DRAWS_AHEAD (FW_LANES > 1 && SHARING_LANES * NORMALS_IN_A_BLOCK >= FW_DIMENSIONS)
+#define DRAWS_AHEAD \
+    (FW_LANES > 1 && FW_IS_NEAR && SHARING_LANES * NORMALS_IN_A_BLOCK >= FW_DIMENSIONS)
 
 FW_INLINE void draw_momentum(const fw_arguments *a, tile *own, fw_i64 step) {
-    EACH_NORMAL_BLOCK(first) {
-        if (!DRAWS_AHEAD)
-            FW_EACH_CHAIN draw_normals(a, own, c, step, first);
-        spread_normals(own, own->momentum, first);
-    }
-    if (DRAWS_AHEAD)
+    if (DRAWS_AHEAD) {
+        spread_normals(own, own->momentum, 0);
         FW_EACH_CHAIN draw_normals(a, own, c, step + 1, 0);
+        return;
+    }
+    FW_FIELD fw_i64 steps[FW_TILE_CHAINS];
+    FW_EACH_CHAIN steps[c] = step;
+    draw_vector(a, own, steps, own->momentum);
 }
 
 /* Returns the number of leaps. Hamiltonian trajectories vary in length. */

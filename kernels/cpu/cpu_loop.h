@@ -38,10 +38,8 @@ static void pack(const fw_arguments *a, fw_index number) {
         for (int k = 0; k < DEPTH; k++)
             for (int unit = 0; unit < UNITS; unit++)
                 (*own)[k][gate][unit] = unit < units_in(number)
-                                            ? FW_WEIGHTS[(fw_i64)(k / FW_WIDTH) * FW_STATE_STRIDE +
-                                                         (fw_i64)(k % FW_WIDTH) * FW_DEPTH_STRIDE +
-                                                         (fw_i64)gate * FW_GATE_STRIDE +
-                                                         (number * UNITS + unit) * FW_UNIT_STRIDE]
+                                            ? weight_of(a, (int)k / FW_WIDTH, (int)k % FW_WIDTH,
+                                                        gate, (int)(number * UNITS + unit))
                                             : 0;
 }
 

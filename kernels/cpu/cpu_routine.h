@@ -2,9 +2,10 @@
 #include "routine.h"
 
 #define FW_EACH_CHAIN _Pragma("omp simd") for (int c = 0; c < FW_TILE_CHAINS; c++)
-#define FW_PITCH FW_TILE_CHAINS
 #define FW_THREAD 0
 #define FW_LANE 0
+#define FW_MEET()
+#define FW_SUM_OF_EARLIER_LANES(value) 0
 #define FW_AFRESH(address) (address)
 #define FW_MERGE_LANES(count, type, place, merged)
 #define FW_FROM_LANE(value, lane) (value)

@@ -87,6 +87,22 @@ static void read_variant(saving *in, PyObject *given) {
         FW_PUSH(&in->arena, in->saved.variants, variant);
 }
 
+/* A GPU gets kernels that are tuned to each size, and further ones for the whole range round it,
+ * which may have to be served with no compiler at hand. */
+static void compile_all(saving *in, bool is_tuned) {
+    for (Py_ssize_t i = 0; i < PyList_Size(in->targets); i++) {
+        PyObject *given;
+        fw_sizes sizes;
+        fw_target target = {0};
+        const fw_target *read;
+        must_parse(PyArg_ParseTuple(PyList_GetItem(in->targets, i), "OO&", &given, fwpy_read_sizes,
+                                    &sizes) &&
+                   fwpy_read_target(given, &target, &read));
+        if (is_tuned || target.is_gpu)
+            fw_add_compiled(&in->arena, &in->saved, &target, sizes, is_tuned);
+    }
+}
+
 static void gather(void *state) {
     saving *in = state;
     for (Py_ssize_t i = 0; i < PyList_Size(in->named_sizes); i++) {
@@ -99,16 +115,8 @@ static void gather(void *state) {
         read_port(in, PyList_GetItem(in->ports, i));
     for (Py_ssize_t i = 0; i < PyList_Size(in->variants); i++)
         read_variant(in, PyList_GetItem(in->variants, i));
-    for (Py_ssize_t i = 0; i < PyList_Size(in->targets); i++) {
-        PyObject *given;
-        fw_sizes sizes;
-        fw_target target = {0};
-        const fw_target *read;
-        must_parse(PyArg_ParseTuple(PyList_GetItem(in->targets, i), "OO&", &given, fwpy_read_sizes,
-                                    &sizes) &&
-                   fwpy_read_target(given, &target, &read));
-        fw_add_compiled(&in->arena, &in->saved, &target, sizes);
-    }
+    compile_all(in, true);
+    compile_all(in, false);
     in->length = fw_write_saved(&in->saved, NULL);
 }
 

@@ -2,13 +2,15 @@
 #include <stdatomic.h>
 
 #include "api/model.h"
+#include "runtime/cuda_graph.h"
 
 typedef struct tensor_host {
     fw_host host;
     fw_model *model;
     const fw_source *sources;
     const fw_tensor *tensors;
-    bool is_captured;
+    bool is_captured; /* by the caller */
+    void *recording;  /* the stream of our own capture */
 } tensor_host;
 
 static bool address(fw_host *host, int buffer, void **data) {
@@ -26,6 +28,19 @@ static bool reserve(fw_host *host, uint64_t blocks, bool capturing, fw_stream *s
     self->is_captured = capturing;
     *stream = (fw_stream){self->model->seed, atomic_fetch_add(&self->model->drawn, blocks), NULL};
     return !capturing;
+}
+
+static bool begin_capture(fw_host *host, void **stream) {
+    tensor_host *self = (tensor_host *)host;
+    if (fw_cuda_new_stream(&self->recording) != FW_OK)
+        return false;
+    *stream = self->recording;
+    return true;
+}
+
+static bool end_capture(fw_host *host) {
+    fw_cuda_destroy_stream(((tensor_host *)host)->recording);
+    return true;
 }
 
 static fw_status check(const fw_model *model, size_t number, const fw_choice *choice,
@@ -72,7 +87,7 @@ fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
     for (int i = 0; saved->named_sizes.count && i < saved->input_count; i++)
         fw_learn_sizes(&learnt, &saved->ports.items[i].shape, tensors[i].shape, tensors[i].rank);
     fw_choice choice;
-    const fw_prepared *prepared = NULL;
+    fw_prepared *prepared = NULL;
     fw_status status = fw_choose_variant(saved, learnt.sizes, &choice);
     if (status == FW_OK)
         status = fw_prepared_for(model, &choice, &prepared);
@@ -86,6 +101,8 @@ fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
     fw_stream streams[FW_MOST_DRAWS];
     tensor_host host = {{.address = address,
                          .reserve = reserve,
+                         .begin_capture = begin_capture,
+                         .end_capture = end_capture,
                          .sizes = choice.symbols,
                          .workspace = workspace,
                          .stream = stream,
@@ -94,9 +111,10 @@ fw_status fw_model_run(fw_model *model, int64_t batch, const fw_tensor *tensors,
                          .streams = streams},
                         model,
                         prepared->sources,
-                        tensors,
-                        false};
-    status = fw_plan_execute(prepared->plan, &host.host);
+                        .tensors = tensors};
+    fw_replay *replay = fw_replay_for(model, prepared, &host.host);
+    status = replay ? fw_replay_execute(replay, &host.host)
+                    : fw_plan_execute(prepared->plan, &host.host);
     return host.is_captured
                ? fw_fail(FW_INVALID, "a model with random draws cannot go in a CUDA graph, whose "
                                      "replays would repeat them")

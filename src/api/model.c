@@ -123,6 +123,7 @@ void fw_model_destroy(fw_model *model) {
         return;
     for (fw_prepared *next = model->newest; next;) {
         fw_plan *plan = next->plan; /* which owns the entry */
+        fw_destroy_replays(next);
         fw_destroy_primitives(next->primitives, plan);
         next = next->older;
         fw_plan_destroy(plan);

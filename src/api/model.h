@@ -7,6 +7,7 @@
 #include "api/saved.h"
 #include "runtime/device.h"
 #include "runtime/primitives.h"
+#include "runtime/replay.h"
 
 /* A run keeps its draws' streams on the stack. */
 enum { FW_MOST_DRAWS = 256 };
@@ -17,6 +18,7 @@ typedef struct fw_prepared {
     fw_plan *plan;
     const fw_source *sources;        /* for each buffer outside the workspace */
     const fw_primitives *primitives; /* or NULL */
+    _Atomic(struct fw_sized_replay *) replays;
 } fw_prepared;
 
 struct fw_model {
@@ -55,7 +57,13 @@ fw_shape_text fw_print_shape(const int64_t *shape, int rank);
 
 /* prepare.c. Both find the plan for a choice, or make it. */
 
-fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, const fw_prepared **prepared);
+fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, fw_prepared **prepared);
 fw_status fw_prepare_choice(fw_model *model, const fw_choice *choice, size_t *workspace_bytes);
+
+/* replays.c */
+
+/* NULL if the run is to be plain launches. */
+fw_replay *fw_replay_for(fw_model *model, fw_prepared *prepared, const fw_host *host);
+void fw_destroy_replays(const fw_prepared *prepared);
 
 #endif

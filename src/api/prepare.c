@@ -14,12 +14,13 @@ typedef struct preparation {
     const char *remedy;
 } preparation;
 
-static const fw_prepared *find(const fw_model *model, const fw_choice *choice) {
-    const fw_prepared *next = model->newest;
-    while (next &&
-           !(next->variant == choice->variant && fw_plan_serves(next->plan, choice->symbols)))
-        next = next->older;
-    return next;
+/* The oldest, so that sizes keep the plan whose workspace the caller was told. */
+static fw_prepared *find(const fw_model *model, const fw_choice *choice) {
+    fw_prepared *found = NULL;
+    for (fw_prepared *next = model->newest; next; next = next->older)
+        if (next->variant == choice->variant && fw_plan_serves(next->plan, choice->symbols))
+            found = next;
+    return found;
 }
 
 /* It may fail where the code's libraries are missing, and compiling may then still work. */
@@ -106,7 +107,7 @@ static void prepare(void *state) {
     model->newest = entry;
 }
 
-fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, const fw_prepared **prepared) {
+fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, fw_prepared **prepared) {
     if ((*prepared = find(model, choice)))
         return FW_OK;
     preparation in = {.model = model, .choice = choice};
@@ -120,7 +121,7 @@ fw_status fw_prepared_for(fw_model *model, const fw_choice *choice, const fw_pre
 }
 
 fw_status fw_prepare_choice(fw_model *model, const fw_choice *choice, size_t *workspace_bytes) {
-    const fw_prepared *prepared;
+    fw_prepared *prepared;
     fw_status status = fw_prepared_for(model, choice, &prepared);
     const fw_plan *plan = status == FW_OK ? prepared->plan : NULL;
     for (int i = 0; status == FW_OK && i < plan->steps.count; i++)

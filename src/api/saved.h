@@ -96,8 +96,10 @@ fw_shape *fw_shapes_of_ports(fw_arena *arena, const fw_saved *saved);
 /* These two only record their errors. Of `options`, the device and the inspected target count. */
 fw_status fw_choose_variant(const fw_saved *saved, fw_sizes sizes, fw_choice *choice);
 fw_status fw_compile_choice(const fw_choice *choice, fw_plan_options options, fw_plan **plan);
-/* Compiles for a target and the model's sizes, unless what is there serves them. */
-void fw_add_compiled(fw_arena *arena, fw_saved *saved, const fw_target *target, fw_sizes sizes);
+/* Compiles for a target and the model's sizes, unless that plan is there. A tuned one is added only
+ * if none serves the sizes, so those come first. */
+void fw_add_compiled(fw_arena *arena, fw_saved *saved, const fw_target *target, fw_sizes sizes,
+                     bool is_tuned);
 /* Reads into an empty plan, and returns true, if there is one for the target and the choice. */
 bool fw_find_compiled(const fw_saved *saved, const fw_target *target, const fw_choice *choice,
                       fw_plan *plan);

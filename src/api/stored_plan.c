@@ -32,7 +32,7 @@ static void code_convolution(fw_codec *codec, const fw_plan *plan, fw_plan_step 
     for (int axis = 0; axis < rank; axis++) {
         fw_size *sizes[] = {&input->shape.extents[axis], &weights->shape.extents[axis],
                             &weights->strides[axis], &call->product.shape.extents[axis]};
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < FW_COUNT(sizes); i++)
             fw_code_size(codec, sizes[i], &plan->ranges);
         code_window(codec, &attributes->windows[axis], INT32_MAX);
     }
@@ -45,7 +45,7 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
     fw_gemm_call *product = &step->library->gemm;
     FW_CODE(codec, product->dtype, FW_F16, FW_F64);
     fw_size *sizes[] = {&product->count, &product->m, &product->k, &product->n};
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < FW_COUNT(sizes); i++)
         fw_code_size(codec, sizes[i], &plan->ranges);
     code_matrices(codec, &product->left, &plan->ranges);
     code_matrices(codec, &product->right, &plan->ranges);
@@ -158,8 +158,10 @@ static void code_kernel(fw_codec *codec, const fw_plan *plan, fw_plan_step *step
     fw_kernel *kernel = &step->kernel;
     fw_code_text(codec, &kernel->name);
     (layout == 1 ? read_launches_of_layout_1 : code_launches)(codec, kernel, &plan->ranges);
-    if (layout > 1)
+    if (layout > 1) {
         code_maps(codec, plan, step);
+        FW_CODE(codec, kernel->follows, 0, 1);
+    }
     if (step->buffers.count + step->draws.count * (int)(sizeof(fw_stream) / FW_WORD_BYTES) +
             fw_max(plan->symbol_count - 1, 0) >
         FW_MAX_ARGUMENTS)

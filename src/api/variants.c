@@ -1,6 +1,7 @@
 /* From a saved plan's graphs to plans: by compiling them, or by finding them compiled. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "api/saved.h"
 #include "jit/compilers.h"
@@ -101,15 +102,24 @@ typedef struct addition {
     fw_arena *arena;
     fw_saved *saved;
     const fw_target *target;
+    bool is_tuned;
     fw_choice choice;
     fw_plan found, *made;
 } addition;
 
+static bool are_equal(const fw_compiled *one, const fw_compiled *other) {
+    return one->variant == other->variant && one->plan.length == other->plan.length &&
+           one->target.architecture == other->target.architecture &&
+           one->target.multiprocessors == other->target.multiprocessors &&
+           memcmp(one->plan.data, other->plan.data, one->plan.length) == 0;
+}
+
 static void add_compiled(void *state) {
     addition *in = state;
-    if (fw_find_compiled(in->saved, in->target, &in->choice, &in->found))
+    if (in->is_tuned && fw_find_compiled(in->saved, in->target, &in->choice, &in->found))
         return;
-    fw_must(fw_compile_choice(&in->choice, (fw_plan_options){.inspected = in->target}, &in->made));
+    const fw_plan_options options = {.inspected = in->target, .is_tuned = in->is_tuned};
+    fw_must(fw_compile_choice(&in->choice, options, &in->made));
     fw_bind_plan(in->made, in->saved, in->choice.variant);
     fw_codec counter = {0};
     fw_code_plan(&counter, in->made, FW_PLAN_LAYOUT);
@@ -117,11 +127,15 @@ static void add_compiled(void *state) {
     fw_code_plan(&(fw_codec){.bytes = bytes, .length = counter.place}, in->made, FW_PLAN_LAYOUT);
     fw_compiled compiled = label_for(in->saved, in->target, &in->choice);
     compiled.plan = (fw_blob){bytes, counter.place};
+    for (int i = 0; i < in->saved->compiled.count; i++)
+        if (are_equal(&in->saved->compiled.items[i], &compiled))
+            return;
     FW_PUSH(in->arena, in->saved->compiled, compiled);
 }
 
-void fw_add_compiled(fw_arena *arena, fw_saved *saved, const fw_target *target, fw_sizes sizes) {
-    addition in = {.arena = arena, .saved = saved, .target = target};
+void fw_add_compiled(fw_arena *arena, fw_saved *saved, const fw_target *target, fw_sizes sizes,
+                     bool is_tuned) {
+    addition in = {arena, saved, target, .is_tuned = is_tuned};
     fw_must(fw_choose_variant(saved, sizes, &in.choice));
     fw_status status = fw_try(add_compiled, &in);
     fw_arena_clear(&in.found.arena);

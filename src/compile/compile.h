@@ -11,7 +11,8 @@ typedef struct fw_plan_options {
     const fw_target *inspected;
     bool skips_compiler; /* an inspected plan then has sources alone */
     fw_preference preference;
-    bool has_host;        /* as in fw_planning */
+    bool is_tuned; /* it may serve few sizes, where that is faster. A plan with a host always is */
+    bool has_host; /* as in fw_planning */
     bool hosts_libraries; /* even where C could call them */
     bool lends_workspace; /* the host's steps keep no operand, and return no view of one */
 } fw_plan_options;

@@ -84,6 +84,7 @@ static void compile(void *state) {
                                 ? in->graph
                                 : fw_detach_from_host(&in->arena, in->graph, plan->target.is_gpu);
     graph = fw_roll_loops(&context, graph);
+    graph = fw_feed_loops(&in->arena, graph, &planning);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
     graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
     graph = fw_sum_one_hots(&in->arena, graph);

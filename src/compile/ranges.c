@@ -157,20 +157,20 @@ static bool has_gpu_loop(const fw_graph *graph, const fw_plan *plan) {
     return false;
 }
 
-/* A saved plan keeps to wide ranges, since it may have to serve them with no compiler at hand. */
 void fw_choose_ranges(const fw_graph *graph, const fw_plan_options *options, fw_plan *plan) {
     const fw_sizes sizes = options->sizes;
+    const bool is_tuned = options->is_tuned || options->has_host;
     plan->symbol_count = fw_count_symbols(graph->symbols);
     plan->ranges = graph->ranges;
     narrow(plan, graph->symbols, sizes, wide_cell);
     if (graph->is_polynomial) {
         check_nodes(graph, &plan->ranges);
-    } else if (options->has_host && (has_rounding_gemm(graph, plan) || has_gpu_loop(graph, plan))) {
+    } else if (is_tuned && (has_rounding_gemm(graph, plan) || has_gpu_loop(graph, plan))) {
         narrow(plan, graph->symbols, sizes, close_cell);
-    } else if (options->has_host && may_multiply_one_row(graph, plan)) {
+    } else if (is_tuned && may_multiply_one_row(graph, plan)) {
         narrow(plan, graph->symbols, sizes, one_or_more);
     }
-    if (options->has_host && plan->target.is_gpu && !graph->is_polynomial && graph->symbols)
+    if (is_tuned && plan->target.is_gpu && !graph->is_polynomial && graph->symbols)
         part_at_wide_indexes(graph, sizes, plan);
     for (int i = 0; i < graph->conditions.count; i++) {
         const fw_size condition = graph->conditions.items[i];

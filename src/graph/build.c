@@ -153,3 +153,13 @@ int fw_add_prompt_copy(fw_graph *graph, int node) {
                                          model.origin,
                                          &node});
 }
+
+static int keep_if_used(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
+    (void)operands;
+    const int *uses = state;
+    return uses[number] || fw_stays_unused(node->op) ? fw_graph_add(graph, *node) : FW_DROPPED;
+}
+
+fw_graph *fw_drop_unused(fw_arena *arena, const fw_graph *graph) {
+    return fw_rebuild(arena, graph, keep_if_used, fw_count_uses(arena, graph), NULL);
+}

@@ -19,6 +19,7 @@ fw_graph *fw_reorder(fw_arena *arena, const fw_graph *graph, const bool *goes_fi
 
 /* For each node, how often an output, an effect or a node that those need names it. */
 int *fw_count_uses(fw_arena *arena, const fw_graph *graph);
+fw_graph *fw_drop_unused(fw_arena *arena, const fw_graph *graph);
 
 /* These give the new node the dtype and the origin of `model`; the first gives it its shape too. */
 int fw_add_like(fw_graph *graph, const fw_node *model, fw_op op, int a, int b);

@@ -19,7 +19,7 @@ static bool has_identity(fw_op op) {
 }
 
 typedef struct node_key {
-    int op, dtype, operands[FW_LOOP_BODY + FW_MOST_STATES]; /* a loop has the most */
+    int op, dtype, operands[FW_MOST_LOOP_OPERANDS]; /* a loop has the most */
     fw_shape shape;
     fw_attributes attributes;
 } node_key;

@@ -157,6 +157,24 @@ static inline bool fw_is_prompt(const fw_node *node) {
 enum { FW_LOOP_WEIGHTS, FW_LOOP_STARTS, FW_LOOP_BODY };
 enum { FW_MOST_GATES = 4, FW_MOST_STATES = 8 };
 
+/* The planner alone makes a stack of loops that run side by side, and gives each their count as its
+ * `value`. All but the lowest are fed: after the body come the loop below, and weights
+ * [1, width, gates * width] for that one's first state, which is rounded to their dtype. Those
+ * products are carried values, whose places follow the states'. */
+enum { FW_LOOP_FEED, FW_FEED_WEIGHTS, FW_FEED_OPERANDS };
+enum { FW_MOST_LOOP_OPERANDS = FW_LOOP_BODY + FW_MOST_STATES + FW_FEED_OPERANDS };
+
+static inline int fw_end_of_body(const fw_node *loop) {
+    return FW_LOOP_BODY + (int)loop->shape.extents[2].fixed;
+}
+
+/* NULL unless the node is a loop that is fed. */
+static inline const int *fw_feed_operands(const fw_node *node) {
+    return node->op == FW_LOOP && node->operand_count > fw_end_of_body(node)
+               ? node->operands + fw_end_of_body(node)
+               : NULL;
+}
+
 typedef struct fw_loop_shape {
     fw_size steps, samples;
     int64_t states, width, gates;
@@ -179,7 +197,8 @@ bool fw_are_opposite_loops(const fw_node *one, const fw_node *other);
 
 /* Whether a hook of attention or of a loop computes the operand, which so is never stored. */
 static inline bool fw_is_hooked(const fw_node *node, int place) {
-    return node->op == FW_LOOP ? place >= FW_LOOP_BODY : place == FW_LOGITS || place >= FW_WEIGHTS;
+    return node->op == FW_LOOP ? place >= FW_LOOP_BODY && place < fw_end_of_body(node)
+                               : place == FW_LOGITS || place >= FW_WEIGHTS;
 }
 
 static inline bool fw_has_hooked_slopes(const fw_node *attention) {

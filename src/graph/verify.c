@@ -267,9 +267,10 @@ static void verify_loop(const fw_graph *graph, const fw_node *node) {
                 operand(graph, node, FW_LOOP_WEIGHTS)->shape.rank == 4,
             node, "it is f32, has a body, and has rank 4 as its weights do");
     const fw_loop_shape own = fw_loop_shape_of(graph, node);
-    require(own.states == node->operand_count - FW_LOOP_BODY && own.states <= FW_MOST_STATES &&
-                own.gates > 0 && own.gates <= FW_MOST_GATES && own.mixed_states > 0 &&
-                own.mixed_states <= own.states && own.width > 0 &&
+    const int64_t more = node->operand_count - FW_LOOP_BODY - own.states;
+    require((!more || (more == FW_FEED_OPERANDS && node->attributes.value.integer)) &&
+                own.states <= FW_MOST_STATES && own.gates > 0 && own.gates <= FW_MOST_GATES &&
+                own.mixed_states > 0 && own.mixed_states <= own.states && own.width > 0 &&
                 !fw_size_is(fw_shape_elements(&node->shape), 0),
             node, "it has a body for each of its 1 to 8 states, 1 to 4 gates, and a fixed width");
     const fw_size width = fw_fixed(own.width);
@@ -277,7 +278,7 @@ static void verify_loop(const fw_graph *graph, const fw_node *node) {
         [FW_LOOP_WEIGHTS] = {4, {fw_fixed(own.mixed_states), width, fw_fixed(own.gates), width}},
         [FW_LOOP_STARTS] = {3, {own.samples, fw_fixed(own.states), width}},
         [FW_LOOP_BODY] = {3, {own.steps, own.samples, width}}};
-    for (int i = 0; i < node->operand_count; i++)
+    for (int i = 0; i < fw_end_of_body(node); i++)
         require(
             operand(graph, node, i)->dtype == FW_F32 &&
                 fw_shape_equal(&operand(graph, node, i)->shape, &shapes[fw_min(i, FW_LOOP_BODY)]),

@@ -111,6 +111,10 @@ typedef struct fw_group {
     bool is_prologue;
     fw_mapping mapping;
 
+    /* If the anchor is a loop: whether it runs beside the next step, which it feeds; and beside the
+     * step before, which feeds it. */
+    bool leads, follows;
+
     const struct fw_network *network; /* if set, the group is made of other groups */
 } fw_group;
 

@@ -521,15 +521,20 @@ fw_program *fw_lower_logits(fw_arena *arena, const fw_lowering *lowering, const 
 
 fw_program *fw_lower_body(fw_arena *arena, const fw_lowering *lowering, const fw_node *loop,
                           int weights) {
+    const int *feed = fw_feed_operands(loop);
     const fw_loop_shape shape = fw_loop_shape_of(lowering->graph, loop);
     lowerer in = start(arena, lowering,
                        (fw_indexes){arena, lowering->ranges, shape.samples, fw_fixed(shape.width),
                                     shape.steps, .interned.arena = arena});
-    in.carried_values = shape.gates + shape.states;
+    in.carried_values = shape.gates * (feed ? 2 : 1) + shape.states;
     in.own_place = fw_index_in_matrices(in.indexes, false);
     note_load(&in, weights);
     note_load(&in, fw_under_reshapes(in.graph, loop->operands[FW_LOOP_STARTS]));
-    for (int place = FW_LOOP_BODY; place < loop->operand_count; place++) {
+    if (feed) {
+        note_load(&in, feed[FW_LOOP_FEED]);
+        note_load(&in, fw_kernel_operand(in.graph, feed[FW_FEED_WEIGHTS]).node);
+    }
+    for (int place = FW_LOOP_BODY; place < fw_end_of_body(loop); place++) {
         const int value = lower_node(&in, loop->operands[place], in.own_place);
         FW_PUSH(arena, in.program->stores,
                 ((fw_store){FW_STAYS_ON_CHIP, in.own_place, value, true}));

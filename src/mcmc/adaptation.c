@@ -6,7 +6,7 @@
 
 #include "mcmc/scale.h"
 
-enum { MOST_WATCHED = 256, FEWEST_WATCHED = 16, MOST_WATCHED_VALUES = 1 << 16 };
+enum { MOST_WATCHED = 128, FEWEST_WATCHED = 16, MOST_WATCHED_VALUES = 1 << 16 };
 
 /* Shares of the warm-up. Until the first, rounds are single steps, and chains with a gradient have
  * their own step sizes. Chains are rescued at each multiple of it, up to the third. The approach
@@ -22,7 +22,7 @@ int64_t fw_watched_chains(const fw_sampler_shape *shape) {
 fw_round fw_round_from(const fw_sampler_shape *shape, int64_t step, int64_t warmup) {
     enum { FEWEST_ROUNDS = 100, CHAINS_FOR_A_STEP = 16, FIRST_LEAPS = 8, APPROACH_LEAPS = 64 };
     const double share = (double)step / (double)warmup;
-    int64_t steps = fw_min(fw_watched_chains(shape) / CHAINS_FOR_A_STEP, warmup / FEWEST_ROUNDS);
+    int64_t steps = fw_min(shape->chains / CHAINS_FOR_A_STEP, warmup / FEWEST_ROUNDS);
     steps = share < gathered ? 1 : fw_clamp(steps, 1, warmup - step);
     const double reached = (double)(step + steps) / (double)warmup;
     const bool passes_a_multiple = floor(reached / gathered) > floor(share / gathered);
@@ -102,13 +102,29 @@ static double whiten(const fw_lesson *in, const double *point, double *white) {
     return fw_dot(white, white, in->shape->dimensions);
 }
 
+/* How much wider than the scale the positions are, along the axis where that is most so. Where a
+ * target has a long tail, its curvature makes it look narrower than it is. */
+static double stretch_of(const fw_lesson *in) {
+    const double most = 2;
+    const fw_triangle scale = fw_scale_of(in);
+    const double *variances = in->adaptation->moments + scale.size;
+    double ratio = 1;
+    for (int64_t i = 0; i < scale.size; i++) {
+        const int64_t first = fw_first_column(scale, i);
+        const double *row = fw_row(scale, i) + first;
+        ratio = fmax(ratio, variances[i] / fw_dot(row, row, i + 1 - first));
+    }
+    return fmin(sqrt(ratio), most);
+}
+
 /* Climbs the ChEES criterion (Hoffman, Radul and Sountsov, 2021): the mean square of a step's
  * change in squared distance from the centre. Far out that is flat, so a length has a price too. */
 static void adapt_trajectory(const fw_lesson *in) {
     const double rate = 0.03, memory = 0.95, price = 0.15, longest = 100;
     /* At the first length, a normal target's draws are about independent. The criterion knows
      * nothing of walls, and would have ever more leaps, each shorter, run into them. */
-    const double shortest = 2.6, most_leaps = fw_meets_walls(in->adaptation) ? 12 : FW_MOST_LEAPS;
+    const double shortest = 2.6 * stretch_of(in),
+                 most_leaps = fw_meets_walls(in->adaptation) ? 12 : FW_MOST_LEAPS;
     /* The criterion goes by the fourth power of a distance, so a chain far out counts for less. */
     const double far = 8 * (double)(in->shape->dimensions + 2);
     double pull = 0;

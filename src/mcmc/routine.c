@@ -33,6 +33,7 @@ typedef struct lowerer {
     int depth;
     fw_dtype dtype;
     int outputs;
+    bool has_team;
 } lowerer;
 
 static _Noreturn void refuse_size(void) {
@@ -343,7 +344,8 @@ static int lower_array(lowerer *in, int number) {
         return compute(in, number, WHOLE_ARRAY);
     if (node->op == FW_SCATTER_SUM)
         return lower_scatter(in, node);
-    if (accumulates(in, node))
+    /* A team shares the results, or each one's terms, and so need not add to an array. */
+    if (accumulates(in, node) && !(in->has_team && length_of(node) > FW_MOST_UNROLLED))
         return lower_accumulation(in, node);
     return tabulate(in, number, (fw_entry){.dtype = node->dtype}, compute);
 }
@@ -461,7 +463,8 @@ static bool has_large_factor(const fw_graph *graph) {
     return false;
 }
 
-fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int outputs, fw_dtype dtype) {
+fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int outputs, fw_dtype dtype,
+                             bool has_team) {
     enum { FEWER = 4 };
     const fw_patch *patches = fw_find_patches(arena, graph);
     for (int64_t unrolled = FW_MOST_UNROLLED / (has_large_factor(graph) ? FEWER : 1);;
@@ -479,7 +482,8 @@ fw_routine *fw_lower_routine(fw_arena *arena, const fw_graph *graph, int outputs
                       .unrolled = unrolled,
                       .most_entries = is_last ? MOST_ROLLED_ENTRIES : MOST_ENTRIES,
                       .dtype = dtype,
-                      .outputs = outputs};
+                      .outputs = outputs,
+                      .has_team = has_team};
         fw_status status = fw_try(lower_results, &in);
         if (status == FW_OK)
             return in.routine;

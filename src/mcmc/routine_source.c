@@ -7,9 +7,11 @@
 
 #include "base/integer.h"
 #include "emit/expression.h"
+#include "target/target.h"
 
 /* GCC gives up on a loop with many more loads and stores. */
 enum { MOST_IN_A_BLOCK = 256 };
+enum { WORK_OF_A_WARPS_SUM = 30 };
 /* An entry's home is one of these, or the number of the piece that is its block. */
 enum { NOWHERE, ANYWHERE = -1, KEPT = -2 };
 enum { TOP, IN_ROW, IN_COLUMN };
@@ -25,6 +27,8 @@ typedef struct emitter {
     fw_ints pending[IN_COLUMN]; /* the loops that each open scope needs */
     double repeats, *work;
     fw_routine_cost cost;
+    bool has_team;
+    bool is_by_warps; /* each warp has a row of the open loop, and its lanes share the columns */
 } emitter;
 
 static const fw_entry *entry_at(const emitter *out, int number) {
@@ -115,6 +119,24 @@ static const char *element_text(const emitter *out, int number, const char *posi
                      name ? name : fw_format(out->arena, "t%d", number), position);
 }
 
+/* Whether the lanes have one such array among them, and not one each. */
+static bool is_common(const emitter *out, const fw_entry *array) {
+    return out->has_team && array->kind > FW_ENTRY_DATA && array->length > FW_MOST_UNROLLED;
+}
+
+/* Of a value that all the lanes have. */
+static void store_once(emitter *out, int array, const char *position, int value) {
+    open_block(out);
+    in_block(out, fw_format(out->arena, "%s%s = %s",
+                            is_common(out, entry_at(out, array)) ? "if (FW_LANE == 0) " : "",
+                            element_text(out, array, position), name_of(out, value)));
+}
+
+static int64_t room_of(const fw_entry *array) {
+    const int64_t bytes = array->length * fw_max(fw_dtypes[array->dtype].bytes, sizeof(float));
+    return fw_ceil_divide(bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
+}
+
 static void declare_array(emitter *out, int number) {
     const fw_entry *array = entry_at(out, number);
     if (result_name(out, number))
@@ -126,8 +148,7 @@ static void declare_array(emitter *out, int number) {
     }
     fw_append(out->pieces.items, "fw_%s *const t%d = FW_ROOM(fw_%s, %" PRId64 ");\n",
               type_of(array), number, type_of(array), out->cost.scratch_bytes);
-    int64_t bytes = array->length * fw_max(fw_dtypes[array->dtype].bytes, sizeof(float));
-    out->cost.scratch_bytes += fw_ceil_divide(bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
+    out->cost.scratch_bytes += room_of(array);
 }
 
 static const char *applied(const emitter *out, fw_op op, fw_dtype to, fw_dtype from,
@@ -160,18 +181,26 @@ static void settle(emitter *out, int number, int home) {
 static void emit_loops(emitter *out, int first);
 static void ensure(emitter *out, int number);
 
-static void work_in_place(emitter *out, int number) {
+/* After the stores to an array, and before it is read. */
+static void finish_array(emitter *out, int number) {
     const fw_entry *array = entry_at(out, number);
-    const bool is_scan = fw_is_scan(array->op);
+    const bool is_scan = fw_is_scan(array->op), shares = is_common(out, array);
+    if (shares) {
+        after_block(out, "FW_MEET();");
+        out->cost.merges++;
+    }
     if (!is_scan && !fw_is_matrix_op(array->op))
         return;
-    after_block(out, fw_format(out->arena,
-                               "fw_%s_in_place_%s(t%d, %s, %" PRId64 ", %" PRId64 ", %" PRId64 ");",
-                               fw_ops[array->op].name, type_of(array), number,
-                               array->length > FW_MOST_UNROLLED ? "FW_PITCH" : "FW_TILE_CHAINS",
-                               array->length / array->height / array->width, array->height,
-                               array->width));
-    *out->work += (double)(array->length * (is_scan ? 1 : array->height));
+    after_block(out,
+                fw_format(out->arena,
+                          "fw_%s_in_place_%s(t%d, %s, %s, %" PRId64 ", %" PRId64 ", %" PRId64 ");",
+                          fw_ops[array->op].name, type_of(array), number,
+                          array->length > FW_MOST_UNROLLED ? "FW_PITCH" : "FW_TILE_CHAINS",
+                          shares ? "FW_LANES" : "1", array->length / array->height / array->width,
+                          array->height, array->width));
+    /* No more lanes share a factorisation than it has rows. */
+    *(shares && is_scan ? &out->cost.shared_work : out->work) +=
+        (double)(array->length * (is_scan || shares ? 1 : array->height));
 }
 
 /* The array from which a long table copies an entry, perhaps with a cast, or -1. */
@@ -199,12 +228,13 @@ static void copy_in_loop(emitter *out, int number, int source) {
     const char *value = element_text(out, source, "moves[at.row][1]");
     after_block(out, fw_format(out->arena,
                                "{\nstatic const int moves[][2] = {%s};\n"
-                               "FW_ROLLED FW_EACH_ROW(%d) FW_EACH_CHAIN %s = %s;\n}",
-                               moves.bytes, count, element_text(out, number, "moves[at.row][0]"),
+                               "FW_ROLLED FW_%s(%d) FW_EACH_CHAIN %s = %s;\n}",
+                               moves.bytes, is_common(out, table) ? "SHARE_ROWS" : "EACH_ROW",
+                               count, element_text(out, number, "moves[at.row][0]"),
                                from == table->dtype
                                    ? value
                                    : applied(out, FW_CAST, table->dtype, from, &value)));
-    *out->work += count;
+    *(is_common(out, table) ? &out->cost.shared_work : out->work) += count;
 }
 
 static void emit_table(emitter *out, int number) {
@@ -218,18 +248,13 @@ static void emit_table(emitter *out, int number) {
             fw_ints_include(out->arena, &sources, source);
     }
     declare_array(out, number);
-    for (int i = 0; i < table->operand_count; i++) {
-        if (source_of(out, table, table->operands[i], &position) >= 0)
-            continue;
-        open_block(out);
-        in_block(out, fw_format(out->arena, "%s = %s",
-                                element_text(out, number, fw_format(out->arena, "%d", i)),
-                                name_of(out, table->operands[i])));
-    }
+    for (int i = 0; i < table->operand_count; i++)
+        if (source_of(out, table, table->operands[i], &position) < 0)
+            store_once(out, number, fw_format(out->arena, "%d", i), table->operands[i]);
     after_block(out, "");
     for (int i = 0; i < sources.count; i++)
         copy_in_loop(out, number, sources.items[i]);
-    work_in_place(out, number);
+    finish_array(out, number);
     settle(out, number, KEPT);
 }
 
@@ -347,7 +372,14 @@ static void begin_loop(emitter *out, int number) {
         in_block(out, fw_format(out->arena, "carried%d[c] = %s", carried->number,
                                 name_of(out, carried->operands[0])));
     }
-    if (loop->kind == FW_ENTRY_SCATTER) {
+    if (loop->kind == FW_ENTRY_SCATTER && is_common(out, loop)) {
+        fw_append(out->pieces.items, "fw_%s *const w%d = FW_WARP_ROOM(fw_%s, %" PRId64 ");\n",
+                  type_of(loop), number, type_of(loop), out->cost.warp_bytes);
+        out->cost.warp_bytes += room_of(loop);
+        after_block(
+            out, fw_format(out->arena, "fw_clear_sums(w%d, %" PRId64 ");", number, loop->length));
+        *out->work += 3 * (double)loop->length / FW_WARP;
+    } else if (loop->kind == FW_ENTRY_SCATTER) {
         after_block(out, fw_format(out->arena, "FW_EACH_ROW(%" PRId64 ") FW_EACH_CHAIN %s = 0;",
                                    loop->length, element_text(out, number, "at.row")));
         *out->work += (double)loop->length;
@@ -366,9 +398,15 @@ static void scatter_terms(emitter *out, int number) {
         ensure(out, loop->operands[i]);
         ensure(out, loop->operands[i + 1]);
         open_block(out);
-        in_block(out, fw_format(out->arena, "%s += %s",
-                                element_text(out, number, name_of(out, loop->operands[i])),
-                                name_of(out, loop->operands[i + 1])));
+        const char *position = name_of(out, loop->operands[i]),
+                   *term = name_of(out, loop->operands[i + 1]);
+        in_block(
+            out,
+            is_common(out, loop)
+                ? fw_format(out->arena, "fw_add_to_sums(w%d, %s, %s, %" PRId64 " - at.row)", number,
+                            position, term, loop->rows)
+                : fw_format(out->arena, "%s += %s", element_text(out, number, position), term));
+        *out->work += is_common(out, loop) * out->repeats * WORK_OF_A_WARPS_SUM;
     }
     if (loop->columns)
         close_loop(out, before);
@@ -377,12 +415,9 @@ static void scatter_terms(emitter *out, int number) {
 /* Every carried value has been read by now, so each may take its next. */
 static void end_turn(emitter *out, int number) {
     const fw_entry *loop = entry_at(out, number);
-    for (int i = 0; i < loop->number; i++) {
-        open_block(out);
-        const char *position = fw_format(out->arena, "at.row * %d + %d", loop->number, i);
-        in_block(out, fw_format(out->arena, "%s = %s", element_text(out, number, position),
-                                name_of(out, loop->operands[i])));
-    }
+    for (int i = 0; i < loop->number; i++)
+        store_once(out, number, fw_format(out->arena, "at.row * %d + %d", loop->number, i),
+                   loop->operands[i]);
     for (int i = loop->number; i < loop->operand_count; i += 2) {
         open_block(out);
         in_block(out, fw_format(out->arena, "carried%d[c] = %s",
@@ -408,8 +443,9 @@ static void continue_loop(emitter *out, int number) {
     for (int i = 0; i < loop->operand_count; i++)
         names[i] = name_of(out, loop->operands[i]);
     if (loop->kind == FW_ENTRY_FILL) {
-        in_block(out,
-                 fw_format(out->arena, "%s = %s", element_text(out, number, "at.row"), names[0]));
+        in_block(out, fw_format(out->arena, "%s%s = %s",
+                                out->is_by_warps ? "if (FW_LANE % WARP == 0) " : "",
+                                element_text(out, number, "at.row"), names[0]));
         return;
     }
     const char *total = names[loop->operand_count] = fw_format(out->arena, "k%d[c]", number);
@@ -418,27 +454,53 @@ static void continue_loop(emitter *out, int number) {
                             applied(out, op, loop->dtype, loop->dtype, names)));
 }
 
-static bool is_shared(const fw_entry *loop) {
-    return loop->rows && (loop->kind == FW_ENTRY_FOLD || loop->kind == FW_ENTRY_SCATTER);
+static bool is_shared(const emitter *out, const fw_entry *loop) {
+    return loop->rows && (loop->kind == FW_ENTRY_FOLD || loop->kind == FW_ENTRY_SCATTER ||
+                          (loop->kind == FW_ENTRY_FILL && is_common(out, loop)));
 }
 
+/* After a loop whose turns were shared among the lanes. */
 static void merge_lanes(emitter *out, int number) {
     const fw_entry *loop = entry_at(out, number);
+    if (loop->kind == FW_ENTRY_FILL)
+        return;
+    if (is_common(out, loop)) {
+        after_block(out,
+                    fw_format(out->arena, "FW_EACH_CHAIN fw_merge_sums(&%s, w%d, %" PRId64 ");",
+                              element_text(out, number, "0"), number, loop->length));
+        return;
+    }
     bool is_fold = loop->kind == FW_ENTRY_FOLD;
     const char *place =
         is_fold ? fw_format(out->arena, "k%d[c]", number) : element_text(out, number, "at.row");
     const char *merged = applied(out, is_fold ? loop->op : FW_ADD, loop->dtype, loop->dtype,
                                  (const char *[]){"own", "other"});
     int64_t count = is_fold ? 1 : loop->length;
-    after_block(out, fw_format(out->arena, "FW_MERGE_LANES(%" PRId64 ", fw_%s, %s, %s)", count,
-                               type_of(loop), place, merged));
+    after_block(out, loop->rows
+                         ? fw_format(out->arena, "FW_MERGE_LANES(%" PRId64 ", fw_%s, %s, %s)",
+                                     count, type_of(loop), place, merged)
+                         : fw_format(out->arena, "FW_MERGE_WARP(fw_%s, %s, %s)", type_of(loop),
+                                     place, merged));
     out->cost.merges += (double)count;
 }
 
-static bool run_together(const fw_entry *a, const fw_entry *b) {
-    return a->rows == b->rows && is_shared(a) == is_shared(b) &&
+static bool run_together(const emitter *out, const fw_entry *a, const fw_entry *b) {
+    return a->rows == b->rows && is_shared(out, a) == is_shared(out, b) &&
            (a->rows ? a->row_stage == b->row_stage
                     : a->columns == b->columns && a->column_stage == b->column_stage);
+}
+
+/* Data lies along its longest axis. So if each element of some arrays is a longer sum than they
+ * have elements, neighbouring lanes take neighbouring terms. */
+static bool suits_warps(const emitter *out, const fw_ints *loops) {
+    bool suits = false;
+    for (int i = 0; i < out->pending[IN_ROW].count; i++)
+        suits |= entry_at(out, out->pending[IN_ROW].items[i])->columns >=
+                 entry_at(out, *loops->items)->rows;
+    for (int i = 0; i < loops->count; i++)
+        suits &= entry_at(out, loops->items[i])->kind == FW_ENTRY_FILL &&
+                 is_common(out, entry_at(out, loops->items[i]));
+    return suits;
 }
 
 /* One loop serves all that the scope needs at the same stage and length. */
@@ -449,34 +511,39 @@ static void emit_loops(emitter *out, int first) {
     FW_PUSH(out->arena, loops, first);
     for (int i = 0; i < out->pending[depth].count; i++) {
         int other = out->pending[depth].items[i];
-        if (other != first && !out->homes[other] && run_together(model, entry_at(out, other)))
+        if (other != first && !out->homes[other] && run_together(out, model, entry_at(out, other)))
             FW_PUSH(out->arena, loops, other);
     }
     hoist(out, &loops, depth);
     for (int i = 0; i < loops.count; i++)
         begin_loop(out, loops.items[i]);
+    if (depth == TOP) {
+        out->pending[IN_ROW] = gather_for(out, &loops, IN_ROW, true);
+        out->is_by_warps = suits_warps(out, &loops);
+    }
+    const bool shares = is_shared(out, model) || out->is_by_warps;
+    const char *const macros[2][2] = {
+        {"FW_EACH_COLUMN", "FW_SHARE_COLUMNS"},
+        {"FW_EACH_ROW", out->is_by_warps ? "FW_SHARE_ROWS_BY_WARPS" : "FW_SHARE_ROWS"}};
     int64_t extent = model->rows ? model->rows : model->columns;
     *(model->rows ? &out->indexes.rows : &out->indexes.columns) = fw_fixed(extent);
-    const char *macro = is_shared(model) ? "FW_SHARE_ROWS"
-                        : model->rows    ? "FW_EACH_ROW"
-                                         : "FW_EACH_COLUMN";
-    outside before = open_loop(out, macro, extent);
-    if (is_shared(model))
+    outside before = open_loop(out, macros[model->rows > 0][shares], extent);
+    if (shares)
         out->work = &out->cost.shared_work;
-    if (depth == TOP)
-        out->pending[IN_ROW] = gather_for(out, &loops, IN_ROW, true);
     for (int i = 0; i < loops.count; i++)
         continue_loop(out, loops.items[i]);
     close_loop(out, before);
+    out->is_by_warps &= depth != TOP;
     for (int i = 0; i < loops.count; i++) {
-        if (is_shared(model))
+        if (shares)
             merge_lanes(out, loops.items[i]);
-        work_in_place(out, loops.items[i]);
+        finish_array(out, loops.items[i]);
         settle(out, loops.items[i], KEPT);
     }
 }
 
-fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name) {
+fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name,
+                                bool has_team) {
     fw_arena *arena = source->arena;
     int count = routine->entries.count;
     emitter out = {.arena = arena,
@@ -485,7 +552,8 @@ fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, cons
                    .homes = FW_NEW(arena, int, count),
                    .visits = FW_NEW(arena, int, count),
                    .kept_from = FW_NEW(arena, int, count),
-                   .repeats = 1};
+                   .repeats = 1,
+                   .has_team = has_team};
     out.work = &out.cost.own_work;
     fw_append(new_piece(&out),
               "\nFW_INLINE void %s(const fw_arguments *a, char *scratch, const fw_real *point",
@@ -499,11 +567,11 @@ fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, cons
         fw_append(out.pieces.items, ", fw_%s *%s", type_of(fw_entry_at(routine, result)),
                   result_names[output]);
     }
-    fw_append(out.pieces.items, ") {\nfw_place at;\n");
+    fw_append(out.pieces.items, ") {\nfw_place at;\nFW_MEET();\n");
     out.pending[TOP] = gather_for(&out, &results, TOP, true);
     for (int i = 0; i < results.count; i++)
         ensure(&out, results.items[i]);
-    after_block(&out, "}");
+    after_block(&out, "FW_MEET();\n}");
     for (int i = 0; i < out.pieces.count; i++)
         fw_append(source, "%s", out.pieces.items[i].bytes);
     return out.cost;

@@ -11,11 +11,13 @@ typedef struct fw_routine_cost {
     double own_work;    /* that each lane repeats */
     double merges;      /* of one value across the lanes */
     int64_t scratch_bytes;
+    int64_t warp_bytes;      /* of a team's: for each warp's own sums of a scatter */
     int64_t lone_data_bytes; /* read outside any loop */
 } fw_routine_cost;
 
 /* Emits `name(a, scratch, point, ...)`, with an array for each result. */
-fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name);
+fw_routine_cost fw_emit_routine(fw_text *source, const fw_routine *routine, const char *name,
+                                bool has_team);
 
 void fw_routine_needs(const fw_routine *routine, fw_needs *needs);
 

@@ -1,6 +1,7 @@
 #include "mcmc/skeleton.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "mcmc/density.h"
 #include "mcmc/routine_source.h"
@@ -8,6 +9,9 @@
 enum {
     BLOCK = 64,
     MOST_LANES = 256,
+    LARGEST_TEAM = 512,
+    /* That the kernel declares itself. */
+    OTHER_SHARED_BYTES = 256,
     /* With fewer threads than this, a GPU waits for each one's own instructions. */
     BUSY_THREADS = 1 << 14,
     /* Of data, which a thread may then keep in registers from step to step. */
@@ -43,12 +47,29 @@ static int64_t choose_lanes(const fw_sampler_shape *shape, const fw_routine_cost
     return lanes;
 }
 
+/* The lanes of a team, or 0 if the chain has too little work to share. */
+static int64_t choose_team(const fw_sampler_shape *shape, const fw_routine_cost *costs,
+                           double move_work) {
+    const fw_routine_cost *commonest = &costs[shape->method == FW_METROPOLIS ? 0 : FW_GRADIENT];
+    const bool shares_moves = shape->dimensions > FW_MOST_UNROLLED;
+    const double shared = commonest->shared_work + shares_moves * move_work;
+    const double repeated =
+        commonest->own_work + !shares_moves * move_work + MERGE_WORK * (commonest->merges + 2);
+    /* Without a team, each byte of an array goes through global memory. */
+    const bool pays = shared + (double)commonest->scratch_bytes >= repeated / 2 || getenv("TEAM");
+    int64_t lanes = shares_moves || pays ? FW_WARP : 0;
+    while (lanes && lanes < LARGEST_TEAM && shared / (double)(2 * lanes) >= repeated)
+        lanes *= 2;
+    return lanes;
+}
+
 static double time_of(const fw_target *target, const fw_sampler_shape *shape, int64_t lanes,
                       const fw_routine_cost *cost, double own_work) {
-    double work = own_work + cost->own_work + cost->shared_work / (double)lanes;
+    const double sharers = shape->dimensions > FW_MOST_UNROLLED ? (double)lanes : 1;
+    double work = own_work / sharers + cost->own_work + cost->shared_work / (double)lanes;
     if (!target->is_gpu)
         return 0.5e-9 * work * (double)fw_ceil_divide(shape->chains, CPU_TILE);
-    return (shape->dimensions > FW_MOST_UNROLLED ? 10e-9 : 1.5e-9) * work *
+    return (shape->dimensions > FW_MOST_UNROLLED ? 5e-9 : 1.5e-9) * work *
            fmax(1, (double)(shape->chains * lanes) / BUSY_THREADS);
 }
 
@@ -56,18 +77,21 @@ typedef struct hooks {
     fw_text text;
     fw_needs needs;
     fw_routine_cost costs[FW_DENSITY_OUTPUTS];
-    int64_t reach, scratch_bytes;
+    int64_t reach, scratch_bytes, warp_bytes;
+    bool has_team;
 } hooks;
 
 static void emit_routine(hooks *out, const fw_sampler_shape *shape, const fw_graph *density,
                          int outputs, const char *name) {
-    const fw_routine *routine = fw_lower_routine(out->text.arena, density, outputs, shape->dtype);
-    const fw_routine_cost cost = fw_emit_routine(&out->text, routine, name);
+    const fw_routine *routine =
+        fw_lower_routine(out->text.arena, density, outputs, shape->dtype, out->has_team);
+    const fw_routine_cost cost = fw_emit_routine(&out->text, routine, name, out->has_team);
     /* That of a routine with two results counts as the gradient's. */
     out->costs[outputs >> FW_GRADIENT ? FW_GRADIENT : __builtin_ctz((unsigned)outputs)] = cost;
     fw_routine_needs(routine, &out->needs);
     out->reach = fw_max(out->reach, fw_indexes_reach(&routine->indexes));
     out->scratch_bytes = fw_max(out->scratch_bytes, cost.scratch_bytes);
+    out->warp_bytes = fw_max(out->warp_bytes, cost.warp_bytes);
 }
 
 static void emit_hooks(hooks *out, const fw_sampler_shape *shape, const fw_graph *density) {
@@ -104,20 +128,44 @@ static int64_t room_for(const fw_sampler_shape *shape, int64_t length) {
     return fw_ceil_divide(length * fw_dtypes[shape->dtype].bytes, FW_WORD_BYTES) * FW_WORD_BYTES;
 }
 
-fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
-                                   const fw_sampler_shape *shape, const fw_graph *density) {
-    hooks made = {.text = fw_text_new(arena)};
-    const bool grows_trees = shape->method == FW_NUTS;
+static double move_work_of(const fw_sampler_shape *shape) {
+    const double dimensions = (double)shape->dimensions;
+    return dimensions *
+           ((shape->is_dense ? 2 * dimensions : 6) + TREE_WORK * (shape->method == FW_NUTS));
+}
+
+static hooks make_hooks(fw_arena *arena, const fw_sampler_shape *shape, const fw_graph *density,
+                        bool has_team) {
+    hooks made = {.text = fw_text_new(arena), .has_team = has_team};
     fw_need(&made.needs, FW_NORMAL, shape->dtype);
-    if (grows_trees)
+    if (shape->method == FW_NUTS)
         fw_need(&made.needs, FW_UNIFORM, FW_F32);
     if (density)
         emit_hooks(&made, shape, density);
-    double dimensions = (double)shape->dimensions;
-    double move_work =
-        dimensions * ((shape->is_dense ? 2 * dimensions : 6) + TREE_WORK * grows_trees);
-    int64_t lanes = target->is_gpu ? choose_lanes(shape, made.costs, move_work) : 1;
-    int64_t block = fw_max(lanes, BLOCK), tile = target->is_gpu ? 1 : CPU_TILE;
+    return made;
+}
+
+/* On a GPU, a chain with long arrays gets a team: its point, or those of its routines if enough of
+ * their work can be shared. */
+static hooks choose_hooks(fw_arena *arena, const fw_target *target, const fw_sampler_shape *shape,
+                          const fw_graph *density) {
+    const hooks first =
+        make_hooks(arena, shape, density, target->is_gpu && shape->dimensions > FW_MOST_UNROLLED);
+    if (!target->is_gpu || first.has_team || !first.scratch_bytes)
+        return first;
+    const hooks second = make_hooks(arena, shape, density, true);
+    return choose_team(shape, second.costs, move_work_of(shape)) ? second : first;
+}
+
+fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
+                                   const fw_sampler_shape *shape, const fw_graph *density) {
+    const hooks made = choose_hooks(arena, target, shape, density);
+    const bool grows_trees = shape->method == FW_NUTS, has_team = made.has_team;
+    const double dimensions = (double)shape->dimensions, move_work = move_work_of(shape);
+    const int64_t lanes = !target->is_gpu ? 1
+                          : has_team      ? choose_team(shape, made.costs, move_work)
+                                          : choose_lanes(shape, made.costs, move_work);
+    int64_t block = has_team ? lanes : fw_max(lanes, BLOCK), tile = target->is_gpu ? 1 : CPU_TILE;
     if (!density)
         tile = fw_ceil_divide(shape->chains, fw_ceil_divide(shape->chains, MOST_ASKED_CHAINS));
     bool is_near = density && shape->dimensions <= FW_MOST_UNROLLED;
@@ -129,8 +177,18 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
     int64_t values_room = values_are_near ? 0 : room_for(shape, shape->values);
     int64_t own_vectors = is_near ? 0 : grows_trees ? 7 : has_gradient ? 5 : 3;
     int64_t tree_vectors = grows_trees ? TREE_VECTORS : 0;
-    int64_t room = values_room + (own_vectors + tree_vectors) * room_for(shape, shape->dimensions);
-    int64_t scratch_bytes = room + made.scratch_bytes;
+    int64_t room = values_room + own_vectors * room_for(shape, shape->dimensions);
+
+    /* A block's or a task's memory has the trees, and then the rest unless that is on chip. */
+    const int64_t threads = target->is_gpu ? block : tile, pitch = has_team ? 1 : threads;
+    const int64_t tree_pitch = is_near ? threads : pitch;
+    const int64_t tree_bytes = tree_vectors * room_for(shape, shape->dimensions) * tree_pitch;
+    const int64_t other_bytes =
+        (room + made.scratch_bytes) * pitch + made.warp_bytes * (lanes / FW_WARP);
+    const bool is_on_chip =
+        has_team && other_bytes + OTHER_SHARED_BYTES + FW_RESERVED_SHARED_BYTES <=
+                        fw_gpu_of(target)->shared_bytes;
+    const int64_t tile_bytes = tree_bytes + !is_on_chip * other_bytes;
 
     fw_text source = fw_text_new(arena);
     const struct {
@@ -154,7 +212,14 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
                      {"VECTOR_ROOM", room_for(shape, shape->dimensions)},
                      {"VALUES_ROOM", values_room},
                      {"SAMPLER_ROOM", room},
-                     {"SCRATCH_BYTES", scratch_bytes},
+                     {"HAS_TEAM", has_team},
+                     {"IS_ON_CHIP", is_on_chip},
+                     {"PITCH", pitch},
+                     {"TREE_PITCH", tree_pitch},
+                     {"TREE_BYTES", tree_bytes},
+                     {"TILE_BYTES", tile_bytes},
+                     {"ROUTINE_ROOM", made.scratch_bytes},
+                     {"WARP_BYTES", made.warp_bytes},
                      {"CHUNK", 1}};
     fw_append(&source, "#define FW_KERNEL fw_chains\n");
     for (int i = 0; i < FW_COUNT(constants); i++)
@@ -168,16 +233,16 @@ fw_sampler_kernel fw_sampler_build(fw_arena *arena, const fw_target *target,
     fw_include(&source, "sampler", target->is_gpu);
 
     int64_t tile_chains = target->is_gpu ? block / lanes : tile;
-    int64_t threads = fw_ceil_divide(shape->chains, tile_chains) * tile_chains * lanes;
     double draw_work = DRAW_WORK * (dimensions / (double)lanes + 4);
     return (fw_sampler_kernel){
         .source = source.bytes,
         .launch = {.entry = "fw_chains",
                    .blocks = fw_count_tiles(fw_fixed(shape->chains), tile_chains),
                    .splits = 1,
-                   .threads = (int)block},
+                   .threads = (int)block,
+                   .shared_bytes = is_on_chip ? (int)other_bytes : 0},
         .tile_chains = tile_chains,
-        .scratch_bytes = threads * scratch_bytes,
+        .scratch_bytes = fw_ceil_divide(shape->chains, tile_chains) * tile_bytes,
         .step_time =
             time_of(target, shape, lanes, &made.costs[FW_LOG_DENSITY], draw_work + move_work),
         .leap_time =

@@ -28,6 +28,8 @@ void fw_note_hooks(fw_partitioner *in) {
         fw_node_facts *facts = &in->facts[number];
         if (node->op == FW_COMPANION)
             in->facts[node->operands[0]].companion = number;
+        if (fw_feed_operands(node))
+            in->facts[fw_feed_operands(node)[FW_LOOP_FEED]].fed = number;
         for (int i = 0; fw_has_hooks(node->op) && i < node->operand_count; i++)
             is_hooked[node->operands[i]] |= fw_is_hooked(node, i);
         if (!is_hooked[number] || facts->in_epilogue || fw_sweeps(node->op) ||
@@ -75,6 +77,7 @@ static int other_direction(fw_partitioner *in, int node) {
                fw_node_at(in->graph, other)->op != FW_LOOP)
             other += way;
         if (other >= 0 && other < in->graph->nodes.count && in->facts[other].uses &&
+            !fw_node_at(in->graph, other)->attributes.value.integer &&
             in->schedule.step_of[other] == FW_NO_STEP &&
             fw_are_opposite_loops(own, fw_node_at(in->graph, other)) &&
             !must_wait(in, other, node) && !must_wait(in, node, other))
@@ -83,18 +86,41 @@ static int other_direction(fw_partitioner *in, int node) {
     return node;
 }
 
-/* Returns whether it wants anything first. */
-static bool push_wanted(fw_partitioner *in, int node, fw_ints *pending) {
-    const fw_ints wanted = lower_at(in, node, in->schedule.steps.count, fw_prefers_memory)->wanted;
-    /* The last is placed first, and products of one input share a launch in their own order. */
-    for (int i = wanted.count - 1; i >= 0; i--)
-        FW_PUSH(in->arena, *pending, wanted.items[i]);
-    return wanted.count;
+/* Whether all that a fed loop needs but its feed can be placed ahead of the loop `first`. */
+static bool can_follow(fw_partitioner *in, int number, int first) {
+    const fw_node *loop = fw_node_at(in->graph, number);
+    for (int i = 0; i < loop->operand_count; i++)
+        if (i != fw_end_of_body(loop) + FW_LOOP_FEED && must_wait(in, loop->operands[i], first))
+            return false;
+    return true;
 }
 
-static void add_step(fw_partitioner *in, int node) {
+/* The steps that run side by side with this one, from the first. */
+static fw_ints find_neighbours(fw_partitioner *in, int node) {
+    fw_ints all = {0};
+    FW_PUSH(in->arena, all, node);
+    for (int next = in->facts[node].fed; next && in->facts[next].uses && can_follow(in, next, node);
+         next = in->facts[next].fed)
+        FW_PUSH(in->arena, all, next);
+    if (!fw_node_at(in->graph, node)->attributes.value.integer)
+        fw_ints_include(in->arena, &all, other_direction(in, node));
+    return all;
+}
+
+/* Returns whether it wants anything first, but for its neighbours. */
+static bool push_wanted(fw_partitioner *in, int node, const fw_ints *neighbours, fw_ints *pending) {
+    const fw_ints wanted = lower_at(in, node, in->schedule.steps.count, fw_prefers_memory)->wanted;
+    const int waiting = pending->count;
+    /* The last is placed first, and products of one input share a launch in their own order. */
+    for (int i = wanted.count - 1; i >= 0; i--)
+        if (fw_ints_find(neighbours, wanted.items[i]) < 0)
+            FW_PUSH(in->arena, *pending, wanted.items[i]);
+    return pending->count > waiting;
+}
+
+static void add_step(fw_partitioner *in, fw_group group) {
+    const int node = group.anchor;
     const fw_op op = fw_node_at(in->graph, node)->op;
-    fw_group group = {.anchor = node};
     group.skeleton = fw_best_bid(&(fw_offer){in->planning, in->graph, .group = &group},
                                  op == FW_LOOP ? FW_TAKES_LOOP : FW_TAKES_ATTENTION)
                          .skeleton;
@@ -107,16 +133,25 @@ static void add_step(fw_partitioner *in, int node) {
         in->schedule.step_of[in->facts[node].companion] = step;
 }
 
-/* A layer's two directions are adjacent steps, so that they run side by side. */
+/* A layer's two directions are adjacent steps, so that they run side by side, and so are the loops
+ * of a stack. */
 void fw_try_to_place_hooked(fw_partitioner *in, int node, fw_ints *pending) {
     if (fw_node_at(in->graph, node)->op == FW_COMPANION)
         node = fw_node_at(in->graph, node)->operands[0];
-    const int other = other_direction(in, node);
-    if (push_wanted(in, node, pending) || (other != node && push_wanted(in, other, pending)))
+    const int *feed = fw_feed_operands(fw_node_at(in->graph, node));
+    if (feed && in->schedule.step_of[feed[FW_LOOP_FEED]] == FW_NO_STEP) {
+        FW_PUSH(in->arena, *pending, feed[FW_LOOP_FEED]);
         return;
-    add_step(in, node);
-    if (other != node)
-        add_step(in, other);
+    }
+    const fw_ints all = find_neighbours(in, node);
+    for (int i = 0; i < all.count; i++)
+        if (push_wanted(in, all.items[i], &all, pending))
+            return;
+    const bool is_stack = in->facts[node].fed;
+    for (int i = 0; i < all.count; i++)
+        add_step(in, (fw_group){.anchor = all.items[i],
+                                .leads = is_stack && i + 1 < all.count,
+                                .follows = is_stack && i});
 }
 
 void fw_finish_hooked(fw_partitioner *in, fw_step *step, const bool *needed) {

@@ -53,8 +53,11 @@ static const fw_node *anchor_of(const fw_schedule *schedule, int number) {
                : NULL;
 }
 
-/* A loop's other direction runs beside it, and so must not take the place of what it reads. */
+/* A loop's other direction and the loops that it leads run beside it, and so must not take the
+ * place of what it reads. */
 static int last_beside(const fw_schedule *schedule, int number) {
+    while (schedule->steps.items[number].group.leads)
+        number++;
     const fw_node *own = anchor_of(schedule, number);
     const fw_node *next =
         own && number + 1 < schedule->steps.count ? anchor_of(schedule, number + 1) : NULL;

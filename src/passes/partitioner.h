@@ -17,6 +17,7 @@ typedef struct fw_node_facts {
     int computed_in;       /* the first step that computes it */
     int reads;             /* how many tensors of its size computing it reads */
     int companion;         /* of attention, or 0 */
+    int fed;               /* the loop that a loop feeds, or 0 */
     fw_ints parts;         /* as in fw_grouping */
 } fw_node_facts;
 

@@ -16,6 +16,10 @@ const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool
 /* Makes loops of the steps of recurrent cells that are unrolled. */
 const fw_graph *fw_roll_loops(const fw_pass_context *context, const fw_graph *graph);
 
+/* Has each of a stack of loops multiply the states of the one below, where they can then run side
+ * by side. */
+const fw_graph *fw_feed_loops(fw_arena *arena, const fw_graph *graph, const fw_planning *planning);
+
 /* Makes attention of two matmuls and what lies between them, where a kernel takes that. */
 const fw_graph *fw_find_attention(fw_arena *arena, const fw_graph *graph,
                                   const fw_planning *planning);

@@ -186,19 +186,10 @@ static const fw_graph *roll_one(roller *in) {
     return rolled;
 }
 
-static int drop_unused(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
-    (void)operands;
-    const int *uses = state;
-    return uses[number] || fw_stays_unused(node->op) ? fw_graph_add(graph, *node) : FW_DROPPED;
-}
-
 const fw_graph *fw_roll_loops(const fw_pass_context *context, const fw_graph *graph) {
     fw_arena *arena = context->arena;
     roller in = {arena, context->scratch, context->planning, .graph = graph};
     for (const fw_graph *rolled; (rolled = roll_one(&in));)
         in.graph = rolled;
-    if (in.graph == graph)
-        return graph;
-    graph = fw_stack_pieces(arena, in.graph);
-    return fw_rebuild(arena, graph, drop_unused, fw_count_uses(arena, graph), NULL);
+    return in.graph == graph ? graph : fw_drop_unused(arena, fw_stack_pieces(arena, in.graph));
 }

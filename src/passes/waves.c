@@ -146,11 +146,17 @@ static void assign_waves(fw_gatherer *in) {
         const fw_ints *reads = &own->step->reads;
         choose_samples(in, number);
         own->wave = wave_after_hazards(in, number);
-        for (int i = 0; i < reads->count; i++)
-            if (writer_of(in, reads->items[i]) != NONE)
-                own->wave =
-                    (int)fw_max(own->wave, in->members[writer_of(in, reads->items[i])].wave +
-                                               !can_hand_over(in, reads->items[i], number));
+        for (int i = 0; i < reads->count; i++) {
+            const int writer = writer_of(in, reads->items[i]);
+            const bool is_feed = own->step->group.follows && writer == number - 1;
+            if (writer != NONE)
+                own->wave = (int)fw_max(
+                    own->wave, in->members[writer].wave +
+                                   !(is_feed || can_hand_over(in, reads->items[i], number)));
+        }
+        /* The loops of a stack stay adjacent. */
+        for (fw_member *above = own; above->step->group.follows; above--)
+            above[-1].wave = own->wave;
         for (int i = 0; i < reads->count; i++) {
             int writer = writer_of(in, reads->items[i]);
             if (writer != NONE && in->members[writer].wave == own->wave) {

@@ -28,6 +28,10 @@ fw_status fw_cuda_new_stream(void **stream) {
     return fw_cuda_check(driver.cuStreamCreate(stream, FW_CU_STREAM_NON_BLOCKING), "make a stream");
 }
 
+void fw_cuda_destroy_stream(void *stream) {
+    driver.cuStreamDestroy_v2(stream);
+}
+
 /* In the relaxed mode, a capture forbids no thread to allocate memory or to load a kernel. */
 fw_status fw_cuda_begin_capture(void *stream) {
     return fw_cuda_check(driver.cuStreamBeginCapture_v2(stream, FW_CU_STREAM_CAPTURE_MODE_RELAXED),

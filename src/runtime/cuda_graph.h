@@ -7,8 +7,9 @@
 /* Whether the driver is new enough for the rest. */
 bool fw_cuda_has_graphs(void);
 
-/* A stream that does not wait for the default one. It is never destroyed. */
+/* A stream that does not wait for the default one. */
 fw_status fw_cuda_new_stream(void **stream);
+void fw_cuda_destroy_stream(void *stream);
 
 typedef struct fw_cuda_graph {
     void *nodes, *executable;

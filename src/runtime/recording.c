@@ -50,16 +50,23 @@ static bool conflicts_with_wave(const recorder *in) {
     return false;
 }
 
-/* A step of the host's takes memory that we do not see, so it is a wave by itself. */
+static bool is_followed(const recorder *in, const fw_plan_step *step) {
+    return step + 1 < in->plan->steps.items + in->piece->end && step[1].kernel.follows;
+}
+
+/* A step of the host's takes memory that we do not see, so it is a wave by itself. Kernels that
+ * follow a step share its branch. */
 static void enter_wave(recorder *in, const fw_plan_step *step) {
     in->next.count = 0;
     if (fw_is_hosted(step)) {
         FW_PUSH(in->arena, in->next, ((extent){0, UINTPTR_MAX, true}));
     } else {
-        int scratch = step->scratch;
-        add_extents(in, &step->buffers, false);
-        add_extents(in, &step->results, true);
-        add_extents(in, &(fw_ints){&scratch, scratch != FW_NO_SCRATCH, 1}, true);
+        do {
+            int scratch = step->scratch;
+            add_extents(in, &step->buffers, false);
+            add_extents(in, &step->results, true);
+            add_extents(in, &(fw_ints){&scratch, scratch != FW_NO_SCRATCH, 1}, true);
+        } while (is_followed(in, step++));
     }
     if (in->wave_steps == FW_MOST_BRANCHES || conflicts_with_wave(in)) {
         const node_list spare = in->earlier_ends;
@@ -119,12 +126,14 @@ static void record_steps(void *state) {
     for (; in->step < in->piece->end; in->step++) {
         const fw_plan_step *step = &in->plan->steps.items[in->step];
         if (fw_does_work(step)) {
-            enter_wave(in, step);
+            if (!step->kernel.follows)
+                enter_wave(in, step);
             if (step->kind == FW_STEP_EXTERNAL)
                 fw_must(fw_run_step(in->plan, step, in->host));
             else
                 record_kernel(in, step);
-            leave_wave(in);
+            if (!is_followed(in, step))
+                leave_wave(in);
         }
         release_inner(in, step);
     }

@@ -79,6 +79,8 @@ typedef struct fw_kernel {
     fw_ints computed; /* nodes */
     fw_size scratch_bytes;
     bool reads_early; /* inputs that the plan does not change, before the kernel ahead has ended */
+    bool follows; /* it runs beside the step before, and counts on that one to have waited for it
+                     too */
     FW_LIST(fw_tensor_map) maps;
 
     /* The leading launches run once. The others then run in order, once for each round. */

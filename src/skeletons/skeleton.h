@@ -131,7 +131,10 @@ int64_t fw_count_runs(int64_t channels, int64_t taps, int64_t longest);
 int64_t fw_onednn_runs(const fw_planning *planning, const fw_graph *graph,
                        const fw_node *convolution);
 
-/* Where a loop's kernel reads its weights. A CPU's copies them, and so takes any strides. */
+/* Seconds that a step takes on a GPU, in a stack of so many loops that run side by side. Infinite
+ * if they cannot. */
+double fw_time_of_loops(const fw_planning *planning, const fw_loop_shape *shape, int height);
+/* Where a loop's kernel reads its weights. One that keeps them on chip takes any strides. */
 fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target);
 
 /* With fewer multiply-adds, cuBLAS does not always round to TF32 where it may. */

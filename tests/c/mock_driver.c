@@ -151,6 +151,6 @@ IDLE(cuCtxPopCurrent_v2)
 IDLE(cuModuleLoadData) IDLE(cuModuleGetFunction) IDLE(cuFuncSetAttribute) IDLE(cuStreamIsCapturing)
 IDLE(cuStreamSynchronize) IDLE(cuMemAlloc_v2) IDLE(cuMemFree_v2) IDLE(cuMemcpyHtoDAsync_v2)
 IDLE(cuMemcpyDtoHAsync_v2) IDLE(cuStreamCreate) IDLE(cuTensorMapEncodeTiled)
-IDLE(cuTensorMapEncodeIm2col)
+IDLE(cuTensorMapEncodeIm2col) IDLE(cuStreamDestroy_v2)
 IDLE(cuThreadExchangeStreamCaptureMode) IDLE(cuGraphExecDestroy)
     /* clang-format on */

@@ -3,7 +3,9 @@
  * Each block owns FW_UNITS units, and keeps their weights in registers and shared memory. Eight
  * lanes share a unit's sums, and each ends with those of one sample. After a step, every warp sends
  * its units' states to every block, where a barrier counts the bytes. A step cannot end before the
- * one ahead has ended everywhere, so two buffers are enough. */
+ * one ahead has ended everywhere, so two buffers are enough.
+ *
+ * A loop that is fed also multiplies the states of the one below, while its own are under way. */
 #include "barriers.cuh"
 #include "loop_body.h"
 
@@ -12,7 +14,12 @@ enum {
     THREADS = FW_UNITS * LANES,
     PADDED_WIDTH = FW_UNITS * FW_BLOCKS,
     LINE = FW_MIXED_STATES * PADDED_WIDTH,
-    VECTORS = LINE / LANES / 4,
+    OWN_VECTORS = LINE / LANES / 4,
+    VECTORS = OWN_VECTORS + FW_IS_FED * PADDED_WIDTH / LANES / 4,
+    /* Lanes trade sums as if there were so many samples. */
+    SLOTS = FW_SAMPLES > 4   ? 8
+            : FW_SAMPLES > 2 ? 4
+                             : FW_SAMPLES,
     /* Of each sum, so that enough multiply-adds are under way. */
     CHAINS = FW_SAMPLES * FW_GATES > 2 ? 1 : 4 / (FW_SAMPLES * FW_GATES)
 };
@@ -24,6 +31,9 @@ typedef struct __attribute__((aligned(16))) quad {
 /* The weights that registers do not hold come after it. */
 typedef struct exchange {
     quad lines[2][FW_SAMPLES][LINE / 4];
+#if FW_IS_FED
+    quad fed[2][FW_SAMPLES][PADDED_WIDTH / 4];
+#endif
     fw_u64 barriers[2];
 } exchange;
 
@@ -33,6 +43,8 @@ typedef struct weights {
 } weights;
 
 #define LANE ((int)threadIdx.x % LANES)
+
+#include "feed.cuh"
 
 FW_INLINE fw_u32 address_of(const void *in_shared) {
     return (fw_u32)__cvta_generic_to_shared(in_shared);
@@ -50,8 +62,9 @@ FW_INLINE void load_weights(const fw_arguments *a, int unit, weights *own) {
         FW_EACH(i, 4) {
             const int state = vector * LANES * 4 / PADDED_WIDTH,
                       k = vector * LANES * 4 % PADDED_WIDTH + LANE * 4 + i;
-            const int place = ((state * FW_WIDTH + k) * FW_GATES + gate) * FW_WIDTH + unit;
-            loaded.lanes[i] = k < FW_WIDTH && unit < FW_WIDTH ? FW_WEIGHTS[place] : 0;
+            loaded.lanes[i] = k >= FW_WIDTH || unit >= FW_WIDTH ? 0
+                              : vector < OWN_VECTORS            ? weight_of(a, state, k, gate, unit)
+                                                                : weight_of_feed(a, k, gate, unit);
         }
         *place_of(own, vector, gate) = loaded;
     }
@@ -66,14 +79,15 @@ FW_INLINE void load_starts(const fw_arguments *a, fw_index first_sample, exchang
     }
 }
 
-/* Gives each gate's product, for sample LANE % FW_SAMPLES. */
-FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *products) {
+/* Gives each gate's product with `count` vectors of weights from `first` on, for sample
+ * LANE % SLOTS. */
+FW_INLINE void multiply(weights *own, int first, int count, const quad *lines, float *products) {
     float sums[FW_GATES][FW_SAMPLES][CHAINS] = {};
-    FW_EACH(vector, VECTORS) {
+    FW_EACH(vector, count) {
         quad factors[FW_GATES];
-        FW_EACH(gate, FW_GATES) factors[gate] = *place_of(own, vector, gate);
+        FW_EACH(gate, FW_GATES) factors[gate] = *place_of(own, first + vector, gate);
         FW_EACH(s, FW_SAMPLES) {
-            const quad states = lines[s][vector * LANES + LANE];
+            const quad states = lines[(s * count + vector) * LANES + LANE];
             FW_EACH(i, 4) FW_EACH(gate, FW_GATES) {
                 float *sum = &sums[gate][s][i % CHAINS];
                 *sum = fmaf(factors[gate].lanes[i], states.lanes[i], *sum);
@@ -81,13 +95,13 @@ FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *prod
         }
     }
     FW_EACH(gate, FW_GATES) {
-        float totals[FW_SAMPLES] = {};
+        float totals[SLOTS] = {};
         FW_EACH(s, FW_SAMPLES)
         FW_EACH(i, CHAINS) totals[s] = i ? totals[s] + sums[gate][s][i] : sums[gate][s][i];
         FW_EACH(level, 3) {
             const int bit = 1 << level;
             FW_EACH(s, FW_SAMPLES) if (s % (2 * bit) == 0) {
-                const float low = totals[s], high = totals[(s + bit) % FW_SAMPLES];
+                const float low = totals[s], high = totals[(s + bit) % SLOTS];
                 totals[s] =
                     (LANE & bit ? high : low) + __shfl_xor_sync(~0U, LANE & bit ? low : high, bit);
             }
@@ -98,19 +112,20 @@ FW_INLINE void multiply(weights *own, const quad (*lines)[LINE / 4], float *prod
 
 /* The lanes that have one sample take the blocks in turn. */
 FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states) {
-    const int sample = LANE % FW_SAMPLES, first_block = (int)threadIdx.x % WARP / FW_SAMPLES;
+    const int sample = LANE % SLOTS, first_block = (int)threadIdx.x % WARP / SLOTS;
     FW_EACH(state, FW_MIXED_STATES) {
         const float own = unit < FW_WIDTH ? states[state] : 0;
-        quad *place = &shared->lines[buffer][sample][(state * PADDED_WIDTH + unit) / 4];
+        quad *place =
+            &shared->lines[buffer][min(sample, FW_SAMPLES - 1)][(state * PADDED_WIDTH + unit) / 4];
 #if FW_BLOCKS == 1
         if (LANE < FW_SAMPLES)
             place->lanes[unit % 4] = own;
 #else
         quad all;
         FW_EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i * LANES + LANE, WARP);
-        FW_EACH(turn, (FW_BLOCKS * FW_SAMPLES + WARP - 1) / WARP) {
-            const int block = first_block + turn * (WARP / FW_SAMPLES);
-            if (block < FW_BLOCKS)
+        FW_EACH(turn, (FW_BLOCKS * SLOTS + WARP - 1) / WARP) {
+            const int block = first_block + turn * (WARP / SLOTS);
+            if (block < FW_BLOCKS && sample < FW_SAMPLES)
                 asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
                              "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(
                                  address_in_block(address_of(place), block)),
@@ -124,15 +139,16 @@ FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states)
 }
 
 FW_INLINE void await_states(exchange *shared, fw_index turn) {
-    if (FW_BLOCKS == 1)
-        __syncthreads();
-    else
+    if (FW_BLOCKS > 1)
         barrier_wait(address_of(&shared->barriers[turn % 2]), (fw_u32)(turn - 1) / 2 % 2);
+    else if (!FW_IS_FED) /* or the block has met since it sent them */
+        __syncthreads();
 }
 
 extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
-    await_kernels_ahead();
+    if (!FW_FOLLOWS)
+        await_kernels_ahead();
     extern __shared__ quad memory[];
     const fw_arguments *a = &arguments;
     exchange *shared = (exchange *)memory;
@@ -141,7 +157,9 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
 
     const int unit = (int)(blockIdx.x % FW_BLOCKS * FW_UNITS + threadIdx.x / LANES);
     const fw_index first_sample = (fw_index)(blockIdx.x / FW_BLOCKS) * FW_SAMPLES,
-                   sample = first_sample + LANE % FW_SAMPLES;
+                   sample = first_sample + LANE % SLOTS;
+    if (FW_LEADS)
+        admit_follower(a, first_sample);
     const bool stores = unit < FW_WIDTH && sample < FW_ROWS && LANE < FW_SAMPLES;
     /* A thread past an edge loads what the last one does. */
     fw_place at = {sample < FW_ROWS ? sample : FW_ROWS - 1, (fw_index)min(unit, FW_WIDTH - 1)};
@@ -151,7 +169,7 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
     own.kept = (quad *)(shared + 1) + threadIdx.x;
     load_weights(a, unit, &own);
     load_starts(a, first_sample, shared);
-    float carried[FW_GATES + FW_STATES];
+    float carried[FW_GATES + FW_STATES + FW_IS_FED * FW_GATES];
     FW_EACH(state, FW_STATES)
     carried[FW_GATES + state] = starts_of(a, at.row)[state * FW_WIDTH + at.column];
     if (FW_BLOCKS > 1)
@@ -159,6 +177,9 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
     else
         __syncthreads();
 
+#if FW_IS_FED
+    feed_share coming = fetch_feed(a, 0, first_sample);
+#endif
     FW_ROLLED for (fw_index turn = 0; turn < FW_STEPS; turn++) {
         const bool is_last = turn == FW_STEPS - 1;
         const int buffer = (int)(turn % 2);
@@ -167,20 +188,31 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
         next = load_operands(a, at);
         if (FW_BLOCKS > 1 && !is_last && threadIdx.x == 0)
             barrier_expect(address_of(&shared->barriers[!buffer]), sizeof shared->lines[0]);
+#if FW_IS_FED
+        stage_feed(a, turn, first_sample, coming, (float *)shared->fed[buffer]);
+        coming = fetch_feed(a, turn + !is_last, first_sample);
+        __syncthreads();
+        multiply(&own, OWN_VECTORS, VECTORS - OWN_VECTORS, *shared->fed[buffer],
+                 carried + FW_GATES + FW_STATES);
+#endif
         if (turn)
             await_states(shared, turn);
-        multiply(&own, shared->lines[buffer], carried);
+        multiply(&own, 0, OWN_VECTORS, *shared->lines[buffer], carried);
         at.matrix = step_in_turn(a, turn);
         take_step(a, at, loaded, carried);
         if (!is_last)
             send(shared, !buffer, unit, carried + FW_GATES);
         FW_EACH(state, FW_STATES)
         if (stores)
-            results_of(a, at.matrix, sample)[state * FW_WIDTH + unit] = carried[FW_GATES + state];
+            store_state(&results_of(a, at.matrix, sample)[state * FW_WIDTH + unit], state,
+                        carried[FW_GATES + state]);
     }
     /* No earlier, or the next kernel's blocks would sit on the multiprocessors that other loops
      * need. */
     admit_next_kernel();
+    /* The next kernel waits for this one alone. */
+    if (FW_FOLLOWS)
+        await_kernels_ahead();
     if (FW_BLOCKS > 1)
         cluster_sync();
 }

@@ -9,13 +9,13 @@ enum {
     RUN = 32
 };
 
-FW_INLINE void multiply(const float *weights, const float *states, float *products) {
+FW_INLINE void multiply(const fw_arguments *a, int unit, const float *states, float *products) {
     FW_EACH(gate, FW_GATES) products[gate] = 0;
     FW_ROLLED for (int first = 0; first < DEPTH; first += RUN) {
         float sums[FW_GATES] = {};
         _Pragma("unroll 8") for (int k = first; k < min(first + RUN, (int)DEPTH); k++)
             FW_EACH(gate, FW_GATES) sums[gate] =
-                fmaf(weights[(k * FW_GATES + gate) * FW_WIDTH], states[k], sums[gate]);
+                fmaf(weight_of(a, k / FW_WIDTH, k % FW_WIDTH, gate, unit), states[k], sums[gate]);
         FW_EACH(gate, FW_GATES) products[gate] += sums[gate];
     }
 }
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(FW_WIDTH)
         FW_EACH(state, FW_MIXED_STATES)
         mixed[turn % 2][state * FW_WIDTH + unit] = carried[FW_GATES + state];
         __syncthreads();
-        multiply(FW_WEIGHTS + unit, mixed[turn % 2], carried);
+        multiply(a, unit, mixed[turn % 2], carried);
         take_step(a, at, loaded, carried);
         FW_EACH(state, FW_STATES)
         results_of(a, at.matrix, at.row)[state * FW_WIDTH + unit] = carried[FW_GATES + state];

@@ -2,7 +2,6 @@
 #include "routine.h"
 
 #define FW_EACH_CHAIN for (int c = 0; c < 1; c++)
-#define FW_PITCH FW_BLOCK
 #define FW_THREAD threadIdx.x
 #define FW_LANE (threadIdx.x % FW_LANES)
 #define FW_WARP_LANES (FW_LANES < WARP ? FW_LANES : WARP)
@@ -36,23 +35,38 @@ FW_INLINE int fw_any(const int *mask) {
 __shared__ double fw_warp_totals[FW_BLOCK / WARP];
 
 /* `merged` combines `own` and `other`. It commutes, so all the lanes end with the same bits. */
-#define FW_MERGE_LANES(count, type, place, merged)                                  \
-    FW_EACH_ROW(FW_LANES > 1 ? (count) : 0) FW_EACH_CHAIN {                         \
-        type own = place, *const totals = (type *)fw_warp_totals;                   \
+#define FW_MERGE_WARP(type, place, merged)                                          \
+    FW_EACH_CHAIN {                                                                 \
+        type own = place;                                                           \
         FW_UNROLL for (int distance = 1; distance < FW_WARP_LANES; distance *= 2) { \
             const type other = __shfl_xor_sync(~0U, own, distance);                 \
             own = merged;                                                           \
         }                                                                           \
-        if (FW_LANES > WARP) {                                                      \
-            if (threadIdx.x % WARP == 0)                                            \
-                totals[threadIdx.x / WARP] = own;                                   \
-            __syncthreads();                                                        \
-            own = totals[0];                                                        \
-            FW_UNROLL for (int warp = 1; warp < FW_LANES / WARP; warp++) {          \
-                const type other = totals[warp];                                    \
-                own = merged;                                                       \
-            }                                                                       \
-            __syncthreads();                                                        \
-        }                                                                           \
         place = own;                                                                \
     }
+
+#define FW_MERGE_LANES(count, type, place, merged)                             \
+    FW_EACH_ROW(FW_LANES > 1 ? (count) : 0) {                                  \
+        FW_MERGE_WARP(type, place, merged)                                     \
+        if (FW_LANES > WARP)                                                   \
+            FW_EACH_CHAIN {                                                    \
+                type *const totals = (type *)fw_warp_totals;                   \
+                if (threadIdx.x % WARP == 0)                                   \
+                    totals[threadIdx.x / WARP] = place;                        \
+                __syncthreads();                                               \
+                type own = totals[0];                                          \
+                FW_UNROLL for (int warp = 1; warp < FW_LANES / WARP; warp++) { \
+                    const type other = totals[warp];                           \
+                    own = merged;                                              \
+                }                                                              \
+                __syncthreads();                                               \
+                place = own;                                                   \
+            }                                                                  \
+    }
+
+#if FW_HAS_TEAM
+#include "team.cuh"
+#else
+#define FW_MEET()
+#define FW_SUM_OF_EARLIER_LANES(value) 0
+#endif

@@ -1,9 +1,10 @@
 /* The sampler skeleton on a GPU. */
 #include "sampler.h"
 
-extern "C" __global__ void __launch_bounds__(FW_BLOCK)
+extern "C" __global__ void __launch_bounds__(FW_BLOCK, FW_HAS_TEAM)
     FW_KERNEL(const __grid_constant__ fw_arguments arguments) {
-    const fw_i64 first_thread = (fw_i64)blockIdx.x * FW_BLOCK;
-    run_tile(&arguments, (first_thread + threadIdx.x) / FW_LANES,
-             arguments.scratch + first_thread * FW_SCRATCH_BYTES);
+    extern __shared__ double on_chip[];
+    char *trees = arguments.scratch + (fw_i64)blockIdx.x * FW_TILE_BYTES;
+    run_tile(&arguments, ((fw_i64)blockIdx.x * FW_BLOCK + threadIdx.x) / FW_LANES, trees,
+             FW_IS_ON_CHIP ? (char *)on_chip : trees + FW_TREE_BYTES);
 }

@@ -13,6 +13,7 @@ from fusewright.ops import (
     losses,
     norms,
     optimizers,
+    packed,
     pool_gradients,
     products,
     rearranging,
@@ -28,7 +29,7 @@ from fusewright.ops.gradients import formula_for
 from fusewright.ops.registry import Call, Rules, find
 from fusewright.ops.rng import Draws
 
-FOR_PLANS = Rules(formula_for, find, functions=recurrent.as_loops)
+FOR_PLANS = Rules(formula_for, find, functions=packed.with_loops)
 FOR_EXPORT = Rules(
     exported_attention.formula_for, find, has_pytorch=False, functions=recurrent.for_export
 )

@@ -161,6 +161,21 @@ class Sweep(torch.autograd.Function):
         return None, None, of_given, of_weight, of_recalled.sum(0), torch.stack(of_starts, 1)
 
 
+class Moved(torch.autograd.Function):
+    """Row i is row `there[i]` of x, or zeros for -1. `back` is the same map the other way, so the
+    gradient is a gather too."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, there: Tensor, back: Tensor) -> Tensor:
+        context.save_for_backward(there, back)
+        return x.index_select(0, there.clamp(min=0)).masked_fill((there < 0)[:, None], 0)
+
+    @staticmethod
+    def backward(context: Any, due: Tensor) -> Any:
+        return Moved.apply(due, *context.saved_tensors[::-1]), None, None
+
+
 def runs_users_python(node: Any) -> bool:
-    """Of an autograd node. A sweep's Python behaves as PyTorch's own formulas do."""
-    return isinstance(node, BackwardCFunction) and vars(type(node))["_forward_cls"] is not Sweep
+    """Of an autograd node. Our own functions behave as PyTorch's formulas do."""
+    is_python = isinstance(node, BackwardCFunction)
+    return is_python and vars(type(node))["_forward_cls"] not in (Sweep, Moved)

@@ -54,9 +54,15 @@ def _unroll(
     return torch.stack(outputs[::-1] if backwards else outputs, 1).transpose(0, 1), state
 
 
-def _loop(
-    name: str, given: Tensor, state: State, weights: Sequence[Tensor], backwards: bool
+def loop(
+    name: str,
+    given: Tensor,
+    state: State,
+    weights: Sequence[Tensor],
+    backwards: bool,
+    last: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, State]:
+    """`last` takes each sample's final state from all the steps', if not all end together."""
     dtype, given, starts = given.dtype, given.float(), [x.float() for x in state]
     weight, bias, is_projected = weights[1].float(), _bias(weights, 1), len(weights) % 2
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias.float()
@@ -74,17 +80,18 @@ def _loop(
     if is_projected:
         rows = _linear(outputs.flatten(0, 1), weights[-1].float(), None)
         outputs = rows.unflatten(0, outputs.shape[:2])
-    return outputs.to(dtype), [x[0 if backwards else -1].to(dtype) for x in (outputs, *others)]
+    ends = [last(x) if last else x[0 if backwards else -1] for x in (outputs, *others)]
+    return outputs.to(dtype), [x.to(dtype) for x in ends]
 
 
-def _layers(sweep: Direction, name: str, x: Tensor, *rest: Any) -> Any:
-    start, weights, _, layers, dropout, trains, is_two_way, is_batch_first = rest
+def layers(sweep: Direction, name: str, x: Tensor, *rest: Any) -> Any:
+    start, weights, _, height, dropout, trains, is_two_way, is_batch_first = rest
     starts = start if name == "lstm" else [start]
     ways, ends = 1 + is_two_way, list[State]()
-    count = len(weights) // (layers * ways)
+    count = len(weights) // (height * ways)
     # A saved plan's run-time size must come first, and a loop's results have the steps there.
     is_turned, turns = is_batch_first, sweep is _unroll
-    for layer in range(layers):
+    for layer in range(height):
         x, outputs = torch.dropout(x, dropout, trains) if layer else x, []
         for number in range(layer * ways, (layer + 1) * ways):
             state, own = [part[number] for part in starts], weights[number * count :][:count]
@@ -106,30 +113,30 @@ def _is_padded(args: Sequence[Any], kwargs: Any) -> bool:
 
 def _is_consistent(name: str, x: Tensor, start: Any, weights: Sequence[Tensor], *rest: Any) -> bool:
     """PyTorch has the errors for any other call."""
-    has_biases, layers, _, _, is_two_way, is_batch_first = rest
+    has_biases, height, _, _, is_two_way, is_batch_first = rest
     starts, ways = start if name == "lstm" else [start], 1 + is_two_way
     if len(starts) != CELLS[name].states or any(each.dim() != 3 for each in (x, *starts)):
         return False
     shown, width, samples = starts[0].shape[2], starts[-1].shape[2], x.shape[not is_batch_first]
     columns, shapes = CELLS[name].gates * width, list[Any]()
-    for layer in range(layers):
+    for layer in range(height):
         own = [(columns, ways * shown if layer else x.shape[2]), (columns, shown)]
         shapes += (
             own + [(columns,)] * 2 * has_biases + [(shown, width)] * bool(shown != width)
         ) * ways
     return (
         [each.shape for each in weights] == shapes
-        and all(each.shape[:2] == (layers * ways, samples) for each in starts)
+        and all(each.shape[:2] == (height * ways, samples) for each in starts)
         and all((each.dtype, each.device) == (x.dtype, x.device) for each in (*starts, *weights))
         and all(hint_of(each.numel()) for each in (x, *starts))
     )
 
 
 def _suits_loop(gpu: Gpu | None, name: str, x: Tensor, start: Any, *rest: Any) -> bool:
-    _, _, layers, dropout, trains, _, _ = rest
+    _, _, height, dropout, trains, _, _ = rest
     _, samples, width = (start[-1] if name == "lstm" else start).shape
     # The library has draws of its own, and under autocast a dtype of its own.
-    if (dropout and trains and layers > 1) or torch.is_autocast_enabled(x.device.type):
+    if (dropout and trains and height > 1) or torch.is_autocast_enabled(x.device.type):
         return False
     products = samples * CELLS[name].gates * width * width
     if not gpu:
@@ -152,9 +159,14 @@ def _suits_loop(gpu: Gpu | None, name: str, x: Tensor, start: Any, *rest: Any) -
     )
 
 
+def has_loops(gpu: Gpu | None, name: str, *args: Any) -> bool:
+    """Of the arguments of PyTorch's function for padded sequences."""
+    return _is_consistent(name, *args) and _suits_loop(gpu, name, *args)
+
+
 def _looped(gpu: Gpu | None, name: str, *args: Any, **kwargs: Any) -> Any:
-    if _is_padded(args, kwargs) and _is_consistent(name, *args) and _suits_loop(gpu, name, *args):
-        return _layers(_loop, name, *args)
+    if _is_padded(args, kwargs) and has_loops(gpu, name, *args):
+        return layers(loop, name, *args)
     return getattr(torch, name)(*args, **kwargs)
 
 
@@ -165,7 +177,7 @@ def _exported(name: str, *args: Any, **kwargs: Any) -> Any:
     x, start = args[:2]
     width = (start[-1] if name == "lstm" else start).shape[2]
     has_loop = width <= _WIDEST and x.dtype != torch.float64
-    return _layers(_loop if has_loop else _unroll, name, *args)
+    return layers(loop if has_loop else _unroll, name, *args)
 
 
 def _is_a_step(name: str, x: Tensor, before: State, weights: Sequence[Any]) -> bool:

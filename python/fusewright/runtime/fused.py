@@ -20,7 +20,7 @@ from fusewright import _native
 from fusewright.capture.functions import is_capturing
 from fusewright.capture.head_start import HeadStart
 from fusewright.capture.memory import alignment_of, is_plain
-from fusewright.capture.records import Capture, Refusal
+from fusewright.capture.records import Capture, Fallback, Refusal
 from fusewright.capture.session import Request, Role, captures, compiling
 from fusewright.capture.settings import MODES
 from fusewright.capture.shapings import Shaping
@@ -28,6 +28,7 @@ from fusewright.core import guards
 from fusewright.core.errors import FallbackWarning, FusionError, UncapturableError
 from fusewright.core.guards import Checklist, Guard
 from fusewright.core.sizes import Sizes
+from fusewright.runtime import packed
 from fusewright.runtime.autograd import Backwards
 from fusewright.runtime.budget import ALLOWANCE, Budget
 from fusewright.runtime.calls import Call
@@ -153,6 +154,7 @@ class Fuser:
         spent = Guard(guards.CALL, guards.SAME, self._budget.is_spent, None, True)
         self._while_spent = Checklist([spent])
         self._parts: Parts | None = None
+        self._packed: Fused | None = None
 
     def dispatcher_parts(self) -> tuple[Any, ...]:
         return self._calls, torch.compiler.disable(self._miss), MODES, self._budget.hits
@@ -172,9 +174,20 @@ class Fuser:
         with compiling:
             if refusal := obstacle():
                 return self._fall_back(request, key, refusal, self.target)
+            if packed.takes_packed(args[0] if options.is_part else self.target, args, kwargs):
+                return Call.in_pytorch(Checklist(), self._run_packed), []
             return (
                 self._find(request, key) or self._stop(request, key) or self._capture(request, key)
             )
+
+    def _run_packed(self, *args: Any, **kwargs: Any) -> Any:
+        def refuse(error: Exception) -> None:
+            self._report(self._refused(Refusal(error), args))
+
+        options = dataclasses.replace(self.options, is_part=False)
+        self._packed = self._packed or Fused(Fuser(packed.layers, options))
+        with packed.Packing(self._packed, refuse):
+            return self.target(*args, **kwargs)
 
     def _prepared(
         self, request: Request, key: Hashable, compiled: Compiled, sizes: Sizes, bound: list[Any]
@@ -300,6 +313,26 @@ class Fuser:
         self._parts = self._parts or Parts(lambda target: Fused(Fuser(target, options)))
         return functools.partial(self._parts.run, self.target)
 
+    def _refused(self, refusal: Refusal, args: tuple[Any, ...]) -> Fallback:
+        """With `strict`, it raises."""
+        fallback = refusal.fallback
+        if self.options.is_part:
+            fallback = dataclasses.replace(fallback, op=f"a part, {type(args[0]).__name__}")
+        if self.options.strict and isinstance(refusal.error, UncapturableError):
+            raise FusionError(f"cannot fuse {fallback}")
+        if self.options.strict:
+            raise refusal.error
+        return fallback
+
+    def _report(self, fallback: Fallback) -> None:
+        ledger = self.options.ledger
+        with compiling:
+            ledger.note_fallback(fallback)
+            warns = not (ledger.has_warned or self.options.is_part)
+            ledger.has_warned |= warns
+        if warns:
+            warnings.warn(f"fusewright cannot fuse {fallback}", FallbackWarning, stacklevel=3)
+
     def _fall_back(
         self,
         request: Request,
@@ -308,27 +341,16 @@ class Fuser:
         instead: Callable[..., Any],
         charge: Callable[[], None] = lambda: None,
     ) -> Any:
-        options, ledger = self.options, self.options.ledger
-        fallback = refusal.fallback
-        if options.is_part:
-            fallback = dataclasses.replace(fallback, op=f"a part, {type(request.args[0]).__name__}")
-        if options.strict and isinstance(refusal.error, UncapturableError):
-            raise FusionError(f"cannot fuse {fallback}")
-        if options.strict:
-            raise refusal.error
+        fallback = self._refused(refusal, request.args)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             # If the call itself is wrong, PyTorch says so here, and nothing is remembered.
             result = instead(*args, **kwargs)
             with compiling:
                 charge()
-                ledger.note_fallback(fallback)
                 if refusal.checklist is not None:
                     self._keep(key, Call.in_pytorch(refusal.checklist, instead))
-                warns = not (ledger.has_warned or options.is_part)
-                ledger.has_warned |= warns
-            if warns:
-                warnings.warn(f"fusewright cannot fuse {fallback}", FallbackWarning, stacklevel=2)
+            self._report(fallback)
             return result
 
         return Call.in_pytorch(Checklist(), run), []

@@ -19,10 +19,6 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const fw_loop_shape shape = fw_loop_shape_of(offer->graph, loop);
     fw_text source = fw_text_new(arena);
     fw_kernel kernel = fw_start_loop(&source, offer, &lowering, alignment);
-    const fw_operand weights = fw_loop_weights(offer->graph, loop, offer->planning->target);
-    const char *const strides[] = {"STATE_STRIDE", "DEPTH_STRIDE", "GATE_STRIDE", "UNIT_STRIDE"};
-    for (int axis = 0; axis < FW_COUNT(strides); axis++)
-        fw_define(&source, strides[axis], weights.strides[axis].fixed);
     const int64_t lines = shape.gates * shape.mixed_states * shape.width;
     fw_define(&source, "SHARES_PANELS", lines * shape.width > MOST_UNSHARED_WEIGHTS);
     const int64_t padded = fw_ceil_divide(shape.width, PANEL_UNITS) * PANEL_UNITS;

@@ -2,16 +2,14 @@
 
 #include "lower/layout.h"
 
-enum { WIDEST_LOOP = 512 };
-
 bool fw_loop_is_narrow(const fw_offer *offer) {
-    return fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <= WIDEST_LOOP;
+    return fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <= FW_WIDEST_LOOP;
 }
 
 fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target) {
     const int weights = loop->operands[FW_LOOP_WEIGHTS];
     const fw_operand viewed = fw_kernel_operand(graph, weights);
-    if (!target->is_gpu && !viewed.strides[0].varying)
+    if ((!target->is_gpu || fw_gpu_of(target)->is_hopper) && !viewed.strides[0].varying)
         return viewed;
     fw_operand dense = fw_dense_operand(graph, weights);
     dense.node = fw_under_reshapes(graph, weights);
@@ -46,6 +44,9 @@ fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowerin
     fw_define(source, "MIXED_STATES", shape.mixed_states);
     fw_define(source, "IS_BACKWARDS", loop->attributes.is_backwards);
     fw_define_pointer(source, "WEIGHTS", &kernel.parameters, weights.node, weights.offset);
+    const char *const strides[] = {"STATE_STRIDE", "DEPTH_STRIDE", "GATE_STRIDE", "UNIT_STRIDE"};
+    for (int axis = 0; axis < FW_COUNT(strides); axis++)
+        fw_define(source, strides[axis], weights.strides[axis].fixed);
     fw_define_pointer(source, "STARTS", &kernel.parameters,
                       fw_under_reshapes(graph, loop->operands[FW_LOOP_STARTS]), fw_fixed(0));
     fw_define_pointer(source, "RESULTS", &kernel.parameters, offer->group->anchor, fw_fixed(0));

@@ -4,6 +4,8 @@
 
 #include "skeletons/skeleton.h"
 
+enum { FW_WIDEST_LOOP = 512 };
+
 /* Whether the weights are few enough to stay near the processor. */
 bool fw_loop_is_narrow(const fw_offer *offer);
 
