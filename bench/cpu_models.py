@@ -2,22 +2,19 @@
 
 import functools
 import importlib.util
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 
-import numpy
 import torch
 from torch import nn
 
-import fusewright
 from common import CPU, against, checked, row, runners
 from fusewright.checking import timing
-from recurrent import Outputs
+from recurrent import lstm
+from saved_plans import time_from_c
 from suite import checked_steps
 from suite_cases import (
     F32,
@@ -44,10 +41,6 @@ def vit_tiny(batch):
     import timm
 
     return timm.create_model("vit_tiny_patch16_224"), [torch.randn(batch, 3, 224, 224)]
-
-
-def lstm(batch):
-    return Outputs(nn.LSTM(128, 256, 2, batch_first=True)), [torch.randn(batch, 100, 128)]
 
 
 # What builds each, and its batch size.
@@ -108,20 +101,6 @@ def fused_models():
         print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     mean, *verdict = against(statistics.geometric_mean(ratios), 1.1)
     return [*rows, ["geometric mean", "", "", "", mean, "", *verdict]]
-
-
-def time_from_c(model, inputs, folder):
-    fusewright.export(model, inputs, folder / "model.fw")
-    paths = [folder / f"{number}.npy" for number in range(len(inputs))]
-    for path, x in zip(paths, inputs, strict=True):
-        numpy.save(path, x.numpy())
-    runner = Path(sys.executable).with_name("fusewright-run")
-    command = [runner, folder / "model.fw", *paths, "-o", folder, "--device", "cpu", "--time"]
-    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
-    output = torch.from_numpy(numpy.load(folder / "output.npy"))
-    if (output - model(*inputs)).norm() > 1e-5 * output.norm():
-        sys.exit("a saved plan differs from eager")
-    return 1e-6 * float(re.search(r"(\S+) us a run", printed)[1])
 
 
 def time_of_onnx_runtime(model, inputs, folder):

@@ -28,6 +28,10 @@ class Outputs(nn.Module):
         return self.layers(x)[0]
 
 
+def lstm(batch):
+    return Outputs(nn.LSTM(INPUTS, 256, 2, batch_first=True)), [torch.randn(batch, 100, INPUTS)]
+
+
 def measure(cases, device, times_of, target):
     rows = [["width, layers, directions, batch, steps", "eager", "fused", "over it", "target", ""]]
     for kind, *sizes in cases:

@@ -1,17 +1,25 @@
 """The targets of saved plans, the C library and a run-time batch size."""
 
+import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+import numpy
 import torch
 
 import fusewright
-from common import GPU, HERE, load, runners
+from common import GPU, HERE, against, load, row, runners
 from fusewright.checking import timing
+from recurrent import lstm
+from suite_cases import CASES, F32, Case
 
 BUILD = HERE.parent / "build/bench"
 TASKS = ["logsumexp", "metropolis", "cvae", "voxel_head", "contraction"]
+SAVED = [f"{model}-bf16-b{batch}" for model in ("resnet50", "vit") for batch in (1, 64)]
+SAVED += ["minilm-f32-b1", "decoder-bf16-b1", "lstm"]
+LENGTH = {1: "length"}
 # Near both ends of each range that one set of kernels serves.
 BATCHES = [2, 7, 9, 16, 63, 65, 128, 200]
 
@@ -56,6 +64,49 @@ def saved_plans():
     return rows
 
 
+def runner_of(model, inputs, folder, **options):
+    """The command that times a saved plan."""
+    fusewright.export(model, inputs, folder / "model.fw", **options)
+    paths = [folder / f"{number}.npy" for number in range(len(inputs))]
+    for path, x in zip(paths, inputs, strict=True):
+        numpy.save(path, (x.float() if x.is_floating_point() else x).cpu().numpy())
+    runner = Path(sys.executable).with_name("fusewright-run")
+    device = inputs[0].device.type
+    return [runner, folder / "model.fw", *paths, "-o", folder, "--device", device, "--time"]
+
+
+def time_from_c(model, inputs, folder, **options):
+    command = runner_of(model, inputs, folder, **options)
+    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    due = model(*inputs).cpu()
+    output = torch.from_numpy(numpy.load(folder / "output.npy"))
+    if (output - due).norm() > (1e-5 if due.dtype == F32 else 0.05) * output.norm():
+        sys.exit("a saved plan differs from eager")
+    return 1e-6 * float(re.search(r"(\S+) us a run", printed)[1])
+
+
+def saved_model(name):
+    """A saved plan's inputs are row-major, so the fused call's are too."""
+    model, inputs = (Case(lstm, 16, F32, 1) if name == "lstm" else CASES[name]).load(GPU)
+    axes = dict.fromkeys(["ids", "mask"], LENGTH) if name.startswith("minilm") else None
+    return model, [x.contiguous() for x in inputs], axes
+
+
+def saved_models():
+    rows = [["saved, on a GPU", "fused call", "from C", "over it", "target", ""]]
+    for name in SAVED:
+        model, inputs, axes = saved_model(name)
+        times = timing.call_times(runners(inputs, fused=fusewright.fuse(model)), GPU)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            torch.backends.cudnn.flags(True, allow_tf32=False),
+        ):
+            times["saved"] = time_from_c(model, inputs, Path(folder), axes=axes)
+        verdict = against(times["fused"] / times["saved"], 0.95)
+        rows.append([*row(name, times, "fused", "saved"), *verdict])
+    return rows
+
+
 def loss_row(label, task, general, make_special):
     first, losses = task.inputs[0], []
     for batch in BATCHES:
@@ -92,5 +143,5 @@ def batches():
     return [*rows, loss_row("cvae, training step", task, general, step_of)]
 
 
-GPU_SECTIONS = {"saved-plans": saved_plans, "batches": batches}
+GPU_SECTIONS = {"saved-plans": saved_plans, "saved-models": saved_models, "batches": batches}
 CPU_SECTIONS = {"size": size}

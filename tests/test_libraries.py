@@ -13,7 +13,7 @@ from torch import nn
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
-from support import FLOATS, ROOT, agree, plans
+from support import FLOATS, ROOT, agree, kernels, plans
 
 SIDES = [1, 2, 3, 8, 17, 64, 200]
 
@@ -73,7 +73,7 @@ def test_the_precision_is_pytorchs(precision, monkeypatch):
 
 @pytest.mark.gpu
 def test_more_matrices_than_a_grid_has_layers():
-    agree(torch.bmm, *torch.randn(2, 70_001, 4, 4, device="cuda").half(), library=True)
+    agree(torch.bmm, *torch.randn(2, 70_001, 5, 5, device="cuda").half(), library=True)
 
 
 @pytest.mark.gpu
@@ -130,3 +130,12 @@ def test_our_declarations_agree_with_nvidias_headers():
     command = ["c++", "-std=c++17", "-fsyntax-only", "-w", f"-I{ROOT}/src"]
     command += [f"-isystem{folder}" for folder in folders]
     subprocess.run([*command, ROOT / "tests/nvidia_headers.cpp"], check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 3, 3), (4, 4, 1), (3, 2, 70), (50, 4, 2)])
+def test_a_batch_of_tiny_matrices_needs_none(m, k, n, dtype, device):
+    left, right = (
+        torch.randn(shape, device=device).to(dtype) for shape in [(300, k, m), (300, k, n)]
+    )
+    assert len(kernels(agree(lambda a, b: (a.mT @ b).relu(), left, right))) == 1

@@ -86,6 +86,7 @@ static void compile(void *state) {
     graph = fw_roll_loops(&context, graph);
     graph = fw_feed_loops(&in->arena, graph, &planning);
     graph = fw_gather_heads(&in->arena, fw_find_attention(&in->arena, graph, &planning));
+    graph = planning.has_host ? graph : fw_widen_unrounded_products(&in->arena, graph);
     graph = fw_scatter_slices(&in->arena, graph, planning.ranges);
     graph = fw_sum_one_hots(&in->arena, graph);
     graph = fw_chunk_logits(&in->arena, graph, planning.ranges);

@@ -6,7 +6,7 @@
 
 #include "mcmc/scale.h"
 
-enum { MOST_WATCHED = 128, FEWEST_WATCHED = 16, MOST_WATCHED_VALUES = 1 << 16 };
+enum { MOST_WATCHED = 128, FEWEST_WATCHED = 16, MOST_WATCHED_VALUES = 1 << 14 };
 
 /* Shares of the warm-up. Until the first, rounds are single steps, and chains with a gradient have
  * their own step sizes. Chains are rescued at each multiple of it, up to the third. The approach
@@ -120,7 +120,7 @@ static double stretch_of(const fw_lesson *in) {
 /* Climbs the ChEES criterion (Hoffman, Radul and Sountsov, 2021): the mean square of a step's
  * change in squared distance from the centre. Far out that is flat, so a length has a price too. */
 static void adapt_trajectory(const fw_lesson *in) {
-    const double rate = 0.03, memory = 0.95, price = 0.15, longest = 100;
+    const double rate = 0.03, memory = 0.95, price = 0.3, longest = 100;
     /* At the first length, a normal target's draws are about independent. The criterion knows
      * nothing of walls, and would have ever more leaps, each shorter, run into them. */
     const double shortest = 2.6 * stretch_of(in),

@@ -1,7 +1,6 @@
 #include "mcmc/skeleton.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "mcmc/density.h"
 #include "mcmc/routine_source.h"
@@ -56,7 +55,7 @@ static int64_t choose_team(const fw_sampler_shape *shape, const fw_routine_cost 
     const double repeated =
         commonest->own_work + !shares_moves * move_work + MERGE_WORK * (commonest->merges + 2);
     /* Without a team, each byte of an array goes through global memory. */
-    const bool pays = shared + (double)commonest->scratch_bytes >= repeated / 2 || getenv("TEAM");
+    const bool pays = shared + (double)commonest->scratch_bytes >= repeated / 2;
     int64_t lanes = shares_moves || pays ? FW_WARP : 0;
     while (lanes && lanes < LARGEST_TEAM && shared / (double)(2 * lanes) >= repeated)
         lanes *= 2;

@@ -21,3 +21,30 @@ static int detach(void *state, fw_graph *graph, int number, fw_node *node, int *
 const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool is_gpu) {
     return fw_rebuild(arena, graph, detach, &is_gpu, NULL);
 }
+
+/* For each node, whether it is a matmul of half precision whose sums something reads unrounded. */
+static bool *find_unrounded(fw_arena *arena, const fw_graph *graph, bool *any) {
+    bool *is_unrounded = FW_NEW(arena, bool, graph->nodes.count);
+    const int *uses = fw_count_uses(arena, graph);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        for (int i = 0; uses[number] && node->op != FW_CAST && i < node->operand_count; i++) {
+            const fw_node *read = fw_node_at(graph, node->operands[i]);
+            if (read->op == FW_MATMUL && fw_node_at(graph, read->operands[0])->dtype != read->dtype)
+                *any = is_unrounded[node->operands[i]] = true;
+        }
+    }
+    return is_unrounded;
+}
+
+static int widen_factors(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
+    const bool *is_unrounded = state;
+    for (int i = 0; is_unrounded[number] && i < node->operand_count; i++)
+        operands[i] = fw_add_cast(graph, operands[i], node->dtype);
+    return fw_graph_add(graph, *node);
+}
+
+const fw_graph *fw_widen_unrounded_products(fw_arena *arena, const fw_graph *graph) {
+    bool any = false, *is_unrounded = find_unrounded(arena, graph, &any);
+    return any ? fw_rebuild(arena, graph, widen_factors, is_unrounded, NULL) : graph;
+}

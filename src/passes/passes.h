@@ -13,6 +13,10 @@ fw_graph *fw_simplify(fw_arena *arena, const fw_graph *graph, fw_ints *followed)
 /* Throws if a node needs a host, and lays the draws out for the device. */
 const fw_graph *fw_detach_from_host(fw_arena *arena, const fw_graph *graph, bool is_gpu);
 
+/* A library rounds a product of half precision. Where the graph does not, as in attention that no
+ * kernel has taken, this widens the factors. */
+const fw_graph *fw_widen_unrounded_products(fw_arena *arena, const fw_graph *graph);
+
 /* Makes loops of the steps of recurrent cells that are unrolled. */
 const fw_graph *fw_roll_loops(const fw_pass_context *context, const fw_graph *graph);
 

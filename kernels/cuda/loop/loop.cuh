@@ -11,6 +11,7 @@
 
 enum {
     LANES = 8,
+    UNITS_OF_A_WARP = WARP / LANES,
     THREADS = FW_UNITS * LANES,
     PADDED_WIDTH = FW_UNITS * FW_BLOCKS,
     LINE = FW_MIXED_STATES * PADDED_WIDTH,
@@ -36,13 +37,18 @@ typedef struct exchange {
 #endif
     fw_u64 barriers[2];
 } exchange;
+static_assert(sizeof(exchange) + sizeof(quad) * (VECTORS - FW_HELD_VECTORS) * FW_GATES * THREADS <=
+                  FW_SHARED_BYTES,
+              "");
 
 typedef struct weights {
     quad held[FW_HELD_VECTORS + !FW_HELD_VECTORS][FW_GATES];
     quad *kept;
 } weights;
 
-#define LANE ((int)threadIdx.x % LANES)
+/* Neighbouring threads read the same states, which shared memory then serves in half the time. */
+#define LANE ((int)threadIdx.x % WARP / UNITS_OF_A_WARP)
+#define UNIT_IN_WARP ((int)threadIdx.x % UNITS_OF_A_WARP)
 
 #include "feed.cuh"
 
@@ -102,8 +108,8 @@ FW_INLINE void multiply(weights *own, int first, int count, const quad *lines, f
             const int bit = 1 << level;
             FW_EACH(s, FW_SAMPLES) if (s % (2 * bit) == 0) {
                 const float low = totals[s], high = totals[(s + bit) % SLOTS];
-                totals[s] =
-                    (LANE & bit ? high : low) + __shfl_xor_sync(~0U, LANE & bit ? low : high, bit);
+                totals[s] = (LANE & bit ? high : low) +
+                            __shfl_xor_sync(~0U, LANE & bit ? low : high, bit * UNITS_OF_A_WARP);
             }
         }
         products[gate] = totals[0];
@@ -112,7 +118,7 @@ FW_INLINE void multiply(weights *own, int first, int count, const quad *lines, f
 
 /* The lanes that have one sample take the blocks in turn. */
 FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states) {
-    const int sample = LANE % SLOTS, first_block = (int)threadIdx.x % WARP / SLOTS;
+    const int sample = LANE % SLOTS, first_block = LANE / SLOTS * UNITS_OF_A_WARP + UNIT_IN_WARP;
     FW_EACH(state, FW_MIXED_STATES) {
         const float own = unit < FW_WIDTH ? states[state] : 0;
         quad *place =
@@ -122,7 +128,7 @@ FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states)
             place->lanes[unit % 4] = own;
 #else
         quad all;
-        FW_EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i * LANES + LANE, WARP);
+        FW_EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i, UNITS_OF_A_WARP);
         FW_EACH(turn, (FW_BLOCKS * SLOTS + WARP - 1) / WARP) {
             const int block = first_block + turn * (WARP / SLOTS);
             if (block < FW_BLOCKS && sample < FW_SAMPLES)
@@ -155,7 +161,9 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
     if (threadIdx.x < 2)
         barrier_init(address_of(&shared->barriers[threadIdx.x]), 1);
 
-    const int unit = (int)(blockIdx.x % FW_BLOCKS * FW_UNITS + threadIdx.x / LANES);
+    const int unit =
+        (int)(blockIdx.x % FW_BLOCKS * FW_UNITS + threadIdx.x / WARP * UNITS_OF_A_WARP) +
+        UNIT_IN_WARP;
     const fw_index first_sample = (fw_index)(blockIdx.x / FW_BLOCKS) * FW_SAMPLES,
                    sample = first_sample + LANE % SLOTS;
     if (FW_LEADS)

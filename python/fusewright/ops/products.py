@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from fusewright.ops.rounding import roundings_of_matmul
 
 # Fewer multiply-adds take cuBLAS less time than our two launches.
 _FEWEST_PRODUCTS = 1 << 27
+_LONGEST_TINY_SIDE, _FEWEST_TINY_MATRICES = 4, 256
 
 _precision = precision_of("matmul")
 
@@ -87,12 +90,38 @@ def _is_outer(call: Call, left: torch.Tensor, right: torch.Tensor) -> bool:
     return depth == 1 and is_alike and right.dim() > 1
 
 
+def _is_tiny(call: Call, left: torch.Tensor, right: torch.Tensor) -> bool:
+    """A library gives each matrix of a batch a whole tile, however small it is."""
+    if (
+        right.dim() != 3
+        or not left.is_floating_point()
+        or not left.dtype == right.dtype == call.dtype
+    ):
+        return False
+    (count, m, k), (*theirs, n) = layout_of(left).shape, layout_of(right).shape
+    is_short = [isinstance(size, int) and 0 < size <= _LONGEST_TINY_SIDE for size in (k, m, n)]
+    is_tiny = theirs == [count, k] and is_short[0] and any(is_short[1:])
+    return is_tiny and bool(left.shape[0] >= _FEWEST_TINY_MATRICES)
+
+
+def _term_by_term(call: Call, left: torch.Tensor, right: torch.Tensor) -> Node:
+    def factor(operand: torch.Tensor, axis: int, term: int) -> Node:
+        node, (shape, strides, offset) = call.memory.array(operand)
+        one = Layout((*shape[:axis], 1, *shape[axis + 1 :]), strides, offset + term * strides[axis])
+        return call.widen(node.view(one.broadcast(call.layout.shape)))
+
+    terms = (factor(left, 2, k) * factor(right, 1, k) for k in range(left.shape[2]))
+    return functools.reduce(operator.add, terms)
+
+
 @translates("mm", "bmm", "mv", "dot")
 def multiply(call: Call, left: torch.Tensor, right: torch.Tensor) -> Array:
     if _is_outer(call, left, right):
         factors = [call.read(call.frame, operand, call.dtype) for operand in (left, right)]
         return call.frame.array(factors[0] * factors[1])
-    return _result(call, _matmul(call, left, right))
+    return _result(
+        call, (_term_by_term if _is_tiny(call, left, right) else _matmul)(call, left, right)
+    )
 
 
 @translates("addmm", "baddbmm", "addmv")

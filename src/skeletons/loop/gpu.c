@@ -1,6 +1,5 @@
 /* Tiling rules for kernels/cuda/loop/loop.cuh. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "skeletons/loop/loop.h"
 
@@ -160,14 +159,16 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     fw_define(&source, "SAMPLES", tile.samples);
     fw_define(&source, "UNITS", tile.units);
     fw_define(&source, "HELD_VECTORS", tile.held);
+    /* Two blocks on one multiprocessor would hold up their clusters, while others are idle. The
+     * size is in the source, since the driver keeps one limit for all launches of a function. */
+    const int64_t shared_bytes =
+        fw_max(tile.shared_bytes,
+               (tile.rounds == 1) * fw_gpu_of(offer->planning->target)->shared_bytes / 2);
+    fw_define(&source, "SHARED_BYTES", shared_bytes);
     define_feed(&source, offer, &kernel.parameters);
     fw_include(&source, "loop", true);
     kernel.source = source.bytes;
     kernel.follows = offer->group->follows;
-    /* Two blocks on one multiprocessor would hold up their clusters, while others are idle. */
-    const int64_t keeps_others_off = tile.rounds == 1 && !getenv("NOPAD")
-                                         ? fw_gpu_of(offer->planning->target)->shared_bytes / 2
-                                         : 0;
     const bool is_cluster = tile.blocks > 1;
     FW_PUSH(arena, kernel.launches,
             ((fw_launch){
@@ -176,7 +177,7 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
                 1,
                 {is_cluster ? (int)tile.blocks : 0, is_cluster},
                 (int)(tile.units * LANES),
-                .shared_bytes = (int)fw_max(tile.shared_bytes, keeps_others_off)}));
+                .shared_bytes = (int)shared_bytes}));
     return kernel;
 }
 
