@@ -49,3 +49,19 @@ def test_the_bound_is_absolute_where_values_cancel():
     x = torch.tensor([1000.0, -1000.0] * 8)
     assert check(torch.sum, lambda x: x.sum() + 1e-4, [x]).problem is None
     assert check(torch.sum, lambda x: x.sum() + 0.1, [x]).problem
+
+
+def test_the_reference_has_layers_that_only_a_closure_calls():
+    class Closed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer = torch.nn.Linear(4, 4)
+            self.calls = [lambda x, layer=layer: layer(x)]
+            self.call = lambda x: layer(self.calls[0](x))
+
+        def forward(self, x):
+            return self.call(x)
+
+    model, x = Closed(), torch.randn(3, 4)
+    assert check(model, model, [x]).problem is None
+    assert check(model, lambda x: model(x) * 1.001, [x]).problem

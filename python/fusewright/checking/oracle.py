@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusewright.checking.twins import twin
 from fusewright.core.trees import leaves, map_leaves, tensors_in
 
 _ORDERINGS = {"lt", "le", "gt", "ge"}
@@ -127,7 +127,7 @@ def reference(
             wide *= torch.randn_like(wide).mul_(jitter).add_(1)
         return wide
 
-    wide_model = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    wide_model = twin(model).double() if isinstance(model, torch.nn.Module) else model
     if jitters_parameters and isinstance(wide_model, torch.nn.Module):
         for parameter in wide_model.parameters():
             parameter.data = widen(parameter.data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from fusewright.checking.distances import is_inexact, measure, norm
 from fusewright.checking.mismatches import Mismatch, locate
 from fusewright.checking.oracle import Recorder, ReplayError, copied, reference
 from fusewright.checking.roundings import Roundings
+from fusewright.checking.twins import twin
 from fusewright.core.trees import leaves, tensors_in
 
 EAGER_FACTOR = 4
@@ -80,11 +80,6 @@ def misfit(outputs: list[Any], eager: list[Any], *, strides: bool = False) -> Ve
             problem = f"output {number} is {ours}, and eager's is {theirs}"
             return Verdict(problem=problem, precision=None, allclose=False)
     return None
-
-
-def twin(model: Model) -> Model:
-    """A call may change a module's buffers."""
-    return copy.deepcopy(model) if isinstance(model, torch.nn.Module) else model
 
 
 def seeded(model: Model, inputs: Sequence[Any], seed: int) -> list[Any]:

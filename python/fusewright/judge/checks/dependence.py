@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.checking.promise import seeded, twin
+from fusewright.checking.promise import seeded
+from fusewright.checking.twins import twin
 from fusewright.core.task_files import SEED
 from fusewright.judge import parameters
 from fusewright.judge.checks.loaded_task import LoadedTask, are_apart

@@ -17,8 +17,8 @@ from fusewright.checking.promise import (
     Verdict,
     misfit,
     seeded,
-    twin,
 )
+from fusewright.checking.twins import twin
 from fusewright.core.task_files import SEED
 from fusewright.core.trees import tensors_in
 from fusewright.judge import parameters

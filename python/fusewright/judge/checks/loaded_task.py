@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fusewright.checking.distances import measure
 from fusewright.checking.oracle import Recorder, copied, reference
-from fusewright.checking.promise import Expectation, Verdict, lower_precision, misfit, seeded, twin
+from fusewright.checking.promise import Expectation, Verdict, lower_precision, misfit, seeded
+from fusewright.checking.twins import twin
 from fusewright.core.task_files import SEED
 from fusewright.core.trees import leaves, map_leaves, tensors_in
 from fusewright.judge import parameters

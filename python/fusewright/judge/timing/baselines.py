@@ -9,7 +9,8 @@ import re
 import time
 from typing import Any
 
-from fusewright.checking.promise import seeded, twin
+from fusewright.checking.promise import seeded
+from fusewright.checking.twins import twin
 from fusewright.core.task_files import SEED, TaskError
 from fusewright.judge import hardware, parameters
 from fusewright.judge.checks import variants
