@@ -6,6 +6,9 @@ from numpyro import deterministic, factor, sample
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
 
+# A GPU launches kernels for each turn of a scan.
+UNROLL = 1 if jax.default_backend() == "cpu" else 20
+
 
 def flat(name, support=constraints.real, shape=()):
     return sample(name, dist.ImproperUniform(support, (), shape))
@@ -48,7 +51,7 @@ def garch11(data):
         return shock + beta1 * variance, variance
 
     shocks = alpha0 + alpha1 * (data["y"] - mu) ** 2
-    variances = jax.lax.scan(step, data["sigma1"] ** 2, shocks)[1]
+    variances = jax.lax.scan(step, data["sigma1"] ** 2, shocks, unroll=UNROLL)[1]
     sample("y", dist.Normal(mu, jnp.sqrt(variances)), obs=data["y"])
 
 
@@ -68,7 +71,8 @@ def hmm_example(data):
         return jax.nn.logsumexp(paths[:, None] + moves, 0) + emitted, None
 
     factor("prior", dist.Normal(jnp.array([3.0, 10.0]), 1).log_prob(mu).sum())
-    factor("y", jax.nn.logsumexp(jax.lax.scan(step, emissions[0], emissions[1:])[0]))
+    paths = jax.lax.scan(step, emissions[0], emissions[1:], unroll=UNROLL)[0]
+    factor("y", jax.nn.logsumexp(paths))
 
 
 def low_dim_gauss_mix(data):

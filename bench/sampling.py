@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import multiprocessing
 import os
 import statistics
 import sys
 import time
 import warnings
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -113,9 +115,15 @@ def hierarchy(point, data):
     )
 
 
-def hierarchy_options():
-    groups = torch.randint(1000, (10_000,), device=GPU)
-    y = 3 + torch.randn(1000, device=GPU)[groups] + torch.randn(10_000, device=GPU)
+def logistic_options(device):
+    x = torch.randn(1000, 25, device=device)
+    y = (x @ torch.randn(25, device=device) / 5).sigmoid().bernoulli()
+    return {"init": {"beta": 25}, "data": {"x": x, "y": y}, "strict": True}
+
+
+def hierarchy_options(device):
+    groups = torch.randint(1000, (10_000,), device=device)
+    y = 3 + torch.randn(1000, device=device)[groups] + torch.randn(10_000, device=device)
     return {
         "init": {"mean": (), "spread": (), "noise": (), "effects": 1000},
         "constraints": {"spread": "positive", "noise": "positive"},
@@ -133,31 +141,88 @@ def nuts(model, chains, key, data):
     return run.get_samples(group_by_chain=True)
 
 
-def beside_numpyro(log_prob, model, options, chains, device):
-    """Returns a row, and the ratio. Both sides' draws go through one estimator."""
-    options = options | {"chains": chains, "warmup": WARMUP, "draws": DRAWS, "progress": False}
-    ours = functools.partial(mcmc.sample, log_prob, **options)
-    with warnings.catch_warnings(action="ignore", category=mcmc.ConvergenceWarning):
-        first_call = timed(ours)[1]
-        result, our_time = sorted((timed(ours) for _ in range(3)), key=lambda pair: pair[1])[1]
-    run = functools.partial(nuts, model, chains)
-    theirs, their_compile = compiled_by_jax(run, device, options["data"])
-    samples, their_time = timed(theirs)
-    sides = [
-        torch.cat([draws[name].reshape(chains, DRAWS, -1) for name in options["init"]], 2)
-        for draws in (
-            {k: torch.tensor(numpy.array(x), device=device) for k, x in samples.items()},
-            result.draws,
-        )
-    ]
-    sizes = [min(rank_diagnostics(x)[1] for x in side.unbind(2)) for side in sides]
-    (sd, mean), (our_sd, our_mean) = (torch.std_mean(side, (0, 1)) for side in sides)
-    gap = max(((our_mean - mean) / sd).abs().max(), (our_sd / sd - 1).abs().max())
-    verdict = "agree" if gap < 0.02 + 6 / min(sizes) ** 0.5 else "DIFFER"
-    figures = [f"{their_time:.2f} s", f"{sizes[0]:,.0f}", duration(our_time), f"{sizes[1]:,.0f}"]
-    compiles = [f"{seconds:.1f} s" for seconds in (their_compile, first_call - our_time)]
-    ratio = (sizes[1] / our_time) / (sizes[0] / their_time)
-    return [f"{log_prob.__name__}, {chains} chains", *figures, *compiles, verdict], ratio
+def problem(name, device):
+    """A density, and the other arguments of `sample`."""
+    torch.manual_seed(0)
+    if name == "hierarchy":
+        return hierarchy, hierarchy_options(device)
+    if name == "logistic":
+        return logistic, logistic_options(device)
+    return getattr(densities, name), densities.posterior(getattr(densities, name), device)[0]
+
+
+class Run(NamedTuple):
+    seconds: float
+    effective_draws: float  # the least of any coordinate
+    sd: Any = None
+    mean: Any = None
+
+
+# In a problem's process: each side's call, the parameters' names and the latest draws.
+_sides = {}
+
+
+def _prepare(name, chains, device):
+    """Returns the seconds of our first call, and of NumPyro's compilation."""
+    import numpyro_models
+
+    warnings.simplefilter("ignore", mcmc.ConvergenceWarning)
+    log_prob, options = problem(name, device)
+    options |= {"chains": chains, "warmup": WARMUP, "draws": DRAWS, "progress": False}
+    _sides["names"] = list(options["init"])
+    _sides["ours"] = lambda: mcmc.sample(log_prob, **options).draws
+    first_call = timed(_sides["ours"])[1]
+    run = functools.partial(nuts, getattr(numpyro_models, name), chains)
+    _sides["theirs"], their_compile = compiled_by_jax(run, device, options["data"])
+    return first_call, their_compile
+
+
+def _time(side):
+    _sides["draws"], seconds = timed(_sides[side])
+    return seconds
+
+
+def _estimate(seconds):
+    """Both sides' draws go through one estimator."""
+    parts = [torch.from_dlpack(_sides["draws"][name]) for name in _sides["names"]]
+    values = torch.cat([x.reshape(len(x), DRAWS, -1) for x in parts], 2)
+    least = min(float(rank_diagnostics(x)[1]) for x in values.unbind(2))
+    return Run(seconds, least, *(x.cpu().numpy() for x in torch.std_mean(values, (0, 1))))
+
+
+def _compared(worker, chains, patience):
+    """A peer that is stopped gets the time so far, and all its draws as independent ones."""
+    runs = [worker.apply(_estimate, [worker.apply(_time, ["ours"])]) for _ in range(3)]
+    ours = sorted(runs, key=lambda run: run.seconds)[1]
+    try:
+        theirs = worker.apply(_estimate, [worker.apply_async(_time, ["theirs"]).get(patience)])
+    except multiprocessing.TimeoutError:
+        return Run(patience, chains * DRAWS), ours, "NumPyro was stopped"
+    gaps = (ours.mean - theirs.mean) / theirs.sd, ours.sd / theirs.sd - 1
+    noise = 0.02 + 6 / min(ours.effective_draws, theirs.effective_draws) ** 0.5
+    return theirs, ours, "agree" if numpy.abs(gaps).max() < noise else "DIFFER"
+
+
+def beside_numpyro(cases, device, patience):
+    """Yields a row and the ratio for each name, number of chains and target. Each has a process.
+    On a GPU they compile side by side, and then each is timed while the others wait."""
+    workers = [multiprocessing.get_context("spawn").Pool(1) for _ in cases]
+    prepared = []
+    for worker, (name, chains, _) in zip(workers, cases, strict=True):
+        prepared.append(worker.apply_async(_prepare, [name, chains, device]))
+        if device == CPU:
+            prepared[-1].wait()
+    firsts = [each.get() for each in prepared]
+    for worker, (name, chains, target), first in zip(workers, cases, firsts, strict=True):
+        with worker:
+            theirs, ours, verdict = _compared(worker, chains, patience)
+        row = [f"{name}, {chains} chains"]
+        for run in (theirs, ours):
+            row += [duration(run.seconds), f"{run.effective_draws:,.0f}"]
+        row += [f"{first[1]:.1f} s", f"{first[0] - ours.seconds:.1f} s", verdict]
+        ratio = (ours.effective_draws / ours.seconds) / (theirs.effective_draws / theirs.seconds)
+        print(*row, f"{ratio:.1f}x", sep="  ", file=sys.stderr, flush=True)
+        yield [*row, *against(ratio, target)], ratio
 
 
 HEADING = [f"{WARMUP} + {DRAWS} steps", "NumPyro", "its ESS", "fused", "its ESS"]
@@ -166,43 +231,17 @@ HEADING += ["NumPyro compiles", "fused compiles", "moments", "ESS/s ratio", "tar
 
 @needs_peers
 def posteriors(device):
-    import numpyro_models
-
-    torch.manual_seed(0)
     chains, target = (1024, 30) if device == GPU else (4, 5)
-    rows, ratios = [HEADING], []
-    for log_prob in densities.POSTERIORS:
-        model, options = (
-            getattr(numpyro_models, log_prob.__name__),
-            densities.posterior(log_prob, device)[0],
-        )
-        row, ratio = beside_numpyro(log_prob, model, options, chains, device)
-        rows.append([*row, *against(ratio, 1)])
-        ratios.append(ratio)
-    return [
-        *rows,
-        ["geometric mean", *[""] * 7, *against(statistics.geometric_mean(ratios), target)],
-    ]
+    cases = [(log_prob.__name__, chains, 1) for log_prob in densities.POSTERIORS]
+    rows, ratios = zip(*beside_numpyro(cases, device, patience=20), strict=True)
+    mean = against(statistics.geometric_mean(ratios), target)
+    return [HEADING, *rows, ["geometric mean", *[""] * 7, *mean]]
 
 
 @needs_peers
 def many_chains():
-    import numpyro_models
-
-    torch.manual_seed(0)
-    x = torch.randn(1000, 25, device=GPU)
-    data = {"x": x, "y": (x @ torch.randn(25, device=GPU) / 5).sigmoid().bernoulli()}
-    schools = densities.posterior(densities.eight_schools, GPU)[0]
-    rows = [HEADING]
-    for log_prob, options, chains, target in (
-        (densities.eight_schools, schools, 4096, 300),
-        (logistic, {"init": {"beta": 25}, "data": data, "strict": True}, 1024, 5),
-        (hierarchy, hierarchy_options(), 64, 5),
-    ):
-        model = getattr(numpyro_models, log_prob.__name__)
-        row, ratio = beside_numpyro(log_prob, model, options, chains, GPU)
-        rows.append([*row, *against(ratio, target)])
-    return rows
+    cases = [("eight_schools", 4096, 300), ("logistic", 1024, 5), ("hierarchy", 64, 5)]
+    return [HEADING, *(row for row, _ in beside_numpyro(cases, GPU, patience=40))]
 
 
 GPU_SECTIONS = {

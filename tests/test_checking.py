@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusewright.checking.promise import check
+from fusewright.checking.promise import Expectation, check
 from support import NAN
 
 
@@ -65,3 +65,17 @@ def test_the_reference_has_layers_that_only_a_closure_calls():
     model, x = Closed(), torch.randn(3, 4)
     assert check(model, model, [x]).problem is None
     assert check(model, lambda x: model(x) * 1.001, [x]).problem
+
+
+@pytest.mark.parametrize(("turns", "is_admitted"), [(60, True), (3, False)])
+def test_a_lucky_eager_fails_nobody_where_the_model_is_chaotic(turns, is_admitted):
+    def logistic_map(x):
+        for _ in range(turns):
+            x = 3.9 * x * (1 - x)
+        return x
+
+    x = torch.rand(500)
+    exact = logistic_map(x.double()).float()
+    expectation = Expectation(logistic_map, [x], 0, eager=[exact * 1.001])
+    verdict = expectation.classify([exact * 1.1], conditioned=False, any_order=False)
+    assert verdict.admitted("full") == verdict.is_excused == is_admitted

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from fusewright.checking.mismatches import Mismatch, locate
 from fusewright.checking.oracle import Recorder, ReplayError, copied, reference
 from fusewright.checking.roundings import Roundings
 from fusewright.checking.twins import twin
-from fusewright.core.trees import leaves, tensors_in
+from fusewright.core.trees import leaves, map_leaves, tensors_in
 
 EAGER_FACTOR = 4
 EPSILONS = 8
@@ -26,6 +27,8 @@ _ALLOWED_FACTORS = {"full": 4, "tf32": 2, "half": 4}
 _JITTER = 1e-10
 # More than an exponential amplifies an error before it overflows float32. Past it is a jump.
 _MOST_CONDITION = 128
+# From this many epsilons on, eager's error may be luck. It is then tried on inputs nearby.
+_CHAOTIC_EPSILONS, _NEARBY_RUNS = 1024, 4
 
 Model = Callable[..., Any]
 
@@ -143,6 +146,33 @@ class Expectation:
                     moves[number] = max(moves[number], move)
         return moves
 
+    def _scatter(self, exact: list[Any]) -> list[float]:
+        """For each output that eager gets badly wrong, the scale at which the bound admits twice
+        its errors on inputs one rounding away. In a chaotic model those vary a hundredfold."""
+
+        def nudged(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
+                return leaf
+            return torch.where(torch.rand_like(leaf) < 1 / 2, leaf, leaf.nextafter(2 * leaf))
+
+        def epsilons(output: Any, due: Any) -> float:
+            if not isinstance(output, torch.Tensor) or not output.is_floating_point():
+                return 0.0
+            return measure(output, output, due).error / torch.finfo(output.dtype).eps
+
+        is_chaotic = [
+            (error := epsilons(output, due)) > 0 and error > _CHAOTIC_EPSILONS * norm(due)
+            for output, due in zip(self.eager, exact, strict=True)
+        ]
+        scales = [0.0] * len(exact)
+        for run in range(_NEARBY_RUNS * any(is_chaotic)):
+            torch.manual_seed(self._seed + run + 1)
+            nearby = seeded(twin(self._model), map_leaves(nudged, self._inputs), self._seed)
+            for number in itertools.compress(range(len(exact)), is_chaotic):
+                error = 0 if misfit(nearby, self.eager) else epsilons(nearby[number], exact[number])
+                scales[number] = max(scales[number], 2 * error / EPSILONS)
+        return scales
+
     def _allowances(self, exact: list[Any], precision: str) -> list[float]:
         """For each output, a few times what honest kernels of a class would move it by."""
         moved = reference(
@@ -220,12 +250,14 @@ class Expectation:
         verdict, ties, scales = self._by_the_promise(outputs)
         if verdict.output is None:
             return verdict
-        if (exact := self._exact) and conditioned and math.isfinite(verdict.error):
-            moves = zip(scales, self._moves(exact, with_parameters=True), exact, strict=True)
-            scales = [
-                max(least, move and min(move, _MOST_CONDITION * norm(x)))
-                for least, move, x in moves
-            ]
+        if (exact := self._exact) and math.isfinite(verdict.error):
+            scales = list(map(max, scales, self._scatter(exact)))
+            if conditioned:
+                moves = zip(scales, self._moves(exact, with_parameters=True), exact, strict=True)
+                scales = [
+                    max(least, move and min(move, _MOST_CONDITION * norm(x)))
+                    for least, move, x in moves
+                ]
             verdict = self._verdict(outputs, ties, scales)
             verdict.is_excused = verdict.problem is None
         for precision in list(PRECISIONS)[not any_order :]:

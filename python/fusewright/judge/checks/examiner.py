@@ -31,6 +31,7 @@ OWN_TRIALS = 5
 BY_DISTRIBUTION = f"by distribution, at a false-alarm rate of {distribution.FALSE_ALARM_RATE:g}"
 STATE = "the state after a call"
 _SEED_BITS = 31
+_MEANINGLESS_ERROR = 0.1
 _TIMED_CAUSE = "it keeps a result from an earlier call, or does not wait for its work"
 _CAUSES = {
     variants.PERTURBED: "a parameter is left out, or is copied in the constructor and not read "
@@ -293,6 +294,10 @@ class Examiner:
         for _ in range(1 if self.by_distribution else OWN_TRIALS):
             verdict = self._trial(session, variants.OWN, loaded_task.model)
             result.allclose = verdict.allclose and result.allclose is not False
+        if (result.eager_error or 0) > _MEANINGLESS_ERROR:
+            result.notes.append(
+                f"eager's own error is {result.eager_error:.2g}, so the task proves little"
+            )
         self._stop_if_wrong()
         for name, vary in loaded_task.binding.items():
             if name not in self._refused:
