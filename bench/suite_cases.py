@@ -2,12 +2,13 @@
 
 import fnmatch
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from common import HERE
+from common import HERE, kernelbench_paths
 from fusewright.core import task_files
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -34,6 +35,18 @@ class Case(NamedTuple):
         layout = {"memory_format": torch.channels_last} if self.channels_last else {}
         inputs = [x.to(dtype, **layout) if x.is_floating_point() else x for x in inputs]
         return model.to(dtype, **layout).train(self.trains), inputs
+
+
+class Problem(NamedTuple):
+    """One of KernelBench's, which are timed in training mode without gradients."""
+
+    path: Path
+    target: float = 0.95
+    trains: bool = False
+
+    def load(self, device):
+        task = task_files.load(self.path, device, {})
+        return task.model, task.inputs
 
 
 class HiddenStates(nn.Module):
@@ -166,7 +179,9 @@ DRAWN = [
 
 
 def case_named(name):
-    """One of the suite, the U-Net, or timm/MODEL/BATCH."""
+    """One of the suite, the U-Net, timm/MODEL/BATCH or level3/NUMBER."""
+    if name.startswith("level3/"):
+        return Problem(kernelbench_paths(3)[int(name.removeprefix("level3/"))])
     if name.startswith("timm/"):
         _, model, batch = name.split("/")
         return Case(from_timm(model), int(batch), BF16, 0.95, channels_last=True)
@@ -175,4 +190,4 @@ def case_named(name):
 
 def matching(patterns):
     own = [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns)]
-    return own + [name for name in patterns if name.startswith("timm/")]
+    return own + [name for name in patterns if name.startswith(("timm/", "level3/"))]

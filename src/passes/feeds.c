@@ -3,7 +3,6 @@
 #include "graph/build.h"
 #include "lower/layout.h"
 #include "passes/passes.h"
-#include <stdlib.h>
 
 enum { NONE = -1 };
 
@@ -237,8 +236,7 @@ const fw_graph *fw_feed_loops(fw_arena *arena, const fw_graph *graph, const fw_p
     feeder in = {arena, planning, graph, FW_NEW(arena, stacking, graph->nodes.count)};
     const int *uses = fw_count_uses(arena, graph);
     bool any = false;
-    for (int number = 0;
-         planning->target->is_gpu && !getenv("NOFEED") && number < graph->nodes.count; number++)
+    for (int number = 0; planning->target->is_gpu && number < graph->nodes.count; number++)
         if (fw_node_at(graph, number)->op == FW_LOOP && uses[number])
             any |= link_loop(&in, number);
     if (!any)
