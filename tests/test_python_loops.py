@@ -1,20 +1,41 @@
 """Python loops whose steps are a recurrent cell's, and which run as loops."""
 
-import random
-
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
+from python_loops import (
+    INPUTS,
+    Layers,
+    a_layer_for_each_gate,
+    an_unlike_first_step,
+    backwards_in_place,
+    both_ways,
+    embedded_with_a_loss,
+    fed_back,
+    five_gates,
+    joint_with_a_head,
+    lstm,
+    masked,
+    no_input,
+    normed,
+    one_odd_step,
+    out_of_order,
+    random_cell,
+    shuffled_units,
+    sliced_gates,
+    twice,
+    two_layers,
+    two_steps_back,
+)
 from running_plans import agrees
-from support import Differentiated, agree, hopper, kernels
+from support import agree, hopper, kernels
 
 pytestmark = hopper
-INPUTS, WIDTH, STEPS = 6, 20, 11
+STEPS = 11
 
 
 @pytest.fixture
@@ -27,162 +48,9 @@ def loops(fused):
     return sum(kernel.name == "fw_loop" for kernel in kernels(fused))
 
 
-class Layers(nn.Module):
-    """Runs a function that takes it, for its layers."""
-
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.lstm, self.gru = nn.LSTMCell(INPUTS, WIDTH), nn.GRUCell(INPUTS, WIDTH)
-        self.upper, self.plain = nn.GRUCell(WIDTH, WIDTH), nn.RNNCell(INPUTS, WIDTH)
-        self.joint, self.head = nn.Linear(INPUTS + WIDTH, WIDTH), nn.Linear(WIDTH, 5)
-        self.given = nn.ModuleList(nn.Linear(INPUTS, WIDTH) for _ in range(5))
-        self.recalled = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(5))
-        self.words = nn.Embedding(9, INPUTS)
-
-    def forward(self, x):
-        return self.function(self, x, x.new_zeros(len(x), WIDTH))
-
-
-def lstm(own, x, _):
-    state, outputs = None, []
-    for step in x.unbind(1):
-        state = own.lstm(step, state)
-        outputs.append(state[0])
-    return torch.stack(outputs, 1), *state
-
-
-def joint_with_a_head(own, x, h):
-    outputs = []
-    for step in x.unbind(1):
-        h = own.joint(torch.cat([step, h], 1)).tanh()
-        outputs.append(own.head(h).log_softmax(1))
-    return torch.stack(outputs)
-
-
-def backwards_in_place(own, x, h):
-    outputs = x.new_empty(len(x), x.shape[1], WIDTH)
-    for step in reversed(range(x.shape[1])):
-        h = own.joint(torch.cat([h, x[:, step]], 1)).relu()
-        outputs[:, step] = h
-    return outputs
-
-
-def two_layers(own, x, h):
-    upper, outputs = h + 1, [h]
-    for step in x.unbind(1):
-        h = own.gru(step, h)
-        upper = own.upper(h, upper)
-        outputs.append(upper)
-    return torch.cat(outputs, 1)
-
-
-def both_ways(own, x, h):
-    back = h
-    for step in range(x.shape[1]):
-        h, back = own.gru(x[:, step], h), own.plain(x[:, -1 - step], back)
-    return h, back
-
-
-def masked(own, x, h):
-    is_live = torch.arange(x.shape[1], device=x.device) < 4 + 9 * x[:, :1, 0].abs()
-    for step in range(x.shape[1]):
-        h = torch.where(is_live[:, step, None], own.gru(x[:, step], h), h)
-    return h
-
-
-def a_layer_for_each_gate(own, x, h):
-    for step in x.unbind(1):
-        keeps = (own.given[0](step) + own.recalled[0](h)).sigmoid()
-        h = keeps * h + (1 - keeps) * (own.given[1](step) + own.recalled[1](h)).tanh()
-    return h
-
-
-def embedded_with_a_loss(own, x, h):
-    words, loss = (x[:, :, 0].abs() * 2).long().clamp(max=4), 0
-    for step in range(x.shape[1]):
-        h = own.plain(own.words(words[:, step]), h)
-        loss = loss + F.cross_entropy(own.head(h), words[:, step])
-    return loss
-
-
-def an_unlike_first_step(own, x, _):
-    h = own.given[0](x[:, 0])
-    for number, step in enumerate(x.unbind(1)):
-        h = own.gru(step if number else step * 2, h)
-    return h
-
-
-def twice(own, x, h):
-    for steps in (x, x.flip(1).sin()):
-        for step in steps.unbind(1):
-            h = own.gru(step, h)
-        h = h.softmax(1)
-    return h
-
-
-def no_input(own, x, _):
-    h = own.given[0](x[:, 0])
-    for step in range(x.shape[1]):
-        h = h + x[0, step, 0] * own.recalled[0](h).tanh()
-    return h
-
-
-def normed(own, x, h):
-    for step in x.unbind(1):
-        h = F.layer_norm(own.gru(step, h), [WIDTH])
-    return h
-
-
-def fed_back(own, x, h):
-    for step in x.unbind(1):
-        h = own.gru(step + own.head(h)[:, :1], h)
-    return h
-
-
-def five_gates(own, x, h):
-    for step in x.unbind(1):
-        pairs = zip(own.given, own.recalled, strict=True)
-        h = sum((given(step) + recalled(h)).tanh() for given, recalled in pairs) / 5
-    return h
-
-
-def one_odd_step(own, x, h):
-    for number, step in enumerate(x.unbind(1)):
-        h = own.gru(step, h) * (0.5 if number == 5 else 0.9)
-    return h
-
-
-def out_of_order(own, x, h):
-    for step in (0, 1, 2, 3, 5, 4, 6, 7, 8, 9, 10):
-        h = own.gru(x[:, step], h)
-    return h
-
-
-def shuffled_units(own, x, h):
-    for step in x.unbind(1):
-        h = own.gru(step, h).flip(1)
-    return h
-
-
-def two_steps_back(own, x, h):
-    older = h
-    for step in x.unbind(1):
-        h, older = own.plain(step, h) + older, h
-    return h
-
-
 ROLLED = [lstm, joint_with_a_head, backwards_in_place, masked, a_layer_for_each_gate, no_input]
-ROLLED += [embedded_with_a_loss, an_unlike_first_step]
-UNROLLED = [
-    normed,
-    fed_back,
-    five_gates,
-    one_odd_step,
-    out_of_order,
-    shuffled_units,
-    two_steps_back,
-]
+ROLLED += [embedded_with_a_loss, an_unlike_first_step, sliced_gates]
+UNROLLED = [normed, fed_back, five_gates, shuffled_units, two_steps_back]
 COUNTS = dict.fromkeys(ROLLED, 1) | {two_layers: 2, both_ways: 2, twice: 2}
 
 
@@ -208,48 +76,15 @@ def test_other_batch_sizes(function, device):
         assert check(model, fused, inputs).problem is None
 
 
-class RandomCell(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        source = random.Random(seed)
-        self.seed, self.width = seed, source.choice([2, 7, 33])
-        self.gates, self.states = source.randint(1, 4), source.randint(1, 3)
-        self.given = nn.Linear(INPUTS, self.gates * self.width)
-        self.weight = nn.Parameter(torch.randn(self.width, self.gates * self.width) / self.width)
-        self.starts = nn.Parameter(torch.randn(self.states, self.width))
-
-    def _step(self, x, states, recipe):
-        values = [*(self.given(x) + states[0] @ self.weight).chunk(self.gates, 1), *states]
-        for op, a, b in recipe:
-            values.append(op(values[a % len(values)], values[b % len(values)]).sin())
-        return [
-            (values[-1 - n] + values[n % self.gates] - states[n - 1]).tanh()
-            for n in range(self.states)
-        ]
-
-    def forward(self, x, recipe):
-        states, outputs = [start.expand(x.shape[1], -1) for start in self.starts], []
-        for step in x:
-            states = self._step(step, states, recipe)
-            outputs.append(states[-1])
-        return torch.stack(outputs, self.seed % 3), states[0]
-
-
 @pytest.mark.parametrize("seed", range(8))
 def test_random_cells(seed, device):
-    source, model = random.Random(seed), RandomCell(seed).to(device)
-    ops = [torch.add, torch.sub, torch.mul, torch.maximum]
-    recipe = [(source.choice(ops), source.randrange(99), source.randrange(99)) for _ in range(5)]
-    x = torch.randn(source.randint(8, 14), source.choice([1, 2, 9]), INPUTS, device=device)
-    assert loops(agree(model, x, recipe, library=True)) == 1
+    assert loops(agree(*random_cell(seed, device), library=True)) == 1
 
 
-@pytest.mark.usefixtures("_without_networks")
-@pytest.mark.parametrize("function", [lstm, joint_with_a_head])
-def test_gradients(function, device):
+@pytest.mark.parametrize("function", [one_odd_step, out_of_order])
+def test_the_steps_round_an_odd_one(function, device):
     model, x = Layers(function).to(device), torch.randn(3, STEPS, INPUTS, device=device)
-    fused = fusewright.fuse(model, strict=True)
-    assert check(Differentiated(model), Differentiated(fused), [x]).problem is None
+    assert loops(agree(model, x, library=True))
 
 
 @pytest.mark.parametrize("target", [None, "sm_90"])

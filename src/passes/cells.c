@@ -1,5 +1,6 @@
-/* The steps are walked side by side, back from the state that their products read. What no step's
- * product leads to is stacked ahead of the loop. */
+/* The steps are walked side by side, back from the states that their products read. What no step's
+ * product leads to is stacked ahead of the loop. A cell multiplies one state for several gates,
+ * and its gradient several states for one sum. */
 #include "passes/cells.h"
 
 #include <string.h>
@@ -23,10 +24,11 @@ typedef struct value {
     int node;
 } value;
 
-typedef struct gate {
-    int weights; /* the matmul's right operand */
+/* A state times a square of a matmul's right operand. */
+typedef struct term {
+    int weights, state;
     int64_t row, column;
-} gate;
+} term;
 
 typedef struct matcher {
     fw_stacker stacker;
@@ -35,9 +37,11 @@ typedef struct matcher {
     int steps, depth, known_nodes, origin;
     fw_size samples;
     int64_t width;
-    gate gates[FW_MOST_GATES];
+    term terms[FW_MOST_GATES];
     const slice *states[FW_MOST_STATES]; /* before each step, and after the last */
-    int gate_count, state_count;
+    int term_count, state_count;
+    bool is_settled; /* all terms and states are known, and in their order */
+    bool is_one_sum; /* the terms are one gate, and not a gate each */
     FW_LIST(value) values;
 } matcher;
 
@@ -155,11 +159,12 @@ static int add_carried(const matcher *in, int place) {
                                              .origin = in->origin});
 }
 
-static bool is_whole(const matcher *in, slice at) {
-    return same(at, slice_of(in, at.node, fw_fixed(0), fw_fixed(in->width))) &&
-           fw_node_at(in->graph, at.node)->dtype == FW_F32 &&
+/* Whether the slice is the first `count` states' columns of a node that has no others. */
+static bool is_whole(const matcher *in, slice at, int count) {
+    const fw_size columns = fw_fixed(count * in->width);
+    return same(at, slice_of(in, at.node, fw_fixed(0), columns)) &&
            fw_size_equal(fw_node_elements(in->graph, at.node),
-                         fw_size_multiply(in->samples, fw_fixed(in->width)));
+                         fw_size_multiply(in->samples, columns));
 }
 
 /* What the last step has in the place of a node of the step before, or that node if nothing. */
@@ -174,41 +179,45 @@ static int one_step_on(const matcher *in, int node) {
     return node;
 }
 
-/* The number of the state that these are before each step, or -1. */
-static int find_state(matcher *in, slice *slices) {
+/* The number of the state that these are before each step, or -1. One that a product reads may be
+ * a part of its nodes. */
+static int find_state(matcher *in, slice *slices, bool is_multiplied) {
     for (int state = 0; state < in->state_count; state++)
         if (all_same(in, in->states[state], slices))
             return state;
-    slices[in->steps] = slices[in->steps - 1];
-    slices[in->steps].node = one_step_on(in, slices[in->steps].node);
-    bool is_state =
-        in->state_count < FW_MOST_STATES && fw_node_at(in->graph, slices->node)->dtype == FW_F32;
-    for (int step = 0; is_state && step <= in->steps; step++)
-        is_state =
-            in->last_step[slices[step].node] == step - 1 && (!step || is_whole(in, slices[step]));
-    if (!is_state)
-        return -1;
+    for (int step = 0; step <= in->steps; step++) {
+        if (step == in->steps) {
+            slices[step] = slices[step - 1];
+            slices[step].node = one_step_on(in, slices[step].node);
+        }
+        if (in->state_count == FW_MOST_STATES || in->last_step[slices[step].node] != step - 1 ||
+            fw_node_at(in->graph, slices[step].node)->dtype != FW_F32 ||
+            (step && !is_multiplied && !is_whole(in, slices[step], 1)))
+            return -1;
+    }
     in->states[in->state_count] = slices;
     return in->state_count++;
 }
 
-/* The columns of a matmul's left operand that come from earlier steps: all, or one piece of a cat.
- */
+/* The columns of a matmul's left operand that come from earlier steps: all, or pieces of a cat. */
 static int64_t find_state_columns(const matcher *in, int left, int64_t *first) {
     const int64_t depth = fw_if_fixed(fw_node_at(in->graph, left)->shape.extents[2]);
     const slice all = resolve(in, slice_of(in, left, fw_fixed(0), fw_fixed(depth)), depth);
-    *first = 0;
-    if (!depth || columns_round(in, all, depth) != depth)
-        return depth;
-    for (const fw_node *next = fw_node_at(in->graph, all.node); next->op == FW_INSERT;
-         next = fw_node_at(in->graph, next->operands[0])) {
-        const int64_t last = next->shape.rank - 1;
-        if (in->last_step[next->operands[1]] != BEFORE_THE_LOOP) {
-            *first = next->attributes.starts[last].fixed;
-            return fw_if_fixed(fw_node_at(in->graph, next->operands[1])->shape.extents[last]);
-        }
+    int64_t start = depth, end = 0;
+    int number = all.node;
+    for (const fw_node *next; depth && columns_round(in, all, depth) == depth &&
+                              (next = fw_node_at(in->graph, number))->op == FW_INSERT;
+         number = next->operands[0]) {
+        const int64_t last = next->shape.rank - 1, from = next->attributes.starts[last].fixed;
+        if (in->last_step[next->operands[1]] == BEFORE_THE_LOOP)
+            continue;
+        start = fw_min(start, from);
+        end = fw_max(
+            end, from + fw_if_fixed(fw_node_at(in->graph, next->operands[1])->shape.extents[last]));
     }
-    return depth;
+    const bool is_all = in->last_step[number] != BEFORE_THE_LOOP || end <= start;
+    *first = is_all ? 0 : start;
+    return is_all ? depth : end - start;
 }
 
 static int view_weights(const matcher *in, int weights, int64_t row, int64_t column,
@@ -250,17 +259,23 @@ static int multiply_ahead(matcher *in, const slice *slices, fw_node matmul, int6
                        slices->offset);
 }
 
-static int find_gate(matcher *in, gate wanted) {
+/* Where the terms are one sum, the first stands for all. */
+static int find_term(matcher *in, term wanted) {
     int number = 0;
-    while (number < in->gate_count &&
-           (in->gates[number].weights != wanted.weights || in->gates[number].row != wanted.row ||
-            in->gates[number].column != wanted.column))
+    while (number < in->term_count &&
+           (in->terms[number].weights != wanted.weights || in->terms[number].row != wanted.row ||
+            in->terms[number].column != wanted.column))
         number++;
-    if (number == FW_MOST_GATES)
+    if (number == FW_MOST_GATES || wanted.state < 0 ||
+        (number < in->term_count && in->terms[number].state != wanted.state))
         return FW_NO_NODE;
-    in->gates[number] = wanted;
-    in->gate_count = (int)fw_max(in->gate_count, number + 1);
-    return add_carried(in, number);
+    in->terms[number] = wanted;
+    in->term_count = (int)fw_max(in->term_count, number + 1);
+    const fw_node zero = {.dtype = FW_F32, .origin = in->origin};
+    const fw_shape shape = body_shape(in, in->width);
+    return in->is_one_sum && number ? fw_add_view(in->graph, fw_add_constant(in->graph, &zero, 0),
+                                                  &shape, NULL, fw_fixed(0))
+                                    : add_carried(in, number);
 }
 
 static int match_value(matcher *in, slice *slices);
@@ -269,22 +284,30 @@ static int match_product(matcher *in, const slice *slices, fw_node matmul) {
     const fw_node left = *fw_node_at(in->graph, matmul.operands[0]);
     const int64_t depth = fw_if_fixed(left.shape.extents[2]);
     int64_t first;
+    const int64_t carried = find_state_columns(in, matmul.operands[0], &first);
     bool fits = left.dtype == FW_F32 && fw_size_is(matmul.shape.extents[0], 1) &&
-                in->last_step[matmul.operands[1]] == BEFORE_THE_LOOP &&
-                find_state_columns(in, matmul.operands[0], &first) == in->width;
+                in->last_step[matmul.operands[1]] == BEFORE_THE_LOOP && carried &&
+                carried % in->width == 0;
     for (int step = 0; fits && step < in->steps; step++)
         fits = fw_node_at(in->graph, slices[step].node)->operands[1] == matmul.operands[1] &&
                fw_size_equal(slices[step].offset, slices->offset) &&
                columns_round(in, slices[step], in->width);
-    if (!fits || find_state(in, operand_slices(in, slices, 0, depth, first, in->width)) != 0)
+    int sum = FW_NO_NODE;
+    for (int64_t row = first; fits && row < first + carried; row += in->width) {
+        const int state =
+            find_state(in, operand_slices(in, slices, 0, depth, row, in->width), true);
+        const int next =
+            find_term(in, (term){matmul.operands[1], state, row, slices->offset.fixed});
+        sum = row == first ? next : add_terms(in, sum, next);
+        fits = sum != FW_NO_NODE;
+    }
+    if (!fits)
         return FW_NO_NODE;
-    int sum = find_gate(in, (gate){matmul.operands[1], first, slices->offset.fixed});
     if (first)
         sum = add_terms(in, sum, multiply_ahead(in, slices, matmul, 0, first));
-    if (first + in->width < depth)
+    if (first + carried < depth)
         sum = add_terms(
-            in, sum,
-            multiply_ahead(in, slices, matmul, first + in->width, depth - first - in->width));
+            in, sum, multiply_ahead(in, slices, matmul, first + carried, depth - first - carried));
     if (matmul.operand_count == 2)
         return sum;
     const int addend = match_value(in, operand_slices(in, slices, 2, 0, 0, in->width));
@@ -292,12 +315,16 @@ static int match_product(matcher *in, const slice *slices, fw_node matmul) {
                      addend == FW_NO_NODE ? addend : fw_add_cast(in->graph, addend, FW_F32));
 }
 
+static int count_gates(const matcher *in) {
+    return in->is_one_sum ? 1 : in->term_count;
+}
+
 static int match_anew(matcher *in, slice *slices) {
     if (are_ready(in, slices))
         return stack_slices(in, slices, in->width);
-    const int state = find_state(in, slices);
+    const int state = find_state(in, slices, false);
     if (state >= 0)
-        return add_carried(in, in->gate_count + state);
+        return add_carried(in, (in->is_settled ? count_gates(in) : FW_MOST_GATES) + state);
     fw_node node = *fw_node_at(in->graph, slices[in->steps - 1].node);
     for (int step = 0; step < in->steps; step++) {
         const fw_node *own = fw_node_at(in->graph, slices[step].node);
@@ -338,7 +365,52 @@ static bool match_bodies(matcher *in, int *bodies) {
         if ((bodies[state] = match_value(in, after)) == FW_NO_NODE)
             return false;
     }
-    return in->gate_count;
+    return in->term_count;
+}
+
+/* Whether the bodies read the terms only once all are added up. Each node is given the set of
+ * terms that it is an unfinished sum of, or -1 if it does anything else with such a sum. */
+static bool adds_up_terms(const matcher *in, const int *bodies) {
+    const int count = in->graph->nodes.count, all = (1 << in->term_count) - 1;
+    int *terms = FW_NEW(in->stacker.arena, int, count);
+    for (int number = 0; number < count; number++) {
+        const fw_node *node = fw_node_at(in->graph, number);
+        int *own = &terms[number];
+        if (node->op == FW_CARRIED && node->attributes.value.integer < FW_MOST_GATES)
+            *own = 1 << node->attributes.value.integer;
+        for (int i = 0; fw_is_pointwise(node->op) && i < node->operand_count; i++) {
+            const int its = terms[node->operands[i]];
+            *own = its && (node->op != FW_ADD || (*own & its)) ? -1 : *own | its;
+        }
+        *own = *own == all ? 0 : *own;
+    }
+    for (int state = 0; state < in->state_count; state++)
+        if (terms[bodies[state]])
+            return false;
+    return true;
+}
+
+/* The states that are multiplied go first, as a loop has them. */
+static bool settle(matcher *in, const int *bodies) {
+    bool is_taken[FW_MOST_STATES] = {0};
+    const slice *states[FW_MOST_STATES];
+    int count = 0;
+    for (int i = 0; i < in->term_count; i++) {
+        const int state = in->terms[i].state;
+        if (!is_taken[state])
+            states[count++] = in->states[state];
+        is_taken[state] = true;
+        in->terms[i].state = count - 1;
+    }
+    in->is_one_sum = count > 1;
+    if (in->is_one_sum && (count < in->term_count || !adds_up_terms(in, bodies)))
+        return false;
+    for (int state = 0; state < in->state_count; state++)
+        if (!is_taken[state])
+            states[count++] = in->states[state];
+    for (int state = 0; state < count; state++)
+        in->states[state] = states[state];
+    return in->is_settled = true;
 }
 
 /* Each part has one element along `axis`. */
@@ -361,10 +433,10 @@ static int join_parts(const matcher *in, const int *parts, int count, int axis) 
 static int add_loop(const matcher *in, int *operands) {
     const fw_size one = fw_fixed(1), width = fw_fixed(in->width);
     int parts[FW_MOST_STATES] = {0};
-    for (int i = 0; i < in->gate_count; i++)
-        parts[i] = view_weights(in, in->gates[i].weights, in->gates[i].row, in->gates[i].column,
+    for (int i = 0; i < in->term_count; i++)
+        parts[i] = view_weights(in, in->terms[i].weights, in->terms[i].row, in->terms[i].column,
                                 (fw_shape){4, {one, width, one, width}});
-    operands[FW_LOOP_WEIGHTS] = join_parts(in, parts, in->gate_count, 2);
+    operands[FW_LOOP_WEIGHTS] = join_parts(in, parts, in->term_count, in->is_one_sum ? 0 : 2);
     for (int i = 0; i < in->state_count; i++) {
         const slice start = in->states[i][0];
         const bool is_scalar = !fw_node_at(in->graph, start.node)->shape.rank;
@@ -379,50 +451,78 @@ static int add_loop(const matcher *in, int *operands) {
                                              in->origin, operands});
 }
 
+/* A step's other matmuls read what the step before made, as its own product does. */
 static int *find_last_steps(fw_arena *arena, const fw_graph *graph, const int *products,
                             int steps) {
     int *last_step = FW_NEW(arena, int, graph->nodes.count);
     for (int number = 0, step = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         last_step[number] = step < steps && number == products[step] ? step++ : BEFORE_THE_LOOP;
-        for (int i = 0; i < node->operand_count; i++)
-            last_step[number] = (int)fw_max(last_step[number], last_step[node->operands[i]]);
+        for (int i = 0; i < node->operand_count; i++) {
+            const int its = last_step[node->operands[i]];
+            const bool is_multiplied = node->op == FW_MATMUL && !i && its != BEFORE_THE_LOOP;
+            last_step[number] = (int)fw_max(last_step[number], its + is_multiplied);
+        }
     }
     return last_step;
 }
 
+/* How many states from `first` on make up the whole of a node after a step, or 0. */
+static int count_held(const matcher *in, int first, int step) {
+    const slice own = in->states[first][step + 1];
+    for (int count = 1; first + count <= in->state_count; count++) {
+        const slice due = {own.node, fw_fixed((count - 1) * in->width), own.pitch};
+        if (!same(in->states[first + count - 1][step + 1], due))
+            break;
+        if (is_whole(in, own, count))
+            return count;
+    }
+    return 0;
+}
+
+/* With a left operand whose carried columns are so many states. */
+static fw_cell_match match_with(matcher in, const slice *products, int multiplied) {
+    fw_cell_match match = {.loop = FW_NO_NODE};
+    const int left = fw_node_at(in.graph, products[in.steps - 1].node)->operands[0];
+    const int64_t depth = fw_if_fixed(fw_node_at(in.graph, left)->shape.extents[2]);
+    int64_t first;
+    const int64_t carried = find_state_columns(&in, left, &first);
+    in.width = carried / multiplied;
+    int operands[FW_LOOP_BODY + FW_MOST_STATES], *bodies = operands + FW_LOOP_BODY;
+    /* A state's place comes after the gates', so the bodies are made again once those are known. */
+    if (in.width < 2 || carried % multiplied ||
+        find_state(&in, operand_slices(&in, products, 0, depth, first, in.width), true) < 0 ||
+        !match_bodies(&in, bodies) || !settle(&in, bodies) || !match_bodies(&in, bodies))
+        return match;
+    for (int state = 0; state < in.state_count; state++)
+        for (int step = 0; step < in.steps; step++) {
+            const fw_held_states held = {in.states[state][step + 1].node, step, state,
+                                         count_held(&in, state, step)};
+            if (held.count)
+                FW_PUSH(in.stacker.arena, match.holders, held);
+        }
+    match.loop = add_loop(&in, operands);
+    return match;
+}
+
 fw_cell_match fw_match_cell(fw_arena *arena, fw_graph *graph, const int *products, int steps) {
     const fw_node last = *fw_node_at(graph, products[steps - 1]);
-    matcher in = {{arena, graph, .steps = steps},
-                  graph,
-                  find_last_steps(arena, graph, products, steps),
-                  steps,
-                  .known_nodes = graph->nodes.count,
-                  .origin = last.origin,
-                  .samples = last.shape.extents[1]};
+    const matcher in = {{arena, graph, .steps = steps},
+                        graph,
+                        find_last_steps(arena, graph, products, steps),
+                        steps,
+                        .known_nodes = graph->nodes.count,
+                        .origin = last.origin,
+                        .samples = last.shape.extents[1]};
     fw_cell_match match = {.loop = FW_NO_NODE};
     slice *slices = FW_NEW(arena, slice, steps);
     for (int step = 0; step < steps; step++) {
         slices[step].node = products[step];
-        if (!fw_shape_equal(&fw_node_at(graph, products[step])->shape, &last.shape))
+        if (!fw_shape_equal(&fw_node_at(graph, products[step])->shape, &last.shape) ||
+            fw_size_is(in.samples, 0))
             return match;
     }
-    const int64_t depth = fw_if_fixed(fw_node_at(graph, last.operands[0])->shape.extents[2]);
-    int64_t first;
-    in.width = find_state_columns(&in, last.operands[0], &first);
-    int operands[FW_LOOP_BODY + FW_MOST_STATES];
-    /* A state's place comes after the gates', so the bodies are made again once those are counted.
-     */
-    if (in.width < 2 || fw_size_is(in.samples, 0) ||
-        find_state(&in, operand_slices(&in, slices, 0, depth, first, in.width)) < 0 ||
-        !match_bodies(&in, operands + FW_LOOP_BODY) || !match_bodies(&in, operands + FW_LOOP_BODY))
-        return match;
-    for (int state = 0; state < in.state_count; state++) {
-        int *nodes = FW_NEW(arena, int, steps);
-        for (int step = 0; step < steps; step++)
-            nodes[step] = in.states[state][step + 1].node;
-        match.states[state] = nodes;
-    }
-    match.loop = add_loop(&in, operands);
+    for (int multiplied = 1; multiplied <= FW_MOST_GATES && match.loop == FW_NO_NODE; multiplied++)
+        match = match_with(in, slices, multiplied);
     return match;
 }

@@ -4,12 +4,17 @@
 
 #include "passes/stacks.h"
 
+/* A node that is some of a loop's states after a step, side by side. */
+typedef struct fw_held_states {
+    int node, step, first, count;
+} fw_held_states;
+
 typedef struct fw_cell_match {
-    int loop;                          /* or FW_NO_NODE */
-    const int *states[FW_MOST_STATES]; /* of each, the node that holds it after each step */
+    int loop; /* or FW_NO_NODE */
+    FW_LIST(fw_held_states) holders;
 } fw_cell_match;
 
-/* `products` are matmuls of the same weights, one for each step. If each multiplies a state that
+/* `products` are matmuls of the same weights, one for each step. If each multiplies states that
  * the step before made, adds the loop that gives all the states. Throws. */
 fw_cell_match fw_match_cell(fw_arena *arena, fw_graph *graph, const int *products, int steps);
 

@@ -4,6 +4,8 @@
 
 #include "lower/layout.h"
 
+enum { SHORTEST_RUN = 4, MOST_ODD_STEPS = 8 };
+
 static bool are_equal(const fw_stacker *in, const int *nodes) {
     return memcmp(nodes, nodes + 1, (size_t)(in->steps - 1) * sizeof *nodes) == 0;
 }
@@ -153,88 +155,15 @@ int fw_stack(fw_stacker *in, const int *nodes) {
     return node;
 }
 
-typedef struct joiner {
-    fw_arena *arena;
-    const fw_graph *graph;
-    const int *uses;
-    bool *is_base; /* of an insert that goes on with its run */
-    int *renamed;
-} joiner;
-
-/* 1 or -1 if an insert's piece lies next after or before its base's, and is of its shape; or 0. */
-static int direction_of(const fw_graph *graph, const fw_node *insert) {
-    const fw_node *base = fw_node_at(graph, insert->operands[0]);
-    const int axis = fw_joined_axis(graph, insert);
-    const fw_shape *piece = &fw_node_at(graph, insert->operands[1])->shape;
-    if (axis < 0 || base->op != FW_INSERT ||
-        !fw_shape_equal(piece, &fw_node_at(graph, base->operands[1])->shape))
-        return 0;
-    const fw_size own = insert->attributes.starts[axis], its = base->attributes.starts[axis];
-    return fw_size_equal(fw_size_subtract(own, its), piece->extents[axis]) -
-           fw_size_equal(fw_size_subtract(its, own), piece->extents[axis]);
-}
-
-/* `run` has the inserts, from the first to the last. */
-static int join_run(const joiner *in, fw_graph *graph, const int *run, int count, int direction) {
-    fw_stacker stacker = {in->arena, graph, .steps = count};
-    int *pieces = FW_NEW(in->arena, int, count);
-    for (int i = 0; i < count; i++)
-        pieces[direction > 0 ? i : count - 1 - i] =
-            in->renamed[fw_node_at(in->graph, run[i])->operands[1]];
-    const int stacked = fw_stack(&stacker, pieces);
-    if (stacked == FW_NO_NODE)
-        return FW_NO_NODE;
-    fw_node insert = *fw_node_at(in->graph, run[direction > 0 ? 0 : count - 1]);
-    const int axis = fw_joined_axis(in->graph, &insert);
-    fw_shape apart = fw_node_at(graph, stacked)->shape,
-             joined = fw_node_at(graph, pieces[0])->shape;
-    fw_size dense[FW_MAX_RANK], strides[FW_MAX_RANK];
-    fw_shape_strides(&apart, dense);
-    for (int place = 0; place < apart.rank; place++) {
-        const int from = place < axis ? place + 1 : place == axis ? 0 : place;
-        apart.extents[place] = fw_node_at(graph, stacked)->shape.extents[from];
-        strides[place] = dense[from];
+fw_run fw_next_run(int from, int steps, fw_run_test holds, void *state) {
+    for (int first = from; first <= from + MOST_ODD_STEPS && first + SHORTEST_RUN <= steps;
+         first++) {
+        if (!holds(state, (fw_run){first, SHORTEST_RUN}))
+            continue;
+        int good = SHORTEST_RUN, bad = steps - first + 1;
+        for (int count = bad - 1; count > good; count = (good + bad) / 2)
+            *(holds(state, (fw_run){first, count}) ? &good : &bad) = count;
+        return (fw_run){first, good};
     }
-    joined.extents[axis] = fw_size_multiply(joined.extents[axis], fw_fixed(count));
-    const int operands[] = {
-        in->renamed[fw_node_at(in->graph, run[0])->operands[0]],
-        fw_add_reshape(graph, fw_add_view(graph, stacked, &apart, strides, fw_fixed(0)), &joined)};
-    insert.operands = operands;
-    return fw_shape_equal(&joined, &insert.shape) ? operands[1] : fw_graph_add(graph, insert);
-}
-
-static int join(const joiner *in, fw_graph *graph, int last) {
-    const int direction = direction_of(in->graph, fw_node_at(in->graph, last));
-    int count = 1;
-    for (const fw_node *next = fw_node_at(in->graph, last);
-         direction && next->op == FW_INSERT && direction_of(in->graph, next) == direction; count++)
-        next = fw_node_at(in->graph, next->operands[0]);
-    int *run = FW_NEW(in->arena, int, count), joined = FW_NO_NODE;
-    for (int i = count - 1, next = last; i >= 0; next = fw_node_at(in->graph, next)->operands[0])
-        run[i--] = next;
-    /* The first pieces may be a start, and a step that was not like the others. */
-    for (int skipped = 0;
-         skipped <= 2 && count - skipped >= FW_FEWEST_STEPS && joined == FW_NO_NODE; skipped++)
-        joined = join_run(in, graph, run + skipped, count - skipped, direction);
-    return joined;
-}
-
-static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
-    (void)operands;
-    const joiner *in = state;
-    const int joined = node->op == FW_INSERT && in->uses[number] && !in->is_base[number]
-                           ? join(in, graph, number)
-                           : FW_NO_NODE;
-    return in->renamed[number] = joined == FW_NO_NODE ? fw_graph_add(graph, *node) : joined;
-}
-
-const fw_graph *fw_stack_pieces(fw_arena *arena, const fw_graph *graph) {
-    joiner in = {arena, graph, fw_count_uses(arena, graph), FW_NEW(arena, bool, graph->nodes.count),
-                 FW_NEW(arena, int, graph->nodes.count)};
-    for (int number = 0; number < graph->nodes.count; number++) {
-        const fw_node *node = fw_node_at(graph, number);
-        if (node->op == FW_INSERT && in.uses[number] && direction_of(graph, node))
-            in.is_base[node->operands[0]] = true;
-    }
-    return fw_rebuild(arena, graph, rewrite, &in, NULL);
+    return (fw_run){steps, 0};
 }

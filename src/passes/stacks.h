@@ -31,7 +31,17 @@ int fw_stack_views(fw_stacker *in, const int *nodes, const fw_size *offsets, fw_
  * do so for many rows and not for few. */
 void fw_take_all_rows(const fw_stacker *in, fw_node *matmul);
 
-/* Where a run of inserts joins pieces that are alike, computes those as a stack. */
-const fw_graph *fw_stack_pieces(fw_arena *arena, const fw_graph *graph);
+typedef struct fw_run {
+    int first, count;
+} fw_run;
+
+typedef bool (*fw_run_test)(void *state, fw_run run);
+
+/* The longest run of steps that passes a test, and starts at `from` or soon after. A loop's first
+ * and last steps are often unlike the rest. With none, it is an empty run at the end. */
+fw_run fw_next_run(int from, int steps, fw_run_test holds, void *state);
+
+/* Where alike pieces are joined or summed one by one, computes them as a stack. */
+const fw_graph *fw_gather_steps(fw_arena *arena, const fw_graph *graph);
 
 #endif

@@ -27,6 +27,7 @@ from fusewright.capture.python.observer import Observer
 from fusewright.capture.records import Blank, Recorded, Segment, Viewed
 from fusewright.capture.scores import Scores
 from fusewright.capture.tapes import Tape
+from fusewright.capture.unrolled import Unrolled
 from fusewright.core.errors import NeedsConstantError, UncapturableError
 from fusewright.core.layouts import Layout
 from fusewright.core.symbols import Symbols, layout_of
@@ -74,10 +75,15 @@ def _saved_by(node: Any) -> list[Saved]:
 
 class Recorder:
     def __init__(
-        self, memory: Memory, observer: Observer, symbols: Symbols | None, scores: Scores | None
+        self,
+        memory: Memory,
+        observer: Observer,
+        symbols: Symbols | None,
+        scores: Scores | None,
+        unrolled: Unrolled | None,
     ) -> None:
         self._memory, self._state, self._symbols = memory, observer.state, symbols
-        self._observer, self._scores = observer, scores
+        self._observer, self._scores, self._unrolled = observer, scores, unrolled
         self._saved: list[weakref.ref[Saved]] = []
         # Those that are in autograd's graph, by the keys of their edges.
         self._saved_at: weakref.WeakValueDictionary[tuple[int, int], Saved] = (
@@ -174,6 +180,8 @@ class Recorder:
         bucket_bytes = memory.depend_on(_bucket_bytes)
         if self._scores:
             self._scores.drop_saved(self._living(), returned, self._keep)
+        if self._unrolled:
+            self._unrolled.drop_saved(self._living(), self._keep)
         stored = {key: saved for key, saved in self._saved_at.items() if not saved.recipe}
         cuts = segments.bucket_cuts(edges, bucket_bytes, stored) if bucket_bytes else []
         # A saved tensor stands for each cut, as a further output that the caller does not see.

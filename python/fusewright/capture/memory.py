@@ -236,6 +236,18 @@ class Memory:
         self._fakes[id(real)], self._reals[id(fake)] = fake, real
         return fake
 
+    def copy_of(self, tensor: torch.Tensor, array: Array | None = None) -> torch.Tensor:
+        """A new tensor with what this one holds, or once held. A broadcast stays one."""
+        node, (shape, strides, offset) = array or self.array(tensor)
+        moves = [stride != 0 for stride in strides]
+        own = tuple(size if does else 1 for size, does in zip(shape, moves, strict=True))
+        with self.untraced():
+            sizes = [size if does else 1 for size, does in zip(tensor.shape, moves, strict=True)]
+            copy = torch.empty(sizes, dtype=tensor.dtype, device=tensor.device)
+            whole = copy.expand(tensor.shape)
+        self.assign(copy, Array(node, Layout(own, strides, offset)))
+        return whole
+
     def stand_in(self, leaf: Any) -> Any:
         """Parameters and other tensors of the model become inputs when first used."""
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, FakeTensor):

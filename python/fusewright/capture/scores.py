@@ -19,7 +19,6 @@ from fusewright.capture.memory import Memory
 from fusewright.capture.recipes import RecipeWriter, storage_of
 from fusewright.capture.tapes import identity_of
 from fusewright.capture.tracer import changed_operands, is_pointwise
-from fusewright.core.layouts import Layout
 from fusewright.core.sizes import example
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of
@@ -152,21 +151,11 @@ class Scores:
 
     def _copy(self, read: _Read, keep: Callable[[torch.Tensor], Saved]) -> Saved:
         """Eager does not save this, and so lets the user change it before the backward pass."""
-        (shape, strides, offset), memory = read.array.layout, self._memory
         key = read.array.node.number, read.array.layout
-        if not memory.is_native(read.tensor):
+        if not self._memory.is_native(read.tensor):
             return keep(read.tensor)
         if key not in self._copies:
-            moves = [stride != 0 for stride in strides]
-            own = tuple(size if does else 1 for size, does in zip(shape, moves, strict=True))
-            with memory.untraced():
-                sizes = [
-                    size if does else 1 for size, does in zip(read.tensor.shape, moves, strict=True)
-                ]
-                copy = torch.empty(sizes, dtype=read.tensor.dtype, device=read.tensor.device)
-                whole = copy.expand(read.tensor.shape)
-            memory.assign(copy, Array(read.array.node, Layout(own, strides, offset)))
-            self._copies[key] = keep(whole)
+            self._copies[key] = keep(self._memory.copy_of(read.tensor, read.array))
         return self._copies[key]
 
     def drop_saved(

@@ -29,6 +29,7 @@ from fusewright.capture.scores import Scores
 from fusewright.capture.settings import Settings
 from fusewright.capture.shapings import Forms, Shaping, with_batch, with_changes
 from fusewright.capture.tracer import Tracer
+from fusewright.capture.unrolled import Unrolled
 from fusewright.core.errors import NeedsConstantError, NeedsGradientError, UncapturableError
 from fusewright.core.graph import Graph
 from fusewright.core.guards import Checklist, Integer
@@ -186,14 +187,16 @@ class _Trace:
         gpu = request.pretend or (Gpu.of(device) if device.type == "cuda" else None)
         self.functions = Functions(memory, self.settings, rules.functions(gpu), symbolic=symbolic)
         self.observer = observer = self.functions.observer
-        scores = Scores.for_device(memory, gpu) if records and request.role == "call" else None
-        self.recorder = Recorder(memory, observer, symbols, scores) if records else None
+        saves = records and request.role == "call"
+        scores = Scores.for_device(memory, gpu) if saves else None
+        unrolled = Unrolled(memory, gpu) if saves else None
+        self.recorder = Recorder(memory, observer, symbols, scores, unrolled) if records else None
         self.functions.checkpoint = (
             self.recorder.checkpoints if self.recorder else Checkpoints(observer, None)
         )
         draws = ops.Draws(memory.graph, request.rng, gpu)
         self.tracer = Tracer(memory, observer, draws, rules, records)
-        self.tracer.listener = scores.notice if scores else None
+        self.tracer.listeners = [each.notice for each in (scores, unrolled) if each]
         # With gradients, the tensors that are saved would make every kernel another.
         self.tracer.head_start = None if records else request.head_start
 

@@ -149,8 +149,8 @@ class Tracer(TorchDispatchMode):
         self.origins: list[Origin] = []
         self.draws_any = False
         self.head_start: HeadStart | None = None
-        # Is told of each call, with its results.
-        self.listener: Callable[[OpOverload, Any, Any, Any], None] | None = None
+        # Are told of each call, with its results.
+        self.listeners: list[Callable[[OpOverload, Any, Any, Any], None]] = []
         # The line of an op that can fail on its values, where the model would catch that.
         self.tried_line: str | None = None
         self._memory, self._observer, self._draws, self._rules = memory, observer, draws, rules
@@ -206,8 +206,8 @@ class Tracer(TorchDispatchMode):
             if self.head_start and (gpu := self._draws.gpu):
                 self.head_start.notice(self.origins[-1], gpu, lambda: self._graph_up_to(args))
             self._record(func, args, kwargs, returned, changed)
-        if self.listener:
-            self.listener(func, args, kwargs, returned)
+        for listener in self.listeners:
+            listener(func, args, kwargs, returned)
         return returned
 
     def _by_formula(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
