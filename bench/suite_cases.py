@@ -46,6 +46,8 @@ class Problem(NamedTuple):
 
     def load(self, device):
         task = task_files.load(self.path, device, {})
+        # A first call may set up state, such as by moving it to the device.
+        task.model(*task.inputs)
         return task.model, task.inputs
 
 
