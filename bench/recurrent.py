@@ -14,7 +14,7 @@ INPUTS = 128
 GPU_CASES = [(kind, 256, 6, ways, 10, 512) for kind in (nn.LSTM, nn.GRU) for ways in (1, 2)]
 GPU_CASES += [
     (nn.LSTM, width, 2, 1, batch, 100)
-    for width, batch in ((64, 32), (256, 128), (512, 1), (512, 32))
+    for width, batch in ((64, 32), (256, 32), (256, 128), (512, 1), (512, 32))
 ]
 CPU_CASES = [(kind, width, 2, 1, 16, 100) for kind in (nn.LSTM, nn.GRU) for width in (32, 128)]
 
