@@ -183,8 +183,14 @@ def test_packed_sequences_that_no_loop_takes_are_reported():
         fusewright.fuse(layers, strict=True)(x)
     with pytest.warns(fusewright.FallbackWarning, match="packed"):
         assert fusewright.fuse(layers)(x)[0].data.shape == (4, 5)
+    assert fusewright.explain(layers, x).fallbacks
     with pytest.raises(RuntimeError, match="input_size"):
         fusewright.fuse(nn.GRU(4, 5))(x)
+
+
+def test_explain_shows_the_loops_of_packed_sequences():
+    report = fusewright.explain(nn.GRU(3, 5, 2), rnn.pack_sequence([torch.randn(4, 3)]))
+    assert (loops(report.kernels), report.fallbacks) == (2, [])
 
 
 def followers(found):

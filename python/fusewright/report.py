@@ -16,6 +16,7 @@ import torch
 from fusewright.capture.records import Capture, Fallback, Refusal, Segment
 from fusewright.capture.session import Request
 from fusewright.core.targets import TARGETS, Gpu
+from fusewright.runtime import packed
 from fusewright.runtime.fused import capture_and_plan, obstacle
 from fusewright.runtime.plans import Kernel, Plan
 from fusewright.wrappers import check_options, fuser_of
@@ -168,6 +169,10 @@ def explain(
     check_options(model, rng)
     if isinstance(target, torch.Tensor):
         keywords["target"], target = target, None
+    if packed.takes_packed(model, inputs, keywords) and (
+        given := packed.arguments_of_layers(model, inputs, keywords)
+    ):
+        model, inputs, keywords = packed.layers, given, {}
     request, outcome = inspected(model, inputs, keywords, rng, target, with_gradients=backward)
     report = _report([outcome], target)
     if isinstance(outcome, Refusal) or not (recorded := outcome[0].recorded):

@@ -32,7 +32,7 @@ static void code_convolution(fw_codec *codec, const fw_plan *plan, fw_plan_step 
     for (int axis = 0; axis < rank; axis++) {
         fw_size *sizes[] = {&input->shape.extents[axis], &weights->shape.extents[axis],
                             &weights->strides[axis], &call->product.shape.extents[axis]};
-        for (int i = 0; i < FW_COUNT(sizes); i++)
+        for (int i = 0; i < 4; i++)
             fw_code_size(codec, sizes[i], &plan->ranges);
         code_window(codec, &attributes->windows[axis], INT32_MAX);
     }
@@ -45,7 +45,7 @@ static void code_product(fw_codec *codec, const fw_plan *plan, fw_plan_step *ste
     fw_gemm_call *product = &step->library->gemm;
     FW_CODE(codec, product->dtype, FW_F16, FW_F64);
     fw_size *sizes[] = {&product->count, &product->m, &product->k, &product->n};
-    for (int i = 0; i < FW_COUNT(sizes); i++)
+    for (int i = 0; i < 4; i++)
         fw_code_size(codec, sizes[i], &plan->ranges);
     code_matrices(codec, &product->left, &plan->ranges);
     code_matrices(codec, &product->right, &plan->ranges);

@@ -36,11 +36,12 @@ static void take_up(feeder *in, const fw_graph *graph, const fw_node *loop) {
 /* One of the `count` runs of columns that each sample has at each step. */
 static fw_node view_of_run(const feeder *in, int64_t run, int64_t count) {
     const fw_size width = fw_fixed(in->shape.width), pitch = fw_fixed(count * in->shape.width);
-    return (fw_node){FW_VIEW,
-                     FW_F32,
-                     {3, {in->shape.steps, in->shape.samples, width}},
-                     {.strides = {fw_size_multiply(in->shape.samples, pitch), pitch, fw_fixed(1)},
-                      .offset = fw_fixed(run * in->shape.width)}};
+    return (fw_node){
+        FW_VIEW,
+        FW_F32,
+        {3, {in->shape.steps, in->shape.samples, width}},
+        .attributes = {.strides = {fw_size_multiply(in->shape.samples, pitch), pitch, fw_fixed(1)},
+                       .offset = fw_fixed(run * in->shape.width)}};
 }
 
 typedef struct source {
@@ -56,7 +57,7 @@ static source trace(feeder *in, const fw_graph *graph, int number) {
         const bool rounds = node->dtype == FW_F16 || node->dtype == FW_BF16;
         if (node->dtype != FW_F32 && node->dtype != at.narrowest) {
             if (!rounds || at.narrowest != FW_F32)
-                return (source){NONE};
+                return (source){.node = NONE};
             at.narrowest = node->dtype;
         }
         const bool is_whole =
@@ -157,7 +158,7 @@ static bool link_loop(feeder *in, int number) {
         const int feed = product == NONE ? NONE : feed_of(in, loop, product);
         if (feed == NONE)
             continue;
-        const stacking found = {feed, product, in->links[feed].first};
+        const stacking found = {feed, product, .first = in->links[feed].first};
         if (in->links[feed].feeds || !pays(in, in->links[found.first].height) ||
             needs_more(in, number, is_body, found))
             return false;
@@ -233,7 +234,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
 }
 
 const fw_graph *fw_feed_loops(fw_arena *arena, const fw_graph *graph, const fw_planning *planning) {
-    feeder in = {arena, planning, graph, FW_NEW(arena, stacking, graph->nodes.count)};
+    feeder in = {arena, planning, graph, .links = FW_NEW(arena, stacking, graph->nodes.count)};
     const int *uses = fw_count_uses(arena, graph);
     bool any = false;
     for (int number = 0; planning->target->is_gpu && number < graph->nodes.count; number++)

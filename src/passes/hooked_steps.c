@@ -28,8 +28,8 @@ void fw_note_hooks(fw_partitioner *in) {
         fw_node_facts *facts = &in->facts[number];
         if (node->op == FW_COMPANION)
             in->facts[node->operands[0]].companion = number;
-        if (fw_feed_operands(node))
-            in->facts[fw_feed_operands(node)[FW_LOOP_FEED]].fed = number;
+        if (node->op == FW_LOOP && node->operand_count > fw_end_of_body(node))
+            in->facts[node->operands[fw_end_of_body(node) + FW_LOOP_FEED]].fed = number;
         for (int i = 0; fw_has_hooks(node->op) && i < node->operand_count; i++)
             is_hooked[node->operands[i]] |= fw_is_hooked(node, i);
         if (!is_hooked[number] || facts->in_epilogue || fw_sweeps(node->op) ||

@@ -1,4 +1,5 @@
 /* A replay gives what plain launches give, however its buffers move. The driver is a mock. */
+#include "api/model.h"
 #include "check.h"
 #include "compile/compile.h"
 #include "mock_driver.h"
@@ -168,6 +169,43 @@ static void graphs_are_bounded(const fw_plan *plan) {
     free(replays);
 }
 
+enum { WIDTH = 6, MOST_ROWS = 16 };
+
+/* Each reduction needs the one before, and lies along the other axis, so it has its own kernel. */
+static fw_model *model_of_several_kernels(void) {
+    fw_graph *g;
+    CHECK(fw_graph_create(&g) == FW_OK);
+    fw_array x = fw_graph_input(g, "x", FW_F32, 2, (int64_t[]){FW_BATCH, WIDTH}), y = x;
+    for (int i = 0; i < 4; i++)
+        y = fw_graph_binary(g, "sub", x, fw_graph_reduce(g, "amax", y, i % 2));
+    CHECK(fw_graph_output(g, "y", y) == FW_OK);
+    return model_of(g);
+}
+
+/* Both sizes have one plan. */
+static void a_model_has_a_replay_for_each_size(void) {
+    static _Alignas(16) float tensors[RUNS][3][MOST_ROWS * WIDTH];
+    fw_model *plain = model_of_several_kernels(), *model = model_of_several_kernels();
+    CHECK(fw_model_prepare(model, MOST_ROWS, &(size_t){0}) == FW_OK);
+    model->device.context = model->newest->plan->context = heap;
+    for (int run = 0; run < RUNS; run++) {
+        const int64_t batch = MOST_ROWS - run % 2;
+        float *x = tensors[run][0], *expected = tensors[run][1], *actual = tensors[run][2];
+        for (int i = 0; i < batch * WIDTH; i++)
+            x[i] = (float)random_below(100);
+        CHECK(run_on(plain, batch, (void *[]){x, expected}) == FW_OK);
+        mock.plain_launches = 0;
+        CHECK(run_on(model, batch, (void *[]){x, actual}) == FW_OK);
+        for (int i = 0; i < MOST_ROWS * WIDTH; i++)
+            CHECK(actual[i] == expected[i]);
+    }
+    CHECK(mock.live_graphs == 2 && !mock.plain_launches);
+    model->device.context = NULL;
+    fw_model_destroy(model);
+    fw_model_destroy(plain);
+    CHECK(mock.live_graphs == 0);
+}
+
 int main(void) {
     fw_graph *graph = parsed(text);
     fw_plan *plan;
@@ -199,6 +237,7 @@ int main(void) {
     CHECK(found.counts.launched && found.last_plain_launches > without_second);
 
     graphs_are_bounded(plan);
+    a_model_has_a_replay_for_each_size();
     fw_plan_destroy(plan);
     fw_graph_destroy(graph);
     return 0;

@@ -43,7 +43,7 @@ FW_INLINE void fw_add_to_sums(real *sums, fw_i64 position, real term, fw_index l
     const fw_u32 alike = __match_any_sync(present, (int)position);
     const int rank = __popc(alike & ((1U << lane) - 1));
     fw_u32 later = alike & ~1U << lane;
-    for (int bit = 1; __any_sync(present, later); bit *= 2) {
+    for (int bit = 1; __any_sync(present, later != 0); bit *= 2) {
         const real other = __shfl_sync(present, term, later ? __ffs((int)later) - 1 : lane);
         term += later ? other : 0;
         later &= ~__ballot_sync(present, rank & bit);

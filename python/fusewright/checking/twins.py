@@ -38,7 +38,8 @@ def twin(model: Model) -> Model:
     for holder in [each for each in copies.values() if isinstance(each, torch.nn.Module)]:
         tables = [each for each in vars(holder).values() if isinstance(each, dict | list)]
         for table in (vars(holder), *tables):
-            for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
+            entries: Any = table.items() if isinstance(table, dict) else enumerate(table)
+            for key, value in list(entries):
                 if isinstance(value, types.FunctionType):
                     table[key] = _rebound(value, copies)
     return made

@@ -47,7 +47,7 @@ def _ragged(
     def rolled(x: Tensor, shift: Tensor) -> Tensor:
         there, back = (((step + by) % steps * samples + sample).flatten() for by in (-shift, shift))
         moved: Tensor = Moved.apply(x.flatten(0, 1), there, back)
-        return moved.unflatten(0, (steps, samples))
+        return torch.unflatten(moved, 0, (steps, samples))
 
     is_last = step == (steps - lengths if backwards else lengths - 1)
     outputs, ends = loop(

@@ -57,3 +57,21 @@ class Packing(TorchFunctionMode):
         indexes = (x.to(data.device, non_blocking=True) for x in (rows, places))
         starts = list(start) if name == "lstm" else [start]
         return self._fused(name, data, *indexes, starts, list(weights), options[1], options[4])
+
+
+class _ReachedError(Exception):
+    pass
+
+
+def arguments_of_layers(module: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+    """What a call would hand to `layers`, or None if no loop takes it."""
+
+    def stop(*given: Any) -> None:
+        raise _ReachedError(*given)
+
+    try:
+        with Packing(stop, lambda _: None):
+            module(*args, **kwargs)
+    except _ReachedError as reached:
+        return reached.args
+    return None

@@ -63,7 +63,8 @@ static double step_time(const workload *work, const tiling *tile) {
 static tiling tile_by(const workload *work, int64_t blocks, int64_t each) {
     const fw_loop_shape *shape = &work->shape;
     const int64_t multiple = fw_max((int64_t)LANES * VECTOR / blocks, VECTOR);
-    tiling tile = {blocks, each, fw_ceil_divide(shape->width, blocks * multiple) * multiple};
+    tiling tile = {blocks, each,
+                   .units = fw_ceil_divide(shape->width, blocks * multiple) * multiple};
     const int64_t threads = tile.units * LANES,
                   line = (shape->mixed_states + work->is_fed) * tile.units * blocks;
     /* The registers are dealt out to four warps at a time. */
