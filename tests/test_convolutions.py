@@ -1,5 +1,6 @@
 """The convolution skeleton. `make sanitize-gpu` runs these."""
 
+import random
 import re
 
 import pytest
@@ -422,6 +423,30 @@ def test_max_pool_indices_among_ties_and_nan(memory, device):
         )
 
     expected = pool(x.cpu().contiguous())
+    for result, right in zip(fusewright.fuse(pool, strict=True)(x), expected, strict=True):
+        exactly(result, right)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_max_pool_indices_of_any_window_and_layout(seed, device):
+    choice = random.Random(seed).choice
+    axes = choice([2, 3])
+    size, stride, dilation = ([choice([1, 2, 3]) for _ in range(axes)] for _ in range(3))
+    padding, ceil_mode = [choice([0, each // 2]) for each in size], choice([False, True])
+    order = torch.randperm(2 + axes, generator=torch.Generator().manual_seed(seed))
+    values = torch.tensor([-INF, -INF, -INF, -1, 0, 0, 1, INF] * 4 + [NAN])
+    shape = torch.tensor([3, 17, 8, 9, 10])[order].tolist()
+    x = values[torch.randint(len(values), shape)].to(device).permute(*order.argsort())
+
+    def pool(x):
+        sliding, adaptive = (getattr(F, f"{kind}max_pool{axes}d") for kind in ("", "adaptive_"))
+        return (
+            *sliding(x, size, stride, padding, dilation, ceil_mode, return_indices=True),
+            *adaptive(x, (2, 3, 4)[:axes], return_indices=True),
+            *adaptive(x, (4, 3, 2)[:axes], return_indices=True),
+        )
+
+    expected = pool(x.cpu())
     for result, right in zip(fusewright.fuse(pool, strict=True)(x), expected, strict=True):
         exactly(result, right)
 

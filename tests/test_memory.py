@@ -1,5 +1,7 @@
 """What a plan stores, and where."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,6 +53,30 @@ def test_an_op_that_keeps_its_operand_has_memory_of_its_own(device):
         fused(x)
     torch.testing.assert_close(kept[-6:], list(map(with_room, inputs)))
     kept.clear()
+
+
+def test_a_large_workspace_on_a_cpu_is_shared_and_goes_with_its_model():
+    def model(x):
+        wide = x.repeat(1, 8).softmax(-1).cumsum(0)
+        return (wide.cumsum(-1) / wide.amax()).sum(0)
+
+    def workspaces():
+        gc.collect()
+        return sum(
+            type(x) is torch.Tensor
+            and x.dtype == torch.uint8
+            and len(x.shape) == 1
+            and len(x) >= 32 << 20
+            for x in gc.get_objects()
+        )
+
+    models = [fusewright.fuse(model, strict=True) for _ in range(2)]
+    for rows in (1100, 1200, 1100):
+        for fused in models:
+            assert check(model, fused, [torch.randn(rows, 1024)]).problem is None
+    assert workspaces() == 1
+    del fused, models
+    assert workspaces() == 0
 
 
 def test_a_residual_in_half_precision_is_stored_in_half_precision(device):

@@ -110,6 +110,15 @@ PyObject *fwpy_make_replay(PyObject *module, PyObject *arguments);
 PyObject *fwpy_count_replays(PyObject *module, PyObject *capsule);
 PyObject *fwpy_new_stream(PyObject *module, PyObject *unused);
 
+/* spare_workspace.c */
+
+/* A new reference, or NULL if no tensor of so many bytes is kept. No other run can then have it. */
+PyObject *fwpy_take_spare(int64_t bytes);
+void fwpy_ask_for_huge_pages(void *workspace, int64_t bytes);
+/* For a workspace whose contents are dead. It is kept until `plan` is dropped, at the latest. */
+bool fwpy_keep_spare(const fw_plan *plan, PyObject *workspace, void *memory, int64_t used);
+void fwpy_drop_spare(const fw_plan *plan);
+
 /* launches.c */
 
 PyObject *fwpy_launches(PyObject *module, PyObject *arguments);

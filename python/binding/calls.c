@@ -1,8 +1,6 @@
 /* Runs a plan with PyTorch as its host. The GIL is free while kernels run or launch. */
 #include "binding.h"
 
-#include <sys/mman.h>
-
 #include "runtime/cuda.h"
 
 enum {
@@ -192,17 +190,12 @@ static bool take_kept_workspace(python_host *self, int64_t bytes) {
 }
 
 static bool keep_workspace(const python_host *self) {
+    if (self->workspace && !self->plan->context)
+        return fwpy_keep_spare(self->plan, self->workspace, self->host.workspace,
+                               fw_size_at(self->plan->memory.workspace_bytes, self->host.sizes));
     PyObject *workspaces = self->stream_key ? graph_memory(self, GRAPH_WORKSPACES) : NULL;
     return !workspaces || PyDict_GET_SIZE(workspaces) >= MOST_KEPT_WORKSPACES ||
            PyDict_SetItem(workspaces, self->stream_key, self->workspace) == 0;
-}
-
-/* malloc maps a large block afresh for each call, whose first writes then fault page by page. */
-static void ask_for_huge_pages(char *memory, int64_t bytes) {
-    enum { HUGE_PAGE = 2 << 20, MOST_REUSED_BYTES = 32 << 20 };
-    const size_t gap = -(uintptr_t)memory % HUGE_PAGE;
-    if (bytes >= MOST_REUSED_BYTES)
-        madvise(memory + gap, ((size_t)bytes - gap) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 }
 
 static bool find_workspace(python_host *self, const fw_plan *plan) {
@@ -211,13 +204,15 @@ static bool find_workspace(python_host *self, const fw_plan *plan) {
     const int64_t bytes = fw_size_at(plan->memory.workspace_bytes, self->host.sizes);
     if (self->replay && bytes <= MOST_KEPT_WORKSPACE_BYTES && !take_kept_workspace(self, bytes))
         return false;
+    if (!plan->context)
+        self->workspace = fwpy_take_spare(bytes);
     if (!self->workspace)
         self->workspace =
             PyObject_Call(field(self, CALL_ALLOCATE), field(self, CALL_WORKSPACE), NULL);
     if (!self->workspace || !fwpy_address_of(self->workspace, &self->host.workspace))
         return false;
     if (!plan->context)
-        ask_for_huge_pages(self->host.workspace, bytes);
+        fwpy_ask_for_huge_pages(self->host.workspace, bytes);
     return true;
 }
 

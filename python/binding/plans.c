@@ -12,7 +12,9 @@ const fw_plan *fwpy_plan_of(PyObject *capsule) {
 }
 
 static void destroy_plan(PyObject *capsule) {
-    fw_plan_destroy(PyCapsule_GetPointer(capsule, capsule_name));
+    fw_plan *plan = PyCapsule_GetPointer(capsule, capsule_name);
+    fwpy_drop_spare(plan);
+    fw_plan_destroy(plan);
 }
 
 PyObject *fwpy_bad_value;

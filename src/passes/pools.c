@@ -9,6 +9,7 @@
 enum {
     /* A pool is written out tap by tap if that comes to no more nodes than this. */
     MAX_UNROLLED_SIZE = 230,
+    MOST_UNROLLED_PLACES = 9,
     /* How many of a reduction's elements a pool takes: enough for a tile, and few for one sum. */
     FEWEST_IN_A_WINDOW = 8,
     MOST_IN_A_WINDOW = 256,
@@ -237,20 +238,37 @@ static void count_nodes(const fw_graph *graph, int number, fw_ints *seen, int64_
         count_nodes(graph, node->operands[i], seen, most);
 }
 
-static int unroll(fw_graph *graph, const fw_node *pool, int source, const fw_node *view,
-                  int64_t taps) {
-    int total = -1;
-    for (int64_t tap = 0; tap < taps; tap++) {
-        fw_size offset = {0};
-        for (int64_t axis = view->shape.rank - 1, rest = tap; axis >= pool->shape.rank; axis--) {
-            int64_t size = view->shape.extents[axis].fixed;
-            offset = fw_size_add(
-                offset, fw_size_multiply(view->attributes.strides[axis], fw_fixed(rest % size)));
-            rest /= size;
-        }
-        int term = fw_add_view(graph, source, &pool->shape, view->attributes.strides, offset);
-        total = tap ? fw_add_like(graph, pool, kind_of(pool->op)->combine, total, term) : term;
+/* Or MAX_UNROLLED_SIZE, if that is less. */
+static int64_t count_taps(const fw_node *pool) {
+    int64_t taps = 1;
+    for (int axis = 0; axis < pool->shape.rank; axis++)
+        taps = fw_min(taps * pool->attributes.windows[axis].size, MAX_UNROLLED_SIZE);
+    return taps;
+}
+
+static fw_size offset_of_tap(const fw_node *pool, const fw_node *view, int64_t tap) {
+    fw_size offset = {0};
+    for (int64_t axis = view->shape.rank - 1; axis >= pool->shape.rank; axis--) {
+        const int64_t size = view->shape.extents[axis].fixed;
+        offset = fw_size_add(
+            offset, fw_size_multiply(view->attributes.strides[axis], fw_fixed(tap % size)));
+        tap /= size;
     }
+    return offset;
+}
+
+/* One element of each window of `source`, which is padded. */
+static int add_tap(fw_graph *graph, const fw_node *pool, int source, int64_t tap) {
+    const fw_node view = window_view(graph, pool, source);
+    return fw_add_view(graph, source, &pool->shape, view.attributes.strides,
+                       offset_of_tap(pool, &view, tap));
+}
+
+static int unroll(fw_graph *graph, const fw_node *pool, int source) {
+    int total = add_tap(graph, pool, source, 0);
+    for (int64_t tap = 1; tap < count_taps(pool); tap++)
+        total = fw_add_like(graph, pool, kind_of(pool->op)->combine, total,
+                            add_tap(graph, pool, source, tap));
     return total;
 }
 
@@ -295,23 +313,69 @@ static int expand_index(fw_graph *graph, const fw_node *pool) {
                        fw_add_like(graph, &result, FW_SUB, minus_one, best));
 }
 
+/* Tests for padding keep a CPU's kernel from loading vectors. */
+static int padded_in_memory(fw_graph *graph, const fw_node *pool, double filler) {
+    const int source = padded(graph, pool, pool->operands[0], filler);
+    return source == pool->operands[0] ? source : fw_add_prompt_copy(graph, source);
+}
+
+static int add_size(fw_graph *graph, const fw_node *pool, fw_size size) {
+    return fw_graph_add(
+        graph, (fw_node){FW_SIZE, FW_I64, .attributes.offset = size, .origin = pool->origin});
+}
+
+/* The same index with no reduction, which suits a CPU. From the last tap to the first, each takes
+ * the lead unless it is padding or smaller, or a NaN leads. */
+static int unroll_index(fw_graph *graph, const fw_node *pool) {
+    const int operand = pool->operands[0], source = padded_in_memory(graph, pool, -INFINITY);
+    const fw_node given = *fw_node_at(graph, operand), unpadded = window_view(graph, pool, operand);
+    const fw_node flags = {.dtype = FW_BOOL, .shape = pool->shape, .origin = pool->origin};
+    const fw_node values = {.dtype = given.dtype, .shape = pool->shape, .origin = pool->origin};
+    const int yes = fw_add_constant(graph, &flags, 1);
+    const int inside =
+        padded(graph, pool, fw_add_view(graph, yes, &given.shape, NULL, fw_fixed(0)), 0);
+    const int64_t last = count_taps(pool) - 1;
+    int largest = add_tap(graph, pool, source, last);
+    int shift = add_size(graph, pool, offset_of_tap(pool, &unpadded, last));
+    for (int64_t tap = last - 1; tap >= 0; tap--) {
+        const int value = add_tap(graph, pool, source, tap);
+        int leads =
+            fw_add_like(graph, &flags, FW_OR, add_test(graph, &flags, FW_LE, largest, value),
+                        add_test(graph, &flags, FW_NE, value, value));
+        leads = fw_add_like(graph, &flags, FW_AND, leads,
+                            add_test(graph, &flags, FW_EQ, largest, largest));
+        leads = fw_add_like(graph, &flags, FW_AND, leads, add_tap(graph, pool, inside, tap));
+        largest = add_where(graph, &values, leads, value, largest);
+        shift = add_where(graph, pool, leads,
+                          add_size(graph, pool, offset_of_tap(pool, &unpadded, tap)), shift);
+    }
+    fw_size strides[FW_MAX_RANK], margin = {0};
+    fw_shape_strides(&given.shape, strides);
+    for (int axis = 0; axis < given.shape.rank; axis++)
+        margin =
+            fw_size_add(margin, fw_size_multiply(strides[axis],
+                                                 fw_fixed(pool->attributes.windows[axis].padding)));
+    const fw_node room = {FW_IOTA, FW_I64, fw_node_at(graph, source)->shape,
+                          .origin = pool->origin};
+    const int corners = fw_add_view(graph, fw_graph_add(graph, room), &pool->shape,
+                                    unpadded.attributes.strides, fw_fixed(0));
+    return fw_add_like(graph, pool, FW_SUB, fw_add_like(graph, pool, FW_ADD, corners, shift),
+                       add_size(graph, pool, margin));
+}
+
 int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu, bool is_stored) {
+    const int64_t taps = count_taps(pool);
     if (pool->op == FW_MAX_POOL_INDEX)
-        return expand_index(graph, pool);
+        return is_for_cpu && taps <= MOST_UNROLLED_PLACES ? unroll_index(graph, pool)
+                                                          : expand_index(graph, pool);
     const pool_kind *kind = kind_of(pool->op);
-    int source = padded(graph, pool, pool->operands[0], kind->identity);
-    /* Tests for padding keep a CPU's kernel from reading the channels in vectors. */
-    if (is_for_cpu && source != pool->operands[0] &&
-        fw_window_is_still(pool->attributes.windows[pool->shape.rank - 1]))
-        source = fw_add_prompt_copy(graph, source);
-    fw_node view = window_view(graph, pool, source);
-    int64_t taps = 1;
-    for (int64_t axis = pool->shape.rank; axis < view.shape.rank; axis++)
-        taps = fw_min(taps * view.shape.extents[axis].fixed, MAX_UNROLLED_SIZE);
+    const int source = is_for_cpu ? padded_in_memory(graph, pool, kind->identity)
+                                  : padded(graph, pool, pool->operands[0], kind->identity);
+    const fw_node view = window_view(graph, pool, source);
     fw_ints seen = {0};
     count_nodes(graph, source, &seen, is_stored ? 2 : MAX_UNROLLED_SIZE / taps);
     if (taps == 1 || (kind->combine != FW_OP_COUNT && taps * (seen.count + 2) <= MAX_UNROLLED_SIZE))
-        return unroll(graph, pool, source, &view, taps);
+        return unroll(graph, pool, source);
     return reduce_windows(
         graph, pool, kind->reduction,
         fw_add_view(graph, source, &view.shape, view.attributes.strides, fw_fixed(0)));

@@ -16,6 +16,7 @@ from fusewright.core.sizes import Size, example
 from fusewright.core.storage import Array
 from fusewright.core.symbols import layout_of, size_of
 from fusewright.ops.adaptive import UnequalWindows
+from fusewright.ops.arrangement import coordinate
 from fusewright.ops.frame import Frame
 from fusewright.ops.patches import multiply_patches, suits_a_gemm
 from fusewright.ops.registry import Call, precision_of, translates
@@ -153,15 +154,17 @@ def convolution(
 
 
 class _Pooling:
-    """A pool in the order of its operand in memory."""
+    """A pool in the order of its operand in memory. The axes of space keep their own order among
+    themselves, which decides between ties."""
 
     def __init__(self, call: Call, x: torch.Tensor, count: int, *settings: Any) -> None:
         if not x.is_floating_point():
             raise UnsupportedError("kernels pool floating dtypes")
-        self.call, self.given = call, Frame.of(layout_of(x))
-        self.frame = Frame(call.layout.shape, self.given.order)
-        self.space = range(x.dim() - count, x.dim())
         _require(x.dim() - count in (1, 2) and layout_of(x).elements != 0)
+        self.call, self.space = call, range(x.dim() - count, x.dim())
+        in_turn = iter(self.space)
+        order = tuple(next(in_turn) if axis in self.space else axis for axis in layout_of(x).order)
+        self.given, self.frame = Frame(layout_of(x).shape, order), Frame(call.layout.shape, order)
         self.windows = windows_along(x.dim(), count, *settings)
         _require(all(2 * window.padding <= window.size for window in self.windows))
         self.extents = dict(zip(self.space, self.given.shape[-count:], strict=True))
@@ -200,12 +203,19 @@ class _Pooling:
 
     def largest(self) -> list[Array]:
         """The values, and their places within each channel."""
-        found, steps = self.pool("max_pool_index", torch.int64), self.given.layout.strides
+        graph, steps = self.call.graph, self.given.layout.strides
+        found, dtype = self.pool("max_pool_index", torch.int64), torch.int64
+        span = sum(steps[axis] * extent for axis, extent in self.extents.items())
+        # A CPU divides 64-bit integers one at a time.
+        if self.call.draws.gpu is None and isinstance(span, int) and span <= _LARGEST_NUMBER:
+            for axis in range(self.space.start):
+                found -= coordinate(graph, self.frame, axis) * self._integer(steps[axis])
+            found = found.to(dtype := torch.int32)
         place = found.like(0)
         for axis, extent in self.extents.items():
-            coordinate = found.apply("div", self._integer(steps[axis]))
-            place = place * self._integer(extent) + coordinate.apply("fmod", self._integer(extent))
-        return [self.frame.array(self.pool("max_pool")), self.frame.array(place)]
+            step, count = graph.size(steps[axis], dtype), graph.size(extent, dtype)
+            place = place * count + found.apply("div", step).apply("fmod", count)
+        return [self.frame.array(self.pool("max_pool")), self.frame.array(place.to(torch.int64))]
 
 
 def _max_pool(

@@ -32,6 +32,16 @@ int64_t fw_choose_period(const fw_survey *survey, bool along_rows) {
         if (both >= SHORTEST_PERIOD)
             period = both;
     }
+    /* A test for padding is then the same throughout a run, too. */
+    for (int i = 0; i < survey->program->values.count; i++) {
+        const fw_value *value = &survey->program->values.items[i];
+        if (value->kind != FW_VALUE_INSIDE)
+            continue;
+        const int64_t both = fw_gcd(
+            period, fw_index_stride(indexes, value->index, variable, survey->alignment).period);
+        if (both >= WIDE_VECTOR)
+            period = both;
+    }
     return period;
 }
 
