@@ -27,9 +27,25 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("large"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    from support import COMPILED_OR_ON_HOPPER
+
+    if "device" in metafunc.fixturenames and metafunc.definition.get_closest_marker("for_hopper"):
+        devices = pytest.mark.parametrize("device", COMPILED_OR_ON_HOPPER, indirect=True)
+        metafunc.definition.add_marker(devices)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def _channels_last(monkeypatch):
+    from fusewright.runtime.plans import Plan, Preference
+
+    monkeypatch.setattr(Plan, "preference", Preference.CHANNELS_LAST)
 
 
 @pytest.fixture

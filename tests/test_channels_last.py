@@ -15,7 +15,6 @@ import fusewright
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
 from support import (
-    COMPILED_OR_ON_HOPPER,
     INF,
     NAN,
     gradients_agree,
@@ -25,18 +24,9 @@ from support import (
     plans,
 )
 
+pytestmark = [pytest.mark.for_hopper, pytest.mark.usefixtures("_channels_last")]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
-
-
-@pytest.fixture(autouse=True)
-def _in_kernels(monkeypatch):
-    monkeypatch.setattr(Plan, "preference", Preference.CHANNELS_LAST)
-
-
-@pytest.fixture(params=COMPILED_OR_ON_HOPPER)
-def device(request):
-    return torch.device(request.param)
 
 
 def names_of_kernels(model, *inputs):

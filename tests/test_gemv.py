@@ -10,15 +10,11 @@ import torch.nn.functional as F
 import fusewright
 from fusewright.checking.promise import check
 from products import in_kernels, randn, setting
-from support import COMPILED_OR_ON_HOPPER, INF, NAN, hopper, plans
+from support import INF, NAN, hopper, plans
 
+pytestmark = pytest.mark.for_hopper
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 in_gemvs = functools.partial(in_kernels, "fw_gemv")
-
-
-@pytest.fixture(params=COMPILED_OR_ON_HOPPER)
-def device(request):
-    return torch.device(request.param)
 
 
 def kernel_count(model, *inputs):

@@ -12,21 +12,11 @@ from torch import nn
 
 import fusewright
 from fusewright.checking.promise import check
-from fusewright.runtime.plans import Plan, Preference
-from support import COMPILED_OR_ON_HOPPER, INF, NAN, hopper, kernels_on_hopper, plans
+from support import INF, NAN, hopper, kernels_on_hopper, plans
 
+pytestmark = [pytest.mark.for_hopper, pytest.mark.usefixtures("_channels_last")]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 LAST = torch.channels_last
-
-
-@pytest.fixture(autouse=True)
-def _in_kernels(monkeypatch):
-    monkeypatch.setattr(Plan, "preference", Preference.CHANNELS_LAST)
-
-
-@pytest.fixture(params=COMPILED_OR_ON_HOPPER)
-def device(request):
-    return torch.device(request.param)
 
 
 def takers(found):

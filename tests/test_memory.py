@@ -92,7 +92,7 @@ def test_a_residual_in_half_precision_is_stored_in_half_precision(device):
 
 def test_a_pool_that_several_kernels_use_is_computed_once(device):
     def model(x):
-        pooled = F.max_pool2d(x, 3, 2, 1)
+        pooled = F.max_pool2d(x, 3, 2)
         first = pooled.relu().sort(1).values
         return (first * pooled).sort(1).values + pooled
 

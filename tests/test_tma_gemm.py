@@ -14,7 +14,6 @@ from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
 from products import in_kernels, randn, setting
 from support import (
-    COMPILED_OR_ON_HOPPER,
     INF,
     NAN,
     Differentiated,
@@ -25,6 +24,7 @@ from support import (
     plans,
 )
 
+pytestmark = pytest.mark.for_hopper
 BF16, F16, TF32 = torch.bfloat16, torch.float16, torch.float32
 LAST = torch.channels_last
 in_tma_gemms = functools.partial(in_kernels, "fw_tma_gemm")
@@ -36,11 +36,6 @@ def _in_kernels_with_tf32(monkeypatch):
     torch.set_float32_matmul_precision("high")
     yield
     torch.set_float32_matmul_precision("highest")
-
-
-@pytest.fixture(params=COMPILED_OR_ON_HOPPER)
-def device(request):
-    return torch.device(request.param)
 
 
 # Of a product, a value for each column, one for each row, and one for each element.
