@@ -385,6 +385,20 @@ def test_centred_eight_schools_gives_a_warning():
         )
 
 
+def test_few_effective_draws_give_a_warning_where_r_hat_passes():
+    options = {"method": "metropolis", "tuning": mcmc.Tuning(0.65), "chains": 4}
+    passed = 0
+    for seed in range(30):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            summary = mcmc.sample(unit_gaussian, 1, **options, seed=seed).summary()
+        if summary.r_hat <= 1.01:
+            passed += bool(summary.ess < 400)
+            expected = [f"x[0] has ESS {float(summary.ess):.0f}"] * (summary.ess < 400)
+            assert len(caught) == len(expected)
+            assert all(text in str(caught[0].message) for text in expected)
+    assert passed
+
+
 def test_a_stuck_chain_is_named():
     init = torch.zeros(4, 1).index_fill_(0, torch.tensor(2), 50)
 

@@ -14,6 +14,7 @@ FEWEST_DRAWS = 4
 # That moves an R-hat near 1 by well under _ESTIMATE_ERROR.
 _BINS, _FEWEST_BINNED, _FULLEST_BIN, _ESTIMATE_ERROR = 4096, 1500, 0.01, 2e-3
 _VALUES_AT_ONCE = 2**23
+_BATCHES, _MOST_MEASURED, _ROUGHNESS = 10, 3, 2
 
 
 def r_hat_of(means: Tensor, variances: Tensor, draws: int) -> Tensor:
@@ -116,6 +117,18 @@ def rank_diagnostics(draws: Tensor) -> tuple[float, float]:
         return math.nan, math.nan
     r_hat, bulk = _r_hat_and_scores(draws)
     return float(r_hat), _effective_size(bulk)
+
+
+def scarcest(draws: Tensor, enough: float) -> tuple[float, int]:
+    """Of [chains, draws, coordinates]: the least bulk effective size, and its coordinate. Only the
+    few that batch means put nearest to `enough` are measured, so it is infinite if none is near."""
+    length = max(draws.shape[1] // _BATCHES, 1)
+    means = draws.unfold(1, length, length).mean(3).flatten(0, 1)
+    rough = len(means) * draws.flatten(0, 1).var(0) / means.var(0)
+    sizes, places = rough.nan_to_num(math.inf).topk(min(_MOST_MEASURED, len(rough)), largest=False)
+    near = places[sizes < _ROUGHNESS * enough].tolist()
+    found = [(_effective_size(_r_hat_and_scores(draws[..., at])[1]), at) for at in near]
+    return min(found, default=(math.inf, 0))
 
 
 def quantiles(draws: Tensor) -> list[float]:

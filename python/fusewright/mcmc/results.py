@@ -23,6 +23,8 @@ Tensor = torch.Tensor
 
 _MOST_ROWS = 100
 _MOST_R_HAT = 1.01
+# The R-hat of fewer chains is often small by chance, so their effective size is checked too.
+_ENOUGH_CHAINS, _LEAST_ESS = 16, 400
 # A chain is stuck if it accepts less than this share of what the median chain does, or hardly ever.
 _STUCK_SHARE, _LEAST_ACCEPTANCE = 0.2, 0.01
 _MOST_NAMED = 8
@@ -161,18 +163,28 @@ class Result:
         if state.drawn < diagnostics.FEWEST_DRAWS:
             return doubts
         if not state.moments_only or len(self._kept) > 1:
-            places = state.space.varies().nonzero()[:, 0]
-            if state.moments_only:
-                r_hat = self._from_moments()["r_hat"][places]
-            else:
-                kept = self._kept if len(places) == state.space.values else self._kept[..., places]
-                r_hat = diagnostics.rank_r_hats(kept, _MOST_R_HAT)
-            worst, place = r_hat.nan_to_num(math.inf, math.inf).max(0)
-            if worst > _MOST_R_HAT:
-                label = state.space.labels()[int(places[int(place)])]
-                doubts.append(f"the chains have not converged: {label} has R-hat {worst:.3f}")
+            doubts += self._poor_mixing()
         doubts += self._troubled_chains()
         return [*doubts, _REMEDY] if len(doubts) > (not self.finished) else doubts
+
+    def _poor_mixing(self) -> list[str]:
+        state = self._state
+        places = state.space.varies().nonzero()[:, 0]
+        if state.moments_only:
+            r_hat = self._from_moments()["r_hat"][places]
+        else:
+            kept = self._kept if len(places) == state.space.values else self._kept[..., places]
+            r_hat = diagnostics.rank_r_hats(kept, _MOST_R_HAT)
+        worst, place = r_hat.nan_to_num(math.inf, math.inf).max(0)
+        if worst > _MOST_R_HAT:
+            label = state.space.labels()[int(places[int(place)])]
+            return [f"the chains have not converged: {label} has R-hat {worst:.3f}"]
+        if not state.moments_only and len(kept) < _ENOUGH_CHAINS:
+            size, scarce = diagnostics.scarcest(kept, _LEAST_ESS)
+            if size < _LEAST_ESS:
+                label = state.space.labels()[int(places[scarce])]
+                return [f"more chains or draws are needed: {label} has ESS {size:.0f}"]
+        return []
 
     def _troubled_chains(self) -> list[str]:
         tallies, troubles = self._tallies.cpu(), []
