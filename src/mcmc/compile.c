@@ -35,7 +35,7 @@ static const fw_graph *prepare_density(compilation *in, const fw_target *target)
     fw_graph_write(parts.prologue, &prologue);
     in->sampler->prologue = prologue.bytes;
     in->sampler->data_count = parts.prologue->outputs.count;
-    return fw_widen_long_sums(&in->arena, fw_make_reductions_plain(&in->arena, parts.graph));
+    return fw_widen_density(&in->arena, fw_make_reductions_plain(&in->arena, parts.graph));
 }
 
 static void compile(void *state) {

@@ -27,7 +27,8 @@ fw_density fw_split_density(fw_arena *arena, const fw_graph *graph, bool transpo
 fw_graph *fw_make_reductions_plain(fw_arena *arena, const fw_graph *graph);
 
 /* Takes the long sums in a log density, and what follows them, in float64. An acceptance ratio is
- * the small difference of two such sums. */
-fw_graph *fw_widen_long_sums(fw_arena *arena, const fw_graph *graph);
+ * the small difference of two such sums. So too the arithmetic on either side of what the density
+ * computes in float64 itself. */
+fw_graph *fw_widen_density(fw_arena *arena, const fw_graph *graph);
 
 #endif

@@ -91,37 +91,3 @@ static int make_plain(void *state, fw_graph *graph, int number, fw_node *node, i
 fw_graph *fw_make_reductions_plain(fw_arena *arena, const fw_graph *graph) {
     return fw_rebuild(arena, graph, make_plain, NULL, NULL);
 }
-
-typedef struct widener {
-    const fw_graph *narrow;
-    bool *is_wide;
-} widener;
-
-static int widen(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
-    const widener *in = state;
-    fw_dtype dtype = in->is_wide[number] ? FW_F64 : FW_F32;
-    for (int i = 0; i < node->operand_count; i++)
-        if (in->is_wide[fw_node_at(in->narrow, number)->operands[i]] != in->is_wide[number] &&
-            fw_dtypes[fw_node_at(graph, operands[i])->dtype].floating)
-            operands[i] = fw_add_pointwise(graph, FW_CAST, dtype, &operands[i]);
-    node->dtype = in->is_wide[number] ? FW_F64 : node->dtype;
-    return fw_graph_add(graph, *node);
-}
-
-fw_graph *fw_widen_long_sums(fw_arena *arena, const fw_graph *graph) {
-    fw_graph density_alone = *graph;
-    density_alone.outputs.count = FW_LOG_DENSITY + 1;
-    const int *uses = fw_count_uses(arena, &density_alone);
-    widener in = {graph, FW_NEW(arena, bool, graph->nodes.count)};
-    for (int number = 0; number < graph->nodes.count; number++) {
-        const fw_node *node = fw_node_at(graph, number);
-        if (!uses[number] || node->dtype != FW_F32 ||
-            fw_node_elements(graph, number).fixed > FW_MOST_UNROLLED)
-            continue;
-        in.is_wide[number] =
-            node->op == FW_SUM && fw_reduced_length(graph, node).fixed > FW_MOST_UNROLLED;
-        for (int i = 0; i < node->operand_count; i++)
-            in.is_wide[number] |= in.is_wide[node->operands[i]];
-    }
-    return fw_rebuild(arena, graph, widen, &in, NULL);
-}

@@ -46,11 +46,18 @@ def _running_sum(x: Tensor, axis: int, dtype: torch.dtype | None = None) -> Tens
     return None if result.is_floating_point else x.to(result).double().cumsum(axis).to(result)
 
 
+def _log_gamma(x: Tensor) -> Tensor | None:
+    """This and digamma nearly cancel in many densities, so both are taken in float64. The compiler
+    then keeps their sums in it."""
+    return x.double().lgamma().float() if x.dtype == torch.float32 else None
+
+
 def _digamma(x: Tensor) -> Tensor:
     """Reflects a negative argument, shifts it up, and takes the asymptotic series."""
     shift, series = (10, 7) if x.dtype == torch.float64 else (5, 3)
     bernoulli = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12][:series]
-    positive = torch.where(x < 0, 1 - x, x)
+    wide = x.double()
+    positive = torch.where(x < 0, 1 - wide, wide)
     far = positive + shift
     inverse_square = (far * far).reciprocal()
     tail: Any = 0
@@ -59,7 +66,8 @@ def _digamma(x: Tensor) -> Tensor:
     value: Tensor = far.log() - 0.5 / far - tail
     for k in range(shift):
         value = value - (positive + k).reciprocal()
-    return torch.where(x < 0, value - math.pi / (math.pi * (x - x.round())).tan(), value)
+    reflection = torch.where(x < 0, math.pi / (math.pi * (x - x.round())).tan(), 0)
+    return (value - reflection).to(reflection.dtype)
 
 
 def _log_normal_cdf(x: Tensor) -> Tensor:
@@ -133,6 +141,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.addmv.default: _plus(_matrix_by_vector),
     aten.cumsum.default: _running_sum,
     **factors.FORMULAS,
+    aten.lgamma.default: _log_gamma,
     aten.digamma.default: _digamma,
     aten.special_log_ndtr.default: _log_normal_cdf,
     aten.roll.default: decomposition_table[aten.roll.default],
