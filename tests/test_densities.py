@@ -18,17 +18,18 @@ from fusewright.mcmc.starts import start_of
 from support import INF, NAN, compiles_cuda
 
 
-def evaluated(log_prob, points, data, constraints=None, method="hmc"):
+def evaluated(log_prob, points, data, constraints=None, method="hmc", precise=False):
     """The density and the gradient that a kernel finds at its start."""
     seen = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chains, "_check_start", lambda _, buffers: seen.append(buffers))
         options = {"draws": 0, "warmup": 0, "constraints": constraints, "strict": True}
-        mcmc.sample(log_prob, points, data=data, method=method, **options)
+        tuning = mcmc.Tuning(0.1, precise=precise)
+        mcmc.sample(log_prob, points, data=data, method=method, tuning=tuning, **options)
     return seen[0].tallies[:, 0].cpu(), seen[0].gradient.cpu()
 
 
-def compiled_for(target, log_prob, points, data, method="hmc"):
+def compiled_for(target, log_prob, points, data, method="hmc", precise=False):
     space, free, _ = start_of(points, None)
     shape = kernels.Shape(
         kernels.METHODS.index(method),
@@ -36,6 +37,7 @@ def compiled_for(target, log_prob, points, data, method="hmc"):
         *free.shape,
         space.values,
         free.shape[1] <= 32,
+        precise,
     )
     with torch.enable_grad():
         found = capture(kernels.density_request(log_prob, space, shape, free[0], (data,)))
@@ -46,10 +48,10 @@ def cast(data, device, dtype):
     return map_leaves(lambda x: x.to(device, dtype if x.is_floating_point() else None), data)
 
 
-def agree(log_prob, dimensions, data, device, dtype=torch.float32, method="nuts"):
+def agree(log_prob, dimensions, data, device, dtype=torch.float32, method="nuts", *, precise=False):
     points, data = torch.randn(3, dimensions, dtype=dtype) / 2, cast(data, "cpu", dtype)
     density, gradient = evaluated(
-        log_prob, points.to(device), cast(data, device, dtype), method=method
+        log_prob, points.to(device), cast(data, device, dtype), method=method, precise=precise
     )
     tolerance = 40 * torch.finfo(dtype).eps
     for point, ours, slope in zip(points.double(), density, gradient, strict=True):
@@ -59,7 +61,7 @@ def agree(log_prob, dimensions, data, device, dtype=torch.float32, method="nuts"
         assert abs(ours - exact) <= tolerance * (1 + abs(exact))
         assert (slope - due).norm() <= tolerance * (1 + due.norm())
     if compiles_cuda():
-        assert compiled_for("sm_90", log_prob, points, data, method).notes
+        assert compiled_for("sm_90", log_prob, points, data, method, precise).notes
 
 
 def continuous_families(x, data):
@@ -283,6 +285,27 @@ def test_density_and_gradient(name, device):
 @pytest.mark.parametrize("name", ["discrete", "many groups", "factors", "two lags"])
 def test_float64(name, device):
     agree(*CASES[name](), device, torch.float64, "hmc")
+
+
+@pytest.mark.parametrize("name", ["discrete", "many groups", "factors", "two lags"])
+def test_a_precise_density(name, device):
+    agree(*CASES[name](), device, precise=True)
+
+
+@pytest.mark.parametrize("rows", [5, 200])
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda size, x: dist.NegativeBinomial(size, logits=x - size.log()),
+        lambda size, x: dist.StudentT(size, x, 10.0),
+    ],
+    ids=["negative binomial", "student"],
+)
+def test_log_gammas_that_nearly_cancel(family, rows, device):
+    def log_prob(x, data):
+        return family((15 + x[0]).exp(), 2 + x[1]).log_prob(data["y"]).sum()
+
+    agree(log_prob, 2, {"y": torch.randint(30, (rows,)).float()}, device)
 
 
 @pytest.mark.parametrize("log_prob", [volatility, hidden_states, in_place_loop])

@@ -24,6 +24,7 @@ def test_posteriors(log_prob, method, device):
     assert all((r_hat < 1.01).all() for r_hat in result.summary().r_hat.values())
     assert result.acceptance.shape == result.divergences.shape == (32,)
     assert result.divergences.sum() < 320
+    assert not result.tuning.precise
 
 
 @pytest.mark.parametrize("method", ["hmc", "nuts"])
@@ -102,3 +103,22 @@ def test_simplexes_and_matrices(device):
     torch.testing.assert_close(variances, (1 - torch.eye(3)) / 6, **close)
     torch.testing.assert_close(mean["covariance"], 5 * torch.eye(2), **close | {"atol": 0.1})
     assert "R-hat" not in " ".join(result._doubts())
+
+
+@pytest.mark.parametrize("method", ["hmc", "nuts"])
+def test_counts_of_millions_in_float32(method, device, tmp_path):
+    def log_prob(rates, data):
+        return dist.Poisson(rates).log_prob(data).sum()
+
+    counts = torch.poisson(torch.tensor([1e6, 3e6]).expand(10, 2)).to(device)
+    options = {"data": counts, "constraints": "positive", "method": method, "chains": 16, "seed": 0}
+    result = mcmc.sample(log_prob, 2, **options, strict=True)
+    total = counts.double().sum(0) + 1
+    sd, mean = torch.std_mean(result.draws.double(), (0, 1))
+    assert ((mean - total / 10).abs() < 0.1 * sd).all()
+    assert ((sd * 10 / total.sqrt() - 1).abs() < 0.05).all()
+    assert result.tuning.precise
+    assert result.draws.dtype == torch.float32
+    mcmc.sample(log_prob, 2, **options, draws=10).save(tmp_path / "run")
+    resumed = mcmc.resume(mcmc.load(tmp_path / "run", device), log_prob, data=counts, draws=1000)
+    assert torch.equal(resumed.draws, result.draws)

@@ -23,25 +23,26 @@ static PyObject *describe(fw_sampler *sampler) {
                          sampler->notes);
 }
 
-/* make_sampler(text, gpu, (method, is_double, chains, dimensions, values, is_dense), inspected)
- * gives the fields of mcmc.kernels.Sampler. A density that cannot be compiled raises
+/* make_sampler(text, gpu, (method, is_double, chains, dimensions, values, is_dense, is_precise),
+ * inspected) gives the fields of mcmc.kernels.Sampler. A density that cannot be compiled raises
  * ValueError(reason, origin, external). */
 PyObject *fwpy_make_sampler(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *text;
     Py_ssize_t length;
-    int is_double, is_dense;
+    int is_double, is_dense, is_precise;
     long long chains, dimensions, values;
     PyObject *inspected;
     fw_target target;
     fw_sampler_options options = {0};
-    if (!PyArg_ParseTuple(arguments, "z#i(ipLLLp)O", &text, &length, &options.gpu,
+    if (!PyArg_ParseTuple(arguments, "z#i(ipLLLpp)O", &text, &length, &options.gpu,
                           &options.shape.method, &is_double, &chains, &dimensions, &values,
-                          &is_dense, &inspected) ||
+                          &is_dense, &is_precise, &inspected) ||
         !fwpy_read_target(inspected, &target, &options.inspected))
         return NULL;
     options.shape = (fw_sampler_shape){
         options.shape.method, is_double ? FW_F64 : FW_F32, chains, dimensions, values, is_dense};
+    options.is_precise = is_precise;
     fw_graph *graph = NULL;
     fw_sampler *sampler = NULL;
     fw_obstacle obstacle = {FW_NO_ORIGIN, -1};
@@ -117,8 +118,8 @@ static bool read_buffers(PyObject *tensors, fw_run *run) {
 }
 
 /* advance(sampler, (seed, first_chain, warmup, thin, draws, target_acceptance), buffers, data,
- * evaluate, gpu, threads, step, seconds) returns the steps done. With no seconds, it starts the
- * run. */
+ * evaluate, gpu, threads, step, seconds) returns the steps done, or -1 if warm-up has stalled. With
+ * no seconds, it starts the run. */
 PyObject *fwpy_advance(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *capsule, *buffers, *data;
@@ -148,5 +149,6 @@ PyObject *fwpy_advance(PyObject *module, PyObject *arguments) {
         PyEval_RestoreThread(thread);
     if (host.failed)
         return NULL;
-    return status == FW_OK ? PyLong_FromLongLong(run.step) : fwpy_raise(status);
+    return status == FW_OK ? PyLong_FromLongLong(run.has_stalled ? -1 : run.step)
+                           : fwpy_raise(status);
 }

@@ -35,7 +35,8 @@ static const fw_graph *prepare_density(compilation *in, const fw_target *target)
     fw_graph_write(parts.prologue, &prologue);
     in->sampler->prologue = prologue.bytes;
     in->sampler->data_count = parts.prologue->outputs.count;
-    return fw_widen_density(&in->arena, fw_make_reductions_plain(&in->arena, parts.graph));
+    return fw_widen_density(&in->arena, fw_make_reductions_plain(&in->arena, parts.graph),
+                            in->options->is_precise);
 }
 
 static void compile(void *state) {
@@ -47,6 +48,7 @@ static void compile(void *state) {
     if (!inspected && in->options->gpu >= 0)
         fw_must(fw_cuda_open(in->options->gpu, &target, &sampler->context));
     sampler->shape = in->options->shape;
+    sampler->rounds = in->captured && sampler->shape.dtype == FW_F32 && !in->options->is_precise;
     sampler->built = fw_sampler_build(&in->arena, &target, &sampler->shape,
                                       in->captured ? prepare_density(in, &target) : NULL);
     in->build.source = sampler->built.source =

@@ -28,7 +28,7 @@ fw_graph *fw_make_reductions_plain(fw_arena *arena, const fw_graph *graph);
 
 /* Takes the long sums in a log density, and what follows them, in float64. An acceptance ratio is
  * the small difference of two such sums. So too the arithmetic on either side of what the density
- * computes in float64 itself. */
-fw_graph *fw_widen_density(fw_arena *arena, const fw_graph *graph);
+ * computes in float64 itself; or `wholly` all that depends on the point. */
+fw_graph *fw_widen_density(fw_arena *arena, const fw_graph *graph, bool wholly);
 
 #endif

@@ -55,13 +55,12 @@ static void mark_long_sums(fw_arena *arena, const fw_graph *graph, bool *is_wide
 
 /* As in lgamma(r + y) - lgamma(r), where rounding the sum or either term leaves only noise once r
  * is large. */
-static void mark_around_float64(fw_arena *arena, const fw_graph *graph, bool *is_wide) {
+static void mark_around_float64(fw_arena *arena, const fw_graph *graph, const bool *varies,
+                                bool *is_wide) {
     const int count = graph->nodes.count;
-    bool *varies = FW_NEW(arena, bool, count), *follows = FW_NEW(arena, bool, count);
-    bool *leads = FW_NEW(arena, bool, count);
+    bool *follows = FW_NEW(arena, bool, count), *leads = FW_NEW(arena, bool, count);
     for (int number = 0; number < count; number++) {
         const fw_node *node = fw_node_at(graph, number);
-        varies[number] = number == graph->inputs.items[0] || has_any(varies, node);
         follows[number] = (varies[number] && casts(graph, node, FW_F64, FW_F32)) ||
                           (is_plain_arithmetic(node) && has_any(follows, node));
         leads[number] = casts(graph, node, FW_F32, FW_F64);
@@ -74,9 +73,18 @@ static void mark_around_float64(fw_arena *arena, const fw_graph *graph, bool *is
     }
 }
 
-fw_graph *fw_widen_density(fw_arena *arena, const fw_graph *graph) {
+fw_graph *fw_widen_density(fw_arena *arena, const fw_graph *graph, bool wholly) {
     widener in = {graph, FW_NEW(arena, bool, graph->nodes.count)};
+    bool *varies = FW_NEW(arena, bool, graph->nodes.count);
+    varies[graph->inputs.items[0]] = true;
     mark_long_sums(arena, graph, in.is_wide);
-    mark_around_float64(arena, graph, in.is_wide);
+    for (int number = 0; number < graph->nodes.count; number++) {
+        const fw_node *node = fw_node_at(graph, number);
+        if (has_any(varies, node)) {
+            varies[number] = true;
+            in.is_wide[number] |= wholly && node->dtype == FW_F32;
+        }
+    }
+    mark_around_float64(arena, graph, varies, in.is_wide);
     return fw_rebuild(arena, graph, widen, &in, NULL);
 }

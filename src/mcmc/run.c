@@ -128,6 +128,14 @@ static fw_status take_round(const runner *in) {
     return status == FW_OK ? send_tuning(in) : status;
 }
 
+/* By then the scale suits the density, and a smooth one allows far longer steps. */
+static bool has_stalled(const runner *in) {
+    enum { FEWEST_STEPS = 250, MOST_STEPS_IN_A_SCALE = 256 };
+    const fw_run *run = in->run;
+    return in->sampler->rounds && run->step >= fw_max(in->arguments->warmup / 4, FEWEST_STEPS) &&
+           run->tuning->step_size * MOST_STEPS_IN_A_SCALE < 1;
+}
+
 static fw_status take_steps(const runner *in, double seconds) {
     fw_run *run = in->run;
     int64_t end = in->arguments->warmup + in->arguments->draws * in->arguments->thin;
@@ -137,6 +145,9 @@ static fw_status take_steps(const runner *in, double seconds) {
          is_first = false) {
         if (run->adaptation && run->step < in->arguments->warmup) {
             status = take_round(in);
+            run->has_stalled = has_stalled(in);
+            if (run->has_stalled)
+                break;
             continue;
         }
         double fitting = in->arguments->evaluate ? 1 : ceil(launch_time / step_time(in));

@@ -11,6 +11,7 @@ typedef struct fw_sampler {
     fw_arena arena;
     fw_sampler_shape shape;
     fw_sampler_kernel built;
+    bool rounds;   /* it has a density that could be more precise */
     void *context; /* CUDA's, or NULL */
     /* The text of the graph whose outputs are the kernel's data, and how many those are. */
     const char *prologue;
@@ -20,7 +21,8 @@ typedef struct fw_sampler {
 
 typedef struct fw_sampler_options {
     fw_sampler_shape shape;
-    int gpu; /* a device number, or -1 */
+    bool is_precise; /* the density is computed in float64, whatever the point's dtype */
+    int gpu;         /* a device number, or -1 */
     /* If set, the sampler is compiled for this target, and not loaded. */
     const fw_target *inspected;
 } fw_sampler_options;
@@ -41,6 +43,8 @@ typedef struct fw_run {
     void *stream;
     int threads;
     const bool *is_abandoned; /* if set, it stops the run after a launch */
+    /* Set where warm-up stopped, since the density's rounding may be what rejects its steps. */
+    bool has_stalled;
 } fw_run;
 
 /* Sets the tallied density, and the gradient, where the chains are. Comes before the first advance.

@@ -28,6 +28,8 @@ Tensor = torch.Tensor
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_A_BAR = 0.1, 1.0
 # As in Stan.
 _MOST_RANDOM_STARTS = 100
+# As in binding/samplers.c.
+_STALLED = -1
 
 
 class Buffers(NamedTuple):
@@ -164,11 +166,13 @@ def _deferred_interrupts() -> Iterator[list[bool]]:
 def _take_steps(advance: Any, state: State, shows_progress: bool) -> int:
     bar, bar_time = None, time.monotonic() + _SECONDS_BEFORE_A_BAR
     step: int = advance(state.step, _SECONDS_BETWEEN_LOOKS)
-    if step == state.steps:
+    if step in (state.steps, _STALLED):
         return step
     with _deferred_interrupts() as heard, contextlib.ExitStack() as stack:
         while step < state.steps and not heard:
             step = advance(step, _SECONDS_BETWEEN_LOOKS)
+            if step == _STALLED:
+                break
             if bar is None and shows_progress and time.monotonic() > bar_time:
                 from tqdm.auto import tqdm  # Slow to import, and most runs end sooner.
 
@@ -192,9 +196,8 @@ def run(
     like, device = state.position, state.position.device
     memory.require(_kept_bytes(state), device)
     method, is_double = METHODS.index(state.method), like.dtype == torch.float64
-    shape = Shape(
-        method, is_double, like.shape[0], like.shape[1], state.space.values, state.is_dense
-    )
+    sizes = like.shape[0], like.shape[1], state.space.values
+    shape = Shape(method, is_double, *sizes, state.is_dense, state.precise)
     found = compiled_sampler(log_prob, state.space, shape, like[0], data)
     evaluate = None
     if isinstance(found, Fallback):
@@ -226,6 +229,10 @@ def run(
         advance(state.step, 0)
     _check_start(state, buffers)
     step, state = _take_steps(advance, state, progress), copy.copy(state)
+    if step == _STALLED:
+        state = state.begun_precisely(buffers.position)
+        del buffers
+        return run(state, log_prob, data, starts_at_random=False, strict=strict, progress=progress)
     state.step, kept = step, buffers.moments if buffers.kept is None else buffers.kept
     assert kept is not None
     state.position, state.tallies = buffers.position.to(device), buffers.tallies.to(device)

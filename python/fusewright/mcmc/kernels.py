@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     dimensions: int
     values: int
     is_dense: bool
+    is_precise: bool = False
 
 
 class Sampler(NamedTuple):

@@ -30,7 +30,8 @@ _STUCK_SHARE, _LEAST_ACCEPTANCE = 0.2, 0.01
 _MOST_NAMED = 8
 _REMEDY = (
     "The draws may be biased. Declare each parameter's constraint, write a hierarchical model in "
-    "its non-centred form (theta = mu + tau * z), raise target_accept, or run a longer warm-up"
+    "its non-centred form (theta = mu + tau * z), raise target_accept, run a longer warm-up, or "
+    "sample in float64"
 )
 # A summary's columns, and how each prints.
 _COLUMNS = {

@@ -16,9 +16,7 @@ from fusewright.mcmc.parameters import placed
 from fusewright.mcmc.results import Result
 from fusewright.mcmc.space import Space
 from fusewright.mcmc.starts import start_of
-from fusewright.mcmc.state import MOST_DENSE_DIMENSIONS, State, Tuning, packed
-
-_FIRST_STEP_SIZE = 0.1
+from fusewright.mcmc.state import MOST_DENSE_DIMENSIONS, State, Tuning, first_tuning, packed
 
 
 def _run(state: State, log_prob: LogProb, data: Any, **options: bool) -> Result:
@@ -86,12 +84,12 @@ def sample(
     adapts = tuning is None
     if tuning is None:
         is_dense = space.dimensions <= MOST_DENSE_DIMENSIONS and warmup != 0
-        scale = torch.eye(space.dimensions, device="cpu") if is_dense else None
-        tuning = Tuning(_FIRST_STEP_SIZE, scale=scale)
+        tuning = first_tuning(space.dimensions, is_dense)
     if seed is None:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
     schedule = method, seed, first_chain, warmup, thin, draws, bool(moments_only), adapts
-    state = State(space, *schedule, position, packed(tuning, space.dimensions), target_accept)
+    lengths = packed(tuning, space.dimensions)
+    state = State(space, *schedule, position, lengths, target_accept, bool(tuning.precise))
     return _run(state, log_prob, data, starts_at_random=is_random, strict=strict, progress=progress)
 
 

@@ -22,6 +22,7 @@ Tensor = torch.Tensor
 
 FORMAT, VERSION = "fusewright-mcmc", 2
 MOST_DENSE_DIMENSIONS = 32
+_FIRST_STEP_SIZE = 0.1
 MOST_CHAINS, MOST_STEPS = 2**31 - 1, 2**40 - 1
 # The columns of the tallies, as in kernels/abi.h.
 DENSITY_NOW, CAUTION, ACCEPTANCE, DIVERGENCES, TALLIES = range(5)
@@ -38,11 +39,17 @@ class Tuning:
         step_size: Of a proposal, or of one leap of HMC or NUTS.
         trajectory_length: HMC's trajectories are spread evenly up to this. NUTS finds its own.
         scale: Each coordinate's sd, or a lower Cholesky factor of their covariance. None is ones.
+        precise: Compute the density in float64, though the points are float32.
     """
 
     step_size: float
     trajectory_length: float = 2.0
     scale: Tensor | None = None
+    precise: bool = False
+
+
+def first_tuning(dimensions: int, is_dense: bool) -> Tuning:
+    return Tuning(_FIRST_STEP_SIZE, scale=torch.eye(dimensions, device="cpu") if is_dense else None)
 
 
 def packed(tuning: Tuning, dimensions: int) -> Tensor:
@@ -86,6 +93,7 @@ class State:
     position: Tensor
     tuning: Tensor
     target_accept: float | None = None
+    precise: bool = False
     step: int = 0
     # These are made when the run starts.
     tallies: Tensor | None = None
@@ -123,7 +131,16 @@ class State:
 
     def unpacked_tuning(self) -> Tuning:
         scale = self.tuning[2:].view((self.space.dimensions,) * (1 + self.is_dense)).clone()
-        return Tuning(float(self.tuning[0]), float(self.tuning[1]), scale)
+        return Tuning(float(self.tuning[0]), float(self.tuning[1]), scale, self.precise)
+
+    def begun_precisely(self, position: Tensor) -> State:
+        """This run at its first step again, with its density in float64."""
+        dimensions = self.space.dimensions
+        tuning = packed(first_tuning(dimensions, self.is_dense), dimensions)
+        unmade: dict[str, Any] = dict.fromkeys(["tallies", "adaptation", "kept", "statistics"])
+        return dataclasses.replace(
+            self, position=position, tuning=tuning, precise=True, step=0, **unmade
+        )
 
 
 def save(state: State, path: str | os.PathLike[str]) -> None:
