@@ -134,6 +134,27 @@ def indexing(x, data):
     return sum((each.sin().movedim(0, -1) * data["y"]).sum() for each in picks)
 
 
+def assembled(x, data):
+    series, lower = data["y"].clone(), x.new_zeros(3, 3)
+    series[data["gaps"]] = x[:4]
+    lower[tuple(torch.tril_indices(3, 3))] = x[4:10]
+    blocks = torch.block_diag(lower @ lower.T, x[10:].view(1, 2))
+    return (
+        blocks.sin().sum()
+        - series.diff().square().sum()
+        + torch.cdist(x.view(6, 2), data["y"].view(-1, 2)).sum()
+        + torch.cdist(x.view(6, 2), x.view(6, 2)).sum()
+        + torch.special.xlog1py(data["y"], x[0].exp()).sum()
+        + torch.mvlgamma(x.exp() + 1, 3).sum()
+    )
+
+
+def running_products(x, data):
+    sticks = (1 - x.sigmoid()).cumprod(0)
+    table = (x[:12].view(3, 4) + 1) * data["weights"]
+    return (sticks.log() + sticks).sum() + table.cumprod(1).sum() + table.prod(0).sum() + x.prod()
+
+
 def network(x, data):
     hidden = torch.tanh(F.linear(data["x"], x[:120].view(40, 3), x[120:160]))
     return -F.cross_entropy(hidden @ x[160:].view(40, 2), data["labels"], reduction="sum")
@@ -262,6 +283,16 @@ CASES = {
         indexing,
         20,
         {"y": torch.randn(37), "rows": torch.randint(5, (37,)), "columns": torch.randint(4, (37,))},
+    ),
+    "assembled": lambda: (
+        assembled,
+        12,
+        {"y": torch.randn(60), "gaps": torch.tensor([31, 0, 7, -1])},
+    ),
+    "running products": lambda: (
+        running_products,
+        40,
+        {"weights": torch.tensor([[1, -2, 0, 1], [-1, -1, 2, 1], [2, 1, -1, -1.0]])},
     ),
     "network": lambda: (network, 240, {"x": torch.randn(65, 3), "labels": torch.randint(2, (65,))}),
     "short reductions": lambda: (reductions, 15, {}),

@@ -79,7 +79,7 @@ def run(call: tuple[Any, ...], tensors: list[Tensor], /) -> Any: ...
 def make_sampler(
     text: str | None,
     gpu: int,
-    shape: tuple[int, bool, int, int, int, bool],
+    shape: tuple[int, bool, int, int, int, bool, bool],
     inspected: tuple[int, int, int] | None,
     /,
 ) -> tuple[Any, ...]: ...

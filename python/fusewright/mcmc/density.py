@@ -19,8 +19,8 @@ from fusewright.capture.functions import stand_in
 from fusewright.capture.python.frames import module_of
 from fusewright.capture.python.observer import observed
 from fusewright.core.trees import map_leaves
-from fusewright.mcmc.inverses import ByInverses
 from fusewright.mcmc.space import Space
+from fusewright.mcmc.spellings import Respelling
 
 Tensor = torch.Tensor
 LogProb = Callable[..., Any]
@@ -105,7 +105,7 @@ def log_density(
     """The value to differentiate; then the value with its checks, and the constrained point."""
     point, flat, jacobian = space.constrain(free)
     checks, placed = Checks(), _OnDevice(free.device) if free.is_cuda else contextlib.nullcontext()
-    with placed, Validating(), ByInverses(), checks:
+    with placed, Validating(), Respelling(), checks:
         value = observed(log_prob, point, *data)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         kind = f"{value.dtype} {tuple(value.shape)}" if torch.is_tensor(value) else type(value)

@@ -88,6 +88,21 @@ def _put_by_mask(base: Tensor, indices: Any, value: Tensor, adds: bool = False) 
     return torch.where(mask, base + value if adds else value, base)
 
 
+def _put(base: Tensor, indices: Any, values: Tensor, adds: bool = False) -> Tensor | None:
+    """Puts the values' places, which depend on the data alone, and gathers from them."""
+    masked = _put_by_mask(base, indices, values, adds)
+    if masked is not None or adds or not base.is_floating_point() or not values.numel():
+        return masked
+    places = torch.arange(values.numel(), device=base.device).view(values.shape)
+    sources = aten.index_put(torch.full(base.shape, -1, device=base.device), indices, places)
+    return torch.where(sources < 0, base, values.to(base.device).flatten()[sources.clamp(min=0)])
+
+
+def _multivariate_log_gamma(x: Tensor, count: int) -> Tensor:
+    halves = torch.arange(count, device=x.device) / 2
+    return (x.unsqueeze(-1) - halves).lgamma().sum(-1) + count * (count - 1) * math.log(math.pi) / 4
+
+
 def _add_along(base: Tensor, axis: int, index: Tensor, terms: Tensor, alpha: Any = 1) -> Any:
     if not base.dim() or not index.dim():
         return None
@@ -143,9 +158,13 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     **factors.FORMULAS,
     aten.lgamma.default: _log_gamma,
     aten.digamma.default: _digamma,
+    aten.digamma_.default: lambda x: x.copy_(_digamma(x)),
     aten.special_log_ndtr.default: _log_normal_cdf,
     aten.roll.default: decomposition_table[aten.roll.default],
-    aten.index_put.default: _put_by_mask,
+    aten.block_diag.default: decomposition_table[aten.block_diag.default],
+    aten.special_xlog1py.default: decomposition_table[aten.special_xlog1py.default],
+    aten.mvlgamma.default: _multivariate_log_gamma,
+    aten.index_put.default: _put,
     aten.index_add.default: _add_along,
     aten.index_add_.default: lambda base, *a, **k: base.copy_(aten.index_add(base, *a, **k)),
     aten.scatter_add.default: _scatter_add,
