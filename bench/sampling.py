@@ -233,7 +233,7 @@ HEADING += ["NumPyro compiles", "fused compiles", "moments", "ESS/s ratio", "tar
 def posteriors(device):
     chains, target = (1024, 30) if device == GPU else (4, 5)
     cases = [(log_prob.__name__, chains, 1) for log_prob in densities.POSTERIORS]
-    rows, ratios = zip(*beside_numpyro(cases, device, patience=20), strict=True)
+    rows, ratios = zip(*beside_numpyro(cases, device, patience=12), strict=True)
     mean = against(statistics.geometric_mean(ratios), target)
     return [HEADING, *rows, ["geometric mean", *[""] * 7, *mean]]
 
@@ -241,7 +241,7 @@ def posteriors(device):
 @needs_peers
 def many_chains():
     cases = [("eight_schools", 4096, 300), ("logistic", 1024, 5), ("hierarchy", 64, 5)]
-    return [HEADING, *(row for row, _ in beside_numpyro(cases, GPU, patience=40))]
+    return [HEADING, *(row for row, _ in beside_numpyro(cases, GPU, patience=30))]
 
 
 GPU_SECTIONS = {

@@ -60,7 +60,9 @@ def main():
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         data = {"effects": torch.tensor(EFFECTS), "errors": torch.tensor(ERRORS)}
     shapes, limits = {"mu": (), "tau": (), "eta": len(EFFECTS)}, {"tau": "positive"}
-    result = mcmc.sample(log_prob, shapes, chains=options.chains, data=data, constraints=limits)
+    result = mcmc.sample(
+        log_prob, shapes, chains=options.chains, data=data, constraints=limits, target_accept=0.98
+    )
     print(result.summary())
     print(f"Acceptance {result.acceptance.mean():.2f}, {result.divergences.sum()} divergences")
     draw({name: x.cpu() for name, x in result.draws.items()}, options.output)
