@@ -15,6 +15,7 @@ typedef struct job {
     const void *const *data;
     void *points, *draws;
     double *acceptance;
+    bool is_precise;
 
     fw_arena arena;
     fw_device device;
@@ -173,9 +174,9 @@ static void sample(void *state) {
                                     dimensions,
                                     dimensions,
                                     options->step_size == 0 && dimensions <= FW_MOST_UNROLLED};
-    fw_must(fw_sampler_create(
-        graph, &(fw_sampler_options){shape, in->device.context ? in->device.id : -1, NULL},
-        &in->sampler, &(fw_obstacle){0}));
+    const fw_sampler_options wanted = {shape, in->is_precise,
+                                       in->device.context ? in->device.id : -1, NULL};
+    fw_must(fw_sampler_create(graph, &wanted, &in->sampler, &(fw_obstacle){0}));
     const size_t point_bytes = bytes_of(shape.chains, dimensions * fw_dtypes[shape.dtype].bytes);
     run_prologue(in);
     set_up(in, point_bytes);
@@ -186,6 +187,8 @@ static void sample(void *state) {
             fw_throw(FW_INVALID, "the log density is not finite where chain %" PRId64 " starts",
                      chain);
     fw_must(fw_sampler_advance(in->sampler, &in->run, INFINITY));
+    if (in->run.has_stalled)
+        return;
     tallies = tallies_of(in);
     fw_must(fw_device_read(&in->device, in->draws, in->run.arguments.kept,
                            point_bytes * (size_t)options->draws));
@@ -197,18 +200,27 @@ static void sample(void *state) {
         *in->acceptance = accepted / (double)(options->draws * options->thin);
 }
 
-fw_status fw_sample(const fw_graph *density, const fw_sampling *sampling, const void *const *data,
-                    void *points, void *draws, double *acceptance) {
-    job in = {density, sampling ? *sampling : (fw_sampling){0},
-              data,    points,
-              draws,   .acceptance = acceptance};
-    fw_status status = fw_graph_status(density);
-    if (status == FW_OK)
-        status = fw_try(sample, &in);
+/* Where warm-up stalls, it is tried again with the density in float64. */
+static fw_status attempt(const job *asked) {
+    job in = *asked;
+    const fw_status status = fw_try(sample, &in);
     for (int i = 0; i < in.held.count; i++)
         fw_device_free(&in.device, in.held.items[i]);
     fw_model_destroy(in.prologue);
     fw_sampler_destroy(in.sampler);
     fw_arena_clear(&in.arena);
-    return status;
+    if (status != FW_OK || !in.run.has_stalled)
+        return status;
+    in = *asked;
+    in.is_precise = true;
+    return attempt(&in);
+}
+
+fw_status fw_sample(const fw_graph *density, const fw_sampling *sampling, const void *const *data,
+                    void *points, void *draws, double *acceptance) {
+    const job in = {density, sampling ? *sampling : (fw_sampling){0},
+                    data,    points,
+                    draws,   .acceptance = acceptance};
+    const fw_status status = fw_graph_status(density);
+    return status == FW_OK ? attempt(&in) : status;
 }

@@ -172,11 +172,36 @@ static void hmc_takes_a_gradient_and_names_a_bad_start(void) {
     fw_graph_destroy(g);
 }
 
+/* The log of a Poisson's rate, whose density float32 rounds by whole units. */
+static void a_count_of_millions_is_sampled_in_float32(void) {
+    enum { CHAINS = 16, DRAWS = 500 };
+    const double count = 1e7;
+    fw_graph *g;
+    CHECK(fw_graph_create(&g) == FW_OK);
+    fw_array point = fw_graph_input(g, "point", FW_F32, 1, (int64_t[]){1});
+    fw_array y = fw_graph_constant(g, FW_F32, count), rate = fw_graph_unary(g, "exp", point);
+    fw_graph_output(g, "density",
+                    fw_graph_binary(g, "sub", fw_graph_binary(g, "mul", point, y), rate));
+    fw_graph_output(g, "gradient", fw_graph_binary(g, "sub", y, rate));
+    static float points[CHAINS], draws[CHAINS * DRAWS];
+    const fw_sampling sampling = {FW_DEVICE_CPU, 0, CHAINS, 1000, DRAWS, 0, 0, 1};
+    CHECK(fw_sample(g, &sampling, NULL, points, draws, NULL) == FW_OK);
+    double mean = 0, second = 0;
+    for (int i = 0; i < CHAINS * DRAWS; i++) {
+        const double z = (draws[i] - log(count)) * sqrt(count);
+        mean += z / (CHAINS * DRAWS);
+        second += z * z / (CHAINS * DRAWS);
+    }
+    CHECK(fabs(mean) < 0.06 && fabs(second - 1) < 0.1);
+    fw_graph_destroy(g);
+}
+
 int main(void) {
     threads_share_a_model_which_checks_its_tensors();
     draws_follow_the_seed_and_outputs_stay_apart();
     the_first_bad_step_is_reported();
     an_external_step_needs_the_host();
     hmc_takes_a_gradient_and_names_a_bad_start();
+    a_count_of_millions_is_sampled_in_float32();
     return 0;
 }

@@ -25,7 +25,7 @@ static fw_status create(const char *text, fw_sampler_shape shape, fw_sampler **s
                         fw_obstacle *obstacle) {
     fw_graph *graph = parsed(text);
     fw_status status =
-        fw_sampler_create(graph, &(fw_sampler_options){shape, -1, NULL}, sampler, obstacle);
+        fw_sampler_create(graph, &(fw_sampler_options){shape, .gpu = -1}, sampler, obstacle);
     fw_graph_destroy(graph);
     return status;
 }
