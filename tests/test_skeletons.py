@@ -100,14 +100,15 @@ def test_no_register_spills(use, monkeypatch):
 def test_each_kernel_of_a_plan_first_waits_for_the_one_before():
     """But for those that fetch weights first. Their tests replay chains of kernels."""
     entries = [
-        (path.parent.name, body.strip())
+        (path.parent.name, " ".join(body.split()))
         for path in (ROOT / "kernels/cuda").rglob("*.cuh")
-        for body in re.findall(r"FW_KERNEL\(.*\) {\n(.*)", path.read_text())
+        for body in re.findall(r"FW_KERNEL\(.*\) {\n([^;]*;)", path.read_text())
         if path.parent.name not in ("mcmc", "attention", "gemv")
     ]
     assert {body for folder, body in entries if folder != "loop"} == {"await_previous_kernel();"}
-    # A loop admits the next kernel only at its end.
-    assert {body for folder, body in entries if folder == "loop"} == {"await_kernels_ahead();"}
+    # A loop admits the next kernel only at its end. One that follows another waits at its end.
+    loops = {body for folder, body in entries if folder == "loop"}
+    assert loops == {"await_kernels_ahead();", "if (!FW_FOLLOWS) await_kernels_ahead();"}
 
 
 @pytest.mark.gpu
