@@ -339,6 +339,18 @@ def test_log_gammas_that_nearly_cancel(family, rows, device):
     agree(log_prob, 2, {"y": torch.randint(30, (rows,)).float()}, device)
 
 
+def test_a_product_stays_zero_where_later_factors_would_overflow(device):
+    def log_prob(x, data):
+        factors = x.exp() * data["weights"]
+        return factors.cumprod(0).sum() + factors.prod()
+
+    # PyTorch's gradient is NaN here, so only the density is compared.
+    point, data = torch.randn(1, 14), {"weights": torch.tensor([2, 0, *[-1e30] * 12])}
+    density, _ = evaluated(log_prob, point.to(device), cast(data, device, None))
+    due = log_prob(point[0].double(), cast(data, "cpu", torch.float64))
+    assert density.item() == pytest.approx(due.item(), 1e-5)
+
+
 @pytest.mark.parametrize("log_prob", [volatility, hidden_states, in_place_loop])
 def test_a_recurrence_is_a_loop(log_prob):
     short, long = (

@@ -44,9 +44,11 @@ def _det(A: Tensor) -> Any:
 def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """A factor that is exactly zero gets no gradient, which can cost a chain one proposal."""
     x = x.to(dtype or x.dtype)
-    sizes = x.abs().masked_fill(x == 0, 1).double().log().cumsum(dim).exp().to(x.dtype)
+    is_zero = (x == 0).cumsum(dim) > 0
+    sizes = x.abs().masked_fill(is_zero, 1).double().log().cumsum(dim).exp().to(x.dtype)
     signs = 1 - 2 * ((x < 0).cumsum(dim) % 2)
-    return sizes * signs * ((x == 0).cumsum(dim) == 0)
+    # From a zero on, only a factor that is not finite matters.
+    return torch.where(is_zero, (x.detach() * 0).cumsum(dim), sizes * signs)
 
 
 def _prod(
