@@ -48,7 +48,8 @@ static void compile(void *state) {
     if (!inspected && in->options->gpu >= 0)
         fw_must(fw_cuda_open(in->options->gpu, &target, &sampler->context));
     sampler->shape = in->options->shape;
-    sampler->rounds = in->captured && sampler->shape.dtype == FW_F32 && !in->options->is_precise;
+    sampler->has_float32_density =
+        in->captured && sampler->shape.dtype == FW_F32 && !in->options->is_precise;
     sampler->built = fw_sampler_build(&in->arena, &target, &sampler->shape,
                                       in->captured ? prepare_density(in, &target) : NULL);
     in->build.source = sampler->built.source =

@@ -132,7 +132,8 @@ static fw_status take_round(const runner *in) {
 static bool has_stalled(const runner *in) {
     enum { FEWEST_STEPS = 250, MOST_STEPS_IN_A_SCALE = 256 };
     const fw_run *run = in->run;
-    return in->sampler->rounds && run->step >= fw_max(in->arguments->warmup / 4, FEWEST_STEPS) &&
+    return in->sampler->has_float32_density &&
+           run->step >= fw_max(in->arguments->warmup / 4, FEWEST_STEPS) &&
            run->tuning->step_size * MOST_STEPS_IN_A_SCALE < 1;
 }
 

@@ -11,8 +11,8 @@ typedef struct fw_sampler {
     fw_arena arena;
     fw_sampler_shape shape;
     fw_sampler_kernel built;
-    bool rounds;   /* it has a density that could be more precise */
-    void *context; /* CUDA's, or NULL */
+    bool has_float32_density; /* so a precise sampler may get past a stall */
+    void *context;            /* CUDA's, or NULL */
     /* The text of the graph whose outputs are the kernel's data, and how many those are. */
     const char *prologue;
     int data_count;

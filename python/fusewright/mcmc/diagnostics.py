@@ -14,6 +14,8 @@ FEWEST_DRAWS = 4
 # That moves an R-hat near 1 by well under _ESTIMATE_ERROR.
 _BINS, _FEWEST_BINNED, _FULLEST_BIN, _ESTIMATE_ERROR = 4096, 1500, 0.01, 2e-3
 _VALUES_AT_ONCE = 2**23
+# The means of a chain's batches give a rough effective size, which may be _ROUGHNESS times too
+# large. At most _MOST_MEASURED coordinates then get an exact one.
 _BATCHES, _MOST_MEASURED, _ROUGHNESS = 10, 3, 2
 
 
@@ -127,7 +129,7 @@ def scarcest(draws: Tensor, enough: float) -> tuple[float, int]:
     rough = len(means) * draws.flatten(0, 1).var(0) / means.var(0)
     sizes, places = rough.nan_to_num(math.inf).topk(min(_MOST_MEASURED, len(rough)), largest=False)
     near = places[sizes < _ROUGHNESS * enough].tolist()
-    found = [(_effective_size(_r_hat_and_scores(draws[..., at])[1]), at) for at in near]
+    found = [(rank_diagnostics(draws[..., at])[1], at) for at in near]
     return min(found, default=(math.inf, 0))
 
 
