@@ -20,6 +20,7 @@ class Layers(nn.Module):
         self.joint, self.head = nn.Linear(INPUTS + WIDTH, WIDTH), nn.Linear(WIDTH, 5)
         self.given = nn.ModuleList(nn.Linear(INPUTS, WIDTH) for _ in range(5))
         self.recalled = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(5))
+        self.wide, self.narrow = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
         self.words = nn.Embedding(9, INPUTS)
 
     def forward(self, x):
@@ -124,6 +125,77 @@ def normed(own, x, h):
     return h
 
 
+def normed_lstm(own, x, h):
+    cell, c, outputs = own.lstm, h, []
+    for step in x.unbind(1):
+        given = F.layer_norm(F.linear(step, cell.weight_ih), [4 * WIDTH], cell.bias_ih + 1)
+        recalled = F.layer_norm(F.linear(h, cell.weight_hh), [4 * WIDTH], None, cell.bias_hh)
+        takes, keeps, new, shows = (given + recalled).chunk(4, 1)
+        c = keeps.sigmoid() * c + takes.sigmoid() * new.tanh()
+        h = shows.sigmoid() * F.layer_norm(c, [WIDTH]).tanh()
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def norms_written_out(own, x, h):
+    for step in x.unbind(1):
+        h = own.plain(step, h)
+        h = (h - h.mean(1, keepdim=True)) / (h.std(1, keepdim=True) + 1e-3)
+        h = F.normalize(F.rms_norm(h, [WIDTH], own.joint.bias) + 1)
+    return h
+
+
+def with_a_softmax(own, x, h):
+    for step in x.unbind(1):
+        h = own.joint(torch.cat([step, h], 1)).softmax(1)
+    return h
+
+
+def reset_before_the_product(own, x, h):
+    outputs = []
+    for step in x.unbind(1):
+        keeps = (own.given[0](step) + own.recalled[0](h)).sigmoid()
+        resets = (own.given[1](step) + own.recalled[1](h)).sigmoid()
+        h = keeps * h + (1 - keeps) * own.joint(torch.cat([step, resets * h], 1)).tanh()
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+def normed_residual_block(own, x, h):
+    for step in x.unbind(1):
+        inner = own.recalled[0](F.layer_norm(h + own.given[0](step), [WIDTH]))
+        h = h + own.recalled[1](F.gelu(inner))
+    return h
+
+
+def wider_inside(own, x, h):
+    for step in x.unbind(1):
+        h = h + own.narrow(own.wide(h + own.given[0](step)).tanh())
+    return h
+
+
+def gated_by_single_units(own, x, h):
+    for step in x.unbind(1):
+        gates = own.wide(h)
+        new = (own.given[0](step) + gates[:, :WIDTH]).tanh()
+        h = new * gates[:, WIDTH + 3, None].sigmoid() + h.double().mean(1, keepdim=True).float()
+    return h
+
+
+def three_products_deep(own, x, h):
+    for step in x.unbind(1):
+        inner = own.recalled[1]((own.recalled[0](h) + own.given[0](step)).tanh()).tanh()
+        h = h + 0.1 * own.recalled[2](inner)
+    return h
+
+
+def normed_over_the_batch(own, x, h):
+    for step in x.unbind(1):
+        h = own.gru(step, h)
+        h = h - h.mean(0) + h.mean()
+    return h
+
+
 def fed_back(own, x, h):
     for step in x.unbind(1):
         h = own.gru(step + own.head(h)[:, :1], h)
@@ -162,6 +234,10 @@ def two_steps_back(own, x, h):
     return h
 
 
+REDUCING = [normed_lstm, norms_written_out, with_a_softmax, gated_by_single_units]
+STAGED = [reset_before_the_product, normed_residual_block, three_products_deep]
+
+
 class RandomCell(nn.Module):
     def __init__(self, seed):
         super().__init__()
@@ -195,3 +271,40 @@ def random_cell(seed, device, more_steps=0):
     recipe = [(source.choice(ops), source.randrange(99), source.randrange(99)) for _ in range(5)]
     steps = source.randint(8, 14) + more_steps
     return model, torch.randn(steps, source.choice([1, 2, 9]), INPUTS, device=device), recipe
+
+
+ACROSS_UNITS = [
+    lambda x: F.layer_norm(x, x.shape[1:]),
+    lambda x: x.softmax(1),
+    lambda x: x - x.amax(1, keepdim=True),
+    lambda x: x / (1 + x.square().mean(1, keepdim=True)),
+    lambda x: x * x[:, -1:].cos(),
+    lambda x: x + x.var(1, keepdim=True),
+    torch.sin,
+]
+
+
+class RandomStages(nn.Module):
+    """Each stage multiplies one of the values so far, and may reduce its gates."""
+
+    def __init__(self, seed):
+        super().__init__()
+        source = random.Random(seed)
+        self.width, gates = source.choice([5, 16, 37]), source.randint(1, 3)
+        self.layers = nn.ModuleList(
+            nn.Linear(self.width, gates * self.width) for _ in range(source.randint(1, 3))
+        )
+        self.given = nn.Linear(INPUTS, self.width)
+        self.recipe = [(source.choice(ACROSS_UNITS), source.randrange(99)) for _ in self.layers]
+        self.shape = source.randint(9, 12), source.choice([1, 2, 9]), INPUTS
+
+    def forward(self, x):
+        h, outputs = self.given(x[0]).cos(), []
+        for step in x:
+            values = [self.given(step), h]
+            for layer, (function, pick) in zip(self.layers, self.recipe, strict=True):
+                gates = function(layer(values[-1])).split(self.width, 1)
+                values.append((sum(gates) + values[0] * values[pick % len(values)]).tanh())
+            h = values[-1]
+            outputs.append(h)
+        return torch.stack(outputs)

@@ -351,6 +351,7 @@ LOOP = """fusewright-graph 2
 %2 = carried f32[3,2,4] value={place}
 %3 = view f32[3,2,4] %2 strides=[8,4,{stride}] offset=0
 %4 = loop f32[3,2,1,{width}] %0 %1 %3
+%5 = sum_units f32[2,1,4] %1
 output %{output}
 """
 
@@ -362,6 +363,7 @@ output %{output}
         ({"stride": 0}, "own unit"),
         ({"width": 5}, "disagrees"),
         ({"output": 3}, "no kernel stores"),
+        ({"output": 5}, "only a loop's body|no kernel stores"),
     ],
 )
 def test_a_bad_loop_is_refused(change, message):

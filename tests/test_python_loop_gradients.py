@@ -56,7 +56,7 @@ def with_dropout(own, x, h):
 
 
 CELLS = ["joint_with_a_head", "backwards_in_place", "masked", "a_layer_for_each_gate"]
-CELLS += ["sliced_gates", "embedded_with_a_loss"]
+CELLS += ["sliced_gates", "embedded_with_a_loss", "normed_lstm", "reset_before_the_product"]
 COUNTS = {getattr(python_loops, name): 1 for name in CELLS}
 COUNTS |= {last_of_an_lstm: 1, in_place: 1, with_dropout: 1, python_loops.two_layers: 2}
 
@@ -69,9 +69,30 @@ def test_the_steps_are_made_again_by_one_loop_and_undone_by_another(function, de
     assert (loops(report), loops(report.backward)) == (COUNTS[function], 2 * COUNTS[function])
 
 
-@pytest.mark.parametrize("function", [python_loops.lstm, python_loops.normed])
+@pytest.mark.parametrize("function", [python_loops.lstm, python_loops.fed_back])
 def test_several_outputs_and_steps_that_are_no_cell(function, device):
     gradients_agree(Layers(function).to(device), torch.randn(3, 9, INPUTS, device=device))
+
+
+PEAKS = {
+    "amax": lambda x: x.amax(1).sum(),
+    "min": torch.min,
+    "norm": lambda x: torch.linalg.vector_norm(x, torch.inf, 1).sum(),
+}
+
+
+@pytest.mark.parametrize("name", PEAKS)
+def test_a_gradient_that_looks_for_its_result_among_the_inputs(name, device):
+    """Those would have other last bits if they were made again."""
+
+    def function(own, x, h):
+        total = 0
+        for step in x.unbind(1):
+            h = own.gru(step, h)
+            total = total + PEAKS[name](own.wide(h))
+        return total
+
+    gradients_agree(Layers(function).to(device), torch.randn(2, 9, INPUTS, device=device))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fusewright
+import python_loops
 from fusewright.checking.promise import check
 from fusewright.runtime.plans import Plan, Preference
 from python_loops import (
@@ -22,6 +23,8 @@ from python_loops import (
     masked,
     no_input,
     normed,
+    normed_lstm,
+    normed_residual_block,
     one_odd_step,
     out_of_order,
     random_cell,
@@ -50,7 +53,8 @@ def loops(fused):
 
 ROLLED = [lstm, joint_with_a_head, backwards_in_place, masked, a_layer_for_each_gate, no_input]
 ROLLED += [embedded_with_a_loss, an_unlike_first_step, sliced_gates]
-UNROLLED = [normed, fed_back, five_gates, shuffled_units, two_steps_back]
+ROLLED += [normed, five_gates, two_steps_back, *python_loops.REDUCING, *python_loops.STAGED]
+UNROLLED = [fed_back, shuffled_units, python_loops.normed_over_the_batch, python_loops.wider_inside]
 COUNTS = dict.fromkeys(ROLLED, 1) | {two_layers: 2, both_ways: 2, twice: 2}
 
 
@@ -67,7 +71,7 @@ def test_steps_that_are_no_cells_stay_as_they_are(function, device):
     assert not loops(agree(model, x, library=True))
 
 
-@pytest.mark.parametrize("function", [lstm, joint_with_a_head, two_layers])
+@pytest.mark.parametrize("function", [lstm, joint_with_a_head, two_layers, normed_residual_block])
 def test_other_batch_sizes(function, device):
     model = Layers(function).to(device)
     fused = fusewright.fuse(model, strict=True)
@@ -76,9 +80,38 @@ def test_other_batch_sizes(function, device):
         assert check(model, fused, inputs).problem is None
 
 
+WIDE = [(normed_lstm, 130, 7), (normed_residual_block, 200, 1)]
+WIDER = [(normed_lstm, 256, 100), (normed_lstm, 500, 3), (python_loops.five_gates, 256, 20)]
+WIDER += [(each, 256, 40) for each in python_loops.REDUCING[1:] + python_loops.STAGED]
+
+
+@pytest.mark.parametrize(
+    ("function", "width", "batch"),
+    [*WIDE, *(pytest.param(*case, marks=pytest.mark.gpu) for case in WIDER)],
+)
+def test_states_that_several_blocks_or_threads_share(function, width, batch, device, monkeypatch):
+    monkeypatch.setattr(python_loops, "WIDTH", width)
+    model, x = Layers(function).to(device), torch.randn(batch, STEPS, INPUTS, device=device)
+    assert loops(agree(model, x, library=True)) == 1
+
+
+@pytest.mark.parametrize("function", [normed_lstm, python_loops.reset_before_the_product])
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_a_special_value_stays_in_its_sample(function, special, device):
+    model, x = Layers(function).to(device), torch.randn(3, STEPS, INPUTS, device=device)
+    x[1, 4, 2] = special
+    assert loops(agree(model, x, library=True)) == 1
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_cells(seed, device):
     assert loops(agree(*random_cell(seed, device), library=True)) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_stages(seed, device):
+    model = python_loops.RandomStages(seed).to(device)
+    assert loops(agree(model, torch.randn(model.shape, device=device), library=True)) == 1
 
 
 @pytest.mark.parametrize("function", [one_odd_step, out_of_order])

@@ -86,6 +86,20 @@ fw_size fw_shape_elements(const fw_shape *shape) {
     return elements;
 }
 
+int fw_count_unit_reductions(fw_arena *arena, const fw_graph *graph, const fw_node *loop) {
+    bool *is_body = FW_NEW(arena, bool, graph->nodes.count);
+    for (int place = FW_LOOP_BODY; place < fw_end_of_body(loop); place++)
+        is_body[loop->operands[place]] = true;
+    int count = 0;
+    for (int number = graph->nodes.count - 1; number >= 0; number--) {
+        const fw_node *node = fw_node_at(graph, number);
+        count += is_body[number] && fw_reduces_units(node->op);
+        for (int i = 0; is_body[number] && node->op != FW_LOOP && i < node->operand_count; i++)
+            is_body[node->operands[i]] = true;
+    }
+    return count;
+}
+
 bool fw_are_opposite_loops(const fw_node *one, const fw_node *other) {
     return one->op == FW_LOOP && other->op == FW_LOOP &&
            one->attributes.is_backwards != other->attributes.is_backwards &&

@@ -59,7 +59,11 @@ typedef struct fw_attributes {
      * turn. */
     int64_t width, threads;
     fw_window windows[FW_MAX_WINDOW_RANK]; /* convolution, pool: one an axis */
-    int32_t groups, transposed;            /* convolution, patches */
+    union {
+        int32_t groups;       /* convolution, patches */
+        int32_t later_stages; /* loop; the planner's alone */
+    };
+    int32_t transposed; /* convolution, patches */
     /* Products: whether our kernels, and the library, may round float32 factors to TF32. */
     int32_t allows_tf32, library_allows_tf32;
     int16_t channels_last; /* convolution: the order in which the library gives its result */
@@ -155,7 +159,7 @@ static inline bool fw_is_prompt(const fw_node *node) {
 
 /* A loop's operands. Its body is one node for each state. */
 enum { FW_LOOP_WEIGHTS, FW_LOOP_STARTS, FW_LOOP_BODY };
-enum { FW_MOST_GATES = 4, FW_MOST_STATES = 8 };
+enum { FW_MOST_GATES = 6, FW_MOST_STATES = 8, FW_MOST_STAGES = 4 };
 
 /* The planner alone makes a stack of loops that run side by side, and gives each their count as its
  * `value`. All but the lowest are fed: after the body come the loop below, and weights
@@ -179,18 +183,24 @@ typedef struct fw_loop_shape {
     fw_size steps, samples;
     int64_t states, width, gates;
     int64_t mixed_states; /* the first so many, which the weights multiply */
+    int64_t stages;       /* sets of weights along their first axis, which the steps take in turn */
 } fw_loop_shape;
 
 static inline fw_loop_shape fw_loop_shape_of(const fw_graph *graph, const fw_node *loop) {
     const fw_size *own = loop->shape.extents;
     const fw_size *weights = fw_node_at(graph, loop->operands[FW_LOOP_WEIGHTS])->shape.extents;
+    const int64_t stages = 1 + loop->attributes.later_stages;
     return (fw_loop_shape){own[0],
                            own[1],
                            fw_if_fixed(own[2]),
                            fw_if_fixed(own[3]),
                            fw_if_fixed(weights[2]),
-                           fw_if_fixed(weights[0])};
+                           fw_if_fixed(weights[0]) / stages,
+                           stages};
 }
+
+/* Of a loop's body. */
+int fw_count_unit_reductions(fw_arena *arena, const fw_graph *graph, const fw_node *loop);
 
 /* Whether two nodes may be the directions of one layer, which can run side by side. */
 bool fw_are_opposite_loops(const fw_node *one, const fw_node *other);

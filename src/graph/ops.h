@@ -98,6 +98,9 @@ static inline bool fw_has_hooks(fw_op op) {
 static inline bool fw_feeds_hooks(fw_op op) {
     return op == FW_SCORES || op == FW_CARRIED;
 }
+static inline bool fw_reduces_units(fw_op op) {
+    return op == FW_SUM_UNITS || op == FW_MAX_UNITS;
+}
 /* Whether a group's prologue has to load the op's result, since it cannot compute it. */
 static inline bool fw_is_always_loaded(fw_op op) {
     return fw_is_product_or_pool(op) || fw_has_hooks(op) || op == FW_COMPANION ||

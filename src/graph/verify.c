@@ -272,12 +272,13 @@ static void verify_loop(const fw_graph *graph, const fw_node *node) {
                 own.states <= FW_MOST_STATES && own.gates > 0 && own.gates <= FW_MOST_GATES &&
                 own.mixed_states > 0 && own.mixed_states <= own.states && own.width > 0 &&
                 !fw_size_is(fw_shape_elements(&node->shape), 0),
-            node, "it has a body for each of its 1 to 8 states, 1 to 4 gates, and a fixed width");
+            node, "it has a body for each of its 1 to 8 states, 1 to 6 gates, and a fixed width");
     const fw_size width = fw_fixed(own.width);
-    const fw_shape shapes[] = {
-        [FW_LOOP_WEIGHTS] = {4, {fw_fixed(own.mixed_states), width, fw_fixed(own.gates), width}},
-        [FW_LOOP_STARTS] = {3, {own.samples, fw_fixed(own.states), width}},
-        [FW_LOOP_BODY] = {3, {own.steps, own.samples, width}}};
+    const fw_shape shapes[] = {[FW_LOOP_WEIGHTS] = {4,
+                                                    {fw_fixed(own.stages * own.mixed_states), width,
+                                                     fw_fixed(own.gates), width}},
+                               [FW_LOOP_STARTS] = {3, {own.samples, fw_fixed(own.states), width}},
+                               [FW_LOOP_BODY] = {3, {own.steps, own.samples, width}}};
     for (int i = 0; i < fw_end_of_body(node); i++)
         require(
             operand(graph, node, i)->dtype == FW_F32 &&
@@ -479,6 +480,11 @@ void fw_verify_node(fw_graph *graph, const fw_node *node) {
     case FW_SCORES:
     case FW_CARRIED:
         require(node->dtype == FW_F32, node, "must be f32");
+        return;
+    case FW_SUM_UNITS:
+    case FW_MAX_UNITS:
+        require(fw_shape_equal(&node->shape, &operand(graph, node, 0)->shape), node,
+                "it has its operand's shape");
         return;
     case FW_COMPANION:
         verify_companion(graph, node);

@@ -83,7 +83,7 @@ bool *fw_find_logits(fw_arena *arena, const fw_graph *graph) {
     bool *is_logit = FW_NEW(arena, bool, graph->nodes.count);
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
-        is_logit[number] = fw_feeds_hooks(node->op);
+        is_logit[number] = fw_feeds_hooks(node->op) || fw_reduces_units(node->op);
         for (int i = 0; i < node->operand_count && !fw_has_hooks(node->op); i++)
             is_logit[number] |= is_logit[node->operands[i]];
     }

@@ -244,6 +244,13 @@ static int compute(lowerer *in, int number, int flat) {
                                         .node = (int)node->attributes.value.integer,
                                         .index = fw_index_variable(in->indexes, FW_COLUMN),
                                         .per_element = true});
+    case FW_SUM_UNITS:
+    case FW_MAX_UNITS:
+        if (!in->carried_values || flat != in->own_place)
+            fw_throw(FW_INVALID, "%s: only a loop's body may hold one, at its own place",
+                     fw_ops[node->op].name);
+        return apply(in, node->op == FW_SUM_UNITS ? FW_SUM : FW_AMAX, node->dtype,
+                     lower_node(in, node->operands[0], flat), 0, 0);
     case FW_IOTA:
         return index_value(in, flat);
     case FW_VIEW:

@@ -6,7 +6,7 @@
 
 /* A node that is some of a loop's states after a step, side by side. */
 typedef struct fw_held_states {
-    int node, step, first, count;
+    int node, step, first, count; /* the step is the loop's, which counts each stage */
 } fw_held_states;
 
 typedef struct fw_cell_match {

@@ -148,6 +148,12 @@ static bool pays(const feeder *in, int height) {
            fw_time_of_loops(in->planning, &in->shape, height) + alone;
 }
 
+/* The loops of a stack are all cut alike, by their shape alone. */
+static bool is_plain(const feeder *in, int number) {
+    const fw_node *loop = fw_node_at(in->graph, number);
+    return !loop->attributes.later_stages && !fw_count_unit_reductions(in->arena, in->graph, loop);
+}
+
 static bool link_loop(feeder *in, int number) {
     const fw_node *loop = fw_node_at(in->graph, number);
     take_up(in, in->graph, loop);
@@ -159,8 +165,8 @@ static bool link_loop(feeder *in, int number) {
         if (feed == NONE)
             continue;
         const stacking found = {feed, product, .first = in->links[feed].first};
-        if (in->links[feed].feeds || !pays(in, in->links[found.first].height) ||
-            needs_more(in, number, is_body, found))
+        if (in->links[feed].feeds || !is_plain(in, feed) || !is_plain(in, number) ||
+            !pays(in, in->links[found.first].height) || needs_more(in, number, is_body, found))
             return false;
         in->links[number] = found;
         in->links[found.first].height++;

@@ -24,7 +24,8 @@ static bool pays(const roller *in, const fw_graph *graph, int loop) {
     const fw_loop_shape shape = fw_loop_shape_of(graph, fw_node_at(graph, loop));
     const fw_skeleton *skeleton =
         fw_best_bid(&(fw_offer){in->planning, graph, .group = &group}, FW_TAKES_LOOP).skeleton;
-    const int64_t weights = shape.gates * shape.mixed_states * shape.width * shape.width;
+    const int64_t weights =
+        shape.stages * shape.gates * shape.mixed_states * shape.width * shape.width;
     return skeleton && !skeleton->is_last_resort &&
            weights <=
                MOST_PRODUCTS / fw_max(fw_size_at(shape.samples, in->planning->ranges.low), 1);

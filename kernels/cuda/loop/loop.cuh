@@ -14,9 +14,12 @@ enum {
     UNITS_OF_A_WARP = WARP / LANES,
     THREADS = FW_UNITS * LANES,
     PADDED_WIDTH = FW_UNITS * FW_BLOCKS,
+    CLUSTER_WARPS = PADDED_WIDTH / UNITS_OF_A_WARP,
+    BARRIERS = 2 + FW_LAST_PHASE, /* for the buffers of states, and for each phase's reductions */
     LINE = FW_MIXED_STATES * PADDED_WIDTH,
     OWN_VECTORS = LINE / LANES / 4,
-    VECTORS = OWN_VECTORS + FW_IS_FED * PADDED_WIDTH / LANES / 4,
+    STAGED_VECTORS = FW_STAGES * OWN_VECTORS,
+    VECTORS = STAGED_VECTORS + FW_IS_FED * PADDED_WIDTH / LANES / 4,
     /* Lanes trade sums as if there were so many samples. */
     SLOTS = FW_SAMPLES > 4   ? 8
             : FW_SAMPLES > 2 ? 4
@@ -35,7 +38,9 @@ typedef struct exchange {
 #if FW_IS_FED
     quad fed[2][FW_SAMPLES][PADDED_WIDTH / 4];
 #endif
-    fw_u64 barriers[2];
+#define PARTIALS(phase, number, reducer) reducer partials##number[CLUSTER_WARPS][SLOTS];
+    FW_REDUCERS(PARTIALS)
+    fw_u64 barriers[BARRIERS];
 } exchange;
 static_assert(sizeof(exchange) + sizeof(quad) * (VECTORS - FW_HELD_VECTORS) * FW_GATES * THREADS <=
                   FW_SHARED_BYTES,
@@ -49,12 +54,15 @@ typedef struct weights {
 /* Neighbouring threads read the same states, which shared memory then serves in half the time. */
 #define LANE ((int)threadIdx.x % WARP / UNITS_OF_A_WARP)
 #define UNIT_IN_WARP ((int)threadIdx.x % UNITS_OF_A_WARP)
-
-#include "feed.cuh"
+/* Among the threads of a warp that have one sample. */
+#define SHARER (LANE / SLOTS * UNITS_OF_A_WARP + UNIT_IN_WARP)
 
 FW_INLINE fw_u32 address_of(const void *in_shared) {
     return (fw_u32)__cvta_generic_to_shared(in_shared);
 }
+
+#include "feed.cuh"
+#include "unit_reductions.cuh"
 
 FW_INLINE quad *place_of(weights *own, int vector, int gate) {
     return vector < FW_HELD_VECTORS
@@ -69,7 +77,7 @@ FW_INLINE void load_weights(const fw_arguments *a, int unit, weights *own) {
             const int state = vector * LANES * 4 / PADDED_WIDTH,
                       k = vector * LANES * 4 % PADDED_WIDTH + LANE * 4 + i;
             loaded.lanes[i] = k >= FW_WIDTH || unit >= FW_WIDTH ? 0
-                              : vector < OWN_VECTORS            ? weight_of(a, state, k, gate, unit)
+                              : vector < STAGED_VECTORS         ? weight_of(a, state, k, gate, unit)
                                                                 : weight_of_feed(a, k, gate, unit);
         }
         *place_of(own, vector, gate) = loaded;
@@ -118,7 +126,7 @@ FW_INLINE void multiply(weights *own, int first, int count, const quad *lines, f
 
 /* The lanes that have one sample take the blocks in turn. */
 FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states) {
-    const int sample = LANE % SLOTS, first_block = LANE / SLOTS * UNITS_OF_A_WARP + UNIT_IN_WARP;
+    const int sample = LANE % SLOTS;
     FW_EACH(state, FW_MIXED_STATES) {
         const float own = unit < FW_WIDTH ? states[state] : 0;
         quad *place =
@@ -130,7 +138,7 @@ FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states)
         quad all;
         FW_EACH(i, 4) all.lanes[i] = __shfl_sync(~0U, own, i, UNITS_OF_A_WARP);
         FW_EACH(turn, (FW_BLOCKS * SLOTS + WARP - 1) / WARP) {
-            const int block = first_block + turn * (WARP / SLOTS);
+            const int block = SHARER + turn * (WARP / SLOTS);
             if (block < FW_BLOCKS && sample < FW_SAMPLES)
                 asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
                              "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(
@@ -158,7 +166,7 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
     extern __shared__ quad memory[];
     const fw_arguments *a = &arguments;
     exchange *shared = (exchange *)memory;
-    if (threadIdx.x < 2)
+    if (threadIdx.x < BARRIERS)
         barrier_init(address_of(&shared->barriers[threadIdx.x]), 1);
 
     const int unit =
@@ -200,14 +208,24 @@ extern "C" __global__ void __cluster_dims__(FW_BLOCKS, 1, 1) __launch_bounds__(T
         stage_feed(a, turn, first_sample, coming, (float *)shared->fed[buffer]);
         coming = fetch_feed(a, turn + !is_last, first_sample);
         __syncthreads();
-        multiply(&own, OWN_VECTORS, VECTORS - OWN_VECTORS, *shared->fed[buffer],
+        multiply(&own, STAGED_VECTORS, VECTORS - STAGED_VECTORS, *shared->fed[buffer],
                  carried + FW_GATES + FW_STATES);
 #endif
         if (turn)
             await_states(shared, turn);
-        multiply(&own, 0, OWN_VECTORS, *shared->lines[buffer], carried);
+        FW_EACH(stage, FW_STAGES)
+        if (turn % FW_STAGES == stage)
+            multiply(&own, stage * OWN_VECTORS, OWN_VECTORS, *shared->lines[buffer], carried);
         at.matrix = step_in_turn(a, turn);
-        take_step(a, at, loaded, carried);
+        fw_tile tile;
+        begin_step(&tile, at, loaded, carried);
+        FW_EACH(phase, FW_LAST_PHASE + 1) {
+            fw_map_row(phase, a, &tile, at);
+            fw_map_element(phase, a, &tile, at);
+            if (phase < FW_LAST_PHASE)
+                reduce_units(shared, &tile, phase, turn, unit);
+        }
+        end_step(&tile, at, carried);
         if (!is_last)
             send(shared, !buffer, unit, carried + FW_GATES);
         FW_EACH(state, FW_STATES)

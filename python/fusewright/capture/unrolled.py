@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -29,7 +30,12 @@ _PRODUCTS = {"mm", "addmm"}
 # What is made again, with pointwise ops and views. Any other op's results are saved.
 _REPEATED = _PRODUCTS | {"cat", "stack", "embedding", "_to_copy", "_unsafe_view", "masked_fill"}
 _REPEATED |= {"sum", "mean", "_softmax", "_log_softmax", "native_layer_norm", "unsafe_split"}
+_REPEATED |= {"_fused_rms_norm", "var", "std", "var_mean", "std_mean", "linalg_vector_norm"}
 _REPEATED |= {"nll_loss_forward", "mse_loss", "zeros", "zeros_like", "new_zeros", "scalar_tensor"}
+# Their gradients look for the result among the inputs, which must so keep their very bits.
+_SEARCHING = {"amax", "amin", "aminmax", "scatter_reduce", "index_reduce", "segment_reduce"}
+_SEARCHING_WITHOUT_AN_AXIS = {"max", "min", "median", "nanmedian"}
+_NORMS = {"linalg_vector_norm", "norm", "renorm", "dist", "_cdist_forward", "_pdist_forward"}
 
 
 class _Call(NamedTuple):
@@ -55,8 +61,16 @@ class _Call(NamedTuple):
         return set(map(storage_of, self.made)) - set(map(storage_of, self.read))
 
     @property
+    def searches(self) -> bool:
+        if self.name in _NORMS:
+            return any(isinstance(each, float) and math.isinf(each) for each in self.args)
+        if self.name in _SEARCHING_WITHOUT_AN_AXIS:
+            return len(self.args) == 1
+        return self.name.removesuffix("_") in _SEARCHING
+
+    @property
     def can_be_repeated(self) -> bool:
-        is_listed = self.name in _REPEATED or is_pointwise(self.op)
+        is_listed = (self.name in _REPEATED or is_pointwise(self.op)) and not self.searches
         return is_listed and torch.Tag.nondeterministic_seeded not in self.op.tags
 
 
@@ -85,6 +99,7 @@ class Unrolled:
         calls, self._calls = self._calls, []
         steps = _steps(calls)
         touched = {identity_of(x) for call in steps for x in call.read + call.made}
+        touched -= {identity_of(x) for call in calls if call.searches for x in call.read}
         stored = [(x, unpack(x)) for x in living if steps and not x.recipe]
         dropped = [(saved, x) for saved, x in stored if identity_of(x) in touched]
         writer = _recipe_for([x for _, x in dropped], steps, calls)

@@ -10,7 +10,7 @@ enum {
 };
 
 static fw_match match(const fw_offer *offer) {
-    return (fw_match){.fits = !offer->planning->target->is_gpu && fw_loop_is_narrow(offer)};
+    return (fw_match){.fits = !offer->planning->target->is_gpu && fw_loop_is_small(offer)};
 }
 
 static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lowering,
@@ -22,7 +22,11 @@ static fw_kernel build(fw_arena *arena, const fw_offer *offer, fw_lowering lower
     const int64_t lines = shape.gates * shape.mixed_states * shape.width;
     fw_define(&source, "SHARES_PANELS", lines * shape.width > MOST_UNSHARED_WEIGHTS);
     const int64_t padded = fw_ceil_divide(shape.width, PANEL_UNITS) * PANEL_UNITS;
-    kernel.scratch_bytes = fw_fixed(lines * padded * (int64_t)sizeof(float) + WIDEST_VECTOR_BYTES);
+    const int64_t line_bytes = padded * (int64_t)sizeof(float);
+    const int64_t kept_bytes = fw_reductions_of_loop(offer) ? shape.gates * line_bytes : 0;
+    kernel.scratch_bytes =
+        fw_size_add(fw_fixed(shape.stages * lines * line_bytes + WIDEST_VECTOR_BYTES),
+                    fw_size_multiply(shape.samples, fw_fixed(kept_bytes)));
     fw_include(&source, "loop", false);
     kernel.source = source.bytes;
     kernel.elements = fw_size_multiply(shape.steps, shape.samples);

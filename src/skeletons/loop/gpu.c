@@ -13,6 +13,7 @@ enum {
     /* For addresses, and for the body's own values. */
     SPARE_REGISTERS = 64,
     FEED_REGISTERS = 8,
+    LONG_BODY_REGISTERS = 24,
     BARRIER_BYTES = 16,
     /* The largest clusters need a whole group of multiprocessors, which smaller cards lack. */
     MULTIPROCESSORS_OF_A_WHOLE_CARD = 128
@@ -44,19 +45,21 @@ typedef struct workload {
     fw_loop_shape shape;
     int64_t samples, loops;
     bool is_fed;
+    int64_t reductions; /* over a sample's units */
 } workload;
 
 static double step_time(const workload *work, const tiling *tile) {
     const double warps = (double)(tile->units * LANES) / WARP, samples = (double)tile->samples;
-    const double gates = (double)work->shape.gates, vectors = (double)tile->vectors;
+    const double gates = (double)work->shape.gates, stages = (double)work->shape.stages;
+    const double vectors = (double)tile->vectors / stages, held = (double)tile->held / stages;
     const double shuffles =
         (1 + work->is_fed) * gates * (double)(fw_power_of_two_at_least(tile->samples) + 2);
     const double issuing =
         (first_warp + further_warp * (ceil(warps / 4) - 1)) *
         (samples * vectors * (gates * VECTOR + 1) + body_instructions + 4 * shuffles);
-    const double loading =
-        warps * (2 * samples * vectors + 4 * gates * (vectors - (double)tile->held));
-    return latency + fmax(issuing, loading) + (tile->blocks > 1) * exchange;
+    const double loading = warps * (2 * samples * vectors + 4 * gates * (vectors - held));
+    return latency + fmax(issuing, loading) +
+           (double)((tile->blocks > 1) * (1 + work->reductions)) * exchange;
 }
 
 /* Its time is infinite if it does not fit. */
@@ -72,11 +75,14 @@ static tiling tile_by(const workload *work, int64_t blocks, int64_t each) {
     const int64_t registers = fw_min(REGISTER_FILE / dealt / 8 * 8, MOST_REGISTERS);
     const int64_t for_feed = fw_ceil_divide(each * blocks, LANES) + shape->gates + FEED_REGISTERS;
     const int64_t room = registers - SPARE_REGISTERS - each * (fw_max(shape->gates, 2) + VECTOR) -
-                         4 * shape->states - work->is_fed * for_feed;
-    tile.vectors = line / LANES / VECTOR;
+                         4 * shape->states - work->is_fed * for_feed -
+                         (work->reductions || shape->stages > 1) * LONG_BODY_REGISTERS;
+    tile.vectors = shape->stages * line / LANES / VECTOR;
     tile.held = fw_clamp(room / VECTOR / fw_max(shape->gates, 1), 0, tile.vectors);
     tile.shared_bytes = BARRIER_BYTES + 4 * (2 * each * line + (tile.vectors - tile.held) * VECTOR *
                                                                    shape->gates * threads);
+    const int64_t partials = threads * blocks / WARP * fw_power_of_two_at_least(each);
+    tile.shared_bytes += work->reductions * (BARRIER_BYTES + (int64_t)sizeof(double) * partials);
     const double usable = work->target->multiprocessors * (blocks > 2 ? share_in_clusters : 1);
     tile.rounds = fw_ceil_divide(work->loops * fw_ceil_divide(work->samples, each),
                                  fw_max((int64_t)usable / blocks, 1));
@@ -92,7 +98,8 @@ static tiling choose_tiling(const workload *work) {
                                                                 MULTIPROCESSORS_OF_A_WHOLE_CARD);
     tiling best = {.time = INFINITY};
     const bool is_taken = work->target->is_gpu && fw_gpu_of(work->target)->is_hopper &&
-                          work->shape.width <= FW_WIDEST_LOOP;
+                          work->shape.width <= FW_WIDEST_LOOP &&
+                          work->reductions <= FW_MOST_UNIT_REDUCTIONS;
     for (int64_t blocks = 1; is_taken && blocks <= most_blocks; blocks *= 2)
         for (int64_t each = 1; each <= LANES; each++) {
             const tiling next = tile_by(work, blocks, each);
@@ -104,7 +111,7 @@ static tiling choose_tiling(const workload *work) {
 static workload stack_of(const fw_planning *planning, const fw_loop_shape *shape, int64_t height) {
     return (workload){planning->target, *shape,
                       fw_size_at(shape->samples, fw_usual_sizes(planning->ranges)), height,
-                      height > 1};
+                      .is_fed = height > 1};
 }
 
 double fw_time_of_loops(const fw_planning *planning, const fw_loop_shape *shape, int height) {
@@ -119,6 +126,7 @@ static tiling tiling_of(const fw_offer *offer) {
     const fw_node *loop = fw_anchor_of(offer);
     const fw_loop_shape shape = fw_loop_shape_of(offer->graph, loop);
     workload work = stack_of(offer->planning, &shape, fw_max(loop->attributes.value.integer, 1));
+    work.reductions = fw_reductions_of_loop(offer);
     for (int number = 0; work.loops == 1 && number < offer->graph->nodes.count; number++)
         work.loops += fw_are_opposite_loops(loop, fw_node_at(offer->graph, number));
     const tiling tile = choose_tiling(&work);

@@ -2,8 +2,13 @@
 
 #include "lower/layout.h"
 
-bool fw_loop_is_narrow(const fw_offer *offer) {
-    return fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <= FW_WIDEST_LOOP;
+int fw_reductions_of_loop(const fw_offer *offer) {
+    return fw_count_unit_reductions(offer->graph->arena, offer->graph, fw_anchor_of(offer));
+}
+
+bool fw_loop_is_small(const fw_offer *offer) {
+    return fw_loop_shape_of(offer->graph, fw_anchor_of(offer)).width <= FW_WIDEST_LOOP &&
+           fw_reductions_of_loop(offer) <= FW_MOST_UNIT_REDUCTIONS;
 }
 
 fw_operand fw_loop_weights(const fw_graph *graph, const fw_node *loop, const fw_target *target) {
@@ -31,8 +36,9 @@ fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowerin
     fw_program whole = *body;
     whole.loaded.capacity = whole.loaded.count;
     FW_PUSH(arena, whole.loaded, offer->group->anchor);
-    fw_append(source, "#define FW_KERNEL fw_loop\n#define FW_CHUNK 1\n#define FW_TILE_ROWS 1\n"
-                      "#define FW_TILE_COLUMNS 1\n");
+    fw_append(source, "#define FW_KERNEL fw_loop\n#define FW_CHUNK 1\n#define FW_TILE_ROWS 1\n");
+    const bool keeps_rows = body->phase_count > 1 && !offer->planning->target->is_gpu;
+    fw_define(source, "TILE_COLUMNS", keeps_rows ? shape.width : 1);
     kernel.parameters =
         fw_emit_preamble(source, (const fw_program *[]){&whole}, 1, offer->planning->target->is_gpu,
                          fw_max(fw_hook_reach(body), fw_size_at(fw_shape_elements(&loop->shape),
@@ -42,6 +48,7 @@ fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowerin
     fw_define(source, "GATES", shape.gates);
     fw_define(source, "STATES", shape.states);
     fw_define(source, "MIXED_STATES", shape.mixed_states);
+    fw_define(source, "STAGES", shape.stages);
     fw_define(source, "IS_BACKWARDS", loop->attributes.is_backwards);
     fw_define_pointer(source, "WEIGHTS", &kernel.parameters, weights.node, weights.offset);
     const char *const strides[] = {"STATE_STRIDE", "DEPTH_STRIDE", "GATE_STRIDE", "UNIT_STRIDE"};

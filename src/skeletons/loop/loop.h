@@ -4,10 +4,12 @@
 
 #include "skeletons/skeleton.h"
 
-enum { FW_WIDEST_LOOP = 512 };
+enum { FW_WIDEST_LOOP = 512, FW_MOST_UNIT_REDUCTIONS = 24 };
 
-/* Whether the weights are few enough to stay near the processor. */
-bool fw_loop_is_narrow(const fw_offer *offer);
+/* Whether the weights are few enough to stay near the processor, and the body's phases few. */
+bool fw_loop_is_small(const fw_offer *offer);
+
+int fw_reductions_of_loop(const fw_offer *offer);
 
 /* A kernel whose source has the loop's sizes and its body's hooks. `source` goes on from there. */
 fw_kernel fw_start_loop(fw_text *source, const fw_offer *offer, const fw_lowering *lowering,

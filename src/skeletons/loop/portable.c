@@ -3,7 +3,9 @@
 #include "skeletons/loop/loop.h"
 
 static fw_match match(const fw_offer *offer) {
-    return (fw_match){.fits = offer->planning->target->is_gpu && fw_loop_is_narrow(offer)};
+    return (fw_match){.fits = offer->planning->target->is_gpu && fw_loop_is_small(offer) &&
+                              !fw_anchor_of(offer)->attributes.later_stages &&
+                              !fw_reductions_of_loop(offer)};
 }
 
 static double cost(const fw_offer *offer) {
