@@ -8,7 +8,7 @@ depth kernelbench-first-call kernelbench-page cpu cpu-voxel cpu-choice cpu-cvae 
 kernelbench-faults evaluate lengths memory half-products few-rows gemm-choice half-rows
 kernelbench-tf32 mcmc-many cpu-models cpu-saved-models attention attention-written-out
 cpu-attention decoding generate cpu-generate unet timm model-training recurrent cpu-recurrent
-saved-models kernelbench-3
+saved-models kernelbench-3 cells
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*', or else
 timm/MODEL/BATCH or KernelBench's level3/NUMBER. The suite needs transformers, timm and
@@ -197,6 +197,7 @@ GPU_SECTIONS |= {
     "model-training": model_training,
     "half-rows": half_rows,
     "unet": functools.partial(suite, ["unet"]),
+    "cells": functools.partial(suite, ["cell/normed-lstm", "cell/gru"]),
     "kernelbench-3": functools.partial(suite, [f"level3/{number}" for number in range(1, 51)]),
     "timm": functools.partial(suite, [f"timm/{name}/{b}" for name in DRAWN for b in (1, 64)]),
 } | tma_gemm.GPU_SECTIONS

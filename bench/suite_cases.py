@@ -181,9 +181,11 @@ DRAWN = [
 
 
 def case_named(name):
-    """One of the suite, the U-Net, timm/MODEL/BATCH or level3/NUMBER."""
+    """One of the suite, the U-Net, cell/KIND, timm/MODEL/BATCH or level3/NUMBER."""
     if name.startswith("level3/"):
         return Problem(kernelbench_paths(3)[int(name.removeprefix("level3/"))])
+    if name.startswith("cell/"):
+        return Case(plain("cells", kind=name.removeprefix("cell/")), 16, F32, 1)
     if name.startswith("timm/"):
         _, model, batch = name.split("/")
         return Case(from_timm(model), int(batch), BF16, 0.95, channels_last=True)
@@ -192,4 +194,4 @@ def case_named(name):
 
 def matching(patterns):
     own = [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns)]
-    return own + [name for name in patterns if name.startswith(("timm/", "level3/"))]
+    return own + [name for name in patterns if name.startswith(("cell/", "timm/", "level3/"))]

@@ -76,7 +76,7 @@ static tiling tile_by(const workload *work, int64_t blocks, int64_t each) {
     const int64_t for_feed = fw_ceil_divide(each * blocks, LANES) + shape->gates + FEED_REGISTERS;
     const int64_t room = registers - SPARE_REGISTERS - each * (fw_max(shape->gates, 2) + VECTOR) -
                          4 * shape->states - work->is_fed * for_feed -
-                         (work->reductions || shape->stages > 1) * LONG_BODY_REGISTERS;
+                         (work->reductions || shape->stages > 1 ? LONG_BODY_REGISTERS : 0);
     tile.vectors = shape->stages * line / LANES / VECTOR;
     tile.held = fw_clamp(room / VECTOR / fw_max(shape->gates, 1), 0, tile.vectors);
     tile.shared_bytes = BARRIER_BYTES + 4 * (2 * each * line + (tile.vectors - tile.held) * VECTOR *
