@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusewright
+from fusewright import runtime
 from fusewright.checking.promise import check
+from fusewright.ops import windows
 from fusewright.runtime.plans import Plan, Preference
 from support import FLOATS, ROOT, agree, kernels, plans
 
@@ -106,6 +109,40 @@ def test_pytorch_calls_cudnn_if_it_is_to_time_its_kernels(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     torch.testing.assert_close(fused(x), model(x))
     assert sorted(plan.calls_from_c for plan in plans(fused)) == [False, True]
+
+
+class Shortcut(nn.Module):
+    """cuDNN rounds its 3x3 convolutions, and its shortcut only if the channels are last."""
+
+    def __init__(self):
+        super().__init__()
+        block = [layer for _ in range(8) for layer in (nn.Conv2d(64, 64, 3, 1, 1), nn.ReLU())]
+        self.body, self.shortcut = nn.Sequential(*block), nn.Conv2d(64, 128, 1, 2, bias=False)
+
+    def forward(self, x):
+        inner = self.body[:2](x)
+        return self.body[2:](inner).mean((2, 3)), self.shortcut(inner)
+
+
+def test_the_library_gets_eagers_layout_in_a_network_that_has_moved_its_channels(monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.FASTER)
+    monkeypatch.setattr(windows, "eager_rounds_convolution", lambda _, x, w, __: w.shape[-1] > 1)
+    made = mock.Mock(wraps=runtime.plans.as_external)
+    monkeypatch.setattr(runtime.plans, "as_external", made)
+    report = fusewright.explain(Shortcut(), torch.empty(2, 64, 56, 56), target="sm_90")
+    assert "fw_tma_gemm" in [kernel.name for kernel in report.kernels]
+    [(call, _)] = [each.args for each in made.call_args_list]
+    assert runtime.libraries._layout(call.operands[0]).strides[1:] == (56 * 56, 56, 1)
+
+
+@pytest.mark.gpu
+def test_a_shortcut_rounds_only_as_eagers_does(monkeypatch):
+    monkeypatch.setattr(Plan, "preference", Preference.FASTER)
+    model = Shortcut().cuda()
+    # So that the shortcut's input is exact on all sides.
+    nn.init.dirac_(model.body[0].weight)
+    nn.init.zeros_(model.body[0].bias)
+    agree(model, torch.rand(2, 64, 56, 56, device="cuda").half().float(), library=True)
 
 
 def test_explain_lists_them_apart_from_fallbacks():

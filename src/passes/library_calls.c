@@ -149,6 +149,15 @@ static bool suits_cudnn(const fw_graph *graph, const fw_ranges *ranges, const fw
     return suits && fw_size_at(stride, ranges->high) <= INT32_MAX;
 }
 
+/* A network's channels may have moved last round a convolution that keeps them first. PyTorch goes
+ * by the strides, and in that layout cuDNN may round float32 where eager's call does not. */
+static bool would_mislead_cudnn(const fw_graph *graph, const fw_planning *planning,
+                                const fw_node *product, const fw_operand *input) {
+    return planning->target->is_gpu && product->op == FW_CONVOLUTION &&
+           fw_node_at(graph, input->node)->dtype == FW_F32 && !product->attributes.channels_last &&
+           !suits_cudnn(graph, &planning->ranges, product, input);
+}
+
 /* Gives the call what cuDNN asks at the two ends of the range of batch sizes, and in proportion
  * between them, with some to spare. Returns false if PyTorch has to make the call. */
 static bool fit_to_cudnn(const fw_graph *graph, const fw_planning *planning,
@@ -199,6 +208,8 @@ int fw_add_library_call(fw_arena *arena, fw_library_calls *calls, fw_graph *grap
     } else if (is_hosted) {
         for (int i = 0; i < product->operand_count; i++) {
             call.operands[i] = operand_for_host(graph, ranges, product->operands[i]);
+            if (!i && would_mislead_cudnn(graph, planning, product, call.operands))
+                call.operands[0] = fw_dense_operand(graph, product->operands[0]);
             reads[i] = call.operands[i].node;
         }
         /* PyTorch tells that channels are last by the stride of even a single sample. */
