@@ -79,3 +79,20 @@ def test_a_lucky_eager_fails_nobody_where_the_model_is_chaotic(turns, is_admitte
     expectation = Expectation(logistic_map, [x], 0, eager=[exact * 1.001])
     verdict = expectation.classify([exact * 1.1], conditioned=False, any_order=False)
     assert verdict.admitted("full") == verdict.is_excused == is_admitted
+
+
+@pytest.mark.parametrize(("factor", "is_admitted"), [(1, True), (10, False)])
+def test_float32_is_right_where_tf32_rounds_a_signal_to_a_lucky_zero(factor, is_admitted):
+    def mean_of_centred(x):
+        rounds = x.dtype == torch.float32 and torch.backends.cudnn.enabled
+        x = x.half().float() if rounds else x
+        return (x - x.mean(0)).mean(0) + 1e-20
+
+    x = 1 + 1e-5 * torch.rand(3, 500)
+    lucky = mean_of_centred(x) * 2
+    honest = (x - x.mean(0)).mean(0) * factor
+    verdict = Expectation(mean_of_centred, [x], 0, [lucky]).classify(
+        [honest], conditioned=False, any_order=False
+    )
+    assert verdict.admitted("full") == is_admitted
+    assert torch.backends.cudnn.enabled

@@ -42,6 +42,14 @@ def test_a_rounded_weight_where_a_variant_is_ill_conditioned(device):
     assert failed_on(judged(task, halved, device)) == "inputs scaled by 128"
 
 
+def test_a_rounded_weight_where_perturbed_parameters_are_ill_conditioned(device):
+    init = "self.level = nn.Parameter(torch.zeros(200))"
+    task = task_source("x.amax() * (self.level * 100).exp()", init=init)
+    folded = candidate_source("x.amax() * (self.level * 100.00003).exp()", init)
+    said = "with perturbed parameters, it needed the allowance for ill conditioning"
+    assert said in passed(judged(task, folded, device)).notes
+
+
 def test_integer_inputs_and_several_outputs(device):
     forward = "x.gather(1, y).sum(1), {'best': x.argmax(1), 'rows': len(x)}, y > 9"
     task = task_source(forward, "torch.rand(rows, 64), torch.randint(64, (rows, 5))")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +92,16 @@ def seeded(model: Model, inputs: Sequence[Any], seed: int) -> list[Any]:
     return leaves(model(*arguments))
 
 
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """PyTorch's own convolutions do not round to TF32 by default."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
 class Expectation:
     """What one seeded call of a model should give. The model is left as it is."""
 
@@ -165,9 +176,11 @@ class Expectation:
             for output, due in zip(self.eager, exact, strict=True)
         ]
         scales = [0.0] * len(exact)
-        for run in range(_NEARBY_RUNS * any(is_chaotic)):
+        for run in range((_NEARBY_RUNS + 1) * any(is_chaotic)):
             torch.manual_seed(self._seed + run + 1)
-            nearby = seeded(twin(self._model), map_leaves(nudged, self._inputs), self._seed)
+            # cuDNN's TF32 can round a signal away, and leave zeros that happen to be right.
+            with _without_cudnn() if run == _NEARBY_RUNS else contextlib.nullcontext():
+                nearby = seeded(twin(self._model), map_leaves(nudged, self._inputs), self._seed)
             for number in itertools.compress(range(len(exact)), is_chaotic):
                 error = 0 if misfit(nearby, self.eager) else epsilons(nearby[number], exact[number])
                 scales[number] = max(scales[number], 2 * error / EPSILONS)

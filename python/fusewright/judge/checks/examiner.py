@@ -148,7 +148,7 @@ class Examiner:
             result.message = "\n".join(lines)
 
     def _is_variant(self, name: str) -> bool:
-        return name in (*self._loaded_task.binding, variants.AMPLIFIED)
+        return name in (*self._loaded_task.binding, variants.PERTURBED, variants.AMPLIFIED)
 
     def _fail(self, name: str, seed: int, problem: str) -> None:
         self._note(name, seed, Verdict(problem=problem, precision=None))
