@@ -363,7 +363,7 @@ output %{output}
         ({"stride": 0}, "own unit"),
         ({"width": 5}, "disagrees"),
         ({"output": 3}, "no kernel stores"),
-        ({"output": 5}, "only a loop's body|no kernel stores"),
+        ({"output": 5}, "only a loop's body"),
     ],
 )
 def test_a_bad_loop_is_refused(change, message):
