@@ -82,17 +82,15 @@ def test_a_lucky_eager_fails_nobody_where_the_model_is_chaotic(turns, is_admitte
 
 
 @pytest.mark.parametrize(("factor", "is_admitted"), [(1, True), (10, False)])
-def test_float32_is_right_where_tf32_rounds_a_signal_to_a_lucky_zero(factor, is_admitted):
-    def mean_of_centred(x):
-        rounds = x.dtype == torch.float32 and torch.backends.cudnn.enabled
-        x = x.half().float() if rounds else x
-        return (x - x.mean(0)).mean(0) + 1e-20
+def test_a_rounding_that_eager_is_spared_by_luck_fails_nobody(factor, is_admitted):
+    def rounded_twins(x):
+        """Both lie on a tie between two float16 values, whatever the last bits of x."""
+        twins = torch.full((2, 1), 1 + 2**-11, dtype=x.dtype) @ x.sign()
+        twins = twins if x.dtype == torch.float64 else twins.half().float()
+        return twins[0] - twins[1] + 1e-20
 
-    x = 1 + 1e-5 * torch.rand(3, 500)
-    lucky = mean_of_centred(x) * 2
-    honest = (x - x.mean(0)).mean(0) * factor
-    verdict = Expectation(mean_of_centred, [x], 0, [lucky]).classify(
-        [honest], conditioned=False, any_order=False
-    )
+    x = torch.rand(1, 1) + 1
+    expectation = Expectation(rounded_twins, [x], 0, [rounded_twins(x) * 2])
+    one_flip = torch.tensor([2.0**-10])
+    verdict = expectation.classify([one_flip * factor], conditioned=False, any_order=False)
     assert verdict.admitted("full") == is_admitted
-    assert torch.backends.cudnn.enabled

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from fusewright.checking.distances import is_inexact, measure, norm
 from fusewright.checking.mismatches import Mismatch, locate
 from fusewright.checking.oracle import Recorder, ReplayError, copied, reference
-from fusewright.checking.roundings import Roundings
+from fusewright.checking.roundings import Nudges, Roundings
 from fusewright.checking.twins import twin
 from fusewright.core.trees import leaves, map_leaves, tensors_in
 
@@ -28,8 +27,9 @@ _ALLOWED_FACTORS = {"full": 4, "tf32": 2, "half": 4}
 _JITTER = 1e-10
 # More than an exponential amplifies an error before it overflows float32. Past it is a jump.
 _MOST_CONDITION = 128
-# From this many epsilons on, eager's error may be luck. It is then tried on inputs nearby.
-_CHAOTIC_EPSILONS, _NEARBY_RUNS = 1024, 4
+# From this many epsilons on, eager's error may be luck. It is then run with other last bits, often
+# enough to meet the few roundings to TF32 that can make up the whole error.
+_CHAOTIC_EPSILONS, _NEARBY_RUNS = 1024, 16
 
 Model = Callable[..., Any]
 
@@ -92,16 +92,6 @@ def seeded(model: Model, inputs: Sequence[Any], seed: int) -> list[Any]:
     return leaves(model(*arguments))
 
 
-@contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """PyTorch's own convolutions do not round to TF32 by default."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
-
-
 class Expectation:
     """What one seeded call of a model should give. The model is left as it is."""
 
@@ -159,12 +149,8 @@ class Expectation:
 
     def _scatter(self, exact: list[Any]) -> list[float]:
         """For each output that eager gets badly wrong, the scale at which the bound admits twice
-        its errors on inputs one rounding away. In a chaotic model those vary a hundredfold."""
-
-        def nudged(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
-                return leaf
-            return torch.where(torch.rand_like(leaf) < 1 / 2, leaf, leaf.nextafter(2 * leaf))
+        its errors with inputs and products one rounding away. In a chaotic model those vary a
+        hundredfold."""
 
         def epsilons(output: Any, due: Any) -> float:
             if not isinstance(output, torch.Tensor) or not output.is_floating_point():
@@ -176,11 +162,11 @@ class Expectation:
             for output, due in zip(self.eager, exact, strict=True)
         ]
         scales = [0.0] * len(exact)
-        for run in range((_NEARBY_RUNS + 1) * any(is_chaotic)):
-            torch.manual_seed(self._seed + run + 1)
-            # cuDNN's TF32 can round a signal away, and leave zeros that happen to be right.
-            with _without_cudnn() if run == _NEARBY_RUNS else contextlib.nullcontext():
-                nearby = seeded(twin(self._model), map_leaves(nudged, self._inputs), self._seed)
+        nudges = Nudges(self._seed)
+        for _ in range(_NEARBY_RUNS * any(is_chaotic)):
+            model, inputs = twin(self._model), map_leaves(nudges.nudged, self._inputs)
+            with nudges:
+                nearby = seeded(model, inputs, self._seed)
             for number in itertools.compress(range(len(exact)), is_chaotic):
                 error = 0 if misfit(nearby, self.eager) else epsilons(nearby[number], exact[number])
                 scales[number] = max(scales[number], 2 * error / EPSILONS)

@@ -1,4 +1,4 @@
-"""Disturbs a float64 run as honest kernels of a precision would, to see its outputs move."""
+"""Disturbs a run as honest kernels would, to see its outputs move."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ def _root_mean_square(x: torch.Tensor) -> torch.Tensor:
 
 
 class Roundings(TorchDispatchMode):
-    """Every class may sum in any order. "tf32" also cuts the operands of products, as tensor cores
-    do, and "half" rounds every operand and result to bfloat16."""
+    """For a float64 run. Every class may sum in any order. "tf32" also cuts the operands of
+    products, as tensor cores do, and "half" rounds every operand and result to bfloat16."""
 
     def __init__(self, precision: str, seed: int) -> None:
         super().__init__()
@@ -98,4 +98,29 @@ class Roundings(TorchDispatchMode):
                 self._reorder(name, args, x)
         if self._precision == "half":
             return map_leaves(lambda x: _cut(x, _BFLOAT16_BITS, torch.round), result)
+        return result
+
+
+class Nudges(TorchDispatchMode):
+    """For a run in the model's own precision. Moves half of each product's elements by one
+    rounding, as another order of summation would. Nudged inputs alone are not enough, since a mean
+    or TF32 rounds their change away."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+
+    def nudged(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
+            return leaf
+        self._seed += 1
+        generator = torch.Generator(leaf.device).manual_seed(self._seed)
+        stays = torch.empty_like(leaf, dtype=torch.bool).bernoulli_(generator=generator)
+        return torch.where(stays, leaf, leaf.nextafter(2 * leaf))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_product = _PRODUCTS.fullmatch(func.overloadpacket.__name__)
+        if is_product and isinstance(result, torch.Tensor):
+            result.copy_(self.nudged(result))
         return result
