@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import fusewright
 from fusewright.runtime import cpu_products
+from fusewright.runtime.plans import Plan, Preference
 from support import agree
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -64,3 +65,18 @@ def test_infinities_and_nans_fall_where_eagers_do():
     x, weight = torch.randn(40, 1100), torch.randn(70, 1100)
     x[3, 5], x[4, 1000], weight[6, 600] = torch.inf, torch.nan, -torch.inf
     assert calls_of_onednn(agree(layer, x, weight, library=True), x, weight) == 3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_1x1_convolutions_are_linear_layers(seed, monkeypatch):
+    source = random.Random(seed)
+    inputs, outputs = source.choice([8, 90, 1536]), source.randint(2, 70)
+    strides, space = (source.sample(span, 2) for span in (range(1, 4), range(4, 10)))
+    x = torch.rand(source.randint(1, 3), *space, inputs).movedim(-1, 1)
+    weight, bias = torch.rand(outputs, inputs, 1, 1), torch.randn(2 * outputs)[::2]
+
+    def model(x, weight, bias):
+        return F.conv2d(x, weight, bias, strides).relu()
+
+    monkeypatch.setattr(Plan, "preference", Preference.LIBRARY)
+    assert calls_of_onednn(agree(model, x, weight, bias, library=True), x, weight, bias) == 1

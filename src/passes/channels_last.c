@@ -17,8 +17,15 @@ typedef struct mover {
     const int *uses;
     bool takes_first; /* convolutions whose channels are first */
     fw_twin *twin_of;
-    int convolutions, copies;
+    double convolutions, copies; /* by `weight_of` */
 } mover;
+
+/* A GPU pays mostly for a copy's launch, and a CPU for its size. */
+static double weight_of(const mover *in, const fw_node *node) {
+    const fw_size elements = fw_shape_elements(&node->shape);
+    return in->planning->target->is_gpu ? 1
+                                        : (double)fw_size_at(elements, in->planning->ranges.low);
+}
 
 /* An operand of the old node, with its channels last. The move passes under a cast, since it may
  * undo a view there. */
@@ -58,12 +65,13 @@ static int convolve(mover *in, fw_graph *graph, int number, fw_node *node, int *
         fw_is_reshape(graph, fw_node_at(graph, fw_move_channels(graph, operands[0], false)));
     const bool is_taken =
         is_gemm || fw_onednn_runs(in->planning, graph, node) || (is_grouped && has_input);
+    const double of_input = weight_of(in, fw_node_at(in->graph, input));
     if (is_first && !(in->takes_first && is_taken)) {
-        in->copies += has_input;
+        in->copies += has_input * of_input;
         return NO_TWIN;
     }
-    in->convolutions += is_first;
-    in->copies += !has_input && !is_dense_last;
+    in->convolutions += is_first * weight_of(in, node);
+    in->copies += (!has_input && !is_dense_last) * of_input;
     const int moved = moved_operand(in, graph, input, operands[0], 1);
     if (is_gemm)
         return fw_multiply_patches(in->planning, graph, node, moved);
@@ -115,7 +123,8 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     } else {
         const int reduced =
             twin.channel_axes && fw_is_reduce(op) ? fw_reduce_twin(graph, node, twin) : -1;
-        in->copies += twin.channel_axes && op == FW_EXTERNAL;
+        if (twin.channel_axes && op == FW_EXTERNAL)
+            in->copies += weight_of(in, fw_node_at(graph, twin.node));
         return reduced >= 0 ? reduced : fw_graph_add(graph, *node);
     }
     if (twin.node == NO_TWIN)
@@ -129,9 +138,11 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
 static const fw_graph *move(fw_arena *arena, mover *in) {
     in->twin_of = FW_NEW(arena, fw_twin, in->graph->nodes.count);
     const fw_graph *moved = fw_rebuild(arena, in->graph, rewrite, in, NULL);
-    for (int i = 0; i < in->graph->outputs.count; i++)
-        in->copies +=
-            in->twin_of[fw_under_views(in->graph, in->graph->outputs.items[i])].channel_axes > 0;
+    for (int i = 0; i < in->graph->outputs.count; i++) {
+        const int output = fw_under_views(in->graph, in->graph->outputs.items[i]);
+        if (in->twin_of[output].channel_axes)
+            in->copies += weight_of(in, fw_node_at(in->graph, output));
+    }
     return moved;
 }
 

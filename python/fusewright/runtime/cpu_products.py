@@ -1,4 +1,4 @@
-"""A Linear layer's product by PyTorch's oneDNN, on the processors where its BLAS is slow."""
+"""Linear layers and 1x1 convolutions by the product of PyTorch's oneDNN, where that is faster."""
 
 from __future__ import annotations
 
@@ -8,14 +8,24 @@ from typing import Any
 
 import torch
 
+from fusewright.capture.records import External
+
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 # As in src/passes/library_calls.h: oneDNN adds a sum's terms one after another.
 _LONGEST_RUN = 512
+# As in src/skeletons/conv/library.c.
+_MOST_CHANNELS = 1536
 # With fewer multiply-adds, the call costs more than it saves; with fewer rows, so does the copy of
 # each run's weights.
 _FEWEST_PRODUCTS, _FEWEST_ROWS_FOR_RUNS = 1 << 21, 32
+
+
+def _is_tuned() -> bool:
+    """Whether oneDNN has fast kernels for this processor."""
+    is_there = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return is_there and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 @functools.cache
@@ -23,17 +33,20 @@ def has_slow_blas() -> bool:
     """MKL leaves the AVX-512 units of AMD's processors idle."""
     return (
         torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        and _is_tuned()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and b"AuthenticAMD" in Path("/proc/cpuinfo").read_bytes()
     )
 
 
+def _is_usable(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
+
+
 def _suits(left: Tensor, right: Tensor) -> bool:
     rows, depth = left.shape
     return (
-        left.dtype == torch.float32
-        and bool(torch.backends.mkldnn.enabled)
+        _is_usable(left)
         and right.stride() == (1, depth)
         and rows * right.numel() >= _FEWEST_PRODUCTS
         and (depth <= _LONGEST_RUN or rows >= _FEWEST_ROWS_FOR_RUNS)
@@ -43,7 +56,7 @@ def _suits(left: Tensor, right: Tensor) -> bool:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Weights that are not dense would get a reference kernel, a thousand times slower."""
     made: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        x, weight.contiguous(), bias, "none", [], ""
+        x, weight.contiguous(), bias if bias is None else bias.contiguous(), "none", [], ""
     )
     return made
 
@@ -57,13 +70,31 @@ def _by_runs(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return total
 
 
-def mm(left: Tensor, right: Tensor) -> Tensor:
+def _mm(left: Tensor, right: Tensor) -> Tensor:
     return _by_runs(left, right, None) if _suits(left, right) else torch.mm(left, right)
 
 
-def addmm(addend: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def _addmm(addend: Tensor, left: Tensor, right: Tensor) -> Tensor:
     is_bias = addend.stride() == (1,) and _suits(left, right)
     return _by_runs(left, right, addend) if is_bias else torch.addmm(addend, left, right)
 
 
-INSTEAD_OF: dict[Any, Any] = {aten.mm.default: mm, aten.addmm.default: addmm}
+def _channels_last_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> Tensor:
+    """A 1x1 convolution is a Linear layer, whose weights oneDNN packs much faster."""
+    strides, padding, _, is_transposed, _, groups = settings
+    is_linear = weight.shape[2:].numel() == groups == 1 and not (is_transposed or any(padding))
+    if not (is_linear and _is_usable(x) and x.numel() and x.shape[1] <= _MOST_CHANNELS):
+        return torch.convolution(x, weight, bias, *settings)
+    taken = x[(..., *(slice(None, None, stride) for stride in strides))]
+    return _linear(taken.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+
+
+def fastest_op(call: External) -> Any:
+    """The op of a library call, or a function that does the same."""
+    if call.op is aten.convolution.default:
+        is_last = _is_tuned() and call.results[0].layout.strides[1] == 1
+        return _channels_last_convolution if is_last else call.op
+    products = {aten.mm.default: _mm, aten.addmm.default: _addmm}
+    return products.get(call.op, call.op) if has_slow_blas() else call.op

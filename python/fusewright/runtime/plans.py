@@ -99,10 +99,7 @@ class Plan:
         self.untranslated: list[External] = []
         self.library: list[Fallback] = []
         self.calls_from_c = False
-        is_replaced = (
-            gpu < 0 and not (inspected or hosts_libraries) and cpu_products.has_slow_blas()
-        )
-        self._instead = cpu_products.INSTEAD_OF if is_replaced else {}
+        self._replaces_ops = gpu < 0 and not (inspected or hosts_libraries)
         for described in externals:
             self._add_external(capture, *described)
         self.buffers = [
@@ -137,7 +134,7 @@ class Plan:
         self.calls_from_c |= not is_hosted
         if is_hosted:
             external = as_external(call, capture.origins[call.origin])
-            op = self._instead.get(external.op, external.op)
+            op = cpu_products.fastest_op(external) if self._replaces_ops else external.op
             self.externals[number] = Step(external._replace(op=op), operands, results)
 
     def serves(self, sizes: Sizes) -> bool:

@@ -17,7 +17,10 @@ static double time_of_onednn(const fw_workload *work) {
     /* oneDNN works on blocks of 8 channels, and reorders its operands into them. */
     int64_t blocked = depthwise ? conv->groups : conv->group_outputs;
     double padding = (double)(fw_ceil_divide(blocked, 8) * 8) / (double)blocked;
-    double per_cycle = work->sum_bytes > 4 ? 4 : 7.3;
+    /* With many channels last, it reorders no images and runs near the peak. */
+    const bool is_wide =
+        conv->input.channel == 1 && fw_min(conv->group_inputs, conv->group_outputs) >= 32;
+    double per_cycle = work->sum_bytes > 4 ? 4 : is_wide ? 14 : 7.3;
     bool has_phases = conv->transposed && conv->levels[0].windows[FW_SPACE - 1].stride > 1;
     double per_byte = (conv->input.channel == 1 ? 0.2 : 0.7) + (has_phases ? 2 : 0);
     per_byte = depthwise && conv->transposed ? 0.2 : per_byte;
