@@ -11,7 +11,7 @@ cpu-attention decoding generate cpu-generate unet timm model-training recurrent 
 saved-models kernelbench-3 cells
 
 A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'train-*', or else
-timm/MODEL/BATCH or KernelBench's level3/NUMBER. The suite needs transformers, timm and
+timm/MODEL/BATCH or a KernelBench problem, as in level3/35. The suite needs transformers, timm and
 torchvision, and with --no-compile it leaves torch.compile out.
 The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
 kernelbench-page reads a sweep's results from RESULTS, by default fusewright.db.

@@ -181,9 +181,10 @@ DRAWN = [
 
 
 def case_named(name):
-    """One of the suite, the U-Net, cell/KIND, timm/MODEL/BATCH or level3/NUMBER."""
-    if name.startswith("level3/"):
-        return Problem(kernelbench_paths(3)[int(name.removeprefix("level3/"))])
+    """One of the suite, the U-Net, cell/KIND, timm/MODEL/BATCH or levelL/NUMBER."""
+    if name.startswith("level"):
+        level, number = name.removeprefix("level").split("/")
+        return Problem(kernelbench_paths(level)[int(number)])
     if name.startswith("cell/"):
         return Case(plain("cells", kind=name.removeprefix("cell/")), 16, F32, 1)
     if name.startswith("timm/"):
@@ -194,4 +195,4 @@ def case_named(name):
 
 def matching(patterns):
     own = [name for name in CASES if any(fnmatch.fnmatch(name, each) for each in patterns)]
-    return own + [name for name in patterns if name.startswith(("cell/", "timm/", "level3/"))]
+    return own + [name for name in patterns if name.startswith(("cell/", "timm/", "level"))]

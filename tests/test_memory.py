@@ -90,14 +90,17 @@ def test_a_residual_in_half_precision_is_stored_in_half_precision(device):
     assert torch.float32 not in {buffer.dtype for buffer in plan.buffers}
 
 
-def test_a_pool_that_several_kernels_use_is_computed_once(device):
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_pool_that_several_kernels_use_is_computed_once(padding, device):
     def model(x):
-        pooled = F.max_pool2d(x, 3, 2)
+        pooled = F.max_pool2d(x, 3, 2, padding)
         first = pooled.relu().sort(1).values
         return (first * pooled).sort(1).values + pooled
 
     fused = agree(model, torch.randn(2, 4, 16, 16, device=device), strict=False)
-    assert sum(any("pool" in op for op in kernel.ops) for kernel in kernels(fused)) == 1
+    pools = sum(any("pool" in op for op in kernel.ops) for kernel in kernels(fused))
+    # A CPU pads in a kernel of its own.
+    assert pools == 1 + (padding and device.type == "cpu")
 
 
 @hopper

@@ -38,7 +38,7 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
     const int rewritten =
         in->follows[number] ? split_reduction(in, graph, number, node)
         : in->expands[number]
-            ? fw_expand_pool(graph, node, !in->planning->target->is_gpu,
+            ? fw_expand_pool(graph, node, in->planning->target,
                              in->is_stored[fw_under_widenings(
                                  in->graph, *fw_node_at(in->graph, number)->operands)])
             : -1;

@@ -363,7 +363,8 @@ static int unroll_index(fw_graph *graph, const fw_node *pool) {
                        add_size(graph, pool, margin));
 }
 
-int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu, bool is_stored) {
+int fw_expand_pool(fw_graph *graph, const fw_node *pool, const fw_target *target, bool is_stored) {
+    const bool is_for_cpu = !target->is_gpu;
     const int64_t taps = count_taps(pool);
     if (pool->op == FW_MAX_POOL_INDEX)
         return is_for_cpu && taps <= MOST_UNROLLED_PLACES ? unroll_index(graph, pool)

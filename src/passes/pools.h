@@ -3,6 +3,7 @@
 #define FW_PASSES_POOLS_H
 
 #include "lower/group.h"
+#include "target/target.h"
 
 /* The pool that does as much of a reduction over the space of a level's result as pays, then what
  * is left of the reduction, which keeps `fewest_elements` at least. Returns -1 if no pool pays. */
@@ -19,6 +20,6 @@ int fw_split_row_softmax(fw_graph *graph, const fw_node *reduction, const fw_lev
 
 /* A pool as views and pointwise ops, or as a view and a reduction. With `is_stored`, its
  * operand is in memory in any case. */
-int fw_expand_pool(fw_graph *graph, const fw_node *pool, bool is_for_cpu, bool is_stored);
+int fw_expand_pool(fw_graph *graph, const fw_node *pool, const fw_target *target, bool is_stored);
 
 #endif

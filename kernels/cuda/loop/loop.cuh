@@ -140,13 +140,8 @@ FW_INLINE void send(exchange *shared, int buffer, int unit, const float *states)
         FW_EACH(turn, (FW_BLOCKS * SLOTS + WARP - 1) / WARP) {
             const int block = SHARER + turn * (WARP / SLOTS);
             if (block < FW_BLOCKS && sample < FW_SAMPLES)
-                asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
-                             "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                                 address_in_block(address_of(place), block)),
-                             "r"(address_in_block(address_of(&shared->barriers[buffer]), block)),
-                             "f"(all.lanes[0]), "f"(all.lanes[1]), "f"(all.lanes[2]),
-                             "f"(all.lanes[3])
-                             : "memory");
+                send_to_block(block, address_of(place), address_of(&shared->barriers[buffer]),
+                              all.lanes[0], all.lanes[1], all.lanes[2], all.lanes[3]);
         }
 #endif
     }

@@ -6,20 +6,6 @@
 
 enum { SHARERS = WARP / SLOTS };
 
-#define SEND_BYTES(type, constraint)                                                \
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type \
-                 " [%0], %2, [%1];" ::"r"(place),                                   \
-                 "r"(barrier), constraint(partial)                                  \
-                 : "memory")
-
-FW_INLINE void send_to(fw_u32 place, fw_u32 barrier, float partial) {
-    SEND_BYTES("f32", "f");
-}
-
-FW_INLINE void send_to(fw_u32 place, fw_u32 barrier, double partial) {
-    SEND_BYTES("f64", "d");
-}
-
 template <typename real> FW_INLINE void send_partial(real *place, fw_u32 barrier, real partial) {
 #if FW_BLOCKS == 1
     if (SHARER == 0)
@@ -28,8 +14,7 @@ template <typename real> FW_INLINE void send_partial(real *place, fw_u32 barrier
     FW_EACH(turn, (FW_BLOCKS + SHARERS - 1) / SHARERS) {
         const int block = SHARER + turn * SHARERS;
         if (block < FW_BLOCKS)
-            send_to(address_in_block(address_of(place), block), address_in_block(barrier, block),
-                    partial);
+            send_to_block(block, address_of(place), barrier, partial);
     }
 #endif
 }

@@ -63,12 +63,8 @@ FW_INLINE void expect(int sublayer, int bytes) {
 }
 
 FW_INLINE void send(int sublayer, float *place, int block, two_floats pair) {
-    asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; "
-                 "mapa.shared::cluster.u32 barrier, %1, %2; "
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 "
-                 "[to], {%3, %4}, [barrier]; }" ::"r"((fw_u32)__cvta_generic_to_shared(place)),
-                 "r"(barrier_of(sublayer)), "r"(block), "f"(pair.lanes[0]), "f"(pair.lanes[1])
-                 : "memory");
+    send_to_block(block, (fw_u32)__cvta_generic_to_shared(place), barrier_of(sublayer),
+                  pair.lanes[0], pair.lanes[1]);
 }
 #else
 #define FW_JOIN_CLUSTER

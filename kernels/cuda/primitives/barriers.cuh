@@ -50,3 +50,27 @@ FW_INLINE fw_u32 address_in_block(fw_u32 address, fw_u32 rank) {
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(address), "r"(rank));
     return theirs;
 }
+
+/* Stores values at an address in block `rank`, whose barrier counts their bytes. */
+#define SEND_TO_BLOCK(type, operands, ...)                                          \
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type \
+                 " [%0], " operands ", [%1];" ::"r"(address_in_block(place, rank)), \
+                 "r"(address_in_block(barrier, rank)), __VA_ARGS__                  \
+                 : "memory")
+
+FW_INLINE void send_to_block(fw_u32 rank, fw_u32 place, fw_u32 barrier, double a) {
+    SEND_TO_BLOCK("f64", "%2", "d"(a));
+}
+
+FW_INLINE void send_to_block(fw_u32 rank, fw_u32 place, fw_u32 barrier, float a) {
+    SEND_TO_BLOCK("f32", "%2", "f"(a));
+}
+
+FW_INLINE void send_to_block(fw_u32 rank, fw_u32 place, fw_u32 barrier, float a, float b) {
+    SEND_TO_BLOCK("v2.f32", "{%2, %3}", "f"(a), "f"(b));
+}
+
+FW_INLINE void send_to_block(fw_u32 rank, fw_u32 place, fw_u32 barrier, float a, float b, float c,
+                             float d) {
+    SEND_TO_BLOCK("v4.f32", "{%2, %3, %4, %5}", "f"(a), "f"(b), "f"(c), "f"(d));
+}
