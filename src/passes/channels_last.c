@@ -16,15 +16,14 @@ typedef struct mover {
     const fw_graph *graph;
     const int *uses;
     bool takes_first; /* convolutions whose channels are first */
+    bool weighs_sizes;
     fw_twin *twin_of;
     double convolutions, copies; /* by `weight_of` */
 } mover;
 
-/* A GPU pays mostly for a copy's launch, and a CPU for its size. */
 static double weight_of(const mover *in, const fw_node *node) {
     const fw_size elements = fw_shape_elements(&node->shape);
-    return in->planning->target->is_gpu ? 1
-                                        : (double)fw_size_at(elements, in->planning->ranges.low);
+    return in->weighs_sizes ? (double)fw_size_at(elements, in->planning->ranges.low) : 1;
 }
 
 /* An operand of the old node, with its channels last. The move passes under a cast, since it may
@@ -149,19 +148,21 @@ static const fw_graph *move(fw_arena *arena, mover *in) {
 const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
                                      const fw_planning *planning) {
     mover in = {planning, graph, fw_count_uses(arena, graph), .takes_first = false};
-    bool any = false;
+    int suited = 0;
     for (int number = 0; number < graph->nodes.count; number++) {
         const fw_node *node = fw_node_at(graph, number);
         if (node->op == FW_CONVOLUTION && in.uses[number] &&
             (fw_suits_patches(planning->target, &planning->ranges, graph, node) ||
              fw_onednn_runs(planning, graph, node))) {
-            any = true;
+            suited++;
             in.takes_first |= !node->attributes.channels_last;
         }
     }
     const bool is_preferred = planning->preference == FW_PREFER_CHANNELS_LAST;
-    if (!any || (planning->preference != FW_PREFER_FASTER && !is_preferred))
+    if (!suited || (planning->preference != FW_PREFER_FASTER && !is_preferred))
         return graph;
+    /* A CPU pays for a copy by its size. A few convolutions are no reason to move what follows. */
+    in.weighs_sizes = !planning->target->is_gpu && suited >= FW_CONVOLUTIONS_FOR_A_COPY;
     const fw_graph *moved = move(arena, &in);
     if (!in.takes_first || is_preferred ||
         FW_CONVOLUTIONS_FOR_A_COPY * in.copies <= in.convolutions)
