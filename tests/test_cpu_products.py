@@ -1,10 +1,12 @@
 """A fused call's products by PyTorch's oneDNN."""
 
+import functools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import fusewright
 from fusewright.runtime import cpu_products
@@ -70,7 +72,7 @@ def test_infinities_and_nans_fall_where_eagers_do():
 @pytest.mark.parametrize("seed", range(8))
 def test_random_1x1_convolutions_are_linear_layers(seed, monkeypatch):
     source = random.Random(seed)
-    inputs, outputs = source.choice([8, 90, 1536]), source.randint(2, 70)
+    inputs, outputs = source.choice([8, 90, 512]), source.randint(2, 70)
     strides, space = (source.sample(span, 2) for span in (range(1, 4), range(4, 10)))
     x = torch.rand(source.randint(1, 3), *space, inputs).movedim(-1, 1)
     weight, bias = torch.rand(outputs, inputs, 1, 1), torch.randn(2 * outputs)[::2]
@@ -80,3 +82,34 @@ def test_random_1x1_convolutions_are_linear_layers(seed, monkeypatch):
 
     monkeypatch.setattr(Plan, "preference", Preference.LIBRARY)
     assert calls_of_onednn(agree(model, x, weight, bias, library=True), x, weight, bias) == 1
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_channels_last_network_of_any_rank_stays_with_onednn(rank, monkeypatch):
+    convolution, width = getattr(nn, f"Conv{rank}d"), 16 if rank == 3 else 48
+    layers = [
+        convolution(width, width, 3, 1, 1 + number % 2, 1 + number % 2) for number in range(8)
+    ]
+    model = nn.Sequential(*layers[:4], nn.GroupNorm(4, width), *layers[4:])
+    x = torch.randn(1, width, *{1: [999], 2: [31, 33], 3: [7, 8, 9]}[rank])
+    monkeypatch.setattr(Plan, "preference", Preference.FASTER)
+    fused = agree(model, x, library=True)
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        fused(x)
+    called = [event.name for event in profile.function_events]
+    assert "aten::mkldnn_convolution" in called
+    assert "aten::convolution" not in called
+
+
+def test_a_lower_precision_for_products_does_not_reach_convolutions(monkeypatch, request):
+    def model(x, weight):
+        return F.conv2d(x, weight).relu()
+
+    inputs = torch.randn(2, 9, 9, 64).movedim(-1, 1), torch.randn(64, 64, 1, 1)
+    monkeypatch.setattr(Plan, "preference", Preference.LIBRARY)
+    matmul = torch.backends.mkldnn.matmul
+    request.addfinalizer(
+        functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    )
+    matmul.fp32_precision = "bf16"
+    assert not calls_of_onednn(agree(model, *inputs, library=True), *inputs)

@@ -234,3 +234,13 @@ def test_one_plan_sums_the_columns_of_any_batch():
     for rows in (4096, 32_767, 5001):
         assert check(model, fused, [torch.randn(rows, 256, device="cuda")]).problem is None
     assert ["FW_COLUMN_SUMS" in kernel.source for kernel in kernels(fused)] == [True]
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+@pytest.mark.parametrize(("channels", "groups"), [(6, 3), (320, 32)])
+def test_a_channels_last_group_norm_is_made_from_its_channels(channels, groups, offset):
+    x = (torch.randn(2, 9, 11, channels) + offset).movedim(-1, 1)
+    fused = agree(nn.GroupNorm(groups, channels), x)
+    assert f"#define FW_PERIOD {channels}\n" in kernels(fused)[-1].source
+    expected = F.group_norm(x.double(), groups)
+    assert (fused(x) - expected).norm() < 2e-7 * (1 + offset) * expected.norm()

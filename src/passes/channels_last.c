@@ -161,8 +161,8 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
     const bool is_preferred = planning->preference == FW_PREFER_CHANNELS_LAST;
     if (!suited || (planning->preference != FW_PREFER_FASTER && !is_preferred))
         return graph;
-    /* A CPU pays for a copy by its size. A few convolutions are no reason to move what follows. */
-    in.weighs_sizes = !planning->target->is_gpu && suited >= FW_CONVOLUTIONS_FOR_A_COPY;
+    /* A CPU pays for a copy by its size. But a shallow network gains too little to risk it. */
+    in.weighs_sizes = !planning->target->is_gpu && suited >= 2 * FW_CONVOLUTIONS_FOR_A_COPY;
     const fw_graph *moved = move(arena, &in);
     if (!in.takes_first || is_preferred ||
         FW_CONVOLUTIONS_FOR_A_COPY * in.copies <= in.convolutions)

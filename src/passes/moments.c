@@ -74,10 +74,33 @@ static int over_groups(fw_graph *graph, fw_node model, const fw_size *parts, fw_
                           &model.shape);
 }
 
+/* Whether a view gives each group's value to all its channels and positions. */
+static bool broadcasts_groups(const fw_node *view) {
+    const int64_t last = view->shape.rank - 1;
+    const fw_size *strides = view->attributes.strides;
+    return view->op == FW_VIEW && last >= POSITIONS && fw_size_is(strides[last - IN_A_GROUP], 0) &&
+           !fw_size_is(strides[last - GROUPS], 0) && fw_size_is(strides[last - POSITIONS], 0) &&
+           fw_if_fixed(view->shape.extents[last - POSITIONS]) >= FEWEST_POSITIONS;
+}
+
+/* Stores the value once for each channel, so that a CPU's vectors may cross the groups. */
+static int broadcast_channels(fw_graph *graph, const fw_node *view) {
+    const int64_t positions = view->shape.rank - 1 - POSITIONS;
+    fw_node row = *view;
+    row.shape.extents[positions] = fw_fixed(1);
+    fw_size strides[FW_MAX_RANK];
+    fw_shape_strides(&row.shape, strides);
+    strides[positions] = fw_fixed(0);
+    return fw_add_view(graph, fw_add_prompt_copy(graph, fw_graph_add(graph, row)), &view->shape,
+                       strides, fw_fixed(0));
+}
+
 static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int *operands) {
-    (void)state;
+    const bool *is_for_cpu = state;
     (void)number;
     (void)operands;
+    if (*is_for_cpu && broadcasts_groups(node))
+        return broadcast_channels(graph, node);
     fw_size parts[PARTS];
     if ((node->op != FW_CENTER && node->op != FW_SPREAD) || !reduces_groups(graph, node, parts))
         return fw_graph_add(graph, *node);
@@ -92,10 +115,11 @@ static int rewrite(void *state, fw_graph *graph, int number, fw_node *node, int 
 
 const fw_graph *fw_split_group_moments(fw_arena *arena, const fw_graph *graph,
                                        const fw_target *target) {
+    bool is_for_cpu = !target->is_gpu;
     fw_size parts[PARTS];
-    for (int number = 0; target->is_gpu && number < graph->nodes.count; number++)
+    for (int number = 0; number < graph->nodes.count; number++)
         if (fw_node_at(graph, number)->op == FW_SPREAD &&
             reduces_groups(graph, fw_node_at(graph, number), parts))
-            return fw_rebuild(arena, graph, rewrite, NULL, NULL);
+            return fw_rebuild(arena, graph, rewrite, &is_for_cpu, NULL);
     return graph;
 }

@@ -66,7 +66,7 @@ const fw_graph *fw_split_deep_products(fw_arena *arena, const fw_graph *graph,
 /* Moves a scale of each sample's channels from a product's images to its weights. */
 const fw_graph *fw_scale_weights(fw_arena *arena, const fw_graph *graph,
                                  const fw_planning *planning);
-/* On a GPU, makes a group norm's moments from its channels', if those are last. */
+/* Makes a group norm's moments from its channels', if those are last. */
 const fw_graph *fw_split_group_moments(fw_arena *arena, const fw_graph *graph,
                                        const fw_target *target);
 

@@ -1,4 +1,4 @@
-"""Linear layers and 1x1 convolutions by the product of PyTorch's oneDNN, where that is faster."""
+"""Linear layers and convolutions by PyTorch's oneDNN, where PyTorch would choose a slower way."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ Tensor = torch.Tensor
 
 # As in src/passes/library_calls.h: oneDNN adds a sum's terms one after another.
 _LONGEST_RUN = 512
-# As in src/skeletons/conv/library.c.
-_MOST_CHANNELS = 1536
 # With fewer multiply-adds, the call costs more than it saves; with fewer rows, so does the copy of
 # each run's weights.
 _FEWEST_PRODUCTS, _FEWEST_ROWS_FOR_RUNS = 1 << 21, 32
@@ -40,7 +38,13 @@ def has_slow_blas() -> bool:
 
 
 def _is_usable(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
+    """Where oneDNN may round to bfloat16, it might do so in a call that eager keeps from it."""
+    precisions = (torch._C._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv"))
+    return (
+        x.dtype == torch.float32
+        and bool(torch.backends.mkldnn.enabled)
+        and {*precisions} <= {"none", "ieee"}
+    )
 
 
 def _suits(left: Tensor, right: Tensor) -> bool:
@@ -56,7 +60,7 @@ def _suits(left: Tensor, right: Tensor) -> bool:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Weights that are not dense would get a reference kernel, a thousand times slower."""
     made: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        x, weight.contiguous(), bias if bias is None else bias.contiguous(), "none", [], ""
+        x, weight.contiguous(), bias, "none", [], ""
     )
     return made
 
@@ -82,13 +86,24 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def _channels_last_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> Tensor:
-    """A 1x1 convolution is a Linear layer, whose weights oneDNN packs much faster."""
-    strides, padding, _, is_transposed, _, groups = settings
-    is_linear = weight.shape[2:].numel() == groups == 1 and not (is_transposed or any(padding))
-    if not (is_linear and _is_usable(x) and x.numel() and x.shape[1] <= _MOST_CHANNELS):
+    """Left to itself, PyTorch may take a slow kernel, or give a result with the channels first."""
+    strides, padding, dilations, is_transposed, _, groups = settings
+    if is_transposed or not (_is_usable(x) and x.numel()):
         return torch.convolution(x, weight, bias, *settings)
-    taken = x[(..., *(slice(None, None, stride) for stride in strides))]
-    return _linear(taken.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+    if len(strides) == 1:
+        settings = [1, *strides], [0, *padding], [1, *dilations], False, [0, 0], groups
+        flat = _channels_last_convolution(x.unsqueeze(2), weight.unsqueeze(2), bias, *settings)
+        return flat.squeeze(2)
+    is_short = weight.shape[1:].numel() <= _LONGEST_RUN
+    bias = bias if bias is None else bias.contiguous()
+    # oneDNN packs a Linear layer's weights much faster.
+    if is_short and weight.shape[2:].numel() == groups == 1 and not any(padding):
+        taken = x[(..., *(slice(None, None, stride) for stride in strides))]
+        return _linear(taken.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if is_short:
+        return torch.mkldnn_convolution(x, weight, bias, padding, strides, dilations, groups)
+    return torch.convolution(x, weight, bias, *settings)
 
 
 def fastest_op(call: External) -> Any:
