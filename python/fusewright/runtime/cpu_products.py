@@ -98,7 +98,7 @@ def _channels_last_convolution(
     bias = bias if bias is None else bias.contiguous()
     # oneDNN packs a Linear layer's weights much faster.
     if is_short and weight.shape[2:].numel() == groups == 1 and not any(padding):
-        taken = x[(..., *(slice(None, None, stride) for stride in strides))]
+        taken = x[(slice(None), slice(None), *(slice(None, None, step) for step in strides))]
         return _linear(taken.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     if is_short:
@@ -111,5 +111,5 @@ def fastest_op(call: External) -> Any:
     if call.op is aten.convolution.default:
         is_last = _is_tuned() and call.results[0].layout.strides[1] == 1
         return _channels_last_convolution if is_last else call.op
-    products = {aten.mm.default: _mm, aten.addmm.default: _addmm}
+    products: dict[Any, Any] = {aten.mm.default: _mm, aten.addmm.default: _addmm}
     return products.get(call.op, call.op) if has_slow_blas() else call.op
