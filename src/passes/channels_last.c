@@ -161,7 +161,8 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
     const bool is_preferred = planning->preference == FW_PREFER_CHANNELS_LAST;
     if (!suited || (planning->preference != FW_PREFER_FASTER && !is_preferred))
         return graph;
-    /* A CPU pays for a copy by its size. But a shallow network gains too little to risk it. */
+    /* A CPU pays for a copy by its size. A shallow network keeps its channels first, which suits
+     * its first and last layers. */
     in.weighs_sizes = !planning->target->is_gpu && suited >= 2 * FW_CONVOLUTIONS_FOR_A_COPY;
     const fw_graph *moved = move(arena, &in);
     if (!in.takes_first || is_preferred ||
