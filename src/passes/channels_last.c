@@ -163,7 +163,8 @@ const fw_graph *fw_put_channels_last(fw_arena *arena, const fw_graph *graph,
         return graph;
     /* A CPU pays for a copy by its size. A shallow network keeps its channels first, which suits
      * its first and last layers. */
-    in.weighs_sizes = !planning->target->is_gpu && suited >= 2 * FW_CONVOLUTIONS_FOR_A_COPY;
+    in.weighs_sizes =
+        planning->has_host && !planning->target->is_gpu && suited >= 2 * FW_CONVOLUTIONS_FOR_A_COPY;
     const fw_graph *moved = move(arena, &in);
     if (!in.takes_first || is_preferred ||
         FW_CONVOLUTIONS_FOR_A_COPY * in.copies <= in.convolutions)
