@@ -54,7 +54,11 @@ static int lay_out_addend(const fw_graph *graph, const fw_ranges *ranges, int nu
  * and leave partial sums in scratch memory. That is both faster and more accurate. */
 static int64_t scratch_bytes(const fw_gemm_call *call, const fw_planning *planning) {
     enum { TILE = 128 * 128, K_OF_A_SPLIT = 128, MOST_SPLITS = 64, FEWEST_BYTES = 4096 };
+    enum { DEEP = 1 << 16, BYTES_IF_DEEP = 32 << 20 };
     const fw_sizes sizes = planning->ranges.high;
+    /* With less than PyTorch gives it, a deep product's many blocks take turns at the result. */
+    if (fw_size_at(call->k, planning->ranges.low) > DEEP)
+        return FEWEST_BYTES + BYTES_IF_DEEP;
     const double outputs = (double)fw_size_at(call->count, sizes) *
                            (double)fw_size_at(call->m, sizes) * (double)fw_size_at(call->n, sizes);
     const double splits =
