@@ -2,6 +2,7 @@
 
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -84,21 +85,28 @@ def test_random_1x1_convolutions_are_linear_layers(seed, monkeypatch):
     assert calls_of_onednn(agree(model, x, weight, bias, library=True), x, weight, bias) == 1
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
-def test_a_channels_last_network_of_any_rank_stays_with_onednn(rank, monkeypatch):
-    convolution, width = getattr(nn, f"Conv{rank}d"), 16 if rank == 3 else 48
-    layers = [
-        convolution(width, width, 3, 1, 1 + number % 2, 1 + number % 2) for number in range(8)
-    ]
-    model = nn.Sequential(*layers[:4], nn.GroupNorm(4, width), *layers[4:])
-    x = torch.randn(1, width, *{1: [999], 2: [31, 33], 3: [7, 8, 9]}[rank])
+@pytest.mark.parametrize("is_finite", [True, False], ids=["finite", "an infinite weight"])
+@pytest.mark.parametrize("space", [[200], [999], [9, 9], [31, 33], [7, 8, 9]], ids=str)
+def test_a_network_of_any_rank_with_its_channels_moved_last(space, is_finite, monkeypatch):
+    convolution, width = getattr(nn, f"Conv{len(space)}d"), 16 if len(space) == 3 else 48
+    layers = [convolution(width, width, 3, 1, 1 + n % 2, 1 + n % 2) for n in range(8)]
+    model = nn.Sequential(
+        *layers[:4], nn.GroupNorm(4, width), *layers[4:], convolution(width, width, 1)
+    )
+    if not is_finite:
+        layers[-1].weight.data.view(-1)[0] = torch.inf
+    x = torch.randn(1, width, *space)
     monkeypatch.setattr(Plan, "preference", Preference.FASTER)
-    fused = agree(model, x, library=True)
-    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
-        fused(x)
-    called = [event.name for event in profile.function_events]
-    assert "aten::mkldnn_convolution" in called
-    assert "aten::convolution" not in called
+    with mock.patch.object(
+        cpu_products, "_channels_last_convolution", wraps=cpu_products._channels_last_convolution
+    ) as moved:
+        agree(model, x, library=True)
+    assert moved.called
+
+
+def test_a_window_as_large_as_its_image_keeps_eagers_accuracy():
+    """Its result has the strides of either layout."""
+    agree(nn.Sequential(nn.Conv2d(512, 256, 7), nn.ReLU()), torch.rand(1, 512, 7, 7), library=True)
 
 
 def test_a_lower_precision_for_products_does_not_reach_convolutions(monkeypatch, request):

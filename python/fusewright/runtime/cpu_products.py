@@ -86,24 +86,24 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def _channels_last_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> Tensor:
-    """Left to itself, PyTorch may take a slow kernel, or give a result with the channels first."""
+    """For a result whose channels are to be last. Where there is padding, PyTorch picks the kernel,
+    since its kernels differ in whether an infinite weight meets the zeros."""
     strides, padding, dilations, is_transposed, _, groups = settings
-    if is_transposed or not (_is_usable(x) and x.numel()):
+    # In this layout oneDNN adds all of a sum's terms one after another.
+    is_short = weight.shape[1:].numel() <= _LONGEST_RUN
+    if is_transposed or not (is_short and _is_usable(x) and x.numel()):
         return torch.convolution(x, weight, bias, *settings)
+    # oneDNN packs a Linear layer's weights much faster.
+    if weight.shape[2:].numel() == groups == 1 and not any(padding):
+        taken = x[(slice(None), slice(None), *(slice(None, None, step) for step in strides))]
+        bias = bias if bias is None else bias.contiguous()
+        return _linear(taken.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+    # With one axis of space, PyTorch would move the channels first.
     if len(strides) == 1:
         settings = [1, *strides], [0, *padding], [1, *dilations], False, [0, 0], groups
         flat = _channels_last_convolution(x.unsqueeze(2), weight.unsqueeze(2), bias, *settings)
         return flat.squeeze(2)
-    is_short = weight.shape[1:].numel() <= _LONGEST_RUN
-    bias = bias if bias is None else bias.contiguous()
-    # oneDNN packs a Linear layer's weights much faster.
-    if is_short and weight.shape[2:].numel() == groups == 1 and not any(padding):
-        taken = x[(slice(None), slice(None), *(slice(None, None, step) for step in strides))]
-        return _linear(taken.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
-    x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-    if is_short:
-        return torch.mkldnn_convolution(x, weight, bias, padding, strides, dilations, groups)
-    return torch.convolution(x, weight, bias, *settings)
+    return torch.convolution(x.movedim(1, -1).contiguous().movedim(-1, 1), weight, bias, *settings)
 
 
 def fastest_op(call: External) -> Any:
