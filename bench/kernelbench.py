@@ -1,23 +1,22 @@
 """KernelBench's levels 1 and 2: the table and the plot in docs/kernelbench.md, and first calls."""
 
-import os
-import re
 import statistics
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import torch
+
 from common import HERE, against, first_call_in_new_process, kernelbench_paths
-from fusewright.judge.store.database import Store
+from kernelbench_times import measure_all
 
 PAGE = HERE.parent / "docs/kernelbench.md"
 GENERATED = "<!-- The rest of this page is written by bench/kernelbench.py. -->\n"
-TARGETS = {1: 1.3, 2: 2}
-PROBLEMS = 100
+LEVELS = (1, 2)
 COLLAPSED, LEFT_WHOLLY = "Collapsed", "All left to PyTorch"
 TIMES = "\N{MULTIPLICATION SIGN}"
-PEERS = ("Eager", "torch.compile", "With TF32")
+PEERS = {"eager": "Eager", "compile": "torch.compile", "compile_tf32": "With TF32"}
 
 
 class Row(NamedTuple):
@@ -29,39 +28,25 @@ class Row(NamedTuple):
     note: str
 
 
-def note_on(result):
-    if not result.correctness:
-        return f"**{result.status.replace('_', ' ')}**"
-    if result.only_pytorch:
+def note_on(measured):
+    if not measured.kernels:
         return LEFT_WHOLLY
-    if result.fallbacks:
-        return "Left: " + ", ".join(dict.fromkeys(op.split(".")[1] for op in result.fallbacks))
-    times = result.baseline_times_us
-    multiplies = any(
-        name in ("fw_gemm", "fw_tma_gemm", "fw_network") for name in result.kernel_names
-    )
-    return COLLAPSED if times["compile_tf32"] != times["compile"] and not multiplies else ""
+    if measured.left_ops:
+        return "Left: " + ", ".join(dict.fromkeys(op.split(".")[1] for op in measured.left_ops))
+    reduces_only = all(name.startswith(("fw_map", "fw_reduce")) for name in measured.kernels)
+    return COLLAPSED if "compile_tf32" in measured.times and reduces_only else ""
 
 
-def judged_rows(database):
-    for result in Store(database, create=False).results():
-        peers = result.eager_runtime, result.compile_runtime, result.compile_tf32_runtime
-        is_wanted = result.candidate == "fusewright" and result.level in TARGETS
-        if is_wanted and not result.settings and (all(peers) or not result.correctness):
-            name = " ".join(filter(None, result.task.split("_")[1:]))
-            speedups = tuple(round(peer / result.runtime, 2) for peer in peers if peer)
-            time = max(result.runtime * 1e3, 0)
-            yield Row(result.level, result.problem_id, name, time, speedups, note_on(result))
-
-
-def published_rows(text):
-    level = 0
-    for line in text.splitlines():
-        level = int(found[1]) if (found := re.fullmatch(r"## Level (\d)", line)) else level
-        if level and re.match(r"\| \d", line):
-            number, name, time, *speedups, note = (cell.strip() for cell in line.split("|")[1:-1])
-            ratios = tuple(float(cell.removesuffix(TIMES)) for cell in speedups if cell)
-            yield Row(level, int(number), name, float(time.replace(",", "")), ratios, note)
+def row_of(level, path, measured):
+    number, *words = filter(None, path.stem.split("_"))
+    problem = level, int(number), " ".join(words)
+    if isinstance(measured, str):
+        print(f"{path} FAILED: {measured}", file=sys.stderr, flush=True)
+        return Row(*problem, 0, (), "**Failed**")
+    # Allowing TF32 changes only matrix products.
+    times = {"compile_tf32": measured.times["compile"]} | measured.times
+    speedups = tuple(times[peer] / times["fused"] for peer in PEERS)
+    return Row(*problem, 1e6 * times["fused"], speedups, note_on(measured))
 
 
 def markdown(heading, rows):
@@ -74,14 +59,14 @@ def summary(rows):
         kept = [r.speedups[peer] for r in own if r.speedups and (collapsed or r.note != COLLAPSED)]
         return f"{statistics.geometric_mean(kept):.2f}{TIMES}" if kept else ""
 
-    def slowest(own):
+    def slowest(own, peer):
         timed = [row for row in own if row.speedups]
-        row = min(timed, key=lambda row: row.speedups[0], default=None)
-        return f"{row.speedups[0]:.2f}{TIMES} (problem {row.number})" if row else ""
+        row = min(timed, key=lambda row: row.speedups[peer], default=None)
+        return f"{row.speedups[peer]:.2f}{TIMES} (problem {row.number})" if row else ""
 
     figures = {
-        f"Judged, of {PROBLEMS}": len,
-        "Correct": lambda own: sum(bool(row.speedups) for row in own),
+        "Problems": len,
+        "Agree with float64": lambda own: sum(bool(row.speedups) for row in own),
         LEFT_WHOLLY: lambda own: sum(row.note == LEFT_WHOLLY for row in own),
         COLLAPSED: lambda own: sum(row.note == COLLAPSED for row in own),
         "Over eager": lambda own: mean(own, 0),
@@ -89,9 +74,11 @@ def summary(rows):
         "Over torch.compile, without the collapsed": lambda own: mean(own, 1, collapsed=False),
         "Over torch.compile with TF32": lambda own: mean(own, 2),
         "With TF32, without the collapsed": lambda own: mean(own, 2, collapsed=False),
-        "Least over eager": slowest,
+        "Least over eager": lambda own: slowest(own, 0),
+        "Least over torch.compile": lambda own: slowest(own, 1),
+        "Least with TF32": lambda own: slowest(own, 2),
     }
-    levels = [[row for row in rows if row.level == level] for level in TARGETS]
+    levels = [[row for row in rows if row.level == level] for level in LEVELS]
     return [[label, *(str(find(own)) for own in levels)] for label, find in figures.items()]
 
 
@@ -117,14 +104,9 @@ def draw(rows):
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None})
 
 
-def publish():
-    """A sweep may be made in parts, so the page keeps the rows that the database lacks."""
-    database = Path(os.environ.get("RESULTS", "fusewright.db"))
-    if not database.exists():
-        return [[f"kernelbench-page: skipped, needs a sweep's {database}"]]
-    written, _, generated = PAGE.read_text(encoding="utf-8").partition(GENERATED)
-    latest = {row[:2]: row for row in (*published_rows(generated), *judged_rows(database))}
-    rows, heading = sorted(latest.values()), ["", *(f"Level {level}" for level in TARGETS)]
+def publish(rows, card):
+    written = PAGE.read_text(encoding="utf-8").partition(GENERATED)[0]
+    heading = [card, *(f"Level {level}" for level in LEVELS)]
     parts = ["## Results", markdown(heading, summary(rows)), "![Speed-ups](kernelbench.svg)"]
     for level in sorted({row.level for row in rows}):
         cells = [
@@ -134,16 +116,26 @@ def publish():
             for row in rows
             if row.level == level
         ]
-        parts += [f"## Level {level}", markdown(["", "Problem", "µs", *PEERS, "Note"], cells)]
+        parts += [
+            f"## Level {level}",
+            markdown(["", "Problem", "µs", *PEERS.values(), "Note"], cells),
+        ]
     text = written + GENERATED + "".join(f"\n{part.strip()}\n" for part in parts)
     PAGE.write_text(text, encoding="utf-8")
     draw(rows)
     return [heading, *summary(rows)]
 
 
+def page():
+    problems = [(level, path) for level in LEVELS for path in kernelbench_paths(level).values()]
+    outcomes = zip(problems, measure_all([path for _, path in problems]), strict=True)
+    rows = [row_of(*problem, measured) for problem, measured in outcomes]
+    return publish(rows, torch.cuda.get_device_name())
+
+
 def first_calls():
     """Every tenth problem, four at a time."""
-    paths = [p for level in TARGETS for n, p in kernelbench_paths(level).items() if n % 10 == 0]
+    paths = [p for level in LEVELS for n, p in kernelbench_paths(level).items() if n % 10 == 0]
 
     def measure(path):
         with TemporaryDirectory() as folder:
@@ -161,5 +153,4 @@ def first_calls():
     return [*rows, ["median", f"{peer:.2f} s", f"{ours:.2f} s", *against(peer / ours, 2)]]
 
 
-GPU_SECTIONS = {"kernelbench-first-call": first_calls}
-CPU_SECTIONS = {"kernelbench-page": publish}
+GPU_SECTIONS = {"kernelbench-first-call": first_calls, "kernelbench-page": page}

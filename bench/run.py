@@ -14,7 +14,7 @@ A CASE is a name or a pattern from suite_cases.py, such as bert-bf16-b1 or 'trai
 timm/MODEL/BATCH or a KernelBench problem, as in level3/35. The suite needs transformers, timm and
 torchvision, and with --no-compile it leaves torch.compile out.
 The kernelbench sections need KERNELBENCH set to a checkout, and the mcmc ones JAX and NumPyro.
-kernelbench-page reads a sweep's results from RESULTS, by default fusewright.db.
+kernelbench-page rewrites the table and the plot of docs/kernelbench.md, and needs matplotlib.
 """
 
 import functools
@@ -212,14 +212,13 @@ SECTIONS = GPU_SECTIONS | {
 SECTIONS |= convolution.CPU_SECTIONS | cpu_models.CPU_SECTIONS | attention.CPU_SECTIONS
 SECTIONS |= decoding.CPU_SECTIONS
 SECTIONS |= networks.CPU_SECTIONS | sampling.CPU_SECTIONS | judge.CPU_SECTIONS
-SECTIONS |= saved_plans.CPU_SECTIONS | kernelbench.CPU_SECTIONS | judge_faults.CPU_SECTIONS
+SECTIONS |= saved_plans.CPU_SECTIONS | judge_faults.CPU_SECTIONS
 
 
 def lacking(name):
     if name in ("suite", *GPU_SECTIONS) and not torch.cuda.is_available():
         return "a GPU"
-    needs_problems = name.startswith("kernelbench") and name != "kernelbench-page"
-    if needs_problems and "KERNELBENCH" not in os.environ:
+    if name.startswith("kernelbench") and "KERNELBENCH" not in os.environ:
         return "KERNELBENCH set to a checkout"
     return None
 
