@@ -18,6 +18,8 @@ from fusewright.core.tables import duration
 HERE = Path(__file__).parent
 COMPILE_MODES = ["default", "reduce-overhead", "max-autotune"]
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
+# The processes that compile side by side.
+JOBS = max(os.cpu_count() * 2 // 3, 1)
 
 
 def load(name, device, **sizes):
@@ -40,6 +42,17 @@ def checked(model, inputs, *, strict=True):
 
 def launches(model, inputs):
     return str(sum(kernel.launches for kernel in fusewright.explain(model, *inputs).kernels))
+
+
+def with_tf32(call):
+    def run(*inputs):
+        torch.set_float32_matmul_precision("high")
+        try:
+            return call(*inputs)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+    return run
 
 
 def runners(inputs, **models):

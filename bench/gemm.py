@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright
-from common import GPU, HERE, against, checked, kernelbench_paths, load, row, runners
+from common import GPU, HERE, against, checked, kernelbench_paths, load, row, runners, with_tf32
 from fusewright.checking import timing
 from fusewright.core import task_files
 from fusewright.core.tables import duration
@@ -91,21 +91,13 @@ def wide_data():
     return rows
 
 
-def with_tf32(left, right):
-    torch.set_float32_matmul_precision("high")
-    try:
-        return left @ right
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
 def plot():
     """Draws error against speed in docs/contraction.svg. Needs matplotlib."""
     from matplotlib import pyplot
 
     models = {
         "cuBLAS float32": torch.mm,
-        "cuBLAS TF32": with_tf32,
+        "cuBLAS TF32": with_tf32(torch.mm),
         "Fusewright": fusewright.fuse(torch.mm),
     }
     points, rows = (

@@ -11,11 +11,12 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import fusewright
-from common import GPU, runners
+from common import GPU, JOBS, runners, with_tf32
 from fusewright.checking import promise, timing
 from fusewright.core.task_files import SEED
 from fusewright.judge import hardware
@@ -38,17 +39,6 @@ class Output(torch.Tensor):
 
     def narrowed(self, rows):
         return self[rows]
-
-
-def with_tf32(call):
-    def run(*inputs):
-        torch.set_float32_matmul_precision("high")
-        try:
-            return call(*inputs)
-        finally:
-            torch.set_float32_matmul_precision("highest")
-
-    return run
 
 
 def compiled(task):
@@ -103,10 +93,12 @@ def beside_the_others(work, share, locks, path):
 
 def measure_all(paths):
     """Compiling comes first, since more problems fit in memory at once for that."""
-    # Inductor would give each of these processes a pool of its own, as large as the machine.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context, jobs = multiprocessing.get_context("spawn"), max(os.cpu_count() * 2 // 3, 1)
-    with tempfile.TemporaryDirectory() as locks, ProcessPoolExecutor(jobs, context) as workers:
+    with (
+        # Inductor would give each of these processes a pool of its own, as large as the machine.
+        mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"),
+        tempfile.TemporaryDirectory() as locks,
+        ProcessPoolExecutor(JOBS, multiprocessing.get_context("spawn")) as workers,
+    ):
 
         def on_each(work, share):
             return workers.map(

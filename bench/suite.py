@@ -7,7 +7,6 @@ import copy
 import functools
 import math
 import multiprocessing
-import os
 import statistics
 import sys
 import warnings
@@ -16,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import fusewright
-from common import GPU, against, checked, row
+from common import GPU, JOBS, against, checked, row
 from fusewright.checking import timing
 from suite_cases import F32, case_named
 
@@ -129,10 +128,10 @@ def measure_together(names, prepare, measure=_measure):
 def suite(names, *, with_compile=True):
     columns = [*(PEERS if with_compile else PEERS[:2]), *OURS]
     verdict = ["vs peer", "target", ""] if with_compile else []
-    rows, ratios, jobs = [["whole model", *columns, *verdict]], [], max(os.cpu_count() * 2 // 3, 1)
+    rows, ratios = [["whole model", *columns, *verdict]], []
     prepare = functools.partial(_prepare, with_compile=with_compile)
-    for start in range(0, len(names), jobs):
-        for name, times in measure_together(names[start : start + jobs], prepare):
+    for start in range(0, len(names), JOBS):
+        for name, times in measure_together(names[start : start + JOBS], prepare):
             if isinstance(times, BaseException):
                 print(f"{name} FAILED: {times!r}", file=sys.stderr, flush=True)
                 rows.append([name, "FAILED", *[""] * (len(rows[0]) - 2)])
