@@ -11,8 +11,10 @@ if "FUSEWRIGHT_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
     os.environ["FUSEWRIGHT_TEST_CACHE"] = _cache.name
 os.environ["FUSEWRIGHT_CACHE"] = os.environ["FUSEWRIGHT_TEST_CACHE"]
+# Idle threads would spin on other workers' cores. OpenMP reads this as PyTorch loads it, so a
+# worker must inherit it.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     torch.set_num_threads(2)
 
 
